@@ -1,0 +1,97 @@
+// The C interface of the native library. The ctypes structures in quant/ and kvcache/ mirror it.
+//
+// Every buffer comes with its size, and every call checks sizes and indices before it touches
+// memory. A call returns null, or a message that stays valid until the thread's next call.
+#pragma once
+
+#include <cstdint>
+
+#define ACCEL_API extern "C" __attribute__((visibility("default")))
+
+// Raise this with any change below, and in quant/native.py, so that a stale build is refused.
+constexpr int64_t kAbiVersion = 1;
+constexpr int kPageTokens = 64;
+constexpr int kMaxHeadDim = 256;
+
+enum Form : int64_t { kPortable, kAvx2, kAvx512 };
+enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32 };
+enum Gate : int64_t { kNoGate, kSilu, kGeluTanh };
+
+// An optional buffer is absent when it has no bytes.
+struct Span {
+  void* data;
+  int64_t bytes;
+};
+
+// y = x / rms(x) * (offset + weight)
+struct Norm {
+  Span weight;
+  float eps, offset;
+};
+
+// The tile layout is described in quant/weights.py.
+struct Matrix {
+  Span tiles, bias;
+  int64_t outputs, inputs, type;
+};
+
+struct Projection {
+  const Matrix* matrix;
+  Span out;
+};
+
+// 32 bits is float32 and 16 is bfloat16; 8, 4 and 2 are codes. See kvcache/codecs.py.
+struct Codec {
+  int64_t bits, affine;
+  double clip;
+};
+
+// The page layout is described in kvcache/layout.py.
+struct Pages {
+  Span data;
+  Codec codec;
+};
+
+// A row x is stored as (x - mean) * encode, and a stored row y means y * decode^T + mean.
+struct Basis {
+  Span mean, encode, decode;
+};
+
+struct Side {
+  Pages pool, ring;
+  Basis basis;
+};
+
+struct Layer {
+  Side keys, values;
+  int64_t heads, dim, sinks, recent, ring_pages, window;
+};
+
+// All int32: table [sequences, heads, columns], lengths [sequences, heads] before the new
+// tokens, offsets [sequences + 1] into the new tokens, ring_starts [sequences].
+struct Batch {
+  Span table, lengths, offsets, ring_starts;
+  int64_t sequences, columns;
+};
+
+using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
+using ThreadCount = int32_t (*)(uint32_t* count);
+
+ACCEL_API int64_t accel_abi_version();
+ACCEL_API int64_t accel_supports(int64_t form);
+// Lends torch's thread pool to the kernels. Without it they run on the calling thread.
+ACCEL_API void accel_use_threads(ParallelFor parallel_for, ThreadCount thread_count);
+
+// One to three projections of the same rows. With a gate, the first two give one output.
+ACCEL_API const char* accel_linear(int64_t form, Span x, const Norm* norm,
+                                   const Projection* projections, int64_t count, int64_t gate,
+                                   Span residual);
+ACCEL_API const char* accel_rope(Span x, int64_t dim, const Norm* norm, Span cos, Span sin);
+ACCEL_API const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys,
+                                  Span values);
+ACCEL_API const char* accel_attend(int64_t form, const Layer* layer, const Batch* batch,
+                                   Span queries, int64_t group, float scale, int64_t written,
+                                   Span out, Span log_sums);
+// Reads a buffer once at the speed of memory: the ceiling that benchmarks compare with.
+ACCEL_API const char* accel_checksum(int64_t form, Span data, uint32_t* sum);

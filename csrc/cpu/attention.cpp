@@ -1,0 +1,272 @@
+// Attention straight on pages. A task takes one KV head, a block of its query rows and a range
+// of its pages, so a page is read once for all the query heads that share it. The thread that
+// finishes a block's last range merges them, which needs no second parallel region.
+#include <cmath>
+#include <limits>
+#include <memory>
+
+#include "store.h"
+
+namespace {
+
+constexpr int kRowsPerBlock = 128;
+// A split pays for its own query transform, about the cost of two pages.
+constexpr int kMinPagesPerSplit = 16;
+constexpr int kTasksPerThread = 8;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+enum Tier { kSinks, kRecent, kPool };
+
+struct Range {
+  int from, to;
+};
+
+struct Block {
+  int64_t sequence, head;
+  int first_row, rows;  // a row is one query head of one new token
+  int splits;
+  int64_t partials;  // where its splits leave their results
+};
+
+struct Task {
+  int64_t block;
+  int split;
+};
+
+class Attention {
+ public:
+  Attention(const Kernels& kernels, const Store& store, Span queries, int64_t group, float scale,
+            bool written, Span out, Span log_sums)
+      : kernels_(kernels), store_(store), layer_(store.layer), dim_(layer_.dim), group_(group),
+        scale_(scale), written_(written) {
+    require(group >= 1 && group <= 4096 && store.tokens() * group < (1 << 30),
+            "the number of query heads is out of range");
+    const int64_t rows = store.tokens() * layer_.heads * group;
+    queries_ = elements<float>(queries, rows * dim_, "queries");
+    out_ = elements<float>(out, rows * dim_, "the output");
+    log_sums_ = optional_elements<float>(log_sums, rows, "log_sums");
+  }
+
+  void run() {
+    const int threads = thread_count();
+    std::vector<Block> blocks = checked_blocks();
+    std::vector<Task> tasks;
+    int64_t partial_floats = 0;
+    int most_rows = 0;
+    for (Block& block : blocks) {
+      const Range pages = pool_pages(block);
+      block.splits = std::clamp<int64_t>((pages.to - pages.from) / kMinPagesPerSplit, 1,
+                                         ceil_div(kTasksPerThread * threads, blocks.size()));
+      block.partials = partial_floats;
+      if (block.splits > 1) partial_floats += block.splits * block.rows * partial_size();
+      most_rows = std::max(most_rows, block.rows);
+      for (int split = 0; split < block.splits; ++split) tasks.push_back({&block - blocks.data(), split});
+    }
+
+    QueryRow* all_rows = scratch<QueryRow>(threads * most_rows);
+    float* shared = scratch<float>(partial_floats + threads * most_rows * partial_size());
+    const auto finished = std::make_unique<std::atomic<int>[]>(blocks.size());
+    for_each_task(tasks.size(), threads, [&](int64_t index, int thread) {
+      const Task task = tasks[index];
+      const Block& block = blocks[task.block];
+      QueryRow* rows = all_rows + thread * most_rows;
+      float* partials = shared + (block.splits > 1 ? block.partials
+                                                   : partial_floats + thread * most_rows * partial_size());
+      start_rows(block, rows);
+      if (layer_.ring_pages && task.split == 0) read_ring(block, rows);
+      read_pool(block, task.split, rows);
+      leave_partials(block, rows, partials + task.split * block.rows * partial_size());
+      if (++finished[task.block] == block.splits) merge(block, rows, partials);
+    });
+  }
+
+ private:
+  // A split leaves each row's peak, its mass and its weighted sum of values.
+  int64_t partial_size() const { return 2 + dim_; }
+
+  int stored(int64_t sequence, int64_t head) const {
+    return store_.length(sequence, head) + (written_ ? store_.new_tokens(sequence) : 0);
+  }
+
+  int64_t flat_row(const Block& block, int row) const {
+    const int64_t index = block.first_row + row;
+    const int64_t token = store_.first_token(block.sequence) + index / group_;
+    return (token * layer_.heads + block.head) * group_ + index % group_;
+  }
+
+  // The positions that a row reads from a tier. Both ends rise with the row.
+  Range visible(const Block& block, int row, Tier tier) const {
+    const int position = store_.length(block.sequence, block.head) + (block.first_row + row) / group_;
+    const int from = layer_.window ? std::max<int>(0, position + 1 - layer_.window) : 0;
+    const int to = std::min(position + 1, stored(block.sequence, block.head));
+    const int sinks = layer_.sinks;
+    const int recent = std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence));
+    if (tier == kSinks) return {from, std::min(to, sinks)};
+    if (tier == kRecent) return {std::max({from, sinks, recent}), to};
+    return {std::max(from, sinks), std::min(to, recent)};
+  }
+
+  Range visible_to_any(const Block& block, Tier tier) const {
+    return {visible(block, 0, tier).from, visible(block, block.rows - 1, tier).to};
+  }
+
+  Range pool_pages(const Block& block) const {
+    const Range range = visible_to_any(block, kPool);
+    if (range.from >= range.to) return {0, 0};
+    return {range.from / kPageTokens, static_cast<int>(ceil_div(range.to, kPageTokens))};
+  }
+
+  std::vector<Block> checked_blocks() const {
+    std::vector<Block> blocks;
+    for (int64_t sequence = 0; sequence < store_.batch.sequences; ++sequence) {
+      const int rows = store_.new_tokens(sequence) * group_;
+      for (int64_t head = 0; rows && head < layer_.heads; ++head) {
+        const Block whole{sequence, head, 0, rows, 1, 0};
+        const Range pool = visible_to_any(whole, kPool), recent = visible_to_any(whole, kRecent);
+        store_.check_pages(sequence, head, pool.from, pool.to);
+        require(!layer_.recent || recent.to - recent.from <= store_.ring_capacity(),
+                "the block of new tokens is longer than the ring's slack");
+        // Later rows see more tokens, so they go first and the threads end together.
+        for (int first = (rows - 1) / kRowsPerBlock * kRowsPerBlock; first >= 0; first -= kRowsPerBlock) {
+          blocks.push_back({sequence, head, first, std::min(kRowsPerBlock, rows - first), 1, 0});
+        }
+      }
+    }
+    return blocks;
+  }
+
+  void start_rows(const Block& block, QueryRow* rows) const {
+    const HeadBasis basis = store_.basis(layer_.keys, block.head);
+    for (int r = 0; r < block.rows; ++r) {
+      QueryRow& row = rows[r];
+      const float* query = queries_ + flat_row(block, r) * dim_;
+      row.centre_logit = 0;
+      for (int c = 0; log_sums_ && basis.mean && c < dim_; ++c) row.centre_logit += query[c] * basis.mean[c];
+      if (basis.decode) {
+        kernels_.times(query, basis.decode, dim_, row.query);
+        query = row.query;
+      }
+      for (int c = 0; c < dim_; ++c) row.query[c] = query[c] * (scale_ * kLog2E);
+      kernels_.round_query(row, dim_);
+      std::fill_n(row.sum, dim_ + kMaxLanes, 0.f);
+      std::fill_n(row.mass, kMaxLanes, 0.f);
+      std::fill_n(row.shift, kMaxLanes, 0.f);
+      row.peak = -kInfinity;
+    }
+  }
+
+  void read_ring(const Block& block, QueryRow* rows) const {
+    const int slots = layer_.ring_pages * kPageTokens;
+    for (const Tier tier : {kSinks, kRecent}) {
+      const Range range = visible_to_any(block, tier);
+      for (int position = range.from; position < range.to;) {
+        const int slot = store_.ring_slot(position), within = slot % kPageTokens;
+        const int end = std::min(range.to, position + kPageTokens - within);
+        for (int r = 0; r < block.rows; ++r) {
+          const Range own = visible(block, r, tier);
+          rows[r].from = std::max(own.from, position);
+          rows[r].to = std::min(own.to, end);
+        }
+        Tile tile{store_.ring_page(layer_.keys, block.sequence, block.head, slot),
+                  store_.ring_page(layer_.values, block.sequence, block.head, slot),
+                  layer_.keys.ring.codec, layer_.values.ring.codec, 0, 0, position - within};
+        const int next = (slot + kPageTokens) % slots;
+        tile.keys_ahead = store_.ring_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
+        tile.values_ahead = store_.ring_page(layer_.values, block.sequence, block.head, next) - tile.values;
+        kernels_.attend_tile(rows, block.rows, dim_, tile);
+        position = end;
+      }
+    }
+  }
+
+  void read_pool(const Block& block, int split, QueryRow* rows) const {
+    const Range pages = pool_pages(block);
+    const int64_t count = pages.to - pages.from;
+    const int first = pages.from + count * split / block.splits;
+    const int last = pages.from + count * (split + 1) / block.splits;
+    if (first == last) return;
+    for (int r = 0; r < block.rows; ++r) {
+      const Range own = visible(block, r, kPool);
+      rows[r].from = own.from;
+      rows[r].to = own.to;
+    }
+    auto address = [&](const Side& side, int page) {
+      return store_.pool_page(side, block.sequence, block.head, page * kPageTokens);
+    };
+    Tile tile{address(layer_.keys, first), address(layer_.values, first),
+              layer_.keys.pool.codec, layer_.values.pool.codec, 0, 0, 0};
+    for (int page = first; page < last; ++page) {
+      const int next = std::min(page + 1, last - 1);
+      tile.keys_ahead = address(layer_.keys, next) - tile.keys;
+      tile.values_ahead = address(layer_.values, next) - tile.values;
+      tile.origin = page * kPageTokens;
+      kernels_.attend_tile(rows, block.rows, dim_, tile);
+      tile.keys += tile.keys_ahead;
+      tile.values += tile.values_ahead;
+    }
+  }
+
+  void leave_partials(const Block& block, const QueryRow* rows, float* partials) const {
+    for (int r = 0; r < block.rows; ++r, partials += partial_size()) {
+      float mass = 0, shift = 0;
+      for (int lane = 0; lane < kMaxLanes; ++lane) {
+        mass += rows[r].mass[lane];
+        shift += rows[r].shift[lane];
+      }
+      partials[0] = rows[r].peak;
+      partials[1] = mass;
+      for (int c = 0; c < dim_; ++c) partials[2 + c] = rows[r].sum[c] + shift;
+    }
+  }
+
+  void merge(const Block& block, const QueryRow* rows, const float* partials) const {
+    const HeadBasis basis = store_.basis(layer_.values, block.head);
+    for (int r = 0; r < block.rows; ++r) {
+      auto of_split = [&](int split) { return partials + (split * block.rows + r) * partial_size(); };
+      float peak = -kInfinity, mass = 0, sum[kMaxHeadDim];
+      std::fill_n(sum, dim_, 0.f);
+      for (int split = 0; split < block.splits; ++split) peak = std::max(peak, of_split(split)[0]);
+      for (int split = 0; split < block.splits; ++split) {
+        const float* partial = of_split(split);
+        if (partial[1] == 0) continue;
+        const float weight = std::exp2(partial[0] - peak);
+        mass += weight * partial[1];
+        for (int c = 0; c < dim_; ++c) sum[c] += weight * partial[2 + c];
+      }
+
+      const int64_t flat = flat_row(block, r);
+      float* out = out_ + flat * dim_;
+      if (log_sums_) log_sums_[flat] = (peak + std::log2(mass)) / kLog2E + rows[r].centre_logit * scale_;
+      if (mass == 0) {
+        std::fill_n(out, dim_, 0.f);
+        continue;
+      }
+      for (int c = 0; c < dim_; ++c) sum[c] /= mass;
+      if (basis.decode) {
+        kernels_.times_transposed(sum, basis.decode, dim_, out);
+      } else {
+        std::copy_n(sum, dim_, out);
+      }
+      for (int c = 0; basis.mean && c < dim_; ++c) out[c] += basis.mean[c];
+    }
+  }
+
+  const Kernels& kernels_;
+  const Store& store_;
+  const Layer& layer_;
+  const int dim_, group_;
+  const float scale_;
+  const bool written_;
+  const float* queries_;
+  float *out_, *log_sums_;
+};
+
+}  // namespace
+
+const char* accel_attend(int64_t form, const Layer* layer, const Batch* batch, Span queries,
+                         int64_t group, float scale, int64_t written, Span out, Span log_sums) {
+  return guarded([&] {
+    const Store store(*layer, *batch);
+    Attention(kernels_of(form), store, queries, group, scale, written, out, log_sums).run();
+  });
+}

@@ -1,0 +1,55 @@
+// The inner loops that each instruction set compiles for itself, and what they work on.
+//
+// Checks, allocation and threading stay outside them. A file built with -mavx2 must not emit
+// shared library code such as std::vector's, or the linker may hand that copy to every CPU.
+#pragma once
+
+#include <cstddef>
+
+#include "api.h"
+
+constexpr int kTileOutputs = 16;
+constexpr int kInputRun = 16;       // inputs are padded to this, and activations interleaved by it
+constexpr int kPanelOutputs = 64;   // outputs are padded to this: the unit of a thread's work
+constexpr int kMaxLinearRows = 16;  // no form takes more rows at a time
+constexpr int kMaxLanes = 16;
+constexpr float kLog2E = 1.44269504088896341f;
+
+// A run of tokens that lie in one page.
+struct Tile {
+  const uint8_t *keys, *values;
+  Codec key_codec, value_codec;
+  ptrdiff_t keys_ahead, values_ahead;  // from this page to the next one, for prefetching
+  int origin;                          // the position that slot 0 would hold
+};
+
+// The running softmax of one query head at one position. Logits are in units of log 2.
+struct alignas(64) QueryRow {
+  float query[kMaxHeadDim];
+  float sum[kMaxHeadDim + kMaxLanes];  // weighted values; vectors may overhang the head size
+  float mass[kMaxLanes];               // the softmax denominator, lane by lane
+  float shift[kMaxLanes];              // what every channel of `sum` still lacks, lane by lane
+  int8_t codes[kMaxHeadDim];           // the query in 8 bits
+  float step, query_total, code_total;
+  float peak;
+  float centre_logit;  // the query times the mean that the stored keys lack
+  int from, to;        // the positions that this row reads from the current tiles
+};
+
+struct Kernels {
+  int linear_rows;
+  // Copies one row of activations, normalised if asked, into a block of `rows` interleaved rows.
+  void (*interleave)(const float* x, int inputs, const Norm* norm, int rows, float* block);
+  // out[rows][kPanelOutputs] = block * panel
+  void (*multiply)(const float* block, int rows, const void* panel, int padded_inputs,
+                   int64_t type, float* out);
+  void (*apply_gate)(float* gates, const float* ups, int count, int64_t gate);
+  // out = x * matrix, and out = x * matrix^T, for a square matrix.
+  void (*times)(const float* x, const float* matrix, int dim, float* out);
+  void (*times_transposed)(const float* x, const float* matrix, int dim, float* out);
+  void (*round_query)(QueryRow& row, int dim);
+  void (*attend_tile)(QueryRow* rows, int count, int dim, const Tile& tile);
+  uint32_t (*checksum)(const uint8_t* data, int64_t bytes);
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

@@ -1,0 +1,77 @@
+// What the operators share: errors, the choice of form, threads and scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// The data of a span that must hold exactly `count` elements.
+template <class T>
+T* elements(Span span, int64_t count, const char* name) {
+  if (span.bytes != count * int64_t{sizeof(T)} || (count && !span.data)) {
+    throw std::invalid_argument(std::string(name) + " has " + std::to_string(span.bytes) +
+                                " bytes where its shape needs " +
+                                std::to_string(count * int64_t{sizeof(T)}));
+  }
+  return static_cast<T*>(span.data);
+}
+
+template <class T>
+T* optional_elements(Span span, int64_t count, const char* name) {
+  return span.bytes ? elements<T>(span, count, name) : nullptr;
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+const Kernels& kernels_of(int64_t form);
+const char* keep_message(const char* message);
+int thread_count();
+void run_on_threads(int threads, RangeFunction function, void* context);
+
+// Turns an exception into the C interface's result.
+template <class Body>
+const char* guarded(Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return keep_message(error.what());
+  }
+}
+
+// Calls work(task, thread) for each task. Threads draw tasks as they go, so a core that is
+// slowed by a neighbour holds up nobody.
+template <class Work>
+void for_each_task(int64_t tasks, int threads, Work work) {
+  std::atomic<int64_t> next{0};
+  auto drain = [&](int64_t thread) {
+    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+      work(task, static_cast<int>(thread));
+    }
+  };
+  run_on_threads(
+      static_cast<int>(std::min<int64_t>(threads, tasks)),
+      [](int64_t begin, int64_t, void* context) { (*static_cast<decltype(drain)*>(context))(begin); },
+      &drain);
+}
+
+// Room for `count` elements, aligned to a cache line, until this thread next asks for that type.
+template <class T>
+T* scratch(int64_t count) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  const size_t needed = ceil_div(count * int64_t{sizeof(T)}, sizeof(Line));
+  if (lines.size() < needed) lines.resize(needed);
+  return reinterpret_cast<T*>(lines.data());
+}

@@ -1,0 +1,12 @@
+// Every inner loop, in the order that they build on each other.
+// clang-format off
+#include "math.h"
+#include "linear.h"
+#include "page_products.h"
+#include "attention.h"
+// clang-format on
+
+static_assert(kLinearSums / 2 <= kMaxLinearRows && kLanes <= kMaxLanes);
+
+constexpr Kernels kThisForm = {kLinearSums / 2,  interleave,  multiply,    apply_gate, times,
+                               times_transposed, round_query, attend_tile, checksum};

@@ -1,0 +1,88 @@
+#include "store.h"
+
+namespace {
+
+// Keeps sums of positions within 32 bits.
+constexpr int64_t kMaxPosition = 1 << 29;
+
+bool within(int64_t value, int64_t low, int64_t high) { return value >= low && value <= high; }
+
+void check_codec(const Codec& codec) {
+  const int64_t bits = codec.bits;
+  require(bits == 2 || bits == 4 || bits == 8 || bits == 16 || bits == 32, "unknown page width");
+  require(codec.clip > 0 && codec.clip <= 1, "the clip ratio must lie in (0, 1]");
+}
+
+}  // namespace
+
+Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch) {
+  require(within(layer.dim, 16, kMaxHeadDim) && layer.dim % 16 == 0,
+          "the head size must be a multiple of 16, at most 256");
+  require(within(layer.heads, 1, 4096) && within(batch.sequences, 0, 1 << 20) &&
+              within(batch.columns, 1, kMaxPosition / kPageTokens),
+          "the page table's shape is out of range");
+  require(within(layer.sinks, 0, kMaxPosition) && within(layer.recent, 0, kMaxPosition) &&
+              within(layer.window, 0, kMaxPosition) &&
+              within(layer.ring_pages, 0, kMaxPosition / kPageTokens),
+          "a window's size is out of range");
+  require(layer.ring_pages ? ring_capacity() > layer.recent : !layer.sinks && !layer.recent,
+          "the ring is too small for the sinks and recent tokens");
+
+  check_codec(layer.keys.pool.codec);
+  pool_pages_ = layer.keys.pool.data.bytes / page_bytes(layer.keys.pool.codec, layer.dim);
+  check_side(layer.keys);
+  check_side(layer.values);
+
+  const int64_t rows = batch.sequences * layer.heads;
+  table_ = elements<int32_t>(batch.table, rows * batch.columns, "the page table");
+  lengths_ = elements<int32_t>(batch.lengths, rows, "lengths");
+  offsets_ = elements<int32_t>(batch.offsets, batch.sequences + 1, "offsets");
+  ring_starts_ = elements<int32_t>(batch.ring_starts, batch.sequences, "ring_starts");
+  require(offsets_[0] == 0, "offsets must start at zero");
+  for (int64_t s = 0; s < batch.sequences; ++s) {
+    require(within(offsets_[s + 1], offsets_[s], kMaxPosition), "offsets must not fall");
+    require(within(ring_starts_[s], 0, kMaxPosition), "a ring start is out of range");
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    require(within(lengths_[row], 0, kMaxPosition), "a length is out of range");
+  }
+}
+
+void Store::check_side(const Side& side) const {
+  check_codec(side.pool.codec);
+  check_codec(side.ring.codec);
+  elements<uint8_t>(side.pool.data, pool_pages_ * page_bytes(side.pool.codec, layer.dim), "the pool");
+  const int64_t ring_pages = batch.sequences * layer.heads * layer.ring_pages;
+  elements<uint8_t>(side.ring.data, ring_pages * page_bytes(side.ring.codec, layer.dim), "the ring");
+
+  const Basis& basis = side.basis;
+  const int64_t square = layer.dim * layer.dim;
+  const int64_t matrices = !basis.encode.bytes ? 0 : basis.encode.bytes == 4 * square ? 1 : layer.heads;
+  optional_elements<float>(basis.mean, layer.heads * layer.dim, "the mean");
+  elements<float>(basis.encode, matrices * square, "the transform");
+  elements<float>(basis.decode, matrices * square, "the inverse transform");
+}
+
+void Store::check_pages(int64_t sequence, int64_t head, int64_t from, int64_t to) const {
+  if (from >= to) return;
+  require(layer.window ? to - from <= capacity() : to <= capacity(),
+          "a sequence is longer than its page table");
+  for (int64_t position = from - from % kPageTokens; position < to; position += kPageTokens) {
+    const int64_t id = page_id(sequence, head, position);
+    if (!within(id, 0, pool_pages_ - 1)) {
+      throw std::invalid_argument("page id " + std::to_string(id) + " is outside the pool of " +
+                                  std::to_string(pool_pages_) + " pages");
+    }
+  }
+}
+
+HeadBasis Store::basis(const Side& side, int64_t head) const {
+  // A span with a single head's worth serves every head.
+  auto of_head = [&](Span span, int64_t size) -> const float* {
+    if (!span.bytes) return nullptr;
+    return static_cast<const float*>(span.data) + (span.bytes == 4 * size ? 0 : head * size);
+  };
+  const int64_t square = layer.dim * layer.dim;
+  return {of_head(side.basis.mean, layer.dim), of_head(side.basis.encode, square),
+          of_head(side.basis.decode, square)};
+}

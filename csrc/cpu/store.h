@@ -1,0 +1,63 @@
+// A checked view of one layer's pages and one batch's tables, shared by writing and attention.
+#pragma once
+
+#include "runtime.h"
+
+inline bool has_codes(const Codec& codec) { return codec.bits <= 8; }
+
+inline int64_t code_bytes(const Codec& codec, int64_t dim) {
+  return kPageTokens * dim * codec.bits / 8;
+}
+
+inline int64_t page_bytes(const Codec& codec, int64_t dim) {
+  return code_bytes(codec, dim) + (has_codes(codec) ? 2 * kPageTokens * (codec.affine ? 2 : 1) : 0);
+}
+
+// One head's transform. The pointers are null where there is none.
+struct HeadBasis {
+  const float *mean, *encode, *decode;
+};
+
+class Store {
+ public:
+  Store(const Layer& layer, const Batch& batch);
+
+  // Throws unless the table names a page of the pool for each position in [from, to).
+  void check_pages(int64_t sequence, int64_t head, int64_t from, int64_t to) const;
+
+  int64_t tokens() const { return offsets_[batch.sequences]; }
+  int64_t first_token(int64_t sequence) const { return offsets_[sequence]; }
+  int new_tokens(int64_t sequence) const { return offsets_[sequence + 1] - offsets_[sequence]; }
+  int length(int64_t sequence, int64_t head) const { return lengths_[sequence * layer.heads + head]; }
+  int ring_start(int64_t sequence) const { return ring_starts_[sequence]; }
+  // A sliding-window layer goes round its columns; any other stays within them.
+  int64_t capacity() const { return batch.columns * kPageTokens; }
+  // The ring's first slots hold the sinks, and the recent tokens go round the rest.
+  int ring_capacity() const { return layer.ring_pages * kPageTokens - layer.sinks; }
+  int ring_slot(int position) const {
+    return position < layer.sinks ? position : layer.sinks + (position - layer.sinks) % ring_capacity();
+  }
+
+  uint8_t* pool_page(const Side& side, int64_t sequence, int64_t head, int position) const {
+    return page(side.pool, page_id(sequence, head, position));
+  }
+  uint8_t* ring_page(const Side& side, int64_t sequence, int64_t head, int slot) const {
+    return page(side.ring, (sequence * layer.heads + head) * layer.ring_pages + slot / kPageTokens);
+  }
+  HeadBasis basis(const Side& side, int64_t head) const;
+
+  const Layer& layer;
+  const Batch& batch;
+
+ private:
+  int64_t page_id(int64_t sequence, int64_t head, int64_t position) const {
+    return table_[(sequence * layer.heads + head) * batch.columns + position / kPageTokens % batch.columns];
+  }
+  uint8_t* page(const Pages& pages, int64_t id) const {
+    return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, layer.dim);
+  }
+  void check_side(const Side& side) const;
+
+  const int32_t *table_, *lengths_, *offsets_, *ring_starts_;
+  int64_t pool_pages_;
+};

@@ -1,0 +1,1 @@
+"""Weights, transforms and the native library. Tensors in, tensors out."""

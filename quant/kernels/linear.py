@@ -1,0 +1,107 @@
+"""Linear layers, with the norm before them and the gate or residual after them in the same call.
+
+On a CPU, activations and sums are float32 whatever the weights' dtype. In the native forms a
+row's result does not depend on how many rows go with it.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from quant import native
+from quant.kernels.norm import Norm, RMSNorm
+from quant.weights import Matrix, Weight
+
+GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+_GATE_IDS = {None: 0, "silu": 1, "gelu_tanh": 2}
+
+
+class Projection(ctypes.Structure):
+    _fields_ = (("matrix", ctypes.POINTER(Matrix)), ("out", native.Span))
+
+
+_Projections = Projection * 3
+_native_linear = native.function(
+    "accel_linear",
+    ctypes.c_int64,
+    native.Span,
+    ctypes.POINTER(Norm),
+    ctypes.POINTER(Projection),
+    ctypes.c_int64,
+    ctypes.c_int64,
+    native.Span,
+)
+
+
+def linear(x: torch.Tensor, weight: Weight, residual: torch.Tensor | None = None) -> torch.Tensor:
+    """`residual + x @ weight.T + bias`, for `x` `[..., inputs]` and `residual` `[..., outputs]`."""
+    return _project(x, (weight,), None, None, residual)[0]
+
+
+def linears(
+    x: torch.Tensor, weights: Sequence[Weight], norm: RMSNorm | None = None
+) -> list[torch.Tensor]:
+    """Up to three projections of `norm(x)`, for `x` `[..., inputs]`."""
+    return _project(x, weights, norm, None, None)
+
+
+def gated_linear(
+    x: torch.Tensor, gate: Weight, up: Weight, activation: str, norm: RMSNorm | None = None
+) -> torch.Tensor:
+    """`activation(gate(y)) * up(y)` with `y = norm(x)`, for `x` `[..., inputs]`."""
+    return _project(x, (gate, up), norm, activation, None)[0]
+
+
+def _project(
+    x: torch.Tensor,
+    weights: Sequence[Weight],
+    norm: RMSNorm | None,
+    activation: str | None,
+    residual: torch.Tensor | None,
+) -> list[torch.Tensor]:
+    *leading, inputs = x.shape
+    if inputs != weights[0].inputs:
+        raise ValueError(f"the input has {inputs} channels and the weight {weights[0].inputs}")
+    form = native.form_for(x)
+    if form == native.REFERENCE or not weights[0].tiled:
+        return _reference(x, weights, norm, activation, residual)
+
+    x = x.contiguous()
+    residual = None if residual is None else residual.contiguous()
+    outs = []
+    projections = _Projections()
+    for index, weight in enumerate(weights):
+        out = None
+        if index == 0 or activation is None:
+            outs.append(out := x.new_empty((*leading, weight.outputs)))
+        projections[index] = (weight.descriptor, native.span(out))
+    _native_linear(
+        native.FORM_IDS[form],
+        native.span(x),
+        norm and norm.descriptor(),
+        projections,
+        len(weights),
+        _GATE_IDS[activation],
+        native.span(residual),
+    )
+    return outs
+
+
+def _reference(
+    x: torch.Tensor,
+    weights: Sequence[Weight],
+    norm: RMSNorm | None,
+    activation: str | None,
+    residual: torch.Tensor | None,
+) -> list[torch.Tensor]:
+    x = norm.reference(x) if norm else x
+    outs = [F.linear(x, w.dense().float() if w.tiled else w.data, w.bias) for w in weights]
+    if activation:
+        outs = [GATES[activation](outs[0]) * outs[1]]
+    return outs if residual is None else [residual + outs[0]]

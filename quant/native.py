@@ -1,0 +1,133 @@
+"""Loads the native library and picks the form in which the CPU operators run."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ABI_VERSION = 1
+REFERENCE = "reference"
+# Slowest first, in the order of `Form` in csrc/cpu/api.h.
+NATIVE_FORMS = ("portable", "avx2", "avx512")
+FORM_IDS = {name: index for index, name in enumerate(NATIVE_FORMS)}
+
+_forced_form: str | None = None
+
+
+class Span(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_int64))
+
+
+ABSENT = Span()
+
+
+def span(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> Span:
+    """The address and size of a tensor, which the caller must keep alive."""
+    if tensor is None:
+        return ABSENT
+    if tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"a native kernel needs a contiguous {dtype} tensor on the CPU, not one of "
+            f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+        )
+    return Span(tensor.data_ptr(), tensor.nbytes)
+
+
+class HasDescriptor:
+    """An object that caches a C view of its tensors as `descriptor`. A copy builds its own."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "descriptor"}
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    """The library, or the reason that there is none."""
+    path = Path(os.environ.get("ACCEL_LIBRARY") or Path(__file__).with_name("libaccel.so"))
+    if not path.exists():
+        return "the native library was not built; reinstall accel-llm with GCC or Clang present"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"the native library does not load: {error}"
+    if library.accel_abi_version() != ABI_VERSION:
+        return f"{path} was built for another version of accel; reinstall accel-llm"
+    try:
+        # A lookup through the extension module also searches the libraries that it links.
+        host = ctypes.CDLL(torch._C.__file__)
+        library.accel_use_threads(host.torch_parallel_for, host.torch_get_num_threads)
+    except (OSError, AttributeError) as error:
+        return f"this torch does not lend its threads: {error}"
+    return library
+
+
+def missing_reason() -> str | None:
+    """Why the native library cannot be used, if it cannot."""
+    library = _load()
+    return library if isinstance(library, str) else None
+
+
+@functools.cache
+def available_forms() -> tuple[str, ...]:
+    """The forms that run on this CPU, slowest first."""
+    library = _load()
+    if isinstance(library, str):
+        return (REFERENCE,)
+    runs = [name for name in NATIVE_FORMS if library.accel_supports(ctypes.c_int64(FORM_IDS[name]))]
+    return (REFERENCE, *runs)
+
+
+def _checked(form: str) -> str:
+    if form not in available_forms():
+        raise ValueError(
+            f"the '{form}' kernels do not run here; choose from {', '.join(available_forms())}"
+        )
+    return form
+
+
+@functools.cache
+def _default_form() -> str:
+    return _checked(os.environ.get("ACCEL_KERNELS") or available_forms()[-1])
+
+
+def cpu_form() -> str:
+    """The fastest form, unless `use_form` or ACCEL_KERNELS names another."""
+    return _forced_form or _default_form()
+
+
+def form_for(tensor: torch.Tensor) -> str:
+    """The form that operators use on this tensor's device."""
+    return cpu_form() if tensor.is_cpu else REFERENCE
+
+
+@contextmanager
+def use_form(form: str) -> Iterator[None]:
+    """Runs the CPU operators of the whole process in this form."""
+    global _forced_form
+    before, _forced_form = _forced_form, _checked(form)
+    try:
+        yield
+    finally:
+        _forced_form = before
+
+
+def function(name: str, *argument_types: Any) -> Callable[..., None]:
+    """Binds a function of the C interface on first use. Its messages become ValueError."""
+    bound: Any = None
+
+    def call(*arguments: Any) -> None:
+        nonlocal bound
+        if bound is None:
+            library = _load()
+            if isinstance(library, str):
+                raise RuntimeError(library)
+            bound = ctypes.CFUNCTYPE(ctypes.c_char_p, *argument_types)((name, library))
+        if message := bound(*arguments):
+            raise ValueError(f"{name}: {message.decode()}")
+
+    return call

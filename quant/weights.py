@@ -1,0 +1,95 @@
+"""A linear layer's weight, held in the layout that its device's kernel reads.
+
+The CPU kernels read tiles of 16 outputs, each one a stream along the inputs. bfloat16 tiles are
+`[input / 2][output][2]`, so that a shift and a mask widen a pair of inputs to float32; other
+types are `[input][output]`. Inputs are padded to 16 and outputs to 64, with zeros.
+"""
+
+import ctypes
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from quant import native
+
+TILE_OUTPUTS = 16
+INPUT_RUN = 16
+PANEL_OUTPUTS = 64
+# In the order of `WeightType` in csrc/cpu/api.h.
+TILE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        ("tiles", native.Span),
+        ("bias", native.Span),
+        ("outputs", ctypes.c_int64),
+        ("inputs", ctypes.c_int64),
+        ("type", ctypes.c_int64),
+    )
+
+
+class Weight(native.HasDescriptor):
+    """A matrix and its bias.
+
+    Args:
+        dense: `[outputs, inputs]`. Its dtype is kept, and it is what `dense()` returns.
+        bias: `[outputs]`.
+    """
+
+    def __init__(self, dense: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+        self.outputs, self.inputs = dense.shape
+        self.dtype = dense.dtype
+        self.tiled = native.form_for(dense) != native.REFERENCE
+        compute_dtype = torch.float32 if dense.is_cpu else dense.dtype
+        self.bias = None if bias is None else bias.detach().to(compute_dtype, copy=True)
+        if not self.tiled:
+            self.data = dense.detach().to(compute_dtype).contiguous()
+            return
+        if dense.dtype not in TILE_DTYPES:
+            raise ValueError(f"weights of {dense.dtype} are not supported")
+        pair = 2 if dense.dtype is torch.bfloat16 else 1
+        outputs = self.outputs + -self.outputs % PANEL_OUTPUTS
+        inputs = self.inputs + -self.inputs % INPUT_RUN
+        shape = (outputs // TILE_OUTPUTS, inputs // pair, TILE_OUTPUTS, pair)
+        self.data = dense.new_empty(shape)
+        self.assign(dense)
+
+    @torch.no_grad()
+    def assign(self, dense: torch.Tensor) -> None:
+        """Overwrites the matrix in place with `[outputs, inputs]` values, rounded to its dtype."""
+        dense = dense.to(self.data.device, self.dtype)
+        if not self.tiled:
+            self.data.copy_(dense)
+            return
+        tiles, steps, _, pair = self.data.shape
+        padding = (0, steps * pair - self.inputs, 0, tiles * TILE_OUTPUTS - self.outputs)
+        padded = F.pad(dense, padding) if any(padding) else dense
+        self.data.copy_(padded.reshape(tiles, TILE_OUTPUTS, steps, pair).transpose(1, 2))
+
+    def dense(self) -> torch.Tensor:
+        """The matrix as `[outputs, inputs]`."""
+        if not self.tiled:
+            return self.data.to(self.dtype)
+        padded = self.data.transpose(1, 2).reshape(len(self.data) * TILE_OUTPUTS, -1)
+        return padded[: self.outputs, : self.inputs].contiguous()
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
+        if not self.tiled:
+            return F.embedding(ids, self.data)
+        low, high = map(int, ids.aminmax()) if ids.numel() else (0, 0)
+        if low < 0 or high >= self.outputs:
+            raise IndexError(
+                f"token id {low if low < 0 else high} is outside 0..{self.outputs - 1}"
+            )
+        rows = self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS]
+        return rows.flatten(-2)[..., : self.inputs].float().contiguous()
+
+    @functools.cached_property
+    def descriptor(self) -> "ctypes._Pointer[Matrix]":
+        tiles, bias = native.span(self.data, self.dtype), native.span(self.bias)
+        return ctypes.pointer(
+            Matrix(tiles, bias, self.outputs, self.inputs, TILE_DTYPES.index(self.dtype))
+        )
