@@ -1,0 +1,1 @@
+"""The paged KV store, its codecs and their calibration. Tensors in, tensors out."""

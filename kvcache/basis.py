@@ -1,0 +1,73 @@
+"""The change of basis in which a layer's keys and values are stored."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A row x is stored as `(x - mean) @ encode`. A stored y stands for `y @ decode.T + mean`.
+
+    Attention never restores a row: it turns the query by `decode`, or its own output back.
+
+    Attributes:
+        mean: float32 `[heads, dim]`, or None for zero.
+        encode: float32 `[heads, dim, dim]`, `[1, dim, dim]` if shared, or None for the identity.
+        decode: the inverse transpose of `encode`, in its shape.
+    """
+
+    mean: torch.Tensor | None = None
+    encode: torch.Tensor | None = None
+    decode: torch.Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, mean: torch.Tensor | None, encode: torch.Tensor, decode: torch.Tensor | None = None
+    ) -> "Basis":
+        """From tensors of any float dtype, shaped as above. Without `decode`, it is a rotation."""
+        mean = None if mean is None else mean.float().contiguous()
+        encode = encode.float().contiguous()
+        return cls(mean, encode, encode if decode is None else decode.float().contiguous())
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """What `of` needs to build it again."""
+        parts = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        if self.decode is self.encode:
+            parts.pop("decode", None)
+        return parts
+
+    def to(self, device: torch.device) -> "Basis":
+        parts = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return Basis(
+            parts.get("mean"), parts.get("encode"), parts.get("decode", parts.get("encode"))
+        )
+
+    def store(self, rows: torch.Tensor, head: int) -> torch.Tensor:
+        """One head's rows `[n, dim]` in this basis."""
+        if self.mean is not None:
+            rows = rows - self.mean[head]
+        return rows if self.encode is None else rows @ self.encode[head % len(self.encode)]
+
+    def restore(self, rows: torch.Tensor, head: int) -> torch.Tensor:
+        """One head's stored rows `[n, dim]` in the model's basis."""
+        if self.decode is not None:
+            rows = rows @ self.decode[head % len(self.decode)].T
+        return rows if self.mean is None else rows + self.mean[head]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One layer's bases.
+
+    Attributes:
+        sensitivity: the spread of the attention logits' error in the worst head, in nats, if
+            rounding added noise as large as the keys themselves. Zero if unknown.
+    """
+
+    keys: Basis = field(default_factory=Basis)
+    values: Basis = field(default_factory=Basis)
+    sensitivity: float = 0.0
+
+    def to(self, device: torch.device) -> "Transform":
+        return Transform(self.keys.to(device), self.values.to(device), self.sensitivity)

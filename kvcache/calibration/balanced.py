@@ -1,0 +1,26 @@
+"""The position-averaged balanced transform.
+
+Each head's rows are centred, then stretched so that rounding noise falls where their readers are
+weakest: keys are read by queries, and values by the output projection. Unlike a rotation, such a
+stretch does great harm where its statistics are wrong, so they must cover every position.
+"""
+
+import torch
+
+from kvcache.basis import Basis, Transform
+from kvcache.calibration.moments import LayerMoments, Moment
+from quant.transforms import balance
+
+
+def fit(moments: LayerMoments, output_weight: torch.Tensor) -> Transform:
+    """Fits one layer, whose output projection is `output_weight` `[hidden, query_heads * dim]`."""
+    heads, dim = moments.values.mean.shape
+    columns = output_weight.to("cpu", torch.float64).unflatten(1, (heads, -1, dim))
+    keys = _basis(moments.keys, moments.queries.second)
+    values = _basis(moments.values, torch.einsum("ohgi,ohgj->hij", columns, columns))
+    return Transform(keys, values, moments.sensitivity(keys))
+
+
+def _basis(rows: Moment, reader: torch.Tensor) -> Basis:
+    encode = balance(rows.about(rows.mean), reader)
+    return Basis.of(rows.mean, encode, torch.linalg.inv(encode).mT)

@@ -1,0 +1,155 @@
+"""Causal attention on pages.
+
+The new token at position i reads token j from the ring when `j < sinks`, or when `i - j < recent`
+and the ring still has it; otherwise it reads j from the pool. Since only positions decide, a
+block of tokens sees what single steps would.
+
+On pages of 4 and 2 bits, the native forms round the query, and each page's weights, to 8 bits.
+"""
+
+import ctypes
+import itertools
+
+import torch
+
+from kvcache import descriptors
+from kvcache.layer import Batch, Layer
+from quant import native
+
+# The reference restores this many tokens at a time, for this many queries.
+REFERENCE_KEYS = 1024
+REFERENCE_QUERIES = 256
+
+_native_attend = native.function(
+    "accel_attend",
+    ctypes.c_int64,
+    ctypes.POINTER(descriptors.Layer),
+    ctypes.POINTER(descriptors.Batch),
+    native.Span,
+    ctypes.c_int64,
+    ctypes.c_float,
+    ctypes.c_int64,
+    native.Span,
+    native.Span,
+)
+
+
+def attend(layer: Layer, batch: Batch, queries: torch.Tensor, scale: float) -> torch.Tensor:
+    """Attention for new tokens that have been written: at most 32 a sequence, if there is a ring.
+
+    Args:
+        queries: `[tokens, query_heads, dim]`, after RoPE, contiguous. Query head q reads KV head
+            `q // (query_heads // heads)`.
+
+    Returns:
+        `[tokens, query_heads, dim]`, in the model's basis.
+    """
+    return _attend(layer, batch, queries, scale, True, None)
+
+
+def attend_partly(
+    layer: Layer, batch: Batch, queries: torch.Tensor, scale: float, *, written: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `attend`, for merging with attention to other tokens.
+
+    Args:
+        queries: `[tokens, query_heads, dim]`.
+        written: whether the new tokens are in the pages. If not, only their history is read.
+
+    Returns:
+        The output, and the log of each softmax's denominator, float32 `[tokens, query_heads]`.
+        A query that sees no token gets zeros and minus infinity.
+    """
+    log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    return _attend(layer, batch, queries, scale, written, log_sums), log_sums
+
+
+def merge_(
+    out: torch.Tensor, log_sums: torch.Tensor, other: torch.Tensor, other_log_sums: torch.Tensor
+) -> None:
+    """Merges attention to other tokens into `out` `[..., dim]` and `log_sums` `[...]`."""
+    torch.logaddexp(log_sums, other_log_sums, out=log_sums)
+    share = torch.where(other_log_sums.isneginf(), 0, (other_log_sums - log_sums).exp())
+    out.lerp_(other, share.unsqueeze(-1).to(out.dtype))
+
+
+def _attend(
+    layer: Layer,
+    batch: Batch,
+    queries: torch.Tensor,
+    scale: float,
+    written: bool,
+    log_sums: torch.Tensor | None,
+) -> torch.Tensor:
+    _, query_heads, dim = queries.shape
+    group, uneven = divmod(query_heads, layer.spec.heads)
+    if uneven or dim != layer.spec.dim:
+        raise ValueError(
+            f"queries {tuple(queries.shape)} do not fit {layer.spec.heads} heads of {layer.spec.dim}"
+        )
+    form = native.form_for(queries)
+    if form == native.REFERENCE:
+        out, sums = _reference(layer, batch, queries.float() * scale, written)
+        if log_sums is not None:
+            log_sums.copy_(sums)
+        return out.to(queries.dtype)
+    out = torch.empty_like(queries)
+    _native_attend(
+        native.FORM_IDS[form],
+        layer.descriptor,
+        batch.descriptor,
+        native.span(queries),
+        group,
+        scale,
+        written,
+        native.span(out),
+        native.span(log_sums),
+    )
+    return out
+
+
+def _reference(
+    layer: Layer, batch: Batch, queries: torch.Tensor, written: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    spec, form = layer.spec, layer.spec.format
+    queries = queries.unflatten(1, (spec.heads, -1))
+    out = torch.zeros_like(queries)
+    log_sums = queries.new_full(queries.shape[:-1], -torch.inf)
+    ring_starts = batch.ring_starts.tolist()
+
+    for sequence, head, length, tokens in batch.runs():
+        count = tokens.stop - tokens.start
+        for first in range(0, count, REFERENCE_QUERIES):
+            last = min(count, first + REFERENCE_QUERIES)
+            rows = (slice(tokens.start + first, tokens.start + last), head)
+            i = torch.arange(length + first, length + last, device=queries.device)[:, None]
+            oldest = max(0, length + first + 1 - spec.window) if spec.window else 0
+            stored = torch.arange(oldest, max(oldest, length + last * written), device=i.device)
+
+            for j, from_ring in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
+                in_ring = (j < form.sinks) | ((i - j < form.recent) & (j >= ring_starts[sequence]))
+                seen = (in_ring == from_ring) & (j <= i)
+                if spec.window:
+                    seen &= i - j < spec.window
+                needed = seen.any(0)
+                if not needed.any():
+                    continue
+                keys, values = _restore(layer, batch, sequence, head, j[needed], from_ring)
+                logits = (queries[rows] @ keys.T).masked_fill(~seen[:, None, needed], -torch.inf)
+                sums = logits.logsumexp(-1)
+                weights = (logits - sums.nan_to_num(neginf=0)[..., None]).exp()
+                merge_(out[rows], log_sums[rows], weights @ values, sums)
+    return out.flatten(1, 2), log_sums.flatten(1, 2)
+
+
+def _restore(
+    layer: Layer, batch: Batch, sequence: int, head: int, positions: torch.Tensor, from_ring: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys and values `[n, dim]` at `positions` `[n]`, in the model's basis."""
+    places = (layer.ring_places if from_ring else batch.pool_places)(sequence, head, positions)
+    keys, values = (layer.ring_keys, layer.ring_values) if from_ring else (layer.keys, layer.values)
+    transform = layer.spec.transform
+    return (
+        transform.keys.restore(keys.get(*places), head),
+        transform.values.restore(values.get(*places), head),
+    )

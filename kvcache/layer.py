@@ -1,0 +1,126 @@
+"""What the operators work on: one layer's pages, and the tables of one batch of new tokens."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+
+from kvcache import descriptors
+from kvcache.basis import Transform
+from kvcache.codecs import PAGE_TOKENS, Format
+from kvcache.layout import Pages
+from quant.native import HasDescriptor
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """How a layer stores its KV heads. With a `window`, a query sees only that many tokens."""
+
+    heads: int
+    dim: int
+    format: Format = field(default_factory=Format)
+    transform: Transform = field(default_factory=Transform)
+    window: int | None = None
+
+
+class Layer(HasDescriptor):
+    """A pool of pages that tables point into, and a ring for each sequence and head.
+
+    The rings are `[sequence, head, ring_pages]` pages. Their first slots hold the sinks, and
+    later tokens go round the remaining ones.
+    """
+
+    def __init__(self, spec: LayerSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.keys = Pages.empty(spec.format.keys, spec.dim, True, device)
+        self.values = Pages.empty(spec.format.values, spec.dim, False, device)
+        self.ring_keys = Pages.empty(spec.format.ring, spec.dim, True, device)
+        self.ring_values = Pages.empty(spec.format.ring, spec.dim, False, device)
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.keys, self.values, self.ring_keys, self.ring_values)
+        return sum(pages.data.untyped_storage().nbytes() for pages in parts)
+
+    def grow(self, pages: int, sequences: int) -> None:
+        """Makes room for this many pages in the pool, and for this many sequences' rings."""
+        self._forget_addresses()
+        for pool in (self.keys, self.values):
+            pool.grow(pages)
+        for ring in (self.ring_keys, self.ring_values):
+            ring.grow(sequences * self.spec.heads * self.spec.format.ring_pages)
+
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        """Copies within the pool; both arguments are page ids `[n]`."""
+        for pool in (self.keys, self.values):
+            pool.data[targets] = pool.data[sources]
+
+    def select_rings(self, sequences: torch.Tensor) -> None:
+        """Keeps copies of the rings of `sequences` `[n]`, in that order."""
+        if pages := self.spec.heads * self.spec.format.ring_pages:
+            self._forget_addresses()
+            for ring in (self.ring_keys, self.ring_values):
+                ring.data = (
+                    ring.data.unflatten(0, (-1, pages)).index_select(0, sequences).flatten(0, 1)
+                )
+
+    def ring_places(
+        self, sequence: int, head: int, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ring's pages `[n]` and slots `[n]` for `positions` `[n]`."""
+        form = self.spec.format
+        turning = form.sinks + (positions - form.sinks) % form.ring_capacity
+        slots = torch.where(positions < form.sinks, positions, turning)
+        first = (sequence * self.spec.heads + head) * form.ring_pages
+        return first + slots // PAGE_TOKENS, slots % PAGE_TOKENS
+
+    @functools.cached_property
+    def descriptor(self) -> descriptors.Layer:
+        spec, form = self.spec, self.spec.format
+        return descriptors.Layer(
+            descriptors.side(self.keys, self.ring_keys, spec.transform.keys),
+            descriptors.side(self.values, self.ring_values, spec.transform.values),
+            *(spec.heads, spec.dim, form.sinks, form.recent, form.ring_pages, spec.window or 0),
+        )
+
+    def _forget_addresses(self) -> None:
+        vars(self).pop("descriptor", None)
+
+
+@dataclass(frozen=True)
+class Batch(HasDescriptor):
+    """New tokens of several sequences, laid end to end without padding. All tensors are int32.
+
+    Attributes:
+        table: `[sequences, heads, columns]` page ids. Token j is in column `j // 64 % columns`;
+            only a sliding-window layer may go round.
+        lengths: `[sequences, heads]`, the tokens stored before the new ones.
+        offsets: `[sequences + 1]`, where each sequence's new tokens start.
+        ring_starts: `[sequences]`. Older tokens, sinks apart, are no longer in the ring.
+    """
+
+    table: torch.Tensor
+    lengths: torch.Tensor
+    offsets: torch.Tensor
+    ring_starts: torch.Tensor
+
+    def pool_places(
+        self, sequence: int, head: int, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pool's pages `[n]` and slots `[n]` for `positions` `[n]`."""
+        pages = self.table[sequence, head]
+        return pages[positions // PAGE_TOKENS % len(pages)].long(), positions % PAGE_TOKENS
+
+    def runs(self) -> list[tuple[int, int, int, slice]]:
+        """For each sequence with new tokens and each head: both, its length, and those tokens."""
+        offsets = self.offsets.tolist()
+        return [
+            (sequence, head, length, slice(offsets[sequence], offsets[sequence + 1]))
+            for sequence, lengths in enumerate(self.lengths.tolist())
+            for head, length in enumerate(lengths)
+            if offsets[sequence] < offsets[sequence + 1]
+        ]
+
+    @functools.cached_property
+    def descriptor(self) -> descriptors.Batch:
+        return descriptors.batch(self.table, self.lengths, self.offsets, self.ring_starts)

@@ -1,0 +1,153 @@
+"""The keys and values of a batch of sequences, through all layers of a model."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from kvcache import kernels
+from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.table import PageTable
+
+Mode = Literal["prefill", "decode"]
+
+
+class KVStore:
+    """A pass of the model is `begin`, one `attend` for each layer, and `commit`.
+
+    A pass that is never committed leaves the sequences at their old lengths. The first pass fixes
+    the number of sequences, and only real tokens are stored, never padding.
+    """
+
+    def __init__(self, specs: Sequence[LayerSpec], device: torch.device) -> None:
+        self.specs, self.device = list(specs), device
+        self._heads = specs[0].heads
+        self._ring_capacity = min(spec.format.ring_capacity for spec in specs)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every sequence and releases the memory."""
+        self.layers = [Layer(spec, self.device) for spec in self.specs]
+        self.lengths: list[int] = []
+        windows = {spec.window for spec in self.specs}
+        self._tables = {window: PageTable(self._heads, window, self.device) for window in windows}
+        self._ring_starts: list[int] = []
+        self._room: tuple[int, ...] = ()
+        self._batches: dict[int | None, Batch] = {}
+        self._ends: list[int] = []
+        self._mode: Mode = "decode"
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held: pools with their free pages, rings and tables."""
+        tables = sum(table.tensor.nbytes for table in self._tables.values())
+        return tables + sum(layer.nbytes for layer in self.layers)
+
+    def begin(self, counts: Sequence[int], mode: Mode) -> None:
+        """Makes room for `counts` new tokens in the sequences.
+
+        In decode mode a token reads all others from the store. In prefill mode the new tokens
+        read each other exactly.
+        """
+        if mode == "decode" and max(counts) > MAX_DECODE_TOKENS:
+            raise ValueError(f"decode mode takes {MAX_DECODE_TOKENS} tokens, not {max(counts)}")
+        if not self.lengths:
+            self.lengths, self._ring_starts = [0] * len(counts), [0] * len(counts)
+        if len(counts) != len(self.lengths):
+            raise ValueError(
+                f"the cache holds {len(self.lengths)} sequences and the input has {len(counts)}"
+            )
+        self._mode = mode
+        self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
+        self._reserve()
+
+        ring_starts = list(map(min, self._ring_starts, self.lengths))
+        self._ring_starts = [
+            max(start, end - self._ring_capacity)
+            for start, end in zip(ring_starts, self._ends, strict=True)
+        ]
+        lengths, offsets, starts = (
+            torch.tensor(numbers, dtype=torch.int32, device=self.device)
+            for numbers in (
+                [[length] * self._heads for length in self.lengths],
+                [0, *itertools.accumulate(counts)],
+                ring_starts,
+            )
+        )
+        self._batches = {
+            window: Batch(table.tensor, lengths, offsets, starts)
+            for window, table in self._tables.items()
+        }
+
+    def attend(
+        self,
+        index: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        """Stores the new tokens in one layer and returns their attention, shaped as `queries`.
+
+        Args:
+            queries: `[tokens, query_heads, dim]`, the sequences' new tokens end to end.
+            keys: `[tokens, heads, dim]`.
+            values: `[tokens, heads, dim]`.
+        """
+        layer = self.layers[index]
+        batch = self._batches[layer.spec.window]
+        if self._mode == "decode":
+            kernels.write(layer, batch, keys, values)
+            return kernels.attend(layer, batch, queries, scale)
+        out = kernels.attend_prefill(layer, batch, queries, keys, values, scale)
+        kernels.write(layer, batch, keys, values)
+        return out
+
+    def commit(self) -> None:
+        self.lengths, self._batches = self._ends, {}
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        """Shortens the sequences. Beyond the ring's slack, recent tokens are then read packed."""
+        if any(not 0 <= new <= old for new, old in zip(lengths, self.lengths, strict=True)):
+            raise ValueError(f"cannot shorten sequences of {self.lengths} tokens to {lengths}")
+        for table in self._tables.values():
+            table.check_reach(lengths)
+        for table in self._tables.values():
+            table.truncate(lengths)
+        self.lengths = list(lengths)
+
+    def select(self, sequences: Sequence[int]) -> None:
+        """Keeps these sequences in this order. Repeated ones share pages until they differ."""
+        if not sequences:
+            raise ValueError("select at least one sequence")
+        order = [range(len(self.lengths))[sequence] for sequence in sequences]
+        self.lengths = [self.lengths[sequence] for sequence in order]
+        self._ring_starts = [self._ring_starts[sequence] for sequence in order]
+        for table in self._tables.values():
+            table.select(order)
+        index = torch.tensor(order, device=self.device)
+        for layer in self.layers:
+            layer.select_rings(index)
+
+    def _reserve(self) -> None:
+        copies = {
+            window: table.reserve(self.lengths, self._ends)
+            for window, table in self._tables.items()
+        }
+        room = (len(self.lengths), *(table.pages for table in self._tables.values()))
+        if room == self._room and not any(copies.values()):
+            return
+        for layer in self.layers:
+            layer.grow(self._tables[layer.spec.window].pages, len(self.lengths))
+            if pages := copies[layer.spec.window]:
+                layer.copy_pages(*pages)
+        self._room = room
+
+
+def held_bytes(specs: Sequence[LayerSpec], tokens: int) -> int:
+    """`KVStore.nbytes` after one prompt of this length, from a store without real memory."""
+    store = KVStore(specs, torch.device("meta"))
+    store.begin([tokens], "prefill")
+    return store.nbytes
