@@ -1,0 +1,36 @@
+"""Make language models decode faster in less memory, and measure what that costs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from accel.errors import AccelError, AccelWarning
+from accel.shadowing import check_packages
+
+if TYPE_CHECKING:
+    from accel.compression import compress
+    from accel.hf.model import Stats, new_cache, stats
+    from accel.loading import load
+
+__version__ = "0.1.0"
+__all__ = ["AccelError", "AccelWarning", "Stats", "compress", "load", "new_cache", "stats"]
+
+# Imported on first use, so that `accel --help` need not wait for torch.
+_HOMES = {
+    "compress": "accel.compression",
+    "load": "accel.loading",
+    "new_cache": "accel.hf.model",
+    "stats": "accel.hf.model",
+    "Stats": "accel.hf.model",
+}
+
+check_packages()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'accel' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,210 @@
+"""Reads and writes bundles. docs/bundles.md describes the format."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import accel
+from accel.checkpoint import TOKENIZER_FILES, Checkpoint
+from accel.errors import AccelError
+from accel.geometry import Geometry
+from accel.options import KVOptions, KVSettings
+from accel.staging import staged_folder
+from kvcache.basis import Basis, Transform
+
+FORMAT_VERSION = 1
+MANIFEST = "accel.json"
+KV_FILE = "kv.safetensors"
+_SIDES = ("keys", "values")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """An opened bundle. `transforms` is empty if its cache format needs no calibration."""
+
+    folder: Path
+    manifest: dict[str, Any]
+    geometry: Geometry
+    settings: KVSettings
+    transforms: list[Transform]
+
+    @classmethod
+    def open(cls, source: str | Path) -> "Bundle":
+        folder = Path(source).expanduser()
+        manifest = _read_manifest(folder / MANIFEST)
+        try:
+            base, part = manifest["base"], manifest["parts"]["kv"]
+            if not all(isinstance(base[key], str) for key in ("id", "fingerprint")):
+                raise TypeError("the base model's id and fingerprint must be text")
+            geometry = Geometry(
+                **base["geometry"] | {"windows": tuple(base["geometry"]["windows"])}
+            )
+            settings = KVOptions(**part["settings"]).settle()
+            transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
+        except KeyError as error:
+            raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
+        except (TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
+            raise AccelError(f"the bundle {folder} is damaged: {error}") from error
+        return cls(folder, manifest, geometry, settings, transforms)
+
+    def find_base(self, moved_to: str | Path | None = None) -> Checkpoint:
+        """The model that the bundle was made for, checked against the manifest."""
+        base = self.manifest["base"]
+        if moved_to is not None:
+            checkpoint = Checkpoint.find(moved_to)
+        elif base.get("revision"):
+            checkpoint = Checkpoint.find(base["id"], base["revision"])
+        else:
+            places = (self.folder / (base.get("path") or base["id"]), Path(base["id"]))
+            found = next((place for place in places if (place / "config.json").exists()), None)
+            if found is None:
+                raise AccelError(
+                    f"the bundle's base model is no longer at {base['id']}; give its place as base"
+                )
+            checkpoint = Checkpoint.find(found)
+
+        problem = f"the bundle {self.folder} was made for another model ({base['id']})"
+        for field in fields(Geometry):
+            stored, actual = (getattr(g, field.name) for g in (self.geometry, checkpoint.geometry))
+            if stored != actual:
+                raise AccelError(
+                    f"{problem}: {field.name} is {stored} there and {actual} in {checkpoint.name}"
+                )
+        if checkpoint.fingerprint() != base["fingerprint"]:
+            raise AccelError(
+                f"{problem}: the weights in {checkpoint.name} are not those it was made from"
+            )
+        return checkpoint
+
+
+def is_bundle(source: str | Path) -> bool:
+    folder = Path(source).expanduser()
+    return (folder / MANIFEST).exists() or (folder / KV_FILE).exists()
+
+
+def locate(source: str | Path, base: str | Path | None = None) -> tuple[Checkpoint, Bundle | None]:
+    """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
+    if is_bundle(source):
+        bundle = Bundle.open(source)
+        return bundle.find_base(base), bundle
+    if base is not None:
+        raise AccelError(f"base applies to bundles, and {source} is not one")
+    return Checkpoint.find(source), None
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Refuses early what writing would refuse. Only a bundle is ever replaced."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        if not is_bundle(folder) or (folder / "config.json").exists():
+            raise AccelError(f"{folder} exists and is not a bundle; choose another place")
+        if not overwrite:
+            raise AccelError(
+                f"{folder} already holds a bundle; ask to overwrite it, or choose another place"
+            )
+    nearest = next(parent for parent in folder.parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise AccelError(f"cannot write {folder}: {nearest} is not a writable folder")
+
+
+def write(
+    folder: Path,
+    base: Checkpoint,
+    settings: KVSettings,
+    transforms: Sequence[Transform],
+    calibration: dict[str, Any] | None,
+) -> None:
+    part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "written_by": f"accel {accel.__version__}",
+        "base": {
+            "id": base.name,
+            "revision": base.revision,
+            "path": None if base.revision else os.path.relpath(base.folder, folder),
+            "geometry": asdict(base.geometry),
+            "fingerprint": base.fingerprint(),
+        },
+        "parts": {"kv": part},
+    }
+    try:
+        with staged_folder(folder) as stage:
+            if transforms:
+                content = safetensors.torch.save(_tensors_of(transforms))
+                (stage / KV_FILE).write_bytes(content)
+                part["sha256"] = hashlib.sha256(content).hexdigest()
+            for name in TOKENIZER_FILES:
+                if (base.folder / name).exists():
+                    shutil.copyfile(base.folder / name, stage / name)
+            (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise AccelError(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise AccelError(f"{path.parent} is not a whole bundle: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise AccelError(f"{path} is truncated or damaged: {error}") from error
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if type(version) is not int or version < 1:
+        raise AccelError(f"{path} has no valid format_version")
+    if version > FORMAT_VERSION:
+        raise AccelError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            "accel reads; upgrade accel-llm"
+        )
+    if isinstance(parts := manifest.get("parts"), dict) and (unknown := set(parts) - {"kv"}):
+        raise AccelError(
+            f"{path} has a part {min(unknown)!r} that this accel does not know; upgrade accel-llm"
+        )
+    return dict(manifest)
+
+
+def _tensors_of(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
+    tensors = {
+        f"layers.{index}.{side}.{name}": tensor.cpu().clone()
+        for index, transform in enumerate(transforms)
+        for side in _SIDES
+        for name, tensor in getattr(transform, side).tensors().items()
+    }
+    return tensors | {"sensitivity": torch.tensor([t.sensitivity for t in transforms])}
+
+
+def _read_transforms(folder: Path, part: dict[str, Any], geometry: Geometry) -> list[Transform]:
+    content = (folder / KV_FILE).read_bytes()
+    if hashlib.sha256(content).hexdigest() != part["sha256"]:
+        raise ValueError(f"{KV_FILE} is truncated or altered")
+    tensors = safetensors.torch.load(content)
+    heads, dim = geometry.kv_heads, geometry.head_dim
+    squares = [(1, dim, dim), (heads, dim, dim)]
+    shapes = {
+        "mean": [(heads, dim)],
+        "encode": squares,
+        "decode": squares,
+        "sensitivity": [(geometry.layers,)],
+    }
+    for name, tensor in tensors.items():
+        if (
+            tensor.shape not in shapes.get(name.rpartition(".")[2], [])
+            or not tensor.isfinite().all()
+        ):
+            raise ValueError(f"{name} does not fit the geometry in {MANIFEST}, or is not finite")
+
+    def basis(prefix: str) -> Basis:
+        mean, decode = tensors.get(f"{prefix}.mean"), tensors.get(f"{prefix}.decode")
+        return Basis.of(mean, tensors[f"{prefix}.encode"], decode)
+
+    return [
+        Transform(basis(f"layers.{index}.keys"), basis(f"layers.{index}.values"), sensitivity)
+        for index, sensitivity in enumerate(tensors["sensitivity"].tolist())
+    ]

@@ -1,0 +1,165 @@
+"""Finds a model's files, on disk or on the Hugging Face Hub. It never runs code from them."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from accel.errors import AccelError, first_line
+from accel.geometry import Geometry, check_model_type
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+FINGERPRINT_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is a hub id, which has a `revision`, or the absolute path of a folder."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+
+    @classmethod
+    def find(cls, source: str | Path, revision: str | None = None) -> "Checkpoint":
+        """Downloads the model if need be. An unsupported one is refused before its weights are."""
+        name, path = str(source), Path(source).expanduser()
+        if path.is_dir():
+            _check_config(path / "config.json")
+            return cls(str(path.resolve()), path.resolve())
+        if path.exists():
+            raise AccelError(f"{name} is a file; give the folder of a model or bundle")
+        if name.startswith((".", "/", "~")):
+            raise AccelError(f"there is no folder {name}")
+        config = Path(_from_hub(hf_hub_download, name, filename="config.json", revision=revision))
+        _check_config(config)
+        patterns = ["config.json", *_MODEL_FILES, *TOKENIZER_FILES]
+        folder = Path(
+            _from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns)
+        )
+        return cls(name, folder, folder.name)
+
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(_read_config(self.folder))
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, or None if it comes without one."""
+        if not any((self.folder / name).exists() for name in TOKENIZER_FILES[:3]):
+            return None
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise AccelError(f"cannot read {self.name}'s tokenizer: {first_line(error)}") from error
+
+    def require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise AccelError(f"{self.name} has no tokenizer, so it cannot read text")
+        return self.tokenizer
+
+    def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
+        """The model as transformers builds it."""
+        self._weight_files()
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+            raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
+        model.name_or_path = model.config.name_or_path = self.name
+        return model
+
+    def fingerprint(self) -> str:
+        """A hash of each tensor's name and shape and a few of its rows, however it is sharded."""
+        digests = {}
+        try:
+            for path in self._weight_files():
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                        digests[name] = _sample_digest(file.get_tensor(name))
+        except (OSError, SafetensorError) as error:
+            raise AccelError(f"cannot read {path}: {first_line(error)}") from error
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+    def _weight_files(self) -> list[Path]:
+        whole, index = (
+            self.folder / "model.safetensors",
+            self.folder / "model.safetensors.index.json",
+        )
+        if whole.exists():
+            return [whole]
+        if not index.exists():
+            raise AccelError(f"{self.name} has no model.safetensors, and accel reads no pickles")
+        shards = set(_read_json(index).get("weight_map", {}).values())
+        return [self.folder / name for name in sorted(shards)]
+
+
+def _sample_digest(tensor: torch.Tensor) -> str:
+    rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, -1)
+    chosen = [
+        index * (len(rows) - 1) // (FINGERPRINT_ROWS - 1) for index in range(FINGERPRINT_ROWS)
+    ]
+    values = rows[chosen].float().numpy().tobytes()
+    return hashlib.sha256(str(list(tensor.shape)).encode() + values).hexdigest()
+
+
+def _from_hub(download: Any, name: str, **arguments: Any) -> str:
+    try:
+        return str(download(name, **arguments))
+    except Exception as error:  # each HTTP client that the hub library uses has its own errors
+        raise AccelError(
+            f"{name!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
+            f"{first_line(error)}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise AccelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise AccelError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # validation errors have no common base
+        raise AccelError(
+            f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _check_config(path: Path) -> None:
+    if not path.exists():
+        raise AccelError(
+            f"{path.parent} has no config.json or accel.json: it is not a model or bundle"
+        )
+    check_model_type(_read_json(path).get("model_type"))
+    Geometry.of(_read_config(path.parent))

@@ -1,0 +1,221 @@
+"""The `accel` command. Torch is imported inside the commands, so that help is quick."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+import accel
+from accel import terminal
+from accel.terminal import KV, AsJson, Base, Data, Device, DType, KVTransform, Recent, Sinks, Source
+
+app = terminal.new_app("Make a language model decode faster in less memory.")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"accel {accel.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def compress(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The bundle to write.")
+    ],
+    kv: KV = "int4",
+    kv_transform: KVTransform = None,
+    sinks: Sinks = None,
+    recent: Recent = None,
+    data: Data = None,
+    rotations: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Import OSCAR's two rotation files from here.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", "--force", help="Replace an existing bundle.")
+    ] = False,
+    device: Device = None,
+    dtype: DType = None,
+) -> None:
+    """Calibrate a packed KV cache and write a bundle. Without --data, the model writes its own text."""
+    from accel.bundle import Bundle
+    from accel.inspection import describe
+
+    with terminal.progress_bars() as progress:
+        folder = accel.compress(
+            model,
+            output,
+            kv=kv or "",
+            kv_transform=kv_transform,
+            sinks=sinks,
+            recent=recent,
+            data=data,
+            rotations=rotations,
+            overwrite=overwrite,
+            device=device,
+            dtype=dtype,
+            progress=progress,
+        )
+    _print_bundle(describe(Bundle.open(folder)))
+
+
+@app.command()
+def generate(
+    source: Source,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    kv: KV = None,
+    kv_transform: KVTransform = None,
+    sinks: Sinks = None,
+    recent: Recent = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    chat: Annotated[
+        bool, typer.Option(help="Use the model's chat template, if it has one.")
+    ] = True,
+    device: Device = None,
+    dtype: DType = None,
+    base: Base = None,
+) -> None:
+    """Stream the answer to a prompt. Its speed and cache size go to standard error."""
+    import torch
+    from transformers import TextStreamer
+
+    from accel.bundle import locate
+    from accel.hf.model import runtime_of
+    from accel.loading import load_located
+    from accel.options import KVOptions
+    from accel.prompts import encode_prompt
+    from accel.texts import decode_text
+
+    chosen = KVOptions(kv, kv_transform, sinks, recent)
+    text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
+    if not text.strip():
+        raise accel.AccelError("the prompt is empty")
+    checkpoint, bundle = locate(source, base)
+    tokenizer = checkpoint.require_tokenizer()
+    text = text.encode("utf-8", "replace").decode()
+    ids = encode_prompt(tokenizer, text) if chat else tokenizer(text, verbose=False).input_ids
+    room = checkpoint.geometry.context - len(ids)
+    if room < 1:
+        raise accel.AccelError(
+            f"the prompt is {len(ids)} tokens long, and the model's context of "
+            f"{checkpoint.geometry.context} must hold the answer too"
+        )
+
+    model = load_located(checkpoint, bundle, chosen, device, dtype)
+    torch.manual_seed(torch.seed() if seed is None else seed)
+    inputs = torch.tensor([ids], device=model.device)
+    model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=min(max_new_tokens, room),
+        num_beams=1,
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        **(
+            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        ),
+    )
+    stats = accel.stats(model)
+    if stats.new_tokens == room < max_new_tokens:
+        terminal.note("accel: warning: the answer ends where the model's context does")
+    speed = (
+        f" at {(stats.new_tokens - 1) / stats.decode_seconds:.1f} tokens/s"
+        if stats.new_tokens > 1
+        else ""
+    )
+    terminal.note(
+        f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, {stats.new_tokens} written{speed}; "
+        f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; {stats.kernels} kernels"
+    )
+
+
+@app.command()
+def inspect(
+    bundle: Annotated[str, typer.Argument(metavar="DIR", help="A bundle.")], as_json: AsJson = False
+) -> None:
+    """Show what a bundle holds and what it saves."""
+    from accel.bundle import Bundle
+    from accel.inspection import describe
+
+    description = describe(Bundle.open(bundle))
+    if as_json:
+        typer.echo(json.dumps(description, indent=2))
+    else:
+        _print_bundle(description)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Try the kernels and the host on this machine, and say why any does not work."""
+    from accel.doctor import FAILED, examine
+
+    findings = examine()
+    if as_json:
+        typer.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        _print_rows(findings)
+    if any(finding.state == FAILED for finding in findings):
+        raise typer.Exit(1)
+
+
+def _print_rows(rows: Any, *headings: str) -> None:
+    table = Table(*headings, show_header=bool(headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    for column in table.columns:
+        column.overflow = "fold"
+    terminal.console().print(table)
+
+
+def _print_bundle(bundle: dict[str, Any]) -> None:
+    base, settings, made_from = bundle["base"], bundle["settings"], bundle["calibration"]
+    calibration = "none needed"
+    if made_from:
+        calibration = ", ".join(
+            f"{key} {value}" for key, value in made_from.items() if "sha" not in key
+        )
+    _print_rows(
+        [
+            (
+                "Bundle",
+                f"{bundle['folder']} (format {bundle['format_version']}, {terminal.size(bundle['file_bytes'])})",
+            ),
+            (
+                "Base model",
+                base["id"] + (f" at {base['revision'][:12]}" if base.get("revision") else ""),
+            ),
+            ("Cache", ", ".join(f"{key} {value}" for key, value in settings.items())),
+            ("Calibration", calibration),
+            *(("Layers", f"{kind}: {layers}") for kind, layers in bundle["layers"].items()),
+            ("Transforms", f"{terminal.size(bundle['transform_bytes'])}, shared by all sequences"),
+        ]
+    )
+    typer.echo()
+    rows = [
+        (
+            f"{row['tokens']:,}",
+            terminal.size(row["bfloat16"]),
+            terminal.size(row["accel"]),
+            f"{row['bfloat16'] / row['accel']:.2f}×",
+        )
+        for row in bundle["cache_bytes"]
+    ]
+    _print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
+
+
+def main() -> None:
+    terminal.run(app, "accel")

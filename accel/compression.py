@@ -1,0 +1,115 @@
+"""`accel.compress`."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel import bundle, formats, options
+from accel.checkpoint import Checkpoint
+from accel.corpus import calibration_sequences
+from accel.errors import AccelError, first_line
+from accel.hf import calibrate
+from accel.loading import load_exact, probe_ids
+from accel.options import KVOptions
+from accel.progress import Progress, silent
+from accel.texts import read_samples
+from kvcache.basis import Basis, Transform
+from kvcache.calibration import oscar
+
+
+def compress(
+    model: str | Path,
+    output: str | Path,
+    *,
+    kv: str = "int4",
+    kv_transform: str | None = None,
+    sinks: int | None = None,
+    recent: int | None = None,
+    data: str | Path | None = None,
+    rotations: str | Path | None = None,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    progress: Progress = silent,
+) -> Path:
+    """Calibrates a packed KV cache for a model, and writes a bundle that `accel.load` opens.
+
+    Args:
+        model: a hub id or a checkpoint folder.
+        output: the bundle's folder, which appears only once it is complete.
+        kv_transform: "balanced" by default, and "hadamard" for `kv="kv4-rl"`.
+        data: text to calibrate on. Without it, the model writes its own.
+        rotations: a folder with OSCAR's two rotation files, to import and not to calibrate.
+        overwrite: whether an existing bundle may be replaced.
+        progress: called with a label, the steps done and the steps in all.
+
+    The other arguments are those of `accel.load`.
+    """
+    default = options.OSCAR if rotations else options.BALANCED
+    settings = KVOptions(kv, kv_transform, sinks, recent).settle(transform=default)
+    if settings.kv == options.EXACT:
+        raise AccelError("kv='exact' compresses nothing, and needs no bundle")
+    if rotations and settings.kv_transform != options.OSCAR:
+        raise AccelError(f"rotations are OSCAR's, and do not go with {settings}")
+    if data and (rotations or not settings.is_calibrated):
+        raise AccelError(
+            f"data would go unused: {'imported rotations need' if rotations else f'{settings} needs'} no calibration"
+        )
+    if bundle.is_bundle(model):
+        raise AccelError(f"{model} is already a bundle; compress its base model")
+    folder = Path(output).expanduser().resolve()
+    bundle.check_destination(folder, overwrite)
+    samples = read_samples(data) if data else []
+    checkpoint = Checkpoint.find(model)
+    formats.warn_if_poor(settings)
+
+    transforms: list[Transform] = []
+    record: dict[str, Any] | None = None
+    if rotations:
+        bases, record = _import_rotations(Path(rotations).expanduser(), checkpoint)
+        loaded = load_exact(checkpoint, device, dtype)
+        transforms = calibrate.with_sensitivity(loaded, bases, [probe_ids(checkpoint, loaded)])
+    elif settings.is_calibrated:
+        tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
+        loaded, context = load_exact(checkpoint, device, dtype), checkpoint.geometry.context
+        sequences = calibration_sequences(loaded, tokenizer, samples, context, progress)
+        transforms = calibrate.fit(loaded, settings.kv_transform, sequences, progress)
+        is_averaged = settings.kv_transform == options.BALANCED
+        record = {
+            "source": Path(data).resolve().name if data else "the model's own text",
+            "tokens": sum(map(len, sequences)),
+            "tokens_sha256": hashlib.sha256(str(sequences).encode()).hexdigest(),
+            "positions": context if is_averaged else max(map(len, sequences)),
+        }
+    # Something may have appeared there during the calibration.
+    bundle.check_destination(folder, overwrite)
+    bundle.write(folder, checkpoint, settings, transforms, record)
+    return folder
+
+
+def _import_rotations(
+    folder: Path, base: Checkpoint
+) -> tuple[list[tuple[Basis, Basis]], dict[str, Any]]:
+    geometry, sides, names = base.geometry, [], []
+    for pattern in ("k_rotation*.pt", "v_rotation*.pt"):
+        paths = list(folder.glob(pattern))
+        if len(paths) != 1:
+            raise AccelError(f"{folder} must hold one {pattern} file, and has {len(paths)}")
+        try:
+            content = torch.load(paths[0], map_location="cpu", weights_only=True)
+        except Exception as error:  # unpickling fails in many ways
+            raise AccelError(
+                f"cannot read {paths[0]} as plain tensors: {first_line(error)}"
+            ) from error
+        try:
+            sides.append(
+                oscar.bases_from_file(
+                    content, geometry.layers, geometry.kv_heads, geometry.head_dim
+                )
+            )
+        except ValueError as error:
+            raise AccelError(f"cannot use {paths[0]}: {error}") from error
+        names.append(paths[0].name)
+    return list(zip(*sides, strict=True)), {"source": f"imported from {' and '.join(names)}"}

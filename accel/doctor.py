@@ -1,0 +1,83 @@
+"""What `accel doctor` tries: a small random model, in every form, against plain transformers."""
+
+import copy
+import platform
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import accel
+from accel.errors import first_line
+from accel.geometry import Geometry
+from accel.hf import model as host
+from accel.options import KVOptions
+from quant import native
+
+WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
+# The largest error of the logits, as a share of their size.
+TOLERANCES = {"exact": 1e-3, "int4": 0.2}
+_NEEDS = {"avx2": "AVX2 and FMA", "avx512": "AVX-512 with VNNI"}
+
+
+class Finding(NamedTuple):
+    part: str
+    state: str
+    detail: str
+
+
+def examine() -> list[Finding]:
+    versions = (
+        f"accel {accel.__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
+        f"transformers {transformers.__version__}"
+    )
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA device"
+    return [
+        Finding("versions", WORKS, versions),
+        Finding("CPU", WORKS, f"{platform.machine()}, {torch.get_num_threads()} threads"),
+        *(_try_form(form) for form in (*reversed(native.NATIVE_FORMS), native.REFERENCE)),
+        Finding("GPU kernels", ABSENT, f"accel has none, so a GPU runs the references ({gpu})"),
+    ]
+
+
+def _try_form(form: str) -> Finding:
+    part = f"{form} kernels"
+    if form not in native.available_forms():
+        return Finding(part, ABSENT, native.missing_reason() or f"this CPU lacks {_NEEDS[form]}")
+    in_use = " (in use)" if form == native.cpu_form() else ""
+    try:
+        with native.use_form(form):
+            errors = _logit_errors()
+    except Exception as error:  # finding these is the point
+        return Finding(part, FAILED, first_line(error))
+    state = WORKS if all(errors[kv] < limit for kv, limit in TOLERANCES.items()) else FAILED
+    measured = ", ".join(f"{kv} {error:.0e}" for kv, error in errors.items())
+    return Finding(part, state, f"transformers host, error of the logits: {measured}{in_use}")
+
+
+@torch.no_grad()
+def _logit_errors() -> dict[str, float]:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    plain = transformers.LlamaForCausalLM(config)
+    ids = torch.randint(256, (1, 200))
+    expected = plain(ids).logits[:, -8:]
+
+    def error(model: Any) -> float:
+        cache = accel.new_cache(model)
+        model(ids[:, :-8], past_key_values=cache)
+        return float(
+            (model(ids[:, -8:], past_key_values=cache).logits - expected).norm() / expected.norm()
+        )
+
+    model = host.adopt(copy.deepcopy(plain), Geometry.of(config))
+    exact = error(model)
+    host.use_probe(model, KVOptions("int4", recent=16).settle(), ids[0].tolist())
+    return {"exact": exact, "int4": error(model)}

@@ -1,0 +1,107 @@
+"""The KV store as a transformers `Cache`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from transformers import Cache
+
+from accel.errors import AccelError
+from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.store import KVStore, Mode
+
+
+class PagedCache(Cache):
+    """Transformers counts columns of a padded batch, while the store holds only real tokens."""
+
+    is_compileable = False
+    is_croppable = True
+
+    def __init__(self, store: KVStore) -> None:
+        super().__init__(layers=[])
+        self.store = store
+        self._columns = 0
+        self._pad_columns: list[list[int]] = []
+        self._prefilling = False
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held: codes, scales, rings, tables, and pages that are not yet filled."""
+        return self.store.nbytes
+
+    @contextmanager
+    def prefilling(self) -> Iterator[None]:
+        """Inside, even a short forward is a prefill, so that a prompt reads itself exactly."""
+        self._prefilling = True
+        try:
+            yield
+        finally:
+            self._prefilling = False
+
+    def mode_for(self, columns: int) -> Mode:
+        return "prefill" if self._prefilling or columns > MAX_DECODE_TOKENS else "decode"
+
+    def commit(self, columns: int, real: torch.Tensor | None) -> None:
+        """Ends a pass of `columns` new columns. `real` `[batch, columns]` is false on padding."""
+        self.store.commit()
+        self._pad_columns = self._pad_columns or [[] for _ in self.store.lengths]
+        if real is not None:
+            for row, column in (~real).nonzero().tolist():
+                self._pad_columns[row].append(self._columns + column)
+        self._columns += columns
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Removes `-tokens_to_remove` columns. A positive number is a length to keep."""
+        amount = int(tokens_to_remove)
+        columns = min(amount, self._columns) if amount > 0 else self._columns + amount
+        if columns < 0:
+            raise AccelError(f"cannot remove {-amount} tokens from a cache of {self._columns}")
+        if columns == self._columns:
+            return
+        pads = [[column for column in row if column < columns] for row in self._pad_columns]
+        self.store.truncate([columns - len(row) for row in pads])
+        self._columns, self._pad_columns = columns, pads
+
+    def reset(self) -> None:
+        self.store.reset()
+        self._columns, self._pad_columns = 0, []
+
+    def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
+        if self._pad_columns:
+            rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].view(-1).tolist()
+            self.store.select(rows)
+            self._pad_columns = [list(self._pad_columns[row]) for row in rows]
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self._pad_columns)).repeat_interleave(repeats))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._columns
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise AccelError("an accel cache works only with the model that accel.load returned")
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._pad_columns) or -1
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self._pad_columns)
+
+    @property
+    def is_sliding(self) -> list[bool]:
+        return [spec.window is not None for spec in self.store.specs]
+
+    def __len__(self) -> int:
+        return len(self.store.specs)
+
+    def __repr__(self) -> str:
+        return f"PagedCache(lengths={self.store.lengths}, nbytes={self.nbytes})"

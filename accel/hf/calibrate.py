@@ -1,0 +1,94 @@
+"""Runs text through a model and fits each layer's transform on what its attention sees."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from accel import formats, options
+from accel.errors import AccelError
+from accel.hf.cache import PagedCache
+from accel.hf.convert import decoder_layers
+from accel.hf.layers import Attention
+from accel.progress import Progress, silent
+from kvcache.basis import Basis, Transform
+from kvcache.calibration import balanced, hadamard, oscar
+from kvcache.calibration.moments import LayerMoments, LayerRecorder
+from kvcache.store import KVStore
+
+Sequences = Sequence[Sequence[int]]
+Receiver = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+def fit(
+    model: Any, method: str, sequences: Sequences, progress: Progress = silent
+) -> list[Transform]:
+    if method == options.OSCAR:
+        recorders = [oscar.Recorder() for _ in decoder_layers(model)]
+        _observe(model, sequences, [r.add_queries for r in recorders], "Reading queries", progress)
+        _observe(model, sequences, [r.add_values for r in recorders], "Reading values", progress)
+        return with_sensitivity(model, [r.result() for r in recorders], sequences[:1])
+
+    moments = _moments(model, sequences, progress)
+    if method == options.HADAMARD:
+        return [hadamard.fit(layer) for layer in moments]
+    transforms = []
+    for layer, attention in zip(moments, _attentions(model), strict=True):
+        output = attention.c_proj if model.config.model_type == "gpt2" else attention.o_proj
+        transforms.append(balanced.fit(layer, output.matrix.dense()))
+        progress("Fitting", len(transforms), len(moments))
+    return transforms
+
+
+def with_sensitivity(
+    model: Any, bases: Sequence[tuple[Basis, Basis]], sequences: Sequences
+) -> list[Transform]:
+    """Completes bases of keys and values that were not fitted on our moments."""
+    return [
+        Transform(keys, values, layer.sensitivity(keys))
+        for (keys, values), layer in zip(bases, _moments(model, sequences, silent), strict=True)
+    ]
+
+
+def _moments(model: Any, sequences: Sequences, progress: Progress) -> list[LayerMoments]:
+    context = model._accel.geometry.context
+    recorders = [
+        LayerRecorder(_frequencies(model, index), context, attention.scaling)
+        for index, attention in enumerate(_attentions(model))
+    ]
+    _observe(model, sequences, [r.add for r in recorders], "Reading keys", progress)
+    return [recorder.result() for recorder in recorders]
+
+
+@torch.no_grad()
+def _observe(
+    model: Any, sequences: Sequences, receivers: Sequence[Receiver], label: str, progress: Progress
+) -> None:
+    def observer(layer: int, *tensors: torch.Tensor) -> None:
+        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
+            raise AccelError(f"the model's activations are not finite in layer {layer}")
+        receivers[layer](*tensors)
+
+    specs = formats.exact_specs(model._accel.geometry)
+    for done, ids in enumerate(sequences, 1):
+        model.base_model(
+            input_ids=torch.tensor([ids], device=model.device),
+            past_key_values=PagedCache(KVStore(specs, model.device)),
+            accel_observer=observer,
+        )
+        progress(label, done, len(sequences))
+
+
+def _attentions(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+def _frequencies(model: Any, layer: int) -> torch.Tensor | None:
+    """Gemma 3 has one set for its sliding layers and one for the others; GPT-2 has none."""
+    rotary = getattr(model.base_model, "rotary_emb", None)
+    if rotary is None:
+        return None
+    name = (
+        "inv_freq" if hasattr(rotary, "inv_freq") else f"{model.config.layer_types[layer]}_inv_freq"
+    )
+    return rotary.get_buffer(name)

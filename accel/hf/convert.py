@@ -1,0 +1,81 @@
+"""Replaces the modules of one stock model with ours. No class of transformers is changed."""
+
+import functools
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from accel.geometry import gate_of
+from accel.hf.layers import FusedLayer, GPT2Attention, RotaryAttention
+from accel.hf.modules import Embedding, Experts, Linear
+from quant.memory import release
+from quant.weights import Weight
+
+
+def convert(model: Any) -> None:
+    _convert_vocabulary(model)
+    for index, layer in enumerate(decoder_layers(model)):
+        _convert_linears(layer)
+        if model.config.model_type == "gpt2":
+            layer.attn = GPT2Attention(layer.attn, index, _gpt2_scale(layer.attn, index))
+            continue
+        activation = gate_of(model.config)
+        if (experts := getattr(layer.mlp, "experts", None)) is not None:
+            layer.mlp.experts = Experts(experts.gate_up_proj, experts.down_proj, activation)
+        layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
+        mix_in(layer, FusedLayer)
+        layer.activation = activation
+    if model.device.type == "cpu":
+        model.float()
+        # What is left is small, and a copy lets go of the mapped checkpoint.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+
+def decoder_layers(model: Any) -> Any:
+    return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    module.__class__ = _mixed(mixin, type(module))
+
+
+@functools.cache
+def _mixed(mixin: type, stock: type) -> Any:
+    # `save_pretrained` records the class's name as the architecture, and transformers looks up a
+    # model's weight conversions and its source by the class's module.
+    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
+
+
+def _convert_vocabulary(model: Any) -> None:
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    head_matrix = _take(head)
+    matrix = head_matrix if table.weight is head.weight else _take(table)
+    scale = model.config.hidden_size**0.5 if hasattr(table, "embed_scale") else None
+    model.set_input_embeddings(Embedding(matrix, scale))
+    model.lm_head = Linear(head_matrix)
+    if matrix is head_matrix:
+        del model.lm_head._tiles0
+
+
+def _convert_linears(parent: nn.Module) -> None:
+    for name, child in list(parent.named_children()):
+        if isinstance(child, nn.Linear | Conv1D):
+            setattr(parent, name, Linear(_take(child), transposed=isinstance(child, Conv1D)))
+        else:
+            _convert_linears(child)
+
+
+def _take(stock: Any) -> Weight:
+    """A stock module's matrix. The module is of no use afterwards."""
+    dense = stock.weight.T if isinstance(stock, Conv1D) else stock.weight
+    matrix = Weight(dense, getattr(stock, "bias", None))
+    if matrix.tiled:
+        release(stock.weight)
+    return matrix
+
+
+def _gpt2_scale(attention: Any, index: int) -> float:
+    scale = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
+    return float(scale / (index + 1) if attention.scale_attn_by_inverse_layer_idx else scale)

@@ -1,0 +1,108 @@
+"""Attention on the store, and a decoder layer that takes a few fused calls."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel.hf.runtime import Pass
+from quant import kernels
+from quant.kernels import RMSNorm
+
+# A long prompt goes through the MLP in slices, whose inner activations are its largest tensors.
+MLP_ROWS = 1024
+
+
+def fused_norm(module: Any) -> RMSNorm:
+    if hasattr(module, "variance_epsilon"):
+        return RMSNorm(module.weight, module.variance_epsilon)
+    return RMSNorm(module.weight, module.eps, offset=1.0)
+
+
+class Attention(nn.Module):
+    """Takes over a stock attention module's children, under the same names."""
+
+    def __init__(self, stock: Any, index: int, scale: float) -> None:
+        super().__init__()
+        for name, child in stock.named_children():
+            self.add_module(name, child)
+        self.layer_idx, self.head_dim, self.scaling = index, stock.head_dim, scale
+
+
+class RotaryAttention(Attention):
+    """Llama's attention, with Qwen2's biases and the head norms of Qwen3 and Gemma 3."""
+
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        norm: RMSNorm,
+        angles: tuple[torch.Tensor, torch.Tensor],
+        step: Pass,
+        residual: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """`residual + attention(norm(hidden))`, all `[batch, columns, hidden]`."""
+        parts: Any = self._modules
+        matrices = (parts["q_proj"].matrix, parts["k_proj"].matrix, parts["v_proj"].matrix)
+        heads = (step.rows * step.columns, -1, self.head_dim)
+        queries, keys, values = (x.view(heads) for x in kernels.linears(hidden, matrices, norm))
+        cos, sin = step.angles(*angles)
+        has_norms = "q_norm" in parts
+        kernels.rope_(queries, cos, sin, fused_norm(parts["q_norm"]) if has_norms else None)
+        kernels.rope_(keys, cos, sin, fused_norm(parts["k_norm"]) if has_norms else None)
+        out = step.attend(self.layer_idx, queries, keys, values, self.scaling)
+        return kernels.linear(
+            out.view(step.rows, step.columns, -1), parts["o_proj"].matrix, residual
+        )
+
+
+class GPT2Attention(Attention):
+    """Goes into the stock block, whose layer norms and MLP stay as they are."""
+
+    def forward(
+        self, hidden: torch.Tensor, *, accel_pass: Pass, **unused: Any
+    ) -> tuple[torch.Tensor, None]:
+        """`hidden` is `[batch, columns, hidden]`."""
+        parts: Any = self._modules
+        joined = parts["c_attn"](hidden).flatten(0, 1).unflatten(1, (3, -1, self.head_dim))
+        queries, keys, values = joined.transpose(0, 1).contiguous()
+        out = accel_pass.attend(self.layer_idx, queries, keys, values, self.scaling)
+        return parts["c_proj"](out.view(hidden.shape)), None
+
+
+class FusedLayer(nn.Module):
+    """Mixed into the stock layer's class, by which transformers finds its hidden states."""
+
+    activation: str
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        *,
+        position_embeddings: tuple[torch.Tensor, torch.Tensor],
+        accel_pass: Pass,
+        **unused: Any,
+    ) -> torch.Tensor:
+        """`hidden_states` is `[batch, columns, hidden]`."""
+        parts: Any = self._modules
+        attention, hidden = parts["self_attn"], hidden_states
+        first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]
+        if "pre_feedforward_layernorm" not in parts:
+            hidden = attention(hidden, first, position_embeddings, accel_pass, hidden)
+            return self._mlp(hidden, fused_norm(second), add_input=True)
+        # Gemma also normalises each branch's output.
+        hidden = hidden + second(attention(hidden, first, position_embeddings, accel_pass, None))
+        branch = self._mlp(hidden, fused_norm(parts["pre_feedforward_layernorm"]), add_input=False)
+        return hidden + parts["post_feedforward_layernorm"](branch)
+
+    def _mlp(self, hidden: torch.Tensor, norm: RMSNorm, add_input: bool) -> torch.Tensor:
+        if hidden.shape[1] > MLP_ROWS:
+            return torch.cat(
+                [self._mlp(part, norm, add_input) for part in hidden.split(MLP_ROWS, 1)], 1
+            )
+        mlp: Any = self._modules["mlp"]
+        parts = mlp._modules
+        if "experts" in parts:
+            return hidden + mlp(norm.reference(hidden))
+        gate, up = parts["gate_proj"].matrix, parts["up_proj"].matrix
+        inner = kernels.gated_linear(hidden, gate, up, self.activation, norm)
+        return kernels.linear(inner, parts["down_proj"].matrix, hidden if add_input else None)

@@ -1,0 +1,195 @@
+"""The model that `accel.load` returns, and the functions that take one."""
+
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel import formats, options
+from accel.errors import AccelError
+from accel.geometry import Geometry
+from accel.hf import calibrate
+from accel.hf.cache import PagedCache
+from accel.hf.convert import convert, mix_in
+from accel.hf.runtime import Runtime, Stats, pass_listener
+from accel.options import KVSettings
+from kvcache.basis import Transform
+from kvcache.codecs import BFLOAT16, Format
+from quant import native
+
+__all__ = ["Stats", "adopt", "new_cache", "stats", "use_probe", "use_transforms"]
+
+
+def new_cache(model: Any) -> PagedCache:
+    """An empty transformers `Cache` with `.nbytes`, for `forward` or for the turns of a chat."""
+    return runtime_of(model).empty_cache()
+
+
+def stats(model: Any) -> Stats:
+    """What the model's last `generate` did."""
+    if (last := runtime_of(model).stats) is None:
+        raise AccelError("there are no stats before the model's first generate()")
+    return last
+
+
+def runtime_of(model: Any) -> Runtime:
+    if not isinstance(runtime := getattr(model, "_accel", None), Runtime):
+        raise AccelError(f"this {type(model).__name__} did not come from accel.load")
+    return runtime
+
+
+def adopt(model: Any, geometry: Geometry) -> Any:
+    """Moves a stock model, in place, to our kernels and to exact pages."""
+    weight_dtype, base = model.dtype, model.base_model
+    convert(model.requires_grad_(False))
+    form = Format(BFLOAT16, BFLOAT16) if model.dtype is torch.bfloat16 else Format()
+    keyword = (
+        "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
+    )
+    runtime = Runtime(
+        geometry, formats.exact_specs(geometry, form), model.device, weight_dtype, keyword
+    )
+    base.register_forward_pre_hook(runtime.open_pass, with_kwargs=True)
+    base.register_forward_hook(runtime.close_pass, with_kwargs=True)
+    mix_in(model, AccelModel)
+    model._accel = runtime
+    model.generation_config.cache_implementation = None
+    return model.eval()
+
+
+def use_transforms(model: Any, settings: KVSettings, transforms: Sequence[Transform]) -> None:
+    runtime = runtime_of(model)
+    placed = [transform.to(runtime.device) for transform in transforms]
+    runtime.specs = formats.packed_specs(runtime.geometry, settings, placed)
+    runtime.settings = settings
+
+
+def use_probe(model: Any, settings: KVSettings, ids: list[int]) -> None:
+    """Packs without calibration, taking each layer's means from one pass over `ids`."""
+    runtime_of(model).probe = ids
+    use_transforms(model, settings, calibrate.fit(model, options.HADAMARD, [ids]))
+
+
+class _Tally:
+    """Counts one model's passes during a `generate`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.passes = runtime, 0
+        self.cache: PagedCache | None = None
+        self.started = self.prompt_read = time.perf_counter()
+
+    def __call__(self, runtime: Runtime, cache: PagedCache) -> None:
+        if runtime is self.runtime:
+            self.prompt_read = self.prompt_read if self.passes else time.perf_counter()
+            self.passes, self.cache = self.passes + 1, cache
+
+    def stats(self, new_tokens: int) -> Stats:
+        return Stats(
+            new_tokens=new_tokens,
+            target_passes=self.passes,
+            kv_bytes=0 if self.cache is None else self.cache.nbytes,
+            kernels=native.cpu_form() if self.runtime.device.type == "cpu" else native.REFERENCE,
+            prompt_seconds=self.prompt_read - self.started,
+            decode_seconds=time.perf_counter() - self.prompt_read,
+        )
+
+
+_Stock: Any = object
+
+
+class AccelModel(_Stock):
+    """Mixed into the stock model's class."""
+
+    _accel: Runtime
+
+    def generate(self, inputs: torch.Tensor | None = None, *arguments: Any, **keywords: Any) -> Any:
+        tally = _Tally(self._accel)
+        token = pass_listener.set(tally)
+        try:
+            result = super().generate(inputs, *arguments, **keywords)
+        finally:
+            pass_listener.reset(token)
+        prompt = keywords.get("input_ids") if inputs is None else inputs
+        sequences = getattr(result, "sequences", result)
+        self._accel.stats = tally.stats(
+            sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1])
+        )
+        return result
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any
+    ) -> None:
+        if (kind := generation_config.cache_implementation) not in (None, "dynamic"):
+            raise AccelError(
+                f"cache_implementation={kind!r} cannot be used; accel has its own cache"
+            )
+        if model_kwargs.get(self._accel.cache_keyword) is not None:
+            super()._prepare_cache_for_generation(
+                generation_config, model_kwargs, *arguments, **keywords
+            )
+        elif generation_config.use_cache is not False:
+            model_kwargs[self._accel.cache_keyword] = new_cache(self)
+
+    def _prefill(
+        self,
+        input_ids: torch.Tensor,
+        generation_config: Any,
+        model_kwargs: dict[str, Any],
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        cache = model_kwargs.get(self._accel.cache_keyword)
+        with cache.prefilling() if isinstance(cache, PagedCache) else nullcontext():
+            return super()._prefill(
+                input_ids, generation_config, model_kwargs, *arguments, **keywords
+            )
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        """A copy in the standard layout: change weights with `load_state_dict`, not in place."""
+        state = super().state_dict(*arguments, **keywords)
+        table = self.get_input_embeddings()
+        if table.matrix is self.lm_head.matrix:
+            prefix = keywords.get("prefix", "")
+            name = next(name for name, module in self.named_modules() if module is table)
+            state[f"{prefix}lm_head.weight"] = state[f"{prefix}{name}.weight"]
+        return state
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Copies new weights in, whatever `assign` says, and renews the means that need no bundle."""
+        result = super().load_state_dict(state_dict, strict)
+        if self._accel.probe is not None:
+            use_probe(self, self._accel.settings, self._accel.probe)
+        return result
+
+    def save_pretrained(self, save_directory: str | Path, *arguments: Any, **keywords: Any) -> None:
+        """Saves an ordinary checkpoint of the base model."""
+        super().save_pretrained(save_directory, *arguments, **keywords)
+        # Transformers has just recorded the dtype of the activations.
+        self.config.dtype = self._accel.weight_dtype
+        if keywords.get("is_main_process", True):
+            self.config.save_pretrained(save_directory)
+
+    def tie_weights(self, *arguments: Any, **keywords: Any) -> None:
+        """Tied weights already share one matrix, and there is no `.weight` to tie."""
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        held = {id(m): m for module in self.modules() for m in getattr(module, "matrices", ())}
+        if exclude_embeddings:
+            del held[id(self.get_input_embeddings().matrix)]
+        tiled = sum(m.outputs * (m.inputs + (m.bias is not None)) for m in held.values())
+        return int(
+            super().num_parameters(only_trainable, exclude_embeddings)
+            + (0 if only_trainable else tiled)
+        )
+
+    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        moved = function(torch.empty(1, dtype=self.dtype, device=self.device))
+        if (moved.dtype, moved.device) != (self.dtype, self.device):
+            raise AccelError(
+                "a loaded model cannot be cast or moved; give accel.load a dtype or device"
+            )
+        return self

@@ -1,0 +1,203 @@
+"""Connects each forward of a model to its cache.
+
+A hook on the base model opens a `Pass`, which reaches our layers as the keyword `accel_pass`.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from accel.errors import AccelError
+from accel.geometry import Geometry
+from accel.hf.cache import PagedCache
+from accel.options import KVSettings
+from kvcache.layer import LayerSpec
+from kvcache.store import KVStore
+
+# Sees a layer's index, and its queries, keys and values `[tokens, heads, dim]` after RoPE.
+Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+# Transformers hands a 4D mask on untouched, so with this one it builds none.
+_NO_MASK = torch.empty(0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What the last `generate` did.
+
+    Attributes:
+        new_tokens: tokens added to the longest row.
+        target_passes: forward passes of the model, the prompt's among them.
+        kv_bytes: bytes that the cache held at the end.
+        kernels: "avx512", "avx2", "portable" or "reference".
+        prompt_seconds: the time until the first pass ended.
+        decode_seconds: the time after that.
+    """
+
+    new_tokens: int
+    target_passes: int
+    kv_bytes: int
+    kernels: str
+    prompt_seconds: float
+    decode_seconds: float
+
+
+# Told of each finished pass while a `generate` runs, in that thread alone.
+pass_listener: ContextVar[Callable[[Any, PagedCache], None] | None] = ContextVar(
+    "pass_listener", default=None
+)
+
+
+@dataclass
+class Pass:
+    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none."""
+
+    cache: PagedCache
+    rows: int
+    columns: int
+    real: torch.Tensor | None
+    observer: Observer | None
+    _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
+
+    def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, made once a pass."""
+        if id(cos) not in self._angles:
+            self._angles[id(cos)] = tuple(
+                x.expand(self.rows, -1, -1).flatten(0, 1).contiguous() for x in (cos, sin)
+            )
+        return self._angles[id(cos)]
+
+    def attend(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        """Each tensor is `[batch * columns, heads, dim]`. Padding attends to nothing."""
+        if self.observer:
+            self.observer(layer, queries, keys, values)
+        if self.real is None:
+            return self.cache.store.attend(layer, queries, keys, values, scale)
+        real, out = self.real.flatten(), torch.zeros_like(queries)
+        out[real] = self.cache.store.attend(layer, queries[real], keys[real], values[real], scale)
+        return out
+
+
+@dataclass
+class Runtime:
+    """What accel keeps for one model.
+
+    Attributes:
+        cache_keyword: "past_key_values" or "cache", as the installed transformers names it.
+        probe: the ids that uncalibrated means are taken from, if they are in use.
+    """
+
+    geometry: Geometry
+    specs: list[LayerSpec]
+    device: torch.device
+    weight_dtype: torch.dtype
+    cache_keyword: str
+    settings: KVSettings = field(default_factory=KVSettings)
+    probe: list[int] | None = None
+    stats: Stats | None = None
+
+    def empty_cache(self) -> PagedCache:
+        return PagedCache(KVStore(self.specs, self.device))
+
+    def open_pass(
+        self, base: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[()], dict[str, Any]]:
+        if arguments:
+            names = inspect.signature(base.forward).parameters
+            keywords = dict(zip(names, arguments, strict=False)) | keywords
+        if keywords.get("output_attentions") or base.config.output_attentions:
+            raise AccelError("output_attentions is not supported: accel builds no attention matrix")
+        inputs = keywords.get("input_ids")
+        inputs = keywords.get("inputs_embeds") if inputs is None else inputs
+        if inputs is None or inputs.ndim < 2 or 0 in inputs.shape:
+            raise AccelError("the input must be [batch, tokens], with at least one token")
+        rows, columns = inputs.shape[:2]
+
+        cache = self._cache_for(base, keywords)
+        real = _real_columns(keywords.get("attention_mask"), rows, columns, cache.get_seq_length())
+        counts = [columns] * rows if real is None else real.sum(1).tolist()
+        mode = cache.mode_for(columns)
+        # A model with RoPE may generate past its context, as in transformers.
+        if mode == "prefill" or self.geometry.model_type == "gpt2":
+            self._check_context(cache, counts)
+        cache.store.begin(counts, mode)
+        real = None if real is None else real.to(self.device)
+        keywords["accel_pass"] = Pass(
+            cache, rows, columns, real, keywords.pop("accel_observer", None)
+        )
+        keywords["attention_mask"] = _NO_MASK
+        return (), keywords
+
+    def close_pass(
+        self, base: Any, arguments: tuple[()], keywords: dict[str, Any], output: Any
+    ) -> None:
+        step: Pass = keywords["accel_pass"]
+        step.cache.commit(step.columns, step.real)
+        if listener := pass_listener.get():
+            listener(self, step.cache)
+
+    def _cache_for(self, base: Any, keywords: dict[str, Any]) -> PagedCache:
+        given = [keywords.pop(name, None) for name in ("cache", "past_key_values")]
+        cache = next((item for item in given if item is not None), None)
+        if cache is None:
+            _refuse_packed_sequences(keywords)
+            cache, wanted = self.empty_cache(), keywords.get("use_cache")
+            if not (base.config.use_cache if wanted is None else wanted):
+                return cache
+        elif not isinstance(cache, PagedCache):
+            raise AccelError(
+                f"this model cannot use a {type(cache).__name__}; pass accel.new_cache(model), or none"
+            )
+        elif cache.store.specs is not self.specs and _shapes(cache.store.specs) != _shapes(
+            self.specs
+        ):
+            raise AccelError("the cache was made for a model of another shape")
+        keywords[self.cache_keyword] = cache
+        return cache
+
+    def _check_context(self, cache: PagedCache, counts: list[int]) -> None:
+        longest = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=False)))
+        if longest > self.geometry.context:
+            raise AccelError(
+                f"the input is {longest} tokens long, past the model's context of {self.geometry.context}"
+            )
+
+
+def _shapes(specs: list[LayerSpec]) -> list[tuple[int, int, int | None]]:
+    return [(spec.heads, spec.dim, spec.window) for spec in specs]
+
+
+def _real_columns(mask: Any, rows: int, columns: int, seen: int) -> torch.Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        raise AccelError("attention_mask must be a 2D padding mask; custom masks are not supported")
+    if mask.shape not in ((rows, seen + columns), (rows, columns)):
+        raise AccelError(
+            f"attention_mask is {tuple(mask.shape)}, where {seen} cached and {columns} new tokens "
+            f"need {(rows, seen + columns)}"
+        )
+    real = mask[:, -columns:].bool()
+    return None if real.all() else real
+
+
+def _refuse_packed_sequences(keywords: dict[str, Any]) -> None:
+    """Transformers reads positions that start again, without a mask, as separate documents."""
+    positions = keywords.get("position_ids")
+    if (
+        positions is not None
+        and keywords.get("attention_mask") is None
+        and (positions.diff() < 1).any()
+    ):
+        raise AccelError("several sequences packed into one row are not supported; pad a batch")

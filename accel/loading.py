@@ -1,0 +1,122 @@
+"""`accel.load`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel import bundle, formats, options, prompts
+from accel.checkpoint import Checkpoint
+from accel.errors import AccelError, first_line, warn
+from accel.hf import model as host
+from accel.options import KVOptions
+from quant import native
+
+PROBE_TOKENS = 128
+
+
+def load(
+    source: str | Path,
+    *,
+    kv: str | None = None,
+    kv_transform: str | None = None,
+    sinks: int | None = None,
+    recent: int | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    base: str | Path | None = None,
+) -> Any:
+    """Loads a transformers model that decodes on accel's kernels and cache.
+
+    Options that are given override a bundle's.
+
+    Args:
+        source: a hub id, a checkpoint folder or a bundle.
+        kv: "exact" (the default without a bundle), "int8", "int4", "int2", a mix such as "k4v2",
+            or "kv4-rl".
+        kv_transform: "hadamard" (the default without a bundle), or a bundle's "oscar" or "balanced".
+        sinks: how many first tokens are also kept in 16 bits.
+        recent: how many latest tokens are also kept in 16 bits.
+        device: a CUDA device if there is one, by default.
+        dtype: the checkpoint's by default. A CPU always computes in float32, and there a 16-bit
+            dtype only rounds the stored weights.
+        base: where a bundle's base model is, if it has moved.
+    """
+    chosen = KVOptions(kv, kv_transform, sinks, recent)
+    return load_located(*bundle.locate(source, base), chosen, device, dtype)
+
+
+def load_located(
+    checkpoint: Checkpoint,
+    opened: bundle.Bundle | None,
+    chosen: KVOptions,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+) -> Any:
+    """`load`, for what `bundle.locate` has found."""
+    settings = chosen.settle(opened.settings if opened else None)
+    if settings.is_calibrated and (
+        not opened or opened.settings.kv_transform != settings.kv_transform
+    ):
+        raise AccelError(
+            f"the {settings.kv_transform} transform needs calibration; make a bundle with: accel "
+            f"compress {checkpoint.name} -o DIR --kv {settings.kv} --kv-transform {settings.kv_transform}"
+        )
+    formats.warn_if_poor(settings)
+
+    model = load_exact(checkpoint, device, dtype)
+    if opened and settings.is_calibrated:
+        host.use_transforms(model, settings, opened.transforms)
+    elif settings.kv != options.EXACT:
+        host.use_probe(model, settings, probe_ids(checkpoint, model))
+    return model
+
+
+def load_exact(
+    checkpoint: Checkpoint, device: str | torch.device | None, dtype: str | torch.dtype | None
+) -> Any:
+    """The checkpoint on our kernels, with exact pages."""
+    place = _device(device)
+    _warn_if_slow(place)
+    wanted = _dtype(dtype)
+    # Widening the weights would double their traffic and change no result.
+    if place.type == "cpu" and wanted is torch.float32:
+        wanted = None
+    plain = checkpoint.load_plain(wanted or "auto")
+    return host.adopt(plain.to(place), checkpoint.geometry)
+
+
+def probe_ids(checkpoint: Checkpoint, model: Any) -> list[int]:
+    """The same short input for every load of a model, from which its key means are taken."""
+    ids = prompts.arbitrary_ids(PROBE_TOKENS, model.config.vocab_size)
+    if checkpoint.tokenizer is not None:
+        ids = checkpoint.tokenizer(prompts.PROBE_TEXT, verbose=False).input_ids + ids
+    return ids[: min(PROBE_TOKENS, checkpoint.geometry.context)]
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AccelError(f"cannot use the device '{device}': {first_line(error)[:200]}") from error
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(dtype or "auto").removeprefix("torch.")
+    if name not in ("auto", *options.DTYPES):
+        raise AccelError(f"unknown dtype {name!r}; choose from {', '.join(options.DTYPES)}")
+    return None if name == "auto" else getattr(torch, name)
+
+
+def _warn_if_slow(device: torch.device) -> None:
+    if device.type != "cpu":
+        warn(
+            f"accel has no kernels for {device.type}; its PyTorch references are slower than plain transformers"
+        )
+    elif native.cpu_form() == native.REFERENCE:
+        reason = native.missing_reason() or "they were asked for"
+        warn(f"running on the slow PyTorch references: {reason}")
+    elif native.cpu_form() == "portable":
+        warn("running on the portable kernels, which are slower than the AVX2 ones")

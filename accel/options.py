@@ -1,0 +1,87 @@
+"""Each option's name, meaning and allowed values, for Python and the command line alike."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+
+from accel.errors import AccelError
+
+EXACT = "exact"
+KV4_RL = "kv4-rl"
+HADAMARD, OSCAR, BALANCED = TRANSFORMS = ("hadamard", "oscar", "balanced")
+DTYPES = ("float32", "bfloat16", "float16")
+MAX_WINDOW = 1 << 20
+
+HELP = {
+    "kv": "Cache format: exact, int8, int4, int2, a mix such as k4v2, or kv4-rl.",
+    "kv_transform": "Basis for packed rows: hadamard (needs no calibration), oscar or balanced.",
+    "sinks": "How many first tokens are also kept in 16 bits (default 4; kv4-rl: 16, in 8 bits).",
+    "recent": "How many latest tokens are also kept like the sinks (default 128).",
+    "device": "As in transformers; chosen from the machine by default.",
+    "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
+    "base": "Where a bundle's base model is, if it has moved.",
+    "data": "Text, JSON Lines, JSON or CSV, or a folder of them.",
+}
+
+
+@dataclass(frozen=True)
+class KVOptions:
+    """How the cache is stored. None means that the user has not chosen."""
+
+    kv: str | None = None
+    kv_transform: str | None = None
+    sinks: int | None = None
+    recent: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kv is not None and self.kv != EXACT:
+            widths(self.kv)
+        if self.kv_transform not in (None, *TRANSFORMS):
+            raise AccelError(
+                f"unknown kv_transform {self.kv_transform!r}; choose from {', '.join(TRANSFORMS)}"
+            )
+        for name in ("sinks", "recent"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 0 <= value <= MAX_WINDOW):
+                raise AccelError(f"{name} must be a whole number up to {MAX_WINDOW}, not {value!r}")
+
+    def settle(self, stored: "KVSettings | None" = None, transform: str = HADAMARD) -> "KVSettings":
+        """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
+        kv = self.kv or (stored.kv if stored else EXACT)
+        if kv == EXACT:
+            if self.kv_transform:
+                raise AccelError("kv_transform applies to packed caches; choose one with kv")
+            return KVSettings()
+        # KV4-RL is defined by its own windows and by needing no calibration.
+        if stored is None or (stored.kv == KV4_RL) != (kv == KV4_RL):
+            defaults = KVSettings(kv, stored.kv_transform if stored else transform, 4, 128)
+            stored = KVSettings(kv, HADAMARD, 16, 128) if kv == KV4_RL else defaults
+        return replace(stored, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
+@dataclass(frozen=True)
+class KVSettings:
+    """`KVOptions` with every choice made."""
+
+    kv: str = EXACT
+    kv_transform: str = HADAMARD
+    sinks: int = 0
+    recent: int = 0
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.kv_transform != HADAMARD
+
+    def __str__(self) -> str:
+        return EXACT if self.kv == EXACT else f"{self.kv} {self.kv_transform}"
+
+
+def widths(kv: str) -> tuple[int, int]:
+    """The bits of a key and of a value in a packed format."""
+    if kv == KV4_RL:
+        return 4, 4
+    if match := re.fullmatch(r"int([248])|k([248])v([248])", str(kv)):
+        return int(match[1] or match[2]), int(match[1] or match[3])
+    raise AccelError(
+        f"unknown kv format {kv!r}; choose exact, int8, int4, int2, kv4-rl, "
+        "or key and value widths of 2, 4 or 8, as in k4v2"
+    )

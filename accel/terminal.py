@@ -1,0 +1,120 @@
+"""What the two commands share: option types, progress bars, and errors as one line."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from accel.errors import first_line
+from accel.options import HELP
+from accel.progress import Progress
+
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL_OR_DIR", help="A hub id, a checkpoint folder or a bundle.")
+]
+KV = Annotated[str | None, typer.Option(help=HELP["kv"])]
+KVTransform = Annotated[str | None, typer.Option(help=HELP["kv_transform"])]
+Sinks = Annotated[int | None, typer.Option(help=HELP["sinks"])]
+Recent = Annotated[int | None, typer.Option(help=HELP["recent"])]
+Device = Annotated[str | None, typer.Option(help=HELP["device"])]
+DType = Annotated[str | None, typer.Option(help=HELP["dtype"])]
+Base = Annotated[str | None, typer.Option(help=HELP["base"])]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help=HELP["data"])]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+
+
+def console(stderr: bool = False) -> Console:
+    """Paths and model output are never read as markup, and a pipe gets whole lines."""
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        width=None if is_terminal else 160,
+    )
+
+
+def note(message: str) -> None:
+    console(stderr=True).print(message, soft_wrap=True)
+
+
+def new_app(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+def run(app: typer.Typer, name: str) -> None:
+    """Runs a command. ACCEL_DEBUG=1 shows the traceback behind an error."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    def show_warning(message: Any, *place: Any, **more: Any) -> None:
+        note(f"{name}: warning: {message}")
+
+    def stop(number: int, frame: Any) -> NoReturn:
+        # As an exception, so that half-written output is removed on the way out.
+        os.write(2, f"{name}: interrupted\n".encode())
+        raise SystemExit(128 + number)
+
+    warnings.showwarning = show_warning
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        app(prog_name=name)
+    except (ValueError, OSError, MemoryError) as error:
+        if os.environ.get("ACCEL_DEBUG"):
+            raise
+        note(f"{name}: error: {first_line(error)}")
+        raise SystemExit(1) from None
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar for each label on a terminal, and a line for each elsewhere.
+
+    Bars are drawn only when a step ends, so that no thread disturbs a benchmark.
+    """
+    screen = console(stderr=True)
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = (label, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    display = bars.Progress(
+        *columns,
+        console=screen,
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not screen.is_terminal,
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def report(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = display.add_task(label)
+            display.start()
+            if display.disable:
+                note(f"{label} ...")
+        display.update(tasks[label], completed=done, total=total, refresh=True)
+
+    try:
+        yield report
+    finally:
+        if tasks and not display.disable:
+            display.stop()
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
