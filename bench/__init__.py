@@ -1,0 +1,1 @@
+"""accel-bench: speed, quality and kernel measurements."""

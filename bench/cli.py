@@ -1,0 +1,184 @@
+"""The `accel-bench` command. Torch is imported inside the commands, so that help is quick."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from accel import terminal
+from accel.errors import AccelError
+from accel.options import HELP, KVOptions
+from accel.terminal import AsJson, KVTransform, Recent, Sinks
+
+app = terminal.new_app("Measure accel's speed and quality on this machine's CPU.")
+
+
+def _check_output(path: Path | None) -> Path | None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise AccelError(f"cannot write the file {path}")
+    return path
+
+
+Sources = Annotated[
+    list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
+]
+Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} Repeatable.")]
+Texts = Annotated[
+    list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
+]
+Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
+Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", callback=_check_output, help="Also save the JSON here."),
+]
+
+
+@app.command()
+def speed(
+    call: typer.Context,
+    sources: Sources,
+    kv: Formats = None,
+    kv_transform: KVTransform = None,
+    sinks: Sinks = None,
+    recent: Recent = None,
+    context: Annotated[
+        list[int] | None, typer.Option(min=1, help="Prompt tokens (default 512). Repeatable.")
+    ] = None,
+    batch: Batch = 1,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 16,
+    rounds: Rounds = 7,
+    data: Texts = None,
+    llama_cpp: Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")] = False,
+    peak_memory: Annotated[
+        bool, typer.Option("--peak-memory", help="Measure each engine's peak in its own process.")
+    ] = False,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Decoding speed against plain transformers in float32 and bfloat16."""
+    from bench import passages
+    from bench import speed as measure
+    from bench.candidates import candidates
+
+    texts, contexts = passages.texts(data or ()), context or [512]
+    text = (" and ".join(texts), "\n\n".join(texts.values()))
+    chosen = candidates(
+        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("exact", "int4")
+    )
+    with terminal.progress_bars() as progress:
+        sections = [
+            measure.decoding(chosen, text, contexts, batch, new_tokens, rounds, llama_cpp, progress)
+        ]
+        if peak_memory:
+            sections.append(measure.peak_memory(chosen, text, max(contexts), batch, progress))
+    _report(call, sections, as_json, output)
+
+
+@app.command()
+def quality(
+    call: typer.Context,
+    sources: Sources,
+    kv: Formats = None,
+    kv_transform: KVTransform = None,
+    sinks: Sinks = None,
+    recent: Recent = None,
+    data: Texts = None,
+    history: Annotated[int, typer.Option(min=1, help="Real tokens before the scored ones.")] = 512,
+    scored: Annotated[int, typer.Option(min=1, help="Tokens scored in each passage.")] = 256,
+    position: Annotated[
+        list[int] | None,
+        typer.Option(min=0, help="Where a passage starts (default 0). Repeatable."),
+    ] = None,
+    passages: Annotated[int, typer.Option(min=0, help="Passages from each text; 0 skips KL.")] = 2,
+    needles: Annotated[
+        int, typer.Option(min=0, help="Planted facts to ask for; 0 skips them.")
+    ] = 8,
+    needle_context: Annotated[int, typer.Option(min=64, help="Tokens around each needle.")] = 1500,
+    rollouts: Annotated[
+        int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
+    ] = 0,
+    rollout_tokens: Annotated[int, typer.Option(min=2, help="The length of each.")] = 512,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """KL to float32, needle recall and sampler mismatch, all through the packed cache."""
+    from bench.candidates import candidates
+    from bench.needles import recall
+    from bench.passages import texts as read_texts
+    from bench.quality import divergence
+    from bench.rollouts import mismatch
+
+    texts = read_texts(data or ())
+    chosen = candidates(
+        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("int8", "int4")
+    )
+    sections = []
+    with terminal.progress_bars() as progress:
+        if needles:
+            needle_context = min(needle_context, chosen[0].checkpoint.geometry.context - 64)
+        if passages:
+            sections.append(
+                divergence(chosen, texts, history, scored, position or [0], passages, progress)
+            )
+        if needles:
+            sections.append(
+                recall(chosen, *next(iter(texts.items())), needle_context, needles, progress)
+            )
+        if rollouts:
+            sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
+    _report(call, sections, as_json, output)
+
+
+@app.command()
+def kernels(
+    call: typer.Context,
+    kv: Formats = None,
+    context: Annotated[
+        list[int] | None,
+        typer.Option(min=0, help="Cached tokens (default 32768); 0 skips attention. Repeatable."),
+    ] = None,
+    batch: Batch = 1,
+    queries: Annotated[int, typer.Option(min=1, max=32, help="New tokens in each sequence.")] = 1,
+    rows: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=0,
+            help="Rows of the linear layer (default 1, 4, 8, 16, 512); 0 skips it. Repeatable.",
+        ),
+    ] = None,
+    rounds: Rounds = 15,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Attention and linear kernels against PyTorch, and against one read of their data."""
+    from bench import kernels as measure
+
+    formats = kv or ["exact", "int8", "k8v4", "int4", "int2"]
+    sections = []
+    with terminal.progress_bars() as progress:
+        if lengths := [n for n in context or [32768] if n]:
+            sections.append(measure.attention(formats, lengths, batch, queries, rounds, progress))
+        if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
+            sections.append(measure.linears(counts, rounds, progress))
+    _report(call, sections, as_json, output)
+
+
+def _report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:
+    from bench import results
+
+    settings = {
+        key: value for key, value in call.params.items() if key not in ("as_json", "output")
+    }
+    document = json.dumps(results.as_document(call.info_name or "", settings, sections), indent=2)
+    if as_json:
+        typer.echo(document)
+    else:
+        results.print_sections(sections)
+    if output:
+        output.write_text(document + "\n", encoding="utf-8")
+
+
+def main() -> None:
+    terminal.run(app, "accel-bench")

@@ -1,0 +1,63 @@
+"""Models that have read a prompt and decode on request, through their ordinary `generate`."""
+
+import time
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
+
+
+class Engine(Protocol):
+    prompt_seconds: float | None
+
+    def decode(self, tokens: int) -> None:
+        """Makes this many greedy single-token passes."""
+
+    def kv_bytes(self) -> int | None: ...
+
+
+class Generating:
+    """A transformers model, plain or from accel.
+
+    Args:
+        ids: `[batch, tokens]`.
+        cache: one that already holds all but the last token. Otherwise the prompt is read now.
+    """
+
+    def __init__(self, model: Any, ids: torch.Tensor, cache: Any = None) -> None:
+        self.model, self.ids, self.cache = model, ids, cache
+        self.prompt_seconds: float | None = None
+        if cache is None:
+            started = time.perf_counter()
+            self.decode(1)
+            self.prompt_seconds = time.perf_counter() - started
+
+    def decode(self, tokens: int) -> None:
+        output = self.model.generate(
+            self.ids,
+            attention_mask=torch.ones_like(self.ids),
+            past_key_values=self.cache,
+            max_new_tokens=tokens,
+            do_sample=False,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+        )
+        self.ids, self.cache = output.sequences, output.past_key_values
+
+    def kv_bytes(self) -> int:
+        if hasattr(self.cache, "nbytes"):
+            return int(self.cache.nbytes)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers)
+
+    def continued_by(self, model: Any) -> "Generating":
+        """A plain model of another dtype, on a cast of this cache.
+
+        A CPU without bfloat16 units takes minutes over a long prompt, and the time to decode does
+        not depend on who filled the cache.
+        """
+        if any(self.cache.is_sliding):
+            return Generating(model, self.ids[:, :-1])
+        cache = DynamicCache(config=model.config)
+        for index, layer in enumerate(self.cache.layers):
+            cache.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), index)
+        return Generating(model, self.ids, cache)

@@ -1,0 +1,164 @@
+"""Kernel times at Qwen3-8B's shapes, on random data.
+
+Each contender goes round several copies of its data, so that, as in a real model, nothing is
+still in the CPU's cache when its turn comes again.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from accel.formats import format_for
+from accel.options import KVOptions
+from accel.progress import Progress
+from bench import timing
+from bench.results import Row, Section
+from kvcache.basis import Basis, Transform
+from kvcache.codecs import Format
+from kvcache.kernels import attend, write
+from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.table import PageTable
+from quant.kernels import linear
+from quant.kernels.checksum import checksum
+from quant.weights import Weight
+
+QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+HIDDEN, INNER = 4096, 12288
+COLD_BYTES = 256 << 20
+FILL_TOKENS = 4096
+CPU = torch.device("cpu")
+
+T = TypeVar("T")
+
+
+def in_turn(
+    make: Callable[[], T], nbytes: int, use: Callable[[T], object], cold_bytes: int
+) -> Callable[[], object]:
+    copies = itertools.cycle([make() for _ in range(max(1, -(-cold_bytes // nbytes)))])
+    return lambda: use(next(copies))
+
+
+def attention_step(
+    kv: str, tokens: int, batch: int = 1, queries: int = 1, cold_bytes: int = COLD_BYTES
+) -> Callable[[], object]:
+    """One decode step of one layer with per-head transforms: the write, then attention."""
+    form = format_for(KVOptions(kv).settle())
+    new = [
+        torch.randn(batch * queries, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)
+    ]
+    history = torch.randn(batch * min(tokens, FILL_TOKENS), KV_HEADS, HEAD_DIM)
+    table = PageTable(KV_HEADS, None, CPU)
+    table.reserve([0] * batch, [tokens + queries] * batch)
+
+    def batch_at(length: int, count: int) -> Batch:
+        lengths = torch.full((batch, KV_HEADS), length, dtype=torch.int32)
+        offsets = torch.arange(batch + 1, dtype=torch.int32) * count
+        return Batch(table.tensor, lengths, offsets, torch.zeros(batch, dtype=torch.int32))
+
+    def filled() -> Layer:
+        transform = Transform() if form == Format() else Transform(_random_basis(), _random_basis())
+        layer = Layer(LayerSpec(KV_HEADS, HEAD_DIM, form, transform), CPU)
+        layer.grow(table.pages, batch)
+        for start in range(0, tokens, FILL_TOKENS):
+            count = min(FILL_TOKENS, tokens - start)
+            write(
+                layer,
+                batch_at(start, count),
+                history[: batch * count],
+                history[-batch * count :].flip(-1),
+            )
+        return layer
+
+    step = batch_at(tokens, queries)
+
+    def decode(layer: Layer) -> torch.Tensor:
+        write(layer, step, new[1], new[2])
+        return attend(layer, step, new[0], HEAD_DIM**-0.5)
+
+    return in_turn(filled, filled().nbytes, decode, cold_bytes)
+
+
+def linear_step(rows: int, cold_bytes: int = COLD_BYTES) -> Callable[[], object]:
+    dense = torch.randn(INNER, HIDDEN, dtype=torch.bfloat16)
+    return in_turn(
+        partial(Weight, dense), dense.nbytes, partial(linear, torch.randn(rows, HIDDEN)), cold_bytes
+    )
+
+
+def attention(
+    formats: Sequence[str],
+    lengths: Sequence[int],
+    batch: int,
+    queries: int,
+    rounds: int,
+    progress: Progress,
+) -> Section:
+    rows: list[Row] = []
+    for tokens in lengths:
+        shape = (2, batch, KV_HEADS, tokens, HEAD_DIM)
+        contenders = {"read of the bfloat16 cache": _read(torch.Size(shape).numel() * 2)}
+        for dtype in (torch.float32, torch.bfloat16):
+            contenders |= _sdpa_steps(torch.randn(shape, dtype=dtype), queries)
+        contenders |= {f"accel {kv}": attention_step(kv, tokens, batch, queries) for kv in formats}
+        seconds = timing.interleave(contenders, rounds, f"Attention, {tokens:,} tokens", progress)
+        rows += [
+            {
+                "tokens": tokens,
+                "kernel": name,
+                "ms": timing.spread([1000 * s for s in times]),
+                "speed_over_read": timing.ratio(timing.fastest(seconds, "read"), times),
+                "speed_over_best_sdpa": timing.ratio(timing.fastest(seconds, "SDPA"), times),
+            }
+            for name, times in seconds.items()
+        ]
+        del contenders
+    title = f"Attention at Qwen3-8B's shape, batch {batch}, {queries} new token(s), random data"
+    return Section("attention", title, rows)
+
+
+def linears(row_counts: Sequence[int], rounds: int, progress: Progress) -> Section:
+    rows: list[Row] = []
+    dense = torch.randn(INNER, HIDDEN)
+    read = _read(dense.nbytes // 2)
+    for count in row_counts:
+        plain = in_turn(
+            dense.clone, dense.nbytes, partial(F.linear, torch.randn(count, HIDDEN)), COLD_BYTES
+        )
+        contenders = {"read": read, "accel": linear_step(count), "torch": plain}
+        seconds = timing.interleave(contenders, rounds, f"Linear, {count} rows", progress)
+        rows.append(
+            {
+                "rows": count,
+                "ms": timing.spread([1000 * s for s in seconds["accel"]]),
+                "time_over_read": timing.ratio(seconds["accel"], seconds["read"]),
+                "speed_over_torch_float32": timing.ratio(seconds["torch"], seconds["accel"]),
+            }
+        )
+    return Section("linear", f"Linear, {INNER} × {HIDDEN} random bfloat16 weights", rows)
+
+
+def _read(nbytes: int) -> Callable[[], object]:
+    return in_turn(partial(torch.ones, nbytes, dtype=torch.uint8), nbytes, checksum, COLD_BYTES)
+
+
+def _random_basis() -> Basis:
+    rotations = torch.linalg.qr(torch.randn(KV_HEADS, HEAD_DIM, HEAD_DIM)).Q
+    return Basis.of(torch.zeros(KV_HEADS, HEAD_DIM), rotations, rotations.clone())
+
+
+def _sdpa_steps(cache: torch.Tensor, queries: int) -> dict[str, Callable[[], object]]:
+    """SDPA on `cache` `[2, batch, heads, tokens, dim]`, with no mask or append to pay for."""
+    query = cache.new_empty(cache.shape[1], QUERY_HEADS, queries, HEAD_DIM).normal_()
+    folded = query.view(cache.shape[1], KV_HEADS, -1, HEAD_DIM)
+    next_cache = in_turn(cache.clone, cache.nbytes, lambda copy: copy, COLD_BYTES)
+
+    def run(rows: torch.Tensor) -> torch.Tensor:
+        keys, values = next_cache()  # type: ignore[misc]
+        return F.scaled_dot_product_attention(rows, keys, values, enable_gqa=rows is query)
+
+    name = f"SDPA {str(cache.dtype).removeprefix('torch.')}"
+    return {name: partial(run, query), f"{name}, heads folded": partial(run, folded)}

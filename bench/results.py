@@ -1,0 +1,90 @@
+"""Results as tables and as JSON. docs/benchmarks.md describes the format."""
+
+import datetime
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+from accel import terminal
+from quant import native
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    """`name` is the key in JSON. A cell is text, a number, a `timing.spread` or None."""
+
+    name: str
+    title: str
+    rows: list[Row]
+
+
+def as_document(
+    benchmark: str, settings: dict[str, Any], sections: Sequence[Section]
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "benchmark": benchmark,
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "machine": machine(),
+        "settings": settings,
+        "results": {section.name: section.rows for section in sections},
+    }
+
+
+def machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "cpu": name[1] if name else platform.processor() or platform.machine(),
+        "threads": torch.get_num_threads(),
+        "kernels": native.cpu_form(),
+        "python": platform.python_version(),
+        **{
+            package: metadata.version(package) for package in ("accel-llm", "torch", "transformers")
+        },
+    }
+
+
+def print_sections(sections: Sequence[Section]) -> None:
+    screen = terminal.console()
+    for section in sections:
+        columns = list(dict.fromkeys(key for row in section.rows for key in row))
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for column in columns:
+            is_text = any(isinstance(row.get(column), str) for row in section.rows)
+            heading = column.replace("_per_second", "/s").replace("_", " ")
+            heading = re.sub(r"\b(kv|kl|sdpa)\b", lambda word: word[0].upper(), heading)
+            table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
+        for row in section.rows:
+            table.add_row(*(_cell(column, row.get(column)) for column in columns))
+        screen.print(f"\n{section.title}", style="bold")
+        screen.print(table)
+    screen.print(
+        "\n" + ", ".join(f"{key} {value}" for key, value in machine().items()), style="dim"
+    )
+
+
+def _cell(column: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{_number(value['median'])} ({_number(value['low'])}–{_number(value['high'])})"
+    if value is None or isinstance(value, str):
+        return value or ""
+    if column.endswith("bytes"):
+        return terminal.size(value)
+    return _number(value) if isinstance(value, float) else f"{value:,}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"

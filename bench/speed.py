@@ -1,0 +1,128 @@
+"""Decoding speed and peak memory against plain transformers and, if asked, llama.cpp."""
+
+import multiprocessing
+import re
+import resource
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel.errors import AccelError
+from accel.progress import Progress
+from bench import llama_cpp_peer, passages, timing
+from bench.candidates import Candidate, check_length
+from bench.engines import Engine, Generating
+from bench.results import Row, Section
+
+FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
+PEAK_NEW_TOKENS = 32
+
+
+def decoding(
+    chosen: Sequence[Candidate],
+    text: tuple[str, str],
+    contexts: Sequence[int],
+    batch: int,
+    tokens: int,
+    rounds: int,
+    with_llama_cpp: bool,
+    progress: Progress,
+) -> Section:
+    """`text` is a name and the text that the prompts are cut from."""
+    checkpoint, written = chosen[0].checkpoint, 1 + tokens * (rounds + 1)
+    check_length(checkpoint, max(contexts) + written)
+    if with_llama_cpp and batch > 1:
+        raise AccelError("--llama-cpp is measured at batch 1 only")
+    rows: list[Row] = []
+    for context in contexts:
+        ids = torch.tensor(passages.cut(checkpoint.require_tokenizer(), *text, batch, context))
+        with llama_cpp_peer.engine_maker(checkpoint) if with_llama_cpp else nullcontext() as peer:
+            makers: dict[str, Callable[[], Engine]] = {
+                candidate.name: partial(_started, candidate.load, ids) for candidate in chosen
+            }
+            for setting in llama_cpp_peer.CACHE_SETTINGS if peer else ():
+                makers[f"llama.cpp F16, {setting}"] = partial(
+                    peer.engine, setting, ids[0].tolist(), context + written
+                )
+            label = f"Reading {context:,} tokens"
+            progress(label, 0, len(makers) + 1)
+            plain = Generating(checkpoint.load_plain(torch.float32), ids)
+            engines: dict[str, Engine] = {
+                FLOAT32: plain,
+                BFLOAT16: plain.continued_by(checkpoint.load_plain(torch.bfloat16)),
+            }
+            for done, (name, make) in enumerate(makers.items(), 2):
+                engines[name] = make()
+                progress(label, done, len(makers) + 1)
+            rows += [
+                {"context": context} | row for row in race(engines, batch, tokens, rounds, progress)
+            ]
+    title = f"Decoding {checkpoint.name}, batch {batch}: median (lowest–highest) of {rounds} rounds of {tokens} tokens"
+    return Section("decoding", title, rows)
+
+
+def race(
+    engines: Mapping[str, Engine], batch: int, tokens: int, rounds: int, progress: Progress
+) -> list[Row]:
+    steps = {name: partial(engine.decode, tokens) for name, engine in engines.items()}
+    seconds = timing.interleave(steps, rounds, "Decoding", progress)
+    peers = [
+        peer
+        for peer in ("transformers", "llama.cpp")
+        if any(name.startswith(peer) for name in engines)
+    ]
+    return [
+        {
+            "engine": name,
+            "tokens_per_second": timing.spread([batch * tokens / s for s in seconds[name]]),
+            **{
+                f"over_best_{peer.replace('.', '_')}": timing.ratio(
+                    timing.fastest(seconds, peer), seconds[name]
+                )
+                for peer in peers
+            },
+            "kv_bytes": engine.kv_bytes(),
+            "prompt_seconds": engine.prompt_seconds,
+        }
+        for name, engine in engines.items()
+    ]
+
+
+def peak_memory(
+    chosen: Sequence[Candidate], text: tuple[str, str], context: int, batch: int, progress: Progress
+) -> Section:
+    checkpoint = chosen[0].checkpoint
+    ids = passages.cut(checkpoint.require_tokenizer(), *text, batch, context)
+    loaders = {
+        FLOAT32: partial(checkpoint.load_plain, torch.float32),
+        BFLOAT16: partial(checkpoint.load_plain, torch.bfloat16),
+        **{candidate.name: candidate.load for candidate in chosen},
+    }
+    rows: list[Row] = []
+    for name, load in loaders.items():
+        progress("Peak memory", len(rows), len(loaders))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows.append(
+                {"engine": name, "peak_bytes": process.submit(_peak_bytes, load, ids).result()}
+            )
+    progress("Peak memory", len(rows), len(loaders))
+    title = f"Peak resident memory of a new process that loads, reads {context:,} tokens and writes {PEAK_NEW_TOKENS}"
+    return Section("peak_memory", title, rows)
+
+
+def _started(load: Callable[[], Any], ids: torch.Tensor) -> Generating:
+    return Generating(load(), ids)
+
+
+def _peak_bytes(load: Callable[[], Any], ids: list[list[int]]) -> int:
+    _started(load, torch.tensor(ids)).decode(PEAK_NEW_TOKENS - 1)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would include the parent's size at the time of the fork.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
