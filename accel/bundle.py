@@ -105,6 +105,9 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         if not is_bundle(folder) or (folder / "config.json").exists():
             raise AccelError(f"{folder} exists and is not a bundle; choose another place")
+        own = {MANIFEST, KV_FILE, *TOKENIZER_FILES, ".DS_Store"}
+        if overwrite and (foreign := {path.name for path in folder.iterdir()} - own):
+            raise AccelError(f"replacing {folder} would delete {min(foreign)}; move that first")
         if not overwrite:
             raise AccelError(
                 f"{folder} already holds a bundle; ask to overwrite it, or choose another place"
@@ -187,7 +190,7 @@ def _read_transforms(folder: Path, part: dict[str, Any], geometry: Geometry) -> 
     tensors = safetensors.torch.load(content)
     heads, dim = geometry.kv_heads, geometry.head_dim
     squares = [(1, dim, dim), (heads, dim, dim)]
-    shapes = {
+    shapes: dict[str, Sequence[tuple[int, ...]]] = {
         "mean": [(heads, dim)],
         "encode": squares,
         "decode": squares,

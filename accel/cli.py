@@ -50,7 +50,7 @@ def compress(
     device: Device = None,
     dtype: DType = None,
 ) -> None:
-    """Calibrate a packed KV cache and write a bundle. Without --data, the model writes its own text."""
+    """Calibrate a packed KV cache and write a bundle. Without --data, the model writes the text."""
     from accel.bundle import Bundle
     from accel.inspection import describe
 
@@ -138,8 +138,10 @@ def generate(
         else ""
     )
     terminal.note(
-        f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, {stats.new_tokens} written{speed}; "
-        f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; {stats.kernels} kernels"
+        f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, "
+        f"{stats.new_tokens} written{speed}; "
+        f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; "
+        f"{stats.kernels} kernels"
     )
 
 
@@ -188,16 +190,12 @@ def _print_bundle(bundle: dict[str, Any]) -> None:
         calibration = ", ".join(
             f"{key} {value}" for key, value in made_from.items() if "sha" not in key
         )
+    files = f"format {bundle['format_version']}, {terminal.size(bundle['file_bytes'])}"
+    revision = f" at {base['revision'][:12]}" if base.get("revision") else ""
     _print_rows(
         [
-            (
-                "Bundle",
-                f"{bundle['folder']} (format {bundle['format_version']}, {terminal.size(bundle['file_bytes'])})",
-            ),
-            (
-                "Base model",
-                base["id"] + (f" at {base['revision'][:12]}" if base.get("revision") else ""),
-            ),
+            ("Bundle", f"{bundle['folder']} ({files})"),
+            ("Base model", base["id"] + revision),
             ("Cache", ", ".join(f"{key} {value}" for key, value in settings.items())),
             ("Calibration", calibration),
             *(("Layers", f"{kind}: {layers}") for kind, layers in bundle["layers"].items()),

@@ -54,9 +54,8 @@ def compress(
     if rotations and settings.kv_transform != options.OSCAR:
         raise AccelError(f"rotations are OSCAR's, and do not go with {settings}")
     if data and (rotations or not settings.is_calibrated):
-        raise AccelError(
-            f"data would go unused: {'imported rotations need' if rotations else f'{settings} needs'} no calibration"
-        )
+        subject = "imported rotations need" if rotations else f"{settings} needs"
+        raise AccelError(f"data would go unused: {subject} no calibration")
     if bundle.is_bundle(model):
         raise AccelError(f"{model} is already a bundle; compress its base model")
     folder = Path(output).expanduser().resolve()

@@ -11,6 +11,7 @@ import accel
 from accel.errors import first_line
 from accel.geometry import Geometry
 from accel.hf import model as host
+from accel.hf.cache import CACHE_KEYWORD
 from accel.options import KVOptions
 from quant import native
 
@@ -28,8 +29,8 @@ class Finding(NamedTuple):
 
 def examine() -> list[Finding]:
     versions = (
-        f"accel {accel.__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
-        f"transformers {transformers.__version__}"
+        f"accel {accel.__version__}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA device"
     return [
@@ -71,11 +72,9 @@ def _logit_errors() -> dict[str, float]:
     expected = plain(ids).logits[:, -8:]
 
     def error(model: Any) -> float:
-        cache = accel.new_cache(model)
-        model(ids[:, :-8], past_key_values=cache)
-        return float(
-            (model(ids[:, -8:], past_key_values=cache).logits - expected).norm() / expected.norm()
-        )
+        cache = {CACHE_KEYWORD: accel.new_cache(model)}
+        model(ids[:, :-8], **cache)
+        return float((model(ids[:, -8:], **cache).logits - expected).norm() / expected.norm())
 
     model = host.adopt(copy.deepcopy(plain), Geometry.of(config))
     exact = error(model)

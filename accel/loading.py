@@ -34,7 +34,7 @@ def load(
         source: a hub id, a checkpoint folder or a bundle.
         kv: "exact" (the default without a bundle), "int8", "int4", "int2", a mix such as "k4v2",
             or "kv4-rl".
-        kv_transform: "hadamard" (the default without a bundle), or a bundle's "oscar" or "balanced".
+        kv_transform: "hadamard" (the default without a bundle), or the bundle's own.
         sinks: how many first tokens are also kept in 16 bits.
         recent: how many latest tokens are also kept in 16 bits.
         device: a CUDA device if there is one, by default.
@@ -59,8 +59,9 @@ def load_located(
         not opened or opened.settings.kv_transform != settings.kv_transform
     ):
         raise AccelError(
-            f"the {settings.kv_transform} transform needs calibration; make a bundle with: accel "
-            f"compress {checkpoint.name} -o DIR --kv {settings.kv} --kv-transform {settings.kv_transform}"
+            f"the {settings.kv_transform} transform needs calibration; make a bundle with: "
+            f"accel compress {checkpoint.name} -o DIR --kv {settings.kv} "
+            f"--kv-transform {settings.kv_transform}"
         )
     formats.warn_if_poor(settings)
 
@@ -113,7 +114,8 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 def _warn_if_slow(device: torch.device) -> None:
     if device.type != "cpu":
         warn(
-            f"accel has no kernels for {device.type}; its PyTorch references are slower than plain transformers"
+            f"accel has no kernels for {device.type}; "
+            "its PyTorch references are slower than plain transformers"
         )
     elif native.cpu_form() == native.REFERENCE:
         reason = native.missing_reason() or "they were asked for"

@@ -8,7 +8,7 @@ from accel.errors import AccelError, first_line
 PROMPTS = (
     "Write an encyclopedia entry about a medieval trading city, with dates and names.",
     "Write a Python class that parses a log file and counts errors by hour.",
-    "A train covers 412 km in 3.5 hours, then 96 km in 45 minutes. Find its mean speed step by step.",
+    "A train covers 412 km in 3.5 hours, then 96 km in 45 minutes. Work out its mean speed.",
     "Tell a story about a lighthouse keeper who finds a letter. Use dialogue.",
     "Explain how vaccines train the immune system.",
     "Write a C function that reverses a linked list, and a test for it.",

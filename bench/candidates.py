@@ -45,5 +45,6 @@ def candidates(
 def check_length(checkpoint: Checkpoint, tokens: int) -> None:
     if tokens > checkpoint.geometry.context:
         raise AccelError(
-            f"the measurement needs {tokens} positions, past the model's context of {checkpoint.geometry.context}"
+            f"the measurement needs {tokens} positions, "
+            f"past the model's context of {checkpoint.geometry.context}"
         )

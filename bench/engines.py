@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from transformers import DynamicCache
 
+from accel.hf.cache import CACHE_KEYWORD
+
 
 class Engine(Protocol):
     prompt_seconds: float | None
@@ -36,13 +38,13 @@ class Generating:
         output = self.model.generate(
             self.ids,
             attention_mask=torch.ones_like(self.ids),
-            past_key_values=self.cache,
             max_new_tokens=tokens,
             do_sample=False,
             eos_token_id=None,
             return_dict_in_generate=True,
+            **{CACHE_KEYWORD: self.cache},
         )
-        self.ids, self.cache = output.sequences, output.past_key_values
+        self.ids, self.cache = output.sequences, output[CACHE_KEYWORD]
 
     def kv_bytes(self) -> int:
         if hasattr(self.cache, "nbytes"):

@@ -5,7 +5,7 @@ still in the CPU's cache when its turn comes again.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -38,8 +38,12 @@ T = TypeVar("T")
 def in_turn(
     make: Callable[[], T], nbytes: int, use: Callable[[T], object], cold_bytes: int
 ) -> Callable[[], object]:
-    copies = itertools.cycle([make() for _ in range(max(1, -(-cold_bytes // nbytes)))])
+    copies = _copies(make, nbytes, cold_bytes)
     return lambda: use(next(copies))
+
+
+def _copies(make: Callable[[], T], nbytes: int, cold_bytes: int) -> Iterator[T]:
+    return itertools.cycle([make() for _ in range(max(1, -(-cold_bytes // nbytes)))])
 
 
 def attention_step(
@@ -154,10 +158,10 @@ def _sdpa_steps(cache: torch.Tensor, queries: int) -> dict[str, Callable[[], obj
     """SDPA on `cache` `[2, batch, heads, tokens, dim]`, with no mask or append to pay for."""
     query = cache.new_empty(cache.shape[1], QUERY_HEADS, queries, HEAD_DIM).normal_()
     folded = query.view(cache.shape[1], KV_HEADS, -1, HEAD_DIM)
-    next_cache = in_turn(cache.clone, cache.nbytes, lambda copy: copy, COLD_BYTES)
+    caches = _copies(cache.clone, cache.nbytes, COLD_BYTES)
 
     def run(rows: torch.Tensor) -> torch.Tensor:
-        keys, values = next_cache()  # type: ignore[misc]
+        keys, values = next(caches)
         return F.scaled_dot_product_attention(rows, keys, values, enable_gqa=rows is query)
 
     name = f"SDPA {str(cache.dtype).removeprefix('torch.')}"

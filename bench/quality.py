@@ -7,11 +7,13 @@ score a perfect zero.
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 import accel
+from accel.hf.cache import CACHE_KEYWORD
 from accel.progress import Progress
 from bench import passages
 from bench.candidates import Candidate, check_length
@@ -47,10 +49,11 @@ def plain_log_probs(plain: Any, passage: Passage) -> torch.Tensor:
 def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
     """The same through accel's cache, in blocks that equal single steps, and the bytes held."""
     cache = accel.new_cache(model)
+    forward = partial(model, **{CACHE_KEYWORD: cache})
     with cache.prefilling():
-        model(**passage.inputs(0, passage.history), past_key_values=cache, logits_to_keep=1)
+        forward(**passage.inputs(0, passage.history), logits_to_keep=1)
     logits = [
-        model(**passage.inputs(start, start + MAX_DECODE_TOKENS), past_key_values=cache).logits[0]
+        forward(**passage.inputs(start, start + MAX_DECODE_TOKENS)).logits[0]
         for start in range(passage.history, len(passage.ids), MAX_DECODE_TOKENS)
     ]
     return torch.cat(logits).float().log_softmax(-1), cache.nbytes
@@ -109,5 +112,8 @@ def divergence(
                     "saving_over_bfloat16": checkpoint.geometry.bfloat16_bytes(length) / held,
                 }
             )
-    title = f"KL to float32 over {scored} tokens after {history:,} of history, {count * len(texts)} passages"
+    title = (
+        f"KL to float32 over {scored} tokens after {history:,} of history, "
+        f"{count * len(texts)} passages"
+    )
     return Section("divergence", title, rows)

@@ -46,10 +46,10 @@ def decoding(
             makers: dict[str, Callable[[], Engine]] = {
                 candidate.name: partial(_started, candidate.load, ids) for candidate in chosen
             }
-            for setting in llama_cpp_peer.CACHE_SETTINGS if peer else ():
-                makers[f"llama.cpp F16, {setting}"] = partial(
-                    peer.engine, setting, ids[0].tolist(), context + written
-                )
+            if peer:
+                start = partial(peer.engine, ids=ids[0].tolist(), capacity=context + written)
+                for setting in llama_cpp_peer.CACHE_SETTINGS:
+                    makers[f"llama.cpp F16, {setting}"] = partial(start, setting)
             label = f"Reading {context:,} tokens"
             progress(label, 0, len(makers) + 1)
             plain = Generating(checkpoint.load_plain(torch.float32), ids)
@@ -63,7 +63,10 @@ def decoding(
             rows += [
                 {"context": context} | row for row in race(engines, batch, tokens, rounds, progress)
             ]
-    title = f"Decoding {checkpoint.name}, batch {batch}: median (lowest–highest) of {rounds} rounds of {tokens} tokens"
+    title = (
+        f"Decoding {checkpoint.name}, batch {batch}: "
+        f"median (lowest–highest) of {rounds} rounds of {tokens} tokens"
+    )
     return Section("decoding", title, rows)
 
 
@@ -99,7 +102,7 @@ def peak_memory(
 ) -> Section:
     checkpoint = chosen[0].checkpoint
     ids = passages.cut(checkpoint.require_tokenizer(), *text, batch, context)
-    loaders = {
+    loaders: dict[str, Callable[[], Any]] = {
         FLOAT32: partial(checkpoint.load_plain, torch.float32),
         BFLOAT16: partial(checkpoint.load_plain, torch.bfloat16),
         **{candidate.name: candidate.load for candidate in chosen},
@@ -112,7 +115,10 @@ def peak_memory(
                 {"engine": name, "peak_bytes": process.submit(_peak_bytes, load, ids).result()}
             )
     progress("Peak memory", len(rows), len(loaders))
-    title = f"Peak resident memory of a new process that loads, reads {context:,} tokens and writes {PEAK_NEW_TOKENS}"
+    title = (
+        f"Peak resident memory of a new process that loads, reads {context:,} tokens "
+        f"and writes {PEAK_NEW_TOKENS}"
+    )
     return Section("peak_memory", title, rows)
 
 

@@ -43,7 +43,7 @@ class Codec:
         return dim * self.bits // 8 + 2 * self.scales_per_row
 
     def encode(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Float32 `[n, dim]` to uint8 codes `[n, dim]` and bfloat16 scales `[n, scales_per_row]`."""
+        """Rows `[n, dim]` to uint8 codes `[n, dim]` and bfloat16 scales `[n, scales_per_row]`."""
         top = 2**self.bits - 1
 
         def cut(values: torch.Tensor, step: torch.Tensor, start: float) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How far a sampler on a packed cache is from the policy being trained (KV4-RL, arXiv 2610.14448)."""
+"""How far a sampler on a packed cache is from the trained policy (KV4-RL, arXiv 2610.14448)."""
 
 from dataclasses import dataclass
 

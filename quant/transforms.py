@@ -30,7 +30,7 @@ def hadamard(size: int) -> torch.Tensor:
 
 
 def signed_hadamard(size: int) -> torch.Tensor:
-    """`hadamard` after fixed pseudo-random signs, which keep a constant row from becoming a spike."""
+    """`hadamard` after fixed pseudo-random signs, so that a constant row becomes no spike."""
     # The top bit of a multiplicative hash: unlike a library's generator, it never changes.
     signs = [1 - 2 * ((index + 1) ** 3 * 2654435761 >> 31 & 1) for index in range(size)]
     return torch.tensor(signs)[:, None] * hadamard(size)

@@ -1,15 +1,21 @@
 """The KV store as a transformers `Cache`."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from transformers import Cache
+from transformers import Cache, LlamaModel
 
 from accel.errors import AccelError
 from kvcache.codecs import MAX_DECODE_TOKENS
 from kvcache.store import KVStore, Mode
+
+# Later versions of transformers renamed the argument, and warn about the old name.
+CACHE_KEYWORD = (
+    "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+)
 
 
 class PagedCache(Cache):

@@ -7,7 +7,7 @@ import torch
 
 from accel import formats, options
 from accel.errors import AccelError
-from accel.hf.cache import PagedCache
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import decoder_layers
 from accel.hf.layers import Attention
 from accel.progress import Progress, silent
@@ -73,8 +73,8 @@ def _observe(
     for done, ids in enumerate(sequences, 1):
         model.base_model(
             input_ids=torch.tensor([ids], device=model.device),
-            past_key_values=PagedCache(KVStore(specs, model.device)),
             accel_observer=observer,
+            **{CACHE_KEYWORD: PagedCache(KVStore(specs, model.device))},
         )
         progress(label, done, len(sequences))
 

@@ -37,7 +37,7 @@ def decoder_layers(model: Any) -> Any:
     return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
 
 
-def mix_in(module: nn.Module, mixin: type) -> None:
+def mix_in(module: Any, mixin: type) -> None:
     module.__class__ = _mixed(mixin, type(module))
 
 

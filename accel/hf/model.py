@@ -1,6 +1,5 @@
 """The model that `accel.load` returns, and the functions that take one."""
 
-import inspect
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -13,7 +12,7 @@ from accel import formats, options
 from accel.errors import AccelError
 from accel.geometry import Geometry
 from accel.hf import calibrate
-from accel.hf.cache import PagedCache
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import convert, mix_in
 from accel.hf.runtime import Runtime, Stats, pass_listener
 from accel.options import KVSettings
@@ -47,12 +46,7 @@ def adopt(model: Any, geometry: Geometry) -> Any:
     weight_dtype, base = model.dtype, model.base_model
     convert(model.requires_grad_(False))
     form = Format(BFLOAT16, BFLOAT16) if model.dtype is torch.bfloat16 else Format()
-    keyword = (
-        "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
-    )
-    runtime = Runtime(
-        geometry, formats.exact_specs(geometry, form), model.device, weight_dtype, keyword
-    )
+    runtime = Runtime(geometry, formats.exact_specs(geometry, form), model.device, weight_dtype)
     base.register_forward_pre_hook(runtime.open_pass, with_kwargs=True)
     base.register_forward_hook(runtime.close_pass, with_kwargs=True)
     mix_in(model, AccelModel)
@@ -127,12 +121,12 @@ class AccelModel(_Stock):
             raise AccelError(
                 f"cache_implementation={kind!r} cannot be used; accel has its own cache"
             )
-        if model_kwargs.get(self._accel.cache_keyword) is not None:
+        if model_kwargs.get(CACHE_KEYWORD) is not None:
             super()._prepare_cache_for_generation(
                 generation_config, model_kwargs, *arguments, **keywords
             )
         elif generation_config.use_cache is not False:
-            model_kwargs[self._accel.cache_keyword] = new_cache(self)
+            model_kwargs[CACHE_KEYWORD] = new_cache(self)
 
     def _prefill(
         self,
@@ -142,7 +136,7 @@ class AccelModel(_Stock):
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
-        cache = model_kwargs.get(self._accel.cache_keyword)
+        cache = model_kwargs.get(CACHE_KEYWORD)
         with cache.prefilling() if isinstance(cache, PagedCache) else nullcontext():
             return super()._prefill(
                 input_ids, generation_config, model_kwargs, *arguments, **keywords
@@ -159,7 +153,7 @@ class AccelModel(_Stock):
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """Copies new weights in, whatever `assign` says, and renews the means that need no bundle."""
+        """Copies new weights in, whatever `assign` says, and renews uncalibrated means."""
         result = super().load_state_dict(state_dict, strict)
         if self._accel.probe is not None:
             use_probe(self, self._accel.settings, self._accel.probe)

@@ -13,7 +13,7 @@ import torch
 
 from accel.errors import AccelError
 from accel.geometry import Geometry
-from accel.hf.cache import PagedCache
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.options import KVSettings
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore
@@ -94,7 +94,6 @@ class Runtime:
     """What accel keeps for one model.
 
     Attributes:
-        cache_keyword: "past_key_values" or "cache", as the installed transformers names it.
         probe: the ids that uncalibrated means are taken from, if they are in use.
     """
 
@@ -102,7 +101,6 @@ class Runtime:
     specs: list[LayerSpec]
     device: torch.device
     weight_dtype: torch.dtype
-    cache_keyword: str
     settings: KVSettings = field(default_factory=KVSettings)
     probe: list[int] | None = None
     stats: Stats | None = None
@@ -157,20 +155,22 @@ class Runtime:
                 return cache
         elif not isinstance(cache, PagedCache):
             raise AccelError(
-                f"this model cannot use a {type(cache).__name__}; pass accel.new_cache(model), or none"
+                f"this model cannot use a {type(cache).__name__}; "
+                "pass accel.new_cache(model), or none"
             )
         elif cache.store.specs is not self.specs and _shapes(cache.store.specs) != _shapes(
             self.specs
         ):
             raise AccelError("the cache was made for a model of another shape")
-        keywords[self.cache_keyword] = cache
+        keywords[CACHE_KEYWORD] = cache
         return cache
 
     def _check_context(self, cache: PagedCache, counts: list[int]) -> None:
         longest = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=False)))
         if longest > self.geometry.context:
             raise AccelError(
-                f"the input is {longest} tokens long, past the model's context of {self.geometry.context}"
+                f"the input is {longest} tokens long, "
+                f"past the model's context of {self.geometry.context}"
             )
 
 

@@ -41,8 +41,8 @@ class Moment:
             size = torch.sinc(rate * positions / (2 * torch.pi)) / torch.sinc(rate / (2 * torch.pi))
             return size * torch.exp(0.5j * rate * (positions - 1))
 
-        mean = (self.mean.cdouble() @ change * mean_phase(rates)) @ change.mH
-        second = change.mH @ self.second.cdouble() @ change * mean_phase(rates - rates[:, None])
+        mean = (self.mean.to(eye) @ change * mean_phase(rates)) @ change.mH
+        second = change.mH @ self.second.to(eye) @ change * mean_phase(rates - rates[:, None])
         return Moment(mean.real, (change @ second @ change.mH).real)
 
 

@@ -85,7 +85,8 @@ def _attend(
     group, uneven = divmod(query_heads, layer.spec.heads)
     if uneven or dim != layer.spec.dim:
         raise ValueError(
-            f"queries {tuple(queries.shape)} do not fit {layer.spec.heads} heads of {layer.spec.dim}"
+            f"queries {tuple(queries.shape)} do not fit "
+            f"{layer.spec.heads} heads of {layer.spec.dim}"
         )
     form = native.form_for(queries)
     if form == native.REFERENCE:

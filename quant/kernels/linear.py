@@ -80,7 +80,7 @@ def _project(
         out = None
         if index == 0 or activation is None:
             outs.append(out := x.new_empty((*leading, weight.outputs)))
-        projections[index] = (weight.descriptor, native.span(out))
+        projections[index] = Projection(weight.descriptor, native.span(out))
     _native_linear(
         native.FORM_IDS[form],
         native.span(x),
