@@ -1,0 +1,46 @@
+import functools
+
+import pytest
+import torch
+
+from quant import native
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _in_form(name):
+    if name not in native.available_forms():
+        pytest.skip(native.missing_reason() or f"this CPU cannot run the {name} kernels")
+    with native.use_form(name):
+        yield name
+
+
+@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_FORMS])
+def form(request):
+    """Runs the test once in every form of the kernels."""
+    yield from _in_form(request.param)
+
+
+@pytest.fixture(params=native.NATIVE_FORMS)
+def native_form(request):
+    yield from _in_form(request.param)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny random model, by its name in `tiny.CONFIGS`."""
+
+    @functools.cache
+    def make(name="llama", seed=0):
+        return tiny.save(tiny.model(name, seed), tmp_path_factory.mktemp(name))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def llama(checkpoint):
+    return checkpoint("llama")
