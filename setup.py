@@ -12,6 +12,8 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("csrc/cpu")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
+# Keeps GCC from moving an unrolled loop's loads together, which spills the sums.
+FLAGS += ["-fno-tree-ter"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # Only these files get instruction-set flags; the library picks among them at run time.

@@ -38,7 +38,7 @@ def decoder_layers(model: Any) -> Any:
 
 
 def mix_in(module: Any, mixin: type) -> None:
-    module.__class__ = _mixed(mixin, type(module))
+    module.__class__ = _mixed(mixin, module.__class__)
 
 
 @functools.cache

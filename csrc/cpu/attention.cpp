@@ -37,8 +37,13 @@ class Attention {
  public:
   Attention(const Kernels& kernels, const Store& store, Span queries, int64_t group, float scale,
             bool written, Span out, Span log_sums)
-      : kernels_(kernels), store_(store), layer_(store.layer), dim_(layer_.dim), group_(group),
-        scale_(scale), written_(written) {
+      : kernels_(kernels),
+        store_(store),
+        layer_(store.layer),
+        dim_(layer_.dim),
+        group_(group),
+        scale_(scale),
+        written_(written) {
     require(group >= 1 && group <= 4096 && store.tokens() * group < (1 << 30),
             "the number of query heads is out of range");
     const int64_t rows = store.tokens() * layer_.heads * group;
@@ -60,7 +65,8 @@ class Attention {
       block.partials = partial_floats;
       if (block.splits > 1) partial_floats += block.splits * block.rows * partial_size();
       most_rows = std::max(most_rows, block.rows);
-      for (int split = 0; split < block.splits; ++split) tasks.push_back({&block - blocks.data(), split});
+      for (int split = 0; split < block.splits; ++split)
+        tasks.push_back({&block - blocks.data(), split});
     }
 
     QueryRow* all_rows = scratch<QueryRow>(threads * most_rows);
@@ -70,8 +76,9 @@ class Attention {
       const Task task = tasks[index];
       const Block& block = blocks[task.block];
       QueryRow* rows = all_rows + thread * most_rows;
-      float* partials = shared + (block.splits > 1 ? block.partials
-                                                   : partial_floats + thread * most_rows * partial_size());
+      float* partials =
+          shared + (block.splits > 1 ? block.partials
+                                     : partial_floats + thread * most_rows * partial_size());
       start_rows(block, rows);
       if (layer_.ring_pages && task.split == 0) read_ring(block, rows);
       read_pool(block, task.split, rows);
@@ -96,11 +103,13 @@ class Attention {
 
   // The positions that a row reads from a tier. Both ends rise with the row.
   Range visible(const Block& block, int row, Tier tier) const {
-    const int position = store_.length(block.sequence, block.head) + (block.first_row + row) / group_;
+    const int position =
+        store_.length(block.sequence, block.head) + (block.first_row + row) / group_;
     const int from = layer_.window ? std::max<int>(0, position + 1 - layer_.window) : 0;
     const int to = std::min(position + 1, stored(block.sequence, block.head));
     const int sinks = layer_.sinks;
-    const int recent = std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence));
+    const int recent =
+        std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence));
     if (tier == kSinks) return {from, std::min(to, sinks)};
     if (tier == kRecent) return {std::max({from, sinks, recent}), to};
     return {std::max(from, sinks), std::min(to, recent)};
@@ -127,7 +136,8 @@ class Attention {
         require(!layer_.recent || recent.to - recent.from <= store_.ring_capacity(),
                 "the block of new tokens is longer than the ring's slack");
         // Later rows see more tokens, so they go first and the threads end together.
-        for (int first = (rows - 1) / kRowsPerBlock * kRowsPerBlock; first >= 0; first -= kRowsPerBlock) {
+        for (int first = (rows - 1) / kRowsPerBlock * kRowsPerBlock; first >= 0;
+             first -= kRowsPerBlock) {
           blocks.push_back({sequence, head, first, std::min(kRowsPerBlock, rows - first), 1, 0});
         }
       }
@@ -141,7 +151,8 @@ class Attention {
       QueryRow& row = rows[r];
       const float* query = queries_ + flat_row(block, r) * dim_;
       row.centre_logit = 0;
-      for (int c = 0; log_sums_ && basis.mean && c < dim_; ++c) row.centre_logit += query[c] * basis.mean[c];
+      for (int c = 0; log_sums_ && basis.mean && c < dim_; ++c)
+        row.centre_logit += query[c] * basis.mean[c];
       if (basis.decode) {
         kernels_.times(query, basis.decode, dim_, row.query);
         query = row.query;
@@ -150,7 +161,7 @@ class Attention {
       kernels_.round_query(row, dim_);
       std::fill_n(row.sum, dim_ + kMaxLanes, 0.f);
       std::fill_n(row.mass, kMaxLanes, 0.f);
-      std::fill_n(row.shift, kMaxLanes, 0.f);
+      row.shift = 0;
       row.peak = -kInfinity;
     }
   }
@@ -169,10 +180,16 @@ class Attention {
         }
         Tile tile{store_.ring_page(layer_.keys, block.sequence, block.head, slot),
                   store_.ring_page(layer_.values, block.sequence, block.head, slot),
-                  layer_.keys.ring.codec, layer_.values.ring.codec, 0, 0, position - within};
+                  layer_.keys.ring.codec,
+                  layer_.values.ring.codec,
+                  0,
+                  0,
+                  position - within};
         const int next = (slot + kPageTokens) % slots;
-        tile.keys_ahead = store_.ring_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
-        tile.values_ahead = store_.ring_page(layer_.values, block.sequence, block.head, next) - tile.values;
+        tile.keys_ahead =
+            store_.ring_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
+        tile.values_ahead =
+            store_.ring_page(layer_.values, block.sequence, block.head, next) - tile.values;
         kernels_.attend_tile(rows, block.rows, dim_, tile);
         position = end;
       }
@@ -193,8 +210,13 @@ class Attention {
     auto address = [&](const Side& side, int page) {
       return store_.pool_page(side, block.sequence, block.head, page * kPageTokens);
     };
-    Tile tile{address(layer_.keys, first), address(layer_.values, first),
-              layer_.keys.pool.codec, layer_.values.pool.codec, 0, 0, 0};
+    Tile tile{address(layer_.keys, first),
+              address(layer_.values, first),
+              layer_.keys.pool.codec,
+              layer_.values.pool.codec,
+              0,
+              0,
+              0};
     for (int page = first; page < last; ++page) {
       const int next = std::min(page + 1, last - 1);
       tile.keys_ahead = address(layer_.keys, next) - tile.keys;
@@ -208,21 +230,20 @@ class Attention {
 
   void leave_partials(const Block& block, const QueryRow* rows, float* partials) const {
     for (int r = 0; r < block.rows; ++r, partials += partial_size()) {
-      float mass = 0, shift = 0;
-      for (int lane = 0; lane < kMaxLanes; ++lane) {
-        mass += rows[r].mass[lane];
-        shift += rows[r].shift[lane];
-      }
+      float mass = 0;
+      for (const float lane : rows[r].mass) mass += lane;
       partials[0] = rows[r].peak;
       partials[1] = mass;
-      for (int c = 0; c < dim_; ++c) partials[2 + c] = rows[r].sum[c] + shift;
+      for (int c = 0; c < dim_; ++c) partials[2 + c] = rows[r].sum[c] + rows[r].shift;
     }
   }
 
   void merge(const Block& block, const QueryRow* rows, const float* partials) const {
     const HeadBasis basis = store_.basis(layer_.values, block.head);
     for (int r = 0; r < block.rows; ++r) {
-      auto of_split = [&](int split) { return partials + (split * block.rows + r) * partial_size(); };
+      auto of_split = [&](int split) {
+        return partials + (split * block.rows + r) * partial_size();
+      };
       float peak = -kInfinity, mass = 0, sum[kMaxHeadDim];
       std::fill_n(sum, dim_, 0.f);
       for (int split = 0; split < block.splits; ++split) peak = std::max(peak, of_split(split)[0]);
@@ -236,7 +257,8 @@ class Attention {
 
       const int64_t flat = flat_row(block, r);
       float* out = out_ + flat * dim_;
-      if (log_sums_) log_sums_[flat] = (peak + std::log2(mass)) / kLog2E + rows[r].centre_logit * scale_;
+      if (log_sums_)
+        log_sums_[flat] = (peak + std::log2(mass)) / kLog2E + rows[r].centre_logit * scale_;
       if (mass == 0) {
         std::fill_n(out, dim_, 0.f);
         continue;

@@ -9,9 +9,9 @@
 #include "api.h"
 
 constexpr int kTileOutputs = 16;
-constexpr int kInputRun = 16;       // inputs are padded to this, and activations interleaved by it
-constexpr int kPanelOutputs = 64;   // outputs are padded to this: the unit of a thread's work
-constexpr int kMaxLinearRows = 16;  // no form takes more rows at a time
+constexpr int kInputRun = 16;      // inputs are padded to this, and activations interleaved by it
+constexpr int kPanelOutputs = 64;  // outputs are padded to this: the unit of a thread's work
+constexpr int kBlockRows = 24;     // rows that share one reading of a panel
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
@@ -28,21 +28,20 @@ struct alignas(64) QueryRow {
   float query[kMaxHeadDim];
   float sum[kMaxHeadDim + kMaxLanes];  // weighted values; vectors may overhang the head size
   float mass[kMaxLanes];               // the softmax denominator, lane by lane
-  float shift[kMaxLanes];              // what every channel of `sum` still lacks, lane by lane
   int8_t codes[kMaxHeadDim];           // the query in 8 bits
   float step, query_total, code_total;
   float peak;
+  float shift;         // what every channel of `sum` still lacks
   float centre_logit;  // the query times the mean that the stored keys lack
   int from, to;        // the positions that this row reads from the current tiles
 };
 
 struct Kernels {
-  int linear_rows;
   // Copies one row of activations, normalised if asked, into a block of `rows` interleaved rows.
   void (*interleave)(const float* x, int inputs, const Norm* norm, int rows, float* block);
   // out[rows][kPanelOutputs] = block * panel
-  void (*multiply)(const float* block, int rows, const void* panel, int padded_inputs,
-                   int64_t type, float* out);
+  void (*multiply)(const float* block, int rows, const void* panel, int padded_inputs, int64_t type,
+                   float* out);
   void (*apply_gate)(float* gates, const float* ups, int count, int64_t gate);
   // out = x * matrix, and out = x * matrix^T, for a square matrix.
   void (*times)(const float* x, const float* matrix, int dim, float* out);

@@ -44,49 +44,55 @@ class Linear {
   void run() const {
     if (!rows_) return;
     const int threads = thread_count();
-    const int64_t chunk_rows = std::min(
-        rows_, round_up(std::max(kChunkBytes / (4 * padded_), kMinChunkRows), kernels_.linear_rows));
+    const int64_t chunk_rows =
+        std::min(rows_, round_up(std::max(kChunkBytes / (4 * padded_), kMinChunkRows), kBlockRows));
     int64_t panels = 0;
     for (int i = 0; i < results_; ++i) panels += operands_[i].panels;
-    const int64_t per_task =
-        std::max<int64_t>(1, std::min(kTaskBytes / operands_[0].panel_bytes, panels / (8 * threads)));
+    const int64_t per_task = std::max<int64_t>(
+        1, std::min(kTaskBytes / operands_[0].panel_bytes, panels / (8 * threads)));
     const int64_t tasks_per_chunk = ceil_div(panels, per_task);
 
     // Each thread interleaves its own copy of a chunk, which spares a barrier.
     float* copies = scratch<float>(threads * chunk_rows * padded_);
     LoadedChunk* loaded = scratch<LoadedChunk>(threads);
     std::fill_n(loaded, threads, LoadedChunk{-1});
-    for_each_task(ceil_div(rows_, chunk_rows) * tasks_per_chunk, threads, [&](int64_t task, int thread) {
-      const int64_t chunk = task / tasks_per_chunk, first_row = chunk * chunk_rows;
-      const int64_t rows = std::min(chunk_rows, rows_ - first_row);
-      float* copy = copies + thread * chunk_rows * padded_;
-      if (loaded[thread].index != chunk) interleave(first_row, rows, copy);
-      loaded[thread].index = chunk;
-      const int64_t first = task % tasks_per_chunk * per_task;
-      for (int64_t panel = first; panel < std::min(first + per_task, panels); ++panel) {
-        multiply(copy, first_row, rows, panel);
-      }
-    });
+    for_each_task(
+        ceil_div(rows_, chunk_rows) * tasks_per_chunk, threads, [&](int64_t task, int thread) {
+          const int64_t chunk = task / tasks_per_chunk, first_row = chunk * chunk_rows;
+          const int64_t rows = std::min(chunk_rows, rows_ - first_row);
+          float* copy = copies + thread * chunk_rows * padded_;
+          if (loaded[thread].index != chunk) interleave(first_row, rows, copy);
+          loaded[thread].index = chunk;
+          const int64_t first = task % tasks_per_chunk * per_task;
+          for (int64_t panel = first; panel < std::min(first + per_task, panels); ++panel) {
+            multiply(copy, first_row, rows, panel);
+          }
+        });
   }
 
  private:
   Operand checked(const Projection& projection, bool has_result) const {
     const Matrix& matrix = *projection.matrix;
     require(matrix.inputs == inputs_, "joined projections differ in their number of inputs");
-    require(matrix.outputs > 0 && matrix.outputs < (1 << 24), "the number of outputs is out of range");
+    require(matrix.outputs > 0 && matrix.outputs < (1 << 24),
+            "the number of outputs is out of range");
     require(matrix.type >= kBFloat16 && matrix.type <= kFloat32, "unknown weight type");
     const int64_t panel_bytes = kPanelOutputs * padded_ * (matrix.type == kFloat32 ? 4 : 2);
     const int64_t panels = ceil_div(matrix.outputs, kPanelOutputs);
     return {elements<uint8_t>(matrix.tiles, panels * panel_bytes, "the weight"),
             optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
-            has_result ? elements<float>(projection.out, rows_ * matrix.outputs, "the output") : nullptr,
-            matrix.outputs, matrix.type, panel_bytes, panels};
+            has_result ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
+                       : nullptr,
+            matrix.outputs,
+            matrix.type,
+            panel_bytes,
+            panels};
   }
 
   // Cuts rows into blocks of nearly equal height, since a short last block wastes registers.
   template <class Visit>
   void for_each_block(int64_t rows, Visit visit) const {
-    const int64_t blocks = ceil_div(rows, kernels_.linear_rows);
+    const int64_t blocks = ceil_div(rows, kBlockRows);
     for (int64_t block = 0, begin = 0; block < blocks; ++block) {
       const int height = static_cast<int>(ceil_div(rows - begin, blocks - block));
       visit(begin, height);
@@ -110,13 +116,14 @@ class Linear {
     const int width = std::min<int64_t>(kPanelOutputs, operand->outputs - column);
 
     for_each_block(rows, [&](int64_t begin, int height) {
-      alignas(64) float products[2][kMaxLinearRows * kPanelOutputs];
+      alignas(64) float products[2][kBlockRows * kPanelOutputs];
       for (int i = 0; i < (gate_ ? 2 : 1); ++i) {
         const Operand& factor = operand[i];
         kernels_.multiply(copy + begin * padded_, height, factor.tiles + panel * factor.panel_bytes,
                           padded_, factor.type, products[i]);
         for (int row = 0; factor.bias && row < height; ++row) {
-          for (int c = 0; c < width; ++c) products[i][row * kPanelOutputs + c] += factor.bias[column + c];
+          for (int c = 0; c < width; ++c)
+            products[i][row * kPanelOutputs + c] += factor.bias[column + c];
         }
       }
       if (gate_) kernels_.apply_gate(products[0], products[1], height * kPanelOutputs, gate_);
@@ -143,5 +150,6 @@ class Linear {
 
 const char* accel_linear(int64_t form, Span x, const Norm* norm, const Projection* projections,
                          int64_t count, int64_t gate, Span residual) {
-  return guarded([&] { Linear(kernels_of(form), x, norm, projections, count, gate, residual).run(); });
+  return guarded(
+      [&] { Linear(kernels_of(form), x, norm, projections, count, gate, residual).run(); });
 }

@@ -60,7 +60,9 @@ void for_each_task(int64_t tasks, int threads, Work work) {
   };
   run_on_threads(
       static_cast<int>(std::min<int64_t>(threads, tasks)),
-      [](int64_t begin, int64_t, void* context) { (*static_cast<decltype(drain)*>(context))(begin); },
+      [](int64_t begin, int64_t, void* context) {
+        (*static_cast<decltype(drain)*>(context))(begin);
+      },
       &drain);
 }
 

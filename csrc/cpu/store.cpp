@@ -51,13 +51,17 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
 void Store::check_side(const Side& side) const {
   check_codec(side.pool.codec);
   check_codec(side.ring.codec);
-  elements<uint8_t>(side.pool.data, pool_pages_ * page_bytes(side.pool.codec, layer.dim), "the pool");
+  elements<uint8_t>(side.pool.data, pool_pages_ * page_bytes(side.pool.codec, layer.dim),
+                    "the pool");
   const int64_t ring_pages = batch.sequences * layer.heads * layer.ring_pages;
-  elements<uint8_t>(side.ring.data, ring_pages * page_bytes(side.ring.codec, layer.dim), "the ring");
+  elements<uint8_t>(side.ring.data, ring_pages * page_bytes(side.ring.codec, layer.dim),
+                    "the ring");
 
   const Basis& basis = side.basis;
   const int64_t square = layer.dim * layer.dim;
-  const int64_t matrices = !basis.encode.bytes ? 0 : basis.encode.bytes == 4 * square ? 1 : layer.heads;
+  const int64_t matrices = !basis.encode.bytes                ? 0
+                           : basis.encode.bytes == 4 * square ? 1
+                                                              : layer.heads;
   optional_elements<float>(basis.mean, layer.heads * layer.dim, "the mean");
   elements<float>(basis.encode, matrices * square, "the transform");
   elements<float>(basis.decode, matrices * square, "the inverse transform");

@@ -28,14 +28,17 @@ class Store {
   int64_t tokens() const { return offsets_[batch.sequences]; }
   int64_t first_token(int64_t sequence) const { return offsets_[sequence]; }
   int new_tokens(int64_t sequence) const { return offsets_[sequence + 1] - offsets_[sequence]; }
-  int length(int64_t sequence, int64_t head) const { return lengths_[sequence * layer.heads + head]; }
+  int length(int64_t sequence, int64_t head) const {
+    return lengths_[sequence * layer.heads + head];
+  }
   int ring_start(int64_t sequence) const { return ring_starts_[sequence]; }
   // A sliding-window layer goes round its columns; any other stays within them.
   int64_t capacity() const { return batch.columns * kPageTokens; }
   // The ring's first slots hold the sinks, and the recent tokens go round the rest.
   int ring_capacity() const { return layer.ring_pages * kPageTokens - layer.sinks; }
   int ring_slot(int position) const {
-    return position < layer.sinks ? position : layer.sinks + (position - layer.sinks) % ring_capacity();
+    return position < layer.sinks ? position
+                                  : layer.sinks + (position - layer.sinks) % ring_capacity();
   }
 
   uint8_t* pool_page(const Side& side, int64_t sequence, int64_t head, int position) const {
@@ -51,7 +54,8 @@ class Store {
 
  private:
   int64_t page_id(int64_t sequence, int64_t head, int64_t position) const {
-    return table_[(sequence * layer.heads + head) * batch.columns + position / kPageTokens % batch.columns];
+    return table_[(sequence * layer.heads + head) * batch.columns +
+                  position / kPageTokens % batch.columns];
   }
   uint8_t* page(const Pages& pages, int64_t id) const {
     return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, layer.dim);

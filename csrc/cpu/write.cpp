@@ -31,7 +31,8 @@ float dot(const float* a, const float* b, int dim) {
   for (int c = 0; c < dim; c += 8) {
     for (int lane = 0; lane < 8; ++lane) lanes[lane] += a[c + lane] * b[c + lane];
   }
-  return ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) + ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
+  return ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) +
+         ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
 }
 
 struct Quantized {
@@ -57,7 +58,8 @@ struct Quantized {
       return cut(x, dim, 0, scale, 128, top);
     }
     const float squares = dot(x, x, dim);
-    cut(x, dim, 0, (bits == 2 ? kStep2Bits : kStep4Bits) * std::sqrt(squares / dim), (top + 1) / 2, top);
+    cut(x, dim, 0, (bits == 2 ? kStep2Bits : kStep4Bits) * std::sqrt(squares / dim), (top + 1) / 2,
+        top);
     float levels[kMaxHeadDim];
     for (int c = 0; c < dim; ++c) levels[c] = codes[c] - top / 2;
     scale = squares / std::max(dot(x, levels, dim), kTiny);
@@ -138,7 +140,8 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
         layer.ring_pages && (position < layer.sinks || end - position <= store.ring_capacity());
     if (!to_pool && !to_ring) continue;
 
-    const float* row = rows + ((store.first_token(sequence) + position - start) * layer.heads + head) * dim;
+    const float* row =
+        rows + ((store.first_token(sequence) + position - start) * layer.heads + head) * dim;
     float centred[kMaxHeadDim], turned[kMaxHeadDim];
     if (basis.mean) {
       for (int c = 0; c < dim; ++c) centred[c] = row[c] - basis.mean[c];
@@ -162,14 +165,17 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
 
 }  // namespace
 
-const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys, Span values) {
+const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys,
+                        Span values) {
   return guarded([&] {
     const Kernels& kernels = kernels_of(form);
     const Store store(*layer, *batch);
     const int64_t heads = layer->heads, size = store.tokens() * heads * layer->dim;
-    const float* rows[2] = {elements<float>(keys, size, "keys"), elements<float>(values, size, "values")};
+    const float* rows[2] = {elements<float>(keys, size, "keys"),
+                            elements<float>(values, size, "values")};
     for (int64_t row = 0; row < batch->sequences * heads; ++row) {
-      const int64_t sequence = row / heads, head = row % heads, start = store.length(sequence, head);
+      const int64_t sequence = row / heads, head = row % heads,
+                    start = store.length(sequence, head);
       const int64_t end = start + store.new_tokens(sequence);
       store.check_pages(sequence, head, std::max(start, end - store.capacity()), end);
     }

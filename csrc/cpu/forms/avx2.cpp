@@ -27,31 +27,37 @@ ACCEL_INLINE float lane_max(Vec x) {
 }
 
 ACCEL_INLINE Vec load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-ACCEL_INLINE Words load_uint16(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+ACCEL_INLINE Words load_uint16(const void* from) {
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+}
 
 ACCEL_INLINE Words load_uint8(const void* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 
-ACCEL_INLINE void store_low_bytes(void* to, Ints x) {
-  const __m256i lows = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1));
-  store(to, _mm_cvtsi128_si64(both));
+ACCEL_INLINE void store_bytes(void* to, const Ints (&x)[4]) {
+  const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+  const __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
 }
 
-// A lane holds two 16-bit sums, each gaining two products a step, and is widened before one
-// can pass `limit`.
-constexpr int dot_steps(int limit, int largest_product) { return limit / (2 * largest_product); }
-
+// A lane holds two 16-bit sums, each gaining two products a step. Given the intrinsics, GCC 12
+// copies every sum and reorders the additions until the products spill.
 ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
-  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes));
-  // Stops the compiler from reordering the additions, which spills the products.
-  asm("" : "+x"(sums));
+  Ints products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+x"(sums), "=&x"(products)
+               : "x"(unsigned_bytes), "x"(signed_bytes));
   return sums;
 }
 
-ACCEL_INLINE Ints signed_dot(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
-ACCEL_INLINE Ints unsigned_dot(Ints sums) { return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16)); }
+ACCEL_INLINE Ints signed_dot(Ints sums) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+ACCEL_INLINE Ints unsigned_dot(Ints sums) {
+  return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16));
+}
 
 #include "../simd/all.h"
 

@@ -13,17 +13,24 @@ constexpr int kPageRows = 6, kPageVectors = 4;
 #include "../simd/vector.h"
 
 ACCEL_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
-ACCEL_INLINE bool any_above(Vec x, float limit) { return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ); }
+ACCEL_INLINE bool any_above(Vec x, float limit) {
+  return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
+}
 ACCEL_INLINE float lane_sum(Vec x) { return _mm512_reduce_add_ps(x); }
 ACCEL_INLINE float lane_max(Vec x) { return _mm512_reduce_max_ps(x); }
 
 ACCEL_INLINE Vec load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-ACCEL_INLINE Words load_uint16(const void* from) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
-ACCEL_INLINE Words load_uint8(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
-ACCEL_INLINE void store_low_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+ACCEL_INLINE Words load_uint16(const void* from) {
+  return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
+}
+ACCEL_INLINE Words load_uint8(const void* from) {
+  return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from));
+}
 
-// Sums are 32 bits wide, and no page can overflow them.
-constexpr int dot_steps(int, int) { return kMaxHeadDim; }
+ACCEL_INLINE void store_bytes(uint8_t* to, const Ints (&x)[4]) {
+  ACCEL_UNROLL for (int v = 0; v < 4; ++v)
+      store(to + v * kLanes, _mm512_cvtepi32_epi8((__m512i)x[v]));
+}
 
 ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   // GCC 12 surrounds the intrinsic with two register copies.

@@ -39,14 +39,11 @@ ACCEL_INLINE Vec load_float16(const void* from) {
   return (Vec)((Words)((Vec)(size << 13) * 0x1p112f) | not_finite | (half & 0x8000) << 16);
 }
 
-ACCEL_INLINE void store_low_bytes(void* to, Ints x) {
-  for (int lane = 0; lane < kLanes; ++lane) static_cast<uint8_t*>(to)[lane] = x[lane];
+ACCEL_INLINE void store_bytes(uint8_t* to, const Ints (&x)[4]) {
+  for (int i = 0; i < 4 * kLanes; ++i) to[i] = x[i / kLanes][i % kLanes];
 }
 
-// A lane holds two 16-bit sums, each gaining two products a step, and is widened before one
-// can pass `limit`.
-constexpr int dot_steps(int limit, int largest_product) { return limit / (2 * largest_product); }
-
+// A lane holds two 16-bit sums, each gaining two products a step.
 ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   const HalfWords a = (HalfWords)unsigned_bytes, b = (HalfWords)signed_bytes;
   const HalfWords low = (HalfWords)((Shorts)(b << 8) >> 8), high = (HalfWords)((Shorts)b >> 8);
@@ -54,7 +51,9 @@ ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) 
 }
 
 ACCEL_INLINE Ints signed_dot(Ints sums) { return ((Ints)((Words)sums << 16) >> 16) + (sums >> 16); }
-ACCEL_INLINE Ints unsigned_dot(Ints sums) { return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16)); }
+ACCEL_INLINE Ints unsigned_dot(Ints sums) {
+  return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16));
+}
 
 #include "../simd/all.h"
 

@@ -6,7 +6,7 @@
 #include "attention.h"
 // clang-format on
 
-static_assert(kLinearSums / 2 <= kMaxLinearRows && kLanes <= kMaxLanes);
+static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisForm = {kLinearSums / 2,  interleave,  multiply,    apply_gate, times,
+constexpr Kernels kThisForm = {interleave,       multiply,    apply_gate,  times,
                                times_transposed, round_query, attend_tile, checksum};

@@ -5,26 +5,39 @@ constexpr int kTokenVectors = kPageTokens / kLanes;
 constexpr float kMinusInfinity = -__builtin_inff();
 // Weights below 2^-80 of the peak count as zero, which keeps slow denormals out of the products.
 constexpr float kLowestLogit = -80.f;
-// The share of a page's weight that rounding to 8 bits may lose before the tail gets its own pass.
-constexpr float kTolerableLoss = 0.02f;
+// The share by which rounding may change a page's weight before its tail gets a pass of its own.
+constexpr float kTolerableBias = 0.02f;
+constexpr int kTailCodes = 16;
 
 void round_query(QueryRow& row, int dim) {
-  Vec peaks = {}, total = {}, code_total = {};
+  Vec peaks = {}, above = {}, below = {};
   for (int c = 0; c < dim; c += kLanes) {
     const Vec query = load(row.query + c);
     peaks = maximum(peaks, maximum(query, -query));
-    total += query;
+    above += maximum(query, Vec{});
+    below += maximum(-query, Vec{});
   }
-  const float peak = lane_max(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
+  // A signed 16-bit sum takes half of the channels, times codes up to 15.
+  float step = lane_max(peaks) / 127;
+  const Ints half = (lane_index() & 2) == 0;
+  const Vec sides[] = {keep(half, above), keep(~half, above), keep(half, below),
+                       keep(~half, below)};
+  for (const Vec side : sides) step = larger(step, lane_sum(side) / (32767 / 15 - dim / 4));
+  const float inverse = step > 1e-32f ? 1 / step : 0;
+  Vec total = {}, code_total = {}, squares = {}, products = {};
   for (int c = 0; c < dim; c += kLanes) {
-    const Ints codes = nearest(load(row.query + c) * inverse);
-    store_low_bytes(row.codes + c, codes);
+    const Vec query = load(row.query + c), level = query * inverse;
+    const Ints codes = nearest(level);
+    for (int lane = 0; lane < kLanes; ++lane) row.codes[c + lane] = codes[lane];
+    total += query;
     code_total += to_float(codes);
+    squares += level * level;
+    products += level * to_float(codes);
   }
   row.query_total = lane_sum(total);
   row.code_total = lane_sum(code_total);
-  // Rounding would hide a NaN in the query; this passes it on to the logits.
-  row.step = peak / 127 + 0 * row.query_total;
+  // This step keeps the query's product with itself, and passes a NaN in it on to the logits.
+  row.step = step * lane_sum(squares) / larger(lane_sum(products), 1);
 }
 
 // The scales that follow a page's codes.
@@ -41,7 +54,9 @@ struct Scales {
     if (affine) prefetch_run<2 * kPageTokens>(first + 2 * kPageTokens, ahead);
   }
   Vec scale(int slot) const { return load_bfloat16(first + 2 * slot); }
-  Vec centre(int slot) const { return load_bfloat16(first + 2 * (kPageTokens + slot)) + kHalf * scale(slot); }
+  Vec centre(int slot) const {
+    return load_bfloat16(first + 2 * (kPageTokens + slot)) + kHalf * scale(slot);
+  }
 };
 
 template <int Bits, int Rows>
@@ -80,7 +95,7 @@ ACCEL_INLINE void softmax_step(QueryRow& row, int dim, int from, int to, float* 
     const Vec fall = splat(row.peak - peak), factor = keep(fall >= kLowestLogit, exp2(fall));
     for (int c = 0; c < dim; c += kLanes) store(row.sum + c, load(row.sum + c) * factor);
     store(row.mass, load(row.mass) * factor);
-    store(row.shift, load(row.shift) * factor);
+    row.shift *= factor[0];
     row.peak = peak;
   }
   const float peak = from < to ? row.peak : 0;
@@ -93,59 +108,105 @@ ACCEL_INLINE void softmax_step(QueryRow& row, int dim, int from, int to, float* 
   store(row.mass, mass);
 }
 
-// Rounds weights to 8 bits of their largest and returns that unit. Adds to `total` what the bytes
-// stand for, and to `excess` how far the loss is beyond what is tolerable.
-ACCEL_INLINE float round_weights(const float* weights, uint8_t* bytes, Vec& total, Vec& excess) {
-  Vec peaks = load(weights);
-  ACCEL_UNROLL for (int v = 1; v < kTokenVectors; ++v) peaks = maximum(peaks, load(weights + v * kLanes));
-  const float peak = lane_max(peaks), inverse = peak > 1e-35f ? 255 / peak : 0;
-  Vec wanted = {};
-  Words kept = {};
-  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-    const Vec level = load(weights + slot) * inverse;
-    const Ints codes = nearest(level);
-    store_low_bytes(bytes + slot, codes);
-    wanted += level;
-    kept += (Words)codes;
+// One row's weights on a page, in 8 bits.
+template <int Bits>
+struct Rounding {
+  float total, unit, rounded_total;
+
+  ACCEL_INLINE void choose_unit(const float* weights) {
+    Vec peaks = load(weights), sum = peaks;
+    ACCEL_UNROLL for (int slot = kLanes; slot < kPageTokens; slot += kLanes) {
+      peaks = maximum(peaks, load(weights + slot));
+      sum += load(weights + slot);
+    }
+    total = lane_sum(sum);
+    // The bytes times the largest code must fit an unsigned 16-bit sum.
+    constexpr float kMostUnits = 65535 / ((1 << Bits) - 1) - kPageTokens / 2;
+    unit = larger(larger(lane_max(peaks) * (1 / 255.f), total * (1 / kMostUnits)), 1e-37f);
   }
-  const float unit = peak * (1 / 255.f);
-  total += to_float((Ints)kept) * unit;
-  excess += wanted * (1 - kTolerableLoss) - to_float((Ints)kept);
-  return unit;
+
+  ACCEL_INLINE void round(const float* weights, uint8_t* bytes) {
+    const float inverse = 1 / unit;
+    Words sum = {};
+    ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += 4 * kLanes) {
+      Ints codes[4];
+      ACCEL_UNROLL for (int v = 0; v < 4; ++v) {
+        codes[v] = nearest(load(weights + slot + v * kLanes) * inverse);
+        sum += (Words)codes[v];
+      }
+      store_bytes(bytes + slot, codes);
+    }
+    rounded_total = lane_sum(to_float((Ints)sum)) * unit;
+  }
+
+  bool is_biased() const { return __builtin_fabsf(rounded_total - total) > kTolerableBias * total; }
+};
+
+// Beside one large weight, a flat tail rounds all one way. It is added here with a unit of its
+// own, and taken out of `weights`, whose `bytes` tell where it is.
+template <int Bits>
+__attribute__((noinline)) void add_tail(QueryRow& row, int dim, const Tile& tile, float* weights,
+                                        const uint8_t* bytes) {
+  alignas(64) TokenFloats tail;
+  alignas(64) TokenBytes tail_bytes;
+  for (int slot = 0; slot < kPageTokens; ++slot) {
+    tail[slot] = weights[slot] * (bytes[slot] < kTailCodes);
+    weights[slot] -= tail[slot];
+  }
+  Rounding<Bits> rounding;
+  rounding.choose_unit(tail);
+  rounding.round(tail, tail_bytes);
+  narrow_values<Bits, 1>(&row, dim, tile, &tail_bytes, &rounding.unit);
+  row.shift -= Scales<Bits>::kHalf * rounding.rounded_total;
 }
 
 template <int Bits, int Rows>
-void page_values(QueryRow* rows, int dim, const Tile& tile, TokenFloats* weights, int from, int to) {
-  const Scales<Bits> scales(tile.values, dim, tile.value_codec, tile.values_ahead);
-  alignas(64) TokenBytes bytes[Rows];
-  float units[Rows];
-  for (int r = 0; Bits <= 8 && r < Rows; ++r) {
-    Vec shift = load(rows[r].shift), total = {};
-    ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-      // An unwritten slot has weight zero, but its scale may be NaN.
-      const Vec weight = load(weights[r] + slot);
-      const Ints counts = weight != 0;
-      const Vec scaled = keep(counts, weight * scales.scale(slot));
-      if (scales.affine) shift += keep(counts, weight * scales.centre(slot));
-      if (Bits == 8) total += scaled;
-      store(weights[r] + slot, scaled);
+ACCEL_INLINE void fold_scales(QueryRow* rows, const Scales<Bits>& scales, TokenFloats* weights,
+                              int from, int to) {
+  Vec centres[Rows] = {};
+  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+    // An unwritten slot has weight zero, but its scale may be NaN.
+    const Ints written = (lane_index() >= from - slot) & (lane_index() < to - slot);
+    const bool is_whole = to - from == kPageTokens;
+    const Vec scale = is_whole ? scales.scale(slot) : keep(written, scales.scale(slot));
+    if (scales.affine) {
+      const Vec centre = keep(written, scales.centre(slot));
+      ACCEL_UNROLL for (int r = 0; r < Rows; ++r) centres[r] += load(weights[r] + slot) * centre;
     }
-    if constexpr (Bits < 8) {
-      Vec excess = {};
-      units[r] = round_weights(weights[r], bytes[r], total, excess);
-      if (lane_sum(excess) > 0) {
-        // A flat tail beside one large weight rounds to zero, so it gets a unit of its own.
-        alignas(64) TokenBytes tail_bytes;
-        for (int slot = 0; slot < kPageTokens; ++slot) weights[r][slot] *= bytes[r][slot] == 0;
-        const float tail_unit = round_weights(weights[r], tail_bytes, total, excess);
-        narrow_values<Bits, 1>(rows + r, dim, tile, &tail_bytes, &tail_unit);
-      }
-    }
-    store(rows[r].shift, shift - scales.kHalf * total);
+    ACCEL_UNROLL for (int r = 0; r < Rows; ++r)
+        store(weights[r] + slot, load(weights[r] + slot) * scale);
   }
+  for (int r = 0; scales.affine && r < Rows; ++r) rows[r].shift += lane_sum(centres[r]);
+}
+
+template <int Bits, int Rows>
+void page_values(QueryRow* rows, int dim, const Tile& tile, TokenFloats* weights, int from,
+                 int to) {
+  const Scales<Bits> scales(tile.values, dim, tile.value_codec, tile.values_ahead);
+  if constexpr (Bits <= 8) fold_scales<Bits, Rows>(rows, scales, weights, from, to);
   if constexpr (Bits >= 8) {
+    for (int r = 0; Bits == 8 && r < Rows; ++r) {
+      Vec total = {};
+      ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) total +=
+          load(weights[r] + slot);
+      rows[r].shift -= scales.kHalf * lane_sum(total);
+    }
     wide_values<Bits, Rows>(rows, dim, tile, weights, from, to);
   } else {
+    alignas(64) TokenBytes bytes[Rows];
+    Rounding<Bits> roundings[Rows];
+    float units[Rows];
+    // Each stage takes all rows, so that their chains of reductions overlap.
+    for (int r = 0; r < Rows; ++r) roundings[r].choose_unit(weights[r]);
+    for (int r = 0; r < Rows; ++r) roundings[r].round(weights[r], bytes[r]);
+    for (int r = 0; r < Rows; ++r) {
+      if (__builtin_expect(roundings[r].is_biased(), 0)) {
+        add_tail<Bits>(rows[r], dim, tile, weights[r], bytes[r]);
+        roundings[r].round(weights[r], bytes[r]);
+      }
+      rows[r].shift -= scales.kHalf * roundings[r].rounded_total;
+      units[r] = roundings[r].unit;
+    }
     narrow_values<Bits, Rows>(rows, dim, tile, bytes, units);
   }
 }
@@ -153,11 +214,16 @@ void page_values(QueryRow* rows, int dim, const Tile& tile, TokenFloats* weights
 template <class Body>
 ACCEL_INLINE void with_width(const Codec& codec, Body body) {
   switch (codec.bits) {
-    case 2: return body(Constant<2>{});
-    case 4: return body(Constant<4>{});
-    case 8: return body(Constant<8>{});
-    case 16: return body(Constant<16>{});
-    default: return body(Constant<32>{});
+    case 2:
+      return body(Constant<2>{});
+    case 4:
+      return body(Constant<4>{});
+    case 8:
+      return body(Constant<8>{});
+    case 16:
+      return body(Constant<16>{});
+    default:
+      return body(Constant<32>{});
   }
 }
 
@@ -167,7 +233,9 @@ void attend_rows(QueryRow* rows, int dim, const Tile& tile) {
   const int to = lesser(rows[Rows - 1].to - tile.origin, kPageTokens);
   if (from >= to) return;
   alignas(64) TokenFloats weights[Rows];
-  with_width(tile.key_codec, [&](auto bits) { page_logits<decltype(bits)::value, Rows>(rows, dim, tile, weights); });
+  with_width(tile.key_codec, [&](auto bits) {
+    page_logits<decltype(bits)::value, Rows>(rows, dim, tile, weights);
+  });
   for (int r = 0; r < Rows; ++r) {
     softmax_step(rows[r], dim, greater(rows[r].from - tile.origin, 0),
                  lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);
@@ -181,7 +249,8 @@ void attend_tile(QueryRow* rows, int count, int dim, const Tile& page) {
   Tile tile = page;
   for (int rounds = (count + kPageRows - 1) / kPageRows; rounds > 0; --rounds) {
     const int height = rounds == 1 ? count : (count + rounds - 1) / rounds;
-    with_constant<kPageRows>(height, [&](auto n) { attend_rows<decltype(n)::value>(rows, dim, tile); });
+    with_constant<kPageRows>(height,
+                             [&](auto n) { attend_rows<decltype(n)::value>(rows, dim, tile); });
     rows += height;
     count -= height;
     tile.keys_ahead = tile.values_ahead = 0;

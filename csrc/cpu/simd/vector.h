@@ -7,7 +7,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
-#define ACCEL_INLINE inline __attribute__((always_inline))
+#define ACCEL_ALWAYS __attribute__((always_inline))
+#define ACCEL_INLINE inline ACCEL_ALWAYS
 // Accumulators stay in registers only if every loop over them is unrolled.
 #define ACCEL_UNROLL _Pragma("GCC unroll 16")
 
@@ -29,17 +30,25 @@ ACCEL_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 ACCEL_INLINE Vec keep(Ints mask, Vec x) { return (Vec)(mask & (Ints)x); }
 
 ACCEL_INLINE Ints lane_index() {
-  static constexpr int32_t kIndices[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  static constexpr int32_t kIndices[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kIndices);
 }
 
 // The address may lie outside any buffer, which a prefetch allows and pointer arithmetic does not.
 ACCEL_INLINE void prefetch(const void* base, ptrdiff_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     3);
+}
+
+template <int Bytes>
+ACCEL_INLINE void prefetch_run(const uint8_t* at, ptrdiff_t ahead) {
+  ACCEL_UNROLL for (int line = 0; line < Bytes; line += 64) prefetch(at, ahead + line);
 }
 
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int greater(int a, int b) { return a > b ? a : b; }
+constexpr float larger(float a, float b) { return a > b ? a : b; }
 
 template <int N>
 struct Constant {

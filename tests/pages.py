@@ -1,0 +1,59 @@
+"""Layers whose pages are shuffled and poisoned, and a dense model of attention."""
+
+import itertools
+
+import torch
+
+from kvcache.basis import Basis, Transform
+from kvcache.codecs import pages_for
+from kvcache.kernels import write
+from kvcache.layer import Batch, Layer
+
+
+def random_transform(heads, dim):
+    def basis():
+        encode = torch.linalg.qr(torch.randn(heads, dim, dim)).Q * (0.7 + 0.6 * torch.rand(dim))
+        return Basis.of(torch.randn(heads, dim) / 2, encode, torch.linalg.inv(encode).mT)
+
+    return Transform(basis(), basis())
+
+
+def buffers(layer):
+    return [part.data for part in (layer.keys, layer.values, layer.ring_keys, layer.ring_values)]
+
+
+class Paged:
+    """Sequences in one layer. Unwritten bytes are 0xFF, which is NaN in every float type."""
+
+    def __init__(self, spec, sequences, tokens):
+        columns = max(1, pages_for(tokens))
+        pages = sequences * spec.heads * columns
+        self.layer = Layer(spec, torch.device("cpu"))
+        self.layer.grow(pages, sequences)
+        for data in buffers(self.layer):
+            data.fill_(0xFF)
+        self.table = torch.randperm(pages, dtype=torch.int32).view(sequences, spec.heads, columns)
+        self.lengths = torch.zeros(sequences, spec.heads, dtype=torch.int32)
+
+    def batch(self, counts):
+        offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
+        return Batch(self.table, self.lengths, offsets, torch.zeros(len(counts), dtype=torch.int32))
+
+    def append(self, counts, keys=None, values=None):
+        """Writes new tokens, random unless given, and returns their batch."""
+        shape = (sum(counts), self.layer.spec.heads, self.layer.spec.dim)
+        batch = self.batch(counts)
+        write(self.layer, batch, *(torch.randn(shape) if x is None else x for x in (keys, values)))
+        self.lengths = self.lengths + batch.offsets.diff()[:, None]
+        return batch
+
+
+def dense_attention(queries, keys, values, scale, window=None):
+    """The last tokens of one sequence attend causally. Each is `[tokens, its heads, dim]`."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
+    age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+    hidden = (age < 0) | (age >= (window or len(keys)))
+    logits = torch.einsum("qhd,khd->hqk", queries.double(), keys) * scale
+    weights = logits.masked_fill(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values).float()

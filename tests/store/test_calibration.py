@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from kvcache.basis import Transform
+from kvcache.calibration import balanced, hadamard, oscar
+from kvcache.calibration.moments import LayerRecorder, MomentSum
+from kvcache.codecs import Codec, Format
+from kvcache.kernels import attend
+from kvcache.layer import LayerSpec
+from quant import transforms
+from quant.kernels.rope import turn
+from tests.pages import Paged, dense_attention
+from tests.tiny import error
+
+DIM = 64
+FREQUENCIES = 1e4 ** -torch.linspace(0, 1, DIM // 2)
+
+
+def at(rows, first):
+    angles = torch.outer(first + torch.arange(len(rows)), FREQUENCIES).repeat(1, 2)
+    return turn(rows, angles.cos(), angles.sin())
+
+
+def moments(rows, frequencies=None, context=1):
+    recorder = LayerRecorder(frequencies, context, DIM**-0.5)
+    recorder.add(*rows)
+    return recorder.result()
+
+
+def attention_error(transform, bits, queries, keys, values):
+    storage = Format(Codec(bits), Codec(bits))
+    paged = Paged(LayerSpec(1, keys.shape[-1], storage, transform), 1, len(keys))
+    out = attend(paged.layer, paged.append([len(keys)], keys, values), queries, DIM**-0.5)
+    return error(out[100:], dense_attention(queries, keys, values, DIM**-0.5)[100:])
+
+
+@pytest.mark.parametrize("size", [64, 80, 96, 128, 192, 256])
+def test_the_rotation_is_orthogonal_and_spreads_every_channel(size):
+    matrix = transforms.signed_hadamard(size)
+    assert_close(matrix @ matrix.T, torch.eye(size).double())
+    assert matrix.abs().max() <= (2 / size) ** 0.5 + 1e-12
+    assert (torch.ones(size).double() @ matrix).abs().max() < 4.5
+
+
+def test_the_average_over_positions_equals_turning_by_each():
+    rows, once, everywhere = torch.randn(6, 2, DIM) + 3, MomentSum(), MomentSum()
+    once.add(rows)
+    for row in rows:
+        everywhere.add(at(row.expand(700, -1, -1), 0))
+    closed = once.result().over_positions(FREQUENCIES, 700)
+    assert_close(vars(closed), vars(everywhere.result()), atol=1e-3, rtol=0)
+
+
+def test_centring_makes_a_large_key_bias_harmless():
+    queries, keys, values = torch.randn(3, 400, 1, DIM)
+    biased = keys + 300 * (torch.arange(DIM) < 4)
+    plain, centred = (
+        attention_error(hadamard.fit(moments((queries, k, values))), 4, queries, k, values)
+        for k in (keys, biased)
+    )
+    assert centred == pytest.approx(plain, rel=0.05)
+    assert attention_error(Transform(), 4, queries, biased, values) > 4 * plain
+
+
+def test_balancing_beats_a_rotation_far_from_where_it_was_fitted():
+    spread = torch.logspace(-0.7, 0.7, DIM // 2).repeat(2)
+    mean = 4 * torch.randn(DIM) * (FREQUENCIES < 2e-3).repeat(2)
+
+    def sample(first):
+        queries, keys, values = torch.randn(3, 600, 1, DIM)
+        return at(queries / spread, first), at(keys * spread + mean, first), values
+
+    seen, far = sample(0), sample(7000)
+    averaged = moments(seen, FREQUENCIES, 8192)
+    ours = attention_error(balanced.fit(averaged, torch.eye(DIM)), 4, *far)
+    assert ours < 0.5 * attention_error(hadamard.fit(averaged), 4, *far)
+    assert ours < 0.9 * attention_error(balanced.fit(moments(seen), torch.eye(DIM)), 4, *far)
+
+
+def test_balancing_reaches_the_least_noise_with_equal_channels():
+    signal, reader = ((x @ x.T) for x in torch.randn(2, 32, 64).double())
+    matrix = transforms.balance(signal, reader)
+    stored, inverse = matrix.T @ signal @ matrix, torch.linalg.inv(matrix)
+    bound = torch.linalg.eigvals(signal @ reader).real.sqrt().sum() ** 2
+    assert_close(stored.trace() * (inverse @ reader @ inverse.T).trace(), bound)
+    assert_close(stored.diagonal(), stored.diagonal().mean().expand(32))
+
+
+def test_dead_channels_and_heads_leave_the_transform_invertible():
+    rows = torch.randn(3, 50, 2, DIM)
+    rows[:, :, 0], rows[:, :, 1, :10] = 0, 0
+    transform = balanced.fit(moments(rows), torch.randn(20, 2 * DIM))
+    for basis in (transform.keys, transform.values):
+        assert_close(
+            basis.encode @ basis.decode.mT, torch.eye(DIM).repeat(2, 1, 1), atol=1e-3, rtol=0
+        )
+
+
+def test_oscar_levels_the_query_moment_and_weights_values_by_their_keys():
+    queries, keys, values = torch.randn(3, 500, 1, DIM) * torch.logspace(-1, 1, DIM)
+    recorder = oscar.Recorder()
+    recorder.add_queries(queries, keys, values)
+    recorder.add_values(queries, keys, values)
+    key_basis, value_basis = recorder.result()
+    weights = (keys[:, 0] @ queries[:, 0].T).square().mean(1, keepdim=True)
+    for basis, rows in ((key_basis, queries[:, 0]), (value_basis, values[:, 0] * weights.sqrt())):
+        energy = basis.store(rows, 0).square().sum(0)
+        assert_close(energy, energy.mean().expand(DIM), rtol=1e-3, atol=0)
+        assert basis.mean is None
