@@ -1,7 +1,6 @@
 // One page's step of the online softmax, with the scales folded out of the products:
 // a stored row is scale * (code - half) + centre, where centre is zero without an offset.
 
-constexpr int kTokenVectors = kPageTokens / kLanes;
 constexpr float kMinusInfinity = -__builtin_inff();
 // Weights below 2^-80 of the peak count as zero, which keeps slow denormals out of the products.
 constexpr float kLowestLogit = -80.f;
@@ -78,19 +77,19 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
   }
 }
 
-// Turns a row's logits into weights relative to its running peak, zero outside [from, to).
-ACCEL_INLINE void softmax_step(QueryRow& row, int dim, int from, int to, float* logits) {
-  Vec values[kTokenVectors];
-  ACCEL_UNROLL for (int v = 0; v < kTokenVectors; ++v) values[v] = load(logits + v * kLanes);
+// Hides a row's logits outside [from, to), and raises its running peak to the others.
+ACCEL_INLINE void raise_peak(QueryRow& row, int dim, int from, int to, float* logits) {
   if (from > 0 || to < kPageTokens) {
-    ACCEL_UNROLL for (int v = 0; v < kTokenVectors; ++v) {
-      const Ints slots = lane_index() + v * kLanes, hidden = (slots < from) | (slots >= to);
-      values[v] = keep(~hidden, values[v]) + keep(hidden, splat(kMinusInfinity));
+    for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      const Ints slots = lane_index() + slot, hidden = (slots < from) | (slots >= to);
+      store(logits + slot,
+            keep(~hidden, load(logits + slot)) + keep(hidden, splat(kMinusInfinity)));
     }
   }
-  Vec peaks = values[0];
-  ACCEL_UNROLL for (int v = 1; v < kTokenVectors; ++v) peaks = maximum(peaks, values[v]);
-  if (any_above(peaks, row.peak)) {
+  Vec peaks = load(logits);
+  ACCEL_UNROLL for (int slot = kLanes; slot < kPageTokens; slot += kLanes) peaks =
+      maximum(peaks, load(logits + slot));
+  if (__builtin_expect(any_above(peaks, row.peak), 0)) {
     const float peak = lane_max(peaks);
     const Vec fall = splat(row.peak - peak), factor = keep(fall >= kLowestLogit, exp2(fall));
     for (int c = 0; c < dim; c += kLanes) store(row.sum + c, load(row.sum + c) * factor);
@@ -98,11 +97,17 @@ ACCEL_INLINE void softmax_step(QueryRow& row, int dim, int from, int to, float* 
     row.shift *= factor[0];
     row.peak = peak;
   }
-  const float peak = from < to ? row.peak : 0;
+}
+
+// Turns a row's logits into weights relative to its running peak.
+template <bool Precise>
+ACCEL_INLINE void exponentiate(QueryRow& row, float* logits) {
+  const float peak = row.peak > kMinusInfinity ? row.peak : 0;
   Vec mass = load(row.mass);
-  ACCEL_UNROLL for (int v = 0; v < kTokenVectors; ++v) {
-    const Vec fall = values[v] - peak, weight = keep(~(fall < kLowestLogit), exp2(fall));
-    store(logits + v * kLanes, weight);
+  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+    const Vec fall = load(logits + slot) - peak;
+    const Vec weight = keep(~(fall < kLowestLogit), exp2<Precise>(fall));
+    store(logits + slot, weight);
     mass += weight;
   }
   store(row.mass, mass);
@@ -237,11 +242,13 @@ void attend_rows(QueryRow* rows, int dim, const Tile& tile) {
     page_logits<decltype(bits)::value, Rows>(rows, dim, tile, weights);
   });
   for (int r = 0; r < Rows; ++r) {
-    softmax_step(rows[r], dim, greater(rows[r].from - tile.origin, 0),
-                 lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);
+    raise_peak(rows[r], dim, greater(rows[r].from - tile.origin, 0),
+               lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);
   }
   with_width(tile.value_codec, [&](auto bits) {
-    page_values<decltype(bits)::value, Rows>(rows, dim, tile, weights, from, to);
+    constexpr int kBits = decltype(bits)::value;
+    for (int r = 0; r < Rows; ++r) exponentiate<(kBits >= 8)>(rows[r], weights[r]);
+    page_values<kBits, Rows>(rows, dim, tile, weights, from, to);
   });
 }
 

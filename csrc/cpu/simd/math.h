@@ -5,15 +5,14 @@ constexpr float kRounder = 12582912.f;
 
 ACCEL_INLINE Ints nearest(Vec x) { return (Ints)((Words)(x + kRounder) - (Words)splat(kRounder)); }
 
-// 2^x for x in [-126, 126], to about one rounding: Taylor's series on the fractional part.
+// 2^x for x in [-126, 126], by Taylor's series on the fractional part. It is good to about one
+// rounding, or else to 8e-4, for weights that end up in 8 bits.
+template <bool Precise = true>
 ACCEL_INLINE Vec exp2(Vec x) {
   const Vec shifted = x + kRounder, f = x - (shifted - kRounder);
-  Vec p = splat(1.5403530e-4f);
-  p = p * f + 1.3333558e-3f;
-  p = p * f + 9.6181291e-3f;
-  p = p * f + 5.5504109e-2f;
-  p = p * f + 2.4022651e-1f;
-  p = p * f + 6.9314718e-1f;
+  Vec p = splat(5.5504109e-2f);
+  if (Precise) p += ((1.5403530e-4f * f + 1.3333558e-3f) * f + 9.6181291e-3f) * f;
+  p = (p * f + 2.4022651e-1f) * f + 6.9314718e-1f;
   return (p * f + 1.f) * (Vec)(((Words)shifted + 127) << 23);
 }
 
@@ -33,20 +32,21 @@ void apply_gate(float* gates, const float* ups, int count, int64_t gate) {
 
 template <int Vectors>
 ACCEL_INLINE void times_columns(const float* x, const float* matrix, int dim, float* out) {
-  Vec even[Vectors] = {}, odd[Vectors] = {};
-  for (int row = 0; row < dim; row += 2) {
-    ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) {
-      even[v] += x[row] * load(matrix + row * dim + v * kLanes);
-      odd[v] += x[row + 1] * load(matrix + (row + 1) * dim + v * kLanes);
-    }
+  Vec sums[Vectors] = {};
+  for (int row = 0; row < dim; ++row, matrix += dim) {
+    // A decode step finds the matrix cold, and columns are too far apart for the prefetchers.
+    prefetch_run<Vectors * kLanes * 4>(reinterpret_cast<const uint8_t*>(matrix), 8 * 4 * dim);
+    ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += x[row] * load(matrix + v * kLanes);
   }
-  ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, even[v] + odd[v]);
+  ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
 void times(const float* x, const float* matrix, int dim, float* out) {
-  int c = 0;
-  for (; c + 4 * kLanes <= dim; c += 4 * kLanes) times_columns<4>(x, matrix + c, dim, out + c);
-  for (; c < dim; c += kLanes) times_columns<1>(x, matrix + c, dim, out + c);
+  for (int c = 0; c < dim; c += 8 * kLanes) {
+    with_constant<8>(lesser(8, (dim - c) / kLanes), [&](auto vectors) {
+      times_columns<decltype(vectors)::value>(x, matrix + c, dim, out + c);
+    });
+  }
 }
 
 void times_transposed(const float* x, const float* matrix, int dim, float* out) {
