@@ -96,14 +96,18 @@ class KVStore:
             keys: `[tokens, heads, dim]`.
             values: `[tokens, heads, dim]`.
         """
-        layer = self.layers[index]
-        batch = self._batches[layer.spec.window]
+        layer, batch = self.operands(index)
         if self._mode == "decode":
             kernels.write(layer, batch, keys, values)
             return kernels.attend(layer, batch, queries, scale)
         out = kernels.attend_prefill(layer, batch, queries, keys, values, scale)
         kernels.write(layer, batch, keys, values)
         return out
+
+    def operands(self, index: int) -> tuple[Layer, Batch]:
+        """What an operator needs to work on one layer in the pass that has begun."""
+        layer = self.layers[index]
+        return layer, self._batches[layer.spec.window]
 
     def commit(self) -> None:
         self.lengths, self._batches = self._ends, {}

@@ -25,7 +25,7 @@ def convert(model: Any) -> None:
             layer.mlp.experts = Experts(experts.gate_up_proj, experts.down_proj, activation)
         layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
         mix_in(layer, FusedLayer)
-        layer.activation = activation
+        layer.prepare(index, activation)
     if model.device.type == "cpu":
         model.float()
         # What is left is small, and a copy lets go of the mapped checkpoint.

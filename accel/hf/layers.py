@@ -1,4 +1,4 @@
-"""Attention on the store, and a decoder layer that takes a few fused calls."""
+"""Attention on the store, and a decoder layer that takes one or a few fused calls."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from accel.hf.runtime import Pass
+from kvcache.kernels import Decoder, decode_layer
 from quant import kernels
 from quant.kernels import RMSNorm
 
@@ -32,6 +33,12 @@ class Attention(nn.Module):
 class RotaryAttention(Attention):
     """Llama's attention, with Qwen2's biases and the head norms of Qwen3 and Gemma 3."""
 
+    def head_norms(self) -> tuple[RMSNorm | None, RMSNorm | None]:
+        parts = self._modules
+        if "q_norm" not in parts:
+            return None, None
+        return fused_norm(parts["q_norm"]), fused_norm(parts["k_norm"])
+
     def forward(
         self,
         hidden: torch.Tensor,
@@ -46,9 +53,9 @@ class RotaryAttention(Attention):
         heads = (step.rows * step.columns, -1, self.head_dim)
         queries, keys, values = (x.view(heads) for x in kernels.linears(hidden, matrices, norm))
         cos, sin = step.angles(*angles)
-        has_norms = "q_norm" in parts
-        kernels.rope_(queries, cos, sin, fused_norm(parts["q_norm"]) if has_norms else None)
-        kernels.rope_(keys, cos, sin, fused_norm(parts["k_norm"]) if has_norms else None)
+        query_norm, key_norm = self.head_norms()
+        kernels.rope_(queries, cos, sin, query_norm)
+        kernels.rope_(keys, cos, sin, key_norm)
         out = step.attend(self.layer_idx, queries, keys, values, self.scaling)
         return kernels.linear(
             out.view(step.rows, step.columns, -1), parts["o_proj"].matrix, residual
@@ -73,6 +80,32 @@ class FusedLayer(nn.Module):
     """Mixed into the stock layer's class, by which transformers finds its hidden states."""
 
     activation: str
+    index: int
+    decoder: Decoder | None
+
+    def prepare(self, index: int, activation: str) -> None:
+        """Call this once the children are final. Gemma and mixtures get no `decoder`."""
+        self.index, self.activation, self.decoder = index, activation, None
+        parts: Any = self._modules
+        attention, mlp = parts["self_attn"], parts["mlp"]
+        if "pre_feedforward_layernorm" in parts or hasattr(mlp, "experts"):
+            return
+        query_norm, key_norm = attention.head_norms()
+        self.decoder = Decoder(
+            fused_norm(parts["input_layernorm"]),
+            query_norm,
+            key_norm,
+            fused_norm(parts["post_attention_layernorm"]),
+            attention.q_proj.matrix,
+            attention.k_proj.matrix,
+            attention.v_proj.matrix,
+            attention.o_proj.matrix,
+            mlp.gate_proj.matrix,
+            mlp.up_proj.matrix,
+            mlp.down_proj.matrix,
+            activation,
+            attention.scaling,
+        )
 
     def forward(
         self,
@@ -83,6 +116,10 @@ class FusedLayer(nn.Module):
         **unused: Any,
     ) -> torch.Tensor:
         """`hidden_states` is `[batch, columns, hidden]`."""
+        if self.decoder and accel_pass.is_plain_decode:
+            operands = accel_pass.cache.store.operands(self.index)
+            angles = accel_pass.angles(*position_embeddings)
+            return decode_layer(self.decoder, *operands, hidden_states, *angles)
         parts: Any = self._modules
         attention, hidden = parts["self_attn"], hidden_states
         first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]

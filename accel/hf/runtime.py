@@ -16,7 +16,7 @@ from accel.geometry import Geometry
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.options import KVSettings
 from kvcache.layer import LayerSpec
-from kvcache.store import KVStore
+from kvcache.store import KVStore, Mode
 
 # Sees a layer's index, and its queries, keys and values `[tokens, heads, dim]` after RoPE.
 Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -61,7 +61,13 @@ class Pass:
     columns: int
     real: torch.Tensor | None
     observer: Observer | None
+    mode: Mode
     _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
+
+    @property
+    def is_plain_decode(self) -> bool:
+        """Whether nothing has to happen between a layer's operators."""
+        return self.mode == "decode" and self.real is None and self.observer is None
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, made once a pass."""
@@ -132,7 +138,7 @@ class Runtime:
         cache.store.begin(counts, mode)
         real = None if real is None else real.to(self.device)
         keywords["accel_pass"] = Pass(
-            cache, rows, columns, real, keywords.pop("accel_observer", None)
+            cache, rows, columns, real, keywords.pop("accel_observer", None), mode
         )
         keywords["attention_mask"] = _NO_MASK
         return (), keywords

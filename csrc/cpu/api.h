@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 1;
+constexpr int64_t kAbiVersion = 2;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -74,6 +74,14 @@ struct Batch {
   int64_t sequences, columns;
 };
 
+// A layer as in Llama and Qwen. The norms of the query and key heads are optional.
+struct Decoder {
+  Norm attention_norm, query_norm, key_norm, mlp_norm;
+  const Matrix *query, *key, *value, *output, *gate, *up, *down;
+  int64_t activation;
+  float scale;
+};
+
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
 using ThreadCount = int32_t (*)(uint32_t* count);
@@ -93,5 +101,7 @@ ACCEL_API const char* accel_write(int64_t form, const Layer* layer, const Batch*
 ACCEL_API const char* accel_attend(int64_t form, const Layer* layer, const Batch* batch,
                                    Span queries, int64_t group, float scale, int64_t written,
                                    Span out, Span log_sums);
+ACCEL_API const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
+                                         const Batch* batch, Span x, Span cos, Span sin, Span out);
 // Reads a buffer once at the speed of memory: the ceiling that benchmarks compare with.
 ACCEL_API const char* accel_checksum(int64_t form, Span data, uint32_t* sum);

@@ -19,7 +19,7 @@ GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
-_GATE_IDS = {None: 0, "silu": 1, "gelu_tanh": 2}
+GATE_IDS = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
 class Projection(ctypes.Structure):
@@ -87,7 +87,7 @@ def _project(
         norm and norm.descriptor(),
         projections,
         len(weights),
-        _GATE_IDS[activation],
+        GATE_IDS[activation],
         native.span(residual),
     )
     return outs

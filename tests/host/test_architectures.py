@@ -59,6 +59,7 @@ def test_a_saved_model_is_an_ordinary_checkpoint(checkpoint, name, tmp_path):
 @every_architecture
 def test_new_weights_take_effect(checkpoint, name):
     model, ids = accel.load(checkpoint(name), kv="int4", recent=4, device="cpu"), tiny.ids(1, 90)
+    decoded_logits(model, ids, 80)
     model.load_state_dict(tiny.plain(checkpoint(name, seed=1)).state_dict())
     fresh = accel.load(checkpoint(name, seed=1), kv="int4", recent=4, device="cpu")
     assert torch.equal(decoded_logits(model, ids, 80), decoded_logits(fresh, ids, 80))
