@@ -30,8 +30,11 @@ class BuildLibrary(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
+        # Some Pythons are built with -O2 and pass that on. Only the user's own level beats ours.
+        level = [flag for flag in os.environ.get("CXXFLAGS", "").split() if flag.startswith("-O")]
+
         def compile_one(source: str) -> str:
-            flags = FLAGS + X86_FORMS.get(Path(source).name, [])
+            flags = FLAGS + level + X86_FORMS.get(Path(source).name, [])
             macros = [("ACCEL_X86_FORMS", "1")] if IS_X86 else []
             return self.compiler.compile([source], self.build_temp, macros, extra_postargs=flags)[0]
 

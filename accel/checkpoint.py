@@ -76,7 +76,7 @@ class Checkpoint:
         return self.tokenizer
 
     def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
-        """The model as transformers builds it."""
+        """The model as transformers builds it, without a vision tower."""
         self._weight_files()
         try:
             model, report = AutoModelForCausalLM.from_pretrained(
@@ -90,6 +90,8 @@ class Checkpoint:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
         if missing := sorted(report["missing_keys"]):
             raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
+        if model.config.model_type == "gemma3":
+            model = _language_model_of(model)
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
@@ -116,6 +118,14 @@ class Checkpoint:
             raise AccelError(f"{self.name} has no model.safetensors, and accel reads no pickles")
         shards = set(_read_json(index).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(shards)]
+
+
+def _language_model_of(multimodal: Any) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(multimodal.config.text_config)
+    model.model, model.lm_head = multimodal.model.language_model, multimodal.lm_head
+    model.generation_config = multimodal.generation_config
+    return model.eval()
 
 
 def _sample_digest(tensor: torch.Tensor) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from accel.errors import AccelError
 from kvcache.codecs import HEAD_DIM_STEP, MAX_HEAD_DIM
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gpt2")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt2")
 # The gate functions that the linear kernel fuses, by their names in a transformers config.
 ACTIVATIONS = {
     "silu": "silu",
@@ -42,6 +42,8 @@ class Geometry:
         """Reads a transformers config, and refuses one that accel would run wrongly."""
         check_model_type(config.model_type)
         _check_features(config)
+        if config.model_type == "gemma3":
+            return cls.of(config.text_config)
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -80,7 +82,7 @@ def _check_features(config: Any) -> None:
         raise AccelError("accel does not support bidirectional attention (is_causal is false)")
     if any(rope.get("partial_rotary_factor", 1) != 1 for rope in _ropes(config)):
         raise AccelError("accel does not support a partial_rotary_factor")
-    if config.model_type != "gpt2":
+    if config.model_type not in ("gpt2", "gemma3"):
         gate_of(config)
 
 

@@ -1,5 +1,6 @@
 """What the two commands share: option types, progress bars, and errors as one line."""
 
+import io
 import os
 import signal
 import sys
@@ -58,6 +59,10 @@ def run(app: typer.Typer, name: str) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer must not end at the first character that the locale lacks.
+        sys.stdout.reconfigure(errors="replace")
 
     def show_warning(message: Any, *place: Any, **more: Any) -> None:
         note(f"{name}: warning: {message}")

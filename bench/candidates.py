@@ -27,8 +27,10 @@ def candidates(
 ) -> list[Candidate]:
     """Without `formats`, a bundle is measured as it is, and a plain model with `defaults`."""
     found: dict[str, Candidate] = {}
-    for source in sources:
-        checkpoint, bundle = locate(source)
+    located = {source: locate(source) for source in sources}
+    if len({checkpoint.fingerprint() for checkpoint, _ in located.values()}) > 1:
+        raise AccelError("the sources must share one base model")
+    for source, (checkpoint, bundle) in located.items():
         for kv in formats or ([bundle.settings.kv] if bundle else defaults):
             options = KVOptions(EXACT) if kv == EXACT else replace(shared, kv=kv)
             settings = options.settle(bundle.settings if bundle else None)
@@ -36,10 +38,7 @@ def candidates(
             if name in found and settings.is_calibrated:
                 name += f" ({source})"
             found.setdefault(name, Candidate(name, checkpoint, bundle, options))
-    chosen = list(found.values())
-    if len({candidate.checkpoint.fingerprint() for candidate in chosen}) > 1:
-        raise AccelError("the sources must share one base model")
-    return chosen
+    return list(found.values())
 
 
 def check_length(checkpoint: Checkpoint, tokens: int) -> None:

@@ -83,6 +83,19 @@ def test_sharded_checkpoints_of_other_dtypes_load(tmp_path, dtype):
     assert error(logits, tiny.plain(tmp_path)(ids).logits) < 2e-5
 
 
+def test_a_multimodal_gemma_answers_as_its_language_model(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=tiny.model("gemma3", final_logit_softcapping=None).config.to_dict(),
+        vision_config=vision | {"num_attention_heads": 2},
+        mm_tokens_per_image=4,
+    )
+    tiny.save(transformers.AutoModelForCausalLM.from_config(config), tmp_path)
+    model, plain, ids = accel.load(tmp_path, device="cpu"), tiny.plain(tmp_path), tiny.ids(1, 60)
+    assert error(decoded_logits(model, ids, 40), plain(ids).logits[:, 40:]) < 2e-5
+    assert torch.equal(*(m.generate(ids, max_new_tokens=5) for m in (model, plain)))
+
+
 def test_sliding_layers_stay_bounded(checkpoint):
     model = accel.load(checkpoint("mistral"), kv="int4", device="cpu")
 

@@ -26,8 +26,8 @@ every_format = pytest.mark.parametrize("storage", FORMATS.values(), ids=FORMATS)
 
 
 def tolerance(storage):
-    """Narrow pages meet queries and weights that are rounded to 8 bits."""
-    return 0.03 if min(storage.keys.bits, storage.values.bits) < 8 else 2e-5
+    """Narrow pages meet 8-bit queries and weights. 8-bit codes are summed before being centred."""
+    return {2: 0.03, 4: 0.03, 8: 1e-4}.get(min(storage.keys.bits, storage.values.bits), 2e-5)
 
 
 def reference(*arguments, **keywords):

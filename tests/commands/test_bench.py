@@ -1,0 +1,115 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import accel
+from accel.checkpoint import Checkpoint
+from bench import llama_cpp_peer, needles, timing
+from bench.quality import mean_kl
+from tests import tiny
+from tests.commands.running import in_subprocess
+
+
+def results(run, *arguments):
+    result = run("accel-bench", *arguments, "--json")
+    assert result.code == 0, result.err
+    document = json.loads(result.out)
+    assert (document["format_version"], document["benchmark"]) == (1, arguments[0])
+    return document["results"]
+
+
+def test_speed_races_both_baselines_and_counts_bytes(run, llama):
+    options = ("--context", 900, "--batch", 2, "--rounds", 2, "--new-tokens", 2)
+    rows = {row["engine"]: row for row in results(run, "speed", llama, *options)["decoding"]}
+    held = [row["kv_bytes"] for row in rows.values()]
+    assert list(rows) == [
+        "transformers float32",
+        "transformers bfloat16",
+        "accel exact",
+        "accel int4 hadamard",
+    ]
+    assert held[3] < held[1] == held[0] / 2
+    assert set(rows["accel exact"]["over_best_transformers"]) == {"median", "low", "high"}
+
+
+def test_quality_reads_packed_tokens(run, llama):
+    options = ("--kv", "exact", "--kv", "int8", "--kv", "int4", "--recent", 8, "--needles", 2)
+    found = results(run, "quality", llama, *options, "--history", 100, "--scored", 40)
+    exact, int8, int4 = (row["kl"] for row in found["divergence"])
+    assert exact < 1e-6 < int8 < int4 / 10
+    assert [row["needles"] for row in found["needles"]] == [2] * 4
+
+
+def test_the_mismatch_report_shows_what_the_window_saves(run, llama):
+    options = ("--passages", 0, "--needles", 0, "--rollouts", 2, "--rollout-tokens", 60)
+    rows = results(run, "quality", llama, "--kv", "kv4-rl", *options)["mismatch"]
+    _, protected, unprotected = (row["mean_gap"] for row in rows)
+    assert 0 < protected < unprotected / 2
+
+
+def test_kernels_prints_tables_and_saves_json(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.kernels.COLD_BYTES", 0)
+    options = ("--context", 256, "--kv", "exact", "--rows", 4, "--rounds", 1)
+    printed = run("accel-bench", "kernels", *options, "-o", tmp_path / "out.json").out
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert all(row["kernel"] in printed for row in saved["results"]["attention"])
+    assert [row["rows"] for row in saved["results"]["linear"]] == [4]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["speed", "{model}", "--context", "2000"], "past the model's context"),
+        (["speed", "{model}", "{other}"], "share one base model"),
+        (["quality", "{model}", "--data", "{model}/chat_template.jinja"], "too short"),
+        (["kernels", "-o", "{model}/nowhere/out.json"], "cannot write"),
+    ],
+)
+def test_bad_input_gets_one_line(run, llama, checkpoint, arguments, message):
+    filled = [argument.format(model=llama, other=checkpoint("qwen2")) for argument in arguments]
+    run("accel-bench", *filled).assert_one_line(message)
+
+
+def test_contenders_take_turns_and_the_warm_up_is_dropped():
+    order = []
+    seconds = timing.interleave({name: lambda n=name: order.append(n) for name in "ab"}, 2)
+    assert "".join(order) == "abbaab"
+    assert [len(times) for times in seconds.values()] == [2, 2]
+    assert timing.fastest({"x slow": [3, 3], "x quick": [1, 2], "y": [0, 0]}, "x") == [1, 2]
+
+
+def test_kl_runs_from_the_reference():
+    expected, actual = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log()
+    assert mean_kl(expected, actual) == pytest.approx(0.5108, abs=1e-4)
+
+
+def test_a_needle_counts_only_if_every_digit_is_predicted():
+    passage, answer_tokens = needles.plant(tiny.tokenizer(), [5] * 300, 0.5, seed=0)
+    answer = tiny.tokenizer().decode(passage.ids[-answer_tokens:])
+    assert answer.strip().isdigit()
+    assert answer in tiny.tokenizer().decode(passage.ids[: passage.history])
+    perfect = torch.eye(tiny.VOCABULARY)[passage.ids[passage.history :].roll(-1)]
+    assert needles.is_recalled(perfect, passage, answer_tokens)
+    perfect[-2] = perfect[-2].roll(1)
+    assert not needles.is_recalled(perfect, passage, answer_tokens)
+
+
+def test_the_llama_cpp_peer_runs_the_same_model(llama):
+    pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
+    ids = tiny.ids(1, 40)
+    with llama_cpp_peer.engine_maker(Checkpoint.find(llama)) as peer:
+        logits = torch.tensor(peer.engine("f16 cache", ids[0].tolist(), 64).logits())
+    assert tiny.error(logits, accel.load(llama, device="cpu")(ids).logits[0, -1]) < 0.01
+
+
+def test_the_demo_answers_and_prints_its_table(llama):
+    result = in_subprocess(sys.executable, "-m", "bench.demo", "--model", llama, "--tokens", 300)
+    assert result.code == 0, result.err
+    lines = result.out.split("\n")
+    plain, exact = (
+        lines[lines.index(f"{n}:") + 1] for n in ("transformers float32", "accel exact")
+    )
+    assert plain == exact != ""
+    assert all(heading in result.out for heading in ("tokens/s", "KV bytes", "KL"))

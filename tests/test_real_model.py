@@ -1,0 +1,51 @@
+"""SmolLM2-135M's real weights, from the Hugging Face Hub."""
+
+import pytest
+import torch
+
+import accel
+from accel import prompts
+from accel.checkpoint import Checkpoint
+from accel.options import KVOptions
+from accel.progress import silent
+from bench import needles, passages, quality
+from bench.candidates import candidates
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        return Checkpoint.find(MODEL)
+    except accel.AccelError as error:
+        if "could not be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def packed(smol, tmp_path_factory):
+    """INT4 and INT2, as `accel compress` makes them by default."""
+    bundle = accel.compress(MODEL, tmp_path_factory.mktemp("smol"), device="cpu")
+    return candidates([str(bundle)], ["int4", "int2"], KVOptions(sinks=4, recent=32), ())
+
+
+def test_exact_greedy_tokens_equal_transformers_float32(smol):
+    ids = torch.tensor([prompts.encode_prompt(smol.tokenizer, "Why is the sky blue?")])
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
+    expected = smol.load_plain(torch.float32).generate(ids, **options)
+    assert torch.equal(accel.load(MODEL, device="cpu").generate(ids, **options), expected)
+
+
+def test_kl_is_within_its_limits_near_and_far(packed):
+    rows = quality.divergence(packed, passages.texts(), 512, 256, [0, 7000], 2, silent).rows
+    for row, limit in zip(rows, (0.01, 0.01, 0.16, 0.16), strict=True):
+        assert limit / 10 < row["kl"] <= limit
+
+
+def test_a_planted_fact_survives_packing(packed):
+    rows = needles.recall(packed, "prose", passages.language_reference(), 600, 4, silent).rows
+    dense, int4, int2 = (row["found"] for row in rows)
+    assert dense == int4 == 4
+    assert int2 >= 3
