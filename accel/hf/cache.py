@@ -57,6 +57,23 @@ class PagedCache(Cache):
                 self._pad_columns[row].append(self._columns + column)
         self._columns += columns
 
+    def follow_mask(self, shown: torch.Tensor) -> None:
+        """Drops the tokens that a new mask `[batch, cached columns]` hides at the end of a row.
+
+        A chat does that to the padding that `generate` wrote after a row had finished.
+        """
+        if shown.sum(1).tolist() == self.store.lengths or len(shown) != self.batch_size:
+            return
+        lengths, pads = [], []
+        for row, own_pads in zip(shown.tolist(), self._pad_columns, strict=True):
+            end = max((column + 1 for column, is_shown in enumerate(row) if is_shown), default=0)
+            pads.append([column for column, is_shown in enumerate(row) if not is_shown])
+            lengths.append(self._columns - len(pads[-1]))
+            if pads[-1] != sorted({*own_pads, *range(end, self._columns)}):
+                raise AccelError("attention_mask may change for cached tokens only at a row's end")
+        self.store.truncate(lengths)
+        self._pad_columns = pads
+
     def crop(self, tokens_to_remove: int) -> None:
         """Removes `-tokens_to_remove` columns. A positive number is a length to keep."""
         amount = int(tokens_to_remove)

@@ -129,7 +129,7 @@ class Runtime:
         rows, columns = inputs.shape[:2]
 
         cache = self._cache_for(base, keywords)
-        real = _real_columns(keywords.get("attention_mask"), rows, columns, cache.get_seq_length())
+        real = _real_columns(keywords.get("attention_mask"), rows, columns, cache)
         counts = [columns] * rows if real is None else real.sum(1).tolist()
         mode = cache.mode_for(columns)
         # A model with RoPE may generate past its context, as in transformers.
@@ -184,16 +184,19 @@ def _shapes(specs: list[LayerSpec]) -> list[tuple[int, int, int | None]]:
     return [(spec.heads, spec.dim, spec.window) for spec in specs]
 
 
-def _real_columns(mask: Any, rows: int, columns: int, seen: int) -> torch.Tensor | None:
+def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:
     if mask is None:
         return None
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         raise AccelError("attention_mask must be a 2D padding mask; custom masks are not supported")
+    seen = cache.get_seq_length()
     if mask.shape not in ((rows, seen + columns), (rows, columns)):
         raise AccelError(
             f"attention_mask is {tuple(mask.shape)}, where {seen} cached and {columns} new tokens "
             f"need {(rows, seen + columns)}"
         )
+    if mask.shape[1] > columns:
+        cache.follow_mask(mask[:, :seen].bool())
     real = mask[:, -columns:].bool()
     return None if real.all() else real
 

@@ -152,6 +152,22 @@ def test_a_cache_carries_a_padded_batch_across_turns(exact, plain):
     assert cache.get_seq_length() == ids.shape[1] - 1
 
 
+def test_a_later_mask_may_hide_what_followed_a_rows_end(exact, plain):
+    ids, mask = tiny.ids(2, 60), torch.ones(2, 60, dtype=torch.long)
+    mask[0, :5] = 0
+
+    def second_turn(model, cache, hidden):
+        forward(model, ids[:, :50], cache, attention_mask=mask[:, :50])
+        later = mask.clone()
+        later[0, hidden] = 0
+        return forward(model, ids[:, 50:], cache, attention_mask=later)
+
+    expected = second_turn(plain, transformers.DynamicCache(), slice(40, 50))
+    assert error(second_turn(exact, accel.new_cache(exact), slice(40, 50)), expected) < 2e-5
+    with pytest.raises(accel.AccelError, match="only at a row's end"):
+        second_turn(exact, accel.new_cache(exact), slice(40, 45))
+
+
 def test_a_copied_prefix_is_independent(packed):
     ids, prefix = tiny.ids(1, 140), accel.new_cache(packed)
     forward(packed, ids[:, :100], prefix)
