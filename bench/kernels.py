@@ -4,6 +4,7 @@ Each contender goes round several copies of its data, so that, as in a real mode
 still in the CPU's cache when its turn comes again.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -83,7 +84,8 @@ def attention_step(
         write(layer, step, new[1], new[2])
         return attend(layer, step, new[0], HEAD_DIM**-0.5)
 
-    return in_turn(filled, filled().nbytes, decode, cold_bytes)
+    first = filled()
+    return in_turn(partial(copy.deepcopy, first), first.nbytes, decode, cold_bytes)
 
 
 def linear_step(rows: int, cold_bytes: int = COLD_BYTES) -> Callable[[], object]:
