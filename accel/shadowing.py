@@ -8,7 +8,7 @@ from accel.errors import warn
 
 
 def check_packages() -> None:
-    for name in ("quant", "kvcache"):
+    for name in ("quant", "kvcache", "drafters"):
         if path := _shadow(name):
             raise ImportError(f"{path} hides accel's own '{name}' package; rename it")
     if path := _shadow("bench"):

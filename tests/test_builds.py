@@ -15,6 +15,7 @@ from quant import native
 from tests.commands.running import in_subprocess
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = {"accel", "bench", "drafters", "kvcache", "quant"}
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="GCC is not installed")
 # What is tested here is the packaging, which need not wait for the optimiser.
 QUICK = {"CXXFLAGS": "-O0"}
@@ -43,7 +44,7 @@ def test_a_wheel_built_from_the_sdist_runs(source, tmp_path, llama):
     check(sys.executable, "-m", "build", "--no-isolation", cwd=source, **QUICK)
     (wheel,) = source.glob("dist/accel_llm-*-py3-none-*.whl")
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert {name for name in packages if "." not in name} == {"accel", "bench", "kvcache", "quant"}
+    assert {name for name in packages if "." not in name} == PACKAGES
 
     place = install(wheel, tmp_path / "site")
     answer = check(tmp_path / "site/bin/accel", "generate", llama, "Hi", "--kv", "int4", **place)

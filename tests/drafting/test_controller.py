@@ -1,0 +1,105 @@
+"""The controller on simulated machines, whose clocks are the tests' own."""
+
+import random
+
+import pytest
+
+from drafters.acceptance import accept
+from drafters.controller import Controller, Experience
+from drafters.costs import CostCurve
+from drafters.interface import Draft, Request
+
+MACHINES = {
+    "two cores": lambda tokens: max(1, tokens / 5) + 0.03 * tokens,
+    "many cores": lambda tokens: 1 + tokens / 300,
+    "no spare arithmetic": lambda tokens: tokens,
+}
+RIGHT, WRONG = 0, 1
+
+
+class World:
+    """The right token is always `RIGHT`. Times vary by about 15%."""
+
+    def __init__(self, machine, rows=1):
+        self.cost, self.rows, self.now, self.random = MACHINES[machine], rows, 0, random.Random(0)
+
+    def source(self, hit_rate, seconds=0.0):
+        world = self
+
+        class Drafter:
+            def propose(self, requests):
+                world.now += seconds
+                weights = (hit_rate(world), 1 - hit_rate(world))
+                return {
+                    row: Draft(world.random.choices((RIGHT, WRONG), weights, k=31), [0.9] * 31)
+                    for row in requests
+                }
+
+        return Drafter
+
+    def speed(self, sources, rounds=300, experience=None):
+        """Tokens per time, over those of plain decoding."""
+        self.controller = Controller(sources, experience or Experience(), lambda: self.now)
+        started, tokens = self.now, 0
+        for self.round in range(rounds):
+            drafts = self.controller.plan(dict.fromkeys(range(self.rows), Request([], 31, None)))
+            self.width = sum(map(len, drafts.values())) / self.rows
+            self.now += self.cost(self.rows * (1 + self.width)) * self.random.uniform(0.75, 1.25)
+            written = {row: list(accept(draft, lambda _: RIGHT)) for row, draft in drafts.items()}
+            self.controller.learn(written, self.now)
+            tokens += sum(map(len, written.values()))
+        return tokens / (self.now - started) / (self.rows / self.cost(self.rows))
+
+    def best_speed(self, hit_rate):
+        return max(
+            sum(hit_rate**n for n in range(size))
+            * self.cost(self.rows)
+            / self.cost(self.rows * size)
+            for size in range(1, 33)
+        )
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("rows", [1, 8, 32])
+@pytest.mark.parametrize("hit_rate", [0, 0.3, 0.6, 0.9, 0.99])
+def test_it_nears_the_best_fixed_width_and_never_loses(machine, rows, hit_rate):
+    world, experience = World(machine, rows), Experience()
+    sources = {"a": world.source(lambda _: hit_rate)}
+    world.speed(sources, 100, experience)
+    assert world.speed(sources, 300, experience) > max(0.95, 0.8 * world.best_speed(hit_rate))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 32])
+def test_an_always_wrong_drafter_soon_has_width_zero(rows):
+    world = World("two cores", rows)
+    assert world.speed({"a": world.source(lambda _: 0)}, 128) > 0.95
+    assert world.width == 0
+
+
+def test_a_source_that_costs_more_than_it_saves_is_seldom_asked():
+    world = World("two cores")
+    assert world.speed({"a": world.source(lambda _: 0.1, seconds=0.5)}) > 0.95
+
+
+def test_drafting_comes_back_when_drafts_improve():
+    world = World("two cores")
+    world.speed({"a": world.source(lambda world: float(world.round > 200))}, 260)
+    assert world.width >= 3
+
+
+def test_each_source_is_judged_by_its_own_record():
+    world = World("many cores")
+    sources = {"poor": world.source(lambda _: 0.1), "good": world.source(lambda _: 0.9)}
+    assert world.speed(sources) > 0.8 * world.best_speed(0.9)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_costs_are_learnt_through_noise_and_drift(machine):
+    cost, curve, noise, before = MACHINES[machine], CostCurve(), random.Random(0), (1, 1.0)
+    for step in range(400):
+        tokens = noise.choice([1, 2, 4, 8, 16, 32])
+        seconds = cost(tokens) * (1 + step / 100) * noise.uniform(0.85, 1.15)
+        curve.learn(tokens, before[0], seconds / before[1])
+        before = (tokens, seconds)
+    for tokens in (4, 8, 32):
+        assert curve.relative(tokens) == pytest.approx(cost(tokens) / cost(1), rel=0.2)
