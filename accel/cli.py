@@ -9,7 +9,19 @@ from rich.table import Table
 
 import accel
 from accel import terminal
-from accel.terminal import KV, AsJson, Base, Data, Device, DType, KVTransform, Recent, Sinks, Source
+from accel.terminal import (
+    KV,
+    AsJson,
+    Base,
+    Data,
+    Device,
+    Draft,
+    DType,
+    KVTransform,
+    Recent,
+    Sinks,
+    Source,
+)
 
 app = terminal.new_app("Make a language model decode faster in less memory.")
 
@@ -80,6 +92,7 @@ def generate(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    draft: Draft = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
@@ -97,11 +110,12 @@ def generate(
     from accel.bundle import locate
     from accel.hf.model import runtime_of
     from accel.loading import load_located
-    from accel.options import KVOptions
+    from accel.options import KVOptions, check_draft
     from accel.prompts import encode_prompt
     from accel.texts import decode_text
 
     chosen = KVOptions(kv, kv_transform, sinks, recent)
+    check_draft(draft)
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     if not text.strip():
         raise accel.AccelError("the prompt is empty")
@@ -116,7 +130,7 @@ def generate(
             f"{checkpoint.geometry.context} must hold the answer too"
         )
 
-    model = load_located(checkpoint, bundle, chosen, device, dtype)
+    model = load_located(checkpoint, bundle, chosen, device, dtype, draft)
     torch.manual_seed(torch.seed() if seed is None else seed)
     inputs = torch.tensor([ids], device=model.device)
     model.generate(
@@ -137,9 +151,10 @@ def generate(
         if stats.new_tokens > 1
         else ""
     )
+    passes = f" in {stats.target_passes} passes" if draft else ""
     terminal.note(
         f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, "
-        f"{stats.new_tokens} written{speed}; "
+        f"{stats.new_tokens} written{passes}{speed}; "
         f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; "
         f"{stats.kernels} kernels"
     )

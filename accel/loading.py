@@ -10,6 +10,7 @@ from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line, warn
 from accel.hf import model as host
 from accel.options import KVOptions
+from drafters.lookup import Lookup
 from quant import native
 
 PROBE_TOKENS = 128
@@ -22,6 +23,7 @@ def load(
     kv_transform: str | None = None,
     sinks: int | None = None,
     recent: int | None = None,
+    draft: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: str | Path | None = None,
@@ -37,13 +39,15 @@ def load(
         kv_transform: "hadamard" (the default without a bundle), or the bundle's own.
         sinks: how many first tokens are also kept in 16 bits.
         recent: how many latest tokens are also kept in 16 bits.
+        draft: "lookup" decodes speculatively, with drafts copied from the prompt and the output.
         device: a CUDA device if there is one, by default.
         dtype: the checkpoint's by default. A CPU always computes in float32, and there a 16-bit
             dtype only rounds the stored weights.
         base: where a bundle's base model is, if it has moved.
     """
     chosen = KVOptions(kv, kv_transform, sinks, recent)
-    return load_located(*bundle.locate(source, base), chosen, device, dtype)
+    options.check_draft(draft)
+    return load_located(*bundle.locate(source, base), chosen, device, dtype, draft)
 
 
 def load_located(
@@ -52,6 +56,7 @@ def load_located(
     chosen: KVOptions,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    draft: str | None = None,
 ) -> Any:
     """`load`, for what `bundle.locate` has found."""
     settings = chosen.settle(opened.settings if opened else None)
@@ -70,6 +75,8 @@ def load_located(
         host.use_transforms(model, settings, opened.transforms)
     elif settings.kv != options.EXACT:
         host.use_probe(model, settings, probe_ids(checkpoint, model))
+    if draft:
+        host.runtime_of(model).sources = {options.LOOKUP: Lookup}
     return model
 
 

@@ -8,6 +8,7 @@ from accel.errors import AccelError
 EXACT = "exact"
 KV4_RL = "kv4-rl"
 HADAMARD, OSCAR, BALANCED = TRANSFORMS = ("hadamard", "oscar", "balanced")
+LOOKUP = "lookup"
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_WINDOW = 1 << 20
 
@@ -16,6 +17,7 @@ HELP = {
     "kv_transform": "Basis for packed rows: hadamard (needs no calibration), oscar or balanced.",
     "sinks": "How many first tokens are also kept in 16 bits (default 4; kv4-rl: 16, in 8 bits).",
     "recent": "How many latest tokens are also kept like the sinks (default 128).",
+    "draft": "Decode speculatively, with the same output: lookup copies from the text so far.",
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
@@ -73,6 +75,11 @@ class KVSettings:
 
     def __str__(self) -> str:
         return EXACT if self.kv == EXACT else f"{self.kv} {self.kv_transform}"
+
+
+def check_draft(draft: object) -> None:
+    if draft not in (None, LOOKUP):
+        raise AccelError(f"unknown draft {draft!r}; choose {LOOKUP}")
 
 
 def widths(kv: str) -> tuple[int, int]:

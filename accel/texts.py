@@ -31,6 +31,7 @@ class Sample:
 
     text: str = ""
     messages: tuple[dict[str, str], ...] = ()
+    task: str = ""
 
 
 class NotTextError(AccelError):
@@ -188,18 +189,17 @@ def _sample(record: Any, place: str) -> Sample | None:
     if not set(fields) & set(FIELDS):
         found = f" (it has {', '.join(fields)})" if fields else ""
         raise AccelError(f"{place}: the record has no text, prompt or messages{found}")
+    task = "" if fields.get("task") is None else str(fields["task"]).strip()
     for name in FIELDS:
         value = fields.get(name)
         if value is None or value == [] or (isinstance(value, str) and not value.strip()):
             continue
         if name == "messages" or (name == "prompt" and isinstance(value, list)):
-            return Sample(messages=_messages(value, place))
+            return Sample(messages=_messages(value, place), task=task)
         text = _string(value, f"{place}: {name}")
-        return (
-            Sample(text)
-            if name == "text"
-            else Sample(messages=({"role": "user", "content": text},))
-        )
+        if name == "text":
+            return Sample(text, task=task)
+        return Sample(messages=({"role": "user", "content": text},), task=task)
     return None
 
 

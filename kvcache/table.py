@@ -90,9 +90,12 @@ class PageTable:
                 )
 
     def truncate(self, lengths: Sequence[int]) -> None:
-        self._rows = [row[: pages_for(n)] for row, n in zip(self._rows, lengths, strict=True)]
         self._oldest = [min(old, n) for old, n in zip(self._oldest, lengths, strict=True)]
-        self._recount()
+        kept = [(row, pages_for(n)) for row, n in zip(self._rows, lengths, strict=True)]
+        # Most rollbacks stay within a page, and must not cost a walk over all the others.
+        if any(pages < len(row) for row, pages in kept):
+            self._rows = [row[:pages] for row, pages in kept]
+            self._recount()
 
     def select(self, sequences: Sequence[int]) -> None:
         self._rows = [list(self._rows[sequence]) for sequence in sequences]

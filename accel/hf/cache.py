@@ -57,6 +57,14 @@ class PagedCache(Cache):
                 self._pad_columns[row].append(self._columns + column)
         self._columns += columns
 
+    def pad_rows_to_longest(self) -> None:
+        """Counts the columns again, after rows have advanced separately in the store."""
+        rows = zip(self.store.lengths, self._pad_columns, strict=True)
+        ends = [length + len(pads) for length, pads in rows]
+        self._columns = max(ends)
+        for pads, end in zip(self._pad_columns, ends, strict=True):
+            pads.extend(range(end, self._columns))
+
     def follow_mask(self, shown: torch.Tensor) -> None:
         """Drops the tokens that a new mask `[batch, cached columns]` hides at the end of a row.
 
@@ -118,6 +126,11 @@ class PagedCache(Cache):
     @property
     def is_initialized(self) -> bool:
         return bool(self._pad_columns)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it was passed to `generate`, and so outlives it."""
+        return getattr(self, "_is_user_defined", False)
 
     @property
     def is_sliding(self) -> list[bool]:

@@ -1,6 +1,5 @@
 """The model that `accel.load` returns, and the functions that take one."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,13 +8,15 @@ from typing import Any
 import torch
 
 from accel import formats, options
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.geometry import Geometry
-from accel.hf import calibrate
+from accel.hf import calibrate, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import convert, mix_in
-from accel.hf.runtime import Runtime, Stats, pass_listener
+from accel.hf.runtime import Runtime
+from accel.hf.tally import Stats, Tally, running, tally_of
 from accel.options import KVSettings
+from drafters.controller import Controller
 from kvcache.basis import Transform
 from kvcache.codecs import BFLOAT16, Format
 from quant import native
@@ -68,30 +69,6 @@ def use_probe(model: Any, settings: KVSettings, ids: list[int]) -> None:
     use_transforms(model, settings, calibrate.fit(model, options.HADAMARD, [ids]))
 
 
-class _Tally:
-    """Counts one model's passes during a `generate`."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.passes = runtime, 0
-        self.cache: PagedCache | None = None
-        self.started = self.prompt_read = time.perf_counter()
-
-    def __call__(self, runtime: Runtime, cache: PagedCache) -> None:
-        if runtime is self.runtime:
-            self.prompt_read = self.prompt_read if self.passes else time.perf_counter()
-            self.passes, self.cache = self.passes + 1, cache
-
-    def stats(self, new_tokens: int) -> Stats:
-        return Stats(
-            new_tokens=new_tokens,
-            target_passes=self.passes,
-            kv_bytes=0 if self.cache is None else self.cache.nbytes,
-            kernels=native.cpu_form() if self.runtime.device.type == "cpu" else native.REFERENCE,
-            prompt_seconds=self.prompt_read - self.started,
-            decode_seconds=time.perf_counter() - self.prompt_read,
-        )
-
-
 _Stock: Any = object
 
 
@@ -101,18 +78,50 @@ class AccelModel(_Stock):
     _accel: Runtime
 
     def generate(self, inputs: torch.Tensor | None = None, *arguments: Any, **keywords: Any) -> Any:
-        tally = _Tally(self._accel)
-        token = pass_listener.set(tally)
+        tally = Tally()
+        token = running.set((self._accel, tally))
         try:
             result = super().generate(inputs, *arguments, **keywords)
         finally:
-            pass_listener.reset(token)
+            running.reset(token)
         prompt = keywords.get("input_ids") if inputs is None else inputs
         sequences = getattr(result, "sequences", result)
         self._accel.stats = tally.stats(
-            sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1])
+            sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1]),
+            native.cpu_form() if self._accel.device.type == "cpu" else native.REFERENCE,
         )
         return result
+
+    def _sample(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        runtime, rules = self._accel, (logits_processor, stopping_criteria, generation_config)
+        reason = runtime.sources and speculation.obstacle(
+            self, len(input_ids), logits_processor, generation_config, inputs
+        )
+        if reason:
+            warn(f"drafting is off, since it does not go with {reason}")
+        if reason or not runtime.sources:
+            return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
+        controller = Controller(runtime.sources, runtime.experience)
+        result = speculation.Speculation(
+            self, controller, input_ids, *rules, streamer, inputs
+        ).run()
+        if tally := tally_of(runtime):
+            tally.drafted, tally.accepted = controller.drafted, controller.accepted
+        return result
+
+    def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._accel.sources:
+            warn("drafting is off, since it does not go with beam search")
+        return super()._beam_search(*arguments, **keywords)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any

@@ -1,11 +1,11 @@
 """Connects each forward of a model to its cache.
 
-A hook on the base model opens a `Pass`, which reaches our layers as the keyword `accel_pass`.
+A hook on the base model opens a `Pass`, which reaches our layers as the keyword `accel_pass`. With
+the keyword `accel_counts`, the input's one row holds that many new tokens of each cached sequence.
 """
 
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,10 @@ import torch
 from accel.errors import AccelError
 from accel.geometry import Geometry
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.tally import Stats, tally_of
 from accel.options import KVSettings
+from drafters.controller import Experience
+from drafters.interface import Source
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore, Mode
 
@@ -23,33 +26,6 @@ Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 # Transformers hands a 4D mask on untouched, so with this one it builds none.
 _NO_MASK = torch.empty(0, 0, 0, 0)
-
-
-@dataclass(frozen=True)
-class Stats:
-    """What the last `generate` did.
-
-    Attributes:
-        new_tokens: tokens added to the longest row.
-        target_passes: forward passes of the model, the prompt's among them.
-        kv_bytes: bytes that the cache held at the end.
-        kernels: "avx512", "avx2", "portable" or "reference".
-        prompt_seconds: the time until the first pass ended.
-        decode_seconds: the time after that.
-    """
-
-    new_tokens: int
-    target_passes: int
-    kv_bytes: int
-    kernels: str
-    prompt_seconds: float
-    decode_seconds: float
-
-
-# Told of each finished pass while a `generate` runs, in that thread alone.
-pass_listener: ContextVar[Callable[[Any, PagedCache], None] | None] = ContextVar(
-    "pass_listener", default=None
-)
 
 
 @dataclass
@@ -101,6 +77,7 @@ class Runtime:
 
     Attributes:
         probe: the ids that uncalibrated means are taken from, if they are in use.
+        sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
 
     geometry: Geometry
@@ -109,6 +86,8 @@ class Runtime:
     weight_dtype: torch.dtype
     settings: KVSettings = field(default_factory=KVSettings)
     probe: list[int] | None = None
+    sources: dict[str, Source] = field(default_factory=dict)
+    experience: Experience = field(default_factory=Experience)
     stats: Stats | None = None
 
     def empty_cache(self) -> PagedCache:
@@ -130,8 +109,11 @@ class Runtime:
 
         cache = self._cache_for(base, keywords)
         real = _real_columns(keywords.get("attention_mask"), rows, columns, cache)
-        counts = [columns] * rows if real is None else real.sum(1).tolist()
-        mode = cache.mode_for(columns)
+        if counts := keywords.get("accel_counts"):
+            mode: Mode = "decode"
+        else:
+            counts = [columns] * rows if real is None else real.sum(1).tolist()
+            mode = cache.mode_for(columns)
         # A model with RoPE may generate past its context, as in transformers.
         if mode == "prefill" or self.geometry.model_type == "gpt2":
             self._check_context(cache, counts)
@@ -147,9 +129,9 @@ class Runtime:
         self, base: Any, arguments: tuple[()], keywords: dict[str, Any], output: Any
     ) -> None:
         step: Pass = keywords["accel_pass"]
-        step.cache.commit(step.columns, step.real)
-        if listener := pass_listener.get():
-            listener(self, step.cache)
+        step.cache.commit(0 if "accel_counts" in keywords else step.columns, step.real)
+        if tally := tally_of(self):
+            tally.count_pass(step.cache)
 
     def _cache_for(self, base: Any, keywords: dict[str, Any]) -> PagedCache:
         given = [keywords.pop(name, None) for name in ("cache", "past_key_values")]

@@ -1,0 +1,190 @@
+"""Speculative decoding in place of transformers' sampling loop.
+
+Each pass takes the rows' blocks end to end, so a row that drafts nothing pays for no padding, and
+one that has finished costs nothing.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from accel.hf import processors
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.transcript import Transcript
+from drafters.acceptance import Sampler, accept
+from drafters.controller import Controller
+from drafters.interface import Request
+from kvcache.codecs import MAX_DECODE_TOKENS
+
+# The inputs that matter to the prompt's pass alone, or that this loop renews itself.
+_KNOWN_INPUTS = {
+    CACHE_KEYWORD,
+    "attention_mask",
+    "inputs_embeds",
+    "logits_to_keep",
+    "position_ids",
+    "tokenizer",
+    "use_cache",
+}
+
+
+def obstacle(
+    model: Any, rows: int, logits_processors: Any, config: Any, inputs: Mapping[str, Any]
+) -> str | None:
+    """What keeps this `generate` from drafting, if anything does."""
+    if not isinstance(inputs.get(CACHE_KEYWORD), PagedCache) or not inputs.get("use_cache"):
+        return "use_cache=False"
+    if unknown := [name for name in inputs.keys() - _KNOWN_INPUTS if inputs[name] is not None]:
+        return min(unknown)
+    # A single row calls its processors once for each token, in order, so any of them will do.
+    if rows > 1 and (name := processors.first_unknown(logits_processors)):
+        return f"the logits processor {name} in a batch"
+    if config.output_hidden_states:
+        return "output_hidden_states"
+    rope = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
+    if "dynamic" in rope or "longrope" in rope:
+        return "a RoPE scaling that changes with the length"
+    return None
+
+
+class Speculation:
+    """One `generate`. The arguments are those of transformers' `_sample`.
+
+    Args:
+        prompt: `[batch, columns]`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        controller: Controller,
+        prompt: torch.Tensor,
+        logits_processors: Any,
+        criteria: Any,
+        config: Any,
+        streamer: Any,
+        inputs: dict[str, Any],
+    ) -> None:
+        self._model, self._controller, self._prompt = model, controller, prompt
+        self._config, self._streamer, self._inputs = config, streamer, inputs
+        self._rows = range(len(prompt))
+        self._cache: PagedCache = inputs[CACHE_KEYWORD]
+        self._transcript = Transcript(prompt, criteria, config, streamer)
+        self._processors = processors.for_each_row(logits_processors, len(prompt))
+        self._sampler = Sampler(len(prompt), is_greedy=not config.do_sample)
+        mask = inputs.get("attention_mask")
+        shown = mask.bool() if mask is not None and mask.shape == prompt.shape else prompt >= 0
+        self._contexts = [ids[real].tolist() for ids, real in zip(prompt, shown, strict=True)]
+        self._prompt_lengths: list[int] = []
+        self._first_positions: list[int] = []
+
+    def run(self) -> Any:
+        self._read_prompt()
+        try:
+            while not self._transcript.is_done:
+                self._round()
+            if self._config.return_dict_in_generate or self._cache.is_users:
+                self._level_cache()
+        finally:
+            self._cache.pad_rows_to_longest()
+        if self._streamer is not None:
+            self._streamer.end()
+        sequences = self._transcript.sequences().clone()
+        if not self._config.return_dict_in_generate:
+            return sequences
+        extras = self._transcript.records() | {CACHE_KEYWORD: self._cache}
+        return GenerateDecoderOnlyOutput(sequences=sequences, **extras)
+
+    def _read_prompt(self) -> None:
+        output = self._model._prefill(self._prompt, self._config, self._inputs)
+        self._prompt_lengths = list(self._cache.store.lengths)
+        positions = self._inputs["position_ids"][:, -1] + 1
+        self._first_positions = positions.expand(len(self._rows)).tolist()
+        for row in self._rows:
+            self._write(row, output.logits[row, -1:], 0)
+
+    def _round(self) -> None:
+        requests = {
+            row: Request(self._contexts[row], limit, partial(self._pick_ahead, row))
+            for row in self._rows
+            if self._transcript.is_open(row) and (limit := self._draft_limit(row)) >= 0
+        }
+        drafts = self._controller.plan(requests)
+        blocks = {row: [self._contexts[row][-1], *draft] for row, draft in drafts.items()}
+        logits = self._forward(self._model, blocks).logits[0]
+        logits = logits.to(self._prompt.device).split([len(block) for block in blocks.values()])
+        pass_ended = time.perf_counter()
+
+        written: dict[int, list[int]] = {row: [] for row in drafts}
+        for (row, draft), own_logits in zip(drafts.items(), logits, strict=True):
+            tokens = accept(draft, partial(self._write, row, own_logits))
+            while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
+                written[row].append(token)
+        self._controller.learn(written, pass_ended)
+        self._sampler.forget(self._transcript.released)
+        self._keep_stored([count - 1 for count in self._transcript.written])
+
+    def _draft_limit(self, row: int) -> int:
+        """Below zero if the row must wait for the others."""
+        transcript = self._transcript
+        written = transcript.written[row]
+        # A row may lead by one block, so that noise need not be kept long and a rollback is exact.
+        is_free = transcript.ends_are_known and self._sampler.is_greedy
+        lead = 0 if is_free else written - transcript.released
+        to_context = self._model._accel.geometry.context - self._first_positions[row] - written
+        to_end = transcript.most_steps - written - 1
+        return min(MAX_DECODE_TOKENS - 1 - lead, to_end, max(0, to_context))
+
+    def _write(self, row: int, block_logits: torch.Tensor, slot: int) -> int:
+        """Commits the target's own token for a slot of `block_logits` `[slots, vocabulary]`."""
+        logits = block_logits[slot : slot + 1].to(self._prompt.device, torch.float32)
+        scores = logits
+        for processor in self._processors[row]:
+            scores = processor(self._transcript.row_ids(row), scores)
+        token = self._sampler.pick(row, self._transcript.written[row], scores[0])
+        self._transcript.append(row, token, logits[0], scores[0])
+        self._contexts[row].append(token)
+        return token
+
+    def _pick_ahead(self, row: int, slot: int, logits: torch.Tensor) -> int:
+        return self._sampler.pick(row, self._transcript.written[row] + slot, logits)
+
+    def _stored(self) -> list[int]:
+        """How many of each row's new tokens are in the cache."""
+        lengths = zip(self._cache.store.lengths, self._prompt_lengths, strict=True)
+        return [length - prompt for length, prompt in lengths]
+
+    def _keep_stored(self, most: Sequence[int]) -> None:
+        counts = zip(self._prompt_lengths, self._stored(), most, strict=True)
+        self._cache.store.truncate([prompt + min(now, limit) for prompt, now, limit in counts])
+
+    def _forward(self, module: Any, blocks: Mapping[int, Sequence[int]]) -> Any:
+        stored = self._stored()
+        ids = [token for block in blocks.values() for token in block]
+        positions = [
+            self._first_positions[row] + stored[row] + slot
+            for row, block in blocks.items()
+            for slot in range(len(block))
+        ]
+        both = torch.tensor([[ids], [positions]], device=self._model.device)
+        return module(
+            input_ids=both[0],
+            position_ids=both[1],
+            accel_counts=[len(blocks.get(row, ())) for row in self._rows],
+            **{CACHE_KEYWORD: self._cache},
+        )
+
+    def _level_cache(self) -> None:
+        """Leaves what plain decoding would: every column but the last, finished rows' pads too."""
+        wanted = self._transcript.sequences()[:, self._transcript.start : -1].tolist()
+        self._keep_stored([len(tokens) for tokens in wanted])
+        while blocks := {
+            row: block
+            for row, stored in enumerate(self._stored())
+            if (block := wanted[row][stored : stored + MAX_DECODE_TOKENS])
+        }:
+            self._forward(self._model.base_model, blocks)

@@ -1,0 +1,15 @@
+from collections import Counter
+
+import pytest
+
+
+def widest(picker, chances, rows):
+    return Counter({row: len(own) for row, own in chances.items()})
+
+
+@pytest.fixture
+def verify_everything(monkeypatch):
+    """Takes timing out of the tests, and makes even hopeless drafts reach the model."""
+    monkeypatch.setattr("drafters.controller.HitRate.add", lambda *_: None)
+    monkeypatch.setattr("drafters.controller._Account.charge", lambda *_: None)
+    monkeypatch.setattr("drafters.widths.WidthPicker.pick", widest)

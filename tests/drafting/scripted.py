@@ -1,0 +1,29 @@
+"""Drafters that know the answer."""
+
+from accel.hf.model import runtime_of
+from drafters.controller import Experience
+from drafters.interface import Draft
+from tests import tiny
+
+
+class Oracle:
+    """Drafts `answers[row]`, which start with the unpadded prompt, but for the `wrong` slots."""
+
+    def __init__(self, answers, width=31, wrong=lambda row, slot: False):
+        self.answers, self.width, self.wrong = answers, width, wrong
+
+    def propose(self, requests):
+        drafts = {}
+        for row, request in requests.items():
+            count = min(self.width, request.limit)
+            known = [*self.answers[row][len(request.context) :], *[1] * count][:count]
+            tokens = [(t + self.wrong(row, slot)) % tiny.VOCABULARY for slot, t in enumerate(known)]
+            drafts[row] = Draft(tokens, [1.0] * count)
+        return drafts
+
+
+def draft_with(model, drafter):
+    runtime = runtime_of(model)
+    runtime.sources = {"test": lambda: drafter} if drafter else {}
+    runtime.experience = Experience()
+    return model
