@@ -8,8 +8,8 @@ import typer
 
 from accel import terminal
 from accel.errors import AccelError
-from accel.options import HELP, KVOptions
-from accel.terminal import AsJson, KVTransform, Recent, Sinks
+from accel.options import HELP, KVOptions, check_draft
+from accel.terminal import AsJson, Draft, KVTransform, Recent, Sinks
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU.")
 
@@ -54,23 +54,44 @@ def speed(
     peak_memory: Annotated[
         bool, typer.Option("--peak-memory", help="Measure each engine's peak in its own process.")
     ] = False,
+    draft: Draft = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Prompts to time speculation on. Repeatable."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, typer.Option(help="Time speculation on this task alone. Repeatable.")
+    ] = None,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer in a task.")] = 128,
+    always_wrong: Annotated[
+        bool, typer.Option("--always-wrong", help="Also time a drafter that is never right.")
+    ] = False,
+    transformers: Annotated[bool, typer.Option(help="Time transformers on the tasks too.")] = True,
     as_json: AsJson = False,
     output: Output = None,
 ) -> None:
-    """Decoding speed against plain transformers in float32 and bfloat16."""
-    from bench import passages
+    """Decoding speed against plain transformers, by context length or, with drafts, by task."""
+    from bench import passages, tasks
     from bench import speed as measure
     from bench.candidates import candidates
+    from bench.speculation import speculation
 
+    check_draft(draft)
+    by_task = bool(draft or prompts or task or always_wrong)
+    by_context = bool(context or llama_cpp or data) or not by_task
     texts, contexts = passages.texts(data or ()), context or [512]
     text = (" and ".join(texts), "\n\n".join(texts.values()))
-    chosen = candidates(
-        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("exact", "int4")
-    )
+    defaults = ("exact", "int4") if by_context else ("exact",)
+    chosen = candidates(sources, kv or (), KVOptions(None, kv_transform, sinks, recent), defaults)
+    sections = []
     with terminal.progress_bars() as progress:
-        sections = [
-            measure.decoding(chosen, text, contexts, batch, new_tokens, rounds, llama_cpp, progress)
-        ]
+        if by_task:
+            work = tasks.tasks(chosen[0].checkpoint.require_tokenizer(), prompts or (), task or ())
+            sizes = (batch, answer_tokens, rounds)
+            sections.append(speculation(chosen, work, *sizes, transformers, always_wrong, progress))
+        if by_context:
+            sizes = (batch, new_tokens, rounds)
+            sections.append(measure.decoding(chosen, text, contexts, *sizes, llama_cpp, progress))
         if peak_memory:
             sections.append(measure.peak_memory(chosen, text, max(contexts), batch, progress))
     _report(call, sections, as_json, output)

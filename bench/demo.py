@@ -10,11 +10,13 @@ import typer
 import accel
 from accel import prompts, terminal
 from accel.checkpoint import Checkpoint
+from accel.options import KVOptions
 from accel.progress import Progress
-from bench import passages, results, speed
-from bench.candidates import check_length
+from bench import passages, results, speed, tasks
+from bench.candidates import candidates, check_length
 from bench.engines import Generating
 from bench.quality import Passage, decoded_log_probs, mean_kl, plain_log_probs
+from bench.speculation import speculation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT = "Note: the reference manual was last revised by the Lisbon office, under ticket 48213."
@@ -24,6 +26,7 @@ ANSWER_TOKENS = 32
 SCORED_TOKENS = 256
 KL_HISTORY = 512
 ROUNDS, ROUND_TOKENS = 5, 12
+EDIT_ROUNDS, EDIT_TOKENS = 3, 128
 
 app = terminal.new_app("")
 
@@ -53,6 +56,9 @@ def demo(
         half = engines[speed.FLOAT32].continued_by(checkpoint.load_plain(torch.bfloat16))
         rows = speed.race({speed.BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress)
         divergences = _divergences(models, tokenizer, progress)
+        exact = candidates([model], ["exact"], KVOptions(), ())
+        edits = tasks.tasks(tokenizer, (), ["edit"])
+        drafting = speculation(exact, edits, 1, EDIT_TOKENS, EDIT_ROUNDS, False, False, progress)
 
     screen = terminal.console()
     screen.print(f"\nThe document: {tokens:,} tokens of Python's language reference, and this:")
@@ -61,7 +67,7 @@ def demo(
         screen.print(f"{name}:\n  {answer}")
     title = f"{checkpoint.name} after {ids.shape[1]:,} tokens: median (lowest–highest) of rounds"
     rows = [row | {"kl": divergences.get(row["engine"])} for row in rows]
-    results.print_sections([results.Section("demo", title, rows)])
+    results.print_sections([results.Section("demo", title, rows), drafting])
 
 
 def _prompt(tokenizer: Any, tokens: int) -> str:

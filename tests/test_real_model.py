@@ -8,7 +8,7 @@ from accel import prompts
 from accel.checkpoint import Checkpoint
 from accel.options import KVOptions
 from accel.progress import silent
-from bench import needles, passages, quality
+from bench import needles, passages, quality, tasks
 from bench.candidates import candidates
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +36,17 @@ def test_exact_greedy_tokens_equal_transformers_float32(smol):
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
     expected = smol.load_plain(torch.float32).generate(ids, **options)
     assert torch.equal(accel.load(MODEL, device="cpu").generate(ids, **options), expected)
+
+
+def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypatch):
+    # The cost table keeps its first values, so that the passes do not depend on timing.
+    monkeypatch.setattr("drafters.costs.CostCurve.learn", lambda *_: None)
+    ids = torch.tensor([prompts.encode_prompt(smol.tokenizer, tasks.EDITS[0])])
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
+    model = accel.load(MODEL, draft="lookup", device="cpu")
+    expected = smol.load_plain(torch.float32).generate(ids, **options)
+    assert torch.equal(model.generate(ids, **options), expected)
+    assert accel.stats(model).target_passes < accel.stats(model).new_tokens / 2
 
 
 def test_kl_is_within_its_limits_near_and_far(packed):

@@ -50,7 +50,9 @@ def test_an_ascii_terminal_gets_the_whole_answer(llama):
 def test_a_seed_repeats_a_sampled_answer(run, llama):
     options = ("--temperature", 1, "--max-new-tokens", 20, "--seed")
     first, again, other = (run("accel", "generate", llama, "Hi", *options, n) for n in (1, 1, 2))
-    assert first.out == again.out != other.out
+    drafted = run("accel", "generate", llama, "Hi", *options, 1, "--draft", "lookup")
+    assert first.out == again.out == drafted.out != other.out
+    assert "passes" in drafted.err
 
 
 def test_inspect_names_the_sliding_layers(run, checkpoint, tmp_path):
@@ -84,6 +86,7 @@ def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):
         (["generate", "{model}", "Hi", "--kv", "int4", "--sinks", "-1"], "sinks must be"),
         (["generate", "{model}", "Hi", "--kv-transform", "oscar"], "applies to packed"),
         (["generate", "{model}", "Hi", "--device", "abacus"], "cannot use the device"),
+        (["generate", "{model}", "Hi", "--draft", "magic"], "unknown draft 'magic'"),
         (["generate", "{model}", "Hi", "--dtype", "int8"], "unknown dtype"),
         (["compress", "{model}", "-o", "{empty}", "--kv", "exact"], "compresses nothing"),
         (["compress", "{model}", "-o", "{empty}", "--data", "none.txt"], "no file or folder"),

@@ -7,7 +7,9 @@ import torch
 import accel
 from accel.checkpoint import Checkpoint
 from bench import llama_cpp_peer, needles, timing
+from bench.answering import Answerer
 from bench.quality import mean_kl
+from bench.speculation import compare
 from tests import tiny
 from tests.commands.running import in_subprocess
 
@@ -32,6 +34,37 @@ def test_speed_races_both_baselines_and_counts_bytes(run, llama):
     ]
     assert held[3] < held[1] == held[0] / 2
     assert set(rows["accel exact"]["over_best_transformers"]) == {"median", "low", "high"}
+
+
+def test_speculation_is_reported_for_each_task_in_a_file(run, llama, tmp_path):
+    (tmp_path / "mine.csv").write_text("Task,Prompt\nloop,abababab\n,Hello\nloop,cdcd\n")
+    options = ("--prompts", tmp_path / "mine.csv", "--answer-tokens", 30, "--rounds", 2)
+    rows = results(run, "speed", llama, *options, "--always-wrong")["speculation"]
+    assert [row["task"] for row in rows] == ["loop"] * 7 + ["mine"] * 7
+    plain, lookup, wrong = rows[4:7]
+    assert plain["output"] == "identical to transformers float32"
+    assert lookup["output"] == wrong["output"] == "identical to accel exact"
+    assert plain["tokens_per_pass"] == wrong["tokens_per_pass"] == 1
+    assert {"over_own_plain", "over_transformers", "over_their_lookup"} <= set(lookup)
+
+
+def test_speculation_is_timed_on_batches_of_random_prompts(run, llama):
+    options = ("--task", "random", "--batch", 8, "--answer-tokens", 8, "--no-transformers")
+    rows = results(run, "speed", llama, "--kv", "int8", *options, "--rounds", 1)["speculation"]
+    assert [row.get("output") for row in rows] == [None, "identical to accel int8 hadamard"]
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_changed_answer_is_shown_with_its_logit_gap(llama, is_ours):
+    plain, batch = tiny.plain(llama), [tiny.ids(9).tolist(), tiny.ids(5).tolist()]
+    reference = (
+        Answerer(accel.load(llama, device="cpu"), sources={}) if is_ours else Answerer(plain)
+    )
+    expected, actual = (reference.answer(batch, 6) for _ in range(2))
+    best = plain(torch.tensor([batch[1] + expected.rows[1][:3]])).logits[0, -1].detach().topk(2)
+    actual.rows[1][3] = int(best.indices[1])
+    report = compare("it", reference, [batch], [expected], [actual])
+    assert report == f"leaves it in answer 2 at token 4; logit gap {-best.values.diff()[0]:.1e}"
 
 
 def test_quality_reads_packed_tokens(run, llama):
@@ -64,6 +97,7 @@ def test_kernels_prints_tables_and_saves_json(run, tmp_path, monkeypatch):
         (["speed", "{model}", "--context", "2000"], "past the model's context"),
         (["speed", "{model}", "{other}"], "share one base model"),
         (["quality", "{model}", "--data", "{model}/chat_template.jinja"], "too short"),
+        (["speed", "{model}", "--task", "poems"], "no task 'poems'; choose from edit"),
         (["kernels", "-o", "{model}/nowhere/out.json"], "cannot write"),
     ],
 )
@@ -112,4 +146,4 @@ def test_the_demo_answers_and_prints_its_table(llama):
         lines[lines.index(f"{n}:") + 1] for n in ("transformers float32", "accel exact")
     )
     assert plain == exact != ""
-    assert all(heading in result.out for heading in ("tokens/s", "KV bytes", "KL"))
+    assert all(heading in result.out for heading in ("tokens/s", "KV bytes", "KL", "exact, lookup"))

@@ -1,0 +1,110 @@
+"""Prompts to time speculation on, grouped by task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accel import prompts
+from accel.errors import AccelError
+from accel.texts import read_samples
+
+_FUNCTIONS = (
+    '''def count_words(path, minimum=1):
+    """Count how often each word appears in a text file."""
+    counts = {}
+    with open(path, encoding="utf-8") as file:
+        for line in file:
+            for word in line.lower().split():
+                word = word.strip(".,;:!?")
+                counts[word] = counts.get(word, 0) + 1
+    frequent = {word: n for word, n in counts.items() if n >= minimum}
+    return sorted(frequent.items(), key=lambda item: -item[1])''',
+    '''def merge_ranges(ranges):
+    """Join the ranges that overlap, and return them in order."""
+    merged = []
+    for start, end in sorted(ranges):
+        if start > end:
+            raise ValueError("a range must not end before it starts")
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], end))
+        else:
+            merged.append((start, end))
+    return merged''',
+    '''def retry(action, attempts=3, delay=0.5):
+    """Call an action until it succeeds, waiting longer each time."""
+    for attempt in range(attempts):
+        try:
+            return action()
+        except OSError as error:
+            if attempt == attempts - 1:
+                raise
+            logger.warning("attempt %d failed: %s", attempt + 1, error)
+            time.sleep(delay * 2 ** attempt)''',
+    '''def shortest_path(graph, start, goal):
+    """Find the path with the fewest edges between two nodes."""
+    queue = deque([[start]])
+    visited = {start}
+    while queue:
+        path = queue.popleft()
+        if path[-1] == goal:
+            return path
+        for neighbour in graph.get(path[-1], []):
+            if neighbour not in visited:
+                visited.add(neighbour)
+                queue.append(path + [neighbour])
+    return None''',
+)
+_NEW_NAMES = ("helper", "process", "compute", "run", "solve", "handle", "apply", "step")
+_FORMS = ("Write a story about", "Write an essay on", "Write a long letter about", "Describe")
+_TOPICS = (
+    "a winter in the mountains",
+    "the history of printing",
+    "life on a fishing boat",
+    "an old railway station",
+    "the first day at a new school",
+    "a garden after a storm",
+    "the making of bread",
+    "a journey across a desert",
+)
+EDITS = tuple(
+    f"Repeat this function exactly, but rename it to {name}.\n\n```python\n{function}\n```"
+    for name in _NEW_NAMES
+    for function in _FUNCTIONS
+)
+PROSE = tuple(f"{_FORMS[(n + n // 8) % 4]} {_TOPICS[n % 8]}." for n in range(32))
+RANDOM_TOKENS = 64
+
+
+Tasks = dict[str, list[list[int]]]
+
+
+def tasks(tokenizer: Any, files: Sequence[str], wanted: Sequence[str]) -> Tasks:
+    """The prompts of the wanted tasks, or of all, as ids."""
+    found = _from_files(tokenizer, files) if files else _built_in(tokenizer)
+    if unknown := set(wanted) - set(found):
+        raise AccelError(f"there is no task {min(unknown)!r}; choose from {', '.join(found)}")
+    return {name: found[name] for name in wanted or found}
+
+
+def _built_in(tokenizer: Any) -> Tasks:
+    return {
+        "edit": [prompts.encode_prompt(tokenizer, prompt) for prompt in EDITS],
+        "prose": [prompts.encode_prompt(tokenizer, prompt) for prompt in PROSE],
+        "random": [
+            prompts.arbitrary_ids(RANDOM_TOKENS, tokenizer.vocab_size, 1 + n * RANDOM_TOKENS)
+            for n in range(32)
+        ],
+    }
+
+
+def _from_files(tokenizer: Any, files: Sequence[str]) -> Tasks:
+    """A record's task is its `task` field, or else its file's name."""
+    found: Tasks = {}
+    for file in files:
+        for sample in read_samples(file):
+            chat = list(sample.messages) or [{"role": "user", "content": sample.text}]
+            if len(chat) > 1 and chat[-1]["role"] == "assistant":
+                chat.pop()
+            task = found.setdefault(sample.task or Path(file).stem, [])
+            task.append(prompts.encode_chat(tokenizer, chat))
+    return found
