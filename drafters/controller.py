@@ -89,7 +89,7 @@ class Controller:
         self._accounts = {name: _Account() for name in sources}
         self._experience, self._clock = experience, clock
         self._offers: dict[str, Mapping[int, Draft]] = {}
-        self._chosen: dict[int, str] = {}
+        self._chosen: dict[int, tuple[str, list[float]]] = {}
         self._widths: dict[int, int] = {}
         self._started = 0.0
         self._previous: tuple[CostCurve, int, float] | None = None
@@ -97,19 +97,19 @@ class Controller:
     def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
         self._ask({row: request for row, request in requests.items() if request.limit})
-        chances: dict[int, list[float]] = {}
         self._chosen = {}
         for name, drafts in self._offers.items():
             for row, draft in drafts.items():
                 own = list(self._experience.chances(name, draft))[: requests[row].limit]
-                if sum(own) > sum(chances.get(row, ())):
-                    self._chosen[row], chances[row] = name, own
+                if row not in self._chosen or sum(own) > sum(self._chosen[row][1]):
+                    self._chosen[row] = (name, own)
 
+        chances = {row: own for row, (_, own) in self._chosen.items()}
         widths = self._experience.picker(len(requests)).pick(chances, len(requests))
         self._widths = {row: widths[row] for row in requests}
         self._started = self._clock()
         return {
-            row: self._offers[self._chosen[row]][row].tokens[:width] if width else ()
+            row: self._offers[self._chosen[row][0]][row].tokens[:width] if width else ()
             for row, width in self._widths.items()
         }
 
@@ -120,26 +120,33 @@ class Controller:
         curve = self._experience.picker(rows).costs
         if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
             curve.learn(tokens, self._previous[1], seconds / self._previous[2])
-        is_first, self._previous = self._previous is None, (curve, tokens, seconds)
+        self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
+        self._previous = (curve, tokens, seconds)
+        self._score_offers(written)
+        self.drafted += tokens - rows
+        self.accepted += sum(map(len, written.values())) - rows
 
-        # Drafts that were not verified are scored too, so a width of zero still teaches.
+    def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
+        """Drafts that were not verified are scored too, so a width of zero still teaches."""
+        memory = MEMORY * len(written)
         for name, drafts in self._offers.items():
             for row, draft in drafts.items():
                 for token, drafted, confidence in zip(written[row], *draft, strict=False):
-                    self._experience.hit_rate(name, confidence).add(token == drafted, MEMORY * rows)
+                    self._experience.hit_rate(name, confidence).add(token == drafted, memory)
                     if token != drafted:
                         break
 
-        plain = seconds * curve.relative(rows) / curve.relative(tokens)
-        for row, name in self._chosen.items():
+    def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
+        """Credits the expected saving, so that one unlucky round does not silence a source."""
+        drafted = sum(self._widths.values())
+        for row, (name, chances) in self._chosen.items():
             if width := self._widths[row]:
-                gained = len(written[row]) - 1
-                self.drafted, self.accepted = self.drafted + width, self.accepted + gained
-                extra = (seconds - plain) * width / (tokens - rows)
-                self._accounts[name].credit += gained * plain / rows - extra
+                saved = sum(chances[:width]) * plain_seconds / len(self._widths)
+                spent = (seconds - plain_seconds) * width / drafted
+                self._accounts[name].credit += max(0.0, saved - spent)
+        income = (TRIAL_SHARE if self._previous else CREDIT_PASSES) * plain_seconds
         for account in self._accounts.values():
-            income = CREDIT_PASSES * plain if is_first else TRIAL_SHARE * plain
-            account.credit = min(account.credit + income, CREDIT_PASSES * plain)
+            account.credit = min(account.credit + income, CREDIT_PASSES * plain_seconds)
 
     def _ask(self, requests: Mapping[int, Request]) -> None:
         self._offers = {}
