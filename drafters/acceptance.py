@@ -39,7 +39,8 @@ class Sampler:
     def pick(self, row: int, step: int, scores: torch.Tensor) -> int:
         """The row's token at this step, for processed logits `[vocabulary]`."""
         if self.is_greedy:
-            return int(scores.argmax())
+            # On a CPU, torch's argmax takes 1% of a small model's step, and NumPy's a tenth of it.
+            return int(scores.float().numpy().argmax() if scores.is_cpu else scores.argmax())
         while self._drawn <= step:
             noise = scores.new_empty(self.rows, len(scores), dtype=torch.float32)
             self._noise[self._drawn] = noise.exponential_()

@@ -14,8 +14,8 @@ from drafters.interface import Draft, Request, Source
 from drafters.widths import TRIAL_SHARE, WidthPicker
 
 # A hit rate follows about this many outcomes for each row. A source's own guess counts as a few.
-MEMORY, GUESS_WEIGHT = 48, 3
-NEGLIGIBLE_CHANCE = 0.05
+MEMORY, GUESS_WEIGHT = 48, 2
+NEGLIGIBLE_CHANCE = 0.08
 # A source starts with, and can save up, the time of this many passes.
 CREDIT_PASSES = 2
 

@@ -102,8 +102,10 @@ class Speculation:
     def _read_prompt(self) -> None:
         output = self._model._prefill(self._prompt, self._config, self._inputs)
         self._prompt_lengths = list(self._cache.store.lengths)
-        positions = self._inputs["position_ids"][:, -1] + 1
-        self._first_positions = positions.expand(len(self._rows)).tolist()
+        # Transformers makes no positions for a wrapped forward, and the model then counts columns.
+        self._first_positions = [self._cache.get_seq_length()] * len(self._rows)
+        if (positions := self._inputs.get("position_ids")) is not None:
+            self._first_positions = (positions[:, -1] + 1).expand(len(self._rows)).tolist()
         for row in self._rows:
             self._write(row, output.logits[row, -1:], 0)
 
