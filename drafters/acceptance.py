@@ -39,7 +39,7 @@ class Sampler:
     def pick(self, row: int, step: int, scores: torch.Tensor) -> int:
         """The row's token at this step, for processed logits `[vocabulary]`."""
         if self.is_greedy:
-            # On a CPU, torch's argmax takes 1% of a small model's step, and NumPy's a tenth of it.
+            # On a CPU, NumPy's argmax is nine times as fast as torch's.
             return int(scores.float().numpy().argmax() if scores.is_cpu else scores.argmax())
         while self._drawn <= step:
             noise = scores.new_empty(self.rows, len(scores), dtype=torch.float32)
