@@ -37,6 +37,7 @@ def demo(
     tokens: Annotated[int, typer.Option(min=64, help="The document's length.")] = 4096,
 ) -> None:
     """Calibrate a model, ask it about a long document, and compare accel with transformers."""
+    terminal.note(f"Fetching {model} ...")
     checkpoint = Checkpoint.find(model)
     tokenizer = checkpoint.require_tokenizer()
     ids = torch.tensor([prompts.encode_prompt(tokenizer, _prompt(tokenizer, tokens))])
@@ -65,7 +66,10 @@ def demo(
     screen.print(f"  {FACT}\nThe question:\n  {QUESTION}\n")
     for name, answer in answers.items():
         screen.print(f"{name}:\n  {answer}")
-    title = f"{checkpoint.name} after {ids.shape[1]:,} tokens: median (lowest–highest) of rounds"
+    title = (
+        f"{checkpoint.name} after {ids.shape[1]:,} tokens: median (lowest–highest) of {ROUNDS} "
+        f"rounds. KL is over {SCORED_TOKENS} tokens after {KL_HISTORY}, on prose and code."
+    )
     rows = [row | {"kl": divergences.get(row["engine"])} for row in rows]
     results.print_sections([results.Section("demo", title, rows), drafting])
 
