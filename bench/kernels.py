@@ -62,7 +62,8 @@ def attention_step(
     def batch_at(length: int, count: int) -> Batch:
         lengths = torch.full((batch, KV_HEADS), length, dtype=torch.int32)
         offsets = torch.arange(batch + 1, dtype=torch.int32) * count
-        return Batch(table.tensor, lengths, offsets, torch.zeros(batch, dtype=torch.int32))
+        rings = torch.arange(batch, dtype=torch.int32)
+        return Batch(table.tensor, lengths, offsets, torch.zeros_like(rings), rings)
 
     def filled() -> Layer:
         transform = Transform() if form == Format() else Transform(_random_basis(), _random_basis())

@@ -1,5 +1,6 @@
 """The change of basis in which a layer's keys and values are stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -38,7 +39,14 @@ class Basis:
         return parts
 
     def to(self, device: torch.device) -> "Basis":
-        parts = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return self._mapped(lambda tensor: tensor.to(device))
+
+    def of_heads(self, heads: slice) -> "Basis":
+        """The part that serves these heads. A matrix that all heads share stays shared."""
+        return self._mapped(lambda tensor: tensor if len(tensor) == 1 else tensor[heads].clone())
+
+    def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Basis":
+        parts = {name: change(tensor) for name, tensor in self.tensors().items()}
         return Basis(
             parts.get("mean"), parts.get("encode"), parts.get("decode", parts.get("encode"))
         )
@@ -71,3 +79,6 @@ class Transform:
 
     def to(self, device: torch.device) -> "Transform":
         return Transform(self.keys.to(device), self.values.to(device), self.sensitivity)
+
+    def of_heads(self, heads: slice) -> "Transform":
+        return Transform(self.keys.of_heads(heads), self.values.of_heads(heads), self.sensitivity)

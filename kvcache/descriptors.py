@@ -34,7 +34,7 @@ class Layer(Structure):
 
 class Batch(Structure):
     _fields_ = (
-        *((name, Span) for name in ("table", "lengths", "offsets", "ring_starts")),
+        *((name, Span) for name in ("table", "lengths", "offsets", "ring_starts", "rings")),
         ("sequences", c_int64),
         ("columns", c_int64),
     )

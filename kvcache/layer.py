@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
@@ -10,6 +11,8 @@ from kvcache.basis import Transform
 from kvcache.codecs import PAGE_TOKENS, Format
 from kvcache.layout import Pages
 from quant.native import HasDescriptor
+
+Mode = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,22 @@ class LayerSpec:
     transform: Transform = field(default_factory=Transform)
     window: int | None = None
 
+    @property
+    def page_bytes(self) -> int:
+        """Of 64 tokens in all heads."""
+        row = sum(codec.row_bytes(self.dim) for codec in (self.format.keys, self.format.values))
+        return self.heads * PAGE_TOKENS * row
+
+    @property
+    def ring_row_bytes(self) -> int:
+        """Of one token's copy in a ring, in all heads."""
+        return self.heads * 2 * self.format.ring.row_bytes(self.dim)
+
 
 class Layer(HasDescriptor):
-    """A pool of pages that tables point into, and a ring for each sequence and head.
+    """A pool of pages that tables point into, and a ring for each sequence.
 
-    The rings are `[sequence, head, ring_pages]` pages. Their first slots hold the sinks, and
+    The rings are `[ring, head, ring_pages]` pages. Their first slots hold the sinks, and
     later tokens go round the remaining ones.
     """
 
@@ -65,13 +79,13 @@ class Layer(HasDescriptor):
                 )
 
     def ring_places(
-        self, sequence: int, head: int, positions: torch.Tensor
+        self, ring: int, head: int, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The ring's pages `[n]` and slots `[n]` for `positions` `[n]`."""
         form = self.spec.format
         turning = form.sinks + (positions - form.sinks) % form.ring_capacity
         slots = torch.where(positions < form.sinks, positions, turning)
-        first = (sequence * self.spec.heads + head) * form.ring_pages
+        first = (ring * self.spec.heads + head) * form.ring_pages
         return first + slots // PAGE_TOKENS, slots % PAGE_TOKENS
 
     @functools.cached_property
@@ -97,12 +111,14 @@ class Batch(HasDescriptor):
         lengths: `[sequences, heads]`, the tokens stored before the new ones.
         offsets: `[sequences + 1]`, where each sequence's new tokens start.
         ring_starts: `[sequences]`. Older tokens, sinks apart, are no longer in the ring.
+        rings: `[sequences]`, which of the layer's rings is each sequence's.
     """
 
     table: torch.Tensor
     lengths: torch.Tensor
     offsets: torch.Tensor
     ring_starts: torch.Tensor
+    rings: torch.Tensor
 
     def pool_places(
         self, sequence: int, head: int, positions: torch.Tensor
@@ -123,4 +139,6 @@ class Batch(HasDescriptor):
 
     @functools.cached_property
     def descriptor(self) -> descriptors.Batch:
-        return descriptors.batch(self.table, self.lengths, self.offsets, self.ring_starts)
+        return descriptors.batch(
+            self.table, self.lengths, self.offsets, self.ring_starts, self.rings
+        )

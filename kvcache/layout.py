@@ -19,6 +19,9 @@ from kvcache.codecs import PAGE_TOKENS, Codec
 
 _WIDE_DTYPES = {32: torch.float32, 16: torch.bfloat16, 8: torch.uint8}
 
+# A view of the pages, and the index of some tokens' elements in it.
+Part = tuple[torch.Tensor, tuple[torch.Tensor | slice, ...]]
+
 
 @dataclass
 class Pages:
@@ -62,14 +65,16 @@ class Pages:
             return self.codec.decode(rows, self._scales()[pages, :, slots])
         return rows.float()
 
+    def token_parts(self, pages: torch.Tensor, slots: torch.Tensor) -> list[Part]:
+        """Where the stored form of the rows at `pages` `[n]` and `slots` `[n]` lies."""
+        scales = [(self._scales(), (pages, slice(None), slots))] if self.codec.has_codes else []
+        return [self._locate(pages, slots), *scales]
+
     @property
     def _code_bytes(self) -> int:
         return PAGE_TOKENS * self.dim * self.codec.bits // 8
 
-    def _locate(
-        self, pages: torch.Tensor, slots: torch.Tensor
-    ) -> tuple[torch.Tensor, tuple[torch.Tensor | slice, ...]]:
-        """A view of the pages, and the index of these tokens' elements in it."""
+    def _locate(self, pages: torch.Tensor, slots: torch.Tensor) -> Part:
         codes, every = self.data[:, : self._code_bytes], slice(None)
         if self.codec.bits >= 8:
             codes = codes.view(_WIDE_DTYPES[self.codec.bits])

@@ -2,16 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 
 from kvcache import kernels
 from kvcache.codecs import MAX_DECODE_TOKENS
-from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.table import PageTable
-
-Mode = Literal["prefill", "decode"]
 
 
 class KVStore:
@@ -46,11 +43,7 @@ class KVStore:
         return tables + sum(layer.nbytes for layer in self.layers)
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
-        """Makes room for `counts` new tokens in the sequences.
-
-        In decode mode a token reads all others from the store. In prefill mode the new tokens
-        read each other exactly.
-        """
+        """Makes room for `counts` new tokens in the sequences."""
         if mode == "decode" and max(counts) > MAX_DECODE_TOKENS:
             raise ValueError(f"decode mode takes {MAX_DECODE_TOKENS} tokens, not {max(counts)}")
         if not self.lengths:
@@ -68,16 +61,17 @@ class KVStore:
             max(start, end - self._ring_capacity)
             for start, end in zip(ring_starts, self._ends, strict=True)
         ]
-        lengths, offsets, starts = (
+        lengths, offsets, starts, rings = (
             torch.tensor(numbers, dtype=torch.int32, device=self.device)
             for numbers in (
                 [[length] * self._heads for length in self.lengths],
                 [0, *itertools.accumulate(counts)],
                 ring_starts,
+                range(len(counts)),
             )
         )
         self._batches = {
-            window: Batch(table.tensor, lengths, offsets, starts)
+            window: Batch(table.tensor, lengths, offsets, starts, rings)
             for window, table in self._tables.items()
         }
 
@@ -89,20 +83,9 @@ class KVStore:
         values: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
-        """Stores the new tokens in one layer and returns their attention, shaped as `queries`.
-
-        Args:
-            queries: `[tokens, query_heads, dim]`, the sequences' new tokens end to end.
-            keys: `[tokens, heads, dim]`.
-            values: `[tokens, heads, dim]`.
-        """
+        """`kernels.write_and_attend` in one layer, whose docstring gives the shapes."""
         layer, batch = self.operands(index)
-        if self._mode == "decode":
-            kernels.write(layer, batch, keys, values)
-            return kernels.attend(layer, batch, queries, scale)
-        out = kernels.attend_prefill(layer, batch, queries, keys, values, scale)
-        kernels.write(layer, batch, keys, values)
-        return out
+        return kernels.write_and_attend(layer, batch, self._mode, queries, keys, values, scale)
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         """What an operator needs to work on one layer in the pass that has begun."""

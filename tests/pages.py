@@ -1,4 +1,4 @@
-"""Layers whose pages are shuffled and poisoned, and a dense model of attention."""
+"""Layers whose pages and rings are shuffled and poisoned, and a dense model of attention."""
 
 import itertools
 
@@ -33,11 +33,12 @@ class Paged:
         for data in buffers(self.layer):
             data.fill_(0xFF)
         self.table = torch.randperm(pages, dtype=torch.int32).view(sequences, spec.heads, columns)
+        self.rings = torch.randperm(sequences, dtype=torch.int32)
         self.lengths = torch.zeros(sequences, spec.heads, dtype=torch.int32)
 
     def batch(self, counts):
         offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
-        return Batch(self.table, self.lengths, offsets, torch.zeros(len(counts), dtype=torch.int32))
+        return Batch(self.table, self.lengths, offsets, torch.zeros_like(self.rings), self.rings)
 
     def append(self, counts, keys=None, values=None):
         """Writes new tokens, random unless given, and returns their batch."""

@@ -10,7 +10,8 @@ from transformers import Cache, LlamaModel
 
 from accel.errors import AccelError
 from kvcache.codecs import MAX_DECODE_TOKENS
-from kvcache.store import KVStore, Mode
+from kvcache.layer import Mode
+from kvcache.store import KVStore
 
 # Later versions of transformers renamed the argument, and warn about the old name.
 CACHE_KEYWORD = (

@@ -18,8 +18,8 @@ from accel.hf.tally import Stats, tally_of
 from accel.options import KVSettings
 from drafters.controller import Experience
 from drafters.interface import Source
-from kvcache.layer import LayerSpec
-from kvcache.store import KVStore, Mode
+from kvcache.layer import LayerSpec, Mode
+from kvcache.store import KVStore
 
 # Sees a layer's index, and its queries, keys and values `[tokens, heads, dim]` after RoPE.
 Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], None]

@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 2;
+constexpr int64_t kAbiVersion = 3;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -68,9 +68,9 @@ struct Layer {
 };
 
 // All int32: table [sequences, heads, columns], lengths [sequences, heads] before the new
-// tokens, offsets [sequences + 1] into the new tokens, ring_starts [sequences].
+// tokens, offsets [sequences + 1] into the new tokens, ring_starts and rings [sequences].
 struct Batch {
-  Span table, lengths, offsets, ring_starts;
+  Span table, lengths, offsets, ring_starts, rings;
   int64_t sequences, columns;
 };
 

@@ -30,6 +30,10 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
 
   check_codec(layer.keys.pool.codec);
   pool_pages_ = layer.keys.pool.data.bytes / page_bytes(layer.keys.pool.codec, layer.dim);
+  check_codec(layer.keys.ring.codec);
+  const int64_t ring_bytes =
+      layer.heads * layer.ring_pages * page_bytes(layer.keys.ring.codec, layer.dim);
+  ring_count_ = ring_bytes ? layer.keys.ring.data.bytes / ring_bytes : 0;
   check_side(layer.keys);
   check_side(layer.values);
 
@@ -38,10 +42,13 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
   lengths_ = elements<int32_t>(batch.lengths, rows, "lengths");
   offsets_ = elements<int32_t>(batch.offsets, batch.sequences + 1, "offsets");
   ring_starts_ = elements<int32_t>(batch.ring_starts, batch.sequences, "ring_starts");
+  rings_ = elements<int32_t>(batch.rings, batch.sequences, "rings");
   require(offsets_[0] == 0, "offsets must start at zero");
   for (int64_t s = 0; s < batch.sequences; ++s) {
     require(within(offsets_[s + 1], offsets_[s], kMaxPosition), "offsets must not fall");
     require(within(ring_starts_[s], 0, kMaxPosition), "a ring start is out of range");
+    require(!layer.ring_pages || within(rings_[s], 0, ring_count_ - 1),
+            "the ring of a sequence does not exist");
   }
   for (int64_t row = 0; row < rows; ++row) {
     require(within(lengths_[row], 0, kMaxPosition), "a length is out of range");
@@ -53,7 +60,7 @@ void Store::check_side(const Side& side) const {
   check_codec(side.ring.codec);
   elements<uint8_t>(side.pool.data, pool_pages_ * page_bytes(side.pool.codec, layer.dim),
                     "the pool");
-  const int64_t ring_pages = batch.sequences * layer.heads * layer.ring_pages;
+  const int64_t ring_pages = ring_count_ * layer.heads * layer.ring_pages;
   elements<uint8_t>(side.ring.data, ring_pages * page_bytes(side.ring.codec, layer.dim),
                     "the ring");
 

@@ -45,7 +45,8 @@ class Store {
     return page(side.pool, page_id(sequence, head, position));
   }
   uint8_t* ring_page(const Side& side, int64_t sequence, int64_t head, int slot) const {
-    return page(side.ring, (sequence * layer.heads + head) * layer.ring_pages + slot / kPageTokens);
+    const int64_t first = (rings_[sequence] * layer.heads + head) * layer.ring_pages;
+    return page(side.ring, first + slot / kPageTokens);
   }
   HeadBasis basis(const Side& side, int64_t head) const;
 
@@ -62,6 +63,6 @@ class Store {
   }
   void check_side(const Side& side) const;
 
-  const int32_t *table_, *lengths_, *offsets_, *ring_starts_;
-  int64_t pool_pages_;
+  const int32_t *table_, *lengths_, *offsets_, *ring_starts_, *rings_;
+  int64_t pool_pages_, ring_count_;
 };

@@ -147,8 +147,12 @@ def _restore(
     layer: Layer, batch: Batch, sequence: int, head: int, positions: torch.Tensor, from_ring: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The keys and values `[n, dim]` at `positions` `[n]`, in the model's basis."""
-    places = (layer.ring_places if from_ring else batch.pool_places)(sequence, head, positions)
-    keys, values = (layer.ring_keys, layer.ring_values) if from_ring else (layer.keys, layer.values)
+    if from_ring:
+        places = layer.ring_places(int(batch.rings[sequence]), head, positions)
+        keys, values = layer.ring_keys, layer.ring_values
+    else:
+        places = batch.pool_places(sequence, head, positions)
+        keys, values = layer.keys, layer.values
     transform = layer.spec.transform
     return (
         transform.keys.restore(keys.get(*places), head),

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from kvcache import descriptors
-from kvcache.kernels.attend import attend
-from kvcache.kernels.write import write
-from kvcache.layer import Batch, Layer
+from kvcache.kernels.step import write_and_attend
+from kvcache.layer import Batch, Layer, Mode
 from quant import native
 from quant.kernels import RMSNorm, gated_linear, linear, linears, rope_
 from quant.kernels.linear import GATE_IDS
@@ -92,7 +91,7 @@ def decode_layer(
     """
     form = native.form_for(x)
     if form == native.REFERENCE or not decoder.query.tiled:
-        return _reference(decoder, layer, batch, x, cos, sin)
+        return run_layer(decoder, layer, batch, "decode", x, cos, sin)
     x = x.contiguous()
     out = torch.empty_like(x)
     _native_decode_layer(
@@ -108,13 +107,20 @@ def decode_layer(
     return out
 
 
-def _reference(
-    d: Decoder, layer: Layer, batch: Batch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+def run_layer(
+    d: Decoder,
+    layer: Layer,
+    batch: Batch,
+    mode: Mode,
+    x: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
 ) -> torch.Tensor:
+    """As `decode_layer`, in either mode and operator by operator. It is also the reference."""
     joined = linears(x, (d.query, d.key, d.value), d.attention_norm)
     queries, keys, values = (part.view(len(cos), -1, layer.spec.dim) for part in joined)
     rope_(queries, cos, sin, d.query_norm)
     rope_(keys, cos, sin, d.key_norm)
-    write(layer, batch, keys, values)
-    hidden = linear(attend(layer, batch, queries, d.scale).view_as(joined[0]), d.output, x)
+    attended = write_and_attend(layer, batch, mode, queries, keys, values, d.scale)
+    hidden = linear(attended.view_as(joined[0]), d.output, x)
     return linear(gated_linear(hidden, d.gate, d.up, d.activation, d.mlp_norm), d.down, hidden)

@@ -1,5 +1,7 @@
 """Attention for a prefill: its own tokens exactly, and its history straight from the pages."""
 
+from dataclasses import replace
+
 import torch
 
 from kvcache.codecs import PAGE_TOKENS
@@ -45,5 +47,4 @@ def _exact_pages(spec: LayerSpec, batch: Batch) -> tuple[Layer, Batch]:
     )
     layer = Layer(LayerSpec(spec.heads, spec.dim, window=spec.window), device)
     layer.grow(total * spec.heads, len(pages))
-    starts = torch.zeros_like(batch.ring_starts)
-    return layer, Batch(table.int(), torch.zeros_like(batch.lengths), batch.offsets, starts)
+    return layer, replace(batch, table=table.int(), lengths=torch.zeros_like(batch.lengths))

@@ -62,4 +62,5 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
             stored = basis.store(rows[tokens, head].float(), head)
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
             if form.ring_pages:
-                ring.put(*layer.ring_places(sequence, head, positions[to_ring]), stored[to_ring])
+                places = layer.ring_places(int(batch.rings[sequence]), head, positions[to_ring])
+                ring.put(*places, stored[to_ring])

@@ -38,6 +38,8 @@ def ints(*rows):
         ({"offsets": ints(1, 1)}, "start at zero"),
         ({"offsets": ints(0, -1)}, "must not fall"),
         ({"ring_starts": ints(-5)}, "ring start"),
+        ({"rings": ints(1)}, "the ring of a sequence does not exist"),
+        ({"rings": ints(-1)}, "the ring of a sequence does not exist"),
     ],
 )
 def test_a_bad_batch_is_refused_before_any_write(change, message):

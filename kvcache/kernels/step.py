@@ -1,0 +1,35 @@
+"""The write and the attention of new tokens, in the order that their mode needs."""
+
+import torch
+
+from kvcache.kernels.attend import attend
+from kvcache.kernels.prefill import attend_prefill
+from kvcache.kernels.write import write
+from kvcache.layer import Batch, Layer, Mode
+
+
+def write_and_attend(
+    layer: Layer,
+    batch: Batch,
+    mode: Mode,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """Stores the new tokens and returns their attention, shaped as `queries`.
+
+    In decode mode a token reads all others from the layer. In prefill mode the new tokens read
+    each other exactly.
+
+    Args:
+        queries: `[tokens, query_heads, dim]`, the sequences' new tokens end to end.
+        keys: `[tokens, heads, dim]`.
+        values: `[tokens, heads, dim]`.
+    """
+    if mode == "decode":
+        write(layer, batch, keys, values)
+        return attend(layer, batch, queries, scale)
+    out = attend_prefill(layer, batch, queries, keys, values, scale)
+    write(layer, batch, keys, values)
+    return out
