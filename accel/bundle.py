@@ -15,6 +15,7 @@ import torch
 import accel
 from accel.checkpoint import TOKENIZER_FILES, Checkpoint
 from accel.errors import AccelError
+from accel.formats import warn_if_poor
 from accel.geometry import Geometry
 from accel.options import KVOptions, KVSettings
 from accel.staging import staged_folder
@@ -98,6 +99,21 @@ def locate(source: str | Path, base: str | Path | None = None) -> tuple[Checkpoi
     if base is not None:
         raise AccelError(f"base applies to bundles, and {source} is not one")
     return Checkpoint.find(source), None
+
+
+def settle(chosen: KVOptions, opened: Bundle | None, model: str) -> KVSettings:
+    """The settings to run a model with, which must not need a calibration that is not there."""
+    settings = chosen.settle(opened.settings if opened else None)
+    if settings.is_calibrated and (
+        not opened or opened.settings.kv_transform != settings.kv_transform
+    ):
+        raise AccelError(
+            f"the {settings.kv_transform} transform needs calibration; make a bundle with: "
+            f"accel compress {model} -o DIR --kv {settings.kv} "
+            f"--kv-transform {settings.kv_transform}"
+        )
+    warn_if_poor(settings)
+    return settings
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:

@@ -9,6 +9,7 @@ from rich.table import Table
 
 import accel
 from accel import terminal
+from accel.options import HELP, KVOptions, ServeOptions, check_draft
 from accel.terminal import (
     KV,
     AsJson,
@@ -110,7 +111,6 @@ def generate(
     from accel.bundle import locate
     from accel.hf.model import runtime_of
     from accel.loading import load_located
-    from accel.options import KVOptions, check_draft
     from accel.prompts import encode_prompt
     from accel.texts import decode_text
 
@@ -158,6 +158,31 @@ def generate(
         f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; "
         f"{stats.kernels} kernels"
     )
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def serve(
+    call: typer.Context,
+    source: Source,
+    kv: KV = None,
+    kv_transform: KVTransform = None,
+    sinks: Sinks = None,
+    recent: Recent = None,
+    draft: Draft = None,
+    pool_gb: Annotated[float | None, typer.Option(help=HELP["pool_gb"])] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 30000,
+    device: Device = None,
+    dtype: DType = None,
+    base: Base = None,
+) -> None:
+    """Start SGLang's OpenAI-compatible server on accel. SGLang's own flags go after --."""
+    from accel.sglang import launch
+
+    options = ServeOptions(kv, kv_transform, sinks, recent, draft, base, pool_gb)
+    shared = {"host": host, "port": port, "device": device, "dtype": dtype}
+    flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]
+    launch.serve(source, options, [*flags, *call.args])
 
 
 @app.command()

@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 
-from accel import bundle, formats, options, prompts
+from accel import bundle, options, prompts
 from accel.checkpoint import Checkpoint
-from accel.errors import AccelError, first_line, warn
+from accel.errors import AccelError, first_line
+from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
 from accel.options import KVOptions
 from drafters.lookup import Lookup
-from quant import native
-
-PROBE_TOKENS = 128
 
 
 def load(
@@ -59,22 +57,14 @@ def load_located(
     draft: str | None = None,
 ) -> Any:
     """`load`, for what `bundle.locate` has found."""
-    settings = chosen.settle(opened.settings if opened else None)
-    if settings.is_calibrated and (
-        not opened or opened.settings.kv_transform != settings.kv_transform
-    ):
-        raise AccelError(
-            f"the {settings.kv_transform} transform needs calibration; make a bundle with: "
-            f"accel compress {checkpoint.name} -o DIR --kv {settings.kv} "
-            f"--kv-transform {settings.kv_transform}"
-        )
-    formats.warn_if_poor(settings)
+    settings = bundle.settle(chosen, opened, checkpoint.name)
 
     model = load_exact(checkpoint, device, dtype)
     if opened and settings.is_calibrated:
         host.use_transforms(model, settings, opened.transforms)
     elif settings.kv != options.EXACT:
-        host.use_probe(model, settings, probe_ids(checkpoint, model))
+        sizes = (model.config.vocab_size, checkpoint.geometry.context)
+        host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
     if draft:
         host.runtime_of(model).sources = {options.LOOKUP: Lookup}
     return model
@@ -85,21 +75,13 @@ def load_exact(
 ) -> Any:
     """The checkpoint on our kernels, with exact pages."""
     place = _device(device)
-    _warn_if_slow(place)
+    warn_if_slow(place)
     wanted = _dtype(dtype)
     # Widening the weights would double their traffic and change no result.
     if place.type == "cpu" and wanted is torch.float32:
         wanted = None
     plain = checkpoint.load_plain(wanted or "auto")
     return host.adopt(plain.to(place), checkpoint.geometry)
-
-
-def probe_ids(checkpoint: Checkpoint, model: Any) -> list[int]:
-    """The same short input for every load of a model, from which its key means are taken."""
-    ids = prompts.arbitrary_ids(PROBE_TOKENS, model.config.vocab_size)
-    if checkpoint.tokenizer is not None:
-        ids = checkpoint.tokenizer(prompts.PROBE_TEXT, verbose=False).input_ids + ids
-    return ids[: min(PROBE_TOKENS, checkpoint.geometry.context)]
 
 
 def _device(device: str | torch.device | None) -> torch.device:
@@ -116,16 +98,3 @@ def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     if name not in ("auto", *options.DTYPES):
         raise AccelError(f"unknown dtype {name!r}; choose from {', '.join(options.DTYPES)}")
     return None if name == "auto" else getattr(torch, name)
-
-
-def _warn_if_slow(device: torch.device) -> None:
-    if device.type != "cpu":
-        warn(
-            f"accel has no kernels for {device.type}; "
-            "its PyTorch references are slower than plain transformers"
-        )
-    elif native.cpu_form() == native.REFERENCE:
-        reason = native.missing_reason() or "they were asked for"
-        warn(f"running on the slow PyTorch references: {reason}")
-    elif native.cpu_form() == "portable":
-        warn("running on the portable kernels, which are slower than the AVX2 ones")

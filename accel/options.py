@@ -1,7 +1,8 @@
-"""Each option's name, meaning and allowed values, for Python and the command line alike."""
+"""Each option's name, meaning and allowed values, for Python, the commands and SGLang alike."""
 
+import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 
 from accel.errors import AccelError
 
@@ -21,6 +22,7 @@ HELP = {
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
+    "pool_gb": "The most GB that pages and rings take on each device (default: what is free).",
     "data": "Text, JSON Lines, JSON or CSV, or a folder of them.",
 }
 
@@ -57,7 +59,8 @@ class KVOptions:
         if stored is None or (stored.kv == KV4_RL) != (kv == KV4_RL):
             defaults = KVSettings(kv, stored.kv_transform if stored else transform, 4, 128)
             stored = KVSettings(kv, HADAMARD, 16, 128) if kv == KV4_RL else defaults
-        return replace(stored, **{k: v for k, v in asdict(self).items() if v is not None})
+        given = {field.name: getattr(self, field.name) for field in fields(KVOptions)}
+        return replace(stored, **{k: v for k, v in given.items() if v is not None})
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,30 @@ class KVSettings:
 
     def __str__(self) -> str:
         return EXACT if self.kv == EXACT else f"{self.kv} {self.kv_transform}"
+
+
+@dataclass(frozen=True)
+class ServeOptions(KVOptions):
+    """What a server can be asked for."""
+
+    draft: str | None = None
+    base: str | None = None
+    pool_gb: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_draft(self.draft)
+        size = self.pool_gb
+        if size is not None and (type(size) not in (int, float) or not 0 < size < math.inf):
+            raise AccelError(f"pool_gb must be a number above 0, not {size!r}")
+
+    def as_flags(self) -> list[str]:
+        return [f"{flag_of(k)}={value}" for k, value in asdict(self).items() if value is not None]
+
+
+def flag_of(name: str) -> str:
+    """An option's flag in SGLang."""
+    return "--accel-" + name.replace("_", "-")
 
 
 def check_draft(draft: object) -> None:

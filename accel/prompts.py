@@ -25,6 +25,7 @@ PROMPTS = (
 )
 
 # Enough varied tokens to estimate the mean of a layer's keys.
+PROBE_TOKENS = 128
 PROBE_TEXT = """\
 The harbour at Velden froze in January 1893, and for eleven weeks nothing moved but the gulls.
 "We'll manage," said the pilot, who had seen worse. Grain prices rose by 40 percent; the council
@@ -62,6 +63,14 @@ def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]]) -> list[int]
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
     return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
+
+
+def probe_ids(tokenizer: Any, vocabulary: int, context: int) -> list[int]:
+    """The same short input for every load of a model, from which its key means are taken."""
+    ids = arbitrary_ids(PROBE_TOKENS, vocabulary)
+    if tokenizer is not None:
+        ids = tokenizer(PROBE_TEXT, verbose=False).input_ids + ids
+    return ids[: min(PROBE_TOKENS, context)]
 
 
 def arbitrary_ids(count: int, vocabulary: int, first: int = 0) -> list[int]:

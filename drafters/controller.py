@@ -126,6 +126,11 @@ class Controller:
         self.drafted += tokens - rows
         self.accepted += sum(map(len, written.values())) - rows
 
+    def forget(self, row: int) -> None:
+        """For a batch that sequences join and leave, as in a server."""
+        for drafter in self._drafters.values():
+            drafter.forget(row)
+
     def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
         """Drafts that were not verified are scored too, so a width of zero still teaches."""
         memory = MEMORY * len(written)

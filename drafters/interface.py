@@ -38,6 +38,9 @@ class Drafter(Protocol):
     def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
         """Drafts for any of these rows. It is not asked in every round, nor for every row."""
 
+    def forget(self, row: int) -> None:
+        """The row's sequence has ended, and another may take its place."""
+
 
 # Makes a new drafter for each batch.
 Source = Callable[[], Drafter]

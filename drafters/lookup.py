@@ -32,6 +32,9 @@ class Lookup:
                 drafts[row] = Draft(tokens, [n / (n + EVEN_MATCH) for n in lengths])
         return drafts
 
+    def forget(self, row: int) -> None:
+        self._indexes.pop(row, None)
+
 
 class _Index:
     """The context's last `matched` tokens also stand just before position `source`."""

@@ -1,0 +1,167 @@
+"""Runs in the launcher: turns what was asked for into a `Plan` and into SGLang's own settings."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.hf_transformers import get_config
+
+from accel import bundle
+from accel.errors import AccelError, first_line
+from accel.fallbacks import warn_if_slow
+from accel.options import DTYPES, ServeOptions
+from accel.sglang import NAME, flags, hooks, loopback, support
+from accel.sglang.plan import VARIABLE, Plan
+from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
+
+# A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
+GPU_BLOCK_TOKENS = 8
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+# What the last launch added to the environment, which the next one must not inherit.
+_exported: list[str] = [VARIABLE]
+
+
+def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """The first step of SGLang's resolution of its arguments."""
+    previous(server_args)
+    while _exported:
+        os.environ.pop(_exported.pop(), None)
+    try:
+        options = flags.options_of(server_args)
+        is_asked = options != ServeOptions() or bundle.is_bundle(server_args.model_path)
+        if is_asked or os.environ.get("SGLANG_PLATFORM") == NAME:
+            _prepare(server_args, options if is_asked else None)
+    except AccelError as error:
+        if flags.came_from_command_line(server_args) and not os.environ.get("ACCEL_DEBUG"):
+            raise SystemExit(f"accel: error: {error}") from None
+        raise
+
+
+def confirm(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """A late step: SGLang adjusts some settings by itself, and our pool cannot follow."""
+    previous(server_args)
+    if (plan := Plan.inherited()) and plan.has_own_pool:
+        _check_kept(resolving_view(server_args), _pool_settings(), "SGLang chose")
+
+
+def _prepare(server_args: Any, options: ServeOptions | None) -> None:
+    support.check_version()
+    is_alone = server_args.nnodes == 1 and not server_args.dist_init_addr
+    plan = Plan(_device(server_args) == "cpu", loopback.new_rendezvous() if is_alone else None)
+    settings: dict[str, Any] = {}
+    if is_alone and server_args.nccl_port is None:
+        settings["nccl_port"] = loopback.free_port()
+    if plan.is_cpu:
+        backend = server_args.attention_backend or "torch_native"
+        # An idle scheduler would spin on a core that the user's other work needs.
+        settings |= {"device": "cpu", "attention_backend": backend, "sleep_on_idle": True}
+    if options:
+        support.check_settings(server_args)
+        plan = _with_options(plan, server_args, options, settings)
+    hooks.check(plan)
+    declare_resolution(server_args, NAME, **settings)
+
+    variables = loopback.environment(server_args.host) if is_alone else {}
+    for name, value in (variables | {VARIABLE: plan.encoded()}).items():
+        if name not in os.environ:
+            os.environ[name] = value
+            _exported.append(name)
+
+
+def _with_options(
+    plan: Plan, server_args: Any, options: ServeOptions, settings: dict[str, Any]
+) -> Plan:
+    """Completes the plan, and adds to `settings` what it needs of SGLang."""
+    model, opened = server_args.model_path, None
+    if bundle.is_bundle(model) or options.base:
+        checkpoint, opened = bundle.locate(model, options.base)
+        settings["served_model_name"] = server_args.served_model_name or model
+        model = settings["model_path"] = str(checkpoint.folder)
+    config = _config(server_args, model)
+    support.check_model(config, server_args.tp_size)
+    kv = bundle.settle(options, opened, model)
+    plan = replace(
+        plan,
+        settings=kv,
+        bundle=str(opened.folder.resolve()) if opened and kv.is_calibrated else None,
+        draft=options.draft,
+        pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
+        weight_dtype=_weight_dtype(server_args.dtype, config),
+    )
+    if plan.has_own_pool:
+        _check_kept(server_args, _pool_settings(), "the flags ask for")
+        warn_if_slow(torch.device(_device(server_args)))
+        settings |= {"attention_backend": NAME, "page_size": PAGE_TOKENS}
+        # The references read lengths on the host, which no graph can capture.
+        settings |= {"disable_prefill_cuda_graph": True, "disable_decode_cuda_graph": True}
+    elif plan.pool_bytes:
+        raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
+    if plan.is_cpu:
+        settings["dtype"] = "float32"
+    if plan.draft:
+        settings |= _draft_settings(server_args, plan)
+    return plan
+
+
+def _device(server_args: Any) -> str:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    default = "cpu" if found is None or os.environ.get("SGLANG_PLATFORM") == NAME else found.type
+    device = str(server_args.device or default).partition(":")[0]
+    if device not in ("cpu", "cuda"):
+        raise AccelError(f"accel serves on cpu and cuda, not on {device}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise AccelError("there is no CUDA device here that this torch can use")
+    return device
+
+
+def _config(server_args: Any, model: str) -> Any:
+    if model.startswith((".", "/", "~")) and not os.path.exists(model):
+        raise AccelError(f"there is no folder {model}")
+    try:
+        overrides = json.loads(server_args.json_model_override_args)
+        return get_config(model, server_args.trust_remote_code, server_args.revision, overrides)
+    except Exception as error:  # the hub's and the validators' errors have no common base
+        raise AccelError(f"cannot read the config of {model}: {first_line(error)}") from error
+
+
+def _weight_dtype(asked: str, config: Any) -> str:
+    """Widening the weights would double their traffic and change no result."""
+    asked = _DTYPE_ALIASES.get(asked, asked)
+    stated = str(config.dtype).removeprefix("torch.")
+    return asked if asked not in ("auto", "float32") else stated if stated in DTYPES else "float32"
+
+
+def _pool_settings() -> dict[str, Any]:
+    backends = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+    return dict.fromkeys(backends, NAME) | {"page_size": PAGE_TOKENS}
+
+
+def _check_kept(view: Any, needed: dict[str, Any], culprit: str) -> None:
+    for name, value in needed.items():
+        if (found := getattr(view, name)) not in (None, value):
+            flag = "--" + name.replace("_", "-")
+            raise AccelError(f"accel's pool needs {flag} {value}, and {culprit} {found}")
+
+
+def _draft_settings(server_args: Any, plan: Plan) -> dict[str, Any]:
+    width = server_args.speculative_num_draft_tokens
+    if width is None:
+        width = MAX_DECODE_TOKENS if plan.is_cpu else GPU_BLOCK_TOKENS
+    if not 2 <= width <= MAX_DECODE_TOKENS:
+        raise AccelError(
+            f"--speculative-num-draft-tokens must be from 2 to {MAX_DECODE_TOKENS}, not {width}"
+        )
+    if server_args.enable_mixed_chunk:
+        raise AccelError("drafting does not go with --enable-mixed-chunk")
+    return {
+        "speculative_algorithm": NAME.upper(),
+        "speculative_num_draft_tokens": width,
+        "speculative_num_steps": 1,
+        "speculative_eagle_topk": 1,
+    }

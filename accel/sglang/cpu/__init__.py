@@ -1,0 +1,1 @@
+"""Serving on any CPU, without SGLang's compiled kernels."""

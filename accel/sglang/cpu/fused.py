@@ -1,0 +1,93 @@
+"""Runs a Llama, Mistral or Qwen model's layers by one native call each, as the other host does."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_parallel
+
+from accel.geometry import gate_of
+from accel.sglang.backend import Backend
+from accel.sglang.cpu.weights import Tiled
+from kvcache.kernels import Decoder, decode_layer, run_layer
+from quant.kernels import RMSNorm
+
+logger = logging.getLogger(__name__)
+
+_BODIES = ("LlamaModel", "Qwen2Model", "Qwen3Model")
+
+
+def fuse(model: Any) -> None:
+    if reason := _obstacle(getattr(model, "model", None)):
+        logger.warning("accel: layers run operator by operator, which is slower, for %s", reason)
+    else:
+        model.model.forward = _Forward(model.model)
+
+
+def _obstacle(body: Any) -> str | None:
+    if type(body).__name__ not in _BODIES:
+        return "this architecture"
+    if get_parallel().tp_size > 1:
+        return "tensor parallelism"
+    rotary = body.layers[0].self_attn.rotary_emb
+    turns_by_table = getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
+    if not turns_by_table or not rotary.is_neox_style:
+        return "this kind of RoPE"
+    methods = [m.quant_method for m in body.modules() if hasattr(m, "output_size")]
+    return None if all(isinstance(method, Tiled) for method in methods) else "quantized weights"
+
+
+class _Forward:
+    def __init__(self, body: Any) -> None:
+        self._body, self._stock = body, body.forward
+        self._decoders = [_decoder(layer, gate_of(body.config)) for layer in body.layers]
+        self._rotary, self._norm = body.layers[0].self_attn.rotary_emb, _norm(body.norm)
+
+    def __call__(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        forward_batch: Any,
+        input_embeds: torch.Tensor | None = None,
+        **named: Any,
+    ) -> Any:
+        """The final hidden states `[tokens, hidden]`. The ids and positions are `[tokens]`."""
+        backend = get_attn_backend()
+        if not isinstance(backend, Backend) or self._body.layers_to_capture:
+            return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
+        x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
+        cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
+        for decoder, layer in zip(self._decoders, backend.pool.layers, strict=True):
+            if backend.mode == "decode":
+                x = decode_layer(decoder, layer, backend.batch, x, cos, sin)
+            else:
+                x = run_layer(decoder, layer, backend.batch, "prefill", x, cos, sin)
+        return self._norm.reference(x)
+
+
+def _decoder(layer: Any, activation: str) -> Decoder:
+    attention, mlp = layer.self_attn, layer.mlp
+    has_head_norms = hasattr(attention, "q_norm")
+    query, key, value = attention.qkv_proj.quant_method.parts
+    gate, up = mlp.gate_up_proj.quant_method.parts
+    return Decoder(
+        attention_norm=_norm(layer.input_layernorm),
+        query_norm=_norm(attention.q_norm) if has_head_norms else None,
+        key_norm=_norm(attention.k_norm) if has_head_norms else None,
+        mlp_norm=_norm(layer.post_attention_layernorm),
+        query=query,
+        key=key,
+        value=value,
+        output=attention.o_proj.quant_method.parts[0],
+        gate=gate,
+        up=up,
+        down=mlp.down_proj.quant_method.parts[0],
+        activation=activation,
+        scale=attention.attn.scaling,
+    )
+
+
+def _norm(module: Any) -> RMSNorm:
+    return RMSNorm(module.weight, module.variance_epsilon)

@@ -1,0 +1,54 @@
+"""Replacements for what SGLang does on a CPU through Triton, its own kernels or a compiler."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.mem_cache.allocation import get_last_loc_torch as last_slots
+from sglang.srt.runtime_context import get_parallel
+
+__all__ = ["assign", "draw_seeded", "last_slots", "nothing", "share_threads", "uncompiled"]
+
+
+def nothing(*given: Any, **named: Any) -> None:
+    pass
+
+
+def share_threads(*, device: str) -> None:
+    """SGLang wants a NUMA node for each rank. Ours share the cores, unless the user sets them."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        ranks = get_parallel().tp_size * get_parallel().dp_size
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+
+
+def assign(
+    rows: torch.Tensor,
+    slots: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    new_slots: torch.Tensor,
+    batch_size: int,
+) -> None:
+    """Deals `new_slots` `[n]` out to `slots` `[all rows, positions]`. The others are `[batch]`."""
+    shares = new_slots.split((ends - starts).tolist())
+    for row, start, share in zip(rows.tolist(), starts.tolist(), shares, strict=True):
+        slots[row, start : start + len(share)] = share
+
+
+def draw_seeded(
+    log_weights: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """Draws `[n, 1]` from `log_weights` `[n, choices]`, with noise fixed by the other two `[n]`."""
+    noise = [
+        np.random.default_rng((seed % 2**64, position)).gumbel(size=log_weights.shape[1])
+        for seed, position in zip(seeds.tolist(), positions.tolist(), strict=True)
+    ]
+    return torch.from_numpy((log_weights.numpy() + noise).argmax(1, keepdims=True))
+
+
+def uncompiled(compiled: Callable[..., Any], *given: Any) -> Any:
+    """Compiling would stall all requests for seconds, or end a server that has no compiler."""
+    return inspect.unwrap(compiled)(*given)

@@ -1,0 +1,134 @@
+"""Every place where the plugin reaches into SGLang. Its private names are hooked nowhere else."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from accel.errors import AccelError, first_line
+from accel.sglang import NAME, flags, loopback
+from accel.sglang.plan import Plan
+
+BEFORE, AFTER, AROUND, REPLACE = HookType.BEFORE, HookType.AFTER, HookType.AROUND, HookType.REPLACE
+
+
+class Hook(NamedTuple):
+    """`target` follows `sglang.srt.`, with a colon after the module."""
+
+    target: str
+    kind: Any
+    function: Callable[..., Any]
+
+
+def table(plan: Plan | None) -> list[Hook]:
+    """A plan's hooks. Those without one only add flags."""
+    if plan is None:
+        return [
+            Hook("server_args:ServerArgs.add_cli_args", AFTER, flags.add_to_parser),
+            Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
+            Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
+        ]
+    from accel.sglang import worker
+    from accel.sglang.cpu import stand_ins, weights
+    from accel.sglang.host import Host
+
+    host = Host(plan)
+    meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
+    narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
+    sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+    updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+    parts = "model_executor.model_runner_components"
+    runner = "model_executor.model_runner:ModelRunner"
+    exporter = f"{parts}.weight_exporter:WeightExporter"
+    fused_write = "layers.attention.fused_set_kv_buffer:enable_fused_set_kv_buffer"
+    unquantized = "layers.quantization.unquant:Unquantized"
+    groups = [
+        (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
+        (plan.is_cpu, [
+            Hook("distributed.bootstrap:_bind_threads_if_cpu", REPLACE, stand_ins.share_threads),
+            Hook("distributed.bootstrap:_init_cpu_threads_env", REPLACE, stand_ins.nothing),
+            Hook("mem_cache.allocation:get_last_loc", REPLACE, stand_ins.last_slots),
+            Hook("mem_cache.allocation:assign_req_to_token_pool_func", REPLACE, stand_ins.assign),
+            Hook("layers.sampler:multinomial_with_seed", REPLACE, stand_ins.draw_seeded),
+            Hook("sampling.penalties:apply_scaling_penalties", AROUND, stand_ins.uncompiled),
+        ]),
+        (plan.is_cpu and plan.settings, [
+            Hook(f"{unquantized}LinearMethod.create_weights", BEFORE, narrow),
+            Hook(f"{unquantized}EmbeddingMethod.create_weights", BEFORE, narrow),
+            Hook(f"{runner}.load_model", AFTER, host.adopt_weights),
+            Hook(f"{runner}.check_weights", AROUND, host.with_dense_weights),
+            Hook(f"{exporter}.get_weights_by_name", AROUND, host.with_dense_weights),
+            Hook(f"{exporter}.save_sharded_model", AROUND, host.with_dense_weights),
+            Hook(f"{exporter}.save_remote_model", AROUND, host.with_dense_weights),
+            Hook(f"{exporter}.send_weights_to_remote_instance", AROUND, host.with_dense_weights),
+            Hook(f"{updates}.update_weights_from_ipc", AROUND, host.with_dense_weights),
+        ]),
+        (plan.has_own_pool, [
+            Hook(f"{sizing}._resolve_memory_pool_config", REPLACE, host.size_pool),
+            Hook(f"{sizing}._build_mha_kv_pool", REPLACE, host.build_pool),
+            Hook(fused_write, REPLACE, stand_ins.nothing),
+            Hook("managers.req:Req._compute_max_prefix_len", AFTER, host.limit_prefix),
+            Hook("managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, host.run),
+            Hook("managers.scheduler:Scheduler.flush_cache", AFTER, host.note_flush),
+            Hook(f"{updates}.record_weight_version_after_update", AFTER, host.note_new_weights),
+            Hook(f"{updates}.end_weight_update", AFTER, host.note_new_weights),
+        ]),
+        (plan.draft, [
+            Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
+        ]),
+    ]  # fmt: skip
+    return [hook for is_needed, hooks in groups if is_needed for hook in hooks]
+
+
+def add_flags() -> None:
+    from accel.sglang import arguments
+
+    _apply(table(None))
+    register_resolution_hook("validate_removed_options")(arguments.resolve)
+    register_resolution_hook("handle_other_validations")(arguments.confirm)
+
+
+def check(plan: Plan) -> None:
+    """In the launcher, which runs no model: the names must be known, and the targets be there."""
+    _register_names()
+    for hook in table(plan):
+        try:
+            pkgutil.resolve_name(f"sglang.srt.{hook.target}")
+        except (ImportError, AttributeError) as error:
+            raise _failure(hook, error) from error
+
+
+def install(plan: Plan) -> None:
+    _register_names()
+    _apply(table(plan))
+
+
+def _apply(hooks: list[Hook]) -> None:
+    for hook in hooks:
+        target = "sglang.srt." + hook.target.replace(":", ".")
+        try:
+            # `apply_hooks` only logs a failure, and skips a target that another plugin has hooked.
+            HookRegistry._apply_target(target, [(hook.kind, hook.function, None)])
+        except Exception as error:
+            raise _failure(hook, error) from error
+
+
+def _failure(hook: Hook, error: Exception) -> AccelError:
+    return AccelError(f"cannot hook SGLang's {hook.target}: {first_line(error)}")
+
+
+@functools.cache
+def _register_names() -> None:
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    from accel.sglang.backend import Backend
+    from accel.sglang.worker import Algorithm, Worker
+
+    register_attention_backend(NAME)(Backend)
+    SpeculativeAlgorithm.register(NAME, supports_overlap=True, spec_class=Algorithm)(
+        lambda server_args: Worker
+    )

@@ -1,0 +1,119 @@
+"""The plugin's state in one scheduler process. The public methods are hooks."""
+
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from accel.errors import warn
+from accel.sglang import layers, sizing
+from accel.sglang.cpu import fused, weights
+from accel.sglang.plan import Plan
+from accel.sglang.pool import Pool
+from kvcache.serving.pool import SharedPool
+
+logger = logging.getLogger(__name__)
+
+
+class Host:
+    _model: Any
+    _model_config: Any
+    _layout: sizing.Layout
+    _pool: SharedPool
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._generations: dict[int, int] = {}
+        self._is_empty = True
+        self._has_old_means = self._has_old_tiles = self._has_missed_sinks = False
+
+    def adopt_weights(self, result: None, runner: Any) -> None:
+        self._model = runner.model
+        weights.tile(runner.model)
+        fused.fuse(runner.model)
+
+    def with_dense_weights(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        with weights.dense(self._model):
+            return original(*given, **named)
+
+    def size_pool(self, configurator: Any, memory_before_load: int) -> tuple[Any, None]:
+        self._model, self._model_config = configurator.model, configurator.model_config
+        specs = layers.specs(self._plan, self._model, self._model_config)
+        self._layout = sizing.layout(self._plan, specs, configurator, memory_before_load)
+        return self._layout.pool_config(), None
+
+    def build_pool(self, configurator: Any, **unused: Any) -> Pool:
+        pool = Pool(self._layout, configurator.kv_cache_dtype, configurator.device)
+        self._pool = pool.shared
+        return pool
+
+    def limit_prefix(self, most_tokens: int, request: Any, length: int) -> int:
+        """A cached prefix is of use only while its sinks are kept too."""
+        bank = self._pool.sinks
+        if bank is None or self._sink_key(request) in bank:
+            return most_tokens
+        if bank.is_full and not self._has_missed_sinks:
+            self._has_missed_sinks = True
+            logger.warning(
+                "accel: prompts start in more than %d ways; only the latest can reuse a prefix",
+                bank.slots,
+            )
+        return 0
+
+    def run(
+        self, original: Callable[..., Any], worker: Any, batch: Any, *given: Any, **named: Any
+    ) -> Any:
+        """One forward. A verification comes without `batch`."""
+        self._follow_weights()
+        self._is_empty = False
+        is_prefill = batch is not None and batch.forward_mode.is_extend()
+        starting = self._admit(batch) if is_prefill else []
+        result = original(worker, batch, *given, **named)
+        if self._pool.sinks:
+            for request in starting:
+                self._pool.sinks.save(self._sink_key(request), request.kv.req_pool_idx)
+        return result
+
+    def note_flush(self, succeeded: bool, *unused: Any, **more: Any) -> None:
+        if succeeded:
+            self._is_empty = True
+            self._forget_sinks()
+
+    def note_new_weights(self, *unused: Any, **more: Any) -> None:
+        self._forget_sinks()
+        self._has_old_tiles = self._plan.is_cpu
+        self._has_old_means = layers.needs_probe(self._plan)
+        if self._plan.bundle:
+            warn("the bundle was calibrated on the old weights; kv4-rl needs no calibration")
+
+    def _admit(self, batch: Any) -> list[Any]:
+        """Sets up the rows that have changed hands. Returns the requests that now write sinks."""
+        generations = batch.req_to_token_pool.req_generation
+        sinks, starting = self._layout.specs[0].format.sinks, []
+        for request, cached, count in zip(
+            batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True
+        ):
+            row = request.kv.req_pool_idx
+            if self._generations.get(row) != (generation := int(generations[row])):
+                self._generations[row] = generation
+                self._pool.admit(row, cached, self._sink_key(request))
+            if cached < sinks <= cached + count:
+                starting.append(request)
+        return starting
+
+    def _sink_key(self, request: Any) -> Hashable:
+        sinks = self._layout.specs[0].format.sinks
+        return request.extra_key, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
+
+    def _forget_sinks(self) -> None:
+        if self._pool.sinks:
+            self._pool.sinks.clear()
+
+    def _follow_weights(self) -> None:
+        """Waits for a forward, since one update may come in many parts."""
+        if self._has_old_tiles:
+            weights.refresh(self._model)
+            self._has_old_tiles = False
+        # Stored rows are relative to the old means, which stay right for them.
+        if self._has_old_means and self._is_empty:
+            layers.renew_means(self._layout.specs, self._model, self._model_config)
+            self._has_old_means = False

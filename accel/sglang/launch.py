@@ -1,0 +1,28 @@
+"""`accel serve`: becomes SGLang's own launcher, with our flags."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from accel.errors import AccelError
+from accel.options import EXACT, ServeOptions
+
+
+def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> NoReturn:
+    if importlib.util.find_spec("sglang") is None:
+        raise AccelError(
+            "SGLang is not installed here; scripts/serve builds an environment that has it"
+        )
+    if source.startswith("~"):
+        source = os.path.expanduser(source)
+    # Any option turns the plugin on, and so does a bundle.
+    if options == ServeOptions() and not Path(source, "accel.json").exists():
+        options = replace(options, kv=EXACT)
+    # -P keeps the user's own files from shadowing packages; the warning is about this module name.
+    python = [sys.executable, "-P", "-W", "ignore:'python -m sglang.launch_server'"]
+    flags = [f"--model-path={source}", *options.as_flags(), *sglang_flags]
+    os.execv(sys.executable, [*python, "-m", "sglang.launch_server", *flags])

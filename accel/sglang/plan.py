@@ -1,0 +1,43 @@
+"""What the launcher settles, and passes on to SGLang's other processes in the environment."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+from accel.options import EXACT, KVSettings
+
+VARIABLE = "ACCEL_SGLANG_PLAN"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Without `settings`, stock SGLang runs on the portable CPU platform.
+
+    Attributes:
+        rendezvous: the start of the name of the file through which ranks meet, on one machine.
+        bundle: the folder with the transforms, if they are calibrated.
+        weight_dtype: what a CPU stores the weights in.
+    """
+
+    is_cpu: bool
+    rendezvous: str | None
+    settings: KVSettings | None = None
+    bundle: str | None = None
+    draft: str | None = None
+    pool_bytes: int | None = None
+    weight_dtype: str = "float32"
+
+    @property
+    def has_own_pool(self) -> bool:
+        """An exact cache on a GPU is best left to SGLang's own kernels."""
+        return self.settings is not None and (self.is_cpu or self.settings.kv != EXACT)
+
+    def encoded(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def inherited(cls) -> "Plan | None":
+        if not (text := os.environ.get(VARIABLE)):
+            return None
+        fields = json.loads(text)
+        return cls(**fields | {"settings": fields["settings"] and KVSettings(**fields["settings"])})

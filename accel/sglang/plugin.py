@@ -1,0 +1,37 @@
+"""The two entry points. SGLang calls them in every process, the first during its own import."""
+
+import os
+import sys
+
+from accel.sglang import NAME
+from accel.sglang.plan import Plan
+
+
+def activate() -> str | None:
+    """The portable CPU platform, if it is asked for."""
+    from accel import vision_ops
+
+    vision_ops.declare_if_missing()
+    plan = Plan.inherited()
+    if os.environ.get("SGLANG_PLATFORM") == NAME or (plan and plan.is_cpu):
+        return "accel.sglang.cpu.platform:PortableCPU"
+    return None
+
+
+def register() -> None:
+    """Adds our flags. All else waits until a launcher has been asked for accel."""
+    from accel.sglang import hooks, support
+
+    plan = Plan.inherited()
+    is_asked = plan or any(argument.startswith("--accel-") for argument in sys.argv)
+    try:
+        if is_asked:
+            support.check_version()
+        hooks.add_flags()
+        if plan:
+            hooks.install(plan)
+    except Exception as error:
+        # SGLang would log any other exception, and serve with half of the plugin.
+        if is_asked:
+            raise SystemExit(f"accel: error: {error}") from error
+        raise

@@ -1,0 +1,34 @@
+"""Our pool, as SGLang's allocator and scheduler see it."""
+
+from typing import Any, NoReturn
+
+import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
+from sglang.srt.mem_cache.memory_pool import KVCache
+from sglang.srt.runtime_context import get_exec
+
+from accel.sglang.sizing import Layout
+from kvcache.codecs import PAGE_TOKENS
+from kvcache.serving.pool import SharedPool
+
+
+class Pool(KVCache):
+    """Only our backend reads and writes it. `dtype` is that of the model's keys."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: str) -> None:
+        tokens, specs = layout.capacity.tokens, layout.specs
+        saves_memory = get_exec().features.enable_memory_saver
+        super().__init__(tokens, PAGE_TOKENS, dtype, len(specs), device, saves_memory)
+        self.head_num, self.head_dim = specs[0].heads, specs[0].dim
+        with self.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE):
+            self.shared = SharedPool(specs, layout.capacity, layout.columns, torch.device(device))
+        self._finalize_allocation_log(tokens)
+
+    def get_kv_size_bytes(self) -> int:
+        return self.shared.nbytes
+
+    def _refuse(self, *unused: Any, **more: Any) -> NoReturn:
+        raise NotImplementedError("this feature of SGLang needs rows of floats, not accel's pages")
+
+    # Drafts are chains, so accepted tokens already lie where they belong and none is moved.
+    get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = move_kv_cache = _refuse

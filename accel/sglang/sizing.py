@@ -1,0 +1,76 @@
+"""Sizes the pool within SGLang's budget and limits."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.mem_cache.allocation_sizing import get_req_to_token_row_width
+from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
+
+from accel.errors import AccelError, warn
+from accel.sglang.plan import Plan
+from kvcache.codecs import PAGE_TOKENS, pages_for
+from kvcache.layer import LayerSpec
+from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
+
+logger = logging.getLogger(__name__)
+
+# SGLang's own default, where memory does not bind.
+MOST_REQUESTS = 2048
+# Fewer than these would not hold a short prompt and its answer.
+FEWEST_PAGES = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    specs: list[LayerSpec]
+    capacity: Capacity
+    columns: int
+
+    def pool_config(self) -> Any:
+        return MemoryPoolConfig(
+            max_total_num_tokens=self.capacity.tokens,
+            max_running_requests=self.capacity.requests,
+            mem_fraction_static=get_schedule().mem_fraction_static,
+        )
+
+
+def layout(
+    plan: Plan, specs: list[LayerSpec], configurator: Any, memory_before_load: int
+) -> Layout:
+    columns = pages_for(get_req_to_token_row_width(configurator.model_config.context_len))
+    sizer = Sizer(specs, columns, keeps_prefixes=not get_memory().disable_radix_cache)
+    budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
+    tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
+    requests = range(asked, asked + 1) if asked else range(1, MOST_REQUESTS + 1)
+    capacity = sizer.fit(budget, tokens and tokens // PAGE_TOKENS, requests)
+
+    held, rings = sizer.held_bytes(capacity), sizer.ring_bytes(capacity)
+    if capacity.pages < FEWEST_PAGES:
+        raise AccelError(
+            f"the pool has room for only {capacity.tokens} tokens: rings for "
+            f"{capacity.requests} requests take {rings:,} of {budget:,} bytes; raise "
+            "--accel-pool-gb or --max-total-tokens, or lower --max-running-requests"
+        )
+    if tokens and capacity.tokens + PAGE_TOKENS <= tokens:
+        warn(f"only {capacity.tokens:,} of the {tokens:,} tokens that were asked for fit")
+    if not asked and rings > RING_SHARE * held:
+        warn(f"the pool is so small that one request's rings take {rings / held:.0%} of it")
+    logger.info(
+        "accel: %s pool of %d bytes for %d tokens and %d requests; rings take %.1f%%",
+        *(plan.settings, held, capacity.tokens, capacity.requests, 100 * rings / held),
+    )
+    return Layout(specs, capacity, columns)
+
+
+def _budget(plan: Plan, free: int) -> int:
+    if plan.is_cpu:
+        # The ranks share the memory that each of them has measured.
+        free //= get_parallel().tp_size * get_parallel().dp_size
+    if plan.pool_bytes and plan.pool_bytes > free:
+        raise AccelError(
+            f"--accel-pool-gb asks for {plan.pool_bytes / 1e9:g} GB, and {free / 1e9:.1f} are "
+            "free within --mem-fraction-static"
+        )
+    return plan.pool_bytes or free

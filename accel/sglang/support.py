@@ -1,0 +1,81 @@
+"""What the plugin refuses, before any process starts."""
+
+import copy
+from importlib import metadata
+from typing import Any
+
+import msgspec
+
+from accel.errors import AccelError
+from accel.geometry import Geometry
+from accel.sglang import TESTED_VERSION
+
+# SGLang's settings that must keep their defaults, and what they turn on. Most read the pool as
+# floats or move it elsewhere; the others have not been tested with the plugin.
+REFUSED = {
+    "disaggregation_mode": "disaggregation",
+    "enable_hierarchical_cache": "HiCache",
+    "enable_lmcache": "LMCache",
+    "enable_flexkv": "FlexKV",
+    "enable_unified_cache_external_linker": "an external cache",
+    "enable_hisparse": "HiSparse",
+    "enable_unified_memory": "unified memory",
+    "enable_page_major_kv_layout": "another page layout",
+    "enable_kv_cache_sharding": "a sharded cache",
+    "prefill_only_disable_kv_cache": "serving without a cache",
+    "kv_cache_dtype": "SGLang's own cache formats",
+    "enable_streaming_session": "streaming sessions",
+    "pp_size": "pipeline parallelism",
+    "dcp_size": "context parallelism",
+    "attn_cp_size": "context parallelism",
+    "enable_prefill_cp": "context parallelism",
+    "attn_dp_size": "data-parallel attention",
+    "enable_two_batch_overlap": "two-batch overlap",
+    "speculative_algorithm": "SGLang's own speculative algorithms",
+    "dllm_algorithm": "diffusion language models",
+    "enable_lora": "LoRA",
+    "lora_paths": "LoRA",
+    "model_impl": "another model implementation",
+    "enable_torch_compile": "torch.compile",
+    "startup_weight_load_mode": "loading weights in the background",
+    "use_ray": "Ray",
+}
+
+
+def check_version() -> None:
+    if (found := metadata.version("sglang").partition("+")[0]) != TESTED_VERSION:
+        raise AccelError(f"the plugin is tested on SGLang {TESTED_VERSION} alone, not on {found}")
+
+
+def check_settings(server_args: Any) -> None:
+    defaults = {field.name: field.default for field in msgspec.structs.fields(server_args)}
+    for name, feature in REFUSED.items():
+        value = getattr(server_args, name)
+        if value and value != defaults[name]:
+            raise AccelError(f"accel does not go with {feature} (--{name.replace('_', '-')})")
+
+
+def check_model(config: Any, ranks: int) -> None:
+    """Takes a transformers config."""
+    text = getattr(config, "text_config", config)
+    if getattr(text, "kv_lora_rank", None):
+        raise AccelError(f"accel does not serve MLA models, such as this {config.model_type}")
+    kinds = set(getattr(text, "layer_types", None) or ())
+    if kinds - {"full_attention"} or config.model_type.startswith("gemma3"):
+        raise AccelError(
+            f"accel does not serve hybrid models, and this {config.model_type} has layers of "
+            f"type {', '.join(sorted(kinds))}"
+        )
+    geometry = geometry_of(config)
+    if geometry.query_heads % ranks or (geometry.kv_heads % ranks and ranks % geometry.kv_heads):
+        raise AccelError(
+            f"{geometry.query_heads} query heads and {geometry.kv_heads} KV heads cannot be "
+            f"shared out among {ranks} ranks (--tp-size)"
+        )
+
+
+def geometry_of(config: Any) -> Geometry:
+    """SGLang multiplies quantized weights itself, so they are no obstacle here."""
+    config = copy.copy(config)
+    config.quantization_config = None
+    return Geometry.of(config)

@@ -1,0 +1,117 @@
+"""Speculation as one of SGLang's algorithms: draft, verify in one pass, accept."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
+from sglang.srt.speculative.spec_registry import CustomSpecAlgo
+
+from accel.sglang.blocks import Blocks
+from accel.sglang.drafting import Drafting
+from accel.sglang.verdict import judge
+
+
+class Algorithm(CustomSpecAlgo):
+    def uses_block_verify(self) -> bool:
+        return True
+
+    def has_draft_kv(self) -> bool:
+        return False
+
+    def supports_sampling_barrier(self) -> bool:
+        return True
+
+
+def has_seeds(has_seed: np.ndarray, top_ks: np.ndarray) -> bool:
+    """SGLang drops seeds when it speculates. Our rule gives the text that the seed would."""
+    return bool((has_seed & (top_ks > 1)).any())
+
+
+@dataclass
+class _VerifyInput(DFlashVerifyInput):
+    """`counts` `[requests]` has the blocks' lengths, for our backend, if they are not padded."""
+
+    counts: torch.Tensor | None = None
+
+
+class Worker(BaseSpecWorker):
+    def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
+        super().__init__()
+        self._target_worker, self._draft_worker = target_worker, None
+        self.model_runner, self.device = target_worker.model_runner, target_worker.device
+        self.speculative_num_draft_tokens = width = get_spec().speculative_num_draft_tokens
+        self.drafting = Drafting(width, self.model_runner.model_config.context_len)
+        # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
+        self.pads = self.device != "cpu"
+
+    def clear_cache_pool(self) -> None:
+        self.drafting.keep_only(())
+
+    def forward_batch_generation(
+        self, batch: Any, on_publish: Any = None, pp_proxy_tensors: None = None
+    ) -> Any:
+        result = self._prefill(batch) if batch.forward_mode.is_extend() else self._round(batch)
+        if on_publish is not None:
+            on_publish(result.new_seq_lens)
+        return result
+
+    def _prefill(self, batch: Any) -> Any:
+        self.drafting.restart(batch.reqs)
+        result = self.target_worker.forward_batch_generation(batch)
+        result.new_seq_lens = batch.seq_lens
+        result.next_draft_input = make_draft_input_v2(
+            bonus_tokens=result.next_token_ids, new_seq_lens=batch.seq_lens
+        )
+        return result
+
+    def _round(self, batch: Any) -> Any:
+        lengths, latest = batch.seq_lens.tolist(), batch.spec_info.bonus_tokens.tolist()
+        drafts = self.drafting.plan(batch.reqs, lengths, latest)
+        width = self.speculative_num_draft_tokens if self.pads else None
+        blocks = Blocks(latest, drafts, lengths, width, self.device)
+        passed = self._verify(batch, blocks)
+        accepted = judge(self.target_worker, batch, blocks, passed.logits_output)
+        counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
+        written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
+        self.drafting.learn(batch.reqs, written, time.perf_counter())
+        return GenerationBatchResult(
+            logits_output=passed.logits_output,
+            next_token_ids=accepted.tokens.flatten(),
+            accept_lens=accepted.accept_lens,
+            speculative_num_draft_tokens=blocks.width,
+            new_seq_lens=accepted.new_seq_lens,
+            next_draft_input=make_draft_input_v2(
+                bonus_tokens=accepted.bonus_tokens, new_seq_lens=accepted.new_seq_lens
+            ),
+            can_run_cuda_graph=passed.can_run_cuda_graph,
+            routed_experts_output=passed.routed_experts_output,
+            kv_weight_version_record=passed.kv_weight_version_record,
+        )
+
+    def _verify(self, batch: Any, blocks: Blocks) -> Any:
+        """The scheduler restores what is changed in `batch`."""
+        tokens, positions, owners = blocks.inputs()
+        slots = batch.req_to_token_pool.req_to_token
+        batch.out_cache_loc = slots[batch.req_pool_indices[owners], positions].long()
+        if batch.seq_lens_cpu is not None:
+            batch.seq_lens_cpu = torch.tensor(blocks.lengths) + blocks.width
+            batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
+        inputs = _VerifyInput(
+            draft_token=tokens,
+            positions=positions,
+            draft_token_num=blocks.width,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+            counts=None if self.pads else blocks.counts,
+        )
+        forward_batch, _ = inputs.prepare_for_verify(
+            batch, self.target_worker, defer_metadata_init=True
+        )
+        return self.target_worker.forward_batch_generation(None, forward_batch, is_verify=True)

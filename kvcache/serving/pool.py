@@ -1,0 +1,90 @@
+"""Every layer's pages and rings, and the tables of the batch that is running."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from kvcache.codecs import PAGE_TOKENS
+from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.layout import Pages
+from kvcache.serving.capacity import Capacity
+from kvcache.serving.sinks import SinkBank
+
+
+class SharedPool:
+    """A server's page is a block of ours, one for each head, and its request row is a ring.
+
+    All buffers keep their addresses and nothing is read back to the host, so a CUDA graph that
+    has captured one batch can replay any other of that size.
+    """
+
+    def __init__(
+        self, specs: Sequence[LayerSpec], capacity: Capacity, columns: int, device: torch.device
+    ) -> None:
+        heads, rows = specs[0].heads, capacity.requests + 1
+        self.layers = [Layer(spec, device) for spec in specs]
+        for layer in self.layers:
+            layer.grow((capacity.pages + 1) * heads, 0)
+        self._rings = self._join_rings(rows)
+        self.sinks = self._sink_bank(rows, capacity.sink_slots) if capacity.sink_slots else None
+
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self._ring_starts = zeros(rows)
+        self._tables = (zeros(rows, heads, columns), zeros(rows, heads), zeros(rows), zeros(rows))
+        self._offsets = zeros(rows + 1)
+        self._heads = torch.arange(heads, dtype=torch.int32, device=device)[:, None]
+
+    @property
+    def nbytes(self) -> int:
+        pools = [side.data for layer in self.layers for side in (layer.keys, layer.values)]
+        rings = [side.data for side in self._rings]
+        held = (*pools, *rings, *self._tables, self._offsets, self._ring_starts)
+        return sum(tensor.nbytes for tensor in held) + (self.sinks.nbytes if self.sinks else 0)
+
+    def admit(self, row: int, cached: int, sink_key: Hashable) -> None:
+        """Gives a row to a request whose first `cached` tokens are already in the pages."""
+        self._ring_starts[row].fill_(cached)
+        if cached and self.sinks:
+            self.sinks.load(sink_key, row)
+
+    def batch(
+        self, slots: torch.Tensor, rows: torch.Tensor, lengths: torch.Tensor, counts: torch.Tensor
+    ) -> Batch:
+        """Fills in the tables, which ends the use of the batch before.
+
+        Args:
+            slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
+            rows: `[sequences]`.
+            lengths: `[sequences]`, the tokens stored before the new ones.
+            counts: `[sequences]`, the new tokens.
+        """
+        table, all_lengths, ring_starts, rings = (part[: len(rows)] for part in self._tables)
+        offsets = self._offsets[: len(rows) + 1]
+        blocks = slots[:, ::PAGE_TOKENS].index_select(0, rows) // PAGE_TOKENS
+        torch.add(self._heads, blocks[:, None], alpha=len(self._heads), out=table)
+        all_lengths.copy_(lengths[:, None])
+        torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])
+        torch.index_select(self._ring_starts, 0, rows, out=ring_starts)
+        rings.copy_(rows)
+        return Batch(table, all_lengths, offsets, ring_starts, rings)
+
+    def _join_rings(self, rows: int) -> list[Pages]:
+        """One buffer holds all layers' rings, so that sinks are copied in one step."""
+        spec, device = self.layers[0].spec, self.layers[0].keys.data.device
+        pages = rows * spec.heads * spec.format.ring_pages
+        keys, values = (Pages.empty(spec.format.ring, spec.dim, k, device) for k in (True, False))
+        keys.grow(pages * len(self.layers))
+        values.grow(pages * len(self.layers))
+        for index, layer in enumerate(self.layers):
+            layer.ring_keys.data = keys.data[index * pages : (index + 1) * pages]
+            layer.ring_values.data = values.data[index * pages : (index + 1) * pages]
+        return [keys, values]
+
+    def _sink_bank(self, rows: int, slots: int) -> SinkBank:
+        spec, device = self.layers[0].spec, self.layers[0].keys.data.device
+        starts = torch.arange(len(self.layers) * rows * spec.heads, device=device)
+        first_pages = starts.view(-1, rows, spec.heads)[:, 0].flatten() * spec.format.ring_pages
+        stride = spec.heads * spec.format.ring_pages
+        return SinkBank(self._rings, first_pages, stride, spec.format.sinks, slots)

@@ -1,0 +1,62 @@
+"""Keeps the sinks of cached prefixes, which outlive the ring that they were written to."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from kvcache.codecs import PAGE_TOKENS
+from kvcache.layout import Pages, Part
+
+
+class SinkBank:
+    """Copies of sinks, by a key that stands for their tokens. The least recently used one goes.
+
+    A copy beside every page that could come first would add a quarter to an INT4 pool.
+
+    Args:
+        rings: the keys' and the values' ring pages of all layers.
+        first_pages: `[layers * heads]`, where ring 0 of each layer and head starts in those.
+        stride: the pages from one ring to the next.
+    """
+
+    def __init__(
+        self, rings: Sequence[Pages], first_pages: torch.Tensor, stride: int, sinks: int, slots: int
+    ) -> None:
+        self._rings, self._stride, self.slots = rings, stride, slots
+        positions = torch.arange(sinks, device=first_pages.device)
+        self._pages = (first_pages[:, None] + positions // PAGE_TOKENS).flatten()
+        self._places = (positions % PAGE_TOKENS).repeat(len(first_pages))
+        self._copies = [view.new_empty(slots, *view[index].shape) for view, index in self._parts(0)]
+        self._slot_of: OrderedDict[Hashable, int] = OrderedDict()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._slot_of) == self.slots
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slot_of
+
+    def save(self, key: Hashable, ring: int) -> None:
+        if key not in self._slot_of:
+            slot = self._slot_of.popitem(last=False)[1] if self.is_full else len(self._slot_of)
+            for copy, (view, index) in zip(self._copies, self._parts(ring), strict=True):
+                copy[slot] = view[index]
+            self._slot_of[key] = slot
+        self._slot_of.move_to_end(key)
+
+    def load(self, key: Hashable, ring: int) -> None:
+        self._slot_of.move_to_end(key)
+        for copy, (view, index) in zip(self._copies, self._parts(ring), strict=True):
+            view[index] = copy[self._slot_of[key]]
+
+    def clear(self) -> None:
+        self._slot_of.clear()
+
+    def _parts(self, ring: int) -> list[Part]:
+        pages = self._pages + ring * self._stride
+        return [part for side in self._rings for part in side.token_parts(pages, self._places)]
