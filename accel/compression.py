@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from accel import bundle, formats, options
+from accel import bundle, formats, options, prompts
 from accel.checkpoint import Checkpoint
 from accel.corpus import calibration_sequences
 from accel.errors import AccelError, first_line
 from accel.hf import calibrate
-from accel.loading import load_exact, probe_ids
+from accel.loading import load_exact
 from accel.options import KVOptions
 from accel.progress import Progress, silent
 from accel.texts import read_samples
@@ -69,7 +69,9 @@ def compress(
     if rotations:
         bases, record = _import_rotations(Path(rotations).expanduser(), checkpoint)
         loaded = load_exact(checkpoint, device, dtype)
-        transforms = calibrate.with_sensitivity(loaded, bases, [probe_ids(checkpoint, loaded)])
+        sizes = (loaded.config.vocab_size, checkpoint.geometry.context)
+        probe = prompts.probe_ids(checkpoint.tokenizer, *sizes)
+        transforms = calibrate.with_sensitivity(loaded, bases, [probe])
     elif settings.is_calibrated:
         tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
         loaded, context = load_exact(checkpoint, device, dtype), checkpoint.geometry.context

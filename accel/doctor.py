@@ -1,7 +1,10 @@
 """What `accel doctor` tries: a small random model, in every form, against plain transformers."""
 
 import copy
+import importlib.util
 import platform
+import subprocess
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +16,7 @@ from accel.geometry import Geometry
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.options import KVOptions
+from accel.sglang import TESTED_VERSION
 from quant import native
 
 WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
@@ -37,8 +41,20 @@ def examine() -> list[Finding]:
         Finding("versions", WORKS, versions),
         Finding("CPU", WORKS, f"{platform.machine()}, {torch.get_num_threads()} threads"),
         *(_try_form(form) for form in (*reversed(native.NATIVE_FORMS), native.REFERENCE)),
+        _try_sglang(),
         Finding("GPU kernels", ABSENT, f"accel has none, so a GPU runs the references ({gpu})"),
     ]
+
+
+def _try_sglang() -> Finding:
+    part = "SGLang plugin"
+    if importlib.util.find_spec("sglang") is None:
+        return Finding(part, ABSENT, "SGLang is not installed here; scripts/serve installs it")
+    command = [sys.executable, "-P", "-m", "accel.sglang.self_check"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        return Finding(part, FAILED, done.stderr.strip().rpartition("\n")[2])
+    return Finding(part, WORKS, f"every hook applies to SGLang {TESTED_VERSION}")
 
 
 def _try_form(form: str) -> Finding:

@@ -21,6 +21,9 @@ class AlwaysWrong:
     def __init__(self, token: int) -> None:
         self._token = token
 
+    def forget(self, row: int) -> None:
+        pass
+
     def propose(self, requests: Mapping[int, Request]) -> dict[int, Draft]:
         return {row: Draft([self._token] * r.limit, [0.9] * r.limit) for row, r in requests.items()}
 

@@ -11,7 +11,7 @@ from accel.errors import AccelError
 from accel.options import HELP, KVOptions, check_draft
 from accel.terminal import AsJson, Draft, KVTransform, Recent, Sinks
 
-app = terminal.new_app("Measure accel's speed and quality on this machine's CPU.")
+app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
 
 
 def _check_output(path: Path | None) -> Path | None:
@@ -184,6 +184,44 @@ def kernels(
         if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
             sections.append(measure.linears(counts, rounds, progress))
     _report(call, sections, as_json, output)
+
+
+@app.command()
+def serve(
+    call: typer.Context,
+    urls: Annotated[
+        list[str], typer.Argument(metavar="URL...", help="Servers that speak OpenAI's API.")
+    ],
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=1024, help="Requests at once (default 1, 4 and 16). Repeatable."),
+    ] = None,
+    context: Annotated[
+        int, typer.Option(min=1, max=1 << 22, help="About how many tokens a prompt has.")
+    ] = 256,
+    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
+    rounds: Rounds = 3,
+    data: Texts = None,
+    model: Annotated[str | None, typer.Option(help="The first one listed, by default.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ACCEL_API_KEY", help="Sent to every URL.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for a request.")] = 600,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Throughput and latency of running servers. Several take turns, against the first."""
+    from bench import passages
+    from bench.client import Client
+    from bench.serving import serving
+
+    text = "\n\n".join(passages.texts(data or ()).values())
+    clients = [Client(url, model, api_key, timeout) for url in urls]
+    with terminal.progress_bars() as progress:
+        sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
+        section = serving(clients, text, *sizes, progress)
+    del call.params["api_key"]
+    _report(call, [section], as_json, output)
 
 
 def _report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:

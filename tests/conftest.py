@@ -3,8 +3,12 @@ import functools
 import pytest
 import torch
 
+import accel
+from accel.checkpoint import Checkpoint
 from quant import native
 from tests import tiny
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +48,18 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(checkpoint):
     return checkpoint("llama")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        return Checkpoint.find(SMOL)
+    except accel.AccelError as error:
+        if "could not be fetched" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def smol_int2(smol, tmp_path_factory):
+    return accel.compress(SMOL, tmp_path_factory.mktemp("smol"), kv="int2", device="cpu")

@@ -5,37 +5,24 @@ import torch
 
 import accel
 from accel import prompts
-from accel.checkpoint import Checkpoint
 from accel.options import KVOptions
 from accel.progress import silent
 from bench import needles, passages, quality, tasks
 from bench.candidates import candidates
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def smol():
-    try:
-        return Checkpoint.find(MODEL)
-    except accel.AccelError as error:
-        if "could not be fetched" not in str(error):
-            raise
-        pytest.skip(str(error))
+from tests.conftest import SMOL
 
 
 @pytest.fixture(scope="module")
-def packed(smol, tmp_path_factory):
-    """INT4 and INT2, as `accel compress` makes them by default."""
-    bundle = accel.compress(MODEL, tmp_path_factory.mktemp("smol"), device="cpu")
-    return candidates([str(bundle)], ["int4", "int2"], KVOptions(sinks=4, recent=32), ())
+def packed(smol_int2):
+    """INT4 and INT2, on the transforms that `accel compress` makes by default."""
+    return candidates([str(smol_int2)], ["int4", "int2"], KVOptions(sinks=4, recent=32), ())
 
 
 def test_exact_greedy_tokens_equal_transformers_float32(smol):
     ids = torch.tensor([prompts.encode_prompt(smol.tokenizer, "Why is the sky blue?")])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
     expected = smol.load_plain(torch.float32).generate(ids, **options)
-    assert torch.equal(accel.load(MODEL, device="cpu").generate(ids, **options), expected)
+    assert torch.equal(accel.load(SMOL, device="cpu").generate(ids, **options), expected)
 
 
 def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypatch):
@@ -43,7 +30,7 @@ def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypat
     monkeypatch.setattr("drafters.costs.CostCurve.learn", lambda *_: None)
     ids = torch.tensor([prompts.encode_prompt(smol.tokenizer, tasks.EDITS[0])])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
-    model = accel.load(MODEL, draft="lookup", device="cpu")
+    model = accel.load(SMOL, draft="lookup", device="cpu")
     expected = smol.load_plain(torch.float32).generate(ids, **options)
     assert torch.equal(model.generate(ids, **options), expected)
     assert accel.stats(model).target_passes < accel.stats(model).new_tokens / 2

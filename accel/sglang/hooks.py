@@ -44,6 +44,7 @@ def table(plan: Plan | None) -> list[Hook]:
     runner = "model_executor.model_runner:ModelRunner"
     exporter = f"{parts}.weight_exporter:WeightExporter"
     fused_write = "layers.attention.fused_set_kv_buffer:enable_fused_set_kv_buffer"
+    truncated_draw = "top_k_top_p_min_p_sampling_from_probs_torch"
     unquantized = "layers.quantization.unquant:Unquantized"
     groups = [
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
@@ -58,6 +59,7 @@ def table(plan: Plan | None) -> list[Hook]:
         (plan.is_cpu and plan.settings, [
             Hook(f"{unquantized}LinearMethod.create_weights", BEFORE, narrow),
             Hook(f"{unquantized}EmbeddingMethod.create_weights", BEFORE, narrow),
+            Hook(f"layers.sampler:{truncated_draw}", AROUND, stand_ins.draw_from_head),
             Hook(f"{runner}.load_model", AFTER, host.adopt_weights),
             Hook(f"{runner}.check_weights", AROUND, host.with_dense_weights),
             Hook(f"{exporter}.get_weights_by_name", AROUND, host.with_dense_weights),

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.allocation import get_last_loc_torch as last_slots
+from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.runtime_context import get_parallel
 
-__all__ = ["assign", "draw_seeded", "last_slots", "nothing", "share_threads", "uncompiled"]
+HEAD_TOKENS = 1024
+
+last_slots = get_last_loc_torch
 
 
 def nothing(*given: Any, **named: Any) -> None:
@@ -47,6 +49,26 @@ def draw_seeded(
         for seed, position in zip(seeds.tolist(), positions.tolist(), strict=True)
     ]
     return torch.from_numpy((log_weights.numpy() + noise).argmax(1, keepdims=True))
+
+
+def draw_from_head(
+    original: Callable[..., Any],
+    chances: torch.Tensor,
+    top_ks: torch.Tensor,
+    top_ps: torch.Tensor,
+    *given: Any,
+    **named: Any,
+) -> Any:
+    """Sorts only the likeliest of `chances` `[n, vocabulary]`, if the limits `[n]` cut the rest.
+
+    A sort of the whole vocabulary takes a fifth of a small model's step, for each request.
+    """
+    if chances.shape[1] > HEAD_TOKENS and not named.get("return_filtered_probs"):
+        head, tokens = chances.topk(HEAD_TOKENS)
+        if ((top_ks <= HEAD_TOKENS) | (head.sum(1) > top_ps + 1e-4)).all():
+            ranks = original(head, top_ks, top_ps, *given, **named)
+            return tokens.gather(1, ranks.long()[:, None]).flatten().int()
+    return original(chances, top_ks, top_ps, *given, **named)
 
 
 def uncompiled(compiled: Callable[..., Any], *given: Any) -> Any:

@@ -1,0 +1,69 @@
+"""Compares a server's log-probabilities with those of the transformers host."""
+
+import torch
+
+import accel
+from tests import tiny
+
+TOP = 40
+LOGPROBS = {"return_logprob": True, "top_logprobs_num": TOP}
+
+
+@torch.no_grad()
+def host_logprobs(model, prompt, answer, cuts=(), cached=0):
+    """`[answer, vocabulary]`, in decode mode.
+
+    The prompt is prefilled in pieces that end at `cuts`. As after a prefix hit, the ring has none
+    of the first `cached` tokens but the sinks.
+    """
+    cache, ids = accel.new_cache(model), torch.tensor([prompt + answer[:-1]])
+    ends = sorted({*cuts, cached, len(prompt)} - {0})
+    with cache.prefilling():
+        for start, end in zip([0, *ends], ends, strict=False):
+            logits = [tiny.forward(model, ids[:, start:end], cache)[0, -1:]]
+            if end == cached:
+                cache.store._ring_starts = [cached]
+    if len(answer) > 1:
+        logits += [
+            tiny.forward(model, part, cache)[0] for part in ids[:, len(prompt) :].split(8, 1)
+        ]
+    return torch.cat(logits).log_softmax(-1)
+
+
+def divergence(reference, other):
+    """KL between log-probabilities `[steps, some tokens]`, with all other tokens as one."""
+
+    def completed(logprobs):
+        chances = logprobs.double().exp()
+        return torch.cat((chances, (1 - chances.sum(1, keepdim=True)).clamp(min=1e-6)), 1)
+
+    p, q = completed(reference), completed(other)
+    return float((p * (p / q).log() - p + q).sum(1).mean())
+
+
+def distances(packed, exact, prompt, reply, cuts=()):
+    """The KL from the host to the server, and that of the format itself, on the reply's text."""
+    meta, answer = reply["meta_info"], reply["output_ids"]
+    served = torch.tensor([[entry[0] for entry in step] for step in meta["output_top_logprobs"]])
+    tokens = torch.tensor([[entry[1] for entry in step] for step in meta["output_top_logprobs"]])
+    host = host_logprobs(packed, prompt, answer, cuts, meta["cached_tokens"]).gather(1, tokens)
+    dense = host_logprobs(exact, prompt, answer).gather(1, tokens)
+    return divergence(host, served), divergence(dense, host)
+
+
+def assert_agrees(packed, exact, prompt, reply, cuts=()):
+    between_hosts, of_format = distances(packed, exact, prompt, reply, cuts)
+    assert between_hosts < of_format / 10
+
+
+def random_ids(count):
+    return tiny.ids(count).tolist()
+
+
+@torch.no_grad()
+def greedy(plain, prompt, tokens):
+    ids = torch.tensor([prompt])
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": -1}
+    return plain.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+        0, len(prompt) :
+    ].tolist()

@@ -1,0 +1,91 @@
+"""What the launcher refuses, and that it does nothing unless it is asked."""
+
+import json
+
+import pytest
+import transformers
+
+from tests.commands.running import in_subprocess
+from tests.serving import servers
+
+pytestmark = servers.needs_sglang
+REFUSALS = {
+    "LLAMA --accel-kv int3": "unknown kv format 'int3'",
+    "LLAMA --accel-kv int4 --accel-kv-transform balanced": "needs calibration",
+    "LLAMA --accel-draft eagle": "unknown draft 'eagle'",
+    "LLAMA --accel-pool-gb nan": "pool_gb must be a number above 0",
+    "LLAMA --accel-base elsewhere": "base applies to bundles",
+    "LLAMA --accel-kv int4 --disaggregation-mode prefill": "does not go with disaggregation",
+    "LLAMA --accel-kv int4 --enable-hierarchical-cache": "does not go with HiCache",
+    "LLAMA --accel-kv int4 --kv-cache-dtype fp8_e4m3": "SGLang's own cache formats",
+    "LLAMA --accel-kv int4 --speculative-algorithm NGRAM": "own speculative algorithms",
+    "LLAMA --accel-kv int4 --page-size 16": "needs --page-size 64",
+    "LLAMA --accel-kv int4 --attention-backend triton": "needs --attention-backend accel",
+    "LLAMA --accel-kv int4 --tp-size 3": "cannot be shared out among 3 ranks",
+    "LLAMA --accel-kv int4 --device cuda": "no CUDA device",
+    "LLAMA --accel-draft lookup --speculative-num-draft-tokens 33": "from 2 to 32",
+    "MLA --accel-kv int4": "does not serve MLA models",
+    "HYBRID --accel-kv int4": "does not serve hybrid models",
+    "/no/such/model --accel-kv int4": "there is no folder /no/such/model",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launcher")
+    transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder)
+    models = {"LLAMA": checkpoint(), "HYBRID": checkpoint("gemma3"), "MLA": folder}
+    lines = {
+        "not asked": "LLAMA --device cpu",
+        "asked": "LLAMA --accel-kv int4",
+        "not asked again": "LLAMA --device cpu",
+    } | {line: line for line in REFUSALS}
+    cases = {
+        name: ["--model-path", *(str(models.get(word, word)) for word in line.split())]
+        for name, line in lines.items()
+    }
+    script = ("-m", "tests.serving.launcher_cases", json.dumps(cases), folder / "found.json")
+    result = in_subprocess(servers.BIN / "python", *script, env=servers.environment())
+    assert result.code == 0, result.err[-4000:]
+    return json.loads((folder / "found.json").read_text())
+
+
+@pytest.mark.parametrize(("line", "message"), REFUSALS.items())
+def test_an_unsupported_mix_stops_it_with_the_reason(outcomes, line, message):
+    assert message in outcomes[line]["error"]
+    assert "\n" not in outcomes[line]["error"]
+
+
+def test_another_version_or_a_missing_hook_target_stops_it(outcomes):
+    assert "tested on SGLang 1.0.1 alone, not on 1.0.2" in outcomes["another version"]["error"]
+    assert "cannot hook SGLang's managers.req" in outcomes["a missing target"]["error"]
+
+
+def test_it_changes_nothing_unless_it_is_asked(outcomes):
+    assert outcomes["asked"]["has plan"]
+    assert outcomes["asked"]["settings"]["attention_backend"] == "accel"
+    assert (outcomes["platform"], outcomes["is hooked"]) == ("SRTPlatform", False)
+    for name in ("not asked", "not asked again"):
+        settings = outcomes[name]["settings"]
+        assert not outcomes[name]["has plan"]
+        assert "GLOO_SOCKET_IFNAME" not in outcomes[name]["exported"]
+        assert (settings["attention_backend"], settings["page_size"]) == ("torch_native", 1)
+        assert (settings["dtype"], settings["nccl_port"]) == ("auto", None)
+
+
+def test_a_hook_that_fails_ends_a_scheduler_process():
+    plan = {"is_cpu": True, "rendezvous": None, "settings": {"kv": "int4"}}
+    code = (
+        "from sglang.srt.managers.req import Req; del Req._compute_max_prefix_len\n"
+        "from sglang.srt.plugins import load_plugins; load_plugins()"
+    )
+    env = servers.environment(ACCEL_SGLANG_PLAN=json.dumps(plan))
+    result = in_subprocess(servers.BIN / "python", "-c", code, env=env)
+    assert result.code == 1
+    assert "accel: error: cannot hook SGLang's managers.req" in result.err.splitlines()[-1]
+
+
+def test_doctor_tries_both_hosts_in_sglangs_environment():
+    result = in_subprocess(servers.BIN / "accel", "doctor", "--json", env=servers.environment())
+    states = {finding["part"]: finding["state"] for finding in json.loads(result.out)}
+    assert states["SGLang plugin"] == states["reference kernels"] == "ok"
