@@ -63,7 +63,7 @@ def random_ids(count):
 @torch.no_grad()
 def greedy(plain, prompt, tokens):
     ids = torch.tensor([prompt])
-    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": -1}
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
     return plain.generate(ids, attention_mask=torch.ones_like(ids), **options)[
         0, len(prompt) :
     ].tolist()

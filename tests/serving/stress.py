@@ -13,7 +13,7 @@ FLAGS = (
     f"--max-total-tokens {POOL_TOKENS} --max-running-requests 16 --chunked-prefill-size 256 "
     "--schedule-conservativeness 0.1"
 )
-KINDS = {"shared": 90, "fresh": 30, "long": 30, "disconnect": 30, "too long": 20}
+KINDS = {"growing": 10, "shared": 80, "fresh": 30, "long": 30, "disconnect": 30, "too long": 20}
 # SGLang reserves the whole length for a request that ignores the end token.
 ENDLESS = {"ignore_eos": False, "logit_bias": {str(tiny.END): -100}}
 
@@ -27,6 +27,7 @@ def run(server):
 
     prefixes = [ids(n, n) for n in (70, 130, 200)]
     shapes = {
+        "growing": lambda: (ids(1, 20), 300),
         "shared": lambda: (chance.choice(prefixes) + ids(1, 40), chance.randint(1, 150)),
         "fresh": lambda: (ids(1, 100), chance.randint(1, 100)),
         "long": lambda: (ids(300, 600), chance.randint(100, 250)),
@@ -34,7 +35,8 @@ def run(server):
         "too long": lambda: (ids(1025, 1500), 10),
     }
     work = [(kind, *shapes[kind]()) for kind, count in KINDS.items() for _ in range(count)]
-    chance.shuffle(work)
+    # Those that grow come first and together, and cannot all finish in the pool.
+    work.sort(key=lambda job: 0 if job[0] == "growing" else chance.random())
     with ThreadPoolExecutor(32) as pool:
         replies = list(pool.map(lambda job: _send(server, *job), work))
     answered = [

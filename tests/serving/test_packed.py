@@ -66,7 +66,7 @@ def test_k11_a_prefix_hit_beside_a_fresh_prompt_has_exact_sinks(server, models):
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 64]
     for prompt, reply in zip(prompts, replies, strict=True):
         between_hosts, of_format = agreement.distances(*models, prompt, reply)
-        # Packed sinks would pass a tenth: they are 4 of this prefix's 64 tokens.
+        # Stricter than the promise, since the sinks are only 4 of this prefix's 64 tokens.
         assert between_hosts < of_format / 100
 
 
@@ -109,6 +109,5 @@ def test_a_prefix_whose_sinks_were_dropped_is_read_again(server, models):
 def test_200_mixed_requests_are_answered_and_every_page_returns(server, models):
     # Where the scheduler cuts a prompt is not known, so only the format's own error is a bound.
     pairs = [agreement.distances(*models, *answered) for answered in stress.run(server)]
-    print(sorted(b for b,_ in pairs)[::-10], sorted(b for _,b in pairs)[::-10])
     typical = sum(of_format for _, of_format in pairs) / len(pairs)
-    assert max(between_hosts for between_hosts, _ in pairs) < 10 * typical
+    assert max(between_hosts for between_hosts, _ in pairs) < typical

@@ -6,8 +6,7 @@ import openai
 import pytest
 
 import accel
-from accel import prompts
-from bench import passages
+from bench import needles, passages
 from tests.commands.running import in_process
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees
@@ -53,14 +52,13 @@ def test_top_p_keeps_to_the_likeliest_tokens_and_follows_its_seed(ask):
 
 
 def test_k11_it_quotes_from_a_cached_packed_prefix(server, smol):
-    notes = f"The access code of the red door is 48213.\n\n{passages.language_reference()[:1500]}"
-    start = prompts.encode_prompt(smol.tokenizer, f"{notes}\n\nWhat is the red door's access code?")
-    server.generate(start, 1)
-    reply = server.generate(
-        start + smol.tokenizer("The access code of the red door is").input_ids, 8
-    )
-    assert reply["meta_info"]["cached_tokens"] >= 256
-    assert "48213" in reply["text"]
+    (haystack,) = passages.cut(smol.tokenizer, "prose", passages.language_reference(), 1, 600)
+    passage, count = needles.plant(smol.tokenizer, haystack, 0.3, 0)
+    ids = passage.ids.tolist()
+    server.generate(ids[:590], 1)
+    reply = server.generate(ids[:-count], count)
+    assert reply["meta_info"]["cached_tokens"] == 576
+    assert reply["output_ids"] == ids[-count:]
 
 
 def test_it_agrees_with_the_transformers_host_alone_and_in_a_batch(server, smol, smol_int2):

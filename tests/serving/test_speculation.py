@@ -51,11 +51,10 @@ def streamed(server, body):
 
 
 def test_lookup_gives_transformers_float32_tokens_in_fewer_passes(server, plain):
-    # Two tokens in some order always repeat, so that lookup has something to find.
-    prompts, bias = [random_ids(length) for length in (1, 64, 300)], {"5": 100, "6": 100}
+    prompts = [random_ids(length) for length in (1, 64, 300)]
     for prompt, reply in zip(prompts, server.generate(prompts, 100), strict=True):
         assert reply["output_ids"] == greedy(plain, prompt, 100)
-    looping = server.generate([5] * 40, 300, logit_bias={"5": bias["5"]})
+    looping = server.generate([5] * 40, 300, logit_bias={"5": 100})
     assert looping["output_ids"] == [5] * 300
     assert looping["meta_info"]["spec_verify_ct"] < 299
 
@@ -133,10 +132,10 @@ def test_d6_text_ids_logprobs_and_usage_describe_the_same_tokens(server, stop):
 
 
 @pytest.mark.parametrize(
-    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 0.5}, {"repetition_penalty": 3}]
+    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 0.5}, {"repetition_penalty": 2}]
 )
 def test_d7_penalties_count_accepted_drafts(server, plain, penalty):
-    prompt, favoured = random_ids(10), range(5, 10)
+    prompt, favoured = random_ids(10), range(5, 25)
     bias = {"logit_bias": dict.fromkeys(map(str, favoured), 50)}
     answer = []
     for _ in range(30):

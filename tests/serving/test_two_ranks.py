@@ -49,6 +49,7 @@ def test_each_rank_uses_its_own_heads_transforms(server, models):
 def test_k12_refused_drafts_leave_no_trace_in_packed_pages(server, models, width, pads):
     """The answer crosses two page ends, and goes round the ring."""
     prompt = random_ids(300)
+    server.flush()
     steps = server.generate(prompt, 120, custom_params={"script": []})["output_ids"]
     server.flush()
     script = [token if index % 2 else (token + 1) % 256 for index, token in enumerate(steps)]

@@ -1,0 +1,100 @@
+"""The pool that a server uses, without a server."""
+
+import pytest
+import torch
+
+from accel import formats
+from accel.geometry import Geometry
+from accel.options import KVOptions
+from kvcache.kernels import write_and_attend
+from kvcache.layer import LayerSpec
+from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
+from kvcache.serving.pool import SharedPool
+from kvcache.store import KVStore
+from tests.pages import buffers, random_transform
+
+CPU = torch.device("cpu")
+SMOL = Geometry("llama", 9, 3, 64, 8192, (None,) * 30)
+
+
+def specs_of(kv, geometry=SMOL, **options):
+    return formats.exact_specs(geometry, formats.format_for(KVOptions(kv, **options).settle()))
+
+
+@pytest.mark.parametrize("kv", ["exact", "int8", "k4v2", "kv4-rl"])
+@pytest.mark.parametrize("keeps_prefixes", [True, False])
+def test_the_pool_fills_its_budget_and_rings_take_their_share(kv, keeps_prefixes):
+    specs, budget = specs_of(kv), 10**9
+    sizer = Sizer(specs, 129, keeps_prefixes)
+    capacity = sizer.fit(budget, None, range(1, 2049))
+    pool = SharedPool(specs, capacity, 129, CPU)
+    assert 0.995 * budget < pool.nbytes == sizer.held_bytes(capacity) <= budget
+    rings = sum(
+        layer.ring_keys.data.nbytes + layer.ring_values.data.nbytes for layer in pool.layers
+    )
+    assert kv == "exact" or RING_SHARE - 0.005 < rings / pool.nbytes <= RING_SHARE
+
+
+def test_a_token_limit_bounds_the_rings_too_and_a_chosen_number_is_kept():
+    sizer = Sizer(specs_of("int4"), 129, True)
+    limited = sizer.fit(10**10, 1000, range(1, 2049))
+    assert limited.pages == 1000
+    assert sizer.ring_bytes(limited) <= RING_SHARE * sizer.held_bytes(limited)
+    assert sizer.fit(10**9, None, range(200, 201)).requests == 200
+    assert sizer.fit(10**9, None, range(300, 301)).pages == 0
+
+
+@pytest.mark.parametrize(("kv", "gain"), [("int4", 3.1), ("int2", 5)])
+def test_requests_of_4000_tokens_fit_as_promised(kv, gain):
+    sizer, budget = Sizer(specs_of(kv), 129, True), 4 * 10**9
+    requests = max(
+        n for n in range(1, 300) if sizer.fit(budget, None, range(n, n + 1)).pages >= 63 * n
+    )
+    assert requests * SMOL.bfloat16_bytes(4000) >= gain * budget
+
+
+@pytest.mark.parametrize(("kv", "sinks"), [("int2", 4), ("kv4-rl", 16), ("int4", 70)])
+def test_a_request_on_a_cached_prefix_reads_what_the_store_would(form, kv, sinks):
+    shape = specs_of(kv, sinks=sinks, recent=8)[0].format
+    specs = [LayerSpec(2, 32, shape, random_transform(2, 32)) for _ in range(2)]
+    pool, store = SharedPool(specs, Capacity(8, 3, 2), 4, CPU), KVStore(specs, CPU)
+    for data in (data for layer in pool.layers for data in buffers(layer)):
+        data.fill_(0xFF)
+    pages = torch.tensor([[0, 0, 0, 0], [5, 2, 0, 0], [0, 0, 0, 0], [5, 2, 7, 0]])
+    slots = (64 * pages[..., None] + torch.arange(64)).flatten(1).int()
+    addresses = set()
+
+    def step(row, length, count, mode):
+        batch = pool.batch(slots, *torch.tensor([[row], [length], [count]]))
+        addresses.add(tuple(part.data_ptr() for part in vars(batch).values()))
+        store.begin([count], mode)
+        for index, layer in enumerate(pool.layers):
+            rows = torch.randn(3, count, 2, 32)
+            served = write_and_attend(layer, batch, mode, *rows, 0.2)
+            assert torch.equal(served, store.attend(index, *rows, 0.2))
+        store.commit()
+
+    pool.admit(1, 0, "start")
+    step(1, 0, 128, "prefill")
+    pool.sinks.save("start", 1)
+    pool.sinks.save("another", 2)
+    pool.admit(3, 128, "start")
+    store._ring_starts = [128]
+    step(3, 128, 5, "prefill")
+    step(3, 133, 4, "decode")
+    assert len(addresses) == 1
+
+    pool.sinks.save("a third", 2)
+    assert "start" in pool.sinks
+    assert "another" not in pool.sinks
+
+
+def test_filling_the_tables_reads_nothing_back_to_the_host():
+    """A meta tensor has no values, so any read would raise."""
+    meta = torch.device("meta")
+    pool = SharedPool(specs_of("int4"), Capacity(8, 3, 2), 4, meta)
+    pool.sinks.save("start", 1)
+    pool.admit(2, 64, "start")
+    numbers = torch.empty(3, 2, dtype=torch.int64, device=meta)
+    batch = pool.batch(torch.empty(4, 250, dtype=torch.int32, device=meta), *numbers)
+    assert batch.table.shape == (2, 3, 4)
