@@ -201,6 +201,9 @@ def serve(
     ] = 256,
     new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
     rounds: Rounds = 3,
+    shared_prefix: Annotated[
+        bool, typer.Option("--shared-prefix", help="Prompts differ only at their ends.")
+    ] = False,
     data: Texts = None,
     model: Annotated[str | None, typer.Option(help="The first one listed, by default.")] = None,
     api_key: Annotated[
@@ -219,7 +222,7 @@ def serve(
     clients = [Client(url, model, api_key, timeout) for url in urls]
     with terminal.progress_bars() as progress:
         sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
-        section = serving(clients, text, *sizes, progress)
+        section = serving(clients, text, *sizes, shared_prefix, progress)
     del call.params["api_key"]
     _report(call, [section], as_json, output)
 

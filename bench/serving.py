@@ -25,10 +25,16 @@ def serving(
     prompt_tokens: int,
     new_tokens: int,
     rounds: int,
+    shares_prefix: bool,
     progress: Progress,
 ) -> Section:
     """The servers take turns at the same prompts, and are compared with the first."""
     prompts = _prompts(text, _characters_for(prompt_tokens, clients, text))
+    if shares_prefix:
+        prefix = next(prompts)
+        prompts = (f"{prefix}\n{index}." for index in itertools.count())
+        for client in clients:
+            client.complete(prefix, 8)
     rows = []
     for concurrency in concurrencies:
         waves: list[list[Wave]] = [[] for _ in clients]
@@ -39,7 +45,9 @@ def serving(
                 own.append(_wave(client, chosen, new_tokens))
         progress(f"{concurrency} at once", rounds, rounds)
         for client, own in zip(clients, waves, strict=True):
-            rows.append({"server": client.url, "concurrency": concurrency, **_row(own)})
+            rows.append(
+                {"server": client.url.partition("://")[2], "concurrency": concurrency, **_row(own)}
+            )
             speeds, first = _decode_speeds(own), _decode_speeds(waves[0])
             if len(clients) > 1 and speeds and first:
                 rows[-1]["decode_speed_up"] = ratio(speeds, first)

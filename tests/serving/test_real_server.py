@@ -73,6 +73,11 @@ def test_it_agrees_with_the_transformers_host_alone_and_in_a_batch(server, smol,
 def test_the_benchmark_loads_it(server, capsys):
     sizes = ("--concurrency=1", "--concurrency=3", "--context=60", "--new-tokens=12", "--rounds=2")
     urls = (server.url, f"{server.url}/v1/")
+    before = server.log.count("#cached-token: 64")
+    shared = ("--shared-prefix", "--concurrency=1", "--context=100", "--new-tokens=2")
+    assert in_process(capsys, "accel-bench", "serve", server.url, *shared).code == 0
+    assert server.log.count("#cached-token: 64") == before + 3
+
     result = in_process(capsys, "accel-bench", "serve", *urls, *sizes, "--api-key=hidden", "--json")
     assert "hidden" not in result.out
     rows = json.loads(result.out)["results"]["serving"]
