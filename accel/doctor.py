@@ -17,6 +17,7 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.options import KVOptions
 from accel.sglang import TESTED_VERSION
+from kvcache.kernels import forms
 from quant import native
 
 WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
@@ -36,13 +37,12 @@ def examine() -> list[Finding]:
         f"accel {accel.__version__}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no CUDA device"
     return [
         Finding("versions", WORKS, versions),
         Finding("CPU", WORKS, f"{platform.machine()}, {torch.get_num_threads()} threads"),
         *(_try_form(form) for form in (*reversed(native.NATIVE_FORMS), native.REFERENCE)),
+        _try_gpu(),
         _try_sglang(),
-        Finding("GPU kernels", ABSENT, f"accel has none, so a GPU runs the references ({gpu})"),
     ]
 
 
@@ -61,19 +61,33 @@ def _try_form(form: str) -> Finding:
     part = f"{form} kernels"
     if form not in native.available_forms():
         return Finding(part, ABSENT, native.missing_reason() or f"this CPU lacks {_NEEDS[form]}")
-    in_use = " (in use)" if form == native.cpu_form() else ""
+    with native.use_form(form):
+        finding = _try_model(part, torch.device("cpu"))
+    return finding._replace(detail=finding.detail + " (in use)" * (form == native.cpu_form()))
+
+
+def _try_gpu() -> Finding:
+    part, device = "GPU kernels", torch.device("cuda")
+    if not torch.cuda.is_available():
+        return Finding(part, ABSENT, "no CUDA device")
+    if forms.form_on(device) != forms.TRITON:
+        return Finding(part, ABSENT, forms.missing_reason(device) or "ACCEL_KERNELS turns them off")
+    finding = _try_model(part, device)
+    return finding._replace(detail=f"{finding.detail} ({torch.cuda.get_device_name()})")
+
+
+def _try_model(part: str, device: torch.device) -> Finding:
     try:
-        with native.use_form(form):
-            errors = _logit_errors()
+        errors = _logit_errors(device)
     except Exception as error:  # finding these is the point
         return Finding(part, FAILED, first_line(error))
     state = WORKS if all(errors[kv] < limit for kv, limit in TOLERANCES.items()) else FAILED
     measured = ", ".join(f"{kv} {error:.0e}" for kv, error in errors.items())
-    return Finding(part, state, f"transformers host, error of the logits: {measured}{in_use}")
+    return Finding(part, state, f"transformers host, error of the logits: {measured}")
 
 
 @torch.no_grad()
-def _logit_errors() -> dict[str, float]:
+def _logit_errors(device: torch.device) -> dict[str, float]:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=256,
@@ -83,8 +97,8 @@ def _logit_errors() -> dict[str, float]:
         num_attention_heads=2,
         num_key_value_heads=1,
     )
-    plain = transformers.LlamaForCausalLM(config)
-    ids = torch.randint(256, (1, 200))
+    plain = transformers.LlamaForCausalLM(config).to(device)
+    ids = torch.randint(256, (1, 200), device=device)
     expected = plain(ids).logits[:, -8:]
 
     def error(model: Any) -> float:

@@ -6,7 +6,7 @@ still in the CPU's cache when its turn comes again.
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -28,10 +28,10 @@ from quant.kernels.checksum import checksum
 from quant.weights import Weight
 
 QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+GROUP = QUERY_HEADS // KV_HEADS
 HIDDEN, INNER = 4096, 12288
 COLD_BYTES = 256 << 20
 FILL_TOKENS = 4096
-CPU = torch.device("cpu")
 
 T = TypeVar("T")
 
@@ -39,54 +39,64 @@ T = TypeVar("T")
 def in_turn(
     make: Callable[[], T], nbytes: int, use: Callable[[T], object], cold_bytes: int
 ) -> Callable[[], object]:
-    copies = _copies(make, nbytes, cold_bytes)
-    return lambda: use(next(copies))
+    cycle = itertools.cycle(copies(make, nbytes, cold_bytes))
+    return lambda: use(next(cycle))
 
 
-def _copies(make: Callable[[], T], nbytes: int, cold_bytes: int) -> Iterator[T]:
-    return itertools.cycle([make() for _ in range(max(1, -(-cold_bytes // nbytes)))])
+def copies(make: Callable[[], T], nbytes: int, cold_bytes: int) -> list[T]:
+    return [make() for _ in range(max(1, -(-cold_bytes // nbytes)))]
 
 
 def attention_step(
     kv: str, tokens: int, batch: int = 1, queries: int = 1, cold_bytes: int = COLD_BYTES
 ) -> Callable[[], object]:
-    """One decode step of one layer with per-head transforms: the write, then attention."""
-    form = format_for(KVOptions(kv).settle())
-    new = [
-        torch.randn(batch * queries, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)
-    ]
-    history = torch.randn(batch * min(tokens, FILL_TOKENS), KV_HEADS, HEAD_DIM)
-    table = PageTable(KV_HEADS, None, CPU)
+    steps = itertools.cycle(attention_steps(format_of(kv), tokens, batch, queries, cold_bytes))
+    return lambda: next(steps)()
+
+
+def format_of(kv: str) -> Format:
+    return format_for(KVOptions(kv).settle())
+
+
+def attention_steps(
+    form: Format,
+    tokens: int,
+    batch: int,
+    queries: int,
+    cold_bytes: int,
+    heads: int = KV_HEADS,
+    dim: int = HEAD_DIM,
+) -> list[Callable[[], torch.Tensor]]:
+    """One layer's write and attention on the default device, for each copy of its pages."""
+    device = torch.get_default_device()
+    dtype = torch.bfloat16 if device.type == "cuda" and form != Format() else torch.float32
+    new = [torch.randn(batch * queries, n * heads, dim, dtype=dtype) for n in (GROUP, 1, 1)]
+    history = torch.randn(batch * min(tokens, FILL_TOKENS), heads, dim, dtype=dtype)
+    table = PageTable(heads, None, device)
     table.reserve([0] * batch, [tokens + queries] * batch)
 
     def batch_at(length: int, count: int) -> Batch:
-        lengths = torch.full((batch, KV_HEADS), length, dtype=torch.int32)
+        lengths = torch.full((batch, heads), length, dtype=torch.int32)
         offsets = torch.arange(batch + 1, dtype=torch.int32) * count
         rings = torch.arange(batch, dtype=torch.int32)
-        return Batch(table.tensor, lengths, offsets, torch.zeros_like(rings), rings)
+        return Batch(table.tensor, lengths, offsets, torch.zeros_like(rings), rings, count)
 
-    def filled() -> Layer:
-        transform = Transform() if form == Format() else Transform(_random_basis(), _random_basis())
-        layer = Layer(LayerSpec(KV_HEADS, HEAD_DIM, form, transform), CPU)
-        layer.grow(table.pages, batch)
-        for start in range(0, tokens, FILL_TOKENS):
-            count = min(FILL_TOKENS, tokens - start)
-            write(
-                layer,
-                batch_at(start, count),
-                history[: batch * count],
-                history[-batch * count :].flip(-1),
-            )
-        return layer
-
+    is_packed = form.keys.bits <= 8
+    bases = [_random_basis(heads, dim) if is_packed else Basis() for _ in ("keys", "values")]
+    first = Layer(LayerSpec(heads, dim, form, Transform(bases[0], bases[1])), device)
+    first.grow(table.pages, batch)
+    for start in range(0, tokens, FILL_TOKENS):
+        count = min(FILL_TOKENS, tokens - start)
+        rows = (history[: batch * count], history[-batch * count :].flip(-1))
+        write(first, batch_at(start, count), *rows)
     step = batch_at(tokens, queries)
 
     def decode(layer: Layer) -> torch.Tensor:
         write(layer, step, new[1], new[2])
-        return attend(layer, step, new[0], HEAD_DIM**-0.5)
+        return attend(layer, step, new[0], dim**-0.5)
 
-    first = filled()
-    return in_turn(partial(copy.deepcopy, first), first.nbytes, decode, cold_bytes)
+    layers = copies(partial(copy.deepcopy, first), first.nbytes, cold_bytes)
+    return [partial(decode, layer) for layer in layers]
 
 
 def linear_step(rows: int, cold_bytes: int = COLD_BYTES) -> Callable[[], object]:
@@ -152,16 +162,16 @@ def _read(nbytes: int) -> Callable[[], object]:
     return in_turn(partial(torch.ones, nbytes, dtype=torch.uint8), nbytes, checksum, COLD_BYTES)
 
 
-def _random_basis() -> Basis:
-    rotations = torch.linalg.qr(torch.randn(KV_HEADS, HEAD_DIM, HEAD_DIM)).Q
-    return Basis.of(torch.zeros(KV_HEADS, HEAD_DIM), rotations, rotations.clone())
+def _random_basis(heads: int, dim: int) -> Basis:
+    rotations = torch.linalg.qr(torch.randn(heads, dim, dim)).Q
+    return Basis.of(torch.zeros(heads, dim), rotations, rotations.clone())
 
 
 def _sdpa_steps(cache: torch.Tensor, queries: int) -> dict[str, Callable[[], object]]:
     """SDPA on `cache` `[2, batch, heads, tokens, dim]`, with no mask or append to pay for."""
     query = cache.new_empty(cache.shape[1], QUERY_HEADS, queries, HEAD_DIM).normal_()
     folded = query.view(cache.shape[1], KV_HEADS, -1, HEAD_DIM)
-    caches = _copies(cache.clone, cache.nbytes, COLD_BYTES)
+    caches = itertools.cycle(copies(cache.clone, cache.nbytes, COLD_BYTES))
 
     def run(rows: torch.Tensor) -> torch.Tensor:
         keys, values = next(caches)

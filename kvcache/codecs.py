@@ -102,5 +102,10 @@ class Format:
         return self.ring_pages * PAGE_TOKENS - self.sinks
 
 
+def exact_format(dtype: torch.dtype) -> Format:
+    """The narrowest that loses nothing of rows of this dtype."""
+    return Format(BFLOAT16, BFLOAT16) if dtype is torch.bfloat16 else Format()
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)

@@ -112,6 +112,7 @@ class Batch(HasDescriptor):
         offsets: `[sequences + 1]`, where each sequence's new tokens start.
         ring_starts: `[sequences]`. Older tokens, sinks apart, are no longer in the ring.
         rings: `[sequences]`, which of the layer's rings is each sequence's.
+        most_tokens: no sequence has more new tokens. It sizes a GPU's launches.
     """
 
     table: torch.Tensor
@@ -119,6 +120,7 @@ class Batch(HasDescriptor):
     offsets: torch.Tensor
     ring_starts: torch.Tensor
     rings: torch.Tensor
+    most_tokens: int
 
     def pool_places(
         self, sequence: int, head: int, positions: torch.Tensor

@@ -71,7 +71,7 @@ class KVStore:
             )
         )
         self._batches = {
-            window: Batch(table.tensor, lengths, offsets, starts, rings)
+            window: Batch(table.tensor, lengths, offsets, starts, rings, max(counts))
             for window, table in self._tables.items()
         }
 

@@ -91,13 +91,23 @@ def _checked(form: str) -> str:
 
 
 @functools.cache
+def _named_form() -> str | None:
+    return os.environ.get("ACCEL_KERNELS")
+
+
+@functools.cache
 def _default_form() -> str:
-    return _checked(os.environ.get("ACCEL_KERNELS") or available_forms()[-1])
+    return _checked(_named_form() or available_forms()[-1])
 
 
 def cpu_form() -> str:
     """The fastest form, unless `use_form` or ACCEL_KERNELS names another."""
     return _forced_form or _default_form()
+
+
+def wants_reference() -> bool:
+    """Whether the references were asked for, which then holds on every device."""
+    return (_forced_form or _named_form()) == REFERENCE
 
 
 def form_for(tensor: torch.Tensor) -> str:

@@ -6,7 +6,7 @@ import torch
 import accel
 from accel.checkpoint import Checkpoint
 from quant import native
-from tests import tiny
+from tests import forms, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,20 +17,29 @@ def seeded():
 
 
 def _in_form(name):
-    if name not in native.available_forms():
-        pytest.skip(native.missing_reason() or f"this CPU cannot run the {name} kernels")
-    with native.use_form(name):
+    with forms.running_in(name):
         yield name
 
 
 @pytest.fixture(params=[native.REFERENCE, *native.NATIVE_FORMS])
 def form(request):
-    """Runs the test once in every form of the kernels."""
+    """Runs the test once in every form of the CPU's kernels."""
     yield from _in_form(request.param)
 
 
 @pytest.fixture(params=native.NATIVE_FORMS)
 def native_form(request):
+    yield from _in_form(request.param)
+
+
+@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_FORMS, forms.TRITON])
+def page_form(request):
+    """As `form`, for the operators on pages, which also have Triton forms."""
+    yield from _in_form(request.param)
+
+
+@pytest.fixture(params=forms.FAST_FORMS)
+def fast_form(request):
     yield from _in_form(request.param)
 
 

@@ -28,17 +28,19 @@ class Paged:
     def __init__(self, spec, sequences, tokens):
         columns = max(1, pages_for(tokens))
         pages = sequences * spec.heads * columns
-        self.layer = Layer(spec, torch.device("cpu"))
+        self.rings = torch.randperm(sequences, dtype=torch.int32)
+        self.layer = Layer(spec, self.rings.device)
         self.layer.grow(pages, sequences)
         for data in buffers(self.layer):
             data.fill_(0xFF)
         self.table = torch.randperm(pages, dtype=torch.int32).view(sequences, spec.heads, columns)
-        self.rings = torch.randperm(sequences, dtype=torch.int32)
         self.lengths = torch.zeros(sequences, spec.heads, dtype=torch.int32)
 
     def batch(self, counts):
         offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
-        return Batch(self.table, self.lengths, offsets, torch.zeros_like(self.rings), self.rings)
+        return Batch(
+            self.table, self.lengths, offsets, torch.zeros_like(self.rings), self.rings, max(counts)
+        )
 
     def append(self, counts, keys=None, values=None):
         """Writes new tokens, random unless given, and returns their batch."""

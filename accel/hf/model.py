@@ -18,8 +18,8 @@ from accel.hf.tally import Stats, Tally, running, tally_of
 from accel.options import KVSettings
 from drafters.controller import Controller
 from kvcache.basis import Transform
-from kvcache.codecs import BFLOAT16, Format
-from quant import native
+from kvcache.codecs import exact_format
+from kvcache.kernels import forms
 
 __all__ = ["Stats", "adopt", "new_cache", "stats", "use_probe", "use_transforms"]
 
@@ -46,7 +46,7 @@ def adopt(model: Any, geometry: Geometry) -> Any:
     """Moves a stock model, in place, to our kernels and to exact pages."""
     weight_dtype, base = model.dtype, model.base_model
     convert(model.requires_grad_(False))
-    form = Format(BFLOAT16, BFLOAT16) if model.dtype is torch.bfloat16 else Format()
+    form = exact_format(model.dtype)
     runtime = Runtime(geometry, formats.exact_specs(geometry, form), model.device, weight_dtype)
     base.register_forward_pre_hook(runtime.open_pass, with_kwargs=True)
     base.register_forward_hook(runtime.close_pass, with_kwargs=True)
@@ -88,7 +88,7 @@ class AccelModel(_Stock):
         sequences = getattr(result, "sequences", result)
         self._accel.stats = tally.stats(
             sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1]),
-            native.cpu_form() if self._accel.device.type == "cpu" else native.REFERENCE,
+            forms.form_on(self._accel.device),
         )
         return result
 

@@ -18,6 +18,7 @@ from accel.options import DTYPES, ServeOptions
 from accel.sglang import NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
+from kvcache.kernels import forms
 
 # A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
 GPU_BLOCK_TOKENS = 8
@@ -96,10 +97,12 @@ def _with_options(
     )
     if plan.has_own_pool:
         _check_kept(server_args, _pool_settings(), "the flags ask for")
-        warn_if_slow(torch.device(_device(server_args)))
+        warn_if_slow(device := torch.device(_device(server_args)))
         settings |= {"attention_backend": NAME, "page_size": PAGE_TOKENS}
-        # The references read lengths on the host, which no graph can capture.
-        settings |= {"disable_prefill_cuda_graph": True, "disable_decode_cuda_graph": True}
+        # A prefill's launches depend on its lengths, and the references read them on the host.
+        settings["disable_prefill_cuda_graph"] = True
+        if forms.form_on(device) != forms.TRITON:
+            settings["disable_decode_cuda_graph"] = True
     elif plan.pool_bytes:
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
     if plan.is_cpu:

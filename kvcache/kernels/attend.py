@@ -5,6 +5,7 @@ and the ring still has it; otherwise it reads j from the pool. Since only positi
 block of tokens sees what single steps would.
 
 On pages of 4 and 2 bits, the native forms round the query, and each page's weights, to 8 bits.
+The Triton forms multiply in 8 or 16 bits, unless the pages are float32.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import itertools
 import torch
 
 from kvcache import descriptors
+from kvcache.kernels import forms
 from kvcache.layer import Batch, Layer
 from quant import native
 
@@ -88,7 +90,11 @@ def _attend(
             f"queries {tuple(queries.shape)} do not fit "
             f"{layer.spec.heads} heads of {layer.spec.dim}"
         )
-    form = native.form_for(queries)
+    form = forms.form_on(queries.device)
+    if form == forms.TRITON:
+        from kvcache.kernels.gpu import operators
+
+        return operators.attend(layer, batch, queries, scale, written, log_sums)
     if form == native.REFERENCE:
         out, sums = _reference(layer, batch, queries.float() * scale, written)
         if log_sums is not None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcache import descriptors
+from kvcache.kernels import forms
 from kvcache.kernels.step import write_and_attend
 from kvcache.layer import Batch, Layer, Mode
 from quant import native
@@ -89,8 +90,8 @@ def decode_layer(
         cos: `[tokens, dim]`.
         sin: `[tokens, dim]`.
     """
-    form = native.form_for(x)
-    if form == native.REFERENCE or not decoder.query.tiled:
+    form = forms.form_on(x.device)
+    if form not in native.NATIVE_FORMS or not decoder.query.tiled:
         return run_layer(decoder, layer, batch, "decode", x, cos, sin)
     x = x.contiguous()
     out = torch.empty_like(x)

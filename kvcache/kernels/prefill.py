@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.codecs import PAGE_TOKENS
+from kvcache.codecs import PAGE_TOKENS, exact_format, pages_for
 from kvcache.kernels.attend import attend_partly, merge_
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, LayerSpec
@@ -27,24 +27,27 @@ def attend_prefill(
         keys: `[tokens, heads, dim]`.
         values: `[tokens, heads, dim]`.
     """
-    own_layer, own_batch = _exact_pages(layer.spec, batch)
+    own_layer, own_batch = _exact_pages(layer.spec, batch, keys)
     write(own_layer, own_batch, keys, values)
     out, log_sums = attend_partly(own_layer, own_batch, queries, scale, written=True)
-    if batch.lengths.any():
+    # On a GPU, looking would cost more than attending to nothing.
+    if not queries.is_cpu or batch.lengths.any():
         merge_(out, log_sums, *attend_partly(layer, batch, queries, scale, written=False))
     return out
 
 
-def _exact_pages(spec: LayerSpec, batch: Batch) -> tuple[Layer, Batch]:
-    """Empty float32 pages with room for the batch's new tokens alone."""
+def _exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Layer, Batch]:
+    """Empty pages that hold `keys` `[tokens, heads, dim]` exactly, sized without reading tables."""
     device = batch.table.device
     pages = (batch.offsets.diff() + PAGE_TOKENS - 1) // PAGE_TOKENS
-    total = int(pages.sum())
+    total = len(keys) // PAGE_TOKENS + len(pages)
     table = (
         (pages.cumsum(0) - pages)[:, None, None]
         + total * torch.arange(spec.heads, device=device)[:, None]
-        + torch.arange(max(1, int(pages.max())), device=device)
+        + torch.arange(max(1, pages_for(batch.most_tokens)), device=device)
     )
-    layer = Layer(LayerSpec(spec.heads, spec.dim, window=spec.window), device)
+    layer = Layer(
+        LayerSpec(spec.heads, spec.dim, exact_format(keys.dtype), window=spec.window), device
+    )
     layer.grow(total * spec.heads, len(pages))
     return layer, replace(batch, table=table.int(), lengths=torch.zeros_like(batch.lengths))

@@ -6,6 +6,7 @@ import torch
 
 from kvcache import descriptors
 from kvcache.codecs import PAGE_TOKENS
+from kvcache.kernels import forms
 from kvcache.layer import Batch, Layer
 from quant import native
 
@@ -34,9 +35,14 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         raise ValueError(
             f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in {row}"
         )
-    form = native.form_for(keys)
+    form = forms.form_on(keys.device)
     if form == native.REFERENCE:
         _reference(layer, batch, keys, values)
+        return
+    if form == forms.TRITON:
+        from kvcache.kernels.gpu import operators
+
+        operators.write(layer, batch, keys, values)
         return
     _native_write(
         native.FORM_IDS[form],

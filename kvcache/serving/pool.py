@@ -50,7 +50,12 @@ class SharedPool:
             self.sinks.load(sink_key, row)
 
     def batch(
-        self, slots: torch.Tensor, rows: torch.Tensor, lengths: torch.Tensor, counts: torch.Tensor
+        self,
+        slots: torch.Tensor,
+        rows: torch.Tensor,
+        lengths: torch.Tensor,
+        counts: torch.Tensor,
+        most_tokens: int,
     ) -> Batch:
         """Fills in the tables, which ends the use of the batch before.
 
@@ -58,7 +63,7 @@ class SharedPool:
             slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
             rows: `[sequences]`.
             lengths: `[sequences]`, the tokens stored before the new ones.
-            counts: `[sequences]`, the new tokens.
+            counts: `[sequences]`, the new tokens, none above `most_tokens`.
         """
         table, all_lengths, ring_starts, rings = (part[: len(rows)] for part in self._tables)
         offsets = self._offsets[: len(rows) + 1]
@@ -68,7 +73,7 @@ class SharedPool:
         torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])
         torch.index_select(self._ring_starts, 0, rows, out=ring_starts)
         rings.copy_(rows)
-        return Batch(table, all_lengths, offsets, ring_starts, rings)
+        return Batch(table, all_lengths, offsets, ring_starts, rings, most_tokens)
 
     def _join_rings(self, rows: int) -> list[Pages]:
         """One buffer holds all layers' rings, so that sinks are copied in one step."""

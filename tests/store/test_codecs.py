@@ -46,7 +46,7 @@ def awkward_rows():
 
 @pytest.mark.parametrize("codec", [*CODECS, BFLOAT16], ids=str)
 @pytest.mark.parametrize("rotated", [False, True])
-def test_constant_tiny_and_huge_float16_rows_come_back(form, codec, rotated):
+def test_constant_tiny_and_huge_float16_rows_come_back(page_form, codec, rotated):
     basis = Basis.of(None, signed_hadamard(64)[None]) if rotated else Basis()
     paged = Paged(LayerSpec(1, 64, Format(codec, codec), Transform(basis, basis)), 5, 1)
     rows = awkward_rows()[:, None]

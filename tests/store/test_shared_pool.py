@@ -65,8 +65,10 @@ def test_a_request_on_a_cached_prefix_reads_what_the_store_would(form, kv, sinks
     addresses = set()
 
     def step(row, length, count, mode):
-        batch = pool.batch(slots, *torch.tensor([[row], [length], [count]]))
-        addresses.add(tuple(part.data_ptr() for part in vars(batch).values()))
+        batch = pool.batch(slots, *torch.tensor([[row], [length], [count]]), count)
+        addresses.add(
+            tuple(part.data_ptr() for part in vars(batch).values() if torch.is_tensor(part))
+        )
         store.begin([count], mode)
         for index, layer in enumerate(pool.layers):
             rows = torch.randn(3, count, 2, 32)
@@ -96,5 +98,5 @@ def test_filling_the_tables_reads_nothing_back_to_the_host():
     pool.sinks.save("start", 1)
     pool.admit(2, 64, "start")
     numbers = torch.empty(3, 2, dtype=torch.int64, device=meta)
-    batch = pool.batch(torch.empty(4, 250, dtype=torch.int32, device=meta), *numbers)
+    batch = pool.batch(torch.empty(4, 250, dtype=torch.int32, device=meta), *numbers, 1)
     assert batch.table.shape == (2, 3, 4)

@@ -1,0 +1,1 @@
+"""The Triton forms of the operators. They are imported only once they are needed."""

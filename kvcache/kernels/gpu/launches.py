@@ -1,0 +1,126 @@
+"""What the operators launch. No tensor's values are read here, so CUDA graphs can capture it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from kvcache.basis import Basis
+from kvcache.codecs import PAGE_TOKENS
+from kvcache.kernels.gpu import bases, packing, splits
+from kvcache.kernels.gpu.sides import side_of
+from kvcache.kernels.gpu.tuning import Config
+from kvcache.layer import Batch, Layer
+
+# The tensor cores' fewest rows, for the products with a basis.
+BASIS_ROWS = 16
+QUERY_CHANNELS = 32
+RING_TILE_TOKENS = 16
+MAX_RING_SPLITS = 6
+# With more splits there are few rows, and each is merged by a program of its own.
+MAX_SPLITS_OF_JOINT_MERGE = 8
+MERGED_ELEMENTS = 4096
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def run(self) -> None:
+        if all(self.grid):
+            self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:
+    """For `kvcache.kernels.write`, whose docstring gives the shapes."""
+    spec, on_keys, on_values = layer.spec, layer.spec.transform.keys, layer.spec.transform.values
+    arguments = (
+        *(keys, values, *_pages(layer)),
+        *(batch.table, batch.lengths, batch.offsets, batch.rings),
+        *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
+        *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
+        *(spec.format.sinks, spec.format.ring_pages, *_sides(layer), BASIS_ROWS),
+    )
+    grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, 2)
+    return Launch(packing.write_rows, grid, arguments, {"num_warps": 4 if spec.dim <= 128 else 8})
+
+
+def attend(
+    layer: Layer,
+    batch: Batch,
+    queries: torch.Tensor,
+    scale: float,
+    written: bool,
+    out: torch.Tensor,
+    log_sums: torch.Tensor | None,
+    config: Config,
+    processors: int,
+) -> list[Launch]:
+    """For `kvcache.kernels.attend_partly`, whose docstring gives the shapes."""
+    spec, form, transform = layer.spec, layer.spec.format, layer.spec.transform
+    (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
+    group = query_heads // heads
+    count, blocks = tokens * group, triton.cdiv(batch.most_tokens * group, config.rows)
+    # The lengths are not known here. Splits that they leave without pages end at once.
+    wanted = processors * config.programs // max(1, heads * max(sequences, count // config.rows))
+    most = triton.cdiv(columns * PAGE_TOKENS, splits.MIN_TOKENS.value)
+    ring_splits = min(form.ring_pages * 2, MAX_RING_SPLITS, max(1, wanted // 4))
+    parts = ring_splits + max(1, min(wanted - ring_splits, most))
+
+    turned = torch.empty_like(queries, dtype=torch.float32)
+    outputs = turned.new_empty(tokens, query_heads, parts, dim)
+    log_masses = turned.new_empty(tokens, query_heads, parts)
+    turn = Launch(
+        bases.turn_queries,
+        (triton.cdiv(count, BASIS_ROWS), heads, triton.cdiv(dim, QUERY_CHANNELS)),
+        (
+            *(queries, turned, transform.keys.decode, _stride(transform.keys), scale),
+            *(count, group, dim, QUERY_CHANNELS, BASIS_ROWS),
+        ),
+        {"num_warps": 2},
+    )
+    read = Launch(
+        splits.attend_in_splits,
+        (parts * blocks, heads, sequences),
+        (
+            *(turned, outputs, log_masses, *_pages(layer)),
+            *(batch.table, batch.lengths, batch.offsets, batch.ring_starts, batch.rings),
+            *(columns, form.sinks, form.recent, form.ring_pages, spec.window or 0, int(written)),
+            *(ring_splits, parts, blocks, group, *_sides(layer), spec.window is not None),
+            *(config.route == "int8", config.rows, config.tokens, RING_TILE_TOKENS, config.stages),
+        ),
+        # Left alone, the assembler spills a few registers to fit more programs than are launched.
+        {"num_warps": config.warps, "maxnreg": 255},
+    )
+    width = triton.next_power_of_2(dim)
+    rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE else BASIS_ROWS
+    merge = Launch(
+        bases.merge_splits,
+        (triton.cdiv(count, rows), heads),
+        (
+            *(outputs, log_masses, queries, out, log_sums, transform.keys.mean),
+            *(transform.values.mean, transform.values.decode, _stride(transform.values), scale),
+            *(count, parts, group, dim, width, rows, max(1, MERGED_ELEMENTS // (rows * width))),
+        ),
+        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2},
+    )
+    return [turn, read, merge]
+
+
+def _pages(layer: Layer) -> list[torch.Tensor | None]:
+    rings = (layer.ring_keys, layer.ring_values)
+    has_ring = layer.spec.format.ring_pages
+    return [layer.keys.data, layer.values.data, *(r.data if has_ring else None for r in rings)]
+
+
+def _sides(layer: Layer) -> list[Any]:
+    form, dim = layer.spec.format, layer.spec.dim
+    rings = [side_of(form.ring, dim, keys) if form.ring_pages else None for keys in (True, False)]
+    return [side_of(form.keys, dim, True), side_of(form.values, dim, False), *rings]
+
+
+def _stride(basis: Basis) -> int:
+    """From one head's matrix to the next, which may be the same one."""
+    return basis.encode.stride(0) if basis.encode is not None and len(basis.encode) > 1 else 0

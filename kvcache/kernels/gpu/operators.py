@@ -1,0 +1,72 @@
+"""Checks the operands, picks the tuned launches and runs them."""
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from kvcache.kernels import forms
+from kvcache.kernels.gpu import launches, tuning
+from kvcache.layer import Batch, Layer
+
+# Enough for long sequences to be split, and few enough for the interpreter.
+INTERPRETED_PROCESSORS = 4
+
+
+def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
+    """See `kvcache.kernels.write`."""
+    _check(layer, batch, keys, values)
+    with torch.cuda.device_of(keys):
+        launches.write(layer, batch, keys, values).run()
+
+
+def attend(
+    layer: Layer,
+    batch: Batch,
+    queries: torch.Tensor,
+    scale: float,
+    written: bool,
+    log_sums: torch.Tensor | None,
+) -> torch.Tensor:
+    """See `kvcache.kernels.attend_partly`."""
+    _check(layer, batch, queries)
+    form = layer.spec.format
+    if written and form.recent and batch.most_tokens + form.recent - 1 > form.ring_capacity:
+        raise ValueError("the block of new tokens is longer than the ring's slack")
+    chip, processors = _chip(queries.device)
+    rows = batch.most_tokens * queries.shape[1] // layer.spec.heads
+    config = tuning.config_for(chip, tuning.key_of(layer.spec, rows))
+    if changes := forms.config_changes():
+        config = replace(config, **changes)
+    out = torch.empty_like(queries)
+    operands = (layer, batch, queries, scale, written, out, log_sums)
+    with torch.cuda.device_of(queries):
+        for launch in launches.attend(*operands, config, processors):
+            launch.run()
+    return out
+
+
+@functools.cache
+def _chip(device: torch.device) -> tuple[str, int]:
+    if device.type != "cuda":
+        return tuning.DEFAULT, INTERPRETED_PROCESSORS
+    return tuning.chip_of(device), torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _check(layer: Layer, batch: Batch, *rows: torch.Tensor) -> None:
+    """Shapes only. Page ids and lengths are trusted, since reading them would stall the GPU."""
+    sequences, heads = len(batch.table), layer.spec.heads
+    shapes = (
+        (batch.table, (sequences, heads, batch.table.shape[-1])),
+        (batch.lengths, (sequences, heads)),
+        (batch.offsets, (sequences + 1,)),
+        (batch.ring_starts, (sequences,)),
+        (batch.rings, (sequences,)),
+    )
+    if any(part.shape != shape or part.dtype is not torch.int32 for part, shape in shapes):
+        raise ValueError(
+            f"the batch's tables are not int32 for {sequences} sequences and {heads} heads"
+        )
+    device = layer.keys.data.device
+    if not all(x.is_contiguous() and x.device == device for x in (*rows, *(p for p, _ in shapes))):
+        raise ValueError(f"a Triton kernel needs contiguous tensors on {device}")

@@ -1,0 +1,257 @@
+"""Attention in splits. A program takes one KV head, a block of its query rows and some pages.
+
+A row is one query head of one new token, so a page is read once for a whole group and a whole
+draft. The first splits read the ring and the others the pool. Each leaves a normalised output and
+the base-2 logarithm of its mass, which is minus infinity if it saw no token.
+"""
+
+import triton
+import triton.language as tl
+
+from kvcache.kernels.gpu import products
+
+# A split pays for loading its queries and storing its output, about the traffic of one page.
+MIN_TOKENS = tl.constexpr(128)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "columns",
+        "sinks",
+        "recent",
+        "ring_pages",
+        "window",
+        "written",
+        "ring_splits",
+        "splits",
+        "blocks",
+    ]
+)
+def attend_in_splits(
+    queries: tl.tensor,
+    outputs: tl.tensor,
+    log_masses: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    ring_keys: tl.tensor,
+    ring_values: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    offsets: tl.tensor,
+    ring_starts: tl.tensor,
+    rings: tl.tensor,
+    columns: int,
+    sinks: int,
+    recent: int,
+    ring_pages: int,
+    window: int,
+    written: int,
+    ring_splits: int,
+    splits: int,
+    blocks: int,
+    group: int,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    RING_KEYS: tl.constexpr,
+    RING_VALUES: tl.constexpr,
+    WRAPS: tl.constexpr,
+    INTEGER: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RING_TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The grid is `(splits * blocks, heads, sequences)`.
+
+    `queries` is float32 `[tokens, heads, group, dim]`, in the keys' basis and scaled for base 2.
+    `outputs` is `[tokens, heads, group, splits, dim]`, and `log_masses` lacks its last axis.
+    `WRAPS` is for a sliding window, whose table goes round its columns.
+    """
+    split, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    head, heads, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    first_token = tl.load(offsets + sequence)
+    count = tl.load(offsets + sequence + 1) - first_token
+    # Later rows see more tokens, so they go first.
+    first_row = (blocks - 1 - block) * ROWS
+    if first_row >= count * group:
+        return
+    row = first_row + tl.arange(0, ROWS)
+    real = row < count * group
+    flat = ((first_token + row // group).to(tl.int64) * heads + head) * group + row % group
+
+    length = tl.load(lengths + sequence * heads + head)
+    stored = length + count * written
+    position = length + tl.minimum(row // group, count - 1)
+    # A row sees the positions from `oldest` to `end`, and those from `fresh` on in the ring.
+    oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
+    end = tl.minimum(position + 1, stored)
+    fresh = tl.maximum(position + 1 - recent, tl.load(ring_starts + sequence))
+    rows = (queries + flat * KEYS.dim, real, outputs, log_masses, flat * splits + split)
+
+    if split >= ring_splits:
+        pages = table + (sequence * heads + head).to(tl.int64) * columns
+        seen = (tl.maximum(oldest, sinks), tl.minimum(end, fresh))
+        part = (split - ring_splits, splits - ring_splits)
+        _read_pool(
+            rows,
+            keys,
+            values,
+            pages,
+            columns,
+            seen,
+            part,
+            KEYS,
+            VALUES,
+            WRAPS,
+            INTEGER,
+            TOKENS,
+            STAGES,
+        )
+    elif RING_KEYS is not None:
+        page = (tl.load(rings + sequence).to(tl.int64) * heads + head) * ring_pages
+        ring = (
+            ring_keys + page * RING_KEYS.page_bytes,
+            ring_values + page * RING_VALUES.page_bytes,
+        )
+        shape = (sinks, ring_pages * 64, stored)
+        _read_ring(
+            rows,
+            ring,
+            shape,
+            (oldest, fresh, end),
+            (split, ring_splits),
+            RING_KEYS,
+            RING_VALUES,
+            RING_TOKENS,
+        )
+
+
+@triton.jit
+def _read_pool(
+    rows: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    columns: tl.tensor,
+    seen: tl.tuple,
+    part: tl.tuple,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    WRAPS: tl.constexpr,
+    INTEGER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Each row sees the positions in the range `seen`. This is one `part` of so many."""
+    starts, ends = seen
+    start, end = tl.min(starts), tl.max(ends)
+    first, last = start // TOKENS, tl.where(start < end, tl.cdiv(end, TOKENS), 0)
+    share = tl.maximum(tl.cdiv(last - first, part[1]), MIN_TOKENS // TOKENS)
+    first += part[0] * share
+    last = tl.minimum(last, first + share)
+    if first >= last:
+        _leave_nothing(rows)
+    else:
+        queries = products.load_queries(rows[0], rows[1], KEYS, INTEGER)
+        state = _empty_state(starts.shape[0], VALUES)
+        spans = tl.maximum(ends - starts, 0).to(tl.uint32)
+        for tile in tl.range(first, last, num_stages=STAGES):
+            column = tile // (64 // TOKENS)
+            page = tl.load(pages + (column % columns if WRAPS else column)).to(tl.int64)
+            slot = tile % (64 // TOKENS) * TOKENS
+            positions = tile * TOKENS + tl.arange(0, TOKENS)
+            stored = (positions - start).to(tl.uint32) < (end - start).to(tl.uint32)
+            visible = (positions[:, None] - starts[None, :]).to(tl.uint32) < spans[None, :]
+            places = (keys + page * KEYS.page_bytes, values + page * VALUES.page_bytes, slot)
+            state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, INTEGER)
+        _leave(rows, state, VALUES)
+
+
+@triton.jit
+def _read_ring(
+    rows: tl.tuple,
+    ring: tl.tuple,
+    shape: tl.tuple,
+    seen: tl.tuple,
+    part: tl.tuple,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Goes through the ring's slots in their own order, and works out each one's position."""
+    sinks, slots, length = shape
+    oldest, fresh, end = seen
+    queries = products.load_queries(rows[0], rows[1], KEYS, False)
+    state = _empty_state(end.shape[0], VALUES)
+    any_fresh = tl.min(fresh)
+    for first in tl.range(
+        part[0] * TOKENS, tl.minimum(slots, length), part[1] * TOKENS, num_stages=1
+    ):
+        slot = first + tl.arange(0, TOKENS)
+        laps = tl.maximum(length - 1 - slot, 0) // (slots - sinks)
+        positions = tl.where(slot < sinks, slot, slot + laps * (slots - sinks))
+        stored = (positions < length) & ((positions < sinks) | (positions >= any_fresh))
+        at = positions[:, None]
+        visible = (
+            (at >= oldest[None, :]) & (at < end[None, :]) & ((at < sinks) | (at >= fresh[None, :]))
+        )
+        page = tl.cast(first // 64, tl.int64)
+        places = (
+            ring[0] + page * KEYS.page_bytes,
+            ring[1] + page * VALUES.page_bytes,
+            first // TOKENS % (64 // TOKENS) * TOKENS,
+        )
+        state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, False)
+    _leave(rows, state, VALUES)
+
+
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
+    """Each row's highest logit, its mass, and its sums of values and of their shifts."""
+    sums = ()
+    for _ in tl.static_range(tl.constexpr(VALUES.fields)):
+        sums += (tl.zeros((tl.constexpr(VALUES.width), ROWS), tl.float32),)
+    zeros = tl.zeros((ROWS,), tl.float32)
+    # Finite, so that a row that has seen nothing subtracts no infinity from another.
+    return tl.full((ROWS,), -3e38, tl.float32), zeros, sums, zeros
+
+
+@triton.jit
+def _take_tile(
+    state: tl.tuple,
+    queries: tl.tuple,
+    places: tl.tuple,
+    stored: tl.tensor,
+    visible: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    INTEGER: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax. `stored` is `[TOKENS]`, and `visible` `[TOKENS, ROWS]`."""
+    peak, mass, sums, shifts = state
+    key_page, value_page, slot = places
+    logits = products.logits(key_page, slot, stored, queries, KEYS, INTEGER)
+    logits = tl.where(visible, logits, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(logits, 0))
+    weights, fade = tl.exp2(logits - new_peak[None, :]), tl.exp2(peak - new_peak)
+    sums, shifts = products.add_values(
+        value_page, slot, stored, weights, fade, sums, shifts, VALUES, INTEGER
+    )
+    return new_peak, mass * fade + tl.sum(weights, 0), sums, shifts
+
+
+@triton.jit
+def _leave(rows: tl.tuple, state: tl.tuple, VALUES: tl.constexpr) -> None:
+    _, real, outputs, log_masses, places = rows
+    peak, mass, sums, shifts = state
+    tl.store(log_masses + places, peak + tl.log2(mass), real)
+    inside = (tl.arange(0, VALUES.width) < VALUES.columns)[:, None] & real[None, :]
+    for field in tl.static_range(tl.constexpr(VALUES.fields)):
+        at = outputs + places[None, :] * VALUES.dim + products.channels(VALUES, field)[:, None]
+        tl.store(at, (sums[field] + shifts[None, :]) * (1 / mass)[None, :], inside)
+
+
+@triton.jit
+def _leave_nothing(rows: tl.tuple) -> None:
+    _, real, _, log_masses, places = rows
+    tl.store(log_masses + places, float("-inf"), real)

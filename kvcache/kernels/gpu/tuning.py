@@ -1,0 +1,75 @@
+"""How attention is launched for each shape, from `tuning.json`.
+
+The file has a table named "default", and one for each chip that `scripts/gpu-check` has tuned.
+"""
+
+import functools
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from kvcache.layer import LayerSpec
+
+TABLES = Path(__file__).with_name("tuning.json")
+DEFAULT = "default"
+# The columns of one product on the tensor cores.
+STEP_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Config:
+    """One program's shape.
+
+    Attributes:
+        route: whether codes are multiplied as "int8" or as "float".
+        rows: its query rows.
+        tokens: how many it takes at a time, at most a page.
+        stages: the depth of Triton's pipeline, which spends half of it on the page ids.
+        programs: how many each multiprocessor should get.
+    """
+
+    route: str
+    rows: int
+    warps: int
+    tokens: int
+    stages: int
+    programs: int
+
+
+def key_of(spec: LayerSpec, rows: int) -> str:
+    """The entry for sequences with this many query rows in a head: "bits/head size/kind"."""
+    bits = max(spec.format.keys.bits, spec.format.values.bits)
+    size = next(size for size in (64, 128, 256) if spec.dim <= size)
+    return f"{bits}/{size}/{'step' if rows <= STEP_ROWS else 'block'}"
+
+
+@functools.cache
+def tables() -> dict[str, dict[str, Config]]:
+    stored = json.loads(TABLES.read_text(encoding="utf-8"))
+    return {
+        chip: {key: Config(**fields) for key, fields in table.items()}
+        for chip, table in stored.items()
+    }
+
+
+def config_for(chip: str, key: str) -> Config:
+    return tables().get(chip, {}).get(key) or tables()[DEFAULT][key]
+
+
+def chip_of(device: torch.device) -> str:
+    """The name of a device's table, such as "sm_90"."""
+    if device.type != "cuda":
+        return DEFAULT
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def store(chip: str, changes: dict[str, Config]) -> None:
+    """Rewrites the file, with one entry on each line."""
+    parts = []
+    for name, table in (tables() | {chip: tables().get(chip, {}) | changes}).items():
+        lines = [f'    "{key}": {json.dumps(asdict(config))}' for key, config in table.items()]
+        parts.append(f'  "{name}": {{\n' + ",\n".join(lines) + "\n  }")
+    TABLES.write_text("{\n" + ",\n".join(parts) + "\n}\n", encoding="utf-8")
+    tables.cache_clear()

@@ -1,0 +1,154 @@
+"""What only the Triton forms have. `test_attention.py` has the tests that all forms share."""
+
+import copy
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import accel
+from accel.geometry import Geometry
+from accel.hf import model as host
+from accel.options import KVOptions
+from kvcache.kernels import attend, attend_partly, forms
+from kvcache.layer import LayerSpec
+from quant import native
+from tests import tiny
+from tests.forms import HAS_GPU, TRITON, running_in
+from tests.kernels.test_attention import FORMATS, reference
+from tests.pages import Paged, random_transform
+from tests.tiny import error
+
+
+@pytest.fixture(autouse=True)
+def in_triton():
+    with running_in(TRITON):
+        yield
+
+
+def filled(name, tokens, heads=1, dim=64):
+    paged = Paged(LayerSpec(heads, dim, FORMATS[name], random_transform(heads, dim)), 1, tokens + 9)
+    with native.use_form(native.REFERENCE):
+        paged.append([tokens])
+    return paged
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_goes_in_and_out(dtype):
+    if dtype is torch.bfloat16 and not HAS_GPU:
+        pytest.skip("Triton's interpreter computes bfloat16 wrongly")
+    paged = filled("int4", 300)
+    queries, keys, values = torch.randn(3, 2, 1, 64, dtype=dtype)
+    batch = paged.append([2], keys, values)
+    out = attend(paged.layer, batch, queries, 0.125)
+    assert out.dtype is dtype
+    assert (
+        error(out.float(), reference(paged.layer, batch, queries.float(), 0.125, written=True)[0])
+        < 0.02
+    )
+
+
+@pytest.mark.parametrize("programs", [1, 3, 40])
+@pytest.mark.parametrize("shape", [(8, 1, 32), (16, 2, 64), (32, 4, 32)], ids=str)
+def test_the_launch_does_not_change_the_result(programs, shape):
+    paged = filled("int2", 1200)
+    arguments = (paged.layer, paged.append([3]), torch.randn(3, 4, 64), 0.125)
+    changes = dict(zip(("rows", "warps", "tokens"), shape, strict=True))
+    with forms.use_triton(programs=programs, **changes):
+        actual = attend_partly(*arguments, written=True)
+    torch.testing.assert_close(actual, reference(*arguments, written=True), atol=0.02, rtol=0)
+
+
+def test_pages_beyond_four_gigabytes_are_reached():
+    """The pool's other pages are never touched, so on a CPU they take no memory."""
+    paged = Paged(LayerSpec(1, 128, FORMATS["k4v2-no-ring"]), 1, 128)
+    rows = torch.randn(3, 100, 1, 128)
+
+    def attended():
+        paged.lengths.zero_()
+        paged.append([99], rows[1, :99], rows[2, :99])
+        return attend(paged.layer, paged.append([1], rows[1, 99:], rows[2, 99:]), rows[0, 99:], 0.1)
+
+    near = attended()
+    far = 2**32 // paged.layer.keys.data.shape[1] + 1
+    paged.layer.grow(far + 2, 1)
+    paged.table += far
+    assert torch.equal(attended(), near)
+    assert paged.layer.keys.data[far:].any()
+
+
+@pytest.mark.parametrize("part", ["table", "lengths", "offsets", "rings"])
+def test_a_batch_of_the_wrong_type_is_refused(part):
+    paged = filled("int4", 10)
+    batch = paged.append([1])
+    wrong = dataclasses.replace(batch, **{part: getattr(batch, part).long()})
+    with pytest.raises(ValueError, match="not int32"):
+        attend(paged.layer, wrong, torch.randn(1, 1, 64), 0.1)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3"])
+def test_the_transformers_host_runs_on_them(name):
+    plain = tiny.model(name).to(torch.get_default_device())
+    model = host.adopt(copy.deepcopy(plain), Geometry.of(plain.config))
+    ids = torch.randint(3, 256, (1, 40))
+    options = {"max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(ids, **options), plain.generate(ids, **options))
+    assert accel.stats(model).kernels == "triton"
+
+    def logits():
+        options.update(output_logits=True, return_dict_in_generate=True, max_new_tokens=2)
+        return torch.cat(model.generate(ids, **options).logits)
+
+    with native.use_form(native.REFERENCE):
+        host.use_probe(model, KVOptions("int4", recent=4).settle(), ids[0].tolist())
+        expected = logits()
+    assert error(logits(), expected) < 0.02
+
+
+def run_ptx(text, registers):
+    """The few instructions that the kernels use, as NVIDIA's PTX manual defines them."""
+
+    def read(operand):
+        return registers[operand] if operand in registers else np.uint32(int(operand, 0))
+
+    for name, operands in re.findall(r"(?<![\w.])([a-z][\w.]+) ([^;]+);", text):
+        target, *sources = operands.split(", ")
+        a, b, c, table = [*map(read, sources), None, None, None][:4]
+        if name == "mov.b32":
+            result = a
+        elif name == "shl.b32":
+            result = a << b
+        elif name == "lop3.b32":
+            cases = [i for i in range(8) if table >> i & 1]
+            result = sum(
+                (a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in cases
+            )
+        elif name == "prmt.b32":
+            eight = [word >> 8 * i & 255 for word in (a, b) for i in range(4)]
+            result = sum(eight[c >> 4 * i & 7] << 8 * i for i in range(4))
+        else:
+            assert name == "sub.f16x2"
+            result = (a.view(np.float16) - np.full_like(a, b).view(np.float16)).view(np.uint32)
+        registers[target] = result
+    return registers
+
+
+@pytest.mark.parametrize(
+    ("bits", "field"), [(bits, field) for bits in (2, 4, 8) for field in range(8 // bits)]
+)
+def test_the_assembly_computes_what_its_plain_twin_does(bits, field):
+    from kvcache.kernels.gpu import numbers
+
+    data = np.random.default_rng(0).permutation(np.arange(4096) % 256).astype(np.uint8)
+    codes = data.astype(int) >> field * bits & 2**bits - 1
+
+    done = run_ptx(numbers.integer_assembly(bits, field), {"$1": data.view(np.uint32)})
+    levels = codes - 128 if bits == 8 else (codes - (2**bits - 1) / 2) * 2 ** (8 - bits)
+    assert (done["$0"].view(np.int8) == levels).all()
+
+    text = numbers.half_assembly(bits, field).replace(".reg .b32 x, t, c;", "")
+    done = run_ptx(text, {"$2": data.view(np.uint32)})
+    halves = np.stack((done["$0"], done["$1"]), 1).view(np.float16).flatten()
+    assert (halves == codes - 2 ** (bits - 1)).all()
