@@ -13,6 +13,7 @@ import torch
 from rich import box
 from rich.table import Table
 
+import accel
 from accel import terminal
 from quant import native
 
@@ -31,19 +32,19 @@ class Section:
 
 
 def as_document(
-    benchmark: str, settings: dict[str, Any], sections: Sequence[Section]
+    benchmark: str, settings: dict[str, Any], sections: Sequence[Section], gpu: Row | None = None
 ) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "benchmark": benchmark,
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "machine": machine(),
+        "machine": machine(gpu),
         "settings": settings,
         "results": {section.name: section.rows for section in sections},
     }
 
 
-def machine() -> dict[str, Any]:
+def machine(gpu: Row | None = None) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
@@ -51,13 +52,14 @@ def machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "kernels": native.cpu_form(),
         "python": platform.python_version(),
-        **{
-            package: metadata.version(package) for package in ("accel-llm", "torch", "transformers")
-        },
+        # `scripts/gpu-check` runs without being installed.
+        "accel-llm": accel.__version__,
+        **{package: metadata.version(package) for package in ("torch", "transformers")},
+        **(gpu or {}),
     }
 
 
-def print_sections(sections: Sequence[Section]) -> None:
+def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
     screen = terminal.console()
     for section in sections:
         columns = list(dict.fromkeys(key for row in section.rows for key in row))
@@ -72,7 +74,7 @@ def print_sections(sections: Sequence[Section]) -> None:
         screen.print(f"\n{section.title}", style="bold")
         screen.print(table)
     screen.print(
-        "\n" + ", ".join(f"{key} {value}" for key, value in machine().items()), style="dim"
+        "\n" + ", ".join(f"{key} {value}" for key, value in machine(gpu).items()), style="dim"
     )
 
 
@@ -81,6 +83,8 @@ def _cell(column: str, value: Any) -> str:
         return f"{_number(value['median'])} ({_number(value['low'])}–{_number(value['high'])})"
     if value is None or isinstance(value, str):
         return value or ""
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
     if column.endswith("bytes"):
         return terminal.size(value)
     return _number(value) if isinstance(value, float) else f"{value:,}"

@@ -27,12 +27,12 @@ def environment(**more):
     return os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT), **more}
 
 
-def with_scripted_drafts(folder):
-    """The environment in which SGLang also loads `scripted_plugin`."""
-    package = folder / "scripted-0.dist-info"
+def with_plugin(folder, module):
+    """The environment in which SGLang also loads this module of `tests.serving`."""
+    package = folder / f"{module}-0.dist-info"
     package.mkdir()
-    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 0\n")
-    entry = "scripted = tests.serving.scripted_plugin:register"
+    (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 0\n")
+    entry = f"{module} = tests.serving.{module}:register"
     (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
     return environment(PYTHONPATH=f"{ROOT}{os.pathsep}{folder}")
 

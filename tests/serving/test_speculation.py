@@ -22,7 +22,10 @@ def plain(checkpoint):
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speculation")
-    command, env = (*servers.ACCEL_SERVE, checkpoint("qwen3")), servers.with_scripted_drafts(folder)
+    command, env = (
+        (*servers.ACCEL_SERVE, checkpoint("qwen3")),
+        servers.with_plugin(folder, "scripted_plugin"),
+    )
     with servers.running(command, f"--draft lookup -- {stress.FLAGS}", folder, env) as server:
         yield server
 

@@ -30,7 +30,7 @@ def server(bundle):
     command, folder = (*servers.ACCEL_SERVE, bundle), bundle.parent
     flags, env = (
         "--draft lookup --pool-gb 0.002 -- --tp-size 2",
-        servers.with_scripted_drafts(folder),
+        servers.with_plugin(folder, "scripted_plugin"),
     )
     with servers.running(command, flags, folder, env) as server:
         yield server

@@ -1,0 +1,1 @@
+"""`scripts/gpu-check`: everything that has to be checked, tuned and timed on a GPU."""

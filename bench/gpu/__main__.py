@@ -1,0 +1,126 @@
+"""The command behind `scripts/gpu-check`."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from accel import terminal
+from accel.errors import AccelError
+from bench import results
+from bench.gpu.processes import Outcome, run_together
+from bench.results import Row, Section
+from kvcache.kernels import forms
+from kvcache.kernels.gpu import tuning
+
+# Parts that run together, and their share of the time. Those that take times run alone.
+ACTS = {
+    ("parity", "graphs", "replay", "disassembly"): 0.3,
+    ("sweep",): 0.35,
+    ("attention",): 0.15,
+    ("decode",): 0.2,
+}
+PARTS = [name for act in ACTS for name in act]
+SWEPT = ["4/128/step", "2/128/step", "16/128/step", "4/128/block", "8/128/step", "2/128/block"]
+
+app = terminal.new_app("Check, tune and time the Triton kernels.")
+
+
+@app.command()
+def check(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON.")] = Path(
+        "gpu-check.json"
+    ),
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Run on the CPU, at tiny sizes.")
+    ] = False,
+    part: Annotated[
+        list[str] | None, typer.Option(help=f"Only this one of {', '.join(PARTS)}. Repeatable.")
+    ] = None,
+    entry: Annotated[
+        list[str] | None, typer.Option(help=f"Sweep this entry, such as {SWEPT[0]}. Repeatable.")
+    ] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Store the sweep's winners, before the timing.")
+    ] = False,
+    seconds: Annotated[float, typer.Option(min=1, help="When to give up what is left.")] = 460,
+) -> None:
+    """Check, tune and time the Triton kernels. One failing part does not stop the others."""
+    end = time.monotonic() + seconds
+    _check_known("part", part or (), PARTS)
+    _check_known("entry", entry or (), list(tuning.tables()[tuning.DEFAULT]))
+    if output.is_dir() or not output.parent.is_dir():
+        raise AccelError(f"cannot write the file {output}")
+    if tune and rehearse:
+        raise AccelError("--tune needs a GPU: a rehearsal's times mean nothing")
+    machine = _machine(rehearse)
+    settings = {"rehearse": rehearse, "tune": tune, "seconds": seconds}
+
+    acts = {tuple(n for n in act if n in (part or PARTS)): share for act, share in ACTS.items()}
+    acts.pop((), None)
+    sections = [outcomes := Section("parts", "Parts", [])]
+    for index, (names, share) in enumerate(acts.items()):
+        limit = (end - time.monotonic()) * share / sum(list(acts.values())[index:])
+        for name, outcome in run_together(names, rehearse, entry or SWEPT, limit).items():
+            outcomes.rows.append(_verdict(name, outcome))
+            sections.append(Section(name, name.capitalize(), outcome.rows))
+            if tune and name == "sweep":
+                _store_winners(outcome.rows)
+        document = results.as_document("gpu-check", settings, sections, machine)
+        output.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    shown = [Section(s.name, s.title, [r for r in s.rows if _is_news(r)]) for s in sections]
+    results.print_sections([s for s in (*shown[1:], outcomes) if s.rows], machine)
+    typer.echo(f"Wrote {output}." + " A rehearsal's times mean nothing." * rehearse)
+    raise typer.Exit(any(row["outcome"] == "failed" for row in outcomes.rows))
+
+
+def _check_known(option: str, given: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise AccelError(f"unknown {option} {unknown[0]!r}; choose from {', '.join(known)}")
+
+
+def _machine(rehearse: bool) -> Row:
+    if rehearse:
+        return {"kernels": "triton, interpreted", "triton": metadata.version("triton")}
+    has_gpu = torch.cuda.is_available()
+    if reason := forms.missing_reason(torch.device("cuda")) if has_gpu else "there is none":
+        raise AccelError(f"cannot use a GPU: {reason}. --rehearse runs on the CPU")
+    gpu = torch.cuda.get_device_name()
+    return {"kernels": forms.TRITON, "triton": metadata.version("triton"), "gpu": gpu}
+
+
+def _verdict(name: str, outcome: Outcome) -> Row:
+    is_late = outcome.code is None
+    # A sweep does what its time allows.
+    has_ended = outcome.code == 0 or (is_late and name == "sweep" and bool(outcome.rows))
+    word = "passed" if has_ended and all(row.get("ok", True) for row in outcome.rows) else "failed"
+    typer.echo(f"{name} {word}" + (f"\n{outcome.log}" if word == "failed" else ""), err=True)
+    note = "out of time" if is_late else None
+    return {"part": name, "outcome": word, "seconds": outcome.seconds, "note": note}
+
+
+def _store_winners(rows: Sequence[Row]) -> None:
+    names = [field.name for field in fields(tuning.Config)]
+    winners = {
+        row["entry"]: tuning.Config(*(row[name] for name in names))
+        for row in rows
+        if row.get("is_best")
+    }
+    tuning.store(tuning.chip_of(torch.device("cuda")), winners)
+
+
+def _is_news(row: Row) -> bool:
+    """The sweep's losers and the missing baselines are in the JSON alone."""
+    is_detail = row.get("is_best") is False or "refused" in row or "unavailable" in row
+    return not is_detail or not row.get("ok", True)
+
+
+if __name__ == "__main__":
+    terminal.run(app, "gpu-check")

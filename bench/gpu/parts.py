@@ -1,0 +1,69 @@
+"""Runs one part of the check in this process, and appends its rows to a file as they come."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+from bench.gpu import attention, disassembly, graphs, sweep
+from bench.gpu.stage import Stage
+from bench.results import Row
+from kvcache.kernels import forms
+
+ROOT = Path(__file__).parents[2]
+
+
+def parity(stage: Stage) -> Iterator[Row]:
+    """The tests that all forms of an operator share."""
+    chosen = stage.pick("triton", "triton and heads_may_differ")
+    workers = ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 3)))] if find_spec("xdist") else []
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        options = ["-k", chosen, "-o", "addopts=", "--tb=short", f"--junit-xml={report}"]
+        tests = ["tests/kernels/test_attention.py", "tests/kernels/test_triton.py"]
+        command = [sys.executable, "-m", "pytest", *tests, "tests/store/test_codecs.py", *options]
+        code = subprocess.run(command + stage.pick(workers, []), cwd=ROOT).returncode
+        cases = list(ElementTree.parse(report).iter("testcase"))
+    outcomes = Counter(case[0].tag if len(case) else "passed" for case in cases)
+    yield {"test": "all", **outcomes, "ok": code == 0 and outcomes["passed"] > 0}
+    for case in cases:
+        for outcome in case:
+            yield {"test": case.get("name"), "reason": outcome.get("message", "")[:300]}
+
+
+def decode(stage: Stage) -> Iterator[Row]:
+    # Importing transformers takes seconds, which the other parts need not spend.
+    from bench.gpu import decoding
+
+    return decoding.decode(stage)
+
+
+def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
+    parts: dict[str, Callable[[Stage], Iterator[Row]]] = {
+        "parity": parity,
+        "graphs": graphs.rejections,
+        "replay": graphs.replay,
+        "disassembly": disassembly.report,
+        "sweep": partial(sweep.sweep, keys=keys),
+        "attention": attention.compare,
+        "decode": decode,
+    }
+    torch.manual_seed(0)
+    torch.set_default_device(stage.device)
+    with forms.use_triton(), output.open("w", buffering=1) as file:
+        for row in parts[name](stage):
+            print(json.dumps(row), file=file)
+
+
+if __name__ == "__main__":
+    part, size, path, *entries = sys.argv[1:]
+    run(part, Stage(size == "rehearsal"), entries, Path(path))

@@ -1,0 +1,69 @@
+"""Runs each part of the check in its own process, since a fault poisons a CUDA context."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.results import Row
+
+LOG_CHARACTERS = 6000
+
+
+class Outcome(NamedTuple):
+    """`rows` are those that the part got to, and `code` is None if it ran out of time."""
+
+    rows: list[Row]
+    code: int | None
+    seconds: float
+    log: str
+
+
+def run_together(
+    names: Sequence[str], rehearse: bool, keys: Sequence[str], limit: float
+) -> dict[str, Outcome]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        started, running, outcomes = time.monotonic(), {}, {}
+        for name in names:
+            running[name] = _start(name, rehearse, keys, folder)
+            stack.callback(_stop, running[name])
+        while running:
+            time.sleep(0.1)
+            seconds = time.monotonic() - started
+            for name, process in list(running.items()):
+                if (code := process.poll()) is not None or seconds > limit:
+                    _stop(running.pop(name))
+                    lines = (folder / name).read_text().split("\n")[:-1]
+                    log = (folder / f"{name}.log").read_text(errors="replace")[-LOG_CHARACTERS:]
+                    outcomes[name] = Outcome(list(map(json.loads, lines)), code, seconds, log)
+    return outcomes
+
+
+def _start(
+    name: str, rehearse: bool, keys: Sequence[str], folder: Path
+) -> "subprocess.Popen[bytes]":
+    # A process either interprets kernels or compiles them.
+    env = os.environ | {"TRITON_INTERPRET": str(int(rehearse and name != "disassembly"))}
+    if rehearse:
+        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    (folder / name).touch()
+    arguments = [name, "rehearsal" if rehearse else "real", str(folder / name), *keys]
+    command = [sys.executable, "-m", "bench.gpu.parts", *arguments]
+    with (folder / f"{name}.log").open("w") as log:
+        return subprocess.Popen(command, env=env, stdout=log, stderr=log, process_group=0)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """Ends its workers too."""
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -1,0 +1,46 @@
+"""The launches that an entry of the tuning table stands for, without memory or a GPU."""
+
+import torch
+
+from accel.formats import format_for
+from accel.options import KVOptions
+from kvcache.basis import Basis, Transform
+from kvcache.codecs import Format, exact_format
+from kvcache.kernels.gpu import launches
+from kvcache.kernels.gpu.launches import Launch
+from kvcache.kernels.gpu.tuning import Config
+from kvcache.layer import Batch, Layer, LayerSpec
+
+META = torch.device("meta")
+HEADS, GROUP, COLUMNS, PROCESSORS = 8, 4, 512, 132
+TOKENS_OF_KIND = {"step": 1, "block": 8}
+
+
+def parse(key: str) -> tuple[Format, int, int]:
+    """An entry's usual format, its head size, and its new tokens in each sequence."""
+    bits, dim, kind = key.split("/")
+    floats = {"16": torch.bfloat16, "32": torch.float32}.get(bits)
+    form = exact_format(floats) if floats else format_for(KVOptions(f"int{bits}").settle())
+    return form, int(dim), TOKENS_OF_KIND[kind]
+
+
+def decode_step(
+    form: Format, dim: int, count: int, config: Config, sequences: int = 8
+) -> dict[str, Launch]:
+    """One layer's launches, by kernel name. That they can be planned shows that none syncs."""
+    with META:
+        basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
+        transform = Transform(basis, basis) if form.keys.bits <= 8 else Transform()
+        dtype = torch.float32 if form.keys.bits == 32 else torch.bfloat16
+        rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype)
+        queries = rows.repeat(1, GROUP, 1)
+        table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
+        lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
+        rings = table.new_empty(sequences)
+    layer = Layer(LayerSpec(HEADS, dim, form, transform), META)
+    batch = Batch(table, lengths, offsets, rings, rings, count)
+    planned = [
+        launches.write(layer, batch, rows, rows),
+        *launches.attend(layer, batch, queries, 0.1, True, queries, None, config, PROCESSORS),
+    ]
+    return {launch.kernel.__name__: launch for launch in planned}

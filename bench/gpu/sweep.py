@@ -1,0 +1,102 @@
+"""Finds each tuning entry's fastest configuration among those that are right and spill nothing."""
+
+import itertools
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+
+import torch
+
+from bench import kernels, timing
+from bench.gpu import attention, compiling, shipped
+from bench.gpu.stage import Stage, worst_error
+from bench.results import Row
+from kvcache.kernels import forms
+from kvcache.kernels.gpu import tuning
+from kvcache.kernels.gpu.tuning import Config
+from quant import native
+
+# Batch and cached tokens. A configuration's score is the geometric mean of its times.
+CASES = [(8, 32768), (1, 32768)]
+PROGRAMS = [1, 2, 4, 8, 12, 16]
+FINALISTS = 4
+TOLERANCE = 0.05
+
+
+def sweep(stage: Stage, keys: Sequence[str]) -> Iterator[Row]:
+    """The row of an entry's winner has `is_best`."""
+    count = stage.pick(min(16, os.cpu_count() or 1), 1)
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
+        for key in keys[: stage.pick(None, 1)]:
+            current = tuning.config_for(tuning.chip_of(stage.device), key)
+            tried, sound = _candidates(key, current)[: stage.pick(None, 2)], []
+            # Compiling takes most of the time, and workers leave its results in Triton's cache.
+            faults = workers.map(partial(_fault, stage, key), tried)
+            for config, (is_wrong, reason) in zip(tried, faults, strict=True):
+                if reason:
+                    yield {"entry": key, **asdict(config), "refused": reason, "ok": not is_wrong}
+                else:
+                    sound.append(config)
+            yield from _race(stage, key, sound)
+
+
+def _candidates(key: str, current: Config) -> list[Config]:
+    form, _, count = shipped.parse(key)
+    routes = ("int8", "float") if form.keys.bits <= 8 else ("float",)
+    shapes = [(8, 1), (8, 2), (8, 4)] if count == 1 else [(8, 1), (16, 1), (16, 2), (32, 4)]
+    grid = itertools.product(routes, shapes, [(64, 5), (32, 5), (64, 3), (32, 7)])
+    others = [Config(route, *shape, *tile, 8 // shape[1]) for route, shape, tile in grid]
+    return list(dict.fromkeys([current, *others]))
+
+
+def _fault(stage: Stage, key: str, config: Config) -> tuple[bool, str | None]:
+    """Whether the configuration is wrong, and why it cannot be shipped."""
+    form, dim, count = shipped.parse(key)
+    if not stage.is_rehearsal:
+        major, minor = torch.cuda.get_device_capability()
+        launch = shipped.decode_step(form, dim, count, config)["attend_in_splits"]
+        if reason := compiling.misfit(launch, 10 * major + minor):
+            return False, reason
+    with stage.device, forms.use_triton(**asdict(config)):
+        (step,) = _steps(stage, key, 2, 1000, cold_bytes=1)
+        actual = step()
+        with native.use_form(native.REFERENCE):
+            error = worst_error(actual, step())
+    return (False, None) if error < TOLERANCE else (True, f"its error is {error:.2g}")
+
+
+def _race(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
+    cold = stage.pick(kernels.COLD_BYTES, 1)
+    cases = [_steps(stage, key, *case, cold) for case in stage.pick(CASES, CASES[:1])]
+
+    def scores(runners: list[Config], rounds: int) -> list[tuple[Config, dict[str, float]]]:
+        times = []
+        for steps in cases:
+            graphs = {}
+            for config in runners:
+                with forms.use_triton(**asdict(config)):
+                    graphs[str(config)] = attention.graph_of(stage, steps)
+            times.append(attention.microseconds(stage, graphs, rounds).values())
+        means = [
+            timing.spread([statistics.geometric_mean(one) for one in zip(*own, strict=True)])
+            for own in zip(*times, strict=True)
+        ]
+        return sorted(zip(runners, means, strict=True), key=lambda pair: pair[1]["median"])
+
+    heats = scores(configs, 3)
+    best = [config for config, _ in heats[: stage.pick(FINALISTS, 1)]]
+    finals = scores([replace(c, programs=n) for c in best for n in stage.pick(PROGRAMS, [1])], 3)
+    for place, (config, score) in enumerate(finals + heats):
+        yield {"entry": key, **asdict(config), "microseconds": score, "is_best": place == 0}
+
+
+def _steps(
+    stage: Stage, key: str, batch: int, tokens: int, cold_bytes: int
+) -> list[Callable[[], torch.Tensor]]:
+    form, dim, count = shipped.parse(key)
+    batch, tokens, heads = stage.pick((batch, tokens, kernels.KV_HEADS), (1, 200, 1))
+    return kernels.attention_steps(form, tokens, batch, count, cold_bytes, heads, dim)

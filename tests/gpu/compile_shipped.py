@@ -1,0 +1,37 @@
+"""Usage: python -m tests.gpu.compile_shipped CAPABILITY. Prints each launch's fault, as JSON.
+
+It has a process of its own, because one that interprets kernels cannot compile them.
+"""
+
+import json
+import sys
+
+from accel.formats import format_for
+from accel.options import KVOptions
+from bench.gpu import compiling, shipped
+from kvcache.kernels.gpu import tuning
+from kvcache.layer import LayerSpec
+
+OTHER_FORMATS = [KVOptions("kv4-rl"), KVOptions("k8v4"), KVOptions("int2", "oscar")]
+
+
+def launches(chip):
+    for key in tuning.tables()[tuning.DEFAULT]:
+        form, dim, count = shipped.parse(key)
+        step = shipped.decode_step(form, dim, count, tuning.config_for(chip, key))
+        # The other kernels do not depend on the entry's configuration.
+        has_all = key in ("2/64/step", "4/128/step", "8/256/step", "16/128/step")
+        yield from (
+            (f"{key} {n}", x) for n, x in step.items() if has_all or n == "attend_in_splits"
+        )
+    for options in OTHER_FORMATS:
+        form = format_for(options.settle())
+        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, form), 4))
+        step = shipped.decode_step(form, 128, 1, config, sequences=256)
+        yield from ((f"{options.settle()} {name}", launch) for name, launch in step.items())
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    named = launches(f"sm_{capability}")
+    json.dump({name: compiling.misfit(launch, capability) for name, launch in named}, sys.stdout)
