@@ -38,27 +38,35 @@ class Checkpoint:
     revision: str | None = None
 
     @classmethod
-    def find(cls, source: str | Path, revision: str | None = None) -> "Checkpoint":
-        """Downloads the model if need be. An unsupported one is refused before its weights are."""
+    def find(
+        cls, source: str | Path, revision: str | None = None, is_checked: bool = False
+    ) -> "Checkpoint":
+        """Downloads the model if need be. An unsupported one is refused before its weights are.
+
+        SGLang runs more than we do, so its plugin has its own check and sets `is_checked`.
+        """
+        check = (lambda path: None) if is_checked else _check_config
         name, path = str(source), Path(source).expanduser()
         if path.is_dir():
-            _check_config(path / "config.json")
+            check(path / "config.json")
             return cls(str(path.resolve()), path.resolve())
         if path.exists():
             raise AccelError(f"{name} is a file; give the folder of a model or bundle")
         if name.startswith((".", "/", "~")):
             raise AccelError(f"there is no folder {name}")
-        config = Path(_from_hub(hf_hub_download, name, filename="config.json", revision=revision))
-        _check_config(config)
+        config = Path(from_hub(hf_hub_download, name, filename="config.json", revision=revision))
+        check(config)
         patterns = ["config.json", *_MODEL_FILES, *TOKENIZER_FILES]
-        folder = Path(
-            _from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns)
-        )
+        folder = Path(from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns))
         return cls(name, folder, folder.name)
 
     @functools.cached_property
+    def config(self) -> Any:
+        return _read_config(self.folder)
+
+    @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(_read_config(self.folder))
+        return Geometry.of(self.config)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -116,7 +124,7 @@ class Checkpoint:
             return [whole]
         if not index.exists():
             raise AccelError(f"{self.name} has no model.safetensors, and accel reads no pickles")
-        shards = set(_read_json(index).get("weight_map", {}).values())
+        shards = set(read_json(index).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(shards)]
 
 
@@ -137,7 +145,7 @@ def _sample_digest(tensor: torch.Tensor) -> str:
     return hashlib.sha256(str(list(tensor.shape)).encode() + values).hexdigest()
 
 
-def _from_hub(download: Any, name: str, **arguments: Any) -> str:
+def from_hub(download: Any, name: str, **arguments: Any) -> str:
     try:
         return str(download(name, **arguments))
     except Exception as error:  # each HTTP client that the hub library uses has its own errors
@@ -147,7 +155,7 @@ def _from_hub(download: Any, name: str, **arguments: Any) -> str:
         ) from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -171,5 +179,5 @@ def _check_config(path: Path) -> None:
         raise AccelError(
             f"{path.parent} has no config.json or accel.json: it is not a model or bundle"
         )
-    check_model_type(_read_json(path).get("model_type"))
+    check_model_type(read_json(path).get("model_type"))
     Geometry.of(_read_config(path.parent))

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from accel import bundle, options, prompts
+from accel import bundle, draft_sources, options, prompts
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
 from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
 from accel.options import KVOptions
-from drafters.lookup import Lookup
 
 
 def load(
@@ -21,7 +20,7 @@ def load(
     kv_transform: str | None = None,
     sinks: int | None = None,
     recent: int | None = None,
-    draft: str | None = None,
+    draft: str | Path | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: str | Path | None = None,
@@ -38,6 +37,8 @@ def load(
         sinks: how many first tokens are also kept in 16 bits.
         recent: how many latest tokens are also kept in 16 bits.
         draft: "lookup" decodes speculatively, with drafts copied from the prompt and the output.
+            A drafter's folder or hub id adds that drafter. "auto" adds accel's own, if it has one
+            for this model.
         device: a CUDA device if there is one, by default.
         dtype: the checkpoint's by default. A CPU always computes in float32, and there a 16-bit
             dtype only rounds the stored weights.
@@ -54,10 +55,11 @@ def load_located(
     chosen: KVOptions,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
-    draft: str | None = None,
+    draft: str | Path | None = None,
 ) -> Any:
     """`load`, for what `bundle.locate` has found."""
     settings = bundle.settle(chosen, opened, checkpoint.name)
+    drafter = draft_sources.find_drafter(draft, checkpoint)
 
     model = load_exact(checkpoint, device, dtype)
     if opened and settings.is_calibrated:
@@ -66,7 +68,7 @@ def load_located(
         sizes = (model.config.vocab_size, checkpoint.geometry.context)
         host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
     if draft:
-        host.runtime_of(model).sources = {options.LOOKUP: Lookup}
+        host.runtime_of(model).sources = draft_sources.sources(drafter, *host.tables_of(model))
     return model
 
 

@@ -1,6 +1,7 @@
 """Each option's name, meaning and allowed values, for Python, the commands and SGLang alike."""
 
 import math
+import os
 import re
 from dataclasses import asdict, dataclass, fields, replace
 
@@ -9,7 +10,7 @@ from accel.errors import AccelError
 EXACT = "exact"
 KV4_RL = "kv4-rl"
 HADAMARD, OSCAR, BALANCED = TRANSFORMS = ("hadamard", "oscar", "balanced")
-LOOKUP = "lookup"
+LOOKUP, AUTO = "lookup", "auto"
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_WINDOW = 1 << 20
 
@@ -18,7 +19,8 @@ HELP = {
     "kv_transform": "Basis for packed rows: hadamard (needs no calibration), oscar or balanced.",
     "sinks": "How many first tokens are also kept in 16 bits (default 4; kv4-rl: 16, in 8 bits).",
     "recent": "How many latest tokens are also kept like the sinks (default 128).",
-    "draft": "Decode speculatively, with the same output: lookup copies from the text so far.",
+    "draft": "Decode speculatively, with the same output: lookup (copies from the text so far), "
+    "a drafter's folder or hub id, or auto (accel's own drafter, if it has one for the model).",
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
@@ -105,8 +107,12 @@ def flag_of(name: str) -> str:
 
 
 def check_draft(draft: object) -> None:
-    if draft not in (None, LOOKUP):
-        raise AccelError(f"unknown draft {draft!r}; choose {LOOKUP}")
+    is_text = isinstance(draft, str) and bool(draft)
+    is_place = is_text and ("/" in str(draft) or os.path.exists(str(draft)))
+    if draft not in (None, LOOKUP, AUTO) and not is_place and not isinstance(draft, os.PathLike):
+        raise AccelError(
+            f"unknown draft {draft!r}; choose {LOOKUP}, {AUTO}, or a drafter's folder or hub id"
+        )
 
 
 def widths(kv: str) -> tuple[int, int]:

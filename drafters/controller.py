@@ -4,59 +4,23 @@ It weighs what a wider pass costs on this machine against how often such drafts 
 Its choices change the speed alone: see `drafters.acceptance`.
 """
 
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from drafters.costs import CostCurve
-from drafters.interface import Draft, Request, Source
-from drafters.widths import TRIAL_SHARE, WidthPicker
+from drafters.experience import Experience
+from drafters.interface import Draft, Reader, Request, Source
+from drafters.record import Record
+from drafters.widths import TRIAL_SHARE
 
-# A hit rate follows about this many outcomes for each row. A source's own guess counts as a few.
-MEMORY, GUESS_WEIGHT = 48, 2
-NEGLIGIBLE_CHANCE = 0.08
+# A hit rate follows about this many outcomes for each row.
+MEMORY = 48
 # A source starts with, and can save up, the time of this many passes.
 CREDIT_PASSES = 2
-
-
-@dataclass
-class HitRate:
-    rate: float
-    weight: int = GUESS_WEIGHT
-
-    def add(self, hit: bool, memory: int) -> None:
-        self.weight = min(self.weight + 1, memory)
-        self.rate += (hit - self.rate) / self.weight
-
-
-@dataclass
-class Experience:
-    """What is learnt about one model and machine, and kept from one batch to the next."""
-
-    pickers: dict[int, WidthPicker] = field(default_factory=dict)
-    hit_rates: dict[tuple[str, int], HitRate] = field(default_factory=dict)
-
-    def picker(self, rows: int) -> WidthPicker:
-        """Batch sizes within a factor of two share one."""
-        if (size := rows.bit_length()) not in self.pickers:
-            self.pickers[size] = WidthPicker()
-        return self.pickers[size]
-
-    def hit_rate(self, source: str, confidence: float) -> HitRate:
-        # Grades are finer near certainty, where a small difference decides a long draft.
-        grade = int(-2.5 * math.log2(max(1 - confidence, 0.03)))
-        if (source, grade) not in self.hit_rates:
-            self.hit_rates[source, grade] = HitRate(confidence)
-        return self.hit_rates[source, grade]
-
-    def chances(self, source: str, draft: Draft) -> Iterator[float]:
-        """The chance that the draft is right up to each slot, while that is worth knowing."""
-        chance = 1.0
-        for confidence in draft.confidences:
-            if (chance := chance * self.hit_rate(source, confidence).rate) < NEGLIGIBLE_CHANCE:
-                return
-            yield chance
+# Later sources are not asked for a row whose draft already promises this many tokens.
+ENOUGH_TOKENS = 4.0
 
 
 @dataclass
@@ -76,7 +40,10 @@ class _Account:
 
 
 class Controller:
-    """Runs one batch's rounds: `plan`, then the host verifies, then `learn`."""
+    """Runs one batch's rounds: `plan`, then the host verifies, then `learn`.
+
+    If there is a `reader`, the host shows it the features of every token that is committed.
+    """
 
     def __init__(
         self,
@@ -84,30 +51,38 @@ class Controller:
         experience: Experience,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.drafted = self.accepted = 0
+        self.record = Record()
         self._drafters = {name: source() for name, source in sources.items()}
+        self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
         self._accounts = {name: _Account() for name in sources}
         self._experience, self._clock = experience, clock
         self._offers: dict[str, Mapping[int, Draft]] = {}
         self._chosen: dict[int, tuple[str, list[float]]] = {}
         self._widths: dict[int, int] = {}
+        self._lengths: dict[int, int] = {}
         self._started = 0.0
         self._previous: tuple[CostCurve, int, float] | None = None
 
     def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
+        asked = self._clock()
         self._ask({row: request for row, request in requests.items() if request.limit})
-        self._chosen = {}
+        self._chosen, self._lengths = {}, {row: len(r.context) for row, r in requests.items()}
         for name, drafts in self._offers.items():
             for row, draft in drafts.items():
-                own = list(self._experience.chances(name, draft))[: requests[row].limit]
+                every = self._experience.chances(name, draft, self._rival(name, row))
+                own = list(every)[: requests[row].limit]
                 if row not in self._chosen or sum(own) > sum(self._chosen[row][1]):
                     self._chosen[row] = (name, own)
 
         chances = {row: own for row, (_, own) in self._chosen.items()}
-        widths = self._experience.picker(len(requests)).pick(chances, len(requests))
+        if self._experience.ignores_cost:
+            widths = Counter({row: len(own) for row, own in chances.items()})
+        else:
+            widths = self._experience.picker(len(requests)).pick(chances, len(requests))
         self._widths = {row: widths[row] for row in requests}
         self._started = self._clock()
+        self.record.draft_seconds += self._started - asked
         return {
             row: self._offers[self._chosen[row][0]][row].tokens[:width] if width else ()
             for row, width in self._widths.items()
@@ -123,8 +98,11 @@ class Controller:
         self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
         self._previous = (curve, tokens, seconds)
         self._score_offers(written)
-        self.drafted += tokens - rows
-        self.accepted += sum(map(len, written.values())) - rows
+        self.record.verify_seconds += seconds
+        for row, width in self._widths.items():
+            if written[row]:
+                source = self._chosen[row][0] if width else ""
+                self.record.count(self._lengths[row], source, width, len(written[row]))
 
     def forget(self, row: int) -> None:
         """For a batch that sequences join and leave, as in a server."""
@@ -136,10 +114,15 @@ class Controller:
         memory = MEMORY * len(written)
         for name, drafts in self._offers.items():
             for row, draft in drafts.items():
-                for token, drafted, confidence in zip(written[row], *draft, strict=False):
-                    self._experience.hit_rate(name, confidence).add(token == drafted, memory)
+                rates = self._experience.rates(name, draft, self._rival(name, row))
+                for token, drafted, rate in zip(written[row], draft.tokens, rates, strict=False):
+                    rate.add(token == drafted, memory)
                     if token != drafted:
                         break
+
+    def _rival(self, source: str, row: int) -> Sequence[int]:
+        others = (d[row].tokens for name, d in self._offers.items() if name != source and row in d)
+        return next(others, ())
 
     def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
         """Credits the expected saving, so that one unlucky round does not silence a source."""
@@ -156,7 +139,12 @@ class Controller:
     def _ask(self, requests: Mapping[int, Request]) -> None:
         self._offers = {}
         for name, drafter in self._drafters.items():
-            if requests and self._accounts[name].credit >= 0:
+            requests = {row: own for row, own in requests.items() if not self._has_enough(row)}
+            if requests and (self._accounts[name].credit >= 0 or self._experience.ignores_cost):
                 started = self._clock()
                 self._offers[name] = drafter.propose(requests)
                 self._accounts[name].charge(self._clock() - started)
+
+    def _has_enough(self, row: int) -> bool:
+        offers = ((name, drafts[row]) for name, drafts in self._offers.items() if row in drafts)
+        return any(sum(self._experience.chances(*offer)) >= ENOUGH_TOKENS for offer in offers)

@@ -1,7 +1,7 @@
 """What a source of drafts is asked, and what it answers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -14,12 +14,12 @@ class Request(NamedTuple):
         limit: the most tokens that may be drafted, at least 1.
         pick: turns a slot and the drafter's logits `[vocabulary]` into a token, with the noise that
             the target will use there. A drafter that samples should draw with it, or it will seldom
-            be accepted.
+            be accepted. It is None where the likeliest token is the best guess.
     """
 
     context: Sequence[int]
     limit: int
-    pick: Callable[[int, torch.Tensor], int]
+    pick: Callable[[int, torch.Tensor], int] | None
 
 
 class Draft(NamedTuple):
@@ -40,6 +40,16 @@ class Drafter(Protocol):
 
     def forget(self, row: int) -> None:
         """The row's sequence has ended, and another may take its place."""
+
+
+@runtime_checkable
+class Reader(Protocol):
+    """A drafter that also reads the outputs of the target's layers `layer_ids`."""
+
+    layer_ids: tuple[int, ...]
+
+    def observe(self, row: int, start: int, features: torch.Tensor) -> None:
+        """Gets `[tokens, taps, hidden]` for the row's committed tokens from position `start` on."""
 
 
 # Makes a new drafter for each batch.

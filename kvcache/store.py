@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kvcache import kernels
-from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.codecs import MAX_DECODE_TOKENS, pages_for
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.table import PageTable
 
@@ -33,6 +33,7 @@ class KVStore:
         self._ring_starts: list[int] = []
         self._room: tuple[int, ...] = ()
         self._batches: dict[int | None, Batch] = {}
+        self.counts: Sequence[int] = ()
         self._ends: list[int] = []
         self._mode: Mode = "decode"
 
@@ -41,6 +42,11 @@ class KVStore:
         """Bytes held: pools with their free pages, rings and tables."""
         tables = sum(table.tensor.nbytes for table in self._tables.values())
         return tables + sum(layer.nbytes for layer in self.layers)
+
+    def expect(self, lengths: Sequence[int]) -> None:
+        """Sizes the pools for sequences this long, which saves copying them as they grow."""
+        for table in self._tables.values():
+            table.grow(sum(min(pages_for(n), table.max_columns or n) for n in lengths))
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         """Makes room for `counts` new tokens in the sequences."""
@@ -52,7 +58,7 @@ class KVStore:
             raise ValueError(
                 f"the cache holds {len(self.lengths)} sequences and the input has {len(counts)}"
             )
-        self._mode = mode
+        self._mode, self.counts = mode, counts
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self._reserve()
 

@@ -63,9 +63,7 @@ class PageTable:
 
         if (lacking := len(wanted) - len(self._free)) > 0:
             blocks = self._blocks + lacking
-            blocks += blocks // GROWTH_DIVISOR
-            self._free[:0] = range(blocks - 1, self._blocks - 1, -1)
-            self._blocks = blocks
+            self.grow(blocks + blocks // GROWTH_DIVISOR)
         copies = []
         for row, column in wanted:
             if column == len(row):
@@ -79,6 +77,10 @@ class PageTable:
             return None
         sources, targets = self._page_ids(torch.tensor(copies, device=self.device).T).flatten(1)
         return sources, targets
+
+    def grow(self, blocks: int) -> None:
+        self._free[:0] = range(blocks - 1, self._blocks - 1, -1)
+        self._blocks = max(blocks, self._blocks)
 
     def check_reach(self, lengths: Sequence[int]) -> None:
         """Raises unless sequences of these lengths would still find their whole window."""

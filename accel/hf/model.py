@@ -20,6 +20,7 @@ from drafters.controller import Controller
 from kvcache.basis import Transform
 from kvcache.codecs import exact_format
 from kvcache.kernels import forms
+from quant.weights import Weight
 
 __all__ = ["Stats", "adopt", "new_cache", "stats", "use_probe", "use_transforms"]
 
@@ -40,6 +41,11 @@ def runtime_of(model: Any) -> Runtime:
     if not isinstance(runtime := getattr(model, "_accel", None), Runtime):
         raise AccelError(f"this {type(model).__name__} did not come from accel.load")
     return runtime
+
+
+def tables_of(model: Any) -> tuple[Weight, Weight]:
+    """The embedding and the output head."""
+    return model.get_input_embeddings().matrix, model.lm_head.matrix
 
 
 def adopt(model: Any, geometry: Geometry) -> Any:
@@ -115,7 +121,7 @@ class AccelModel(_Stock):
             self, controller, input_ids, *rules, streamer, inputs
         ).run()
         if tally := tally_of(runtime):
-            tally.drafted, tally.accepted = controller.drafted, controller.accepted
+            tally.drafts = controller.record
         return result
 
     def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:

@@ -16,7 +16,7 @@ from accel.geometry import Geometry
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.tally import Stats, tally_of
 from accel.options import KVSettings
-from drafters.controller import Experience
+from drafters.experience import Experience
 from drafters.interface import Source
 from kvcache.layer import LayerSpec, Mode
 from kvcache.store import KVStore

@@ -5,7 +5,7 @@ one that has finished costs nothing.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from accel.hf import processors
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.taps import Taps
 from accel.hf.transcript import Transcript
 from drafters.acceptance import Sampler, accept
 from drafters.controller import Controller
@@ -81,8 +82,13 @@ class Speculation:
         self._contexts = [ids[real].tolist() for ids, real in zip(prompt, shown, strict=True)]
         self._prompt_lengths: list[int] = []
         self._first_positions: list[int] = []
+        self._taps = Taps(controller.reader.layer_ids if controller.reader else (), self._cache)
 
     def run(self) -> Any:
+        with self._taps.on(self._model):
+            return self._run()
+
+    def _run(self) -> Any:
         self._read_prompt()
         try:
             while not self._transcript.is_done:
@@ -108,10 +114,19 @@ class Speculation:
             self._first_positions = (positions[:, -1] + 1).expand(len(self._rows)).tolist()
         for row in self._rows:
             self._write(row, output.logits[row, -1:], 0)
+        self._show_features(dict.fromkeys(self._rows))
+
+    def _show_features(self, committed: Mapping[int, int | None]) -> None:
+        """Of the last pass, so many of each row's first tokens, or all. They end at its anchor."""
+        if reader := self._controller.reader:
+            features = self._taps.take()
+            for row, count in committed.items():
+                own = features[row][:count]
+                reader.observe(row, len(self._contexts[row]) - 1 - len(own), own)
 
     def _round(self) -> None:
         requests = {
-            row: Request(self._contexts[row], limit, partial(self._pick_ahead, row))
+            row: Request(self._contexts[row], limit, self._picker(row))
             for row in self._rows
             if self._transcript.is_open(row) and (limit := self._draft_limit(row)) >= 0
         }
@@ -127,6 +142,7 @@ class Speculation:
             while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
                 written[row].append(token)
         self._controller.learn(written, pass_ended)
+        self._show_features({row: len(tokens) for row, tokens in written.items()})
         self._sampler.forget(self._transcript.released)
         self._keep_stored([count - 1 for count in self._transcript.written])
 
@@ -152,8 +168,12 @@ class Speculation:
         self._contexts[row].append(token)
         return token
 
-    def _pick_ahead(self, row: int, slot: int, logits: torch.Tensor) -> int:
-        return self._sampler.pick(row, self._transcript.written[row] + slot, logits)
+    def _picker(self, row: int) -> Callable[[int, torch.Tensor], int] | None:
+        def pick_ahead(slot: int, logits: torch.Tensor) -> int:
+            scores = logits.to(self._prompt.device) / (self._config.temperature or 1)
+            return self._sampler.pick(row, self._transcript.written[row] + slot, scores)
+
+        return None if self._sampler.is_greedy else pick_ahead
 
     def _stored(self) -> list[int]:
         """How many of each row's new tokens are in the cache."""

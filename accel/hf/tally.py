@@ -2,9 +2,10 @@
 
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accel.hf.cache import PagedCache
+from drafters.record import Record
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,12 @@ class Stats:
         new_tokens: tokens added to the longest row.
         target_passes: forward passes of the model, the prompt's among them.
         kv_bytes: bytes that the cache held at the end.
-        kernels: "avx512", "avx2", "portable" or "reference".
+        kernels: "avx512", "avx2", "portable", "triton" or "reference".
         prompt_seconds: the time until the first pass ended.
         decode_seconds: the time after that.
         drafted_tokens: drafted tokens that were verified, in all rows.
         accepted_tokens: how many of those saved a step.
+        drafts: the same by source and slot, and the time that drafting and verifying took.
     """
 
     new_tokens: int
@@ -30,11 +32,12 @@ class Stats:
     decode_seconds: float
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    drafts: Record = field(default_factory=Record, repr=False, compare=False)
 
 
 class Tally:
     def __init__(self) -> None:
-        self.passes = self.drafted = self.accepted = 0
+        self.passes, self.drafts = 0, Record()
         self._cache: PagedCache | None = None
         self._started = self._prompt_read = time.perf_counter()
 
@@ -50,8 +53,9 @@ class Tally:
             kernels=kernels,
             prompt_seconds=self._prompt_read - self._started,
             decode_seconds=time.perf_counter() - self._prompt_read,
-            drafted_tokens=self.drafted,
-            accepted_tokens=self.accepted,
+            drafted_tokens=self.drafts.verified.total(),
+            accepted_tokens=self.drafts.accepted.total(),
+            drafts=self.drafts,
         )
 
 

@@ -10,6 +10,6 @@ def widest(picker, chances, rows):
 @pytest.fixture
 def verify_everything(monkeypatch):
     """Takes timing out of the tests, and makes even hopeless drafts reach the model."""
-    monkeypatch.setattr("drafters.controller.HitRate.add", lambda *_: None)
+    monkeypatch.setattr("drafters.experience.HitRate.add", lambda *_: None)
     monkeypatch.setattr("drafters.controller._Account.charge", lambda *_: None)
     monkeypatch.setattr("drafters.widths.WidthPicker.pick", widest)

@@ -1,7 +1,7 @@
 """Drafters that know the answer."""
 
 from accel.hf.model import runtime_of
-from drafters.controller import Experience
+from drafters.experience import Experience
 from drafters.interface import Draft
 from tests import tiny
 
@@ -26,4 +26,12 @@ def draft_with(model, drafter):
     runtime = runtime_of(model)
     runtime.sources = {"test": lambda: drafter} if drafter else {}
     runtime.experience = Experience()
+    return model
+
+
+def alone(model):
+    """The drafter without lookup, and without the clock."""
+    runtime = runtime_of(model)
+    runtime.sources.pop("lookup")
+    runtime.experience = Experience(ignores_cost=True)
     return model

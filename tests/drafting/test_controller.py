@@ -5,8 +5,9 @@ import random
 import pytest
 
 from drafters.acceptance import accept
-from drafters.controller import Controller, Experience
+from drafters.controller import Controller
 from drafters.costs import CostCurve
+from drafters.experience import Experience
 from drafters.interface import Draft, Request
 
 MACHINES = {

@@ -1,0 +1,42 @@
+"""Turns the `draft` option into sources of drafts, for any host."""
+
+from pathlib import Path
+
+import torch
+
+from accel import options
+from accel.checkpoint import Checkpoint
+from accel.drafter_files import DrafterFiles
+from drafters.dflash.drafting import BlockSource
+from drafters.interface import Source
+from drafters.lookup import Lookup
+from quant.weights import Weight
+
+DRAFTER = "drafter"
+SHIPPED = Path(__file__).with_name("shipped")
+
+
+def find_drafter(draft: str | Path | None, target: Checkpoint) -> DrafterFiles | None:
+    """The drafter that the option names, checked against the target. Lookup needs none."""
+    if draft in (None, options.LOOKUP):
+        return None
+    if draft == options.AUTO:
+        shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))
+        fingerprint = target.fingerprint()
+        files = next((own for own in shipped if own.origin["fingerprint"] == fingerprint), None)
+    else:
+        files = DrafterFiles.find(str(draft))
+    if files:
+        files.check_fits(target.config)
+        files.warn_of_differences(target)
+    return files
+
+
+def sources(files: DrafterFiles | None, embedding: Weight, head: Weight) -> dict[str, Source]:
+    """Lookup comes first, since a long match saves asking the drafter."""
+    if files is None:
+        return {options.LOOKUP: Lookup}
+    network, tables = files.load(embedding, head)
+    dtype = network.fc.weight.dtype if head.data.is_cpu else head.dtype
+    dtype = torch.float32 if dtype is torch.float64 else dtype
+    return {options.LOOKUP: Lookup, DRAFTER: BlockSource(network, tables, dtype)}

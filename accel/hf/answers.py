@@ -1,0 +1,119 @@
+"""The target answers a batch of prompts, and keeps what a drafter learns from."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.model import new_cache
+from accel.hf.taps import Taps
+from drafters.training.examples import Example
+from kvcache.codecs import MAX_DECODE_TOKENS
+
+TEACHER_TOKENS = 8
+# An answer ends once it repeats this many tokens of its own. The rest would teach nothing.
+LOOP_TOKENS = 48
+
+
+@dataclass
+class _Row:
+    tokens: list[int]
+    end: int
+    randomness: torch.Generator | None
+    is_open: bool = True
+    features: list[torch.Tensor] = field(default_factory=list)
+    teacher: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    runs: set[tuple[int, ...]] = field(default_factory=set)
+
+    def append(self, logits: torch.Tensor, ids: torch.Tensor, end_tokens: Sequence[int]) -> None:
+        """Chooses among the likeliest `ids` `[k]`, by their `logits` `[k]`."""
+        self.teacher.append((logits, ids))
+        draws = self.randomness
+        token = int(ids[logits.softmax(0).multinomial(1, generator=draws) if draws else 0])
+        self.tokens.append(token)
+        run = tuple(self.tokens[-LOOP_TOKENS:])
+        self.is_open = (
+            token not in end_tokens and len(self.tokens) < self.end and run not in self.runs
+        )
+        self.runs.add(run)
+
+    def example(self) -> Example:
+        logits, ids = map(torch.stack, zip(*self.teacher, strict=True))
+        features = torch.cat(self.features).cpu()
+        return Example(torch.tensor(self.tokens), features, ids.int(), logits)
+
+
+@torch.no_grad()
+def answer(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    layer_ids: Sequence[int],
+    most_tokens: int,
+    draws: Sequence[torch.Generator | None] = (),
+    on_step: Callable[[int], object] = lambda written: None,
+) -> list[Example]:
+    """Greedy answers, or sampled ones where `draws` has a generator. No pass holds padding."""
+    rows = [
+        _Row(list(p), len(p) + most_tokens, d) for p, d in itertools.zip_longest(prompts, draws)
+    ]
+    ends = model.generation_config.eos_token_id
+    end_tokens = ends if isinstance(ends, list) else [ends]
+    cache = new_cache(model)
+    cache.store.expect([row.end for row in rows])
+    with Taps(layer_ids, cache).on(model) as taps:
+        # Chats start alike, with the template's system prompt.
+        if shared := _common_start([row.tokens[:-1] for row in rows]):
+            model.base_model(torch.tensor([shared], device=model.device), **{CACHE_KEYWORD: cache})
+            cache.batch_select_indices([0] * len(rows))
+            first = taps.take()[0].bfloat16()
+            for row in rows:
+                row.features.append(first)
+
+        while any(row.is_open for row in rows):
+            stored = cache.store.lengths or [0] * len(rows)
+            spans = [
+                range(start, min(len(row.tokens), start + MAX_DECODE_TOKENS) * row.is_open)
+                for row, start in zip(rows, stored, strict=True)
+            ]
+            ids = [row.tokens[at] for row, span in zip(rows, spans, strict=True) for at in span]
+            both = torch.tensor(
+                [[ids], [[at for span in spans for at in span]]], device=model.device
+            )
+            counts = [len(span) for span in spans]
+            lasts = torch.tensor([count for count in counts if count]).cumsum(0) - 1
+            logits = model(
+                input_ids=both[0],
+                position_ids=both[1],
+                accel_counts=counts,
+                logits_to_keep=lasts.to(model.device),
+                **{CACHE_KEYWORD: cache},
+            ).logits[0]
+            best = zip(*(part.cpu() for part in _likeliest(logits.float())), strict=True)
+            for row, span, features in zip(rows, spans, taps.take(), strict=True):
+                if not span:
+                    continue
+                row.features.append(features.bfloat16())
+                scores, tokens = next(best)
+                if span.stop == len(row.tokens):
+                    row.append(scores, tokens, end_tokens)
+            on_step(sum(len(row.teacher) for row in rows))
+    return [row.example() for row in rows]
+
+
+def _common_start(rows: Sequence[Sequence[int]]) -> list[int]:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
+    return [column[0] for column in columns]
+
+
+def _likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best runs first."""
+    run = 64
+    if logits.shape[1] % run or logits.shape[1] < run * TEACHER_TOKENS:
+        return logits.topk(TEACHER_TOKENS)
+    runs = logits.unflatten(1, (-1, run)).amax(2).topk(TEACHER_TOKENS).indices
+    ids = (runs[:, :, None] * run + torch.arange(run, device=runs.device)).flatten(1)
+    scores, places = logits.gather(1, ids).topk(TEACHER_TOKENS)
+    return scores, ids.gather(1, places)

@@ -1,0 +1,154 @@
+"""The network in plain PyTorch, under the tensor names of published checkpoints.
+
+It runs many blocks of whole sequences at once, for training. `drafting.py` is its fast form.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from drafters.dflash.shape import MLP_HEAD, TABLE_HEAD, Shape, Sight
+from quant.kernels.rope import turn
+
+
+class _Places(NamedTuple):
+    """Sequences lie end to end, first all their contexts and then all their blocks' rows."""
+
+    context_sizes: list[int]
+    row_sizes: list[int]
+    angles: tuple[torch.Tensor, ...]
+    masks: dict[Sight, list[torch.Tensor]]
+
+
+class Network(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape, hidden = shape, shape.hidden
+        self.fc = nn.Linear(len(shape.layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm, self.norm = (nn.RMSNorm(hidden, shape.eps) for _ in range(2))
+        self.layers = nn.ModuleList(Layer(shape, sight) for sight in shape.sights)
+        heads = {None: None, TABLE_HEAD: TableHead, MLP_HEAD: MLPHead}
+        self.markov_head = (head := heads[shape.markov]) and head(shape)
+
+    def forward(
+        self, features: Sequence[torch.Tensor], anchors: Sequence[torch.Tensor], rows: torch.Tensor
+    ) -> torch.Tensor:
+        """The drafting slots' final states, `[all anchors, drafts, hidden]`.
+
+        Args:
+            features: each sequence's `[tokens, taps * hidden]`, from position 0.
+            anchors: each sequence's `[its anchors]`, as positions.
+            rows: `[all anchors, block, hidden]`, the embeddings of each block's tokens.
+        """
+        places = self._places([len(own) for own in features], anchors, rows.dtype)
+        context = self.hidden_norm(self.fc(torch.cat(list(features))))
+        x = rows.flatten(0, 1)
+        for layer in self.layers:
+            x = layer(x, context, places)
+        return self.norm(x.view_as(rows)[:, -self.shape.drafts :])
+
+    def _places(
+        self, lengths: list[int], anchors: Sequence[torch.Tensor], dtype: torch.dtype
+    ) -> _Places:
+        device, block = anchors[0].device, self.shape.block
+        contexts = [torch.arange(length, device=device) for length in lengths]
+        slots = [(own[:, None] + torch.arange(block, device=device)).flatten() for own in anchors]
+        masks: dict[Sight, list[torch.Tensor]] = {sight: [] for sight in self.shape.sights}
+        for context, positions, own in zip(contexts, slots, anchors, strict=True):
+            starts = own.repeat_interleave(block)
+            # The target's features at the anchor would give away the first drafted token.
+            belongs = torch.cat((context < starts[:, None], starts == starts[:, None]), 1)
+            distances = positions[:, None] - torch.cat((context, positions))
+            for sight, found in masks.items():
+                found.append(belongs & sight.allows(distances))
+        angles = self.shape.angles(torch.cat(contexts + slots), dtype)
+        return _Places(lengths, [len(own) for own in slots], angles, masks)
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape, sight: Sight) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
+        self.self_attn = Attention(shape, sight)
+        self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
+        self.mlp = MLP(shape.hidden, shape.inner, shape.hidden)
+
+    def forward(self, x: torch.Tensor, context: torch.Tensor, places: _Places) -> torch.Tensor:
+        """`x` is `[rows, hidden]`, and `context`, which no layer changes, `[tokens, hidden]`."""
+        x = x + self.self_attn(self.input_layernorm(x), context, places)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape, sight: Sight) -> None:
+        super().__init__()
+        self.sight, self.dim = sight, shape.dim
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(shape.hidden, heads * shape.dim, shape.has_bias)
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+        )
+        self.o_proj = nn.Linear(shape.heads * shape.dim, shape.hidden, shape.has_bias)
+        self.q_norm, self.k_norm = (nn.RMSNorm(shape.dim, shape.eps) for _ in range(2))
+
+    def forward(self, x: torch.Tensor, context: torch.Tensor, places: _Places) -> torch.Tensor:
+        """As `Layer`'s."""
+        both, heads = torch.cat((context, x)), (-1, self.dim)
+        cos, sin = places.angles
+        queries = self.q_norm(self.q_proj(x).unflatten(1, heads))
+        queries = turn(queries, cos[len(context) :], sin[len(context) :])
+        keys = turn(self.k_norm(self.k_proj(both).unflatten(1, heads)), cos, sin)
+        sizes, count = places.context_sizes + places.row_sizes, len(places.row_sizes)
+        sides = [side.split(sizes) for side in (keys, self.v_proj(both).unflatten(1, heads))]
+        outs = [
+            attend(own, *(torch.cat((side[i], side[count + i])) for side in sides), mask=mask)
+            for i, (own, mask) in enumerate(
+                zip(queries.split(places.row_sizes), places.masks[self.sight], strict=True)
+            )
+        ]
+        return self.o_proj(torch.cat(outs))
+
+
+def attend(*parts: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """`[rows, heads * dim]` from queries, keys and values `[n, its heads, dim]`.
+
+    `mask` is `[rows, keys]`.
+    """
+    queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
+    out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1)
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, inner: int, outputs: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = (nn.Linear(inputs, inner, bias=False) for _ in range(2))
+        self.down_proj = nn.Linear(inner, outputs, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """`x` is `[..., inputs]`."""
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class TableHead(nn.Module):
+    """DSpark's Markov head: a low-rank table of logits for each previous token."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.markov_w1 = nn.Embedding(shape.vocabulary, shape.markov_rank)
+        self.markov_w2 = nn.Linear(shape.markov_rank, shape.head_rows or shape.vocabulary, False)
+
+
+class MLPHead(nn.Module):
+    """A Markov head without tables, so it is small and serves tokens that it was not trained on."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(2 * shape.hidden, shape.eps)
+        self.mlp = MLP(2 * shape.hidden, shape.markov_rank, shape.hidden)
+
+    def forward(self, states: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
+        """Corrects `states` by the previous tokens' embeddings. Both are `[..., hidden]`."""
+        return states + self.mlp(self.norm(torch.cat((states, previous), -1)))

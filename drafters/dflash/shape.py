@@ -1,0 +1,88 @@
+"""A drafter's sizes, and the positions that its rows see."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from quant.weights import Weight
+
+TABLE_HEAD, MLP_HEAD = MARKOV_HEADS = ("vanilla", "accel_mlp")
+
+
+class Sight(NamedTuple):
+    """What a layer's rows see: tokens less than `window` away, and later slots unless causal."""
+
+    window: int | None
+    is_causal: bool
+
+    def allows(self, distances: torch.Tensor) -> torch.Tensor:
+        """For `distances` `[rows, keys]`, each a row's position less a key's."""
+        near = distances.abs() < (self.window or 2**62)
+        return near & (distances >= 0) if self.is_causal else near
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A block is the anchor, which is the newest committed token, and then masks.
+
+    Attributes:
+        layer_ids: the target's layers whose outputs are read.
+        is_shifted: whether slot k drafts the token after it. Otherwise it fills in its own, and the
+            anchor's slot drafts nothing.
+        frequencies: RoPE's radians for each position, for each pair of a head's channels.
+        markov: the head that corrects a slot by the token drafted before it, if there is one.
+        head_rows: the rows of the drafter's own output head, or 0 if it uses the target's.
+    """
+
+    hidden: int
+    vocabulary: int
+    layer_ids: tuple[int, ...]
+    block: int
+    is_shifted: bool
+    mask_token: int
+    sights: tuple[Sight, ...]
+    heads: int
+    kv_heads: int
+    dim: int
+    inner: int
+    frequencies: tuple[float, ...]
+    rope_scale: float = 1.0
+    eps: float = 1e-6
+    has_bias: bool = False
+    embedding_scale: float = 1.0
+    markov: str | None = None
+    markov_rank: int = 0
+    has_embedding: bool = False
+    head_rows: int = 0
+
+    @property
+    def drafts(self) -> int:
+        return self.block - (not self.is_shifted)
+
+    def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        """RoPE's cosines and sines `[n, dim]` at `positions` `[n]`."""
+        angles = positions[:, None] * _both_halves(self.frequencies, positions.device)
+        parts = (angles.cos(), angles.sin())
+        return tuple((x if self.rope_scale == 1 else x * self.rope_scale).to(dtype) for x in parts)
+
+
+class Tables(NamedTuple):
+    """The frozen embedding and output head, as a rule the target's own.
+
+    Attributes:
+        ids: `[n]`, the tokens that may be drafted, or None for all.
+        is_cut: whether `head` has the rows of `ids` alone. If not, a token of the context may be
+            drafted too.
+    """
+
+    embedding: Weight
+    head: Weight
+    ids: torch.Tensor | None = None
+    is_cut: bool = False
+
+
+@functools.cache
+def _both_halves(frequencies: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(frequencies * 2, device=device)

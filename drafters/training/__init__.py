@@ -1,0 +1,1 @@
+"""Trains a drafter on the answers of its target."""

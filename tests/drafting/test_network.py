@@ -1,0 +1,130 @@
+"""The network as it is trained, and as it drafts."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import accel
+from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.taps import Taps
+from drafters.dflash import choosing
+from drafters.dflash.drafting import BlockSource
+from drafters.dflash.shape import Tables
+from drafters.interface import Request
+from drafters.training.examples import Example
+from drafters.training.scoring import Piece, Scorer
+from quant.weights import Weight
+from tests import tiny
+from tests.drafting.networks import CONFIGS, HIDDEN, network
+
+every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+
+
+def tables(ids=None):
+    return Tables(*(Weight(torch.randn(tiny.VOCABULARY, HIDDEN) / 3) for _ in range(2)), ids)
+
+
+def example(length=40):
+    teacher = torch.zeros(length - 1, 1)
+    features = torch.randn(length - 1, 2, HIDDEN)
+    return Example(torch.randint(256, (length,)), features, teacher.int(), teacher)
+
+
+@every_config
+def test_d12_drafting_gives_the_logits_of_training(form, config, monkeypatch):
+    """Two rows, whose features come a few at a time, and are not always asked about."""
+    monkeypatch.setattr(choosing, "HOPELESS", 0)
+    model, frozen, cases = network(config), tables(), [example(), example()]
+    drafter, starts, drafts = (
+        BlockSource(model, frozen, torch.float32)(),
+        [0, 0],
+        model.shape.drafts,
+    )
+
+    def forced(case, anchor, seen):
+        def pick(slot, logits):
+            seen.append(logits)
+            return int(case.tokens[anchor + 1 + slot])
+
+        return Request(case.tokens[: anchor + 1].tolist(), 31, pick)
+
+    for anchors in ([1, 12], [2, 15], [5, 16], [30, 17], [31, 33]):
+        seen = [[], []]
+        for row, case in enumerate(cases):
+            for at in range(starts[row], anchors[row], 4):
+                drafter.observe(row, at, case.features[at : min(at + 4, anchors[row])])
+        starts = anchors
+        drafter.propose({row: forced(cases[row], anchors[row], seen[row]) for row in (0, 1)})
+        pieces = [Piece(c, torch.tensor([a, 35])) for c, a in zip(cases, anchors, strict=True)]
+        expected = Scorer(model, frozen)(pieces).logits[::2]
+        assert expected.shape[1] == drafts
+        assert_close(torch.stack([*map(torch.stack, seen)]), expected, atol=2e-4, rtol=0)
+
+
+@every_config
+def test_d12_features_at_and_after_the_anchor_are_not_seen(config):
+    scorer, case = Scorer(network(config), tables()), example()
+
+    def logits(scrambled_from):
+        features = case.features.clone()
+        features[scrambled_from:].normal_()
+        return scorer([Piece(case._replace(features=features), torch.tensor([20, 30]))]).logits[0]
+
+    assert torch.equal(logits(20), logits(40))
+    assert not torch.allclose(logits(19), logits(40), atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "first"), [("fill-in", 3), ("shifted", 4)])
+def test_the_layout_decides_how_many_tokens_follow_the_anchor(name, first):
+    case = example()
+    scores = Scorer(network(CONFIGS[name]), tables())([Piece(case, torch.tensor([10, 37]))])
+    assert scores.labels[0].tolist() == case.tokens[11 : 11 + first].tolist()
+    assert scores.labels[1].tolist() == [*case.tokens[38:].tolist(), -1, -1][:first]
+
+
+@pytest.mark.parametrize("name", ["fill-in", "mlp head"])
+def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name):
+    frozen, case = tables(torch.arange(280, 290)), example()
+    drafter = BlockSource(network(CONFIGS[name]), frozen, torch.float32)()
+    context, allowed = case.tokens.tolist(), []
+
+    def pick(slot, logits):
+        allowed.append(set(logits.isfinite().nonzero().flatten().tolist()))
+        return int(logits.argmax())
+
+    def proposed(picker):
+        drafter.forget(0)
+        drafter.observe(0, 0, case.features)
+        return drafter.propose({0: Request(context, 31, picker)})[0]
+
+    sampled, greedy = proposed(pick), proposed(None)
+    assert allowed[0] == {*range(280, 290), *context}
+    assert greedy.tokens == sampled.tokens
+    assert greedy.confidences == pytest.approx(sampled.confidences, rel=1e-4)
+
+
+def test_d10_an_unasked_drafter_holds_no_more_than_its_window():
+    source = BlockSource(network(CONFIGS["sliding both ways"]), tables(), torch.float32)
+    drafter = source()
+    drafter.observe(0, 0, torch.randn(5000, 2, HIDDEN))
+    for at in range(5000, 5100):
+        drafter.observe(0, at, torch.randn(1, 2, HIDDEN))
+    assert sum(part.untyped_storage().nbytes() for part in drafter._rows[0].features) < 20 * 576
+    assert drafter.propose({0: Request([1] * 5101, 3, None)})[0].tokens
+    # Features that end elsewhere than at the anchor belong to another text.
+    drafter.observe(0, 5100, torch.randn(1, 2, HIDDEN))
+    assert drafter.propose({0: Request([1] * 70, 3, None)}) == {}
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_tap_i_is_transformers_hidden_state_i_plus_one(checkpoint, name):
+    model, ids = accel.load(checkpoint(name), device="cpu"), tiny.ids(2, 40)
+    mask = (torch.arange(40) >= torch.tensor([[0], [7]])).long()
+    inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    expected = tiny.plain(checkpoint(name))(ids, output_hidden_states=True, **inputs).hidden_states
+    cache = accel.new_cache(model)
+    with Taps([0], cache).on(model) as taps:
+        model(ids, **inputs, **{CACHE_KEYWORD: cache})
+        model(ids[:, :3])
+        first, second = taps.take()
+    assert tiny.error(torch.cat((first, second))[:, 0], expected[1][mask.bool()]) < 1e-4
