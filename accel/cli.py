@@ -5,7 +5,6 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from rich.table import Table
 
 import accel
 from accel import terminal
@@ -23,6 +22,7 @@ from accel.terminal import (
     Sinks,
     Source,
 )
+from accel.training.command import train_drafter
 
 app = terminal.new_app("Make a language model decode faster in less memory.")
 
@@ -83,6 +83,9 @@ def compress(
             progress=progress,
         )
     _print_bundle(describe(Bundle.open(folder)))
+
+
+app.command()(train_drafter)
 
 
 @app.command()
@@ -209,18 +212,9 @@ def doctor(as_json: AsJson = False) -> None:
     if as_json:
         typer.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
-        _print_rows(findings)
+        terminal.print_rows(findings)
     if any(finding.state == FAILED for finding in findings):
         raise typer.Exit(1)
-
-
-def _print_rows(rows: Any, *headings: str) -> None:
-    table = Table(*headings, show_header=bool(headings), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(str, row))
-    for column in table.columns:
-        column.overflow = "fold"
-    terminal.console().print(table)
 
 
 def _print_bundle(bundle: dict[str, Any]) -> None:
@@ -232,7 +226,7 @@ def _print_bundle(bundle: dict[str, Any]) -> None:
         )
     files = f"format {bundle['format_version']}, {terminal.size(bundle['file_bytes'])}"
     revision = f" at {base['revision'][:12]}" if base.get("revision") else ""
-    _print_rows(
+    terminal.print_rows(
         [
             ("Bundle", f"{bundle['folder']} ({files})"),
             ("Base model", base["id"] + revision),
@@ -252,7 +246,7 @@ def _print_bundle(bundle: dict[str, Any]) -> None:
         )
         for row in bundle["cache_bytes"]
     ]
-    _print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
+    terminal.print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Table
 
 from accel.errors import first_line
 from accel.options import HELP
@@ -46,6 +47,15 @@ def console(stderr: bool = False) -> Console:
 
 def note(message: str) -> None:
     console(stderr=True).print(message, soft_wrap=True)
+
+
+def print_rows(rows: Any, *headings: str) -> None:
+    table = Table(*headings, show_header=bool(headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    for column in table.columns:
+        column.overflow = "fold"
+    console().print(table)
 
 
 def new_app(description: str) -> typer.Typer:

@@ -12,7 +12,8 @@ from typing import Any
 
 from accel.errors import AccelError, warn
 
-FIELDS = ("messages", "text", "prompt")
+# The last two are those of GSM8K and of MT-Bench, whose first turn is taken.
+FIELDS = ("messages", "text", "prompt", "question", "turns")
 # UTF-32's marks begin with UTF-16's, so they come first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -196,6 +197,8 @@ def _sample(record: Any, place: str) -> Sample | None:
             continue
         if name == "messages" or (name == "prompt" and isinstance(value, list)):
             return Sample(messages=_messages(value, place), task=task)
+        if name == "turns" and isinstance(value, list):
+            value = value[0]
         text = _string(value, f"{place}: {name}")
         if name == "text":
             return Sample(text, task=task)

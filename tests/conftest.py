@@ -1,10 +1,14 @@
 import functools
+import os
 
 import pytest
 import torch
+from filelock import FileLock
 
 import accel
 from accel.checkpoint import Checkpoint
+from accel.training.recipe import Recipe
+from accel.training.run import train_drafter
 from quant import native
 from tests import forms, tiny
 
@@ -60,6 +64,22 @@ def llama(checkpoint):
 
 
 @pytest.fixture(scope="session")
+def trained(checkpoint, tmp_path_factory):
+    """Gives the folder of a drafter for a tiny model, with changes to a short recipe."""
+
+    @functools.cache
+    def make(name, **changes):
+        short = {"steps": 80, "tokens": 3000, "answer_tokens": 48, "vocabulary": 64}
+        recipe = Recipe(**short | {"learning_rate": 0.01, "batch": 4} | changes)
+        folder = tmp_path_factory.mktemp("drafter") / name
+        with torch.random.fork_rng():
+            train_drafter(checkpoint(name), folder, recipe, device="cpu")
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def smol():
     try:
         return Checkpoint.find(SMOL)
@@ -71,4 +91,10 @@ def smol():
 
 @pytest.fixture(scope="session")
 def smol_int2(smol, tmp_path_factory):
-    return accel.compress(SMOL, tmp_path_factory.mktemp("smol"), kv="int2", device="cpu")
+    """Calibrating takes a minute, so xdist's workers share the bundle."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smol-int2"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            accel.compress(SMOL, folder, kv="int2", device="cpu")
+    return folder

@@ -1,0 +1,1 @@
+"""`accel train-drafter`: the target writes answers, and a drafter learns from them."""

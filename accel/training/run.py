@@ -1,0 +1,197 @@
+"""From a model to a drafter's folder: write answers, train, export."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from accel import bundle, drafter_files
+from accel.checkpoint import Checkpoint
+from accel.errors import AccelError
+from accel.hf.model import tables_of
+from accel.loading import load_exact
+from accel.progress import Progress, silent
+from accel.staging import staged_folder
+from accel.texts import Sample, read_samples
+from accel.training import design, questions, speed_up, writing
+from accel.training.ranks import joined
+from accel.training.recipe import WRITING_SHARE, Recipe
+from accel.training.workspace import Saved, Workspace, digest, locked
+from drafters.dflash.shape import Tables
+from drafters.training.trainer import PIECE_ANCHORS, Trainer, frequent_tokens, from_first_rank
+
+MAX_PROMPT_TOKENS = 1024
+# With a budget of steps, each anchor is trained on about this often.
+EPOCHS = 2
+SAVE_SECONDS = 60.0
+REPORTS = 5
+
+Note = Callable[[str], None]
+
+
+def _say_nothing(message: str) -> None:
+    pass
+
+
+def train_drafter(
+    source: str,
+    output: Path,
+    recipe: Recipe,
+    data: str | None = None,
+    work: Path | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: Progress = silent,
+    note: Note = _say_nothing,
+) -> speed_up.Comparison | None:
+    """Under torchrun, only the first rank writes the folder and returns the speed-up."""
+    output = output.expanduser().resolve()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        if not drafter_files.is_ours(output):
+            raise AccelError(f"{output} exists and is not a drafter of accel's, so it is kept")
+        if not overwrite:
+            raise AccelError(f"{output} already holds a drafter; pass --overwrite to replace it")
+    folder = work.expanduser().resolve() if work else output.with_name(output.name + ".work")
+    if folder.is_relative_to(output):
+        raise AccelError("--work must lie outside the drafter's folder")
+    samples = read_samples(data) if data else []
+    target, _ = bundle.locate(source)
+    target.require_tokenizer()
+
+    with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
+        if rank:
+            progress, note = silent, _say_nothing
+        model = load_exact(target, place, dtype)
+        run = _Run(target, model, recipe, rank, ranks, progress, note)
+        workspace = run.write_answers(samples, folder)
+        trainer, origin = run.train(workspace)
+        if not rank:
+            origin["data"] = Path(data).name if data else None
+            with staged_folder(output) as staging:
+                drafter_files.write(
+                    staging, trainer.trained(), trainer.scorer.tables.ids, target, origin
+                )
+        held_out = [e.tokens[: e.prompt_length].tolist() for e in workspace.held_out.examples]
+        workspace.clear(keep_answers=work is not None)
+    return None if rank else speed_up.measure(model, output, held_out, run.answer_tokens, progress)
+
+
+class _Run:
+    def __init__(
+        self,
+        target: Checkpoint,
+        model: Any,
+        recipe: Recipe,
+        rank: int,
+        ranks: int,
+        progress: Progress,
+        note: Note,
+    ) -> None:
+        self._target, self._model, self._rank, self._ranks = target, model, rank, ranks
+        self._progress, self._note = progress, note
+        self._recipe = design.settled(recipe, model.device)
+        self._shape = design.shape_for(target, self._recipe, model.device)
+        self.answer_tokens = min(recipe.answer_tokens, target.geometry.context // 2)
+
+    def write_answers(self, samples: Sequence[Sample], folder: Path) -> Workspace:
+        recipe, target, layer_ids = self._recipe, self._target, self._shape.layer_ids
+        most = min(MAX_PROMPT_TOKENS, target.geometry.context - self.answer_tokens)
+        held_out, others = questions.split(
+            target.tokenizer, samples, recipe.built_in, most, recipe.seed
+        )
+        size = writing.batch_size(self._model, 2 * self.answer_tokens)
+        answers = {
+            "model": (target.fingerprint(), str(self._model.dtype), layer_ids, size),
+            "chat template": drafter_files.template_fingerprint(target),
+            "data": (digest([asdict(sample) for sample in samples]), recipe.built_in),
+            "seed": recipe.seed,
+            "answer length": self.answer_tokens,
+            "number of processes": self._ranks,
+        }
+        workspace = Workspace(folder, self._rank, answers, asdict(recipe))
+        if workspace.answers.files:
+            self._note(f"Going on from {workspace.answers.tokens:,} tokens of answers in {folder}")
+        # A resumed training must find the very examples that it began with.
+        if from_first_rank(workspace.has_state):
+            return workspace
+
+        sizes = (layer_ids, self.answer_tokens)
+        if not self._rank:
+            batches = iter([held_out[at : at + size] for at in range(0, len(held_out), size)])
+            whole = writing.Budget(math.inf, math.inf, math.inf)
+            writing.fill(workspace.held_out, self._model, batches, *sizes, whole, 0, silent)
+        batches = itertools.islice(writing.batches_of(others, size), self._rank, None, self._ranks)
+        budget = self._writing_budget(workspace)
+        writing.fill(
+            workspace.answers, self._model, batches, *sizes, budget, recipe.seed, self._progress
+        )
+        return workspace
+
+    def _writing_budget(self, workspace: Workspace) -> writing.Budget:
+        recipe, tokens, seconds = self._recipe, math.inf, math.inf
+        if recipe.tokens:
+            tokens = recipe.tokens / self._ranks
+        elif recipe.steps:
+            tokens = recipe.steps * (recipe.batch or 1) * PIECE_ANCHORS / EPOCHS
+        else:
+            seconds = max(1e-3, WRITING_SHARE * recipe.seconds - workspace.held_out.seconds)
+        room = recipe.store_gb * 1e9 - workspace.held_out.nbytes * self._ranks
+        if room <= 0:
+            raise AccelError(f"--store-gb {recipe.store_gb} is too little for the held-out answers")
+        return writing.Budget(tokens, seconds, room / self._ranks)
+
+    def train(self, workspace: Workspace) -> tuple[Trainer, dict[str, Any]]:
+        recipe, trainer = self._recipe, self._trainer(workspace)
+        spent = 0.0
+        if saved := from_first_rank(workspace.load()):
+            trainer.resume(saved.state, saved.steps)
+            spent = saved.seconds
+            self._note(f"Going on from step {saved.steps:,}")
+        # Training gets what the writing has left, and a fair share even if that took too long.
+        written = workspace.answers.seconds + workspace.held_out.seconds
+        seconds = max(recipe.seconds - written, recipe.seconds * WRITING_SHARE)
+        started, saved_at, reports = time.perf_counter() - spent, spent, None
+        losses: list[float] = []
+        while True:
+            spent = time.perf_counter() - started
+            done = trainer.steps / recipe.steps if recipe.steps else spent / seconds
+            done = from_first_rank(done)
+            self._progress("Training", min(100, int(100 * done)), 100)
+            if done >= 1 and trainer.steps:
+                break
+            is_due, reports = reports != int(done * REPORTS), int(done * REPORTS)
+            if not self._rank and (is_due or spent - saved_at > SAVE_SECONDS):
+                workspace.save(Saved(trainer.state(), trainer.steps, saved_at := spent))
+            if is_due and losses:
+                self._report(trainer, workspace, losses)
+            losses.append(trainer.step(min(done, 0.999)))
+        origin = {"recipe": asdict(recipe), "steps": trainer.steps, "processes": self._ranks}
+        origin["answer_tokens"] = workspace.answers.tokens
+        origin["held_out_tokens_per_pass"] = round(self._report(trainer, workspace, losses), 3)
+        return trainer, origin
+
+    def _trainer(self, workspace: Workspace) -> Trainer:
+        recipe, shape, examples = self._recipe, self._shape, workspace.answers.examples
+        assert recipe.learning_rate and recipe.batch
+        if not examples:
+            raise AccelError(f"--store-gb {recipe.store_gb} leaves no room for any answer")
+        ids = None
+        if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
+            ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
+            ids = ids.to(self._model.device)
+        tables = Tables(*tables_of(self._model), ids)
+        settings = (recipe.loss, recipe.learning_rate, recipe.batch, recipe.seed)
+        return Trainer(shape, tables, examples, *settings)
+
+    def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> float:
+        tokens = trainer.scorer.tokens_per_pass(workspace.held_out.examples)
+        loss = f"loss {sum(losses) / len(losses):.2f}, " if losses else ""
+        self._note(
+            f"Step {trainer.steps:,}: {loss}{tokens:.2f} tokens per pass on held-out prompts"
+        )
+        losses.clear()
+        return tokens

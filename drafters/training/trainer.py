@@ -1,0 +1,148 @@
+"""The training loop. Each step depends only on the seed, the examples and the steps before it."""
+
+import copy
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from drafters.dflash.network import MLPHead, Network
+from drafters.dflash.shape import Shape, Tables
+from drafters.training.examples import Example
+from drafters.training.losses import loss_of
+from drafters.training.optimizer import Soap
+from drafters.training.scoring import Piece, Scorer
+
+PIECE_ANCHORS = 48
+WARM_UP = 0.02
+# Random tokens that each step also scores, or an engine with the whole head would draft them.
+RIVALS = 128
+SCALE_EXAMPLES = 64
+# With the target's own last norm, the first steps would go to unlearning sure, wrong guesses.
+FIRST_LOGIT_SPREAD = 1.5
+
+T = TypeVar("T")
+
+
+def from_first_rank(value: T) -> T:
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def frequent_tokens(examples: Sequence[Example], count: int, vocabulary: int) -> torch.Tensor:
+    """The `[count]` ids that the teacher gives the most weight, in their own order."""
+    weights = torch.zeros(vocabulary, dtype=torch.float64)
+    for example in examples:
+        chances = example.teacher_logits.double().softmax(1)
+        weights.index_add_(0, example.teacher_ids.flatten(), chances.flatten())
+    return weights.argsort(descending=True, stable=True)[:count].sort().values
+
+
+class Trainer:
+    """With a process group, each rank gives its own examples.
+
+    Args:
+        pieces: how many sequences a step takes its anchors from.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        tables: Tables,
+        examples: Sequence[Example],
+        loss: str,
+        rate: float,
+        pieces: int,
+        seed: int,
+    ) -> None:
+        if not any(example.anchors for example in examples):
+            raise ValueError("there is nothing to learn from: every answer ended at once")
+        self.steps = 0
+        self._loss, self._rate, self._pieces, self._seed = loss, rate, pieces, seed
+        device = tables.head.data.device
+        self._network = _fresh(shape, tables, seed).to(device)
+        self.scorer = Scorer(self._network, tables, from_first_rank(_scales(examples)).to(device))
+        is_shared = dist.is_initialized()
+        self._model = nn.parallel.DistributedDataParallel(self.scorer) if is_shared else self.scorer
+        self._optimizer = Soap(dict(self._network.named_parameters()))
+        self._order = _endless_pieces(examples, seed)
+
+    def step(self, progress: float) -> float:
+        """Returns the loss. `progress` is the share of the budget that is spent."""
+        self.steps += 1
+        pieces = [
+            Piece(example, torch.tensor(anchors))
+            for example, anchors in itertools.islice(self._order, self._pieces)
+        ]
+        chance = torch.Generator().manual_seed(self._seed + self.steps)
+        rivals = torch.randint(self._network.shape.vocabulary, (RIVALS,), generator=chance)
+        kind = self.scorer.device.type
+        with torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda"):
+            scores = self._model(pieces, rivals)
+        loss = loss_of(scores, self._loss, progress)
+        loss.backward()
+        if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
+            raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
+        warmth = min(1, max(progress / WARM_UP, self.steps / 1000))
+        self._optimizer.step(self.steps, self._rate * warmth * (1 - progress))
+        return float(loss.detach())
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return dict(self._network.state_dict()) | self._optimizer.state
+
+    def resume(self, state: dict[str, torch.Tensor], steps: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.steps = steps
+        self._order = itertools.islice(self._order, steps * self._pieces, None)
+
+    def trained(self) -> Network:
+        """A copy that takes the target's features as they are."""
+        network = copy.deepcopy(self._network).requires_grad_(False)
+        assert self.scorer.scales is not None
+        network.fc.weight.mul_(self.scorer.scales)
+        return network
+
+
+@torch.no_grad()
+def _fresh(shape: Shape, tables: Tables, seed: int) -> Network:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        network = Network(shape)
+    sample = torch.arange(0, shape.vocabulary, 7, device=tables.head.data.device)
+    embedding_size, head_size = (
+        float(table.rows(sample).float().square().mean().sqrt())
+        for table in (tables.embedding, tables.head)
+    )
+    network.norm.weight.fill_(size := FIRST_LOGIT_SPREAD / head_size / shape.hidden**0.5)
+    if isinstance(head := network.markov_head, MLPHead):
+        head.mlp.down_proj.weight.zero_()
+        # Embeddings are smaller than the states that they are joined with.
+        head.norm.weight[shape.hidden :] = size / embedding_size
+    return network
+
+
+def _scales(examples: Sequence[Example]) -> torch.Tensor:
+    """Brings each channel of each tap to size 1. Prompts have the outliers, and are left out."""
+    chosen = [example for example in examples if example.anchors][:SCALE_EXAMPLES]
+    rows = torch.cat([e.features[e.prompt_length :] for e in chosen]).flatten(1).float()
+    return 1 / rows.square().mean(0).sqrt().clamp(min=1e-6)
+
+
+def _endless_pieces(examples: Sequence[Example], seed: int) -> Iterator[tuple[Example, Any]]:
+    """Every anchor comes once in each epoch."""
+    chance = random.Random(seed)
+    while True:
+        pieces = []
+        for example in examples:
+            anchors = chance.sample(example.anchors, len(example.anchors))
+            count = -(-len(anchors) // PIECE_ANCHORS)
+            pieces += [(example, anchors[first::count]) for first in range(count)]
+        chance.shuffle(pieces)
+        yield from pieces

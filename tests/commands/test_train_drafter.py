@@ -1,0 +1,132 @@
+"""`accel train-drafter`, as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from drafters.training.examples import Store
+from tests.serving.servers import wait_until
+
+SMALL = ["--answer-tokens", "24", "--batch", "2", "--tokens", "2000", "--device", "cpu"]
+
+
+@pytest.fixture
+def train(run):
+    return lambda model, to, *more: run("accel", "train-drafter", model, "-o", to, *SMALL, *more)
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def origin(folder):
+    return json.loads((folder / "config.json").read_text())["accel"]
+
+
+def test_it_reports_progress_and_ends_with_the_real_speed_up(train, llama, tmp_path):
+    done = train(llama, tmp_path / "d", "--minutes", "0.05")
+    assert done.code == 0, done.err
+    assert done.err.count("tokens per pass on held-out prompts") >= 2
+    assert "drafter and lookup" in done.out
+    assert done.out.count("identical") == 3
+    assert origin(tmp_path / "d")["steps"] > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["d"]
+
+
+def test_a_killed_run_resumes_to_the_result_of_its_seed(train, llama, tmp_path):
+    arguments = ["--steps", "150", "--seed", "3"]
+    command = [sys.executable, "-m", "accel", "train-drafter", llama, "-o", tmp_path / "killed"]
+    with (log := tmp_path / "log").open("w") as file:
+        process = subprocess.Popen([*command, *SMALL, *arguments], stderr=file)
+    try:
+        wait_until(lambda: "Step 30" in log.read_text() or process.poll() is not None, 300)
+    finally:
+        process.kill()
+        process.wait()
+    assert not (tmp_path / "killed").exists(), log.read_text()
+
+    other = train(llama, tmp_path / "killed", "--steps", "150", "--seed", "4")
+    assert other.code == 1
+    assert "another seed" in other.err
+    assert "Going on from step" in train(llama, tmp_path / "killed", *arguments).err
+    train(llama, tmp_path / "whole", *arguments)
+    assert weights(tmp_path / "killed") == weights(tmp_path / "whole")
+
+
+def test_two_processes_share_the_answers_and_the_steps(llama, tmp_path):
+    # With a TCP store, torchrun would listen on every address.
+    meeting = [
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={tmp_path / 'store'}",
+        "--local-addr=127.0.0.1",
+    ]
+    meeting += ["--rdzv-conf=store_type=file"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+    own = [
+        "train-drafter",
+        llama,
+        "-o",
+        tmp_path / "two",
+        "--steps",
+        "40",
+        "--work",
+        tmp_path / "w",
+    ]
+    env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    done = subprocess.run(
+        [*launcher, "-m", "accel", *own, *SMALL],
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("Wrote") == 1
+    assert origin(tmp_path / "two")["processes"] == 2
+    assert origin(tmp_path / "two")["held_out_tokens_per_pass"] > 1.2
+    first, second = (
+        {tuple(e.tokens.tolist()) for e in Store(tmp_path / f"w/rank-{rank}/answers").examples}
+        for rank in (0, 1)
+    )
+    assert first and second and not first & second
+
+
+def test_the_store_keeps_to_its_size_and_is_used_again(train, llama, tmp_path):
+    data = tmp_path / "prompts.jsonl"
+    data.write_text("".join(json.dumps({"question": f"What is {n}?"}) + "\n" for n in range(200)))
+    shared = ["--steps", "2", "--data", data, "--work", tmp_path / "w"]
+    done = train(llama, tmp_path / "a", *shared, "--store-gb", "0.0006")
+    assert "the store is full" in done.err
+    stores = [Store(tmp_path / "w/rank-0" / name) for name in ("held-out", "answers")]
+    assert 5e5 < sum(store.nbytes for store in stores) <= 6e5
+    assert "Going on from" in train(llama, tmp_path / "b", *shared, "--loss", "auf").err
+
+
+def test_only_a_drafter_is_replaced_and_only_when_asked(train, llama, tmp_path):
+    assert "is not a drafter of accel's" in train(llama, llama, "--overwrite").err
+    assert train(llama, tmp_path / "d", "--steps", "1").code == 0
+    assert "--overwrite" in train(llama, tmp_path / "d", "--steps", "1").err
+    assert train(llama, tmp_path / "d", "--steps", "2", "--overwrite").code == 0
+    assert origin(tmp_path / "d")["steps"] == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--method eagle", "unknown method 'eagle'"),
+        ("--loss l1", "unknown loss 'l1'"),
+        ("--steps 5 --minutes 1", "not both"),
+        ("--minutes 0", "minutes must be a number above 0"),
+        ("--drafts 40", "at most 31 drafts"),
+        ("--data absent.jsonl", "there is no file"),
+        ("--steps 1 --store-gb 1e-6", "--store-gb"),
+    ],
+)
+def test_bad_options_get_one_line(train, llama, tmp_path, arguments, reason):
+    done = train(llama, tmp_path / "d", *arguments.split())
+    assert done.code == 1
+    assert reason in done.err.splitlines()[-1]
+    assert not (tmp_path / "d").exists()
