@@ -4,3 +4,5 @@
 TESTED_VERSION = "1.0.1"
 # The name of our entry points, of the attention backend and of the speculative algorithm.
 NAME = "accel"
+# The CPU platform's attention under SGLang's own DFLASH.
+BLOCKS_BACKEND = "accel_blocks"

@@ -12,10 +12,12 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
 from accel import bundle
+from accel.checkpoint import Checkpoint
+from accel.draft_sources import find_drafter
 from accel.errors import AccelError, first_line
 from accel.fallbacks import warn_if_slow
-from accel.options import DTYPES, ServeOptions
-from accel.sglang import NAME, flags, hooks, loopback, support
+from accel.options import DTYPES, LOOKUP, ServeOptions
+from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.kernels import forms
@@ -59,7 +61,8 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     if is_alone and server_args.nccl_port is None:
         settings["nccl_port"] = loopback.free_port()
     if plan.is_cpu:
-        backend = server_args.attention_backend or "torch_native"
+        plain = BLOCKS_BACKEND if server_args.speculative_algorithm else "torch_native"
+        backend = server_args.attention_backend or plain
         # An idle scheduler would spin on a core that the user's other work needs.
         settings |= {"device": "cpu", "attention_backend": backend, "sleep_on_idle": True}
     if options:
@@ -91,7 +94,8 @@ def _with_options(
         plan,
         settings=kv,
         bundle=str(opened.folder.resolve()) if opened and kv.is_calibrated else None,
-        draft=options.draft,
+        draft=options.draft and str(options.draft),
+        drafter=_drafter(server_args, options, model, config),
         pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
         weight_dtype=_weight_dtype(server_args.dtype, config),
     )
@@ -110,6 +114,16 @@ def _with_options(
     if plan.draft:
         settings |= _draft_settings(server_args, plan)
     return plan
+
+
+def _drafter(server_args: Any, options: ServeOptions, model: str, config: Any) -> str | None:
+    if options.draft in (None, LOOKUP):
+        return None
+    target = Checkpoint.find(model, server_args.revision, is_checked=True)
+    if not (files := find_drafter(options.draft, target)):
+        return None
+    support.check_taps(files.shape.layer_ids, config)
+    return str(files.folder)
 
 
 def _device(server_args: Any) -> str:

@@ -16,6 +16,7 @@ class Blocks:
     Attributes:
         tokens, positions: `[requests, width]`.
         counts: `[requests]`, the blocks' lengths.
+        shown: how many tokens of each request the model gets.
         cells: `[tokens]`, where the real tokens are in the flattened grid.
     """
 
@@ -30,6 +31,7 @@ class Blocks:
         self.drafts, self.lengths, self.is_padded = drafts, lengths, width is not None
         counts = np.array([1 + len(draft) for draft in drafts])
         self.width = width or int(counts.max())
+        self.shown: list[int] = [width] * len(drafts) if width else counts.tolist()
         slots = np.arange(self.width)
         real = slots < counts[:, None]
         tokens = np.zeros(real.shape, np.int64)

@@ -1,22 +1,21 @@
 """Follows the running requests' text, and asks the controller for their drafts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from accel.options import LOOKUP
-from drafters.controller import Controller, Experience
-from drafters.interface import Request
-from drafters.lookup import Lookup
+from drafters.controller import Controller
+from drafters.experience import Experience
+from drafters.interface import Request, Source
 
 
 class Drafting:
     """Requests go by their rows. The controller reads a clock, so one rank decides for all."""
 
-    def __init__(self, width: int, context: int) -> None:
-        self.controller = Controller({LOOKUP: Lookup}, Experience())
+    def __init__(self, sources: Mapping[str, Source], width: int, context: int) -> None:
+        self.controller = Controller(sources, Experience())
         self._width, self._context = width, context
         self._ranks = get_parallel().tp_group
         # Under the overlap scheduler, a request's own `output_ids` lag behind by one round.
@@ -30,6 +29,23 @@ class Drafting:
         for row in self._texts.keys() - rows:
             del self._texts[row]
             self.controller.forget(row)
+
+    def observe(
+        self,
+        requests: Sequence[Any],
+        starts: Sequence[int],
+        committed: Sequence[int],
+        features: torch.Tensor | None,
+        counts: Sequence[int],
+    ) -> None:
+        """`features` `[tokens, taps * hidden]` has `counts` for the requests, from `starts` on."""
+        if (reader := self.controller.reader) and features is not None:
+            # A graph writes its next output to the same place.
+            parts = features.clone().unflatten(1, (len(reader.layer_ids), -1)).split(list(counts))
+            for row, start, count, own in zip(
+                _rows(requests), starts, committed, parts, strict=True
+            ):
+                reader.observe(row, start, own[:count])
 
     def plan(
         self, requests: Sequence[Any], lengths: Sequence[int], latest: Sequence[int]
@@ -59,15 +75,11 @@ class Drafting:
             end = len(request.origin_input_ids) + request.sampling_params.max_new_tokens
             # A round writes one token more than it drafts, after the one that is not stored yet.
             room = min(end, self._context) - length - 2
-            asked[row] = Request(self._texts[row], max(0, min(room, self._width - 1)), _likeliest)
+            # SGLang draws its noise afresh, so the likeliest token is the best guess.
+            asked[row] = Request(self._texts[row], max(0, min(room, self._width - 1)), None)
         drafts = self.controller.plan(asked)
         return [drafts[row] for row in rows]
 
 
 def _rows(requests: Sequence[Any]) -> list[int]:
     return [request.kv.req_pool_idx for request in requests]
-
-
-def _likeliest(slot: int, logits: torch.Tensor) -> int:
-    """SGLang draws its noise afresh, and then the likeliest token is the best guess."""
-    return int(logits.argmax())

@@ -5,11 +5,12 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sglang.srt.arg_groups.choices import add_draft_attention_backend_choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from accel.errors import AccelError, first_line
-from accel.sglang import NAME, flags, loopback
+from accel.sglang import BLOCKS_BACKEND, NAME, flags, loopback
 from accel.sglang.plan import Plan
 
 BEFORE, AFTER, AROUND, REPLACE = HookType.BEFORE, HookType.AFTER, HookType.AROUND, HookType.REPLACE
@@ -31,13 +32,14 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
             Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
         ]
-    from accel.sglang import worker
+    from accel.sglang import features, worker
     from accel.sglang.cpu import stand_ins, weights
     from accel.sglang.host import Host
 
     host = Host(plan)
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
     narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
+    capture = functools.partial(features.capture, plan.drafter or "")
     sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
     updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
     parts = "model_executor.model_runner_components"
@@ -46,6 +48,8 @@ def table(plan: Plan | None) -> list[Hook]:
     fused_write = "layers.attention.fused_set_kv_buffer:enable_fused_set_kv_buffer"
     truncated_draw = "top_k_top_p_min_p_sampling_from_probs_torch"
     unquantized = "layers.quantization.unquant:Unquantized"
+    stock_pool = "mem_cache.memory_pool:MHATokenToKVPool"
+    stock_drafts = "speculative.dflash_worker_v2:DFlashWorkerV2"
     groups = [
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
         (plan.is_cpu, [
@@ -80,6 +84,11 @@ def table(plan: Plan | None) -> list[Hook]:
         ]),
         (plan.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
+        ]),
+        (plan.drafter, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
+        (plan.is_cpu and not plan.settings, [
+            Hook(f"{stock_pool}._init_kv_copy_and_warmup", REPLACE, stand_ins.copy_in_torch),
+            Hook(f"{stock_drafts}.forward_batch_generation", AROUND, stand_ins.without_streams),
         ]),
     ]  # fmt: skip
     return [hook for is_needed, hooks in groups if is_needed for hook in hooks]
@@ -128,9 +137,12 @@ def _register_names() -> None:
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     from accel.sglang.backend import Backend
+    from accel.sglang.cpu.blocks_backend import BlocksBackend
     from accel.sglang.worker import Algorithm, Worker
 
     register_attention_backend(NAME)(Backend)
+    register_attention_backend(BLOCKS_BACKEND)(BlocksBackend)
+    add_draft_attention_backend_choices([BLOCKS_BACKEND])
     SpeculativeAlgorithm.register(NAME, supports_overlap=True, spec_class=Algorithm)(
         lambda server_args: Worker
     )

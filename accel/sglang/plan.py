@@ -16,6 +16,7 @@ class Plan:
     Attributes:
         rendezvous: the start of the name of the file through which ranks meet, on one machine.
         bundle: the folder with the transforms, if they are calibrated.
+        drafter: the folder of the block drafter, if `draft` names one.
         weight_dtype: what a CPU stores the weights in.
     """
 
@@ -24,6 +25,7 @@ class Plan:
     settings: KVSettings | None = None
     bundle: str | None = None
     draft: str | None = None
+    drafter: str | None = None
     pool_bytes: int | None = None
     weight_dtype: str = "float32"
 

@@ -31,7 +31,7 @@ REFUSED = {
     "enable_prefill_cp": "context parallelism",
     "attn_dp_size": "data-parallel attention",
     "enable_two_batch_overlap": "two-batch overlap",
-    "speculative_algorithm": "SGLang's own speculative algorithms",
+    "speculative_algorithm": "SGLang's own speculative algorithms, but has --draft",
     "dllm_algorithm": "diffusion language models",
     "enable_lora": "LoRA",
     "lora_paths": "LoRA",
@@ -71,6 +71,18 @@ def check_model(config: Any, ranks: int) -> None:
         raise AccelError(
             f"{geometry.query_heads} query heads and {geometry.kv_heads} KV heads cannot be "
             f"shared out among {ranks} ranks (--tp-size)"
+        )
+
+
+def check_taps(layer_ids: tuple[int, ...], config: Any) -> None:
+    """SGLang captures what enters each next layer, in the layers' order."""
+    if config.model_type == "gpt2":
+        raise AccelError("SGLang does not capture GPT-2's layers for a drafter; use --draft lookup")
+    last = config.num_hidden_layers - 1
+    if list(layer_ids) != sorted(set(layer_ids) - {last}):
+        raise AccelError(
+            f"the drafter's target_layer_ids are {list(layer_ids)}, and SGLang captures only "
+            f"rising ids below {last}"
         )
 
 

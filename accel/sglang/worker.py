@@ -14,8 +14,10 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
+from accel.sglang import features
 from accel.sglang.blocks import Blocks
 from accel.sglang.drafting import Drafting
+from accel.sglang.plan import Plan
 from accel.sglang.verdict import judge
 
 
@@ -48,7 +50,10 @@ class Worker(BaseSpecWorker):
         self._target_worker, self._draft_worker = target_worker, None
         self.model_runner, self.device = target_worker.model_runner, target_worker.device
         self.speculative_num_draft_tokens = width = get_spec().speculative_num_draft_tokens
-        self.drafting = Drafting(width, self.model_runner.model_config.context_len)
+        drafter = plan.drafter if (plan := Plan.inherited()) else None
+        sources = features.sources(drafter, self.model_runner.model)
+        self.drafting = Drafting(sources, width, self.model_runner.model_config.context_len)
+        self._captures = CaptureHiddenMode.FULL if drafter else None
         # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
         self.pads = self.device != "cpu"
 
@@ -65,7 +70,11 @@ class Worker(BaseSpecWorker):
 
     def _prefill(self, batch: Any) -> Any:
         self.drafting.restart(batch.reqs)
-        result = self.target_worker.forward_batch_generation(batch)
+        result = self.target_worker.forward_batch_generation(
+            batch, capture_hidden_mode=self._captures
+        )
+        counts = batch.extend_lens
+        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, self._taken(result), counts)
         result.new_seq_lens = batch.seq_lens
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=result.next_token_ids, new_seq_lens=batch.seq_lens
@@ -78,10 +87,12 @@ class Worker(BaseSpecWorker):
         width = self.speculative_num_draft_tokens if self.pads else None
         blocks = Blocks(latest, drafts, lengths, width, self.device)
         passed = self._verify(batch, blocks)
+        captured = self._taken(passed)
         accepted = judge(self.target_worker, batch, blocks, passed.logits_output)
         counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
         written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         self.drafting.learn(batch.reqs, written, time.perf_counter())
+        self.drafting.observe(batch.reqs, lengths, counts, captured, blocks.shown)
         return GenerationBatchResult(
             logits_output=passed.logits_output,
             next_token_ids=accepted.tokens.flatten(),
@@ -96,6 +107,14 @@ class Worker(BaseSpecWorker):
             kv_weight_version_record=passed.kv_weight_version_record,
         )
 
+    def _taken(self, result: Any) -> torch.Tensor | None:
+        """The pass's features `[tokens, taps * hidden]`, which are of no use to the scheduler."""
+        if not self._captures:
+            return None
+        captured: torch.Tensor = result.logits_output.hidden_states
+        result.logits_output.hidden_states = None
+        return captured
+
     def _verify(self, batch: Any, blocks: Blocks) -> Any:
         """The scheduler restores what is changed in `batch`."""
         tokens, positions, owners = blocks.inputs()
@@ -108,7 +127,7 @@ class Worker(BaseSpecWorker):
             draft_token=tokens,
             positions=positions,
             draft_token_num=blocks.width,
-            capture_hidden_mode=CaptureHiddenMode.NULL,
+            capture_hidden_mode=self._captures or CaptureHiddenMode.NULL,
             counts=None if self.pads else blocks.counts,
         )
         forward_batch, _ = inputs.prepare_for_verify(

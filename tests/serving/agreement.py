@@ -1,9 +1,13 @@
 """Compares a server's log-probabilities with those of the transformers host."""
 
+from unittest import mock
+
 import torch
 
 import accel
+from accel.prompts import encode_prompt
 from tests import tiny
+from tests.drafting.scripted import alone
 
 TOP = 40
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": TOP}
@@ -67,3 +71,19 @@ def greedy(plain, prompt, tokens):
     return plain.generate(ids, attention_mask=torch.ones_like(ids), **options)[
         0, len(prompt) :
     ].tolist()
+
+
+def chat_ids():
+    texts = ("What is a tide?", "Write a Python function that sorts a list. " * 7, "Who was it?")
+    return [encode_prompt(tiny.tokenizer(), text) for text in texts]
+
+
+def drafter_rounds(source, draft, prompt, tokens, **options):
+    """The transformers host's passes after the prompt's, if it verifies the drafter's all."""
+    model = alone(accel.load(source, draft=draft, **options))
+    with (
+        mock.patch("drafters.experience.NEGLIGIBLE_CHANCE", 0),
+        mock.patch("drafters.dflash.choosing.HOPELESS", 0),
+    ):
+        greedy(model, prompt, tokens)
+    return accel.stats(model).target_passes - 1

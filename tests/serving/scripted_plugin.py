@@ -1,7 +1,8 @@
 """A second plugin, through which a request dictates its own drafts.
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
-controller thinks. With `"pads": True`, blocks are padded as on a GPU.
+controller thinks. With `"pads": True`, blocks are padded as on a GPU. With `"alone": True`, the
+block drafter alone is asked, and all of each draft is verified.
 """
 
 import os
@@ -11,8 +12,11 @@ def register():
     if "ACCEL_SGLANG_PLAN" not in os.environ:
         return
     from accel.sglang.worker import Worker
+    from drafters import experience
+    from drafters.dflash import choosing
 
-    stock_round = Worker._round
+    choosing.HOPELESS = 0
+    stock_round, negligible = Worker._round, experience.NEGLIGIBLE_CHANCE
 
     def scripted_round(worker, batch):
         controller = worker.drafting.controller
@@ -21,7 +25,12 @@ def register():
         worker.pads = any(params.get("pads") for params in given.values())
 
         def plan(asked):
+            is_alone = any(params.get("alone") for params in given.values())
+            controller._experience.ignores_cost = is_alone
+            experience.NEGLIGIBLE_CHANCE = 0 if is_alone else negligible
+            hidden = {"lookup": controller._drafters.pop("lookup")} if is_alone else {}
             drafts = type(controller).plan(controller, asked)
+            controller._drafters = hidden | controller._drafters
             for row, (context, limit, _) in asked.items():
                 if "script" in given[row]:
                     rest = given[row]["script"][

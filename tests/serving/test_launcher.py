@@ -13,6 +13,7 @@ REFUSALS = {
     "LLAMA --accel-kv int3": "unknown kv format 'int3'",
     "LLAMA --accel-kv int4 --accel-kv-transform balanced": "needs calibration",
     "LLAMA --accel-draft eagle": "unknown draft 'eagle'",
+    "LLAMA --accel-draft /no/such/drafter": "there is no drafter's folder /no/such/drafter",
     "LLAMA --accel-pool-gb nan": "pool_gb must be a number above 0",
     "LLAMA --accel-base elsewhere": "base applies to bundles",
     "LLAMA --accel-kv int4 --disaggregation-mode prefill": "does not go with disaggregation",

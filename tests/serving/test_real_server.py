@@ -6,10 +6,11 @@ import openai
 import pytest
 
 import accel
-from bench import needles, passages
+from accel import prompts
+from bench import needles, passages, tasks
 from tests.commands.running import in_process
 from tests.serving import servers
-from tests.serving.agreement import LOGPROBS, assert_agrees
+from tests.serving.agreement import LOGPROBS, assert_agrees, drafter_rounds
 
 pytestmark = servers.needs_sglang
 
@@ -17,7 +18,8 @@ pytestmark = servers.needs_sglang
 @pytest.fixture(scope="module")
 def server(smol_int2, tmp_path_factory):
     command, folder = (*servers.ACCEL_SERVE, smol_int2), tmp_path_factory.mktemp("real")
-    with servers.running(command, "--draft lookup --recent 32 --pool-gb 0.2", folder) as server:
+    env = servers.with_plugin(folder, "scripted_plugin")
+    with servers.running(command, "--draft auto --recent 32 --pool-gb 0.2", folder, env) as server:
         yield server
 
 
@@ -68,6 +70,15 @@ def test_it_agrees_with_the_transformers_host_alone_and_in_a_batch(server, smol,
     replies = [server.generate(alone, 64, LOGPROBS), *server.generate(batch, 64, LOGPROBS)]
     for prompt, reply in zip([alone, *batch], replies, strict=True):
         assert_agrees(*models, prompt, reply)
+
+
+def test_the_shipped_drafter_is_accepted_as_in_the_transformers_host(server, smol, smol_int2):
+    prompt = prompts.encode_prompt(smol.tokenizer, tasks.MATHS[0])
+    server.flush()
+    reply = server.generate(prompt, 40, custom_params={"alone": True})
+    rounds = drafter_rounds(smol_int2, "auto", prompt, 40, recent=32)
+    assert reply["meta_info"]["spec_verify_ct"] == pytest.approx(rounds, abs=2)
+    assert rounds < 30
 
 
 def test_the_benchmark_loads_it(server, capsys):

@@ -8,7 +8,7 @@ import torch
 
 from tests import tiny
 from tests.serving import servers, stress
-from tests.serving.agreement import LOGPROBS, greedy, random_ids
+from tests.serving.agreement import LOGPROBS, chat_ids, drafter_rounds, greedy, random_ids
 
 pytestmark = servers.needs_sglang
 COUNTING = ", ".join(map(str, range(1, 21)))
@@ -20,13 +20,14 @@ def plain(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, tmp_path_factory):
+def server(checkpoint, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speculation")
     command, env = (
         (*servers.ACCEL_SERVE, checkpoint("qwen3")),
         servers.with_plugin(folder, "scripted_plugin"),
     )
-    with servers.running(command, f"--draft lookup -- {stress.FLAGS}", folder, env) as server:
+    flags = f"--draft {trained('qwen3')} -- {stress.FLAGS}"
+    with servers.running(command, flags, folder, env) as server:
         yield server
 
 
@@ -53,13 +54,24 @@ def streamed(server, body):
         ]
 
 
-def test_lookup_gives_transformers_float32_tokens_in_fewer_passes(server, plain):
+def test_drafts_give_transformers_float32_tokens_in_fewer_passes(server, plain):
     prompts = [random_ids(length) for length in (1, 64, 300)]
     for prompt, reply in zip(prompts, server.generate(prompts, 100), strict=True):
         assert reply["output_ids"] == greedy(plain, prompt, 100)
     looping = server.generate([5] * 40, 300, logit_bias={"5": 100})
     assert looping["output_ids"] == [5] * 300
     assert looping["meta_info"]["spec_verify_ct"] < 299
+
+
+@pytest.mark.parametrize("pads", [False, True])
+def test_the_drafter_is_accepted_as_in_the_transformers_host(server, checkpoint, trained, pads):
+    """The second prompt is read in chunks."""
+    server.flush()
+    prompts = chat_ids()
+    replies = server.generate(prompts, 60, custom_params={"alone": True, "pads": pads})
+    expected = [drafter_rounds(checkpoint("qwen3"), trained("qwen3"), p, 60) for p in prompts]
+    assert [reply["meta_info"]["spec_verify_ct"] for reply in replies] == expected
+    assert sum(expected) < 0.9 * 3 * 59
 
 
 @pytest.mark.parametrize("pads", [False, True])

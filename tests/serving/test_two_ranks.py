@@ -5,9 +5,11 @@ import re
 import pytest
 
 import accel
+from accel.training.recipe import Recipe
+from accel.training.run import train_drafter
 from tests import tiny
 from tests.serving import servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, random_ids
+from tests.serving.agreement import LOGPROBS, assert_agrees, chat_ids, drafter_rounds, random_ids
 
 pytestmark = servers.needs_sglang
 
@@ -26,10 +28,17 @@ def models(bundle):
 
 
 @pytest.fixture(scope="module")
-def server(bundle):
+def drafter(bundle):
+    recipe = Recipe(steps=60, tokens=2000, answer_tokens=48, batch=4, learning_rate=0.005)
+    train_drafter(bundle, bundle.parent / "drafter", recipe, device="cpu")
+    return bundle.parent / "drafter"
+
+
+@pytest.fixture(scope="module")
+def server(bundle, drafter):
     command, folder = (*servers.ACCEL_SERVE, bundle), bundle.parent
     flags, env = (
-        "--draft lookup --pool-gb 0.002 -- --tp-size 2",
+        f"--draft {drafter} --pool-gb 0.002 -- --tp-size 2",
         servers.with_plugin(folder, "scripted_plugin"),
     )
     with servers.running(command, flags, folder, env) as server:
@@ -72,3 +81,11 @@ def test_rings_take_their_share_of_the_bytes_that_were_asked_for(server):
 def test_every_socket_is_on_loopback(server):
     sockets = [socket for process in server.processes for socket in process.net_connections()]
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter):
+    prompt = chat_ids()[0]
+    reply = server.generate(prompt, 60, custom_params={"alone": True})
+    rounds = drafter_rounds(bundle, drafter, prompt, 60)
+    assert reply["meta_info"]["spec_verify_ct"] == pytest.approx(rounds, abs=3)
+    assert rounds < 50

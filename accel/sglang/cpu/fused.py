@@ -53,18 +53,21 @@ class _Forward:
         input_embeds: torch.Tensor | None = None,
         **named: Any,
     ) -> Any:
-        """The final hidden states `[tokens, hidden]`. The ids and positions are `[tokens]`."""
+        """The final states `[tokens, hidden]`, and any captured ones. The rest is `[tokens]`."""
         backend = get_attn_backend()
-        if not isinstance(backend, Backend) or self._body.layers_to_capture:
+        if not isinstance(backend, Backend):
             return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
-        for decoder, layer in zip(self._decoders, backend.pool.layers, strict=True):
+        taps = []
+        for index, parts in enumerate(zip(self._decoders, backend.pool.layers, strict=True)):
+            if index in self._body.layers_to_capture:
+                taps.append(x)
             if backend.mode == "decode":
-                x = decode_layer(decoder, layer, backend.batch, x, cos, sin)
+                x = decode_layer(*parts, backend.batch, x, cos, sin)
             else:
-                x = run_layer(decoder, layer, backend.batch, "prefill", x, cos, sin)
-        return self._norm.reference(x)
+                x = run_layer(*parts, backend.batch, "prefill", x, cos, sin)
+        return (self._norm.reference(x), taps) if taps else self._norm.reference(x)
 
 
 def _decoder(layer: Any, activation: str) -> Decoder:

@@ -6,7 +6,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from accel.sglang import NAME
+from accel.sglang import BLOCKS_BACKEND, NAME
 
 
 class PortableCPU(CpuDeviceMixin, SRTPlatform):
@@ -19,4 +19,16 @@ class PortableCPU(CpuDeviceMixin, SRTPlatform):
         return "torch_native"
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == NAME.upper()
+        return algorithm in (NAME.upper(), "DFLASH")
+
+    def get_default_speculative_draft_attention_backend(self, algorithm: str) -> str:
+        return BLOCKS_BACKEND
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == BLOCKS_BACKEND
+
+    def get_speculative_cache_locs_fn(self) -> Any:
+        # SGLang makes its platform while it is still being imported.
+        from accel.sglang.cpu.stand_ins import block_slots
+
+        return block_slots

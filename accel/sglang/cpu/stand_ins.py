@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -38,6 +39,27 @@ def assign(
     shares = new_slots.split((ends - starts).tolist())
     for row, start, share in zip(rows.tolist(), starts.tolist(), shares, strict=True):
         slots[row, start : start + len(share)] = share
+
+
+def block_slots(
+    req_pool_indices: torch.Tensor,
+    req_to_token: torch.Tensor,
+    start_offset: torch.Tensor,
+    draft_token_num: int,
+    **unused: Any,
+) -> torch.Tensor:
+    """Each request's next slots in `req_to_token` `[all rows, positions]`, end to end."""
+    positions = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], positions].flatten().long()
+
+
+def copy_in_torch(pool: Any) -> None:
+    pool._kv_copy_config, pool.use_native_move_kv_cache = None, True
+
+
+def without_streams(original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    with mock.patch.object(torch.Tensor, "record_stream", nothing):
+        return original(*given, **named)
 
 
 def draw_seeded(
