@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from accel.hf.model import runtime_of
+from accel.hf.model import runtime_of, stats
 from bench.quality import Passage, decoded_log_probs, plain_log_probs
-from drafters.controller import Experience
+from drafters.experience import Experience
 from drafters.interface import Draft, Request, Source
+from drafters.record import Record
 
 Prompts = Sequence[Sequence[int]]
 
@@ -35,6 +36,8 @@ class Answers:
     rows: list[list[int]]
     passes: int
     seconds_per_token: float
+    seconds: float = 0.0
+    drafts: Record = field(default_factory=Record)
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,21 @@ class Answerer:
     Attributes:
         sources: accel's drafters; None for a model of transformers' own.
         options: for `generate`.
+        ignores_cost: whether whole drafts are verified, whatever that does to the speed.
     """
 
     model: Any
     reference: str | None = None
     sources: dict[str, Source] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    ignores_cost: bool = False
 
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
         if self.sources is not None:
             # Each run starts as a new process would, knowing neither the costs nor the hit rates.
             runtime = runtime_of(self.model)
-            runtime.sources, runtime.experience = self.sources, Experience()
+            runtime.sources = self.sources
+            runtime.experience = Experience(ignores_cost=self.ignores_cost)
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
@@ -73,7 +79,9 @@ class Answerer:
         ends = self.model.generation_config.eos_token_id
         rows = [_up_to_end(row, ends) for row in out[:, width:].tolist()]
         timed = max(1, sum(map(len, rows)) - watch.first_tokens)
-        return Answers(rows, watch.passes, (watch.ended - watch.started) / timed)
+        seconds = watch.ended - watch.started
+        drafts = stats(self.model).drafts if self.sources else Record()
+        return Answers(rows, watch.passes, seconds / timed, seconds, drafts)
 
     def logit_gap(self, prompt: Sequence[int], answer: Sequence[int], rival: int) -> float:
         """How far this model prefers the answer's last token to `rival`."""

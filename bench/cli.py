@@ -66,6 +66,10 @@ def speed(
     always_wrong: Annotated[
         bool, typer.Option("--always-wrong", help="Also time a drafter that is never right.")
     ] = False,
+    whole_drafts: Annotated[
+        bool,
+        typer.Option("--whole-drafts", help="Verify every draft whole, to measure acceptance."),
+    ] = False,
     transformers: Annotated[bool, typer.Option(help="Time transformers on the tasks too.")] = True,
     as_json: AsJson = False,
     output: Output = None,
@@ -74,10 +78,10 @@ def speed(
     from bench import passages, tasks
     from bench import speed as measure
     from bench.candidates import candidates
-    from bench.speculation import speculation
+    from bench.speculation import Settings, speculation
 
     check_draft(draft)
-    by_task = bool(draft or prompts or task or always_wrong)
+    by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
     by_context = bool(context or llama_cpp or data) or not by_task
     texts, contexts = passages.texts(data or ()), context or [512]
     text = (" and ".join(texts), "\n\n".join(texts.values()))
@@ -87,8 +91,9 @@ def speed(
     with terminal.progress_bars() as progress:
         if by_task:
             work = tasks.tasks(chosen[0].checkpoint.require_tokenizer(), prompts or (), task or ())
-            sizes = (batch, answer_tokens, rounds)
-            sections.append(speculation(chosen, work, *sizes, transformers, always_wrong, progress))
+            extras = (transformers, always_wrong, whole_drafts)
+            settings = Settings(draft, batch, answer_tokens, rounds, *extras)
+            sections += speculation(chosen, work, settings, progress)
         if by_context:
             sizes = (batch, new_tokens, rounds)
             sections.append(measure.decoding(chosen, text, contexts, *sizes, llama_cpp, progress))

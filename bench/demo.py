@@ -10,13 +10,13 @@ import typer
 import accel
 from accel import prompts, terminal
 from accel.checkpoint import Checkpoint
-from accel.options import KVOptions
+from accel.options import AUTO, KVOptions
 from accel.progress import Progress
 from bench import passages, results, speed, tasks
 from bench.candidates import candidates, check_length
 from bench.engines import Generating
 from bench.quality import Passage, decoded_log_probs, mean_kl, plain_log_probs
-from bench.speculation import speculation
+from bench.speculation import Settings, speculation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT = "Note: the reference manual was last revised by the Lisbon office, under ticket 48213."
@@ -26,7 +26,7 @@ ANSWER_TOKENS = 32
 SCORED_TOKENS = 256
 KL_HISTORY = 512
 ROUNDS, ROUND_TOKENS = 5, 12
-EDIT_ROUNDS, EDIT_TOKENS = 3, 128
+TASK_ROUNDS, TASK_TOKENS = 3, 128
 
 app = terminal.new_app("")
 
@@ -58,8 +58,9 @@ def demo(
         rows = speed.race({speed.BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress)
         divergences = _divergences(models, tokenizer, progress)
         exact = candidates([model], ["exact"], KVOptions(), ())
-        edits = tasks.tasks(tokenizer, (), ["edit"])
-        drafting = speculation(exact, edits, 1, EDIT_TOKENS, EDIT_ROUNDS, False, False, progress)
+        work = tasks.tasks(tokenizer, (), ["edit", "maths"])
+        settings = Settings(AUTO, 1, TASK_TOKENS, TASK_ROUNDS)
+        drafting = speculation(exact, work, settings, progress)[0]
 
     screen = terminal.console()
     screen.print(f"\nThe document: {tokens:,} tokens of Python's language reference, and this:")

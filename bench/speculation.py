@@ -2,47 +2,55 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from accel.draft_sources import DRAFTER, find_drafter, sources
+from accel.drafter_files import DrafterFiles
+from accel.hf.model import tables_of
 from accel.options import LOOKUP
 from accel.progress import Progress
-from bench import timing
+from bench import acceptance, diagnosis, timing
 from bench.answering import AlwaysWrong, Answerer, Answers, Prompts
 from bench.candidates import Candidate, check_length
 from bench.results import Row, Section
 from bench.speed import BFLOAT16, FLOAT32
-from drafters.lookup import Lookup
 
 # What transformers' documentation suggests.
 PEER_LOOKUP = {"prompt_lookup_num_tokens": 10}
 WARM_UP_TOKENS = 4
 
 
+class Settings(NamedTuple):
+    """`tokens` is the longest answer, and `whole_drafts` has the controller ignore all costs."""
+
+    draft: str | None
+    batch: int
+    tokens: int
+    rounds: int
+    with_transformers: bool = False
+    with_always_wrong: bool = False
+    whole_drafts: bool = False
+
+
 def speculation(
     chosen: Sequence[Candidate],
     tasks: Mapping[str, Prompts],
-    batch: int,
-    tokens: int,
-    rounds: int,
-    with_transformers: bool,
-    with_always_wrong: bool,
+    settings: Settings,
     progress: Progress,
-) -> Section:
+) -> list[Section]:
     """Each round answers a task's next `batch` prompts, going round them if need be."""
-    checkpoint = chosen[0].checkpoint
+    checkpoint, (_, batch, tokens, rounds, *_) = chosen[0].checkpoint, settings
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
-    answerers = _peers(checkpoint, batch) if with_transformers else {}
+    files = find_drafter(settings.draft, checkpoint)
+    answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
     for candidate in chosen:
-        model, name = candidate.load(), candidate.name
-        answerers[name] = Answerer(model, FLOAT32 if with_transformers else None, {})
-        answerers[f"{name}, {LOOKUP}"] = Answerer(model, name, {LOOKUP: Lookup})
-        if with_always_wrong:
-            wrong = partial(AlwaysWrong, checkpoint.tokenizer.unk_token_id or 0)
-            answerers[f"{name}, always wrong"] = Answerer(model, name, {"wrong": wrong})
+        answerers |= _own(candidate, files, settings)
 
     rows: list[Row] = []
+    causes: list[Row] = []
+    everything: dict[tuple[str, str], list[Answers]] = {}
     for task, prompts in tasks.items():
         batches = [
             [prompts[(index * batch + row) % len(prompts)] for row in range(batch)]
@@ -50,11 +58,40 @@ def speculation(
         ]
         answers = _take_turns(answerers, batches, tokens, f"Answering {task}", progress)
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
+        everything |= {(task, name): own for name, own in answers.items()}
+        alone = f"{chosen[0].name}, {DRAFTER}"
+        if files and diagnosis.is_suspect(files, acceptance.pooled(answers[alone])):
+            found = diagnosis.diagnose(files, checkpoint, answerers[alone].model, prompts)
+            causes += [{"task": task} | found] if found else []
     title = (
         f"Speculation on {checkpoint.name}, batch {batch}: median (lowest–highest) of {rounds} "
-        f"rounds, answers of up to {tokens} tokens"
+        f"rounds, answers of up to {tokens} tokens" + ", whole drafts" * settings.whole_drafts
     )
-    return Section("speculation", title, rows)
+    sections = [
+        Section("speculation", title, rows),
+        *acceptance.sections(everything),
+        Section("diagnosis", "Why the drafter is seldom accepted", causes),
+    ]
+    return [section for section in sections if section.rows]
+
+
+def _own(
+    candidate: Candidate, files: DrafterFiles | None, settings: Settings
+) -> dict[str, Answerer]:
+    """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
+    model, name = candidate.load(), candidate.name
+    both = sources(files, *tables_of(model))
+    ways = {key: {key: source} for key, source in both.items()}
+    if files:
+        ways[f"{DRAFTER} and {LOOKUP}"] = both
+    if settings.with_always_wrong:
+        token = candidate.checkpoint.tokenizer.unk_token_id or 0
+        ways["always wrong"] = {"wrong": partial(AlwaysWrong, token)}
+    plain = Answerer(model, FLOAT32 if settings.with_transformers else None, {})
+    return {name: plain} | {
+        f"{name}, {way}": Answerer(model, name, own, ignores_cost=settings.whole_drafts)
+        for way, own in ways.items()
+    }
 
 
 def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:

@@ -72,6 +72,18 @@ EDITS = tuple(
     for function in _FUNCTIONS
 )
 PROSE = tuple(f"{_FORMS[(n + n // 8) % 4]} {_TOPICS[n % 8]}." for n in range(32))
+# Unlike the templates that drafters are trained on.
+_PROBLEMS = (
+    "A ferry carries {} cars on each crossing and crosses {} times a day. How many cars does it "
+    "carry in a week?",
+    "A baker makes {} rolls in the morning and twice as many in the afternoon. {} are not sold. "
+    "How many are sold?",
+    "A tank holds {} liters. A pump adds {} liters a minute, and a leak loses 2. How much does "
+    "it hold after 10 minutes?",
+    "A choir has {} singers. Half of them pay ${} each for a trip, and the rest pay $3. How much "
+    "money is collected?",
+)
+MATHS = tuple(_PROBLEMS[n % 4].format(24 + 6 * n, 4 + n % 7) for n in range(32))
 RANDOM_TOKENS = 64
 
 
@@ -90,6 +102,7 @@ def _built_in(tokenizer: Any) -> Tasks:
     return {
         "edit": [prompts.encode_prompt(tokenizer, prompt) for prompt in EDITS],
         "prose": [prompts.encode_prompt(tokenizer, prompt) for prompt in PROSE],
+        "maths": [prompts.encode_prompt(tokenizer, prompt) for prompt in MATHS],
         "random": [
             prompts.arbitrary_ids(RANDOM_TOKENS, tokenizer.vocab_size, 1 + n * RANDOM_TOKENS)
             for n in range(32)
