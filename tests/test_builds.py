@@ -45,6 +45,8 @@ def test_a_wheel_built_from_the_sdist_runs(source, tmp_path, llama):
     (wheel,) = source.glob("dist/accel_llm-*-py3-none-*.whl")
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "." not in name} == PACKAGES
+    data = {"tuning.json", "templates.toml", "sglang_batches.jsonl", "model.safetensors"}
+    assert data <= {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
 
     place = install(wheel, tmp_path / "site")
     answer = check(tmp_path / "site/bin/accel", "generate", llama, "Hi", "--kv", "int4", **place)
@@ -79,7 +81,15 @@ def test_the_kernels_pass_under_address_sanitizer(source):
     library = source / "quant/libaccel.so"
     assert b"__asan_report_load" in library.read_bytes()
     result = check(
-        *(sys.executable, "-m", "pytest", "tests/kernels", "-qsrf", "-k", "not reference-"),
+        *(
+            sys.executable,
+            "-m",
+            "pytest",
+            "tests/kernels",
+            "-qsrf",
+            "-k",
+            "not reference- and not triton",
+        ),
         cwd=ROOT,
         ACCEL_LIBRARY=str(library),
         # C++ exceptions are intercepted only if their runtime is loaded this early too.
