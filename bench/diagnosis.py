@@ -20,7 +20,7 @@ PROMPTS, ANSWER_TOKENS = 6, 96
 # Accepted drafts for each round are low under this, or under this share of those in training.
 LOW_DRAFTS, LOW_SHARE = 0.3, 0.6
 # Another reading of the checkpoint must accept this many times the drafts, and this many more.
-BETTER_TIMES, BETTER_BY = 1.2, 0.1
+BETTER_TIMES, BETTER_BY = 1.1, 0.1
 
 
 def is_suspect(files: DrafterFiles, record: Record) -> bool:

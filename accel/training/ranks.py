@@ -31,5 +31,7 @@ def joined(device: str | None, work: Path) -> Iterator[tuple[int, int, str | Non
     dist.init_process_group(backend, meeting, world_size=ranks, rank=rank)
     try:
         yield rank, ranks, device
+        # Gloo can deadlock if it is torn down while its thread still frees the last broadcast.
+        dist.barrier()
     finally:
         dist.destroy_process_group()

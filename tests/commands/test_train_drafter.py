@@ -81,7 +81,7 @@ def test_two_processes_share_the_answers_and_the_steps(llama, tmp_path):
         env=env,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=240,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("Wrote") == 1
