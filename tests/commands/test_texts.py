@@ -21,6 +21,8 @@ FILES = {
     "list.json": (as_json([{"text": FIRST}, None, {"text": " "}, SECOND], indent=1), TEXTS),
     "wrapped.json": (as_json({"name": "set", "data": [{"TEXT": FIRST}, {"text": SECOND}]}), TEXTS),
     "prompts.jsonl": (as_json({"prompt": "Hi"}), [Sample(messages=CHAT[:1])]),
+    "gsm8k.jsonl": (as_json({"question": "Hi", "answer": "1"}), [Sample(messages=CHAT[:1])]),
+    "mt-bench.jsonl": (as_json({"turns": ["Hi", "Again"]}), [Sample(messages=CHAT[:1])]),
     "chats.jsonl": (as_json({"messages": CHAT}), [Sample(messages=CHAT)]),
     "table.csv": (f"id,Text\n1,{QUOTED}\n,\n\n2,{SECOND}\n", TEXTS),
     "european.CSV": (f"My export\nid; text \n1;{QUOTED}\n2;{SECOND}", TEXTS),

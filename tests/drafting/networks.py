@@ -1,12 +1,18 @@
-"""Random drafters for the tiny models, in memory and in the published formats."""
+"""Drafters for the tiny models, in memory and in the published formats."""
 
 import json
 
 import torch
 from safetensors.torch import save_file
 
-from accel import drafter_config
+from accel import drafter_config, drafter_files
+from accel.hf.answers import answer
+from accel.hf.model import tables_of
+from accel.training import design
+from accel.training.recipe import Recipe
 from drafters.dflash.network import Network
+from drafters.dflash.shape import Tables
+from drafters.training.trainer import Trainer
 from tests import tiny
 
 HIDDEN = 72
@@ -66,3 +72,18 @@ def saved(folder, config, tensors=None, **changes):
     (folder / "config.json").write_text(json.dumps(config))
     save_file({k: x for k, x in tensors.items() if x is not None}, folder / "model.safetensors")
     return folder
+
+
+def overfitted(folder, target, model, prompts, tokens, markov=True):
+    """Writes a drafter that knows these prompts' answers by heart, and returns its shape."""
+    cpu = torch.device("cpu")
+    shape = design.shape_for(target, design.settled(Recipe(markov=markov), cpu), cpu)
+    examples = answer(model, prompts, shape.layer_ids, tokens)
+    rate = 0.72 / shape.hidden
+    trainer = Trainer(shape, Tables(*tables_of(model)), examples, "ce", rate, len(prompts), seed=0)
+    for step in range(120):
+        trainer.step(step / 120)
+    folder.mkdir(exist_ok=True)
+    notes = {"held_out_tokens_per_pass": shape.drafts + 1}
+    drafter_files.write(folder, trainer.trained(), None, target, notes)
+    return shape

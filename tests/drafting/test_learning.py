@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,20 +12,17 @@ import accel
 from accel import drafter_files, prompts
 from accel.checkpoint import Checkpoint
 from accel.hf.answers import _likeliest, answer
-from accel.hf.model import tables_of
 from accel.texts import Sample
-from accel.training import built_in, design, questions
-from accel.training.recipe import Recipe
-from drafters.dflash.shape import Tables
+from accel.training import built_in, questions
+from bench import diagnosis
 from drafters.training import losses
 from drafters.training.optimizer import Soap
 from drafters.training.scoring import Scores
-from drafters.training.trainer import Trainer
 from tests import tiny
+from tests.drafting.networks import overfitted
 from tests.drafting.scripted import alone
 
 TOKENIZER = tiny.tokenizer()
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
@@ -106,19 +104,21 @@ def test_the_optimizer_beats_adam_on_correlated_inputs():
 
 
 @pytest.mark.parametrize("markov", [False, True])
-def test_d12_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, markov):
+def test_d12_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, markov, monkeypatch):
     """The target's embeddings are tied."""
     target, model = Checkpoint.find(llama), accel.load(llama, device="cpu")
-    shape = design.shape_for(target, design.settled(Recipe(markov=markov), CPU), CPU)
     asked = tiny.ids(8, 6).tolist()
-    examples = answer(model, asked, shape.layer_ids, 25)
-    parts = (Tables(*tables_of(model)), examples)
-    trainer = Trainer(shape, *parts, "ce", 0.01, pieces=8, seed=0)
-    for step in range(120):
-        trainer.step(step / 120)
-    drafter_files.write(tmp_path, trainer.trained(), None, target, {})
+    shape = overfitted(tmp_path, target, model, asked, 25, markov)
 
     drafting = alone(accel.load(llama, draft=tmp_path, device="cpu"))
     drafting.generate(torch.tensor(asked), max_new_tokens=25)
     record = accel.stats(drafting).drafts
     assert record.tokens / record.rounds > 0.85 * (shape.drafts + 1)
+
+    # A Markov head hides much of a wrong layout, since it sees the true token before each slot.
+    if not markov:
+        monkeypatch.setattr(diagnosis, "ANSWER_TOKENS", 25)
+        files = drafter_files.DrafterFiles.find(tmp_path)
+        assert diagnosis.diagnose(files, target, model, asked) is None
+        misread = replace(files, shape=replace(files.shape, is_shifted=True))
+        assert diagnosis.diagnose(misread, target, model, asked)["cause"] == "layout"

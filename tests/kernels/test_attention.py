@@ -67,8 +67,11 @@ def test_every_form_matches_the_reference(fast_form, storage, shape):
     paged = Paged(LayerSpec(2, dim, storage, random_transform(2, dim)), 5, 2300)
     with native.use_form(native.REFERENCE):
         paged.append([0, 63, 130, 40, 600 if is_triton(fast_form) else 2200])
-    for counts, written in (([3, 1, 32, 0, 2], True), ([3, 1, 5, 0, 0], False), ([1] * 5, True)):
-        batch, queries = paged.append(counts), torch.randn(sum(counts), 2 * group, dim)
+    blocks, steps = (
+        (paged.append(counts), torch.randn(sum(counts), 2 * group, dim))
+        for counts in ([3, 1, 32, 0, 2], [1] * 5)
+    )
+    for (batch, queries), written in ((blocks, True), (blocks, False), (steps, True)):
         out, sums = attend_partly(paged.layer, batch, queries, dim**-0.5, written=written)
         expected, expected_sums = reference(paged.layer, batch, queries, dim**-0.5, written=written)
         assert ((out - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all()

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import accel
-from accel.training.recipe import Recipe
-from accel.training.run import train_drafter
+from accel.checkpoint import Checkpoint
 from tests import tiny
+from tests.drafting.networks import overfitted
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, chat_ids, drafter_rounds, random_ids
 
@@ -28,9 +28,9 @@ def models(bundle):
 
 
 @pytest.fixture(scope="module")
-def drafter(bundle):
-    recipe = Recipe(steps=60, tokens=2000, answer_tokens=48, batch=4, learning_rate=0.005)
-    train_drafter(bundle, bundle.parent / "drafter", recipe, device="cpu")
+def drafter(bundle, models):
+    target = Checkpoint.find(bundle.parent / "base")
+    overfitted(bundle.parent / "drafter", target, models[0], chat_ids()[:1], 19)
     return bundle.parent / "drafter"
 
 
@@ -85,7 +85,5 @@ def test_every_socket_is_on_loopback(server):
 
 def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter):
     prompt = chat_ids()[0]
-    reply = server.generate(prompt, 60, custom_params={"alone": True})
-    rounds = drafter_rounds(bundle, drafter, prompt, 60)
-    assert reply["meta_info"]["spec_verify_ct"] == pytest.approx(rounds, abs=3)
-    assert rounds < 50
+    reply = server.generate(prompt, 19, custom_params={"alone": True})
+    assert reply["meta_info"]["spec_verify_ct"] == drafter_rounds(bundle, drafter, prompt, 19) < 18

@@ -1,0 +1,76 @@
+"""What `accel-bench speed` says of a drafter."""
+
+import json
+import shutil
+
+import pytest
+
+import accel
+from accel import draft_sources, prompts
+from accel.checkpoint import Checkpoint
+from accel.drafter_files import DrafterFiles
+from bench import acceptance, diagnosis, tasks
+from bench.answering import Answers
+from tests.drafting.networks import CONFIGS, saved
+
+
+def speed(run, model, draft, *options):
+    sizes = ("--task", "prose", "--rounds", 2, "--answer-tokens", 40, "--no-transformers")
+    result = run("accel-bench", "speed", model, "--draft", draft, *sizes, *options, "--json")
+    assert result.code == 0, result.err
+    return json.loads(result.out)["results"]
+
+
+def test_acceptance_is_given_by_source_and_slot_beside_lookup_alone(run, llama, trained):
+    results = speed(run, llama, trained("llama"), "--whole-drafts", "--batch", 2)
+    ways = ["lookup", "drafter", "drafter and lookup"]
+    assert [row["engine"] for row in results["acceptance"]] == [f"accel exact, {w}" for w in ways]
+    assert all(row["output"].startswith("identical") for row in results["speculation"][1:])
+    alone = results["acceptance"][1]
+    assert 0 < alone["drafting_share"] < 1 - alone["verifying_share"] < 1
+    (source,) = (row for row in results["sources"] if row["engine"] == alone["engine"])
+    gained = source["share_of_rounds"] * (source["acceptance_length"] - 1)
+    assert alone["acceptance_length"] == pytest.approx(1 + gained)
+    assert 0 < source["slot_1"] <= 1
+    assert results["contexts"][1]["acceptance_length"] == alone["acceptance_length"]
+
+
+def test_a_useless_drafter_gets_a_diagnosis(run, llama, tmp_path):
+    (row,) = speed(run, llama, saved(tmp_path, CONFIGS["fill-in"]))["diagnosis"]
+    assert (row["task"], row["cause"]) == ("prose", "training")
+
+
+def test_repetition_counts_the_tokens_of_a_loop():
+    assert acceptance.repetition([Answers([list(range(40))], 1, 1)]) == 0
+    assert acceptance.repetition([Answers([[1, 2, 3] * 10], 1, 1)]) == 20 / 30
+
+
+def moved_down(config):
+    ids = config["dflash_config"]["target_layer_ids"]
+    return {"dflash_config": config["dflash_config"] | {"target_layer_ids": [i - 1 for i in ids]}}
+
+
+def noted(config, **notes):
+    """So high a figure from training makes any acceptance low."""
+    return {"accel": config["accel"] | {"held_out_tokens_per_pass": 9} | notes}
+
+
+@pytest.mark.parametrize(
+    ("cause", "change"),
+    [
+        (None, lambda config: {}),
+        ("layer ids", lambda config: moved_down(config) | noted(config)),
+        ("template", lambda config: noted(config, template_fingerprint="other")),
+        ("domain", noted),
+    ],
+)
+def test_each_cause_is_told_from_the_others(smol, tmp_path, monkeypatch, cause, change):
+    monkeypatch.setattr(diagnosis, "ANSWER_TOKENS", 48)
+    target = Checkpoint.find(smol.folder)
+    folder = shutil.copytree(draft_sources.find_drafter("auto", target).folder, tmp_path / "d")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change(config)))
+    asked = [prompts.encode_prompt(smol.tokenizer, text) for text in tasks.MATHS[:4]]
+    model = accel.load(smol.folder, device="cpu")
+    found = diagnosis.diagnose(DrafterFiles.find(folder), target, model, asked)
+    assert (found and found["cause"]) == cause
