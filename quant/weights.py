@@ -30,6 +30,11 @@ class Matrix(ctypes.Structure):
     )
 
 
+_native_rows = native.function(
+    "accel_rows", ctypes.c_int64, ctypes.POINTER(Matrix), native.Span, native.Span
+)
+
+
 class Weight(native.HasDescriptor):
     """A matrix and its bias.
 
@@ -79,20 +84,24 @@ class Weight(native.HasDescriptor):
         """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
         if not self.tiled:
             return F.embedding(ids, self.data)
-        low, high = map(int, ids.aminmax()) if ids.numel() else (0, 0)
-        if low < 0 or high >= self.outputs:
-            raise IndexError(
-                f"token id {low if low < 0 else high} is outside 0..{self.outputs - 1}"
+        if (form := native.cpu_form()) == native.REFERENCE:
+            return F.embedding(ids, self.dense()).float()
+        wanted, out = (
+            ids.long().contiguous(),
+            ids.new_empty((*ids.shape, self.inputs), dtype=torch.float32),
+        )
+        try:
+            _native_rows(
+                native.FORM_IDS[form],
+                self.descriptor,
+                native.span(wanted, torch.long),
+                native.span(out),
             )
-        rows = self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS]
-        return rows.flatten(-2)[..., : self.inputs].float().contiguous()
-
-    def row(self, index: int) -> torch.Tensor:
-        """As `rows`, for one id that is known to be valid, in a fifth of the time."""
-        if not self.tiled:
-            return self.data[index]
-        tile, output = divmod(index, TILE_OUTPUTS)
-        return self.data[tile, :, output].float().reshape(-1)[: self.inputs]
+        except ValueError as error:
+            if not len(wrong := wanted[(wanted < 0) | (wanted >= self.outputs)]):
+                raise
+            raise IndexError(f"token id {wrong[0]} is outside 0..{self.outputs - 1}") from error
+        return out
 
     @functools.cached_property
     def descriptor(self) -> "ctypes._Pointer[Matrix]":

@@ -1,4 +1,4 @@
-// The C interface of the native library. The ctypes structures in quant/ and kvcache/ mirror it.
+// The C interface of the native library. The ctypes structures of the libraries mirror it.
 //
 // Every buffer comes with its size, and every call checks sizes and indices before it touches
 // memory. A call returns null, or a message that stays valid until the thread's next call.
@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 3;
+constexpr int64_t kAbiVersion = 4;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -82,6 +82,31 @@ struct Decoder {
   float scale;
 };
 
+struct DraftLayer {
+  const Decoder* weights;
+  Norm context_norm;
+  int64_t dim, block, window, is_causal;
+};
+
+// Both are [tokens, kv_heads, dim], and end with room for the fresh tokens and one block.
+struct DraftRow {
+  Span keys, values;
+  int64_t fresh;
+};
+
+// `ids` are the int64 tokens of the head's first rows, and `scale` is the embedding's.
+struct MarkovHead {
+  Norm norm;
+  const Matrix *gate, *up, *down, *embedding, *head;
+  Span ids;
+  float scale;
+};
+
+struct Chain {
+  Span extra_ids, extra_rows;
+  int64_t anchor, limit;
+};
+
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
 using ThreadCount = int32_t (*)(uint32_t* count);
@@ -95,6 +120,7 @@ ACCEL_API void accel_use_threads(ParallelFor parallel_for, ThreadCount thread_co
 ACCEL_API const char* accel_linear(int64_t form, Span x, const Norm* norm,
                                    const Projection* projections, int64_t count, int64_t gate,
                                    Span residual);
+ACCEL_API const char* accel_rows(int64_t form, const Matrix* matrix, Span ids, Span out);
 ACCEL_API const char* accel_rope(Span x, int64_t dim, const Norm* norm, Span cos, Span sin);
 ACCEL_API const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys,
                                   Span values);
@@ -103,5 +129,12 @@ ACCEL_API const char* accel_attend(int64_t form, const Layer* layer, const Batch
                                    Span out, Span log_sums);
 ACCEL_API const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
                                          const Batch* batch, Span x, Span cos, Span sin, Span out);
+ACCEL_API const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const DraftRow* rows,
+                                        int64_t count, Span context, Span x, Span cos, Span sin,
+                                        Span out);
+// Tokens are int64, and -1 after a draft's end.
+ACCEL_API const char* accel_draft_tokens(int64_t form, const MarkovHead* markov,
+                                         const Chain* chains, int64_t count, Span states,
+                                         float hopeless, Span tokens, Span confidences);
 // Reads a buffer once at the speed of memory: the ceiling that benchmarks compare with.
 ACCEL_API const char* accel_checksum(int64_t form, Span data, uint32_t* sum);

@@ -48,6 +48,13 @@ struct Kernels {
   void (*times_transposed)(const float* x, const float* matrix, int dim, float* out);
   void (*round_query)(QueryRow& row, int dim);
   void (*attend_tile)(QueryRow* rows, int count, int dim, const Tile& tile);
+  void (*read_row)(const uint8_t* panel, int output, int inputs, int64_t type, float* out);
+  void (*dots)(const float* query, const float* rows, int count, ptrdiff_t stride, int dim,
+               float* out);
+  // x = 2^((x - peak) * scale), and its sum. Like `weights` below, x has room for whole vectors.
+  float (*exponentiate)(float* x, int count, float peak, float scale);
+  void (*attend_rows)(const float* query, const float* keys, const float* values, int count,
+                      ptrdiff_t stride, int dim, float* weights, float* out);
   uint32_t (*checksum)(const uint8_t* data, int64_t bytes);
 };
 

@@ -1,5 +1,5 @@
 // Linear layers on tiled weights, with the norm before and the gate or residual after fused in.
-#include "runtime.h"
+#include "matrix.h"
 
 namespace {
 
@@ -11,10 +11,10 @@ constexpr int64_t kMinChunkRows = 48;
 constexpr int64_t kTaskBytes = 256 << 10;
 
 struct Operand {
-  const uint8_t* tiles;
+  Panels panels;
   const float* bias;
   float* out;
-  int64_t outputs, type, panel_bytes, panels;
+  int64_t outputs, type;
 };
 
 struct alignas(64) LoadedChunk {
@@ -47,9 +47,9 @@ class Linear {
     const int64_t chunk_rows =
         std::min(rows_, round_up(std::max(kChunkBytes / (4 * padded_), kMinChunkRows), kBlockRows));
     int64_t panels = 0;
-    for (int i = 0; i < results_; ++i) panels += operands_[i].panels;
+    for (int i = 0; i < results_; ++i) panels += operands_[i].panels.count;
     const int64_t per_task = std::max<int64_t>(
-        1, std::min(kTaskBytes / operands_[0].panel_bytes, panels / (8 * threads)));
+        1, std::min(kTaskBytes / operands_[0].panels.bytes, panels / (8 * threads)));
     const int64_t tasks_per_chunk = ceil_div(panels, per_task);
 
     // Each thread interleaves its own copy of a chunk, which spares a barrier.
@@ -74,19 +74,10 @@ class Linear {
   Operand checked(const Projection& projection, bool has_result) const {
     const Matrix& matrix = *projection.matrix;
     require(matrix.inputs == inputs_, "joined projections differ in their number of inputs");
-    require(matrix.outputs > 0 && matrix.outputs < (1 << 24),
-            "the number of outputs is out of range");
-    require(matrix.type >= kBFloat16 && matrix.type <= kFloat32, "unknown weight type");
-    const int64_t panel_bytes = kPanelOutputs * padded_ * (matrix.type == kFloat32 ? 4 : 2);
-    const int64_t panels = ceil_div(matrix.outputs, kPanelOutputs);
-    return {elements<uint8_t>(matrix.tiles, panels * panel_bytes, "the weight"),
-            optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
+    return {Panels(matrix), optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
             has_result ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
                        : nullptr,
-            matrix.outputs,
-            matrix.type,
-            panel_bytes,
-            panels};
+            matrix.outputs, matrix.type};
   }
 
   // Cuts rows into blocks of nearly equal height, since a short last block wastes registers.
@@ -111,7 +102,7 @@ class Linear {
 
   void multiply(const float* copy, int64_t first_row, int64_t rows, int64_t panel) const {
     const Operand* operand = operands_;
-    for (; panel >= operand->panels; ++operand) panel -= operand->panels;
+    for (; panel >= operand->panels.count; ++operand) panel -= operand->panels.count;
     const int64_t column = panel * kPanelOutputs;
     const int width = std::min<int64_t>(kPanelOutputs, operand->outputs - column);
 
@@ -119,8 +110,8 @@ class Linear {
       alignas(64) float products[2][kBlockRows * kPanelOutputs];
       for (int i = 0; i < (gate_ ? 2 : 1); ++i) {
         const Operand& factor = operand[i];
-        kernels_.multiply(copy + begin * padded_, height, factor.tiles + panel * factor.panel_bytes,
-                          padded_, factor.type, products[i]);
+        kernels_.multiply(copy + begin * padded_, height, factor.panels[panel], padded_,
+                          factor.type, products[i]);
         for (int row = 0; factor.bias && row < height; ++row) {
           for (int c = 0; c < width; ++c)
             products[i][row * kPanelOutputs + c] += factor.bias[column + c];

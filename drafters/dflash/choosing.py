@@ -9,6 +9,8 @@ from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
 from drafters.dflash.weights import FastMLP, fast_linear
 from drafters.interface import Draft, Request
+from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
+from quant import native
 from quant.kernels import linear
 from quant.weights import Weight
 
@@ -22,6 +24,7 @@ class ContextTokens:
 
     def __init__(self) -> None:
         self.ids: list[int] = []
+        self.tensor: torch.Tensor | None = None
         self.rows: torch.Tensor | None = None
         self._seen = 0
 
@@ -32,6 +35,7 @@ class ContextTokens:
             rows = head.rows(torch.tensor(new, device=head.data.device))
             rows = rows if self.rows is None else torch.cat((self.rows, rows))
             self.ids, self.rows = (self.ids + new)[-MAX_CONTEXT_TOKENS:], rows[-MAX_CONTEXT_TOKENS:]
+            self.tensor = torch.tensor(self.ids, device=rows.device)
 
 
 class Chooser:
@@ -48,11 +52,15 @@ class Chooser:
         self._mlp = FastMLP.of(head.mlp, head.norm, *place) if isinstance(head, MLPHead) else None
         parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
         self._bigrams = [fast_linear(part, *place) for part in parts]
+        self._markov = None
+        if self._mlp and self._head.tiled:
+            ids = torch.arange(self._shape.vocabulary) if tables.ids is None else tables.ids.long()
+            scale = self._shape.embedding_scale
+            self._markov = MarkovHead(self._mlp, tables.embedding, self._head, ids, scale)
 
     def embed(self, tokens: Sequence[int]) -> torch.Tensor:
         """`[tokens, hidden]`."""
-        found = {token: self._tables.embedding.row(token) for token in set(tokens)}
-        rows = torch.stack([found[token] for token in tokens])
+        rows = self._tables.embedding.rows(torch.tensor(tokens, device=self._device))
         return rows if self._shape.embedding_scale == 1 else rows * self._shape.embedding_scale
 
     def choose(
@@ -62,6 +70,15 @@ class Chooser:
         if self._grows:
             for request, extra in zip(requests, extras, strict=True):
                 extra.catch_up(request.context, self._known, self._tables.head)
+        if self._markov and not native.wants_reference() and not any(r.pick for r in requests):
+            pairs = zip(extras, requests, strict=True)
+            chains = [Chain(own.tensor, own.rows, r.context[-1], r.limit) for own, r in pairs]
+            return greedy_drafts(self._markov, states, chains, HOPELESS)
+        return self._slot_by_slot(states, requests, extras)
+
+    def _slot_by_slot(
+        self, states: torch.Tensor, requests: Sequence[Request], extras: Sequence[ContextTokens]
+    ) -> list[Draft]:
         tokens = [[request.context[-1]] for request in requests]
         confidences: list[list[float]] = [[] for _ in requests]
         # Without an MLP head, one read of the output head serves all the slots.

@@ -1,33 +1,25 @@
 """A trained network as a source of drafts, on the linear kernels."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from drafters.dflash.choosing import Chooser, ContextTokens
-from drafters.dflash.network import Network, attend
-from drafters.dflash.shape import Sight, Tables
+from drafters.dflash.network import Network
+from drafters.dflash.shape import Shape, Tables
 from drafters.dflash.weights import FastMLP, fast_linear, fast_norm
 from drafters.interface import Draft, Request
-from quant.kernels import RMSNorm, linear, linears, rope_
-from quant.weights import Weight
+from drafters.kernels.block_layer import BlockLayer, Row, block_layer
+from quant.kernels import RMSNorm, linear
+from quant.kernels.decoder import Decoder
 
 # Even a layer without a window keeps only this many tokens. Drafters are trained on fewer.
 MAX_CONTEXT = 4096
-
-
-class _Layer(NamedTuple):
-    sight: Sight
-    norm: RMSNorm
-    projections: list[Weight]
-    query_norm: RMSNorm
-    key_norm: RMSNorm
-    output: Weight
-    mlp: FastMLP
+# A row's keys and values get room for this many more tokens whenever they are moved.
+SLACK = 128
 
 
 class BlockSource:
@@ -39,27 +31,39 @@ class BlockSource:
         self.dtype = torch.float32 if self.device.type == "cpu" else dtype
         place = (self.device, dtype)
         self.fuse = fast_linear(network.fc, *place)
-        self.context_norm = fast_norm(network.hidden_norm, *place)
         self.final_norm = fast_norm(network.norm, *place)
-        self.layers = [_fast_layer(layer, *place) for layer in network.layers]
         self.chooser = Chooser(network, tables, *place)
-        self.reach = max(min(s.window or MAX_CONTEXT, MAX_CONTEXT) for s in network.shape.sights)
+        norm = fast_norm(network.hidden_norm, *place)
+        self.layers = [_fast_layer(own, norm, network.shape, *place) for own in network.layers]
+        self.reach = max(layer.window for layer in self.layers)
 
     def __call__(self) -> "BlockDrafter":
         return BlockDrafter(self)
 
 
-def _fast_layer(layer: Any, *place: Any) -> _Layer:
-    own = layer.self_attn
-    return _Layer(
-        own.sight,
-        fast_norm(layer.input_layernorm, *place),
-        [fast_linear(part, *place) for part in (own.q_proj, own.k_proj, own.v_proj)],
-        fast_norm(own.q_norm, *place),
-        fast_norm(own.k_norm, *place),
-        fast_linear(own.o_proj, *place),
-        FastMLP.of(layer.mlp, layer.post_attention_layernorm, *place),
+def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, *place: Any) -> BlockLayer:
+    own, mlp = layer.self_attn, FastMLP.of(layer.mlp, layer.post_attention_layernorm, *place)
+    first, query_norm, key_norm = (
+        fast_norm(norm, *place) for norm in (layer.input_layernorm, own.q_norm, own.k_norm)
     )
+    q, k, v, o = (fast_linear(p, *place) for p in (own.q_proj, own.k_proj, own.v_proj, own.o_proj))
+    weights = Decoder(
+        first,
+        query_norm,
+        key_norm,
+        mlp.norm,
+        q,
+        k,
+        v,
+        o,
+        mlp.gate,
+        mlp.up,
+        mlp.down,
+        "silu",
+        shape.dim**-0.5,
+    )
+    window = min(own.sight.window or MAX_CONTEXT, MAX_CONTEXT)
+    return BlockLayer(weights, context_norm, shape.dim, shape.block, window, own.sight.is_causal)
 
 
 class _Row:
@@ -71,8 +75,22 @@ class _Row:
     def __init__(self) -> None:
         self.end = self.waiting = 0
         self.features: list[torch.Tensor] = []
-        self.caches: dict[int, list[torch.Tensor]] = {}
         self.tokens = ContextTokens()
+        self._stored, self._sides = 0, torch.empty(0, 0)
+
+    def take_room(self, source: BlockSource) -> Sequence[torch.Tensor]:
+        """Each layer's keys and values in turn, up to the end of the waiting tokens and a block."""
+        shape = source.network_shape
+        if self._stored + self.waiting + shape.block > self._sides.shape[1]:
+            kept = min(self._stored, source.reach)
+            room = kept + self.waiting + shape.block + SLACK
+            size = (2 * len(source.layers), room, shape.kv_heads, shape.dim)
+            moved = torch.empty(size, dtype=source.dtype, device=source.device)
+            if kept:
+                moved[:, :kept] = self._sides[:, self._stored - kept : self._stored]
+            self._stored, self._sides = kept, moved
+        self._stored += self.waiting
+        return self._sides[:, : self._stored + shape.block].unbind()
 
 
 class BlockDrafter:
@@ -110,53 +128,21 @@ class BlockDrafter:
 
     def final_states(self, keys: Sequence[int], anchors: Sequence[int]) -> torch.Tensor:
         """`Network.forward` for one block of each of these rows: `[rows, drafts, hidden]`."""
-        source, shape, rows = (
-            self._source,
-            self._source.network_shape,
-            [self._rows[k] for k in keys],
-        )
+        source, rows = self._source, [self._rows[key] for key in keys]
+        shape, norm = source.network_shape, source.final_norm
         features = torch.cat([part for row in rows for part in row.features]).flatten(1)
-        context = _normed(linear(features.to(source.dtype), source.fuse), source.context_norm)
-        tokens = [
-            t for anchor in anchors for t in (anchor, *[shape.mask_token] * (shape.block - 1))
-        ]
-        x = source.chooser.embed(tokens)
+        context = linear(features.to(source.dtype), source.fuse)
+        masks = [shape.mask_token] * (shape.block - 1)
+        x = source.chooser.embed([token for anchor in anchors for token in (anchor, *masks)])
         # As in the network, all contexts come first and then all blocks.
         positions = [at for row in rows for at in range(row.end - row.waiting, row.end)]
         positions += [row.end + slot for row in rows for slot in range(shape.block)]
         cos, sin = shape.angles(torch.tensor(positions, device=source.device), source.dtype)
-        sizes = [row.waiting for row in rows] + [shape.block] * len(rows)
-
+        rooms = [(row.take_room(source), row.waiting) for row in rows]
         for index, layer in enumerate(source.layers):
-            both = torch.cat((context, _normed(x, layer.norm)))
-            q, k, v = (p.view(len(both), -1, shape.dim) for p in linears(both, layer.projections))
-            rope_(q, cos, sin, layer.query_norm)
-            rope_(k, cos, sin, layer.key_norm)
-            queries, *sides = (part.split(sizes) for part in (q, k, v))
-            outs = []
-            for own, row in enumerate(rows):
-                block, kept = len(rows) + own, row.caches.get(index, [k[:0], v[:0]])
-                seen = min(layer.sight.window or source.reach, source.reach) - 1 + shape.block
-                joined = [
-                    torch.cat((old, side[own], side[block]))[-seen:]
-                    for old, side in zip(kept, sides, strict=True)
-                ]
-                row.caches[index] = [side[: -shape.block] for side in joined]
-                mask = _mask(layer.sight, shape.block, seen, source.device)[:, -len(joined[0]) :]
-                outs.append(attend(queries[block], *joined, mask=mask))
-            x = linear(torch.cat(outs) if len(outs) > 1 else outs[0], layer.output, x)
-            x = layer.mlp.add_to(x, x)
+            own = [Row(sides[2 * index], sides[2 * index + 1], fresh) for sides, fresh in rooms]
+            x = block_layer(layer, own, context, x, cos, sin)
         for row in rows:
             row.features, row.waiting = [], 0
-        return _normed(x, source.final_norm).view(len(rows), shape.block, -1)[:, -shape.drafts :]
-
-
-def _normed(x: torch.Tensor, norm: RMSNorm) -> torch.Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
-
-
-@functools.cache
-def _mask(sight: Sight, block: int, keys: int, device: torch.device) -> torch.Tensor:
-    """`[block, keys]`, where the block's own keys are the last."""
-    positions = torch.arange(keys, device=device)
-    return sight.allows(positions[-block:, None] - positions)
+        x = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return x.view(len(rows), shape.block, -1)[:, -shape.drafts :]

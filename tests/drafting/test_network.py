@@ -34,6 +34,7 @@ def example(length=40):
 def test_d12_drafting_gives_the_logits_of_training(form, config, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
     monkeypatch.setattr(choosing, "HOPELESS", 0)
+    monkeypatch.setattr("drafters.dflash.drafting.SLACK", 3)
     model, frozen, cases = network(config), tables(), [example(), example()]
     drafter, starts, drafts = (
         BlockSource(model, frozen, torch.float32)(),
@@ -101,6 +102,24 @@ def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name):
     assert allowed[0] == {*range(280, 290), *context}
     assert greedy.tokens == sampled.tokens
     assert greedy.confidences == pytest.approx(sampled.confidences, rel=1e-4)
+
+
+@pytest.mark.parametrize("ids", [None, torch.arange(250, 290)])
+def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(form, ids):
+    """Rows differ in their limits, their own tokens and where their drafts become hopeless."""
+    source = BlockSource(network(CONFIGS["mlp head"]), tables(ids), torch.float32)
+    states = torch.randn(12, 4, HIDDEN) * torch.linspace(0.1, 3, 12)[:, None, None]
+    contexts = [torch.randint(300, (1 + 5 * row,)).tolist() for row in range(12)]
+
+    def drafts(pick):
+        requests = [Request(own, 2 + row % 4, pick) for row, own in enumerate(contexts)]
+        return source.chooser.choose(states, requests, [choosing.ContextTokens() for _ in contexts])
+
+    actual, expected = drafts(None), drafts(lambda _, logits: int(logits.argmax()))
+    assert [draft.tokens for draft in actual] == [draft.tokens for draft in expected]
+    assert len({len(draft.tokens) for draft in actual}) > 2
+    for own, other in zip(actual, expected, strict=True):
+        assert own.confidences == pytest.approx(other.confidences, rel=1e-3)
 
 
 def test_d10_an_unasked_drafter_holds_no_more_than_its_window():

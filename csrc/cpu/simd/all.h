@@ -4,9 +4,11 @@
 #include "linear.h"
 #include "page_products.h"
 #include "attention.h"
+#include "rows.h"
 // clang-format on
 
 static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisForm = {interleave,       multiply,    apply_gate,  times,
-                               times_transposed, round_query, attend_tile, checksum};
+constexpr Kernels kThisForm = {interleave,  multiply,    apply_gate, times, times_transposed,
+                               round_query, attend_tile, read_row,   dots,  exponentiate,
+                               attend_rows, checksum};

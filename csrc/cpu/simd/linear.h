@@ -129,6 +129,18 @@ void multiply(const float* block, int rows, const void* panel, int inputs, int64
   }
 }
 
+void read_row(const uint8_t* panel, int output, int inputs, int64_t type, float* out) {
+  const int pairs = (inputs + kInputRun - 1) / kInputRun * kInputRun / 2;
+  const uint8_t* tile = panel + ptrdiff_t{output / kTileOutputs} * pairs * pair_bytes(type);
+  const int lane = output % kLanes, first = output % kTileOutputs - lane;
+  for (int c = 0; c < inputs; ++c) {
+    const uint8_t* pair = tile + ptrdiff_t{c / 2} * pair_bytes(type);
+    out[c] = (type == kBFloat16  ? weights_of<kBFloat16>(pair, c % 2, first)
+              : type == kFloat16 ? weights_of<kFloat16>(pair, c % 2, first)
+                                 : weights_of<kFloat32>(pair, c % 2, first))[lane];
+  }
+}
+
 // Four prefetched streams, as in the linear layer: a single stream reads more slowly.
 uint32_t checksum(const uint8_t* data, int64_t bytes) {
   const int64_t quarter = bytes / 4;

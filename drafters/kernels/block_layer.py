@@ -1,0 +1,134 @@
+"""One layer of a block drafter, for one block of each of several rows.
+
+The target's pass leaves the interpreter cold, so a dozen small calls would take longer than
+their arithmetic.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from drafters.dflash.network import attend
+from drafters.dflash.shape import Sight
+from quant import native
+from quant.kernels import RMSNorm, linears, rope_
+from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
+from quant.kernels.norm import Norm
+
+# The widest form's lanes. Other head sizes take the reference.
+NATIVE_DIM_STEP = 16
+
+
+class _Descriptor(ctypes.Structure):
+    _fields_ = (
+        ("weights", ctypes.POINTER(DecoderDescriptor)),
+        ("context_norm", Norm),
+        *((name, ctypes.c_int64) for name in ("dim", "block", "window", "is_causal")),
+    )
+
+
+class _Row(ctypes.Structure):
+    _fields_ = (("keys", native.Span), ("values", native.Span), ("fresh", ctypes.c_int64))
+
+
+_native_draft_layer = native.function(
+    "accel_draft_layer",
+    ctypes.c_int64,
+    ctypes.POINTER(_Descriptor),
+    ctypes.POINTER(_Row),
+    ctypes.c_int64,
+    *[native.Span] * 5,
+)
+
+
+@dataclass(frozen=True)
+class BlockLayer(native.HasDescriptor):
+    """A slot sees tokens less than `window` away, and later slots unless it is causal."""
+
+    weights: Decoder
+    context_norm: RMSNorm
+    dim: int
+    block: int
+    window: int
+    is_causal: bool
+
+    @functools.cached_property
+    def descriptor(self) -> _Descriptor:
+        sizes = (self.dim, self.block, self.window, self.is_causal)
+        weights = ctypes.pointer(self.weights.descriptor)
+        return _Descriptor(weights, self.context_norm.descriptor(), *sizes)
+
+
+class Row(NamedTuple):
+    """`keys` and `values` `[tokens, kv_heads, dim]` end with room for `fresh` tokens and a block."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    fresh: int
+
+
+def block_layer(
+    layer: BlockLayer,
+    rows: Sequence[Row],
+    context: torch.Tensor,
+    x: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+) -> torch.Tensor:
+    """Fills the rows' room, and returns the layer's output, shaped as `x`.
+
+    Args:
+        context: `[all fresh tokens, hidden]`, before its norm.
+        x: `[rows * block, hidden]`.
+        cos: `[all fresh tokens + rows * block, dim]`, in that order.
+        sin: as `cos`.
+    """
+    form = native.form_for(x)
+    if form == native.REFERENCE or not layer.weights.query.tiled or layer.dim % NATIVE_DIM_STEP:
+        return _reference(layer, rows, context, x, cos, sin)
+    out = torch.empty_like(x)
+    own = [_Row(native.span(row.keys), native.span(row.values), row.fresh) for row in rows]
+    _native_draft_layer(
+        native.FORM_IDS[form],
+        layer.descriptor,
+        (_Row * len(own))(*own),
+        len(own),
+        *map(native.span, (context, x, cos, sin, out)),
+    )
+    return out
+
+
+def _reference(
+    layer: BlockLayer,
+    rows: Sequence[Row],
+    context: torch.Tensor,
+    x: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+) -> torch.Tensor:
+    d = layer.weights
+    both = torch.cat((layer.context_norm.reference(context), d.attention_norm.reference(x)))
+    q, k, v = (p.unflatten(1, (-1, layer.dim)) for p in linears(both, (d.query, d.key, d.value)))
+    rope_(q, cos, sin, d.query_norm)
+    rope_(k, cos, sin, d.key_norm)
+    sizes = [row.fresh for row in rows] + [layer.block] * len(rows)
+    queries, *sides = (part.split(sizes) for part in (q, k, v))
+    seen, outs = layer.window - 1 + layer.block, []
+    for index, (keys, values, fresh) in enumerate(rows):
+        for kept, side in zip((keys, values), sides, strict=True):
+            torch.cat((side[index], side[len(rows) + index]), out=kept[-fresh - layer.block :])
+        mask = _mask(Sight(layer.window, layer.is_causal), layer.block, seen, x.device)
+        parts = (queries[len(rows) + index], keys[-seen:], values[-seen:])
+        outs.append(attend(*parts, mask=mask[:, -len(keys) :]))
+    return finish_layer(d, x, torch.cat(outs))
+
+
+@functools.cache
+def _mask(sight: Sight, block: int, keys: int, device: torch.device) -> torch.Tensor:
+    """`[block, keys]`, where the block's own keys are the last."""
+    positions = torch.arange(keys, device=device)
+    return sight.allows(positions[-block:, None] - positions)
