@@ -58,6 +58,7 @@ class Controller:
         self._experience, self._clock = experience, clock
         self._offers: dict[str, Mapping[int, Draft]] = {}
         self._chosen: dict[int, tuple[str, list[float]]] = {}
+        self._displaced: dict[int, list[float]] = {}
         self._widths: dict[int, int] = {}
         self._lengths: dict[int, int] = {}
         self._started = 0.0
@@ -67,12 +68,14 @@ class Controller:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
         asked = self._clock()
         self._ask({row: request for row, request in requests.items() if request.limit})
-        self._chosen, self._lengths = {}, {row: len(r.context) for row, r in requests.items()}
+        self._chosen, self._displaced = {}, {}
+        self._lengths = {row: len(request.context) for row, request in requests.items()}
         for name, drafts in self._offers.items():
             for row, draft in drafts.items():
                 every = self._experience.chances(name, draft, self._rival(name, row))
                 own = list(every)[: requests[row].limit]
                 if row not in self._chosen or sum(own) > sum(self._chosen[row][1]):
+                    self._displaced[row] = self._chosen.get(row, ("", []))[1]
                     self._chosen[row] = (name, own)
 
         chances = {row: own for row, (_, own) in self._chosen.items()}
@@ -125,13 +128,16 @@ class Controller:
         return next(others, ())
 
     def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
-        """Credits the expected saving, so that one unlucky round does not silence a source."""
-        drafted = sum(self._widths.values())
+        """Credits the expected saving, so that one unlucky round does not silence a source.
+
+        What an earlier source's draft would have saved does not count.
+        """
+        worth = plain_seconds / len(self._widths)
+        cost = (seconds - plain_seconds) / max(1, sum(self._widths.values()))
         for row, (name, chances) in self._chosen.items():
-            if width := self._widths[row]:
-                saved = sum(chances[:width]) * plain_seconds / len(self._widths)
-                spent = (seconds - plain_seconds) * width / drafted
-                self._accounts[name].credit += max(0.0, saved - spent)
+            saved = sum(chance * worth - cost for chance in chances[: self._widths[row]])
+            anyway = sum(max(0.0, chance * worth - cost) for chance in self._displaced[row])
+            self._accounts[name].credit += max(0.0, saved - anyway)
         income = (TRIAL_SHARE if self._previous else CREDIT_PASSES) * plain_seconds
         for account in self._accounts.values():
             account.credit = min(account.credit + income, CREDIT_PASSES * plain_seconds)

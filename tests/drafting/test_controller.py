@@ -82,6 +82,13 @@ def test_a_source_that_costs_more_than_it_saves_is_seldom_asked():
     assert world.speed({"a": world.source(lambda _: 0.1, seconds=0.5)}) > 0.95
 
 
+def test_a_costly_source_that_only_matches_a_free_one_is_seldom_asked():
+    world = World("two cores")
+    free = {"free": world.source(lambda _: 0.7)}
+    alone = world.speed(free, 600)
+    assert world.speed(free | {"costly": world.source(lambda _: 0.7, 0.4)}, 600) > 0.92 * alone
+
+
 def test_drafting_comes_back_when_drafts_improve():
     world = World("two cores")
     world.speed({"a": world.source(lambda world: float(world.round > 200))}, 260)
