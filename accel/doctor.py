@@ -17,8 +17,8 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.options import KVOptions
 from accel.sglang import TESTED_VERSION
-from kvcache.kernels import forms
 from quant import native
+from quant.kernels import forms
 
 WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
 # The largest error of the logits, as a share of their size.

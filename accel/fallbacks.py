@@ -3,8 +3,8 @@
 import torch
 
 from accel.errors import warn
-from kvcache.kernels import forms
 from quant import native
+from quant.kernels import forms
 
 
 def warn_if_slow(device: torch.device) -> None:

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from kvcache.kernels import forms
 from quant import native
+from quant.kernels import forms
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

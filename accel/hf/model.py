@@ -19,7 +19,7 @@ from accel.options import KVSettings
 from drafters.controller import Controller
 from kvcache.basis import Transform
 from kvcache.codecs import exact_format
-from kvcache.kernels import forms
+from quant.kernels import forms
 from quant.weights import Weight
 
 __all__ = ["Stats", "adopt", "new_cache", "stats", "use_probe", "use_transforms"]

@@ -20,7 +20,7 @@ from accel.options import DTYPES, LOOKUP, ServeOptions
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.kernels import forms
+from quant.kernels import forms
 
 # A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
 GPU_BLOCK_TOKENS = 8

@@ -16,8 +16,8 @@ from accel.errors import AccelError
 from bench import results
 from bench.gpu.processes import Outcome, run_together
 from bench.results import Row, Section
-from kvcache.kernels import forms
 from kvcache.kernels.gpu import tuning
+from quant.kernels import forms
 
 # Parts that run together, and their share of the time. Those that take times run alone.
 ACTS = {

@@ -12,7 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from accel.errors import first_line
-from kvcache.kernels.gpu.launches import Launch
+from quant.kernels.gpu.launch import Launch
 
 # The most shared memory that a block may have, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}

@@ -17,7 +17,7 @@ import torch
 from bench.gpu import attention, disassembly, graphs, sweep
 from bench.gpu.stage import Stage
 from bench.results import Row
-from kvcache.kernels import forms
+from quant.kernels import forms
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,9 +7,9 @@ from accel.options import KVOptions
 from kvcache.basis import Basis, Transform
 from kvcache.codecs import Format, exact_format
 from kvcache.kernels.gpu import launches
-from kvcache.kernels.gpu.launches import Launch
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
+from quant.kernels.gpu.launch import Launch
 
 META = torch.device("meta")
 HEADS, GROUP, COLUMNS, PROCESSORS = 8, 4, 512, 132

@@ -64,7 +64,7 @@ class BlockLayer(native.HasDescriptor):
 
 
 class Row(NamedTuple):
-    """`keys` and `values` `[tokens, kv_heads, dim]` end with room for `fresh` tokens and a block."""
+    """`keys` and `values` `[tokens, kv_heads, dim]` end in room for `fresh` tokens and a block."""
 
     keys: torch.Tensor
     values: torch.Tensor

@@ -14,9 +14,9 @@ import itertools
 import torch
 
 from kvcache import descriptors
-from kvcache.kernels import forms
 from kvcache.layer import Batch, Layer
 from quant import native
+from quant.kernels import forms
 
 # The reference restores this many tokens at a time, for this many queries.
 REFERENCE_KEYS = 1024

@@ -9,11 +9,10 @@ import ctypes
 import torch
 
 from kvcache import descriptors
-from kvcache.kernels import forms
 from kvcache.kernels.step import write_and_attend
 from kvcache.layer import Batch, Layer, Mode
 from quant import native
-from quant.kernels import linears, rope_
+from quant.kernels import forms, linears, rope_
 from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
 
 _native_decode_layer = native.function(

@@ -6,9 +6,9 @@ import torch
 
 from kvcache import descriptors
 from kvcache.codecs import PAGE_TOKENS
-from kvcache.kernels import forms
 from kvcache.layer import Batch, Layer
 from quant import native
+from quant.kernels import forms
 
 _native_write = native.function(
     "accel_write",

@@ -12,9 +12,10 @@ import accel
 from accel.geometry import Geometry
 from accel.hf import model as host
 from accel.options import KVOptions
-from kvcache.kernels import attend, attend_partly, forms
+from kvcache.kernels import attend, attend_partly
 from kvcache.layer import LayerSpec
 from quant import native
+from quant.kernels import forms
 from tests import tiny
 from tests.forms import HAS_GPU, TRITON, running_in
 from tests.kernels.test_attention import FORMATS, reference

@@ -1,6 +1,6 @@
 """What the operators launch. No tensor's values are read here, so CUDA graphs can capture it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -11,6 +11,7 @@ from kvcache.kernels.gpu import bases, packing, splits
 from kvcache.kernels.gpu.sides import side_of
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer
+from quant.kernels.gpu.launch import Launch
 
 # The tensor cores' fewest rows, for the products with a basis.
 BASIS_ROWS = 16
@@ -20,17 +21,6 @@ MAX_RING_SPLITS = 6
 # With more splits there are few rows, and each is merged by a program of its own.
 MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-    def run(self) -> None:
-        if all(self.grid):
-            self.kernel[self.grid](*self.arguments, **self.options)
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.kernels import forms
 from kvcache.kernels.gpu import launches, tuning
 from kvcache.layer import Batch, Layer
+from quant.kernels import forms
 
 # Enough for long sequences to be split, and few enough for the interpreter.
 INTERPRETED_PROCESSORS = 4

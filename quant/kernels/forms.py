@@ -1,4 +1,4 @@
-"""Picks the form of the operators on pages: Triton on a GPU, else as `quant.native` says."""
+"""Picks the form of the operators on packed data: Triton on a GPU, else as `quant.native` says."""
 
 import functools
 import importlib.util

@@ -1,0 +1,1 @@
+"""The Triton forms. Importing this package imports nothing."""
