@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 from accel.errors import AccelError, AccelWarning
 from accel.shadowing import check_packages
 
@@ -24,6 +26,10 @@ _HOMES = {
 }
 
 check_packages()
+# `from_pretrained` opens packed checkpoints, whether transformers is imported before or after us.
+register_post_import_hook(
+    lambda module: importlib.import_module("accel.hf.quantizer"), "transformers.quantizers.auto"
+)
 
 
 def __getattr__(name: str) -> Any:

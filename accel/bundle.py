@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,17 @@ import safetensors.torch
 import torch
 
 import accel
-from accel.checkpoint import TOKENIZER_FILES, Checkpoint
+from accel.checkpoint import KV_FILE, MANIFEST, MODEL_FILES, TOKENIZER_FILES, Checkpoint, read_json
 from accel.errors import AccelError
 from accel.formats import warn_if_poor
 from accel.geometry import Geometry
-from accel.options import KVOptions, KVSettings
+from accel.options import EXACT, KVOptions, KVSettings
+from accel.packed.description import is_packed
 from accel.staging import staged_folder
 from kvcache.basis import Basis, Transform
 
 FORMAT_VERSION = 1
-MANIFEST = "accel.json"
-KV_FILE = "kv.safetensors"
+PARTS = ("kv", "packed")
 _SIDES = ("keys", "values")
 
 
@@ -42,7 +42,8 @@ class Bundle:
         folder = Path(source).expanduser()
         manifest = _read_manifest(folder / MANIFEST)
         try:
-            base, part = manifest["base"], manifest["parts"]["kv"]
+            base, parts = manifest["base"], manifest["parts"]
+            part = parts.get("kv", {"settings": {}}) if "packed" in parts else parts["kv"]
             if not all(isinstance(base[key], str) for key in ("id", "fingerprint")):
                 raise TypeError("the base model's id and fingerprint must be text")
             geometry = Geometry(
@@ -52,9 +53,20 @@ class Bundle:
             transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
         except KeyError as error:
             raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
-        except (TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
+        except (
+            TypeError,
+            ValueError,
+            AttributeError,
+            OSError,
+            safetensors.SafetensorError,
+        ) as error:
             raise AccelError(f"the bundle {folder} is damaged: {error}") from error
         return cls(folder, manifest, geometry, settings, transforms)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a packed checkpoint, and so needs no base model."""
+        return "packed" in self.manifest["parts"]
 
     def find_base(self, moved_to: str | Path | None = None) -> Checkpoint:
         """The model that the bundle was made for, checked against the manifest."""
@@ -93,12 +105,17 @@ def is_bundle(source: str | Path) -> bool:
 
 def locate(source: str | Path, base: str | Path | None = None) -> tuple[Checkpoint, Bundle | None]:
     """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
-    if is_bundle(source):
-        bundle = Bundle.open(source)
+    bundle = Bundle.open(source) if is_bundle(source) else None
+    if bundle and not bundle.is_whole:
         return bundle.find_base(base), bundle
     if base is not None:
-        raise AccelError(f"base applies to bundles, and {source} is not one")
-    return Checkpoint.find(source), None
+        raise AccelError(f"base applies to bundles without weights, and {source} is not one")
+    checkpoint = Checkpoint.find(source)
+    if bundle and not checkpoint.packing:
+        raise AccelError(f"the bundle {source} is damaged: its config.json is not a packed model's")
+    if not bundle and checkpoint.packing and is_bundle(checkpoint.folder):
+        bundle = Bundle.open(checkpoint.folder)
+    return checkpoint, bundle
 
 
 def settle(chosen: KVOptions, opened: Bundle | None, model: str) -> KVSettings:
@@ -119,9 +136,14 @@ def settle(chosen: KVOptions, opened: Bundle | None, model: str) -> KVSettings:
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuses early what writing would refuse. Only a bundle is ever replaced."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        if not is_bundle(folder) or (folder / "config.json").exists():
+        config = folder / "config.json"
+        if not is_bundle(folder) or (
+            config.exists() and not is_packed(read_json(config).get("quantization_config"))
+        ):
             raise AccelError(f"{folder} exists and is not a bundle; choose another place")
         own = {MANIFEST, KV_FILE, *TOKENIZER_FILES, ".DS_Store"}
+        if config.exists():
+            own |= {path.name for name in (config.name, *MODEL_FILES) for path in folder.glob(name)}
         if overwrite and (foreign := {path.name for path in folder.iterdir()} - own):
             raise AccelError(f"replacing {folder} would delete {min(foreign)}; move that first")
         if not overwrite:
@@ -139,8 +161,12 @@ def write(
     settings: KVSettings,
     transforms: Sequence[Transform],
     calibration: dict[str, Any] | None,
+    pack: Callable[[Path], dict[str, Any]] | None = None,
+    overwrite: bool = False,
 ) -> None:
+    """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest."""
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
+    parts = {} if settings.kv == EXACT else {"kv": part}
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"accel {accel.__version__}",
@@ -151,10 +177,12 @@ def write(
             "geometry": asdict(base.geometry),
             "fingerprint": base.fingerprint(),
         },
-        "parts": {"kv": part},
+        "parts": parts,
     }
     try:
         with staged_folder(folder) as stage:
+            if pack:
+                parts["packed"] = pack(stage)
             if transforms:
                 content = safetensors.torch.save(_tensors_of(transforms))
                 (stage / KV_FILE).write_bytes(content)
@@ -163,6 +191,8 @@ def write(
                 if (base.folder / name).exists():
                     shutil.copyfile(base.folder / name, stage / name)
             (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+            # Something may have appeared there in the meantime.
+            check_destination(folder, overwrite)
     except OSError as error:
         raise AccelError(f"cannot write {folder}: {error.strerror or error}") from error
 
@@ -182,7 +212,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
             "accel reads; upgrade accel-llm"
         )
-    if isinstance(parts := manifest.get("parts"), dict) and (unknown := set(parts) - {"kv"}):
+    if isinstance(parts := manifest.get("parts"), dict) and (unknown := set(parts) - set(PARTS)):
         raise AccelError(
             f"{path} has a part {min(unknown)!r} that this accel does not know; upgrade accel-llm"
         )

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.errors import AccelError, first_line
 from accel.geometry import Geometry, check_model_type
+from accel.options import WeightOptions
+from accel.packed.description import Description, check_options, is_packed
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -25,7 +28,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+MANIFEST, KV_FILE = "accel.json", "kv.safetensors"
 FINGERPRINT_ROWS = 8
 
 
@@ -36,6 +40,7 @@ class Checkpoint:
     name: str
     folder: Path
     revision: str | None = None
+    chosen: WeightOptions = field(default_factory=WeightOptions)
 
     @classmethod
     def find(
@@ -56,13 +61,23 @@ class Checkpoint:
             raise AccelError(f"there is no folder {name}")
         config = Path(from_hub(hf_hub_download, name, filename="config.json", revision=revision))
         check(config)
-        patterns = ["config.json", *_MODEL_FILES, *TOKENIZER_FILES]
+        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, MANIFEST, KV_FILE]
         folder = Path(from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns))
         return cls(name, folder, folder.name)
 
     @functools.cached_property
     def config(self) -> Any:
         return _read_config(self.folder)
+
+    @functools.cached_property
+    def packing(self) -> Description | None:
+        """What is packed and how it will be read, if this is a packed checkpoint."""
+        stored: Any = read_json(self.folder / "config.json").get("quantization_config")
+        return Description.read(stored).settled(self.chosen) if is_packed(stored) else None
+
+    def read_as(self, chosen: WeightOptions) -> "Checkpoint":
+        check_options(self.packing, chosen, self.name)
+        return replace(self, chosen=chosen)
 
     @functools.cached_property
     def geometry(self) -> Geometry:
@@ -85,16 +100,26 @@ class Checkpoint:
 
     def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
         """The model as transformers builds it, without a vision tower."""
-        self._weight_files()
+        self.weight_files()
+        config = _read_config(self.folder)
+        if self.packing:
+            config.quantization_config = self.packing.as_config()
+        body = self.packing.body if self.packing else getattr(config, "quantization_config", None)
         try:
+            # Transformers would only warn, and take the codes for weights.
+            if body and not AutoHfQuantizer.supports_quant_method(body):
+                raise ValueError(
+                    f"its quantization_config has the unknown {body['quant_method']!r}"
+                )
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.folder,
+                config=config,
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+        except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
         if missing := sorted(report["missing_keys"]):
             raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
@@ -104,10 +129,15 @@ class Checkpoint:
         return model
 
     def fingerprint(self) -> str:
-        """A hash of each tensor's name and shape and a few of its rows, however it is sharded."""
+        """A hash of each tensor's name and shape and a few of its rows, however it is sharded.
+
+        A packed checkpoint has that of its source, whose drafters fit it.
+        """
+        if self.packing:
+            return self.packing.fingerprint
         digests = {}
         try:
-            for path in self._weight_files():
+            for path in self.weight_files():
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dictionary)
                         digests[name] = _sample_digest(file.get_tensor(name))
@@ -115,7 +145,7 @@ class Checkpoint:
             raise AccelError(f"cannot read {path}: {first_line(error)}") from error
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         whole, index = (
             self.folder / "model.safetensors",
             self.folder / "model.safetensors.index.json",

@@ -2,13 +2,13 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import accel
 from accel import terminal
-from accel.options import HELP, KVOptions, ServeOptions, check_draft
+from accel.options import HELP, KVOptions, ServeOptions, WeightOptions, check_draft
 from accel.terminal import (
     KV,
     AsJson,
@@ -19,8 +19,10 @@ from accel.terminal import (
     DType,
     KVTransform,
     Recent,
+    Shortlist,
     Sinks,
     Source,
+    WeightBits,
 )
 from accel.training.command import train_drafter
 
@@ -49,10 +51,14 @@ def compress(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="The bundle to write.")
     ],
-    kv: KV = "int4",
+    kv: KV = None,
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    head: Annotated[str | None, typer.Option(help=HELP["head"])] = None,
+    weights: Annotated[str | None, typer.Option(help=HELP["weights"])] = None,
+    embedding: Annotated[str | None, typer.Option(help=HELP["embedding"])] = None,
+    weight_bits: WeightBits = None,
     data: Data = None,
     rotations: Annotated[
         str | None, typer.Option(metavar="DIR", help="Import OSCAR's two rotation files from here.")
@@ -63,18 +69,25 @@ def compress(
     device: Device = None,
     dtype: DType = None,
 ) -> None:
-    """Calibrate a packed KV cache and write a bundle. Without --data, the model writes the text."""
+    """Pack the KV cache, the head or the weights, and write a bundle.
+
+    Without --head or --weights, --kv is int4. Without --data, the model writes its own text.
+    """
     from accel.bundle import Bundle
-    from accel.inspection import describe
+    from accel.inspection import describe, print_bundle
 
     with terminal.progress_bars() as progress:
         folder = accel.compress(
             model,
             output,
-            kv=kv or "",
+            kv=kv,
             kv_transform=kv_transform,
             sinks=sinks,
             recent=recent,
+            head=head,
+            weights=weights,
+            embedding=embedding,
+            weight_bits=weight_bits,
             data=data,
             rotations=rotations,
             overwrite=overwrite,
@@ -82,7 +95,7 @@ def compress(
             dtype=dtype,
             progress=progress,
         )
-    _print_bundle(describe(Bundle.open(folder)))
+    print_bundle(describe(Bundle.open(folder)))
 
 
 app.command()(train_drafter)
@@ -97,6 +110,8 @@ def generate(
     sinks: Sinks = None,
     recent: Recent = None,
     draft: Draft = None,
+    weight_bits: WeightBits = None,
+    shortlist: Shortlist = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
@@ -118,6 +133,7 @@ def generate(
     from accel.texts import decode_text
 
     chosen = KVOptions(kv, kv_transform, sinks, recent)
+    reading = WeightOptions(weight_bits, shortlist)
     check_draft(draft)
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     if not text.strip():
@@ -133,7 +149,7 @@ def generate(
             f"{checkpoint.geometry.context} must hold the answer too"
         )
 
-    model = load_located(checkpoint, bundle, chosen, device, dtype, draft)
+    model = load_located(checkpoint.read_as(reading), bundle, chosen, device, dtype, draft)
     torch.manual_seed(torch.seed() if seed is None else seed)
     inputs = torch.tensor([ids], device=model.device)
     model.generate(
@@ -172,6 +188,8 @@ def serve(
     sinks: Sinks = None,
     recent: Recent = None,
     draft: Draft = None,
+    weight_bits: WeightBits = None,
+    shortlist: Shortlist = None,
     pool_gb: Annotated[float | None, typer.Option(help=HELP["pool_gb"])] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 30000,
@@ -182,7 +200,9 @@ def serve(
     """Start SGLang's OpenAI-compatible server on accel. SGLang's own flags go after --."""
     from accel.sglang import launch
 
-    options = ServeOptions(kv, kv_transform, sinks, recent, draft, base, pool_gb)
+    options = ServeOptions(
+        kv, kv_transform, sinks, recent, draft, base, pool_gb, weight_bits, shortlist
+    )
     shared = {"host": host, "port": port, "device": device, "dtype": dtype}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]
     launch.serve(source, options, [*flags, *call.args])
@@ -194,13 +214,13 @@ def inspect(
 ) -> None:
     """Show what a bundle holds and what it saves."""
     from accel.bundle import Bundle
-    from accel.inspection import describe
+    from accel.inspection import describe, print_bundle
 
     description = describe(Bundle.open(bundle))
     if as_json:
         typer.echo(json.dumps(description, indent=2))
     else:
-        _print_bundle(description)
+        print_bundle(description)
 
 
 @app.command()
@@ -215,38 +235,6 @@ def doctor(as_json: AsJson = False) -> None:
         terminal.print_rows(findings)
     if any(finding.state == FAILED for finding in findings):
         raise typer.Exit(1)
-
-
-def _print_bundle(bundle: dict[str, Any]) -> None:
-    base, settings, made_from = bundle["base"], bundle["settings"], bundle["calibration"]
-    calibration = "none needed"
-    if made_from:
-        calibration = ", ".join(
-            f"{key} {value}" for key, value in made_from.items() if "sha" not in key
-        )
-    files = f"format {bundle['format_version']}, {terminal.size(bundle['file_bytes'])}"
-    revision = f" at {base['revision'][:12]}" if base.get("revision") else ""
-    terminal.print_rows(
-        [
-            ("Bundle", f"{bundle['folder']} ({files})"),
-            ("Base model", base["id"] + revision),
-            ("Cache", ", ".join(f"{key} {value}" for key, value in settings.items())),
-            ("Calibration", calibration),
-            *(("Layers", f"{kind}: {layers}") for kind, layers in bundle["layers"].items()),
-            ("Transforms", f"{terminal.size(bundle['transform_bytes'])}, shared by all sequences"),
-        ]
-    )
-    typer.echo()
-    rows = [
-        (
-            f"{row['tokens']:,}",
-            terminal.size(row["bfloat16"]),
-            terminal.size(row["accel"]),
-            f"{row['bfloat16'] / row['accel']:.2f}×",
-        )
-        for row in bundle["cache_bytes"]
-    ]
-    terminal.print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
 
 
 def main() -> None:

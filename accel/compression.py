@@ -1,5 +1,6 @@
 """`accel.compress`."""
 
+import gc
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from accel.corpus import calibration_sequences
 from accel.errors import AccelError, first_line
 from accel.hf import calibrate
 from accel.loading import load_exact
-from accel.options import KVOptions
+from accel.options import KVOptions, PackOptions
+from accel.packed.packing import Packing
 from accel.progress import Progress, silent
 from accel.texts import read_samples
 from kvcache.basis import Basis, Transform
@@ -23,10 +25,14 @@ def compress(
     model: str | Path,
     output: str | Path,
     *,
-    kv: str = "int4",
+    kv: str | None = None,
     kv_transform: str | None = None,
     sinks: int | None = None,
     recent: int | None = None,
+    head: str | None = None,
+    weights: str | None = None,
+    embedding: str | None = None,
+    weight_bits: int | None = None,
     data: str | Path | None = None,
     rotations: str | Path | None = None,
     overwrite: bool = False,
@@ -34,12 +40,18 @@ def compress(
     dtype: str | torch.dtype | None = None,
     progress: Progress = silent,
 ) -> Path:
-    """Calibrates a packed KV cache for a model, and writes a bundle that `accel.load` opens.
+    """Packs a model's KV cache, head or weights, and writes a bundle that `accel.load` opens.
 
     Args:
         model: a hub id or a checkpoint folder.
         output: the bundle's folder, which appears only once it is complete.
+        kv: "int4" by default, and "exact" if a head or weights are packed.
         kv_transform: "balanced" by default, and "hadamard" for `kv="kv4-rl"`.
+        head: "archead", or for comparison "archead-published" or "int4".
+        weights: "rrq". With this or a head, the bundle is a whole checkpoint.
+        embedding: whether a packed head's tied table stays ("dense", the default), or lookups
+            read the head ("packed").
+        weight_bits: the width at which RRQ loads by default. All four are stored.
         data: text to calibrate on. Without it, the model writes its own.
         rotations: a folder with OSCAR's two rotation files, to import and not to calibrate.
         overwrite: whether an existing bundle may be replaced.
@@ -47,14 +59,18 @@ def compress(
 
     The other arguments are those of `accel.load`.
     """
+    packed = PackOptions(head, weights, embedding, weight_bits)
+    is_whole = bool(head or weights)
+    kv = (options.EXACT if is_whole else "int4") if kv is None else kv
     default = options.OSCAR if rotations else options.BALANCED
     settings = KVOptions(kv, kv_transform, sinks, recent).settle(transform=default)
-    if settings.kv == options.EXACT:
+    if settings.kv == options.EXACT and not is_whole:
         raise AccelError("kv='exact' compresses nothing, and needs no bundle")
     if rotations and settings.kv_transform != options.OSCAR:
         raise AccelError(f"rotations are OSCAR's, and do not go with {settings}")
-    if data and (rotations or not settings.is_calibrated):
-        subject = "imported rotations need" if rotations else f"{settings} needs"
+    needs_text = packed.is_calibrated or (settings.is_calibrated and not rotations)
+    if data and not needs_text:
+        subject = "imported rotations need" if rotations else f"{weights or head or settings} needs"
         raise AccelError(f"data would go unused: {subject} no calibration")
     if bundle.is_bundle(model):
         raise AccelError(f"{model} is already a bundle; compress its base model")
@@ -62,31 +78,47 @@ def compress(
     bundle.check_destination(folder, overwrite)
     samples = read_samples(data) if data else []
     checkpoint = Checkpoint.find(model)
+    if checkpoint.packing:
+        raise AccelError(f"{model} is already compressed; compress its base model")
     formats.warn_if_poor(settings)
+    packing = Packing(checkpoint, packed, progress) if is_whole else None
+    imported = _import_rotations(Path(rotations).expanduser(), checkpoint) if rotations else None
 
-    transforms: list[Transform] = []
-    record: dict[str, Any] | None = None
-    if rotations:
-        bases, record = _import_rotations(Path(rotations).expanduser(), checkpoint)
-        loaded = load_exact(checkpoint, device, dtype)
-        sizes = (loaded.config.vocab_size, checkpoint.geometry.context)
-        probe = prompts.probe_ids(checkpoint.tokenizer, *sizes)
-        transforms = calibrate.with_sensitivity(loaded, bases, [probe])
-    elif settings.is_calibrated:
-        tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
-        loaded, context = load_exact(checkpoint, device, dtype), checkpoint.geometry.context
+    tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
+    loaded = load_exact(checkpoint, device, dtype) if head or settings.is_calibrated else None
+    context, sequences, text = checkpoint.geometry.context, [], None
+    if needs_text:
         sequences = calibration_sequences(loaded, tokenizer, samples, context, progress)
-        transforms = calibrate.fit(loaded, settings.kv_transform, sequences, progress)
-        is_averaged = settings.kv_transform == options.BALANCED
-        record = {
+        text = {
             "source": Path(data).resolve().name if data else "the model's own text",
             "tokens": sum(map(len, sequences)),
             "tokens_sha256": hashlib.sha256(str(sequences).encode()).hexdigest(),
-            "positions": context if is_averaged else max(map(len, sequences)),
         }
-    # Something may have appeared there during the calibration.
-    bundle.check_destination(folder, overwrite)
-    bundle.write(folder, checkpoint, settings, transforms, record)
+    transforms: list[Transform] = []
+    record: dict[str, Any] | None = None
+    if imported:
+        bases, record = imported
+        probe = prompts.probe_ids(
+            tokenizer, checkpoint.config.get_text_config().vocab_size, context
+        )
+        transforms = calibrate.with_sensitivity(loaded, bases, [probe])
+    elif text and settings.is_calibrated:
+        transforms = calibrate.fit(loaded, settings.kv_transform, sequences, progress)
+        is_averaged = settings.kv_transform == options.BALANCED
+        record = text | {"positions": context if is_averaged else max(map(len, sequences))}
+    if packing and loaded is not None:
+        packing.watch(loaded, sequences if packed.is_calibrated else [])
+    # Packing reads the files, and its probe loads the result.
+    del loaded
+    gc.collect()
+
+    def pack(stage: Path) -> dict[str, Any]:
+        calibration = {"calibration": text if packed.is_calibrated else None}
+        return packing.write(stage, device, dtype) | calibration if packing else {}
+
+    bundle.write(
+        folder, checkpoint, settings, transforms, record, pack if packing else None, overwrite
+    )
     return folder
 
 

@@ -7,6 +7,7 @@ import torch
 from accel import options
 from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
+from accel.errors import AccelError
 from drafters.dflash.drafting import BlockSource
 from drafters.interface import Source
 from drafters.lookup import Lookup
@@ -18,7 +19,12 @@ SHIPPED = Path(__file__).with_name("shipped")
 
 def find_drafter(draft: str | Path | None, target: Checkpoint) -> DrafterFiles | None:
     """The drafter that the option names, checked against the target. Lookup needs none."""
-    if draft in (None, options.LOOKUP):
+    bits = options.PREFIX_DRAFTS.get(draft) if isinstance(draft, str) else None
+    if bits and bits >= ((target.packing and target.packing.weight_bits) or 0):
+        raise AccelError(
+            f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
+        )
+    if bits or draft in (None, options.LOOKUP):
         return None
     if draft == options.AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))

@@ -15,7 +15,6 @@ ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
 }
 _REFUSED_FEATURES = {
-    "quantization_config": "weights quantized by another tool",
     "attn_logit_softcapping": "soft-capped attention logits",
     "use_bidirectional_attention": "bidirectional attention",
     "add_cross_attention": "cross-attention",

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from accel import formats
+import typer
+
+from accel import formats, terminal
 from accel.bundle import Bundle
+from accel.checkpoint import Checkpoint
+from accel.errors import AccelError
+from accel.options import EXACT, WEIGHT_BITS
+from accel.packed.description import HEAD, RUINOUS_KL
+from accel.packed.files import PLANES
+from accel.packed.shards import Shards
 from kvcache.basis import Transform
 from kvcache.layer import LayerSpec
 from kvcache.store import held_bytes
@@ -17,16 +25,16 @@ LENGTHS = (512, 2048, 8000, 32768)
 def describe(bundle: Bundle) -> dict[str, Any]:
     """Needs no base model."""
     geometry = bundle.geometry
-    specs = formats.packed_specs(
-        geometry, bundle.settings, bundle.transforms or [Transform()] * geometry.layers
-    )
+    transforms = bundle.transforms or [Transform()] * geometry.layers
+    is_exact = bundle.settings.kv == EXACT
+    specs = [] if is_exact else formats.packed_specs(geometry, bundle.settings, transforms)
     lengths = [tokens for tokens in LENGTHS if tokens < 0.9 * geometry.context] + [geometry.context]
     return {
         "folder": str(bundle.folder),
         "format_version": bundle.manifest["format_version"],
         "base": bundle.manifest["base"],
         "settings": asdict(bundle.settings),
-        "calibration": bundle.manifest["parts"]["kv"].get("calibration"),
+        "calibration": bundle.manifest["parts"].get("kv", {}).get("calibration"),
         "layers": _layers_by_kind(specs),
         "file_bytes": sum(path.stat().st_size for path in bundle.folder.iterdir()),
         "transform_bytes": sum(
@@ -38,7 +46,35 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "cache_bytes": [
             {"tokens": n, "bfloat16": geometry.bfloat16_bytes(n), "accel": held_bytes(specs, n)}
             for n in lengths
+            if specs
         ],
+        "packed": _packed(bundle) if bundle.is_whole else None,
+    }
+
+
+def _packed(bundle: Bundle) -> dict[str, Any]:
+    checkpoint, part = Checkpoint.find(bundle.folder), bundle.manifest["parts"]["packed"]
+    is_sound = isinstance(part, dict) and isinstance(part.get("settings"), dict)
+    if not checkpoint.packing or not is_sound or type(part.get("source_bytes")) is not int:
+        raise AccelError(f"the bundle {bundle.folder} is damaged: its packed part is incomplete")
+    packing, shards = checkpoint.packing, Shards(checkpoint.weight_files())
+    sizes = {name: shards.view(name).nbytes for name in shards.shapes}
+    layers = [
+        name for name, entry in packing.modules.items() if entry.method == "rrq" and not entry.bits
+    ]
+
+    def read_at(bits: int | None) -> dict[str, Any]:
+        unread = (f"{name}.{plane}" for name in layers for plane in PLANES[(bits or 8) // 2 :])
+        held = sum(sizes.values()) - sum(sizes.get(name, 0) for name in unread)
+        return {"weight_bits": bits, "bytes": held, "kl": packing.kl.get(str(bits or "all"))}
+
+    head = packing.modules[HEAD]
+    return part | {
+        "head_bytes": sum(
+            size for name, size in sizes.items() if name.startswith(f"{HEAD}.weight")
+        ),
+        "head_bfloat16_bytes": 2 * head.outputs * head.inputs,
+        "widths": [read_at(bits) for bits in (WEIGHT_BITS if packing.weight_bits else [None])],
     }
 
 
@@ -57,3 +93,62 @@ def _as_ranges(numbers: list[int]) -> str:
         for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])
     )
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def print_bundle(bundle: dict[str, Any]) -> None:
+    """Takes what `describe` returns."""
+    base, packed, size = bundle["base"], bundle["packed"], terminal.size
+    revision = f" at {base['revision'][:12]}" if base.get("revision") else ""
+    facts = [
+        (
+            "Bundle",
+            f"{bundle['folder']} (format {bundle['format_version']}, {size(bundle['file_bytes'])})",
+        ),
+        ("Base model", base["id"] + revision),
+    ]
+    if bundle["layers"]:
+        facts += [
+            ("Cache", _listed(bundle["settings"])),
+            ("Calibration", _listed(bundle["calibration"])),
+            *(("Layers", f"{kind}: {layers}") for kind, layers in bundle["layers"].items()),
+            ("Transforms", f"{size(bundle['transform_bytes'])}, shared by all sequences"),
+        ]
+    if packed:
+        share = packed["head_bytes"] / packed["head_bfloat16_bytes"]
+        facts += [
+            ("Packed", _listed(packed["settings"])),
+            ("Head", f"{size(packed['head_bytes'])}, {share:.1%} of bfloat16"),
+            ("Head's calibration", _listed(packed.get("calibration"))),
+        ]
+    terminal.print_rows(facts)
+    if packed:
+        typer.echo()
+        widths = [
+            (
+                row["weight_bits"] or "",
+                size(row["bytes"]),
+                f"{row['bytes'] / max(1, packed['source_bytes']):.0%}",
+                f"{row['kl']}" + ", ruined" * ((row["kl"] or 0) >= RUINOUS_KL),
+            )
+            for row in packed["widths"]
+        ]
+        probe = f"Probe's KL to {packed.get('kl_against')}"
+        terminal.print_rows(widths, "Bits", "All weights", "Of the source's", probe)
+    if bundle["cache_bytes"]:
+        typer.echo()
+        rows = [
+            (
+                f"{row['tokens']:,}",
+                size(row["bfloat16"]),
+                size(row["accel"]),
+                f"{row['bfloat16'] / row['accel']:.2f}×",
+            )
+            for row in bundle["cache_bytes"]
+        ]
+        terminal.print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
+
+
+def _listed(fields: Any) -> str:
+    if not isinstance(fields, dict):
+        return "none needed"
+    return ", ".join(f"{key} {value}" for key, value in fields.items() if "sha" not in key)

@@ -1,5 +1,6 @@
 """`accel.load`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
 from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
-from accel.options import KVOptions
+from accel.hf.prefix_drafts import PrefixDrafter
+from accel.options import KVOptions, WeightOptions
+from drafters.interface import Source
 
 
 def load(
@@ -21,6 +24,8 @@ def load(
     sinks: int | None = None,
     recent: int | None = None,
     draft: str | Path | None = None,
+    weight_bits: int | None = None,
+    shortlist: int | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     base: str | Path | None = None,
@@ -38,7 +43,9 @@ def load(
         recent: how many latest tokens are also kept in 16 bits.
         draft: "lookup" decodes speculatively, with drafts copied from the prompt and the output.
             A drafter's folder or hub id adds that drafter. "auto" adds accel's own, if it has one
-            for this model.
+            for this model. "rrq2", "rrq4" and "rrq6" add an RRQ checkpoint's own first planes.
+        weight_bits: 2, 4, 6 or 8, for RRQ weights. Only those planes are read.
+        shortlist: how many of a packed head's largest logits are recomputed from its tied table.
         device: a CUDA device if there is one, by default.
         dtype: the checkpoint's by default. A CPU always computes in float32, and there a 16-bit
             dtype only rounds the stored weights.
@@ -46,7 +53,9 @@ def load(
     """
     chosen = KVOptions(kv, kv_transform, sinks, recent)
     options.check_draft(draft)
-    return load_located(*bundle.locate(source, base), chosen, device, dtype, draft)
+    reading = WeightOptions(weight_bits, shortlist)
+    checkpoint, opened = bundle.locate(source, base)
+    return load_located(checkpoint.read_as(reading), opened, chosen, device, dtype, draft)
 
 
 def load_located(
@@ -69,7 +78,16 @@ def load_located(
         host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
     if draft:
         host.runtime_of(model).sources = draft_sources.sources(drafter, *host.tables_of(model))
+        host.runtime_of(model).sources |= prefix_source(checkpoint, draft, device, dtype)
     return model
+
+
+def prefix_source(checkpoint: Checkpoint, draft: Any, device: Any, dtype: Any) -> dict[str, Source]:
+    """A second copy of the model at fewer bits, if `draft` asks for one."""
+    if not (bits := options.PREFIX_DRAFTS.get(draft)):
+        return {}
+    coarse = load_exact(checkpoint.read_as(WeightOptions(bits, 0)), device, dtype)
+    return {draft_sources.DRAFTER: partial(PrefixDrafter, coarse)}
 
 
 def load_exact(

@@ -11,6 +11,11 @@ EXACT = "exact"
 KV4_RL = "kv4-rl"
 HADAMARD, OSCAR, BALANCED = TRANSFORMS = ("hadamard", "oscar", "balanced")
 LOOKUP, AUTO = "lookup", "auto"
+ARCHEAD, PUBLISHED_HEAD, INT4_HEAD = HEADS = ("archead", "archead-published", "int4")
+RRQ, WEIGHT_BITS = "rrq", (2, 4, 6, 8)
+PREFIX_DRAFTS = {f"{RRQ}{bits}": bits for bits in WEIGHT_BITS[:-1]}
+DENSE, PACKED = EMBEDDINGS = ("dense", "packed")
+MAX_SHORTLIST = 1024
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_WINDOW = 1 << 20
 
@@ -20,7 +25,15 @@ HELP = {
     "sinks": "How many first tokens are also kept in 16 bits (default 4; kv4-rl: 16, in 8 bits).",
     "recent": "How many latest tokens are also kept like the sinks (default 128).",
     "draft": "Decode speculatively, with the same output: lookup (copies from the text so far), "
-    "a drafter's folder or hub id, or auto (accel's own drafter, if it has one for the model).",
+    "a drafter's folder or hub id, or auto (accel's own drafter, if it has one for the model). "
+    "rrq2, rrq4 and rrq6 draft with an RRQ checkpoint's first planes.",
+    "head": "Pack the output head: archead, or for comparison archead-published or int4.",
+    "weights": "Pack all weights: rrq, which loads at 2, 4, 6 or 8 bits.",
+    "embedding": "A packed head's tied table: dense (it stays, and makes the likeliest logits "
+    "exact) or packed (lookups read the head, which saves the table's memory).",
+    "weight_bits": "Read RRQ weights at 2, 4, 6 or 8 bits (default 8).",
+    "shortlist": "How many of a packed head's largest logits are recomputed from its tied table "
+    "(default 32; 0 is none).",
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
@@ -57,6 +70,7 @@ class KVOptions:
             if self.kv_transform:
                 raise AccelError("kv_transform applies to packed caches; choose one with kv")
             return KVSettings()
+        stored = None if stored and stored.kv == EXACT else stored
         # KV4-RL is defined by its own windows and by needing no calibration.
         if stored is None or (stored.kv == KV4_RL) != (kv == KV4_RL):
             defaults = KVSettings(kv, stored.kv_transform if stored else transform, 4, 128)
@@ -83,16 +97,62 @@ class KVSettings:
 
 
 @dataclass(frozen=True)
+class WeightOptions:
+    """How a packed checkpoint is read. None means as it says itself."""
+
+    weight_bits: int | None = None
+    shortlist: int | None = None
+
+    def __post_init__(self) -> None:
+        bits, count = self.weight_bits, self.shortlist
+        if bits is not None and (type(bits) is not int or bits not in WEIGHT_BITS):
+            raise AccelError(f"weight_bits must be 2, 4, 6 or 8, not {bits!r}")
+        if count is not None and (type(count) is not int or not 0 <= count <= MAX_SHORTLIST):
+            raise AccelError(
+                f"shortlist must be a whole number up to {MAX_SHORTLIST}, not {count!r}"
+            )
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """What is packed. `weight_bits` is the width that loads unless another is asked for."""
+
+    head: str | None = None
+    weights: str | None = None
+    embedding: str | None = None
+    weight_bits: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, known in (("head", HEADS), ("weights", (RRQ,)), ("embedding", EMBEDDINGS)):
+            if (value := getattr(self, name)) not in (None, *known):
+                raise AccelError(f"unknown {name} {value!r}; choose from {', '.join(known)}")
+        WeightOptions(self.weight_bits)
+        if self.embedding and not self.head:
+            raise AccelError("embedding applies to a packed head; choose one with head")
+        if self.weight_bits and not self.weights:
+            raise AccelError("weight_bits applies to packed weights; choose them with weights")
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.head in (ARCHEAD, PUBLISHED_HEAD)
+
+
+@dataclass(frozen=True)
 class ServeOptions(KVOptions):
     """What a server can be asked for."""
 
     draft: str | None = None
     base: str | None = None
     pool_gb: float | None = None
+    weight_bits: int | None = None
+    shortlist: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_draft(self.draft)
+        WeightOptions(self.weight_bits, self.shortlist)
+        if self.draft in PREFIX_DRAFTS:
+            raise AccelError(f"draft={self.draft!r} does not run in a server")
         size = self.pool_gb
         if size is not None and (type(size) not in (int, float) or not 0 < size < math.inf):
             raise AccelError(f"pool_gb must be a number above 0, not {size!r}")
@@ -109,7 +169,11 @@ def flag_of(name: str) -> str:
 def check_draft(draft: object) -> None:
     is_text = isinstance(draft, str) and bool(draft)
     is_place = is_text and ("/" in str(draft) or os.path.exists(str(draft)))
-    if draft not in (None, LOOKUP, AUTO) and not is_place and not isinstance(draft, os.PathLike):
+    if (
+        draft not in (None, LOOKUP, AUTO, *PREFIX_DRAFTS)
+        and not is_place
+        and not isinstance(draft, os.PathLike)
+    ):
         raise AccelError(
             f"unknown draft {draft!r}; choose {LOOKUP}, {AUTO}, or a drafter's folder or hub id"
         )

@@ -2,43 +2,94 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from accel.bundle import Bundle, locate
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
 from accel.loading import load_located
-from accel.options import EXACT, KVOptions
+from accel.options import EXACT, RRQ, KVOptions, WeightOptions
+from bench.rounding import round_plainly
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """`checkpoint` is the dense model that it is judged against, and `source` what it loads."""
+
     name: str
     checkpoint: Checkpoint
     bundle: Bundle | None
     options: KVOptions
+    source: Checkpoint
+    is_plainly_rounded: bool = False
 
     def load(self) -> Any:
-        return load_located(self.checkpoint, self.bundle, self.options, "cpu")
+        model = load_located(self.source, self.bundle, self.options, "cpu")
+        if self.is_plainly_rounded:
+            round_plainly(model, self.checkpoint)
+        return model
+
+
+class Readings(NamedTuple):
+    """The ways in which packed checkpoints are read."""
+
+    weight_bits: Sequence[int] = ()
+    shortlists: Sequence[int] = ()
+    with_plain_rounding: bool = False
 
 
 def candidates(
-    sources: Sequence[str], formats: Sequence[str], shared: KVOptions, defaults: Sequence[str]
+    sources: Sequence[str],
+    formats: Sequence[str],
+    shared: KVOptions,
+    defaults: Sequence[str],
+    readings: Readings = Readings(),  # noqa: B008 (a tuple)
 ) -> list[Candidate]:
     """Without `formats`, a bundle is measured as it is, and a plain model with `defaults`."""
     found: dict[str, Candidate] = {}
     located = {source: locate(source) for source in sources}
     if len({checkpoint.fingerprint() for checkpoint, _ in located.values()}) > 1:
         raise AccelError("the sources must share one base model")
+    packed = [own.packing for own, _ in located.values() if own.packing]
+    if (readings.weight_bits or readings.with_plain_rounding) and not any(
+        p.weight_bits for p in packed
+    ):
+        raise AccelError("--weight-bits and --plain-rounding need a source with RRQ weights")
+    if readings.shortlists and all(own.shortlist is None for own in packed):
+        raise AccelError("--shortlist needs a source with a packed head beside its tied table")
+    dense = _dense(list(located.values()))
     for source, (checkpoint, bundle) in located.items():
-        for kv in formats or ([bundle.settings.kv] if bundle else defaults):
+        usual = [bundle.settings.kv] if bundle else [EXACT] if packed else defaults
+        for kv, (own, is_rounded) in product(formats or usual, _ways(checkpoint, readings)):
             options = KVOptions(EXACT) if kv == EXACT else replace(shared, kv=kv)
             settings = options.settle(bundle.settings if bundle else None)
-            name = f"accel {settings}"
-            if name in found and settings.is_calibrated:
+            name = f"accel {settings}" + (f" {own.packing}" if own.packing else "")
+            name = name.replace(RRQ, "rounded") if is_rounded else name
+            if name in found and (settings.is_calibrated or own.packing):
                 name += f" ({source})"
-            found.setdefault(name, Candidate(name, checkpoint, bundle, options))
+            found.setdefault(name, Candidate(name, dense, bundle, options, own, is_rounded))
     return list(found.values())
+
+
+def _dense(located: Sequence[tuple[Checkpoint, Bundle | None]]) -> Checkpoint:
+    for checkpoint, _ in located:
+        if not checkpoint.packing:
+            return checkpoint
+    try:
+        return next(bundle for _, bundle in located if bundle).find_base()
+    except (AccelError, StopIteration) as error:
+        raise AccelError("the model that was packed cannot be found; add it as a source") from error
+
+
+def _ways(checkpoint: Checkpoint, readings: Readings) -> list[tuple[Checkpoint, bool]]:
+    if not (packing := checkpoint.packing):
+        return [(checkpoint, False)]
+    widths: Sequence[int | None] = readings.weight_bits if packing.weight_bits else ()
+    lists: Sequence[int | None] = () if packing.shortlist is None else readings.shortlists
+    kinds = (False, True) if packing.weight_bits and readings.with_plain_rounding else (False,)
+    ways = product(widths or [None], lists or [None], kinds)
+    return [(checkpoint.read_as(WeightOptions(*chosen)), kind) for *chosen, kind in ways]
 
 
 def check_length(checkpoint: Checkpoint, tokens: int) -> None:

@@ -27,6 +27,15 @@ Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} R
 Texts = Annotated[
     list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
 ]
+Widths = Annotated[
+    list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
+]
+Shortlists = Annotated[
+    list[int] | None, typer.Option("--shortlist", help=f"{HELP['shortlist']} Repeatable.")
+]
+PlainRounding = Annotated[
+    bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
+]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
 Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
 Output = Annotated[
@@ -43,6 +52,9 @@ def speed(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    weight_bits: Widths = None,
+    shortlist: Shortlists = None,
+    plain_rounding: PlainRounding = False,
     context: Annotated[
         list[int] | None, typer.Option(min=1, help="Prompt tokens (default 512). Repeatable.")
     ] = None,
@@ -77,7 +89,7 @@ def speed(
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
     from bench import passages, tasks
     from bench import speed as measure
-    from bench.candidates import candidates
+    from bench.candidates import Readings, candidates
     from bench.speculation import Settings, speculation
 
     check_draft(draft)
@@ -86,7 +98,10 @@ def speed(
     texts, contexts = passages.texts(data or ()), context or [512]
     text = (" and ".join(texts), "\n\n".join(texts.values()))
     defaults = ("exact", "int4") if by_context else ("exact",)
-    chosen = candidates(sources, kv or (), KVOptions(None, kv_transform, sinks, recent), defaults)
+    readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
+    chosen = candidates(
+        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), defaults, readings
+    )
     sections = []
     with terminal.progress_bars() as progress:
         if by_task:
@@ -110,6 +125,9 @@ def quality(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    weight_bits: Widths = None,
+    shortlist: Shortlists = None,
+    plain_rounding: PlainRounding = False,
     data: Texts = None,
     history: Annotated[int, typer.Option(min=1, help="Real tokens before the scored ones.")] = 512,
     scored: Annotated[int, typer.Option(min=1, help="Tokens scored in each passage.")] = 256,
@@ -130,15 +148,16 @@ def quality(
     output: Output = None,
 ) -> None:
     """KL to float32, needle recall and sampler mismatch, all through the packed cache."""
-    from bench.candidates import candidates
+    from bench.candidates import Readings, candidates
     from bench.needles import recall
     from bench.passages import texts as read_texts
     from bench.quality import divergence
     from bench.rollouts import mismatch
 
     texts = read_texts(data or ())
+    readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
     chosen = candidates(
-        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("int8", "int4")
+        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("int8", "int4"), readings
     )
     sections = []
     with terminal.progress_bars() as progress:
@@ -174,12 +193,16 @@ def kernels(
             help="Rows of the linear layer (default 1, 4, 8, 16, 512); 0 skips it. Repeatable.",
         ),
     ] = None,
+    packed: Annotated[
+        bool, typer.Option("--packed", help="Also time a packed head and RRQ, at up to 16 rows.")
+    ] = False,
     rounds: Rounds = 15,
     as_json: AsJson = False,
     output: Output = None,
 ) -> None:
     """Attention and linear kernels against PyTorch, and against one read of their data."""
     from bench import kernels as measure
+    from bench.packed import packed_linears
 
     formats = kv or ["exact", "int8", "k8v4", "int4", "int2"]
     sections = []
@@ -188,6 +211,8 @@ def kernels(
             sections.append(measure.attention(formats, lengths, batch, queries, rounds, progress))
         if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
             sections.append(measure.linears(counts, rounds, progress))
+        if packed:
+            sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
     _report(call, sections, as_json, output)
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp with F16 weights, through the optional `llama-cpp-python` and `gguf` packages."""
+"""llama.cpp with F16 or Q8_0 weights, through the optional `llama-cpp-python` and `gguf`."""
 
 import time
 from collections.abc import Iterator
@@ -20,11 +20,12 @@ CACHE_SETTINGS = {
     "q8_0 cache, flash": ("Q8_0", True),
     "q4_0 cache, flash": ("Q4_0", True),
 }
+F16, Q8_0 = "F16", "Q8_0"
 PROMPT_CHUNK = 512
 
 
 @contextmanager
-def engine_maker(checkpoint: Checkpoint) -> Iterator["Weights"]:
+def engine_maker(checkpoint: Checkpoint, kind: str = F16) -> Iterator["Weights"]:
     """Converts the checkpoint to a temporary GGUF file and loads it."""
     try:
         import gguf
@@ -42,7 +43,7 @@ def engine_maker(checkpoint: Checkpoint) -> Iterator["Weights"]:
         )
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory())) / "model.gguf"
-        _write_gguf(gguf, checkpoint.load_plain(), path)
+        _write_gguf(gguf, checkpoint.load_plain(), path, kind)
         handle = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
@@ -103,7 +104,7 @@ class LlamaCpp:
             raise AccelError(f"llama.cpp failed to decode, with status {status}")
 
 
-def _write_gguf(gguf: Any, model: Any, path: Path) -> None:
+def _write_gguf(gguf: Any, model: Any, path: Path, kind: str) -> None:
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise AccelError("--llama-cpp converts only Llama models with plain RoPE")
@@ -129,7 +130,12 @@ def _write_gguf(gguf: Any, model: Any, path: Path) -> None:
             tensor = (
                 tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy())
+        stored, values = names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy()
+        if kind == Q8_0 and tensor.ndim == 2:
+            blocks = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(stored, gguf.quants.quantize(values, blocks), raw_dtype=blocks)
+        else:
+            writer.add_tensor(stored, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,14 +1,15 @@
-"""What a cache format costs in quality, against plain transformers in float32.
+"""What a cache format or packed weights cost in quality, against plain transformers in float32.
 
 Everything is scored in decode mode. One long forward would read no packed token, and so would
 score a perfect zero.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -64,6 +65,20 @@ def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return max(0.0, float((expected.exp() * (expected - actual)).sum(-1).mean()))
 
 
+def surprise(log_probs: torch.Tensor, passage: Passage) -> float:
+    """The mean loss in nats of `log_probs` `[scored, vocabulary]`, whose last has no next token."""
+    following = passage.ids[passage.history + 1 :, None]
+    return -float(log_probs[:-1].gather(1, following).sum()) / max(1, len(following))
+
+
+class _Score(NamedTuple):
+    position: int
+    text: str
+    kl: float
+    agreement: float
+    loss: float
+
+
 def divergence(
     chosen: Sequence[Candidate],
     texts: dict[str, str],
@@ -93,21 +108,28 @@ def divergence(
         for (name, passage), wanted in zip(cases, expected, strict=True):
             actual, held = decoded_log_probs(model, passage)
             agreement = float((wanted.argmax(-1) == actual.argmax(-1)).float().mean())
-            scores.append((passage.position, name, mean_kl(wanted, actual), agreement))
+            loss = surprise(actual, passage) - surprise(wanted, passage)
+            scores.append(_Score(passage.position, name, mean_kl(wanted, actual), agreement, loss))
             progress(f"KL, {candidate.name}", len(scores), len(cases))
         for position in positions:
-            here = [score[1:] for score in scores if score[0] == position]
+            here = [score for score in scores if score.position == position]
+            by_text = {text: [s for s in here if s.text == text] for text in texts}
+            weights = {
+                **{
+                    f"perplexity_ratio_{text}": math.exp(statistics.mean(s.loss for s in own))
+                    for text, own in by_text.items()
+                },
+                "weight_bytes": model.get_memory_footprint(),
+            }
             rows.append(
                 {
                     "setting": candidate.name,
                     "position": position,
-                    "kl": statistics.mean(kl for _, kl, _ in here),
-                    **{
-                        f"kl_{text}": statistics.mean(kl for name, kl, _ in here if name == text)
-                        for text in texts
-                    },
-                    "kl_worst_passage": max(kl for _, kl, _ in here),
-                    "top1_agreement": statistics.mean(agreement for _, _, agreement in here),
+                    "kl": statistics.mean(s.kl for s in here),
+                    **{f"kl_{t}": statistics.mean(s.kl for s in own) for t, own in by_text.items()},
+                    "kl_worst_passage": max(s.kl for s in here),
+                    "top1_agreement": statistics.mean(s.agreement for s in here),
+                    **(weights if any(own.source.packing for own in chosen) else {}),
                     "kv_bytes": held,
                     "saving_over_bfloat16": checkpoint.geometry.bfloat16_bytes(length) / held,
                 }

@@ -9,6 +9,7 @@ import torch
 from accel.draft_sources import DRAFTER, find_drafter, sources
 from accel.drafter_files import DrafterFiles
 from accel.hf.model import tables_of
+from accel.loading import prefix_source
 from accel.options import LOOKUP
 from accel.progress import Progress
 from bench import acceptance, diagnosis, timing
@@ -43,7 +44,7 @@ def speculation(
     """Each round answers a task's next `batch` prompts, going round them if need be."""
     checkpoint, (_, batch, tokens, rounds, *_) = chosen[0].checkpoint, settings
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
-    files = find_drafter(settings.draft, checkpoint)
+    files = find_drafter(settings.draft, chosen[-1].source)
     answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
     for candidate in chosen:
         answerers |= _own(candidate, files, settings)
@@ -81,8 +82,10 @@ def _own(
     """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
     model, name = candidate.load(), candidate.name
     both = sources(files, *tables_of(model))
+    if candidate.source.packing:
+        both |= prefix_source(candidate.source, settings.draft, "cpu", None)
     ways = {key: {key: source} for key, source in both.items()}
-    if files:
+    if DRAFTER in both:
         ways[f"{DRAFTER} and {LOOKUP}"] = both
     if settings.with_always_wrong:
         token = candidate.checkpoint.tokenizer.unk_token_id or 0

@@ -21,6 +21,7 @@ from bench.engines import Engine, Generating
 from bench.results import Row, Section
 
 FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
+EXACT = "accel exact"
 PEAK_NEW_TOKENS = 32
 
 
@@ -39,17 +40,23 @@ def decoding(
     check_length(checkpoint, max(contexts) + written)
     if with_llama_cpp and batch > 1:
         raise AccelError("--llama-cpp is measured at batch 1 only")
+    has_rrq = any(own.source.packing and own.source.packing.weight_bits for own in chosen)
+    kind = llama_cpp_peer.Q8_0 if has_rrq else llama_cpp_peer.F16
     rows: list[Row] = []
     for context in contexts:
         ids = torch.tensor(passages.cut(checkpoint.require_tokenizer(), *text, batch, context))
-        with llama_cpp_peer.engine_maker(checkpoint) if with_llama_cpp else nullcontext() as peer:
+        with (
+            llama_cpp_peer.engine_maker(checkpoint, kind)
+            if with_llama_cpp
+            else nullcontext() as peer
+        ):
             makers: dict[str, Callable[[], Engine]] = {
                 candidate.name: partial(_started, candidate.load, ids) for candidate in chosen
             }
             if peer:
                 start = partial(peer.engine, ids=ids[0].tolist(), capacity=context + written)
                 for setting in llama_cpp_peer.CACHE_SETTINGS:
-                    makers[f"llama.cpp F16, {setting}"] = partial(start, setting)
+                    makers[f"llama.cpp {kind}, {setting}"] = partial(start, setting)
             label = f"Reading {context:,} tokens"
             progress(label, 0, len(makers) + 1)
             plain = Generating(checkpoint.load_plain(torch.float32), ids)
@@ -80,6 +87,8 @@ def race(
         for peer in ("transformers", "llama.cpp")
         if any(name.startswith(peer) for name in engines)
     ]
+    is_packed = any(name.startswith(f"{EXACT} ") for name in engines)
+    dense = seconds.get(EXACT) if is_packed else None
     return [
         {
             "engine": name,
@@ -90,6 +99,7 @@ def race(
                 )
                 for peer in peers
             },
+            **({"over_16_bit_accel": timing.ratio(dense, seconds[name])} if dense else {}),
             "kv_bytes": engine.kv_bytes(),
             "prompt_seconds": engine.prompt_seconds,
         }

@@ -21,14 +21,19 @@ TILE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (
-        ("tiles", native.Span),
-        ("bias", native.Span),
-        ("outputs", ctypes.c_int64),
-        ("inputs", ctypes.c_int64),
-        ("type", ctypes.c_int64),
-    )
+    pass
 
+
+Matrix._fields_ = (
+    *((name, native.Span) for name in ("tiles", "bias")),
+    *((name, ctypes.c_int64) for name in ("outputs", "inputs", "type")),
+    ("scales", native.Span),
+    *((name, ctypes.c_int64) for name in ("bits", "group")),
+    *((name, ctypes.c_float) for name in ("unit", "centre")),
+    *((name, ctypes.POINTER(Matrix)) for name in ("left", "exact")),
+    ("right", native.Span),
+    ("shortlist", ctypes.c_int64),
+)
 
 _native_rows = native.function(
     "accel_rows", ctypes.c_int64, ctypes.POINTER(Matrix), native.Span, native.Span
@@ -82,10 +87,8 @@ class Weight(native.HasDescriptor):
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
-        if not self.tiled:
-            return F.embedding(ids, self.data)
-        if (form := native.cpu_form()) == native.REFERENCE:
-            return F.embedding(ids, self.dense()).float()
+        if not self.tiled or (form := native.cpu_form()) == native.REFERENCE:
+            return self.reference_rows(ids)
         wanted, out = (
             ids.long().contiguous(),
             ids.new_empty((*ids.shape, self.inputs), dtype=torch.float32),
@@ -102,6 +105,22 @@ class Weight(native.HasDescriptor):
                 raise
             raise IndexError(f"token id {wrong[0]} is outside 0..{self.outputs - 1}") from error
         return out
+
+    def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """`rows` in plain PyTorch."""
+        return F.embedding(ids, self.dense()).float() if self.tiled else F.embedding(ids, self.data)
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        """`x @ matrix.T + bias` for `x` `[..., inputs]`, where no native form is in use."""
+        return F.linear(x, self.dense().float() if self.tiled else self.data, self.bias)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that it holds but the bias."""
+        return [self.data]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     @functools.cached_property
     def descriptor(self) -> "ctypes._Pointer[Matrix]":

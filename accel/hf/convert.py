@@ -6,17 +6,21 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from accel.errors import warn
 from accel.geometry import gate_of
+from accel.hf.foreign import ForeignWeight, is_foreign
 from accel.hf.layers import FusedLayer, GPT2Attention, RotaryAttention
 from accel.hf.modules import Embedding, Experts, Linear
+from accel.hf.packed import PackedModule
 from quant.memory import release
 from quant.weights import Weight
 
 
 def convert(model: Any) -> None:
+    place = (model.dtype, model.device)
     _convert_vocabulary(model)
     for index, layer in enumerate(decoder_layers(model)):
-        _convert_linears(layer)
+        _convert_linears(layer, place)
         if model.config.model_type == "gpt2":
             layer.attn = GPT2Attention(layer.attn, index, _gpt2_scale(layer.attn, index))
             continue
@@ -26,8 +30,13 @@ def convert(model: Any) -> None:
         layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
         mix_in(layer, FusedLayer)
         layer.prepare(index, activation)
+    if any(isinstance(getattr(m, "matrix", None), ForeignWeight) for m in model.modules()):
+        warn(
+            "layers that another tool has quantized run on that tool's kernels, which may be slower"
+        )
     if model.device.type == "cpu":
-        model.float()
+        # Transformers refuses to cast a quantized model, but only floats are left in this one.
+        nn.Module.float(model)
         # What is left is small, and a copy lets go of the mapped checkpoint.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
@@ -51,24 +60,31 @@ def _mixed(mixin: type, stock: type) -> Any:
 def _convert_vocabulary(model: Any) -> None:
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     head_matrix = _take(head)
-    matrix = head_matrix if table.weight is head.weight else _take(table)
-    scale = model.config.hidden_size**0.5 if hasattr(table, "embed_scale") else None
+    is_tied = hasattr(head, "weight") and table.weight is head.weight
+    matrix = head_matrix if is_tied else _take(table)
+    is_scaled = hasattr(table, "embed_scale") or getattr(table, "scale", None)
+    scale = model.config.hidden_size**0.5 if is_scaled else None
     model.set_input_embeddings(Embedding(matrix, scale))
     model.lm_head = Linear(head_matrix)
     if matrix is head_matrix:
-        del model.lm_head._tiles0
+        model.lm_head._buffers.clear()
 
 
-def _convert_linears(parent: nn.Module) -> None:
+def _convert_linears(parent: nn.Module, place: tuple[Any, Any]) -> None:
     for name, child in list(parent.named_children()):
-        if isinstance(child, nn.Linear | Conv1D):
-            setattr(parent, name, Linear(_take(child), transposed=isinstance(child, Conv1D)))
+        if isinstance(child, PackedModule):
+            setattr(parent, name, Linear(child.matrix, child.is_transposed))
+        elif isinstance(child, nn.Linear | Conv1D) or hasattr(child, "in_features"):
+            matrix = ForeignWeight(child, *place) if is_foreign(child) else _take(child)
+            setattr(parent, name, Linear(matrix, transposed=isinstance(child, Conv1D)))
         else:
-            _convert_linears(child)
+            _convert_linears(child, place)
 
 
 def _take(stock: Any) -> Weight:
     """A stock module's matrix. The module is of no use afterwards."""
+    if isinstance(stock, PackedModule):
+        return stock.matrix
     dense = stock.weight.T if isinstance(stock, Conv1D) else stock.weight
     matrix = Weight(dense, getattr(stock, "bias", None))
     if matrix.tiled:

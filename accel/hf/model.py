@@ -169,6 +169,7 @@ class AccelModel(_Stock):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Copies new weights in, whatever `assign` says, and renews uncalibrated means."""
+        self._refuse_if_quantized("given new weights; compress those")
         result = super().load_state_dict(state_dict, strict)
         if self._accel.probe is not None:
             use_probe(self, self._accel.settings, self._accel.probe)
@@ -176,11 +177,16 @@ class AccelModel(_Stock):
 
     def save_pretrained(self, save_directory: str | Path, *arguments: Any, **keywords: Any) -> None:
         """Saves an ordinary checkpoint of the base model."""
+        self._refuse_if_quantized("saved; copy its folder")
         super().save_pretrained(save_directory, *arguments, **keywords)
         # Transformers has just recorded the dtype of the activations.
         self.config.dtype = self._accel.weight_dtype
         if keywords.get("is_main_process", True):
             self.config.save_pretrained(save_directory)
+
+    def _refuse_if_quantized(self, what: str) -> None:
+        if getattr(self, "is_quantized", False):
+            raise AccelError(f"a packed or quantized model cannot be {what}")
 
     def tie_weights(self, *arguments: Any, **keywords: Any) -> None:
         """Tied weights already share one matrix, and there is no `.weight` to tie."""

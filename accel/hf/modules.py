@@ -19,8 +19,8 @@ class HoldsWeights(nn.Module):
         super().__init__()
         self.matrices = matrices
         # As bytes, they count toward the memory footprint and are safe from casts.
-        for index, matrix in enumerate(matrices):
-            self.register_buffer(f"_tiles{index}", matrix.data.view(torch.uint8), persistent=False)
+        for index, tensor in enumerate(x for matrix in matrices for x in matrix.tensors()):
+            self.register_buffer(f"_tiles{index}", tensor.view(torch.uint8), persistent=False)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError

@@ -16,7 +16,8 @@ from accel.checkpoint import Checkpoint
 from accel.draft_sources import find_drafter
 from accel.errors import AccelError, first_line
 from accel.fallbacks import warn_if_slow
-from accel.options import DTYPES, LOOKUP, ServeOptions
+from accel.options import DTYPES, LOOKUP, ServeOptions, WeightOptions
+from accel.packed.description import check_options, is_packed
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
@@ -82,13 +83,24 @@ def _with_options(
     plan: Plan, server_args: Any, options: ServeOptions, settings: dict[str, Any]
 ) -> Plan:
     """Completes the plan, and adds to `settings` what it needs of SGLang."""
-    model, opened = server_args.model_path, None
-    if bundle.is_bundle(model) or options.base:
+    model, opened, checkpoint = server_args.model_path, None, None
+    is_located = bundle.is_bundle(model) or options.base
+    if is_located or is_packed(getattr(_config(server_args, model), "quantization_config", None)):
         checkpoint, opened = bundle.locate(model, options.base)
         settings["served_model_name"] = server_args.served_model_name or model
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
     support.check_model(config, server_args.tp_size)
+    reading = WeightOptions(options.weight_bits, options.shortlist)
+    check_options(checkpoint.packing if checkpoint else None, reading, model)
+    if checkpoint and (packing := checkpoint.read_as(reading).packing):
+        support.check_packed(server_args, config)
+        packing.warn_if_ruined([packing.setting])
+        overrides = json.loads(server_args.json_model_override_args)
+        settings["json_model_override_args"] = json.dumps(
+            overrides | {"quantization_config": packing.body}
+        )
+        plan = replace(plan, packed=model, **vars(reading))
     kv = bundle.settle(options, opened, model)
     plan = replace(
         plan,

@@ -8,6 +8,8 @@ from accel import draft_sources
 from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
 from accel.options import LOOKUP
+from accel.packed.description import HEAD
+from accel.sglang import packed
 from accel.sglang.cpu.weights import Tiled
 from drafters.interface import Source
 from drafters.lookup import Lookup
@@ -27,14 +29,18 @@ def sources(drafter: str | None, model: Any) -> dict[str, Source]:
     if drafter is None:
         return {LOOKUP: Lookup}
     embedding, head = model.model.embed_tokens, model.lm_head
-    tables = [_whole(embedding)]
-    tables.append(tables[0] if head is embedding else _whole(head))
+    tables = [_whole(embedding, packed.EMBEDDING, model)]
+    tables.append(tables[0] if head is embedding else _whole(head, HEAD, model))
     is_first = get_parallel().tp_group.is_first_rank
     return draft_sources.sources(DrafterFiles.find(drafter) if is_first else None, *tables)
 
 
-def _whole(layer: Any) -> Weight:
+def _whole(layer: Any, name: str, model: Any) -> Weight:
     """One rank shares the model's own matrix, and several put theirs together."""
+    if isinstance(layer.quant_method, packed.Packed):
+        norm = model.model.norm.weight
+        whole: Weight = model.accel_files.weight(name, norm.device, norm.dtype)
+        return whole
     if isinstance(layer.quant_method, Tiled):
         own = layer.quant_method.parts[0]
     elif (

@@ -10,6 +10,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from accel.errors import AccelError, first_line
+from accel.options import WeightOptions
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, loopback
 from accel.sglang.plan import Plan
 
@@ -32,7 +33,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
             Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
         ]
-    from accel.sglang import features, worker
+    from accel.sglang import features, packed, worker
     from accel.sglang.cpu import stand_ins, weights
     from accel.sglang.host import Host
 
@@ -40,6 +41,7 @@ def table(plan: Plan | None) -> list[Hook]:
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
     narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
     capture = functools.partial(features.capture, plan.drafter or "")
+    loading = packed.Loading(plan.packed or "", WeightOptions(plan.weight_bits, plan.shortlist))
     sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
     updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
     parts = "model_executor.model_runner_components"
@@ -50,6 +52,7 @@ def table(plan: Plan | None) -> list[Hook]:
     unquantized = "layers.quantization.unquant:Unquantized"
     stock_pool = "mem_cache.memory_pool:MHATokenToKVPool"
     stock_drafts = "speculative.dflash_worker_v2:DFlashWorkerV2"
+    cpu_padding = "configs.update_config:adjust_config_with_unaligned_cpu_tp"
     groups = [
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
         (plan.is_cpu, [
@@ -71,6 +74,13 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{exporter}.save_remote_model", AROUND, host.with_dense_weights),
             Hook(f"{exporter}.send_weights_to_remote_instance", AROUND, host.with_dense_weights),
             Hook(f"{updates}.update_weights_from_ipc", AROUND, host.with_dense_weights),
+        ]),
+        (plan.packed, [
+            Hook(cpu_padding, REPLACE, packed.unpadded),
+            Hook(f"{unquantized}LinearMethod.create_weights", AROUND, loading.create_nothing),
+            Hook(f"{unquantized}EmbeddingMethod.create_weights", AROUND, loading.create_nothing),
+            Hook("model_loader.loader:DefaultModelLoader._get_all_weights", AFTER, loading.read),
+            *(Hook(f"{updates}.{name}", REPLACE, packed.refusal(name)) for name in packed.UPDATES),
         ]),
         (plan.has_own_pool, [
             Hook(f"{sizing}._resolve_memory_pool_config", REPLACE, host.size_pool),

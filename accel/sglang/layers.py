@@ -19,7 +19,6 @@ from accel.errors import AccelError
 from accel.geometry import Geometry
 from accel.options import EXACT
 from accel.sglang.plan import Plan
-from accel.sglang.support import geometry_of
 from kvcache.basis import Transform
 from kvcache.calibration import hadamard
 from kvcache.calibration.moments import LayerRecorder
@@ -31,7 +30,7 @@ def needs_probe(plan: Plan) -> bool:
 
 
 def specs(plan: Plan, model: Any, model_config: Any) -> list[LayerSpec]:
-    whole = geometry_of(model_config.hf_config)
+    whole = Geometry.of(model_config.hf_config)
     heads = _own_heads(whole.kv_heads)
     geometry = replace(whole, kv_heads=heads.stop - heads.start)
     if plan.settings is None or plan.settings.kv == EXACT:
@@ -46,7 +45,7 @@ def specs(plan: Plan, model: Any, model_config: Any) -> list[LayerSpec]:
 
 def renew_means(layers: Sequence[LayerSpec], model: Any, model_config: Any) -> None:
     """In place, where kernels and graphs expect them. The pool must be empty."""
-    probed = _probe(model, model_config, geometry_of(model_config.hf_config))
+    probed = _probe(model, model_config, Geometry.of(model_config.hf_config))
     for spec, new in zip(layers, probed, strict=True):
         for old, fresh in ((spec.transform.keys, new.keys), (spec.transform.values, new.values)):
             if old.mean is not None and fresh.mean is not None:

@@ -18,6 +18,7 @@ class Plan:
         bundle: the folder with the transforms, if they are calibrated.
         drafter: the folder of the block drafter, if `draft` names one.
         weight_dtype: what a CPU stores the weights in.
+        packed: the folder of a packed checkpoint, which is read with `weight_bits` and `shortlist`.
     """
 
     is_cpu: bool
@@ -28,6 +29,9 @@ class Plan:
     drafter: str | None = None
     pool_bytes: int | None = None
     weight_dtype: str = "float32"
+    packed: str | None = None
+    weight_bits: int | None = None
+    shortlist: int | None = None
 
     @property
     def has_own_pool(self) -> bool:

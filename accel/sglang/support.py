@@ -1,6 +1,5 @@
 """What the plugin refuses, before any process starts."""
 
-import copy
 from importlib import metadata
 from typing import Any
 
@@ -66,12 +65,23 @@ def check_model(config: Any, ranks: int) -> None:
             f"accel does not serve hybrid models, and this {config.model_type} has layers of "
             f"type {', '.join(sorted(kinds))}"
         )
-    geometry = geometry_of(config)
+    geometry = Geometry.of(config)
     if geometry.query_heads % ranks or (geometry.kv_heads % ranks and ranks % geometry.kv_heads):
         raise AccelError(
             f"{geometry.query_heads} query heads and {geometry.kv_heads} KV heads cannot be "
             f"shared out among {ranks} ranks (--tp-size)"
         )
+
+
+def check_packed(server_args: Any, config: Any) -> None:
+    if config.model_type == "gpt2":
+        raise AccelError("accel does not serve a packed GPT-2")
+    if config.intermediate_size % server_args.tp_size:
+        raise AccelError(
+            f"the MLP's {config.intermediate_size} channels do not divide by --tp-size"
+        )
+    if server_args.quantization or server_args.load_format not in ("auto", "safetensors"):
+        raise AccelError("a packed checkpoint does not go with --quantization or --load-format")
 
 
 def check_taps(layer_ids: tuple[int, ...], config: Any) -> None:
@@ -84,10 +94,3 @@ def check_taps(layer_ids: tuple[int, ...], config: Any) -> None:
             f"the drafter's target_layer_ids are {list(layer_ids)}, and SGLang captures only "
             f"rising ids below {last}"
         )
-
-
-def geometry_of(config: Any) -> Geometry:
-    """SGLang multiplies quantized weights itself, so they are no obstacle here."""
-    config = copy.copy(config)
-    config.quantization_config = None
-    return Geometry.of(config)

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from bench.gpu import attention, disassembly, graphs, sweep
+from bench.gpu import attention, disassembly, graphs, packed, sweep
 from bench.gpu.stage import Stage
 from bench.results import Row
 from quant.kernels import forms
@@ -24,12 +24,12 @@ ROOT = Path(__file__).parents[2]
 
 def parity(stage: Stage) -> Iterator[Row]:
     """The tests that all forms of an operator share."""
-    chosen = stage.pick("triton", "triton and heads_may_differ")
+    chosen = stage.pick("triton", "triton and (heads_may_differ or thin_part)")
     workers = ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 3)))] if find_spec("xdist") else []
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-k", chosen, "-o", "addopts=", "--tb=short", f"--junit-xml={report}"]
-        tests = ["tests/kernels/test_attention.py", "tests/kernels/test_triton.py"]
+        tests = [f"tests/kernels/test_{name}.py" for name in ("attention", "triton", "packed")]
         command = [sys.executable, "-m", "pytest", *tests, "tests/store/test_codecs.py", *options]
         code = subprocess.run(command + stage.pick(workers, []), cwd=ROOT).returncode
         cases = list(ElementTree.parse(report).iter("testcase"))
@@ -55,6 +55,7 @@ def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
         "disassembly": disassembly.report,
         "sweep": partial(sweep.sweep, keys=keys),
         "attention": attention.compare,
+        "packed": packed.compare,
         "decode": decode,
     }
     torch.manual_seed(0)

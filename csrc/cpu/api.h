@@ -9,12 +9,12 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 4;
+constexpr int64_t kAbiVersion = 5;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
 enum Form : int64_t { kPortable, kAvx2, kAvx512 };
-enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32 };
+enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32, kCellCodes, kScaledCodes };
 enum Gate : int64_t { kNoGate, kSilu, kGeluTanh };
 
 // An optional buffer is absent when it has no bytes.
@@ -33,6 +33,14 @@ struct Norm {
 struct Matrix {
   Span tiles, bias;
   int64_t outputs, inputs, type;
+  // Of codes: see quant/grids.py and quant/packed.py.
+  Span scales;
+  int64_t bits, group;
+  float unit, centre;
+  // Of a head, and optional: see quant/head.py.
+  const Matrix *left, *exact;
+  Span right;
+  int64_t shortlist;
 };
 
 struct Projection {

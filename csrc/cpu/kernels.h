@@ -9,9 +9,10 @@
 #include "api.h"
 
 constexpr int kTileOutputs = 16;
-constexpr int kInputRun = 16;      // inputs are padded to this, and activations interleaved by it
-constexpr int kPanelOutputs = 64;  // outputs are padded to this: the unit of a thread's work
-constexpr int kBlockRows = 24;     // rows that share one reading of a panel
+constexpr int kInputRun = 16;       // inputs are padded to this, and activations interleaved by it
+constexpr int kPanelOutputs = 64;   // outputs are padded to this: the unit of a thread's work
+constexpr int kBlockRows = 24;      // rows that share one reading of a panel
+constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetched
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
@@ -36,12 +37,32 @@ struct alignas(64) QueryRow {
   int from, to;        // the positions that this row reads from the current tiles
 };
 
+// One panel of a matrix of codes. For cells, `unit` is 2^-bits.
+struct Packed {
+  const uint8_t *tiles, *scales;
+  ptrdiff_t tile_bytes, scale_bytes;  // the second is for one group
+  int64_t type, bits;
+  int group;
+  float unit, centre;
+};
+
+// A block of activations in 16 bits: codes [runs][rows][kInputRun], and lines [groups][rows][2]
+// with a group's step and its sum.
+struct Rounded {
+  int16_t* codes;
+  float* lines;
+};
+
 struct Kernels {
   // Copies one row of activations, normalised if asked, into a block of `rows` interleaved rows.
   void (*interleave)(const float* x, int inputs, const Norm* norm, int rows, float* block);
   // out[rows][kPanelOutputs] = block * panel
   void (*multiply)(const float* block, int rows, const void* panel, int padded_inputs, int64_t type,
                    float* out);
+  void (*round_row)(const float* x, int padded, int group, int rows, int row, const Rounded& block);
+  void (*multiply_packed)(const Rounded& block, int rows, const Packed& panel, int groups,
+                          float* out);
+  void (*read_packed_row)(const Packed& panel, int output, int inputs, float* out);
   void (*apply_gate)(float* gates, const float* ups, int count, int64_t gate);
   // out = x * matrix, and out = x * matrix^T, for a square matrix.
   void (*times)(const float* x, const float* matrix, int dim, float* out);

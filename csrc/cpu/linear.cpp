@@ -14,7 +14,7 @@ struct Operand {
   Panels panels;
   const float* bias;
   float* out;
-  int64_t outputs, type;
+  int64_t outputs;
 };
 
 struct alignas(64) LoadedChunk {
@@ -26,15 +26,18 @@ class Linear {
   Linear(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
          int64_t count, int64_t gate, Span residual)
       : kernels_(kernels), norm_(norm), gate_(gate), results_(gate ? 1 : count) {
-    require(count >= 1 && count <= kMaxProjections, "a call takes one to three projections");
     require(gate >= kNoGate && gate <= kGeluTanh, "unknown gate");
     inputs_ = projections[0].matrix->inputs;
     require(inputs_ > 0 && inputs_ < (1 << 24), "the number of inputs is out of range");
-    padded_ = round_up(inputs_, kInputRun);
     rows_ = x.bytes / (4 * inputs_);
     x_ = elements<float>(x, rows_ * inputs_, "the input");
     if (norm) elements<float>(norm->weight, inputs_, "the norm's weight");
     for (int i = 0; i < count; ++i) operands_[i] = checked(projections[i], i < results_);
+    padded_ = operands_[0].panels.padded;
+    for (int i = 1; i < count; ++i) {
+      require(operands_[i].panels.group == operands_[0].panels.group,
+              "joined projections differ in their groups");
+    }
     require(!gate || (count == 2 && operands_[0].outputs == operands_[1].outputs),
             "a gate needs two projections of one size");
     require(!residual.bytes || results_ == 1, "a residual needs a single output");
@@ -53,14 +56,15 @@ class Linear {
     const int64_t tasks_per_chunk = ceil_div(panels, per_task);
 
     // Each thread interleaves its own copy of a chunk, which spares a barrier.
-    float* copies = scratch<float>(threads * chunk_rows * padded_);
+    const int64_t room = (chunk_rows + 1) * padded_;
+    float* copies = scratch<float>(threads * room);
     LoadedChunk* loaded = scratch<LoadedChunk>(threads);
     std::fill_n(loaded, threads, LoadedChunk{-1});
     for_each_task(
         ceil_div(rows_, chunk_rows) * tasks_per_chunk, threads, [&](int64_t task, int thread) {
           const int64_t chunk = task / tasks_per_chunk, first_row = chunk * chunk_rows;
           const int64_t rows = std::min(chunk_rows, rows_ - first_row);
-          float* copy = copies + thread * chunk_rows * padded_;
+          float* copy = copies + thread * room;
           if (loaded[thread].index != chunk) interleave(first_row, rows, copy);
           loaded[thread].index = chunk;
           const int64_t first = task % tasks_per_chunk * per_task;
@@ -77,7 +81,7 @@ class Linear {
     return {Panels(matrix), optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
             has_result ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
                        : nullptr,
-            matrix.outputs, matrix.type};
+            matrix.outputs};
   }
 
   // Cuts rows into blocks of nearly equal height, since a short last block wastes registers.
@@ -91,16 +95,27 @@ class Linear {
     }
   }
 
+  // There is room for one more row after `rows`.
   void interleave(int64_t first_row, int64_t rows, float* copy) const {
+    const Panels& panels = operands_[0].panels;
+    float* normed = copy + rows * padded_;
+    if (panels.group) std::fill(normed + inputs_, normed + padded_, 0.f);
     for_each_block(rows, [&](int64_t begin, int height) {
+      float* block = copy + begin * padded_;
       for (int row = 0; row < height; ++row) {
-        kernels_.interleave(x_ + (first_row + begin + row) * inputs_, inputs_, norm_, height,
-                            copy + begin * padded_ + row * kInputRun);
+        const float* x = x_ + (first_row + begin + row) * inputs_;
+        if (panels.group) {
+          kernels_.interleave(x, inputs_, norm_, 1, normed);
+          kernels_.round_row(normed, padded_, panels.group, height, row,
+                             panels.rounded(block, height));
+        } else {
+          kernels_.interleave(x, inputs_, norm_, height, block + row * kInputRun);
+        }
       }
     });
   }
 
-  void multiply(const float* copy, int64_t first_row, int64_t rows, int64_t panel) const {
+  void multiply(float* copy, int64_t first_row, int64_t rows, int64_t panel) const {
     const Operand* operand = operands_;
     for (; panel >= operand->panels.count; ++operand) panel -= operand->panels.count;
     const int64_t column = panel * kPanelOutputs;
@@ -110,8 +125,7 @@ class Linear {
       alignas(64) float products[2][kBlockRows * kPanelOutputs];
       for (int i = 0; i < (gate_ ? 2 : 1); ++i) {
         const Operand& factor = operand[i];
-        kernels_.multiply(copy + begin * padded_, height, factor.panels[panel], padded_,
-                          factor.type, products[i]);
+        factor.panels.multiply(kernels_, copy + begin * padded_, height, panel, products[i]);
         for (int row = 0; factor.bias && row < height; ++row) {
           for (int c = 0; c < width; ++c)
             products[i][row * kPanelOutputs + c] += factor.bias[column + c];
@@ -139,8 +153,20 @@ class Linear {
 
 }  // namespace
 
+void project(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
+             int64_t count, int64_t gate, Span residual) {
+  Linear(kernels, x, norm, projections, count, gate, residual).run();
+}
+
 const char* accel_linear(int64_t form, Span x, const Norm* norm, const Projection* projections,
                          int64_t count, int64_t gate, Span residual) {
-  return guarded(
-      [&] { Linear(kernels_of(form), x, norm, projections, count, gate, residual).run(); });
+  return guarded([&] {
+    require(count >= 1 && count <= kMaxProjections, "a call takes one to three projections");
+    const bool has_head = std::any_of(projections, projections + count, [](const Projection& own) {
+      return own.matrix->left || own.matrix->exact;
+    });
+    if (!has_head) return project(kernels_of(form), x, norm, projections, count, gate, residual);
+    require(count == 1 && !norm && !gate && !residual.bytes, "a head takes a call of its own");
+    project_head(kernels_of(form), x, *projections->matrix, projections->out);
+  });
 }

@@ -1,23 +1,86 @@
-// A matrix whose sizes have been checked.
+// A matrix whose sizes have been checked. A head's thin part and exact table are not its concern.
 #pragma once
 
 #include "runtime.h"
 
-struct Panels {
+class Panels {
+ public:
   Panels() = default;
 
-  explicit Panels(const Matrix& matrix) {
-    require(matrix.inputs > 0 && matrix.inputs < (1 << 24), "the number of inputs is out of range");
+  explicit Panels(const Matrix& matrix) : inputs_(matrix.inputs), type_(matrix.type) {
+    require(inputs_ > 0 && inputs_ < (1 << 24), "the number of inputs is out of range");
     require(matrix.outputs > 0 && matrix.outputs < (1 << 24),
             "the number of outputs is out of range");
-    require(matrix.type >= kBFloat16 && matrix.type <= kFloat32, "unknown weight type");
-    bytes = kPanelOutputs * round_up(matrix.inputs, kInputRun) * (matrix.type == kFloat32 ? 4 : 2);
+    require(type_ >= kBFloat16 && type_ <= kScaledCodes, "unknown weight type");
     count = ceil_div(matrix.outputs, kPanelOutputs);
-    first = elements<uint8_t>(matrix.tiles, count * bytes, "the weight");
+    int64_t bits = type_ == kFloat32 ? 32 : 16;
+    if (type_ > kFloat32) {
+      bits = matrix.bits, group = matrix.group;
+      require(bits >= 2 && bits <= 8 && bits % 2 == 0, "codes have 2, 4, 6 or 8 bits");
+      // A larger group's sums could overflow.
+      require(group > 0 && group <= 256 && group % kInputRun == 0,
+              "the group size is out of range");
+    }
+    padded = round_up(inputs_, group ? group : kInputRun);
+    bytes = kPanelOutputs * padded * bits / 8;
+    tiles_ = elements<uint8_t>(matrix.tiles, count * bytes, "the weight");
+    if (!group) return;
+    const int64_t scale_bytes = kPanelOutputs * (type_ == kCellCodes ? 4 : 1);
+    packed_ = {tiles_,
+               elements<uint8_t>(matrix.scales, count * padded / group * scale_bytes, "the scales"),
+               bytes * kTileOutputs / kPanelOutputs,
+               scale_bytes,
+               type_,
+               bits,
+               static_cast<int>(group),
+               type_ == kCellCodes ? 1.f / (1 << bits) : matrix.unit,
+               matrix.centre};
   }
 
-  const uint8_t* operator[](int64_t panel) const { return first + panel * bytes; }
+  // `block` is what `interleave` or, for packed weights, `round_row` has left.
+  void multiply(const Kernels& kernels, float* block, int rows, int64_t panel, float* out) const {
+    if (group)
+      return kernels.multiply_packed(rounded(block, rows), rows, packed(panel), padded / group,
+                                     out);
+    kernels.multiply(block, rows, tiles_ + panel * bytes, padded, type_, out);
+  }
 
-  const uint8_t* first;
-  int64_t bytes, count;
+  // The codes take the first half of a block's room, and the lines follow.
+  Rounded rounded(float* block, int rows) const {
+    return {reinterpret_cast<int16_t*>(block), block + rows * padded / 2};
+  }
+
+  void read_row(const Kernels& kernels, int64_t row, float* out) const {
+    const int64_t panel = row / kPanelOutputs, output = row % kPanelOutputs;
+    if (group) return kernels.read_packed_row(packed(panel), output, inputs_, out);
+    kernels.read_row(tiles_ + panel * bytes, output, inputs_, type_, out);
+  }
+
+  int64_t count, bytes, padded, group = 0;  // floats have no group
+
+ private:
+  Packed packed(int64_t panel) const {
+    Packed own = packed_;
+    own.tiles += panel * bytes;
+    own.scales += panel * (padded / group) * own.scale_bytes;
+    return own;
+  }
+
+  int64_t inputs_, type_;
+  const uint8_t* tiles_;
+  Packed packed_;
 };
+
+constexpr int64_t kMaxRank = 64;
+
+// The `right` factor of a head's thin part, [rank, inputs].
+inline const float* checked_right(const Matrix& head) {
+  const Matrix& left = *head.left;
+  require(left.inputs > 0 && left.inputs <= kMaxRank && left.outputs == head.outputs,
+          "the thin part does not fit the head");
+  return elements<float>(head.right, left.inputs * head.inputs, "the thin part");
+}
+
+void project(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
+             int64_t count, int64_t gate, Span residual);
+void project_head(const Kernels& kernels, Span x, const Matrix& head, Span out);

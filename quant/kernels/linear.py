@@ -1,7 +1,8 @@
 """Linear layers, with the norm before them and the gate or residual after them in the same call.
 
 On a CPU, activations and sums are float32 whatever the weights' dtype. In the native forms a
-row's result does not depend on how many rows go with it.
+row's result does not depend on how many rows go with it. With packed weights, they round
+each group of activations to 16 bits.
 """
 
 import ctypes
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from quant import native
+from quant.kernels import forms
 from quant.kernels.norm import Norm, RMSNorm
 from quant.weights import Matrix, Weight
 
@@ -68,9 +70,9 @@ def _project(
     *leading, inputs = x.shape
     if inputs != weights[0].inputs:
         raise ValueError(f"the input has {inputs} channels and the weight {weights[0].inputs}")
-    form = native.form_for(x)
-    if form == native.REFERENCE or not weights[0].tiled:
-        return _reference(x, weights, norm, activation, residual)
+    form = forms.form_on(x.device)
+    if form not in native.NATIVE_FORMS or not all(weight.tiled for weight in weights):
+        return _in_steps(x, weights, norm, activation, residual)
 
     x = x.contiguous()
     residual = None if residual is None else residual.contiguous()
@@ -93,15 +95,16 @@ def _project(
     return outs
 
 
-def _reference(
+def _in_steps(
     x: torch.Tensor,
     weights: Sequence[Weight],
     norm: RMSNorm | None,
     activation: str | None,
     residual: torch.Tensor | None,
 ) -> list[torch.Tensor]:
+    """The reference, and a GPU's form: each weight has its own product."""
     x = norm.reference(x) if norm else x
-    outs = [F.linear(x, w.dense().float() if w.tiled else w.data, w.bias) for w in weights]
+    outs = [weight.multiply(x) for weight in weights]
     if activation:
         outs = [GATES[activation](outs[0]) * outs[1]]
     return outs if residual is None else [residual + outs[0]]

@@ -6,11 +6,17 @@ It has a process of its own, because one that interprets kernels cannot compile 
 import json
 import sys
 
+import torch
+
 from accel.formats import format_for
 from accel.options import KVOptions
+from bench import packed
 from bench.gpu import compiling, shipped
 from kvcache.kernels.gpu import tuning
 from kvcache.layer import LayerSpec
+from quant import archead
+from quant.grids import Grid
+from quant.kernels.gpu.packed import plan
 
 OTHER_FORMATS = [KVOptions("kv4-rl"), KVOptions("k8v4"), KVOptions("int2", "oscar")]
 
@@ -29,6 +35,18 @@ def launches(chip):
         config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, form), 4))
         step = shipped.decode_step(form, 128, 1, config, sequences=256)
         yield from ((f"{options.settle()} {name}", launch) for name, launch in step.items())
+    yield from packed_launches()
+
+
+def packed_launches():
+    grids = [*map(Grid, (2, 4, 6, 8)), packed.HEAD_GRID, archead.LEFT_GRID]
+    cases = [(grid, rows, torch.bfloat16) for grid in grids for rows in (4, 512)]
+    for grid, rows, dtype in [*cases, (Grid(6), 1, torch.float16), (Grid(8), 4, torch.float32)]:
+        inputs = 4096 if grid.group == 64 else grid.group
+        with shipped.META:
+            weight = packed.random_packed(grid, 1024, inputs, dtype)
+            launch, _ = plan(torch.empty(rows, inputs, dtype=dtype), weight)
+        yield f"{grid}, {rows} rows of {dtype}", launch
 
 
 if __name__ == "__main__":

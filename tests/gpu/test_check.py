@@ -14,7 +14,7 @@ from kvcache.kernels.gpu import tuning
 from tests.forms import HAS_GPU, needs_triton
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
-PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention", "decode"]
+PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention", "packed", "decode"]
 
 
 def check(folder, *arguments, **variables):

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 from accel.geometry import gate_of
 from accel.sglang.backend import Backend
 from accel.sglang.cpu.weights import Tiled
+from accel.sglang.packed import Packed
 from kvcache.kernels import Decoder, decode_layer, run_layer
 from quant.kernels import RMSNorm
 
@@ -36,7 +37,11 @@ def _obstacle(body: Any) -> str | None:
     if not turns_by_table or not rotary.is_neox_style:
         return "this kind of RoPE"
     methods = [m.quant_method for m in body.modules() if hasattr(m, "output_size")]
-    return None if all(isinstance(method, Tiled) for method in methods) else "quantized weights"
+    return (
+        None
+        if all(isinstance(method, Tiled | Packed) for method in methods)
+        else "quantized weights"
+    )
 
 
 class _Forward:

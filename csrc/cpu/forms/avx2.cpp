@@ -6,7 +6,7 @@
 namespace {
 
 constexpr int kLanes = 8;
-constexpr int kLinearSums = 12;
+constexpr int kLinearSums = 12, kPackedRows = 5;
 constexpr int kPageRows = 4, kPageVectors = 2;
 
 #include "../simd/vector.h"
@@ -49,6 +49,15 @@ ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) 
   asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
                : "+x"(sums), "=&x"(products)
                : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sums;
+}
+
+// A lane's sum gains the products of two pairs of 16-bit numbers.
+ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+x"(sums), "=&x"(products)
+               : "x"(a), "x"(b));
   return sums;
 }
 

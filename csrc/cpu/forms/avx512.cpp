@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int kLanes = 16;
-constexpr int kLinearSums = 24;
+constexpr int kLinearSums = 24, kPackedRows = 8;
 constexpr int kPageRows = 6, kPageVectors = 4;
 
 #include "../simd/vector.h"
@@ -35,6 +35,11 @@ ACCEL_INLINE void store_bytes(uint8_t* to, const Ints (&x)[4]) {
 ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   // GCC 12 surrounds the intrinsic with two register copies.
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+
+ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 }
 

@@ -4,7 +4,7 @@
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kLinearSums = 8;
+constexpr int kLinearSums = 8, kPackedRows = 2;
 constexpr int kPageRows = 4, kPageVectors = 2;
 
 #include "../simd/vector.h"
@@ -48,6 +48,12 @@ ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) 
   const HalfWords a = (HalfWords)unsigned_bytes, b = (HalfWords)signed_bytes;
   const HalfWords low = (HalfWords)((Shorts)(b << 8) >> 8), high = (HalfWords)((Shorts)b >> 8);
   return (Ints)((HalfWords)sums + (a & 0xff) * low + (a >> 8) * high);
+}
+
+// A lane's sum gains the products of two pairs of 16-bit numbers.
+ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
+  return sums + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) +
+         ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
 ACCEL_INLINE Ints signed_dot(Ints sums) { return ((Ints)((Words)sums << 16) >> 16) + (sums >> 16); }

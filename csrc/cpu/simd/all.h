@@ -2,6 +2,7 @@
 // clang-format off
 #include "math.h"
 #include "linear.h"
+#include "packed.h"
 #include "page_products.h"
 #include "attention.h"
 #include "rows.h"
@@ -9,6 +10,7 @@
 
 static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisForm = {interleave,  multiply,    apply_gate, times, times_transposed,
-                               round_query, attend_tile, read_row,   dots,  exponentiate,
-                               attend_rows, checksum};
+constexpr Kernels kThisForm = {interleave,      multiply,    round_row, multiply_packed,
+                               read_packed_row, apply_gate,  times,     times_transposed,
+                               round_query,     attend_tile, read_row,  dots,
+                               exponentiate,    attend_rows, checksum};

@@ -1,0 +1,74 @@
+"""Teaches `from_pretrained` to open packed checkpoints. Importing this module registers it.
+
+That happens in the middle of transformers' own imports, so the rest of accel is imported late.
+"""
+
+import functools
+from typing import Any
+
+from transformers.quantizers.auto import (
+    AutoHfQuantizer,
+    register_quantization_config,
+    register_quantizer,
+)
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from accel.errors import AccelError
+
+_Body: Any = object
+
+
+@register_quantization_config("accel")
+class AccelConfig(QuantizationConfigMixin):
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+
+@register_quantizer("accel")
+class AccelQuantizer(HfQuantizer):
+    """Stands for `_Packed` on top of the quantizer of the body, which may be another tool's."""
+
+    requires_calibration = True
+
+    def __new__(cls, config: AccelConfig, **keywords: Any) -> Any:
+        from accel.packed.description import Description
+
+        description = Description.read(config.to_dict())
+        kind: Any = _PlainBody
+        own = config
+        if description.body:
+            other = AutoHfQuantizer.from_config(dict(description.body), **keywords)
+            kind, own = type(other), other.quantization_config
+        quantizer = _combined(kind)(own, **keywords)
+        quantizer.accel_config, quantizer.accel_description = config, description
+        return quantizer
+
+
+class _PlainBody(HfQuantizer):
+    requires_calibration = True
+
+
+class _Packed(_Body):
+    is_trainable = is_compileable = False
+
+    def preprocess_model(self, model: Any, **keywords: Any) -> None:
+        from accel.hf import packed
+
+        super().preprocess_model(model, **keywords)
+        self._opening = packed.Opening(model, keywords["checkpoint_files"], self.accel_description)
+
+    def postprocess_model(self, model: Any, **keywords: Any) -> Any:
+        super().postprocess_model(model, **keywords)
+        model.config.quantization_config = self.accel_config
+        self._opening.finish(model)
+        del self._opening
+        return model
+
+    def is_serializable(self, *unused: Any, **more: Any) -> bool:
+        raise AccelError("a packed model cannot be saved; copy its folder")
+
+
+@functools.cache
+def _combined(body: type) -> Any:
+    return type("AccelQuantizer", (_Packed, body), {})

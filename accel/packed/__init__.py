@@ -1,0 +1,1 @@
+"""Checkpoints with a packed head or packed weights. docs/weights.md describes the format."""

@@ -1,0 +1,87 @@
+"""Reads a checkpoint's tensors piece by piece, and writes them shard by shard."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from accel.errors import AccelError, first_line
+
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 1 << 30
+CHECKED_VALUES = 1 << 24
+
+
+class Shards:
+    def __init__(self, paths: Sequence[str | Path]) -> None:
+        self.folder = Path(paths[0]).parent if paths else Path()
+        self._paths: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in map(Path, paths):
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                    self._paths[name] = path
+                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+
+    def require(self, name: str, shape: Sequence[int]) -> None:
+        if name not in self.shapes:
+            raise AccelError(f"{self.folder} lacks the tensor {name}")
+        if self.shapes[name] != tuple(shape):
+            raise AccelError(
+                f"{name} in {self.folder} has shape {self.shapes[name]}, not {tuple(shape)}"
+            )
+
+    def view(self, name: str) -> torch.Tensor:
+        """The tensor in its mapped file. Only what is touched is read, and held."""
+        with _opened(self._paths[name]) as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor
+
+    def finite(self, name: str) -> torch.Tensor:
+        """As `view`, after a look at every value."""
+        tensor = self.view(name)
+        parts = tensor.flatten().split(CHECKED_VALUES) if tensor.is_floating_point() else ()
+        if not all(part.float().isfinite().all() for part in parts):
+            raise AccelError(f"{name} in {self.folder} is not finite")
+        return tensor
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise AccelError(f"{path} is missing, truncated or damaged: {first_line(error)}") from error
+
+
+def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """In transformers' layout. No more than a shard is held at a time."""
+    shards: list[list[str]] = []
+    waiting: dict[str, torch.Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        try:
+            save_file(waiting, folder / f"{len(shards)}.part", {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        shards.append(list(waiting))
+        waiting.clear()
+
+    for name, tensor in tensors:
+        if waiting and tensor.nbytes + sum(own.nbytes for own in waiting.values()) > SHARD_BYTES:
+            flush()
+        waiting[name] = tensor.contiguous()
+        total += tensor.nbytes
+    flush()
+    places: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WHOLE
+        (folder / f"{index}.part").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        content = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,74 @@
+// A packed head's logits. The contract is in quant/head.py.
+#include <functional>
+#include <limits>
+
+#include "matrix.h"
+
+namespace {
+
+// Types of their own, so that the linear layer's scratch memory does not overlap them.
+struct Value {
+  float value;
+};
+using Candidate = std::pair<float, int64_t>;
+
+// The `count` largest logits, as a heap. Nearly every stretch lies below its smallest.
+void find_largest(const float* logits, int64_t outputs, int64_t count, Candidate* heap) {
+  constexpr int64_t kStretch = 32;
+  for (int64_t id = 0; id < count; ++id) heap[id] = {-std::numeric_limits<float>::infinity(), id};
+  std::make_heap(heap, heap + count, std::greater<>());
+  for (int64_t first = 0; first < outputs; first += kStretch) {
+    const int64_t last = std::min(first + kStretch, outputs);
+    int above = 0;
+    for (int64_t id = first; id < last; ++id) above += logits[id] > heap->first;
+    for (int64_t id = first; above && id < last; ++id) {
+      if (!(logits[id] > heap->first)) continue;
+      std::pop_heap(heap, heap + count, std::greater<>());
+      heap[count - 1] = {logits[id], id};
+      std::push_heap(heap, heap + count, std::greater<>());
+    }
+  }
+}
+
+void recompute_largest(const Kernels& kernels, const float* x, int64_t rows, const Matrix& head,
+                       float* logits) {
+  const Panels exact(*head.exact);
+  const int64_t inputs = head.inputs, outputs = head.outputs,
+                count = std::min(head.shortlist, outputs);
+  require(head.exact->inputs == inputs && head.exact->outputs == outputs && count > 0,
+          "the exact table does not fit the head");
+  const float* bias = optional_elements<float>(head.bias, outputs, "the bias");
+  const int threads = thread_count();
+  std::vector<Candidate> chosen(rows * count);
+  for_each_task(rows, threads, [&](int64_t row, int) {
+    find_largest(logits + row * outputs, outputs, count, &chosen[row * count]);
+  });
+  float* buffers = &scratch<Value>(threads * inputs)->value;
+  for_each_task(rows * count, threads, [&](int64_t task, int thread) {
+    const int64_t row = task / count, id = chosen[task].second;
+    float *own = buffers + thread * inputs, logit;
+    exact.read_row(kernels, id, own);
+    kernels.dots(x + row * inputs, own, 1, 0, inputs, &logit);
+    logits[row * outputs + id] = logit + (bias ? bias[id] : 0);
+  });
+}
+
+}  // namespace
+
+void project_head(const Kernels& kernels, Span x, const Matrix& head, Span out) {
+  const Projection codes{&head, out};
+  project(kernels, x, nullptr, &codes, 1, kNoGate, {});
+  const int64_t inputs = head.inputs, rows = x.bytes / (4 * inputs);
+  const float* states = static_cast<const float*>(x.data);
+  if (head.left) {
+    const float* right = checked_right(head);
+    const int64_t rank = head.left->inputs;
+    float* narrow = &scratch<Value>(rows * rank)->value;
+    for (int64_t row = 0; row < rows; ++row) {
+      kernels.dots(states + row * inputs, right, rank, inputs, inputs, narrow + row * rank);
+    }
+    const Projection thin{head.left, out};
+    project(kernels, {narrow, 4 * rows * rank}, nullptr, &thin, 1, kNoGate, out);
+  }
+  if (head.exact) recompute_largest(kernels, states, rows, head, static_cast<float*>(out.data));
+}

@@ -1,0 +1,18 @@
+"""Codes of 2, 4 or 8 bits in bytes, the first code in the lowest bits."""
+
+import torch
+
+
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """From uint8 `[..., n]` to `[..., n * bits / 8]`."""
+    first, *later = codes.unflatten(-1, (-1, 8 // bits)).unbind(-1)
+    packed = first.clone(memory_format=torch.contiguous_format)
+    for place, own in enumerate(later, 1):
+        packed |= own << bits * place
+    return packed
+
+
+def unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    """From uint8 `[..., n]` to `[..., n * 8 / bits]`."""
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, -1).flatten(-2)

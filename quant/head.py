@@ -1,0 +1,68 @@
+"""An output head at run time: packed codes, a thin product, and exact logits for the likeliest."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from quant import native
+from quant.kernels import linear
+from quant.packed import PackedWeight
+from quant.weights import Matrix, Weight
+
+# Exact rows are gathered for this many rows of logits at a time.
+SHORTLIST_ROWS = 256
+
+
+class Thin(NamedTuple):
+    """`left @ right`, of `left` `[outputs, rank]` and `right` `[rank, inputs]`."""
+
+    left: Weight
+    right: torch.Tensor
+
+
+class Head(PackedWeight):
+    """The matrix is its codes plus `thin`. Set the attributes before the first use.
+
+    Attributes:
+        exact: the table that it stands in for, if that is held anyway. Each row's `shortlist`
+            largest logits are then recomputed from it, and `rows` gives its rows.
+    """
+
+    thin: Thin | None = None
+    exact: Weight | None = None
+    shortlist = 0
+
+    def tensors(self) -> list[torch.Tensor]:
+        thin = [*self.thin.left.tensors(), self.thin.right] if self.thin else []
+        return super().tensors() + thin
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        logits = super().multiply(x)
+        if self.thin:
+            logits += linear(F.linear(x.float(), self.thin.right).to(x.dtype), self.thin.left)
+        if self.exact:
+            parts = (
+                t.view(-1, t.shape[-1]).split(SHORTLIST_ROWS) for t in (x.contiguous(), logits)
+            )
+            for own, scores in zip(*parts, strict=True):
+                ids = scores.topk(min(self.shortlist, self.outputs), sorted=False).indices
+                exact = (self.exact.rows(ids) @ own[..., None])[..., 0]
+                scores.scatter_(1, ids, exact if self.bias is None else exact + self.bias[ids])
+        return logits
+
+    def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.exact:
+            return self.exact.reference_rows(ids)
+        rows = super().reference_rows(ids)
+        if self.thin:
+            rows += self.thin.left.reference_rows(ids).float() @ self.thin.right
+        return rows
+
+    def describe(self) -> Matrix:
+        matrix = super().describe()
+        if self.thin:
+            matrix.left, matrix.right = self.thin.left.descriptor, native.span(self.thin.right)
+        if self.exact:
+            matrix.exact, matrix.shortlist = self.exact.descriptor, self.shortlist
+        return matrix

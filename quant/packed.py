@@ -1,0 +1,122 @@
+"""A matrix of integer codes, in the one layout that the CPU's and the GPU's kernels read.
+
+`data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
+holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
+and a mask give a pair of 16-bit codes. At 6 bits, a run has two words of high nibbles and one of
+low bits. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+
+from quant import bits, native
+from quant.grids import Grid
+from quant.kernels import forms
+from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
+
+# Packing and the reference take about this many values at a time.
+SLAB_VALUES = 1 << 22
+
+# Gives some rows' codes `[n, groups * group]` and scales `[n, groups, 2 or 1]`.
+Reader = Callable[[slice], tuple[torch.Tensor, torch.Tensor]]
+
+
+def slabs(outputs: int, inputs: int) -> Iterator[slice]:
+    """Runs of whole panels that cover a matrix's rows."""
+    step = max(1, SLAB_VALUES // (inputs * PANEL_OUTPUTS)) * PANEL_OUTPUTS
+    return (slice(first, min(first + step, outputs)) for first in range(0, outputs, step))
+
+
+class PackedWeight(Weight):
+    """It is never held dense. `dtype` is the model's, and `bias` `[outputs]`."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        shape: tuple[int, int],
+        read: Reader,
+        device: torch.device,
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+    ) -> None:
+        self.grid, (self.outputs, self.inputs), self.dtype = grid, shape, dtype
+        self.compute_dtype = torch.float32 if device.type == "cpu" else dtype
+        self.bias = (
+            None if bias is None else bias.detach().to(device, self.compute_dtype, copy=True)
+        )
+        panels, groups = -(-self.outputs // PANEL_OUTPUTS), -(-self.inputs // grid.group)
+        tiles, words = panels * PANEL_OUTPUTS // TILE_OUTPUTS, groups * grid.group * grid.bits // 32
+        self.data = torch.empty(tiles, words, TILE_OUTPUTS, dtype=torch.int32, device=device)
+        parts, kind = (2, torch.float16) if grid.unit is None else (1, torch.uint8)
+        self.scales = self.data.new_empty((panels, groups, parts, PANEL_OUTPUTS), dtype=kind)
+        self.tiled = native.form_for(self.data) != native.REFERENCE
+        for rows in slabs(*shape):
+            codes, scales = (part.to(device) for part in read(rows))
+            spare = -len(codes) % PANEL_OUTPUTS
+            laid = _words(F.pad(codes, (0, 0, 0, spare)), grid.bits).view(-1, TILE_OUTPUTS, words)
+            self.data[rows.start // TILE_OUTPUTS :][: len(laid)] = laid.mT
+            laid = F.pad(scales, (0, 0, 0, 0, 0, spare)).unflatten(0, (-1, PANEL_OUTPUTS))
+            self.scales[rows.start // PANEL_OUTPUTS :][: len(laid)] = laid.movedim(1, 3)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.data, self.scales]
+
+    def assign(self, dense: torch.Tensor) -> None:
+        raise ValueError("packed weights cannot be overwritten; compress the new checkpoint")
+
+    def dense(self) -> torch.Tensor:
+        ids = torch.arange(self.outputs, device=self.data.device)
+        parts = slabs(self.outputs, self.inputs)
+        return torch.cat([self.reference_rows(ids[rows]).to(self.dtype) for rows in parts])
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, self.inputs)
+        if forms.form_on(x.device) == forms.TRITON:
+            from quant.kernels.gpu.packed import multiply
+
+            out = multiply(rows, self)
+        else:
+            ids = torch.arange(self.outputs, device=x.device)
+            parts = (self._decoded(ids[own]) for own in slabs(self.outputs, self.inputs))
+            out = torch.cat([F.linear(rows.float(), part) for part in parts], 1).to(x.dtype)
+        return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], self.outputs)
+
+    def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._decoded(ids.flatten()).view(*ids.shape, self.inputs).to(self.compute_dtype)
+
+    def _decoded(self, ids: torch.Tensor) -> torch.Tensor:
+        codes = _codes(self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS], self.grid.bits)
+        scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
+        return self.grid.decode(codes, scales)[:, : self.inputs]
+
+    @functools.cached_property
+    def descriptor(self) -> "ctypes._Pointer[Matrix]":
+        return ctypes.pointer(self.describe())
+
+    def describe(self) -> Matrix:
+        grid, kind = self.grid, len(TILE_DTYPES) + (self.grid.unit is not None)
+        return Matrix(
+            *(native.span(self.data, torch.int32), native.span(self.bias)),
+            *(self.outputs, self.inputs, kind, native.span(self.scales, self.scales.dtype)),
+            *(grid.bits, grid.group, grid.unit or 0, grid.centre),
+        )
+
+
+def _words(codes: torch.Tensor, width: int) -> torch.Tensor:
+    if width == 6:
+        high, low = _words(codes >> 2, 4), _words(codes & 3, 2)
+        return torch.cat((high.unflatten(1, (-1, 2)), low[..., None]), 2).flatten(1)
+    halves = codes.unflatten(1, (-1, INPUT_RUN // width, 2)).mT
+    return bits.pack(halves, width).flatten(1).view(torch.int32)
+
+
+def _codes(words: torch.Tensor, width: int) -> torch.Tensor:
+    if width == 6:
+        runs = words.unflatten(1, (-1, 3))
+        return _codes(runs[..., :2].flatten(1), 4) << 2 | _codes(runs[..., 2], 2)
+    halves = words.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 2))
+    return bits.unpack(halves, width).mT.flatten(1)

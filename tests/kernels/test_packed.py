@@ -1,0 +1,125 @@
+"""Products with packed weights, against the values that their codes stand for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from bench.packed import HEAD_GRID, random_head, random_packed
+from quant import archead, native
+from quant.grids import Grid
+from quant.kernels import RMSNorm, gated_linear, linear, linears
+from quant.packed import PackedWeight
+from quant.weights import Weight
+from tests import forms
+
+GRIDS = [*map(Grid, (2, 4, 6, 8)), HEAD_GRID, archead.LEFT_GRID]
+every_grid = pytest.mark.parametrize("grid", GRIDS, ids=["2", "4", "6", "8", "head", "left"])
+
+
+def packed_and_dense(grid, outputs, inputs, codes=None):
+    """The dense matrix comes from the format's formulas, not from the package."""
+    groups = -(-inputs // grid.group)
+    if codes is None:
+        codes = torch.randint(1 << grid.bits, (outputs, groups, grid.group), dtype=torch.uint8)
+    if grid.unit:
+        scales = torch.randint(256, (outputs, groups, 1), dtype=torch.uint8)
+        dense = grid.unit * 2.0 ** (scales // 16) * (1 + scales % 16 / 16) * (codes - grid.centre)
+    else:
+        scales = ((torch.rand(outputs, groups, 2) + 1) * torch.tensor([-0.05, 0.1])).half()
+        dense = scales[..., :1] + scales[..., 1:] * ((codes + 0.5) / 2**grid.bits)
+    place = (torch.get_default_device(), torch.float32, torch.randn(outputs) / 10)
+    weight = PackedWeight(
+        grid, (outputs, inputs), lambda own: (codes[own].flatten(1), scales[own]), *place
+    )
+    return weight, dense.flatten(1)[:, :inputs]
+
+
+def assert_near(actual, expected, tolerance=1e-4):
+    assert actual.shape == expected.shape
+    assert ((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all()
+
+
+@every_grid
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 16), (100, 77), (70, 592)])
+def test_the_product_and_the_rows_are_those_of_the_codes(
+    page_form, grid, outputs, inputs, monkeypatch
+):
+    monkeypatch.setattr("quant.packed.SLAB_VALUES", 1)
+    weight, dense = packed_and_dense(grid, outputs, inputs)
+    for rows in (0, 1, 17) if forms.is_triton(page_form) else (*range(18), 25, 300):
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) / 10
+        assert_near(linear(x, weight, residual), residual + F.linear(x, dense, weight.bias))
+    ids = torch.tensor([[outputs - 1, 0], [16, 33]])
+    assert_close(weight.rows(ids), dense[ids])
+    assert_close(weight.dense(), dense)
+
+
+@every_grid
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_triton_takes_16_bit_rows(grid, dtype):
+    if dtype is torch.bfloat16 and not forms.HAS_GPU:
+        pytest.skip("the interpreter computes bfloat16 wrongly")
+    with forms.running_in(forms.TRITON):
+        weight, dense = packed_and_dense(grid, 100, 330)
+        weight.bias = None
+        for rows in (3, 70):
+            x = torch.randn(rows, 330, dtype=dtype)
+            assert_near(linear(x, weight).float(), x.float() @ dense.T, torch.finfo(dtype).eps)
+
+
+def test_the_norm_and_the_gate_are_fused_in(page_form):
+    (gate, first), (up, second) = (packed_and_dense(Grid(6), 90, 70) for _ in range(2))
+    x, norm = 5 * torch.randn(2, 3, 70), RMSNorm(torch.randn(70), 1e-5)
+    outs = [
+        F.linear(norm.reference(x), dense, own.bias) for own, dense in ((gate, first), (up, second))
+    ]
+    assert_near(torch.stack(linears(x, (gate, up), norm)), torch.stack(outs))
+    assert_near(gated_linear(x, gate, up, "silu", norm), F.silu(outs[0]) * outs[1], 3e-4)
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, -1, 1e20])
+def test_the_largest_codes_and_any_activations_stay_in_range(form, size):
+    weight, dense = packed_and_dense(
+        Grid(8), 64, 128, torch.full((64, 2, 64), 255, dtype=torch.uint8)
+    )
+    weight.bias, x = None, torch.full((1, 128), float(size))
+    assert_close(linear(x, weight), x @ dense.T, atol=1e-4 * abs(size), rtol=1e-4)
+
+
+def test_a_row_does_not_depend_on_its_neighbours(native_form):
+    weight, x = random_packed(Grid(4), 200, 300, torch.float32), torch.randn(40, 300)
+    x[7, 5], x[9, 299] = torch.nan, torch.inf
+    alone = torch.cat([linear(row[None], weight) for row in x])
+    assert alone.isfinite().any(1).tolist() == [row not in (7, 9) for row in range(40)]
+    for rows in (2, 5, 8, 16, 40):
+        assert_close(linear(x[:rows], weight), alone[:rows], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shortlist", [0, 5, 1000])
+def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_form, shortlist):
+    table, x, ids = torch.randn(130, 72), torch.randn(2, 3, 72), torch.tensor([129, 3])
+    head = random_head(130, 72, torch.float32, Weight(table) if shortlist else None)
+    head.shortlist, head.bias = shortlist, torch.randn(130)
+    with native.use_form(native.REFERENCE):
+        dense = PackedWeight.reference_rows(head, torch.arange(130))
+        dense += head.thin.left.dense() @ head.thin.right
+    rough = F.linear(x, dense, head.bias)
+    largest = rough.topk(min(shortlist, 130)).indices
+    expected = rough.scatter(2, largest, F.linear(x, table, head.bias).gather(2, largest))
+    assert_near(linear(x, head), expected)
+    assert_close(head.rows(ids), (table if shortlist else dense)[ids])
+
+
+def test_misfits_are_refused(native_form):
+    packed, x = random_packed(Grid(4), 64, 64, torch.float32), torch.randn(1, 64)
+    with pytest.raises(ValueError, match="differ in their groups"):
+        linears(x, (packed, Weight(torch.randn(64, 64))))
+    with pytest.raises(ValueError, match="does not fit the head"):
+        linear(x, random_head(70, 64, torch.float32, Weight(torch.randn(64, 64))))
+    with pytest.raises(ValueError, match="a call of its own"):
+        linear(x, random_head(64, 64, torch.float32), x)
+    short = random_packed(Grid(4), 128, 64, torch.float32)
+    short.scales = short.scales[:1]
+    with pytest.raises(ValueError, match="the scales has"):
+        linear(x, short)
