@@ -10,18 +10,17 @@ from typing import NamedTuple
 import torch
 
 from quant import bits
+from quant.feedback import Feedback
 from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, scale_of
 from quant.packed import slabs
 
-CORE_RANK, CORRECTION_RANK = 10, 6
-RANK = CORE_RANK + CORRECTION_RANK
+# The core and the correction share this rank. On SmolLM2-135M, our core of 4 has a little less KL.
+RANK, PUBLISHED_CORE_RANK, CORE_RANK = 16, 10, 4
 LEFT_GRID = Grid(8, RANK)
 EXTRA_COLUMNS = 10
 METRIC_POWER = 0.75
 # Shares of the mean diagonal that are added to the second moment.
-METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 1e-2
-# The 16 levels span this share of a group's largest value.
-CLIP = 0.9
+METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 0.1
 
 # Gives float32 `[n, inputs]`.
 Rows = Callable[[slice], torch.Tensor]
@@ -76,20 +75,20 @@ class Packed(NamedTuple):
 def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
     """Our recipe, for the second moment `[inputs, inputs]` of the head's inputs.
 
-    Each column's rounding error is passed on to the later ones, as in GPTQ (arXiv 2210.17323).
-    The core's left factor is fitted last, so that it corrects the error too.
+    Each column's rounding error is passed on to the later ones, as in GPTQ (arXiv 2210.17323). The
+    correction's directions are chosen first, so that the rounding can leave its errors in them.
     """
     core_left, core = _low_rank(head, CORE_RANK, iterations=2)
     residual = head.less(lambda own: core_left[own] @ core)
-    grid = Grid(4, GROUP, residual.largest() / 7.5 / LARGEST_SCALE, 7.5)
-    spread = _spread(moment)
-    packed = _assembled(grid, residual, lambda rows: _round_with_feedback(rows, grid, spread))
-    decoded = packed.residual(head.inputs)
-    right = torch.cat((core, _correction(residual.less(decoded), moment, iterations=2)[1]))
+    metric, right = _damped(moment, FEEDBACK_DAMPING), core.double()
+    strongest = torch.linalg.eigh(metric - _fit(metric, right) @ right @ metric).eigenvectors
+    right = torch.cat((right, strongest[:, CORE_RANK - RANK :].T))
+    fit = _fit(metric, right)
+    feedback = Feedback(metric - fit @ right @ metric, moment.diagonal())
 
-    weighted = _damped(moment, METRIC_DAMPING) @ right.double().T
-    fit = weighted @ torch.linalg.pinv(right.double() @ weighted, hermitian=True)
-    left = head.less(decoded).times(fit.float())
+    grid = Grid(4, GROUP, residual.largest() / 7.5 / LARGEST_SCALE, 7.5)
+    packed = _assembled(grid, residual, lambda rows: feedback.round(rows, grid))
+    left, right = head.less(packed.residual(head.inputs)).times(fit.float()), right.float()
     # A row's columns share one scale, so they are given one spread about zero.
     sizes = left.square().mean(0).sqrt().clamp(min=1e-20)
     codes, scales = cells(grouped(left / sizes, RANK))
@@ -98,13 +97,13 @@ def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
 
 def as_published(head: Source, moment: torch.Tensor) -> Packed:
     """The paper's recipe, for comparison. Its rounded left factors are kept in float16."""
-    core_left, core = _low_rank(head, CORE_RANK, iterations=0)
+    core_left, core = _low_rank(head, PUBLISHED_CORE_RANK, iterations=0)
     residual = head.less(lambda own: core_left[own] @ core)
     grid = Grid(4, GROUP, residual.largest() / 7 / 15, 8)
     packed = _assembled(grid, residual, lambda rows: _round(rows, grid, whole_scales=True))
     first_left, first = _symmetric(core_left.T, 5, GROUP).T, _symmetric(core, 8, 32)
     error = head.less(packed.residual(head.inputs)).less(lambda own: first_left[own] @ first)
-    second_left, second = _correction(error, moment, iterations=0)
+    second_left, second = _correction(error, moment)
 
     steps = second_left.abs().amax(1, keepdim=True) / 127
     unit = float(steps.max()) / 127 or 1.0
@@ -144,30 +143,10 @@ def _round(
     return codes.flatten(1), scales
 
 
-def _round_with_feedback(
-    groups: torch.Tensor, grid: Grid, spread: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    columns, unit, scales = groups.flatten(1).T.contiguous(), grid.unit or 1.0, []
-    codes = torch.empty_like(columns)
-    for first in range(0, len(columns), GROUP):
-        last = first + GROUP
-        scales.append(scale_code(columns[first:last].abs().amax(0) * (CLIP / grid.centre / unit)))
-        step = scale_of(scales[-1]) * unit
-        for at in range(first, last):
-            codes[at] = (columns[at] / step + grid.centre).round_().clamp_(0, 15)
-            # From here on, the column holds its error.
-            columns[at].addcmul_(codes[at] - grid.centre, step, value=-1)
-            columns[at + 1 : last].addr_(spread[at, at + 1 : last], columns[at], alpha=-1)
-        columns[last:].addmm_(spread[first:last, last:].T, columns[first:last], alpha=-1)
-    return codes.T, torch.stack(scales, 1)
-
-
-def _spread(moment: torch.Tensor) -> torch.Tensor:
-    """Row i has the share of column i's error that each later column takes, padding included."""
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(_damped(moment, FEEDBACK_DAMPING)))
-    upper = torch.linalg.cholesky(inverse, upper=True)
-    shares = (upper / upper.diagonal()[:, None]).float()
-    return torch.block_diag(shares, torch.eye(-len(moment) % GROUP))
+def _fit(metric: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`[inputs, rank]`, which takes a row to its least-squares mix of `right` `[rank, inputs]`."""
+    weighted = metric @ right.T
+    return weighted @ torch.linalg.pinv(right @ weighted, hermitian=True)
 
 
 def _damped(moment: torch.Tensor, share: float) -> torch.Tensor:
@@ -175,12 +154,10 @@ def _damped(moment: torch.Tensor, share: float) -> torch.Tensor:
     return unit + share * torch.eye(len(moment))
 
 
-def _correction(
-    error: Source, moment: torch.Tensor, iterations: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _correction(error: Source, moment: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values, vectors = torch.linalg.eigh(_damped(moment, METRIC_DAMPING))
     metric = ((vectors * values**METRIC_POWER) @ vectors.T).float()
-    left, right = _low_rank(error, CORRECTION_RANK, iterations, metric)
+    left, right = _low_rank(error, RANK - PUBLISHED_CORE_RANK, 0, metric)
     return left, ((right.double() @ vectors * values**-METRIC_POWER) @ vectors.T).float()
 
 
