@@ -5,6 +5,7 @@ import importlib.util
 import platform
 import subprocess
 import sys
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,14 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.options import KVOptions
 from accel.sglang import TESTED_VERSION
-from quant import native
-from quant.kernels import forms
+from quant import native, rrq
+from quant.grids import Grid
+from quant.kernels import forms, linear
+from quant.packed import PackedWeight
 
 WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
 # The largest error of the logits, as a share of their size.
-TOLERANCES = {"exact": 1e-3, "int4": 0.2}
+TOLERANCES = {"exact": 1e-3, "int4": 0.2, "rrq": 1e-3}
 _NEEDS = {"avx2": "AVX2 and FMA", "avx512": "AVX-512 with VNNI"}
 
 
@@ -83,7 +86,7 @@ def _try_model(part: str, device: torch.device) -> Finding:
         return Finding(part, FAILED, first_line(error))
     state = WORKS if all(errors[kv] < limit for kv, limit in TOLERANCES.items()) else FAILED
     measured = ", ".join(f"{kv} {error:.0e}" for kv, error in errors.items())
-    return Finding(part, state, f"transformers host, error of the logits: {measured}")
+    return Finding(part, state, f"transformers host, relative errors: {measured}")
 
 
 @torch.no_grad()
@@ -109,4 +112,18 @@ def _logit_errors(device: torch.device) -> dict[str, float]:
     model = host.adopt(copy.deepcopy(plain), Geometry.of(config))
     exact = error(model)
     host.use_probe(model, KVOptions("int4", recent=16).settle(), ids[0].tolist())
-    return {"exact": exact, "int4": error(model)}
+    return {
+        "exact": exact,
+        "int4": error(model),
+        "rrq": max(map(partial(_rrq_error, device), (2, 4, 6, 8))),
+    }
+
+
+def _rrq_error(device: torch.device, bits: int) -> float:
+    planes, scales = rrq.encode(torch.randn(100, 192))
+    grid, codes, x = Grid(bits), rrq.joined(planes[: bits // 2]), torch.randn(9, 192)
+    weight = PackedWeight(
+        grid, (100, 192), lambda rows: (codes[rows], scales[rows]), device, x.dtype
+    )
+    expected = x @ grid.decode(codes, scales).T
+    return float((linear(x.to(device), weight).cpu() - expected).norm() / expected.norm())

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.checkpoint import Checkpoint
 from accel.draft_sources import DRAFTER, find_drafter, sources
 from accel.drafter_files import DrafterFiles
 from accel.hf.model import tables_of
 from accel.loading import prefix_source
-from accel.options import LOOKUP
+from accel.options import LOOKUP, PREFIX_DRAFTS
 from accel.progress import Progress
 from bench import acceptance, diagnosis, timing
 from bench.answering import AlwaysWrong, Answerer, Answers, Prompts
@@ -44,7 +45,7 @@ def speculation(
     """Each round answers a task's next `batch` prompts, going round them if need be."""
     checkpoint, (_, batch, tokens, rounds, *_) = chosen[0].checkpoint, settings
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
-    files = find_drafter(settings.draft, chosen[-1].source)
+    files = find_drafter(settings.draft, max((own.source for own in chosen), key=_weight_bits))
     answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
     for candidate in chosen:
         answerers |= _own(candidate, files, settings)
@@ -82,7 +83,7 @@ def _own(
     """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
     model, name = candidate.load(), candidate.name
     both = sources(files, *tables_of(model))
-    if candidate.source.packing:
+    if _weight_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
         both |= prefix_source(candidate.source, settings.draft, "cpu", None)
     ways = {key: {key: source} for key, source in both.items()}
     if DRAFTER in both:
@@ -95,6 +96,10 @@ def _own(
         f"{name}, {way}": Answerer(model, name, own, ignores_cost=settings.whole_drafts)
         for way, own in ways.items()
     }
+
+
+def _weight_bits(source: Checkpoint) -> int:
+    return (source.packing.weight_bits or 0) if source.packing else 0
 
 
 def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:

@@ -86,6 +86,7 @@ def test_the_kernels_pass_under_address_sanitizer(source):
             "-m",
             "pytest",
             "tests/kernels",
+            "tests/drafting/test_network.py",
             "-qsrf",
             "-k",
             "not reference- and not triton",

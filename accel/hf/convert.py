@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from accel.errors import warn
+from accel.errors import AccelError, warn
 from accel.geometry import gate_of
-from accel.hf.foreign import ForeignWeight, is_foreign
+from accel.hf.foreign import ForeignWeight, holds_only, is_foreign
 from accel.hf.layers import FusedLayer, GPT2Attention, RotaryAttention
 from accel.hf.modules import Embedding, Experts, Linear
 from accel.hf.packed import PackedModule
@@ -26,6 +26,8 @@ def convert(model: Any) -> None:
             continue
         activation = gate_of(model.config)
         if (experts := getattr(layer.mlp, "experts", None)) is not None:
+            if not holds_only(experts, "gate_up_proj", "down_proj"):
+                raise AccelError("accel does not run experts that another tool has quantized")
             layer.mlp.experts = Experts(experts.gate_up_proj, experts.down_proj, activation)
         layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
         mix_in(layer, FusedLayer)
@@ -85,6 +87,8 @@ def _take(stock: Any) -> Weight:
     """A stock module's matrix. The module is of no use afterwards."""
     if isinstance(stock, PackedModule):
         return stock.matrix
+    if not holds_only(stock, "weight", "bias"):
+        raise AccelError("accel does not run a head or embedding that another tool has quantized")
     dense = stock.weight.T if isinstance(stock, Conv1D) else stock.weight
     matrix = Weight(dense, getattr(stock, "bias", None))
     if matrix.tiled:

@@ -11,11 +11,17 @@ from quant.weights import Weight
 
 def is_foreign(module: nn.Module) -> bool:
     is_stock = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
-    return not is_stock or any(
-        name not in ("weight", "bias")
-        or type(own) is not nn.Parameter
-        or not own.is_floating_point()
-        for name, own in module.named_parameters()
+    return not is_stock or not holds_only(module, "weight", "bias")
+
+
+def holds_only(module: nn.Module, *names: str) -> bool:
+    """Whether all that it stores has one of these names, and is floats of 16 bits or more."""
+    return all(
+        name in names
+        and type(own) is nn.Parameter
+        and own.is_floating_point()
+        and own.element_size() > 1
+        for name, own in module.state_dict(keep_vars=True).items()
     )
 
 

@@ -11,6 +11,7 @@ from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
 from accel.packed.description import HEAD
 from accel.packed.shards import Shards
+from quant.weights import TILE_DTYPES
 
 
 class Source:
@@ -53,7 +54,7 @@ class Source:
                 self.shards.require(self.key(name), shape)
         for name in self.shards.shapes:
             self.shards.finite(name)
-        if not self.matrix(HEAD).is_floating_point():
+        if self.matrix(HEAD).dtype not in TILE_DTYPES:
             raise AccelError(f"{checkpoint.name}'s head is already quantized")
 
     def key(self, name: str) -> str:

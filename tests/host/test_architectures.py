@@ -142,7 +142,6 @@ def test_a_layer_that_centring_cannot_save_keeps_wider_keys(tmp_path):
         (transformers.LlamaConfig(head_dim=512), "head size 512"),
         (transformers.LlamaConfig(hidden_act="relu"), "'relu' activation"),
         (transformers.Gemma3TextConfig(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
-        (transformers.Qwen3Config(quantization_config={"quant_method": "awq"}), "another tool"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -210,7 +210,12 @@ def test_damage_is_named(packed, tmp_path, change, message):
 def test_bundles_of_format_1_still_open(name):
     """Never write these fixtures anew: they are what users have stored."""
     expected = load_file(FIXTURES / "packed/expected.safetensors")
+    as_stored = accel.load(FIXTURES / "packed" / name, device="cpu")
+    found = (str(as_stored._accel.settings), getattr(as_stored.lm_head.matrix, "shortlist", 0))
+    assert found == (("int8 balanced", 32) if name == "archead" else ("exact", 0))
     for bits in (2, 4, 6, 8) if name == "rrq" else (None,):
-        model = accel.load(FIXTURES / "packed" / name, weight_bits=bits, device="cpu")
+        model = accel.load(
+            FIXTURES / "packed" / name, kv="exact", weight_bits=bits, shortlist=0, device="cpu"
+        )
         actual = tiny.decoded_logits(model, expected["ids"], 4)
         assert tiny.error(actual, expected[f"{name} {bits}"]) < 1e-3

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bench.packed import random_head
 from bench.rounding import _rounded
 from quant import archead, rrq
 from quant.grids import Grid
@@ -56,6 +57,10 @@ def test_feedback_beats_the_published_recipe_which_beats_plain_int4(case):
     )
     ours, published, plain = (tiny.error(x @ restored(own, 200).T, x @ head.T) for own in recipes)
     assert ours < 0.7 * published < 0.7 * 0.7 * plain < 0.07
+
+
+def test_a_head_of_576_inputs_takes_under_28_percent_in_memory():
+    assert random_head(49152, 576, torch.float32).nbytes < 0.28 * 2 * 49152 * 576
 
 
 def test_slabs_bound_what_is_read_and_change_nothing(case, monkeypatch):
