@@ -13,17 +13,36 @@ import safetensors.torch
 import torch
 
 import accel
-from accel.checkpoint import KV_FILE, MANIFEST, MODEL_FILES, TOKENIZER_FILES, Checkpoint, read_json
+from accel.checkpoint import (
+    BUNDLE_FILES,
+    KV_FILE,
+    MANIFEST,
+    MODEL_FILES,
+    SCORER_FILE,
+    TOKENIZER_FILES,
+    Checkpoint,
+    read_json,
+)
 from accel.errors import AccelError
+from accel.eviction import scorers
 from accel.formats import warn_if_poor
 from accel.geometry import Geometry
-from accel.options import EXACT, KVOptions, KVSettings
+from accel.options import (
+    BASELINES,
+    EXACT,
+    SCORERS,
+    EvictOptions,
+    EvictSettings,
+    KVOptions,
+    KVSettings,
+)
 from accel.packed.description import is_packed
 from accel.staging import staged_folder
 from kvcache.basis import Basis, Transform
+from kvcache.eviction.policy import Policy
 
 FORMAT_VERSION = 1
-PARTS = ("kv", "packed")
+PARTS = ("kv", "packed", "evict")
 _SIDES = ("keys", "values")
 
 
@@ -36,6 +55,8 @@ class Bundle:
     geometry: Geometry
     settings: KVSettings
     transforms: list[Transform]
+    eviction: EvictSettings | None = None
+    scorer: Policy | None = None
 
     @classmethod
     def open(cls, source: str | Path) -> "Bundle":
@@ -43,7 +64,7 @@ class Bundle:
         manifest = _read_manifest(folder / MANIFEST)
         try:
             base, parts = manifest["base"], manifest["parts"]
-            part = parts.get("kv", {"settings": {}}) if "packed" in parts else parts["kv"]
+            part = parts.get("kv", {"settings": {}}) if parts else parts["kv"]
             if not all(isinstance(base[key], str) for key in ("id", "fingerprint")):
                 raise TypeError("the base model's id and fingerprint must be text")
             geometry = Geometry(
@@ -51,6 +72,7 @@ class Bundle:
             )
             settings = KVOptions(**part["settings"]).settle()
             transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
+            eviction = _read_eviction(folder, parts["evict"]) if "evict" in parts else (None, None)
         except KeyError as error:
             raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
         except (
@@ -61,7 +83,7 @@ class Bundle:
             safetensors.SafetensorError,
         ) as error:
             raise AccelError(f"the bundle {folder} is damaged: {error}") from error
-        return cls(folder, manifest, geometry, settings, transforms)
+        return cls(folder, manifest, geometry, settings, transforms, *eviction)
 
     @property
     def is_whole(self) -> bool:
@@ -100,7 +122,7 @@ class Bundle:
 
 def is_bundle(source: str | Path) -> bool:
     folder = Path(source).expanduser()
-    return (folder / MANIFEST).exists() or (folder / KV_FILE).exists()
+    return any((folder / name).exists() for name in BUNDLE_FILES)
 
 
 def locate(source: str | Path, base: str | Path | None = None) -> tuple[Checkpoint, Bundle | None]:
@@ -141,7 +163,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
             config.exists() and not is_packed(read_json(config).get("quantization_config"))
         ):
             raise AccelError(f"{folder} exists and is not a bundle; choose another place")
-        own = {MANIFEST, KV_FILE, *TOKENIZER_FILES, ".DS_Store"}
+        own = {*BUNDLE_FILES, *TOKENIZER_FILES, ".DS_Store"}
         if config.exists():
             own |= {path.name for name in (config.name, *MODEL_FILES) for path in folder.glob(name)}
         if overwrite and (foreign := {path.name for path in folder.iterdir()} - own):
@@ -163,8 +185,12 @@ def write(
     calibration: dict[str, Any] | None,
     pack: Callable[[Path], dict[str, Any]] | None = None,
     overwrite: bool = False,
+    eviction: tuple[dict[str, Any], Policy] | None = None,
 ) -> None:
-    """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest."""
+    """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest.
+
+    `eviction` is that part of the manifest, and the policy.
+    """
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
     parts = {} if settings.kv == EXACT else {"kv": part}
     manifest = {
@@ -184,9 +210,13 @@ def write(
             if pack:
                 parts["packed"] = pack(stage)
             if transforms:
-                content = safetensors.torch.save(_tensors_of(transforms))
-                (stage / KV_FILE).write_bytes(content)
-                part["sha256"] = hashlib.sha256(content).hexdigest()
+                part["sha256"] = _save(stage / KV_FILE, _tensors_of(transforms))
+            if eviction:
+                parts["evict"], policy = eviction
+                if policy.weights:
+                    parts["evict"]["sha256"] = _save(
+                        stage / SCORER_FILE, scorers.tensors_of(policy)
+                    )
             for name in TOKENIZER_FILES:
                 if (base.folder / name).exists():
                     shutil.copyfile(base.folder / name, stage / name)
@@ -219,6 +249,33 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return dict(manifest)
 
 
+def _save(path: Path, tensors: dict[str, torch.Tensor]) -> str:
+    content = safetensors.torch.save(tensors)
+    path.write_bytes(content)
+    return hashlib.sha256(content).hexdigest()
+
+
+def _load(path: Path, sha256: str) -> dict[str, torch.Tensor]:
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError(f"{path.name} is truncated or altered")
+    return safetensors.torch.load(content)
+
+
+def _read_eviction(
+    folder: Path, part: dict[str, Any]
+) -> tuple[EvictSettings | None, Policy | None]:
+    stored = EvictSettings(**part["settings"])
+    if stored.evict not in (*SCORERS, *BASELINES):
+        raise ValueError(f"the policy {stored.evict!r} may need a newer accel")
+    windows = KVOptions(sinks=stored.sinks, recent=stored.recent)
+    chosen = EvictOptions(stored.evict, stored.keep, stored.kv_budget)
+    settings = chosen.settle(None, windows.sinks, windows.recent)
+    if stored.evict in BASELINES:
+        return settings, None
+    return settings, scorers.from_tensors(stored.evict, _load(folder / SCORER_FILE, part["sha256"]))
+
+
 def _tensors_of(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
     tensors = {
         f"layers.{index}.{side}.{name}": tensor.cpu().clone()
@@ -230,10 +287,7 @@ def _tensors_of(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
 
 
 def _read_transforms(folder: Path, part: dict[str, Any], geometry: Geometry) -> list[Transform]:
-    content = (folder / KV_FILE).read_bytes()
-    if hashlib.sha256(content).hexdigest() != part["sha256"]:
-        raise ValueError(f"{KV_FILE} is truncated or altered")
-    tensors = safetensors.torch.load(content)
+    tensors = _load(folder / KV_FILE, part["sha256"])
     heads, dim = geometry.kv_heads, geometry.head_dim
     squares = [(1, dim, dim), (heads, dim, dim)]
     shapes: dict[str, Sequence[tuple[int, ...]]] = {

@@ -29,7 +29,11 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
-MANIFEST, KV_FILE = "accel.json", "kv.safetensors"
+MANIFEST, KV_FILE, SCORER_FILE = BUNDLE_FILES = (
+    "accel.json",
+    "kv.safetensors",
+    "evict.safetensors",
+)
 FINGERPRINT_ROWS = 8
 
 
@@ -61,7 +65,7 @@ class Checkpoint:
             raise AccelError(f"there is no folder {name}")
         config = Path(from_hub(hf_hub_download, name, filename="config.json", revision=revision))
         check(config)
-        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, MANIFEST, KV_FILE]
+        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, *BUNDLE_FILES]
         folder = Path(from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns))
         return cls(name, folder, folder.name)
 

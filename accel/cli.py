@@ -8,7 +8,7 @@ import typer
 
 import accel
 from accel import terminal
-from accel.options import HELP, KVOptions, ServeOptions, WeightOptions, check_draft
+from accel.options import HELP, EvictOptions, KVOptions, ServeOptions, WeightOptions, check_draft
 from accel.terminal import (
     KV,
     AsJson,
@@ -17,6 +17,9 @@ from accel.terminal import (
     Device,
     Draft,
     DType,
+    Evict,
+    Keep,
+    KVBudget,
     KVTransform,
     Recent,
     Shortlist,
@@ -55,6 +58,10 @@ def compress(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    evict: Evict = None,
+    keep: Keep = None,
+    kv_budget: KVBudget = None,
+    train_tokens: Annotated[int | None, typer.Option(help=HELP["train_tokens"])] = None,
     head: Annotated[str | None, typer.Option(help=HELP["head"])] = None,
     weights: Annotated[str | None, typer.Option(help=HELP["weights"])] = None,
     embedding: Annotated[str | None, typer.Option(help=HELP["embedding"])] = None,
@@ -69,9 +76,9 @@ def compress(
     device: Device = None,
     dtype: DType = None,
 ) -> None:
-    """Pack the KV cache, the head or the weights, and write a bundle.
+    """Pack the KV cache, the head or the weights, or train a scorer, and write a bundle.
 
-    Without --head or --weights, --kv is int4. Without --data, the model writes its own text.
+    If nothing else is asked for, --kv is int4. Without --data, the model writes its own text.
     """
     from accel.bundle import Bundle
     from accel.inspection import describe, print_bundle
@@ -84,6 +91,10 @@ def compress(
             kv_transform=kv_transform,
             sinks=sinks,
             recent=recent,
+            evict=evict,
+            keep=keep,
+            kv_budget=kv_budget,
+            train_tokens=train_tokens,
             head=head,
             weights=weights,
             embedding=embedding,
@@ -109,6 +120,9 @@ def generate(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    evict: Evict = None,
+    keep: Keep = None,
+    kv_budget: KVBudget = None,
     draft: Draft = None,
     weight_bits: WeightBits = None,
     shortlist: Shortlist = None,
@@ -134,6 +148,7 @@ def generate(
 
     chosen = KVOptions(kv, kv_transform, sinks, recent)
     reading = WeightOptions(weight_bits, shortlist)
+    evicting = EvictOptions(evict, keep, kv_budget)
     check_draft(draft)
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     if not text.strip():
@@ -149,7 +164,9 @@ def generate(
             f"{checkpoint.geometry.context} must hold the answer too"
         )
 
-    model = load_located(checkpoint.read_as(reading), bundle, chosen, device, dtype, draft)
+    model = load_located(
+        checkpoint.read_as(reading), bundle, chosen, device, dtype, draft, evicting
+    )
     torch.manual_seed(torch.seed() if seed is None else seed)
     inputs = torch.tensor([ids], device=model.device)
     model.generate(
@@ -171,10 +188,12 @@ def generate(
         else ""
     )
     passes = f" in {stats.target_passes} passes" if draft else ""
+    runtime = runtime_of(model)
+    policy = f" with {runtime.eviction.settings}" if runtime.eviction else ""
     terminal.note(
         f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, "
         f"{stats.new_tokens} written{passes}{speed}; "
-        f"{runtime_of(model).settings} cache of {terminal.size(stats.kv_bytes)}; "
+        f"{runtime.settings} cache of {terminal.size(stats.kv_bytes)}{policy}; "
         f"{stats.kernels} kernels"
     )
 
@@ -187,6 +206,9 @@ def serve(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    evict: Evict = None,
+    keep: Keep = None,
+    kv_budget: KVBudget = None,
     draft: Draft = None,
     weight_bits: WeightBits = None,
     shortlist: Shortlist = None,
@@ -201,7 +223,8 @@ def serve(
     from accel.sglang import launch
 
     options = ServeOptions(
-        kv, kv_transform, sinks, recent, draft, base, pool_gb, weight_bits, shortlist
+        *(kv, kv_transform, sinks, recent, draft, base, pool_gb, weight_bits, shortlist),
+        *(evict, keep, kv_budget),
     )
     shared = {"host": host, "port": port, "device": device, "dtype": dtype}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]

@@ -1,7 +1,6 @@
 """`accel.compress`."""
 
 import gc
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,13 @@ import torch
 
 from accel import bundle, formats, options, prompts
 from accel.checkpoint import Checkpoint
-from accel.corpus import calibration_sequences
+from accel.corpus import calibration_sequences, record_of
 from accel.errors import AccelError, first_line
+from accel.eviction import choice, preparation
+from accel.eviction.preparation import Preparation
 from accel.hf import calibrate
 from accel.loading import load_exact
-from accel.options import KVOptions, PackOptions
+from accel.options import EvictOptions, KVOptions, PackOptions
 from accel.packed.packing import Packing
 from accel.progress import Progress, silent
 from accel.texts import read_samples
@@ -29,6 +30,10 @@ def compress(
     kv_transform: str | None = None,
     sinks: int | None = None,
     recent: int | None = None,
+    evict: str | Path | None = None,
+    keep: float | None = None,
+    kv_budget: int | None = None,
+    train_tokens: int | None = None,
     head: str | None = None,
     weights: str | None = None,
     embedding: str | None = None,
@@ -45,14 +50,17 @@ def compress(
     Args:
         model: a hub id or a checkpoint folder.
         output: the bundle's folder, which appears only once it is complete.
-        kv: "int4" by default, and "exact" if a head or weights are packed.
+        kv: "int4" by default, and "exact" if anything else is asked for.
         kv_transform: "balanced" by default, and "hadamard" for `kv="kv4-rl"`.
+        evict: "kvzap", "kvzap-linear", "kvpop" or "kvpop-delayed" train a scorer. "window" and
+            "key-norm" need none, and a scorer's folder or hub id is copied into the bundle.
+        train_tokens: how much text a scorer is trained on.
         head: "archead", or for comparison "archead-published" or "int4".
         weights: "rrq". With this or a head, the bundle is a whole checkpoint.
         embedding: whether a packed head's tied table stays ("dense", the default), or lookups
             read the head ("packed").
         weight_bits: the width at which RRQ loads by default. All four are stored.
-        data: text to calibrate on. Without it, the model writes its own.
+        data: text to calibrate and train on. Without it, the model writes its own.
         rotations: a folder with OSCAR's two rotation files, to import and not to calibrate.
         overwrite: whether an existing bundle may be replaced.
         progress: called with a label, the steps done and the steps in all.
@@ -61,16 +69,21 @@ def compress(
     """
     packed = PackOptions(head, weights, embedding, weight_bits)
     is_whole = bool(head or weights)
-    kv = (options.EXACT if is_whole else "int4") if kv is None else kv
+    evicting = EvictOptions(evict, keep, kv_budget)
+    evicts = evict not in (None, options.NO_EVICTION)
+    kv = (options.EXACT if is_whole or evicts else "int4") if kv is None else kv
     default = options.OSCAR if rotations else options.BALANCED
-    settings = KVOptions(kv, kv_transform, sinks, recent).settle(transform=default)
-    if settings.kv == options.EXACT and not is_whole:
+    asked = KVOptions(kv, kv_transform, sinks, recent)
+    settings = asked.settle(transform=default)
+    if settings.kv == options.EXACT and not is_whole and not evicts:
         raise AccelError("kv='exact' compresses nothing, and needs no bundle")
     if rotations and settings.kv_transform != options.OSCAR:
         raise AccelError(f"rotations are OSCAR's, and do not go with {settings}")
     needs_text = packed.is_calibrated or (settings.is_calibrated and not rotations)
-    if data and not needs_text:
-        subject = "imported rotations need" if rotations else f"{weights or head or settings} needs"
+    preparation.check_train_tokens(train_tokens, evict)
+    if data and not needs_text and (not evicts or evict in options.BASELINES):
+        what = weights or head or (evict if evicts else settings)
+        subject = "imported rotations need" if rotations else f"{what} needs"
         raise AccelError(f"data would go unused: {subject} no calibration")
     if bundle.is_bundle(model):
         raise AccelError(f"{model} is already a bundle; compress its base model")
@@ -81,19 +94,19 @@ def compress(
     if checkpoint.packing:
         raise AccelError(f"{model} is already compressed; compress its base model")
     formats.warn_if_poor(settings)
+    wanted = choice.settle(evicting, asked, settings, checkpoint)
+    scorer = Preparation(wanted, checkpoint, train_tokens) if wanted else None
     packing = Packing(checkpoint, packed, progress) if is_whole else None
     imported = _import_rotations(Path(rotations).expanduser(), checkpoint) if rotations else None
 
     tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
-    loaded = load_exact(checkpoint, device, dtype) if head or settings.is_calibrated else None
+    needs_model = head or settings.is_calibrated or (scorer and scorer.needs_model)
+    loaded = load_exact(checkpoint, device, dtype) if needs_model else None
+    source = Path(data).resolve().name if data else "the model's own text"
     context, sequences, text = checkpoint.geometry.context, [], None
     if needs_text:
         sequences = calibration_sequences(loaded, tokenizer, samples, context, progress)
-        text = {
-            "source": Path(data).resolve().name if data else "the model's own text",
-            "tokens": sum(map(len, sequences)),
-            "tokens_sha256": hashlib.sha256(str(sequences).encode()).hexdigest(),
-        }
+        text = record_of(sequences, source)
     transforms: list[Transform] = []
     record: dict[str, Any] | None = None
     if imported:
@@ -108,6 +121,7 @@ def compress(
         record = text | {"positions": context if is_averaged else max(map(len, sequences))}
     if packing and loaded is not None:
         packing.watch(loaded, sequences if packed.is_calibrated else [])
+    eviction = scorer.run(loaded, samples, source, progress) if scorer else None
     # Packing reads the files, and its probe loads the result.
     del loaded
     gc.collect()
@@ -117,7 +131,14 @@ def compress(
         return packing.write(stage, device, dtype) | calibration if packing else {}
 
     bundle.write(
-        folder, checkpoint, settings, transforms, record, pack if packing else None, overwrite
+        folder,
+        checkpoint,
+        settings,
+        transforms,
+        record,
+        pack if packing else None,
+        overwrite,
+        eviction,
     )
     return folder
 

@@ -1,5 +1,7 @@
-"""Calibration tokens: from the user's samples, or written by the model itself."""
+"""Tokens to calibrate and train on: from the user's samples, or written by the model itself."""
 
+import hashlib
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from accel import prompts
 from accel.errors import warn
 from accel.progress import Progress
 from accel.texts import Sample
+from accel.training import built_in
 
 MAX_TOKENS = 8192
 # With fewer tokens than this, a head's covariance is close to singular.
@@ -19,6 +22,9 @@ SEQUENCE_TOKENS = 1024
 ANSWER_TOKENS = 256
 PIECE_CHARACTERS = 2000
 ANSWER_BATCH = 16
+TRAINING_ANSWER_TOKENS, TRAINING_BATCH = 224, 48
+# The other prompts go without the chat template, whose system prompt would fill the text.
+CHAT_EVERY = 4
 
 
 def calibration_sequences(
@@ -39,22 +45,63 @@ def calibration_sequences(
         ]
     questions = [question[: limit - answer_tokens] for question in questions]
 
-    steps, done = -(-len(questions) // ANSWER_BATCH) * answer_tokens, 0
+    return finished + _answers(model, questions, answer_tokens, ANSWER_BATCH, progress)
+
+
+def training_sequences(
+    model: Any, tokenizer: Any, samples: Sequence[Sample], tokens: int, progress: Progress
+) -> list[list[int]]:
+    """About so many tokens, for a scorer. The model writes what the samples lack."""
+    limit = min(SEQUENCE_TOKENS, model._accel.geometry.context)
+    answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
+    finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens)
+    lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
+    if samples and lacking > 0:
+        warn(f"the data has under {tokens} tokens, so the model's own text is added")
+    texts = itertools.chain(prompts.PROMPTS, built_in.prompts(0))
+    while lacking > 0:
+        if not tokenizer:
+            question = prompts.arbitrary_ids(8, model.config.vocab_size, 8 * len(questions))
+        elif len(questions) % CHAT_EVERY:
+            question = tokenizer(next(texts)).input_ids
+        else:
+            question = prompts.encode_prompt(tokenizer, next(texts))
+        questions.append(question)
+        lacking -= len(question) + answer_tokens
+    questions = [question[: limit - answer_tokens] for question in questions]
+    sequences = finished + _answers(model, questions, answer_tokens, TRAINING_BATCH, progress)
+    return random.Random(0).sample(sequences, len(sequences))
+
+
+def record_of(sequences: Sequence[Sequence[int]], source: str) -> dict[str, Any]:
+    """What a manifest says of the text."""
+    digest = hashlib.sha256(str(sequences).encode()).hexdigest()
+    return {"source": source, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}
+
+
+def _answers(
+    model: Any, questions: list[list[int]], tokens: int, batch: int, progress: Progress
+) -> list[list[int]]:
+    steps, done = -(-len(questions) // batch) * tokens, 0
 
     def count_step(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         nonlocal done
         progress("Writing text", done := done + 1, steps)
         return scores
 
-    for first in range(0, len(questions), ANSWER_BATCH):
-        finished += _answer(
-            model, questions[first : first + ANSWER_BATCH], answer_tokens, count_step
-        )
-    return finished
+    return [
+        sequence
+        for first in range(0, len(questions), batch)
+        for sequence in _answer(model, questions[first : first + batch], tokens, count_step)
+    ]
 
 
 def _choose(
-    tokenizer: Any, samples: Sequence[Sample], limit: int, answer_tokens: int
+    tokenizer: Any,
+    samples: Sequence[Sample],
+    limit: int,
+    answer_tokens: int,
+    most: int = MAX_TOKENS,
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Finished sequences and open questions, drawn from all over the data."""
     pieces = [
@@ -65,7 +112,7 @@ def _choose(
     random.Random(0).shuffle(pieces)
     finished, questions, tokens = [], [], 0
     for sample, start in pieces:
-        if tokens >= MAX_TOKENS:
+        if tokens >= most:
             break
         if sample.messages:
             ids = prompts.encode_chat(tokenizer, sample.messages)[:limit]

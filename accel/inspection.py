@@ -11,6 +11,7 @@ from accel import formats, terminal
 from accel.bundle import Bundle
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
+from accel.eviction.choice import rule_of
 from accel.options import EXACT, WEIGHT_BITS
 from accel.packed.description import HEAD, RUINOUS_KL
 from accel.packed.files import PLANES
@@ -49,6 +50,21 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             if specs
         ],
         "packed": _packed(bundle) if bundle.is_whole else None,
+        "eviction": _eviction(bundle),
+    }
+
+
+def _eviction(bundle: Bundle) -> dict[str, Any] | None:
+    if not bundle.eviction:
+        return None
+    weights, rule = bundle.scorer.weights if bundle.scorer else {}, rule_of(bundle.eviction)
+    return {
+        "settings": {k: v for k, v in asdict(bundle.eviction).items() if v is not None},
+        "training": bundle.manifest["parts"]["evict"].get("training"),
+        "scorer_bytes": sum(weight.nbytes for weight in weights.values()),
+        "tokens_held": {
+            n: min(n, rule.held_at(n)) for n in LENGTHS if n <= bundle.geometry.context
+        },
     }
 
 
@@ -120,6 +136,14 @@ def print_bundle(bundle: dict[str, Any]) -> None:
             ("Head", f"{size(packed['head_bytes'])}, {share:.1%} of bfloat16"),
             ("Head's calibration", _listed(packed.get("calibration"))),
         ]
+    if eviction := bundle["eviction"]:
+        held = (f"{kept:,} of {seen:,}" for seen, kept in eviction["tokens_held"].items())
+        facts += [
+            ("Eviction", _listed(eviction["settings"])),
+            ("Scorer", f"{size(eviction['scorer_bytes'])}, shared by all sequences"),
+            ("Scorer's training", _listed(eviction["training"])),
+            ("Tokens in a head", f"about {'; '.join(held)}"),
+        ]
     terminal.print_rows(facts)
     if packed:
         typer.echo()
@@ -145,7 +169,8 @@ def print_bundle(bundle: dict[str, Any]) -> None:
             )
             for row in bundle["cache_bytes"]
         ]
-        terminal.print_rows(rows, "Tokens", "bfloat16 cache", "This cache", "Saving")
+        own = "This cache, before eviction" if eviction else "This cache"
+        terminal.print_rows(rows, "Tokens", "bfloat16 cache", own, "Saving")
 
 
 def _listed(fields: Any) -> str:

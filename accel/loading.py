@@ -9,10 +9,11 @@ import torch
 from accel import bundle, draft_sources, options, prompts
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
+from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
 from accel.hf.prefix_drafts import PrefixDrafter
-from accel.options import KVOptions, WeightOptions
+from accel.options import EvictOptions, KVOptions, WeightOptions
 from drafters.interface import Source
 
 
@@ -24,6 +25,9 @@ def load(
     sinks: int | None = None,
     recent: int | None = None,
     draft: str | Path | None = None,
+    evict: str | Path | None = None,
+    keep: float | None = None,
+    kv_budget: int | None = None,
     weight_bits: int | None = None,
     shortlist: int | None = None,
     device: str | torch.device | None = None,
@@ -44,6 +48,10 @@ def load(
         draft: "lookup" decodes speculatively, with drafts copied from the prompt and the output.
             A drafter's folder or hub id adds that drafter. "auto" adds accel's own, if it has one
             for this model. "rrq2", "rrq4" and "rrq6" add an RRQ checkpoint's own first planes.
+        evict: drops tokens from the cache: the bundle's own policy, "window", "key-norm", the
+            folder or hub id of a scorer, or "none". It spares the sinks and recent tokens.
+        keep: the share of the other tokens that stays.
+        kv_budget: in place of `keep`, the tokens that each head holds after an eviction.
         weight_bits: 2, 4, 6 or 8, for RRQ weights. Only those planes are read.
         shortlist: how many of a packed head's largest logits are recomputed from its tied table.
         device: a CUDA device if there is one, by default.
@@ -54,8 +62,9 @@ def load(
     chosen = KVOptions(kv, kv_transform, sinks, recent)
     options.check_draft(draft)
     reading = WeightOptions(weight_bits, shortlist)
+    evicting = EvictOptions(evict, keep, kv_budget)
     checkpoint, opened = bundle.locate(source, base)
-    return load_located(checkpoint.read_as(reading), opened, chosen, device, dtype, draft)
+    return load_located(checkpoint.read_as(reading), opened, chosen, device, dtype, draft, evicting)
 
 
 def load_located(
@@ -65,9 +74,12 @@ def load_located(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     draft: str | Path | None = None,
+    evicting: EvictOptions | None = None,
 ) -> Any:
     """`load`, for what `bundle.locate` has found."""
     settings = bundle.settle(chosen, opened, checkpoint.name)
+    wanted = choice.settle(evicting or EvictOptions(), chosen, settings, checkpoint, opened)
+    eviction = choice.find(wanted, checkpoint, opened) if wanted else None
     drafter = draft_sources.find_drafter(draft, checkpoint)
 
     model = load_exact(checkpoint, device, dtype)
@@ -76,6 +88,8 @@ def load_located(
     elif settings.kv != options.EXACT:
         sizes = (model.config.vocab_size, checkpoint.geometry.context)
         host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
+    if eviction:
+        host.use_eviction(model, eviction)
     if draft:
         host.runtime_of(model).sources = draft_sources.sources(drafter, *host.tables_of(model))
         host.runtime_of(model).sources |= prefix_source(checkpoint, draft, device, dtype)

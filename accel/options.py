@@ -16,13 +16,18 @@ RRQ, WEIGHT_BITS = "rrq", (2, 4, 6, 8)
 PREFIX_DRAFTS = {f"{RRQ}{bits}": bits for bits in WEIGHT_BITS[:-1]}
 DENSE, PACKED = EMBEDDINGS = ("dense", "packed")
 MAX_SHORTLIST = 1024
+WINDOW, KEY_NORM = BASELINES = ("window", "key-norm")
+SCORERS = ("kvzap", "kvzap-linear", "kvpop", "kvpop-delayed")
+KVZAP, LINEAR_KVZAP, KVPOP, DELAYED_KVPOP = SCORERS
+NO_EVICTION = "none"
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_WINDOW = 1 << 20
 
 HELP = {
     "kv": "Cache format: exact, int8, int4, int2, a mix such as k4v2, or kv4-rl.",
     "kv_transform": "Basis for packed rows: hadamard (needs no calibration), oscar or balanced.",
-    "sinks": "How many first tokens are also kept in 16 bits (default 4; kv4-rl: 16, in 8 bits).",
+    "sinks": "How many first tokens are also kept in 16 bits, and never evicted (default 4; "
+    "kv4-rl: 16, in 8 bits).",
     "recent": "How many latest tokens are also kept like the sinks (default 128).",
     "draft": "Decode speculatively, with the same output: lookup (copies from the text so far), "
     "a drafter's folder or hub id, or auto (accel's own drafter, if it has one for the model). "
@@ -34,6 +39,12 @@ HELP = {
     "weight_bits": "Read RRQ weights at 2, 4, 6 or 8 bits (default 8).",
     "shortlist": "How many of a packed head's largest logits are recomputed from its tied table "
     "(default 32; 0 is none).",
+    "evict": "Drop tokens from the cache by a policy: kvzap, kvzap-linear, kvpop or kvpop-delayed "
+    "(which compress trains), window or key-norm, or a scorer's folder or hub id. none turns a "
+    "bundle's off.",
+    "keep": "The share of tokens that eviction keeps, beside sinks and recent (default 0.25).",
+    "kv_budget": "In place of keep: the tokens that each head holds after an eviction.",
+    "train_tokens": "How much text a scorer is trained on (default 32768).",
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
@@ -97,6 +108,64 @@ class KVSettings:
 
 
 @dataclass(frozen=True)
+class EvictOptions:
+    """Which tokens leave the cache. None means that the user has not chosen."""
+
+    evict: str | os.PathLike[str] | None = None
+    keep: float | None = None
+    kv_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        keep, budget, names = self.keep, self.kv_budget, (*SCORERS, *BASELINES, NO_EVICTION)
+        if self.evict not in (None, *names) and not _is_place(self.evict):
+            raise AccelError(
+                f"unknown evict {self.evict!r}; choose from {', '.join(names)}, or a scorer's "
+                "folder or hub id"
+            )
+        is_number = isinstance(keep, int | float) and not isinstance(keep, bool)
+        if keep is not None and not (is_number and 0 < keep <= 1):
+            raise AccelError(f"keep must be a share above 0 and at most 1, not {keep!r}")
+        if budget is not None and (type(budget) is not int or budget < 1):
+            raise AccelError(f"kv_budget must be a whole number above 0, not {budget!r}")
+        if keep and budget:
+            raise AccelError("give keep or kv_budget, not both")
+
+    def settle(
+        self, stored: "EvictSettings | None", sinks: int | None, recent: int | None
+    ) -> "EvictSettings | None":
+        """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
+        name = self.evict or (stored.evict if stored else NO_EVICTION)
+        if name == NO_EVICTION:
+            if self.keep or self.kv_budget:
+                raise AccelError("keep and kv_budget apply to eviction; choose a policy with evict")
+            return None
+        found = replace(stored, evict=str(name)) if stored else EvictSettings(str(name))
+        size = {"keep": self.keep and float(self.keep), "kv_budget": self.kv_budget}
+        windows = {k: v for k, v in (("sinks", sinks), ("recent", recent)) if v is not None}
+        settings = replace(found, **(size if any(size.values()) else {}), **windows)  # type: ignore[arg-type]
+        if settings.kv_budget and settings.kv_budget < settings.sinks + settings.recent:
+            raise AccelError(
+                f"kv_budget={settings.kv_budget} is below the {settings.sinks} sinks and "
+                f"{settings.recent} recent tokens that always stay"
+            )
+        return settings
+
+
+@dataclass(frozen=True)
+class EvictSettings:
+    """`EvictOptions` with every choice made. One of `keep` and `kv_budget` is None."""
+
+    evict: str
+    keep: float | None = 0.25
+    kv_budget: int | None = None
+    sinks: int = 4
+    recent: int = 128
+
+    def __str__(self) -> str:
+        return f"{self.evict} {self.kv_budget or self.keep:g}"
+
+
+@dataclass(frozen=True)
 class WeightOptions:
     """How a packed checkpoint is read. None means as it says itself."""
 
@@ -146,9 +215,13 @@ class ServeOptions(KVOptions):
     pool_gb: float | None = None
     weight_bits: int | None = None
     shortlist: int | None = None
+    evict: str | None = None
+    keep: float | None = None
+    kv_budget: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        EvictOptions(self.evict, self.keep, self.kv_budget)
         check_draft(self.draft)
         WeightOptions(self.weight_bits, self.shortlist)
         if self.draft in PREFIX_DRAFTS:
@@ -167,16 +240,16 @@ def flag_of(name: str) -> str:
 
 
 def check_draft(draft: object) -> None:
-    is_text = isinstance(draft, str) and bool(draft)
-    is_place = is_text and ("/" in str(draft) or os.path.exists(str(draft)))
-    if (
-        draft not in (None, LOOKUP, AUTO, *PREFIX_DRAFTS)
-        and not is_place
-        and not isinstance(draft, os.PathLike)
-    ):
+    if draft not in (None, LOOKUP, AUTO, *PREFIX_DRAFTS) and not _is_place(draft):
         raise AccelError(
             f"unknown draft {draft!r}; choose {LOOKUP}, {AUTO}, or a drafter's folder or hub id"
         )
+
+
+def _is_place(name: object) -> bool:
+    """Whether it can be a folder or a hub id."""
+    is_text = isinstance(name, str) and ("/" in name or os.path.exists(name))
+    return is_text or isinstance(name, os.PathLike)
 
 
 def widths(kv: str) -> tuple[int, int]:

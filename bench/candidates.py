@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 from accel.bundle import Bundle, locate
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
+from accel.eviction import choice
 from accel.loading import load_located
-from accel.options import EXACT, RRQ, KVOptions, WeightOptions
+from accel.options import EXACT, NO_EVICTION, RRQ, SCORERS, EvictOptions, KVOptions, WeightOptions
 from bench.rounding import round_plainly
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`checkpoint` is the dense model that it is judged against, and `source` what it loads."""
+    """`checkpoint` is the dense model that it is judged against, and `source` what it loads.
+
+    `kv` and `policy` are the parts of its name that a plot groups by.
+    """
 
     name: str
     checkpoint: Checkpoint
@@ -23,9 +27,12 @@ class Candidate:
     options: KVOptions
     source: Checkpoint
     is_plainly_rounded: bool = False
+    evicting: EvictOptions | None = None
+    kv: str = EXACT
+    policy: str | None = None
 
     def load(self) -> Any:
-        model = load_located(self.source, self.bundle, self.options, "cpu")
+        model = load_located(self.source, self.bundle, self.options, "cpu", evicting=self.evicting)
         if self.is_plainly_rounded:
             round_plainly(model, self.checkpoint)
         return model
@@ -39,12 +46,30 @@ class Readings(NamedTuple):
     with_plain_rounding: bool = False
 
 
+class Evictions(NamedTuple):
+    """Each policy is measured at each size. Without any, a bundle evicts as it says itself."""
+
+    policies: Sequence[str] = ()
+    keeps: Sequence[float] = ()
+    budgets: Sequence[int] = ()
+
+    def ways(self, is_in_bundle: bool) -> list[EvictOptions]:
+        sizes = [*((keep, None) for keep in self.keeps), *((None, n) for n in self.budgets)]
+        policies: Sequence[str | None] = self.policies or (None if is_in_bundle else NO_EVICTION,)
+        return [
+            EvictOptions(policy, *size)
+            for policy in policies
+            for size in (sizes if sizes and policy != NO_EVICTION else [(None, None)])
+        ]
+
+
 def candidates(
     sources: Sequence[str],
     formats: Sequence[str],
     shared: KVOptions,
     defaults: Sequence[str],
     readings: Readings = Readings(),  # noqa: B008 (a tuple)
+    evictions: Evictions = Evictions(),  # noqa: B008
 ) -> list[Candidate]:
     """Without `formats`, a bundle is measured as it is, and a plain model with `defaults`."""
     found: dict[str, Candidate] = {}
@@ -58,17 +83,31 @@ def candidates(
         raise AccelError("--weight-bits and --plain-rounding need a source with RRQ weights")
     if readings.shortlists and all(own.shortlist is None for own in packed):
         raise AccelError("--shortlist needs a source with a packed head beside its tied table")
+    evicts = evictions.policies or any(own and own.eviction for _, own in located.values())
+    if (evictions.keeps or evictions.budgets) and not evicts:
+        raise AccelError("--keep and --kv-budget apply to eviction; choose a policy with --evict")
     dense = _dense(list(located.values()))
     for source, (checkpoint, bundle) in located.items():
-        usual = [bundle.settings.kv] if bundle else [EXACT] if packed else defaults
-        for kv, (own, is_rounded) in product(formats or usual, _ways(checkpoint, readings)):
-            options = KVOptions(EXACT) if kv == EXACT else replace(shared, kv=kv)
+        usual = [bundle.settings.kv] if bundle else [EXACT] if packed or evicts else defaults
+        for kv, (own, is_rounded), evicting in product(
+            formats or usual,
+            _ways(checkpoint, readings),
+            evictions.ways(bool(bundle and bundle.eviction)),
+        ):
+            options = replace(shared, kv=kv, **({"kv_transform": None} if kv == EXACT else {}))
             settings = options.settle(bundle.settings if bundle else None)
             name = f"accel {settings}" + (f" {own.packing}" if own.packing else "")
             name = name.replace(RRQ, "rounded") if is_rounded else name
-            if name in found and (settings.is_calibrated or own.packing):
-                name += f" ({source})"
-            found.setdefault(name, Candidate(name, dense, bundle, options, own, is_rounded))
+            policy = None
+            if wanted := choice.settle(evicting, options, settings, own, bundle):
+                eviction = choice.find(wanted, own, bundle).settings
+                name, policy = f"{name} {eviction}", eviction.evict
+            if name in found and (settings.is_calibrated or own.packing or policy in SCORERS):
+                name += f" ({wanted.evict if wanted and wanted.evict != policy else source})"
+            labels = (evicting, str(settings), policy)
+            found.setdefault(
+                name, Candidate(name, dense, bundle, options, own, is_rounded, *labels)
+            )
     return list(found.values())
 
 

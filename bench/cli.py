@@ -27,6 +27,11 @@ Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} R
 Texts = Annotated[
     list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
 ]
+Policies = Annotated[list[str] | None, typer.Option("--evict", help=f"{HELP['evict']} Repeatable.")]
+Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep']} Repeatable.")]
+Budgets = Annotated[
+    list[int] | None, typer.Option("--kv-budget", help=f"{HELP['kv_budget']} Repeatable.")
+]
 Widths = Annotated[
     list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
 ]
@@ -52,6 +57,9 @@ def speed(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    evict: Policies = None,
+    keep: Keeps = None,
+    kv_budget: Budgets = None,
     weight_bits: Widths = None,
     shortlist: Shortlists = None,
     plain_rounding: PlainRounding = False,
@@ -89,7 +97,7 @@ def speed(
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
     from bench import passages, tasks
     from bench import speed as measure
-    from bench.candidates import Readings, candidates
+    from bench.candidates import Evictions, Readings, candidates
     from bench.speculation import Settings, speculation
 
     check_draft(draft)
@@ -99,9 +107,9 @@ def speed(
     text = (" and ".join(texts), "\n\n".join(texts.values()))
     defaults = ("exact", "int4") if by_context else ("exact",)
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
-    chosen = candidates(
-        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), defaults, readings
-    )
+    evictions = Evictions(evict or (), keep or (), kv_budget or ())
+    shared = KVOptions(None, kv_transform, sinks, recent)
+    chosen = candidates(sources, kv or (), shared, defaults, readings, evictions)
     sections = []
     with terminal.progress_bars() as progress:
         if by_task:
@@ -125,6 +133,9 @@ def quality(
     kv_transform: KVTransform = None,
     sinks: Sinks = None,
     recent: Recent = None,
+    evict: Policies = None,
+    keep: Keeps = None,
+    kv_budget: Budgets = None,
     weight_bits: Widths = None,
     shortlist: Shortlists = None,
     plain_rounding: PlainRounding = False,
@@ -140,6 +151,13 @@ def quality(
         int, typer.Option(min=0, help="Planted facts to ask for; 0 skips them.")
     ] = 8,
     needle_context: Annotated[int, typer.Option(min=64, help="Tokens around each needle.")] = 1500,
+    varied_needles: Annotated[
+        bool, typer.Option("--varied-needles", help="Plant four kinds of fact, not codes alone.")
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=_check_output, help="Draw quality against bytes."),
+    ] = None,
     rollouts: Annotated[
         int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
     ] = 0,
@@ -148,17 +166,22 @@ def quality(
     output: Output = None,
 ) -> None:
     """KL to float32, needle recall and sampler mismatch, all through the packed cache."""
-    from bench.candidates import Readings, candidates
+    from bench.candidates import Evictions, Readings, candidates
     from bench.needles import recall
     from bench.passages import texts as read_texts
+    from bench.plots import check_plot, plot_quality
     from bench.quality import divergence
     from bench.rollouts import mismatch
 
+    if plot:
+        check_plot(plot)
+        if not passages:
+            raise AccelError("--plot needs --passages above 0")
     texts = read_texts(data or ())
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
-    chosen = candidates(
-        sources, kv or (), KVOptions(None, kv_transform, sinks, recent), ("int8", "int4"), readings
-    )
+    evictions = Evictions(evict or (), keep or (), kv_budget or ())
+    shared = KVOptions(None, kv_transform, sinks, recent)
+    chosen = candidates(sources, kv or (), shared, ("int8", "int4"), readings, evictions)
     sections = []
     with terminal.progress_bars() as progress:
         if needles:
@@ -168,12 +191,13 @@ def quality(
                 divergence(chosen, texts, history, scored, position or [0], passages, progress)
             )
         if needles:
-            sections.append(
-                recall(chosen, *next(iter(texts.items())), needle_context, needles, progress)
-            )
+            haystack = (*next(iter(texts.items())), needle_context)
+            sections.append(recall(chosen, *haystack, needles, progress, varied_needles))
         if rollouts:
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
     _report(call, sections, as_json, output)
+    if plot:
+        plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)
 
 
 @app.command()
@@ -263,7 +287,9 @@ def _report(call: typer.Context, sections: list[Any], as_json: bool, output: Pat
     settings = {
         key: value for key, value in call.params.items() if key not in ("as_json", "output")
     }
-    document = json.dumps(results.as_document(call.info_name or "", settings, sections), indent=2)
+    document = json.dumps(
+        results.as_document(call.info_name or "", settings, sections), indent=2, default=str
+    )
     if as_json:
         typer.echo(document)
     else:

@@ -79,7 +79,7 @@ def attention_steps(
         lengths = torch.full((batch, heads), length, dtype=torch.int32)
         offsets = torch.arange(batch + 1, dtype=torch.int32) * count
         rings = torch.arange(batch, dtype=torch.int32)
-        return Batch(table.tensor, lengths, offsets, torch.zeros_like(rings), rings, count)
+        return Batch(table.tensor, lengths, offsets, torch.zeros_like(lengths), rings, count)
 
     is_packed = form.keys.bits <= 8
     bases = [_random_basis(heads, dim) if is_packed else Basis() for _ in ("keys", "values")]

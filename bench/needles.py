@@ -1,67 +1,108 @@
-"""Recall of one planted fact. KL averages over all tokens, and hides a fact that is lost."""
+"""Recall of planted facts. KL averages over all tokens, and hides a fact that is lost."""
 
+import copy
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+from accel.hf.cache import CACHE_KEYWORD
 from accel.progress import Progress
 from bench import passages
 from bench.candidates import Candidate, check_length
-from bench.quality import Passage, decoded_log_probs, plain_log_probs
+from bench.quality import Passage, continued, prefilled
 from bench.results import Row, Section
 
 NAMES = ("Orion", "Lyra", "Draco", "Vega", "Cygnus", "Pegasus", "Altair", "Rigel")
 # Needles lie in this first share of the text, clear of a default recent window.
 DEPTH = 0.85
+_WORDS = ("copper", "meadow", "lantern", "velvet", "harbor", "maple", "thunder", "walnut", "ribbon")
+_TOWNS = ("Lisbon", "Nairobi", "Helsinki", "Adelaide", "Montreal", "Seville", "Osaka", "Dublin")
+_PEOPLE = (("Alice", "Martin", "Irene", "Samuel", "Nora"), ("Fischer", "Okafor", "Moreau", "Grant"))
+# No scorer is trained on these kinds of fact, nor on their wording.
+KINDS: dict[str, Callable[[random.Random], object]] = {
+    "secret code for": lambda chance: chance.randrange(10_000, 100_000),
+    "passphrase for": lambda chance: " ".join(chance.sample(_WORDS, 2)),
+    "home port of": lambda chance: chance.choice(_TOWNS),
+    "captain of": lambda chance: " ".join(map(chance.choice, _PEOPLE)),
+}
 
 
-def plant(tokenizer: Any, haystack: list[int], depth: float, seed: int) -> tuple[Passage, int]:
-    """A passage whose scored part is the question and its answer, and the answer's length."""
-    opening = f"The secret code for {NAMES[seed % len(NAMES)]} is"
-    code = f" {random.Random(seed).randrange(10_000, 100_000)}"
+class Needle(NamedTuple):
+    """Token ids. `asked` is the question and then the answer, which has `answer_tokens`."""
 
+    planted: list[int]
+    asked: list[int]
+    answer_tokens: int
+
+
+def needle_of(tokenizer: Any, seed: int, kind: str = next(iter(KINDS))) -> Needle:
     def encode(text: str) -> list[int]:
         return list(tokenizer(text, add_special_tokens=False).input_ids)
 
-    needle, at = encode(f"\n{opening}{code}.\n"), max(8, int(depth * len(haystack)))
-    history = [*haystack[:at], *needle, *haystack[at:]][: len(haystack)]
-    question = f"\n\nQuestion: What is {opening[0].lower()}{opening[1:-3]}?\nAnswer: {opening}"
-    asked = encode(question + code)
-    return Passage(torch.tensor(history + asked), len(history)), len(asked) - len(encode(question))
+    subject, answer = f"{kind} {NAMES[seed % len(NAMES)]}", f" {KINDS[kind](random.Random(seed))}"
+    question = f"\n\nQuestion: What is the {subject}?\nAnswer: The {subject} is"
+    asked = encode(question + answer)
+    return Needle(
+        encode(f"\nThe {subject} is{answer}.\n"), asked, len(asked) - len(encode(question))
+    )
 
 
-def is_recalled(log_probs: torch.Tensor, passage: Passage, answer_tokens: int) -> bool:
-    """Whether greedy decoding would write the whole answer, from `[scored, vocabulary]`."""
-    return torch.equal(log_probs[-answer_tokens - 1 : -1].argmax(-1), passage.ids[-answer_tokens:])
+def plant(haystack: list[int], needles: Sequence[tuple[float, Needle]]) -> list[list[int]]:
+    """The haystack with each needle at its depth, followed in turn by each question."""
+    history = list(haystack)
+    for depth, needle in sorted(needles):
+        at = max(8, int(depth * len(haystack)))
+        history[at:at] = needle.planted
+    return [history[: len(haystack)] + needle.asked for _, needle in needles]
+
+
+def is_recalled(log_probs: torch.Tensor, needle: Needle) -> bool:
+    """Whether greedy decoding would write the whole answer, from `[asked, vocabulary]`."""
+    count = needle.answer_tokens
+    return log_probs[-count - 1 : -1].argmax(-1).tolist() == needle.asked[-count:]
 
 
 def recall(
-    chosen: Sequence[Candidate], name: str, text: str, tokens: int, count: int, progress: Progress
+    chosen: Sequence[Candidate],
+    name: str,
+    text: str,
+    tokens: int,
+    count: int,
+    progress: Progress,
+    is_varied: bool = False,
 ) -> Section:
-    checkpoint = chosen[0].checkpoint
+    """If `is_varied`, a text has one needle of every kind. Each is asked for on its own."""
+    checkpoint, kinds = chosen[0].checkpoint, list(KINDS)[: None if is_varied else 1]
     check_length(checkpoint, tokens + 64)
-    tokenizer = checkpoint.require_tokenizer()
-    haystacks = passages.cut(tokenizer, name, text, min(count, 4), tokens)
-    cases = [
-        plant(tokenizer, haystacks[n % len(haystacks)], DEPTH * (n + 0.5) / count, n)
-        for n in range(count)
+    tokenizer, texts = checkpoint.require_tokenizer(), -(-count // len(kinds))
+    haystacks = passages.cut(tokenizer, name, text, min(texts, 4), tokens)
+    groups = [
+        [
+            (
+                DEPTH * (n + 0.5) / count,
+                needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)]),
+            )
+            for n in range(at, count, texts)
+        ]
+        for at in range(texts)
     ]
 
-    def found(label: str, score: Any, model: Any) -> int:
+    def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> int:
         hits = 0
-        for done, (passage, answer_tokens) in enumerate(cases, 1):
-            hits += is_recalled(score(model, passage), passage, answer_tokens)
-            progress(f"Needles, {label}", done, count)
+        for at, group in enumerate(groups):
+            asked = plant(haystacks[at % len(haystacks)], group)
+            log_probs = answers([Passage(torch.tensor(ids), tokens) for ids in asked])
+            hits += sum(map(is_recalled, log_probs, (needle for _, needle in group)))
+            progress(f"Needles, {label}", at + 1, texts)
         return hits
 
     dense = "transformers float32"
-    hits = {dense: found(dense, plain_log_probs, checkpoint.load_plain(torch.float32))}
+    hits = {dense: found(dense, partial(_plain_answers, checkpoint.load_plain(torch.float32)))}
     for candidate in chosen:
-        hits[candidate.name] = found(
-            candidate.name, lambda *case: decoded_log_probs(*case)[0], candidate.load()
-        )
+        hits[candidate.name] = found(candidate.name, partial(_answers, candidate.load()))
     rows: list[Row] = [
         {
             "setting": label,
@@ -71,6 +112,18 @@ def recall(
         }
         for label, n in hits.items()
     ]
-    return Section(
-        "needles", f"Needles in {tokens:,} tokens of {name}, asked for after packing", rows
-    )
+    title = f"Needles in {tokens:,} tokens of {name}, asked for after packing and eviction"
+    return Section("needles", title, rows)
+
+
+@torch.no_grad()
+def _plain_answers(plain: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:
+    cache = plain(**asked[0].inputs(0, asked[0].history), use_cache=True, logits_to_keep=1)
+    for own in asked:
+        copied = {CACHE_KEYWORD: copy.deepcopy(cache[CACHE_KEYWORD])}
+        yield plain(**own.inputs(own.history, len(own.ids)), **copied).logits[0]
+
+
+def _answers(model: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:
+    cache = prefilled(model, asked[0])
+    return (continued(model, own, copy.deepcopy(cache)) for own in asked)

@@ -8,13 +8,12 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 import accel
-from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.progress import Progress
 from bench import passages
 from bench.candidates import Candidate, check_length
@@ -46,18 +45,29 @@ def plain_log_probs(plain: Any, passage: Passage) -> torch.Tensor:
     return output.logits[0].float().log_softmax(-1)
 
 
-@torch.no_grad()
 def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
     """The same through accel's cache, in blocks that equal single steps, and the bytes held."""
-    cache = accel.new_cache(model)
-    forward = partial(model, **{CACHE_KEYWORD: cache})
+    cache = prefilled(model, passage)
+    return continued(model, passage, cache), cache.nbytes
+
+
+@torch.no_grad()
+def prefilled(model: Any, passage: Passage) -> PagedCache:
+    cache: PagedCache = accel.new_cache(model)
     with cache.prefilling():
-        forward(**passage.inputs(0, passage.history), logits_to_keep=1)
+        model(**passage.inputs(0, passage.history), logits_to_keep=1, **{CACHE_KEYWORD: cache})
+    return cache
+
+
+@torch.no_grad()
+def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
+    """`[scored, vocabulary]`. The blocks are aligned, so that evictions fall between them."""
+    first, block = passage.history, MAX_DECODE_TOKENS
     logits = [
-        forward(**passage.inputs(start, start + MAX_DECODE_TOKENS)).logits[0]
-        for start in range(passage.history, len(passage.ids), MAX_DECODE_TOKENS)
+        model(**passage.inputs(max(first, at), at + block), **{CACHE_KEYWORD: cache}).logits[0]
+        for at in range(first - first % block, len(passage.ids), block)
     ]
-    return torch.cat(logits).float().log_softmax(-1), cache.nbytes
+    return torch.cat(logits).float().log_softmax(-1)
 
 
 def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
@@ -77,6 +87,7 @@ class _Score(NamedTuple):
     kl: float
     agreement: float
     loss: float
+    held: int
 
 
 def divergence(
@@ -109,11 +120,13 @@ def divergence(
             actual, held = decoded_log_probs(model, passage)
             agreement = float((wanted.argmax(-1) == actual.argmax(-1)).float().mean())
             loss = surprise(actual, passage) - surprise(wanted, passage)
-            scores.append(_Score(passage.position, name, mean_kl(wanted, actual), agreement, loss))
+            kl = mean_kl(wanted, actual)
+            scores.append(_Score(passage.position, name, kl, agreement, loss, held))
             progress(f"KL, {candidate.name}", len(scores), len(cases))
         for position in positions:
             here = [score for score in scores if score.position == position]
             by_text = {text: [s for s in here if s.text == text] for text in texts}
+            held = round(statistics.mean(s.held for s in here))
             weights = {
                 **{
                     f"perplexity_ratio_{text}": math.exp(statistics.mean(s.loss for s in own))
@@ -124,6 +137,8 @@ def divergence(
             rows.append(
                 {
                     "setting": candidate.name,
+                    "kv_format": candidate.kv,
+                    "policy": candidate.policy,
                     "position": position,
                     "kl": statistics.mean(s.kl for s in here),
                     **{f"kl_{t}": statistics.mean(s.kl for s in own) for t, own in by_text.items()},

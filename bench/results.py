@@ -18,6 +18,8 @@ from accel import terminal
 from quant import native
 
 FORMAT_VERSION = 1
+# A setting's name has these already, so only the JSON lists them.
+NAME_PARTS = ("kv_format", "policy")
 
 Row = dict[str, Any]
 
@@ -62,7 +64,7 @@ def machine(gpu: Row | None = None) -> dict[str, Any]:
 def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
     screen = terminal.console()
     for section in sections:
-        columns = list(dict.fromkeys(key for row in section.rows for key in row))
+        columns = list(dict.fromkeys(k for row in section.rows for k in row if k not in NAME_PARTS))
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for column in columns:
             is_text = any(isinstance(row.get(column), str) for row in section.rows)

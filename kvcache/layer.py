@@ -64,6 +64,14 @@ class Layer(HasDescriptor):
         for ring in (self.ring_keys, self.ring_values):
             ring.grow(sequences * self.spec.heads * self.spec.format.ring_pages)
 
+    def repack(self, kept: torch.Tensor, pages: int) -> None:
+        """Replaces the pool by one of this many pages, which starts with the pages `kept` `[n]`."""
+        self._forget_addresses()
+        for pool in (self.keys, self.values):
+            fresh = pool.data.new_empty(pages, pool.data.shape[1])
+            torch.index_select(pool.data, 0, kept, out=fresh[: len(kept)])
+            pool.data = fresh
+
     def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         """Copies within the pool; both arguments are page ids `[n]`."""
         for pool in (self.keys, self.values):
@@ -110,7 +118,7 @@ class Batch(HasDescriptor):
             only a sliding-window layer may go round.
         lengths: `[sequences, heads]`, the tokens stored before the new ones.
         offsets: `[sequences + 1]`, where each sequence's new tokens start.
-        ring_starts: `[sequences]`. Older tokens, sinks apart, are no longer in the ring.
+        ring_starts: `[sequences, heads]`. Older tokens, sinks apart, are no longer in the ring.
         rings: `[sequences]`, which of the layer's rings is each sequence's.
         most_tokens: no sequence has more new tokens. It sizes a GPU's launches.
     """
@@ -128,6 +136,14 @@ class Batch(HasDescriptor):
         """The pool's pages `[n]` and slots `[n]` for `positions` `[n]`."""
         pages = self.table[sequence, head]
         return pages[positions // PAGE_TOKENS % len(pages)].long(), positions % PAGE_TOKENS
+
+    def only(self, sequence: int) -> "Batch":
+        """One sequence's tables, with no new tokens."""
+        own = slice(sequence, sequence + 1)
+        offsets = self.offsets.new_zeros(2)
+        return Batch(
+            self.table[own], self.lengths[own], offsets, self.ring_starts[own], self.rings[own], 0
+        )
 
     def runs(self) -> list[tuple[int, int, int, slice]]:
         """For each sequence with new tokens and each head: both, its length, and those tokens."""

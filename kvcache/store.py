@@ -61,6 +61,8 @@ class KVStore:
         self._mode, self.counts = mode, counts
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self._reserve()
+        if not self._tables:
+            return
 
         ring_starts = list(map(min, self._ring_starts, self.lengths))
         self._ring_starts = [
@@ -72,7 +74,7 @@ class KVStore:
             for numbers in (
                 [[length] * self._heads for length in self.lengths],
                 [0, *itertools.accumulate(counts)],
-                ring_starts,
+                [[start] * self._heads for start in ring_starts],
                 range(len(counts)),
             )
         )
@@ -133,8 +135,9 @@ class KVStore:
         if room == self._room and not any(copies.values()):
             return
         for layer in self.layers:
-            layer.grow(self._tables[layer.spec.window].pages, len(self.lengths))
-            if pages := copies[layer.spec.window]:
+            table = self._tables.get(layer.spec.window)
+            layer.grow(table.pages if table else 0, len(self.lengths))
+            if pages := copies.get(layer.spec.window):
                 layer.copy_pages(*pages)
         self._room = room
 

@@ -39,7 +39,12 @@ class Paged:
     def batch(self, counts):
         offsets = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
         return Batch(
-            self.table, self.lengths, offsets, torch.zeros_like(self.rings), self.rings, max(counts)
+            self.table,
+            self.lengths,
+            offsets,
+            torch.zeros_like(self.lengths),
+            self.rings,
+            max(counts),
         )
 
     def append(self, counts, keys=None, values=None):

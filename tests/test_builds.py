@@ -87,6 +87,7 @@ def test_the_kernels_pass_under_address_sanitizer(source):
             "pytest",
             "tests/kernels",
             "tests/drafting/test_network.py",
+            "tests/kernels/test_eviction.py",
             "-qsrf",
             "-k",
             "not reference- and not triton",

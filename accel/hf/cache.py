@@ -10,6 +10,7 @@ from transformers import Cache, LlamaModel
 
 from accel.errors import AccelError
 from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.eviction.store import EvictingStore
 from kvcache.layer import Mode
 from kvcache.store import KVStore
 
@@ -36,6 +37,11 @@ class PagedCache(Cache):
     def nbytes(self) -> int:
         """Bytes held: codes, scales, rings, tables, and pages that are not yet filled."""
         return self.store.nbytes
+
+    @property
+    def evicting(self) -> EvictingStore | None:
+        """The store, if it evicts."""
+        return self.store if isinstance(self.store, EvictingStore) else None
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:

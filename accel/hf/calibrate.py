@@ -10,6 +10,7 @@ from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import decoder_layers
 from accel.hf.layers import Attention
+from accel.hf.runtime import Observer
 from accel.progress import Progress, silent
 from kvcache.basis import Basis, Transform
 from kvcache.calibration import balanced, hadamard, oscar
@@ -33,9 +34,8 @@ def fit(
     if method == options.HADAMARD:
         return [hadamard.fit(layer) for layer in moments]
     transforms = []
-    for layer, attention in zip(moments, _attentions(model), strict=True):
-        output = attention.c_proj if model.config.model_type == "gpt2" else attention.o_proj
-        transforms.append(balanced.fit(layer, output.matrix.dense()))
+    for layer, attention in zip(moments, attentions_of(model), strict=True):
+        transforms.append(balanced.fit(layer, output_projection(attention)))
         progress("Fitting", len(transforms), len(moments))
     return transforms
 
@@ -54,33 +54,47 @@ def _moments(model: Any, sequences: Sequences, progress: Progress) -> list[Layer
     context = model._accel.geometry.context
     recorders = [
         LayerRecorder(_frequencies(model, index), context, attention.scaling)
-        for index, attention in enumerate(_attentions(model))
+        for index, attention in enumerate(attentions_of(model))
     ]
     _observe(model, sequences, [r.add for r in recorders], "Reading keys", progress)
     return [recorder.result() for recorder in recorders]
 
 
-@torch.no_grad()
 def _observe(
     model: Any, sequences: Sequences, receivers: Sequence[Receiver], label: str, progress: Progress
 ) -> None:
-    def observer(layer: int, *tensors: torch.Tensor) -> None:
-        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
-            raise AccelError(f"the model's activations are not finite in layer {layer}")
-        receivers[layer](*tensors)
-
-    specs = formats.exact_specs(model._accel.geometry)
     for done, ids in enumerate(sequences, 1):
-        model.base_model(
-            input_ids=torch.tensor([ids], device=model.device),
-            accel_observer=observer,
-            **{CACHE_KEYWORD: PagedCache(KVStore(specs, model.device))},
-        )
+        observe(model, ids, lambda layer, *seen: receivers[layer](*seen[:3]))
         progress(label, done, len(sequences))
 
 
-def _attentions(model: Any) -> list[Any]:
+@torch.no_grad()
+def observe(model: Any, ids: Sequence[int], observer: Observer, start: int = 0) -> None:
+    """One pass on exact pages that evict nothing, from the position `start` on."""
+
+    def checked(layer: int, *tensors: torch.Tensor) -> None:
+        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
+            raise AccelError(f"the model's activations are not finite in layer {layer}")
+        observer(layer, *tensors)
+
+    store = KVStore(formats.exact_specs(model._accel.geometry), model.device)
+    model.base_model(
+        input_ids=torch.tensor([ids], device=model.device),
+        position_ids=start + torch.arange(len(ids), device=model.device)[None],
+        accel_observer=checked,
+        **{CACHE_KEYWORD: PagedCache(store)},
+    )
+
+
+def attentions_of(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+def output_projection(attention: Any) -> torch.Tensor:
+    """`[hidden, query_heads * dim]`."""
+    output = attention.c_proj if hasattr(attention, "c_proj") else attention.o_proj
+    dense: torch.Tensor = output.matrix.dense()
+    return dense
 
 
 def _frequencies(model: Any, layer: int) -> torch.Tensor | None:

@@ -1,5 +1,6 @@
 """Attention on the store, and a decoder layer that takes one or a few fused calls."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ class RotaryAttention(Attention):
         query_norm, key_norm = self.head_norms()
         kernels.rope_(queries, cos, sin, query_norm)
         kernels.rope_(keys, cos, sin, key_norm)
-        out = step.attend(self.layer_idx, queries, keys, values, self.scaling)
+        normalised = partial(norm.reference, hidden)
+        out = step.attend(self.layer_idx, queries, keys, values, self.scaling, normalised)
         return kernels.linear(
             out.view(step.rows, step.columns, -1), parts["o_proj"].matrix, residual
         )
@@ -72,7 +74,7 @@ class GPT2Attention(Attention):
         parts: Any = self._modules
         joined = parts["c_attn"](hidden).flatten(0, 1).unflatten(1, (3, -1, self.head_dim))
         queries, keys, values = joined.transpose(0, 1).contiguous()
-        out = accel_pass.attend(self.layer_idx, queries, keys, values, self.scaling)
+        out = accel_pass.attend(self.layer_idx, queries, keys, values, self.scaling, lambda: hidden)
         return parts["c_proj"](out.view(hidden.shape)), None
 
 
@@ -118,8 +120,10 @@ class FusedLayer(nn.Module):
         """`hidden_states` is `[batch, columns, hidden]`."""
         if self.decoder and accel_pass.is_plain_decode:
             operands = accel_pass.cache.store.operands(self.index)
-            angles = accel_pass.angles(*position_embeddings)
-            return decode_layer(self.decoder, *operands, hidden_states, *angles)
+            cos, sin = accel_pass.angles(*position_embeddings)
+            notebook, width = accel_pass.notebook, hidden_states.shape[-1]
+            features = notebook.features(self.index, width) if notebook else None
+            return decode_layer(self.decoder, *operands, hidden_states, cos, sin, features)
         parts: Any = self._modules
         attention, hidden = parts["self_attn"], hidden_states
         first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]

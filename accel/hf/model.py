@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ import torch
 
 from accel import formats, options
 from accel.errors import AccelError, warn
+from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
 from accel.hf import calibrate, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.chunks import read_in_chunks
 from accel.hf.convert import convert, mix_in
+from accel.hf.endings import sparing_finished_rows
 from accel.hf.runtime import Runtime
 from accel.hf.tally import Stats, Tally, running, tally_of
 from accel.options import KVSettings
@@ -22,7 +26,7 @@ from kvcache.codecs import exact_format
 from quant.kernels import forms
 from quant.weights import Weight
 
-__all__ = ["Stats", "adopt", "new_cache", "stats", "use_probe", "use_transforms"]
+__all__ = ["Stats", "adopt", "new_cache", "stats", "use_eviction", "use_probe", "use_transforms"]
 
 
 def new_cache(model: Any) -> PagedCache:
@@ -75,6 +79,13 @@ def use_probe(model: Any, settings: KVSettings, ids: list[int]) -> None:
     use_transforms(model, settings, calibrate.fit(model, options.HADAMARD, [ids]))
 
 
+def use_eviction(model: Any, eviction: Eviction) -> None:
+    runtime = runtime_of(model)
+    if runtime.eviction is None:
+        read_in_chunks(model.base_model)
+    runtime.eviction = replace(eviction, policy=eviction.policy.to(runtime.device))
+
+
 _Stock: Any = object
 
 
@@ -115,7 +126,9 @@ class AccelModel(_Stock):
         if reason:
             warn(f"drafting is off, since it does not go with {reason}")
         if reason or not runtime.sources:
-            return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
+            with sparing_finished_rows(inputs.get(CACHE_KEYWORD), stopping_criteria) as criteria:
+                rules = (logits_processor, criteria, generation_config)
+                return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
         controller = Controller(runtime.sources, runtime.experience)
         result = speculation.Speculation(
             self, controller, input_ids, *rules, streamer, inputs

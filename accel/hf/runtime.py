@@ -4,25 +4,30 @@ A hook on the base model opens a `Pass`, which reaches our layers as the keyword
 the keyword `accel_counts`, the input's one row holds that many new tokens of each cached sequence.
 """
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from accel.errors import AccelError
+from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.tally import Stats, tally_of
 from accel.options import KVSettings
 from drafters.experience import Experience
 from drafters.interface import Source
+from kvcache.eviction.notebook import Notebook
+from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec, Mode
 from kvcache.store import KVStore
 
-# Sees a layer's index, and its queries, keys and values `[tokens, heads, dim]` after RoPE.
-Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], None]
+# Sees a layer's index, its queries, keys and values `[tokens, heads, dim]` after RoPE, and
+# attention's input `[tokens, hidden]`.
+Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 # Transformers hands a 4D mask on untouched, so with this one it builds none.
 _NO_MASK = torch.empty(0, 0, 0, 0)
@@ -30,7 +35,10 @@ _NO_MASK = torch.empty(0, 0, 0, 0)
 
 @dataclass
 class Pass:
-    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none."""
+    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none.
+
+    With `chunked_counts`, each row's real tokens, it has not begun: `chunks` splits it up.
+    """
 
     cache: PagedCache
     rows: int
@@ -38,12 +46,17 @@ class Pass:
     real: torch.Tensor | None
     observer: Observer | None
     mode: Mode
+    chunked_counts: Sequence[int] = ()
     _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
 
     @property
     def is_plain_decode(self) -> bool:
         """Whether nothing has to happen between a layer's operators."""
         return self.mode == "decode" and self.real is None and self.observer is None
+
+    @functools.cached_property
+    def notebook(self) -> Notebook | None:
+        return store.notebook if (store := self.cache.evicting) else None
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, made once a pass."""
@@ -60,13 +73,20 @@ class Pass:
         keys: torch.Tensor,
         values: torch.Tensor,
         scale: float,
+        hidden: Callable[[], torch.Tensor],
     ) -> torch.Tensor:
-        """Each tensor is `[batch * columns, heads, dim]`. Padding attends to nothing."""
+        """Each tensor is `[batch * columns, heads, dim]`. Padding attends to nothing.
+
+        `hidden` gives attention's input `[batch, columns, hidden]`, which is seldom needed.
+        """
         if self.observer:
-            self.observer(layer, queries, keys, values)
+            self.observer(layer, queries, keys, values, hidden().flatten(0, 1))
+        real = slice(None) if self.real is None else self.real.flatten()
+        if self.notebook:
+            self.notebook.add(layer, hidden().flatten(0, 1)[real], keys[real], values[real])
         if self.real is None:
             return self.cache.store.attend(layer, queries, keys, values, scale)
-        real, out = self.real.flatten(), torch.zeros_like(queries)
+        out = torch.zeros_like(queries)
         out[real] = self.cache.store.attend(layer, queries[real], keys[real], values[real], scale)
         return out
 
@@ -85,12 +105,15 @@ class Runtime:
     device: torch.device
     weight_dtype: torch.dtype
     settings: KVSettings = field(default_factory=KVSettings)
+    eviction: Eviction | None = None
     probe: list[int] | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     experience: Experience = field(default_factory=Experience)
     stats: Stats | None = None
 
     def empty_cache(self) -> PagedCache:
+        if own := self.eviction:
+            return PagedCache(EvictingStore(self.specs, self.device, own.policy, own.rule))
         return PagedCache(KVStore(self.specs, self.device))
 
     def open_pass(
@@ -117,11 +140,13 @@ class Runtime:
         # A model with RoPE may generate past its context, as in transformers.
         if mode == "prefill" or self.geometry.model_type == "gpt2":
             self._check_context(cache, counts)
-        cache.store.begin(counts, mode)
+        store = cache.evicting
+        is_chunked = store and mode == "prefill" and store.next_chunk(counts) != counts
+        if not is_chunked:
+            cache.store.begin(counts, mode)
         real = None if real is None else real.to(self.device)
-        keywords["accel_pass"] = Pass(
-            cache, rows, columns, real, keywords.pop("accel_observer", None), mode
-        )
+        observer, left = keywords.pop("accel_observer", None), counts if is_chunked else ()
+        keywords["accel_pass"] = Pass(cache, rows, columns, real, observer, mode, left)
         keywords["attention_mask"] = _NO_MASK
         return (), keywords
 
@@ -150,6 +175,8 @@ class Runtime:
             self.specs
         ):
             raise AccelError("the cache was made for a model of another shape")
+        elif cache.evicting and not self.eviction:
+            raise AccelError("the cache evicts, and this model was loaded without evict")
         keywords[CACHE_KEYWORD] = cache
         return cache
 

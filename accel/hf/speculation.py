@@ -97,6 +97,8 @@ class Speculation:
                 self._level_cache()
         finally:
             self._cache.pad_rows_to_longest()
+            if store := self._cache.evicting:
+                store.last_lengths.clear()
         if self._streamer is not None:
             self._streamer.end()
         sequences = self._transcript.sequences().clone()
@@ -155,7 +157,11 @@ class Speculation:
         lead = 0 if is_free else written - transcript.released
         to_context = self._model._accel.geometry.context - self._first_positions[row] - written
         to_end = transcript.most_steps - written - 1
-        return min(MAX_DECODE_TOKENS - 1 - lead, to_end, max(0, to_context))
+        limit = min(MAX_DECODE_TOKENS - 1 - lead, to_end, max(0, to_context))
+        if store := self._cache.evicting:
+            # An eviction falls between blocks, and waits until no token can be taken back.
+            return -1 if lead and store.is_due(row) else min(limit, store.until_eviction(row) - 1)
+        return limit
 
     def _write(self, row: int, block_logits: torch.Tensor, slot: int) -> int:
         """Commits the target's own token for a slot of `block_logits` `[slots, vocabulary]`."""
@@ -204,6 +210,9 @@ class Speculation:
         """Leaves what plain decoding would: every column but the last, finished rows' pads too."""
         wanted = self._transcript.sequences()[:, self._transcript.start : -1].tolist()
         self._keep_stored([len(tokens) for tokens in wanted])
+        if store := self._cache.evicting:
+            ends = zip(self._prompt_lengths, self._transcript.written, strict=True)
+            store.last_lengths = dict(enumerate(map(sum, ends)))
         while blocks := {
             row: block
             for row, stored in enumerate(self._stored())

@@ -15,16 +15,19 @@ from accel import bundle
 from accel.checkpoint import Checkpoint
 from accel.draft_sources import find_drafter
 from accel.errors import AccelError, first_line
+from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
-from accel.options import DTYPES, LOOKUP, ServeOptions, WeightOptions
+from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
 from accel.packed.description import check_options, is_packed
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
+from kvcache.eviction.rule import CHUNK
 from quant.kernels import forms
 
 # A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
 GPU_BLOCK_TOKENS = 8
+GPU_CHUNK_TOKENS = 4 * CHUNK
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # What the last launch added to the environment, which the next one must not inherit.
@@ -111,6 +114,14 @@ def _with_options(
         pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
         weight_dtype=_weight_dtype(server_args.dtype, config),
     )
+    evicting = EvictOptions(options.evict, options.keep, options.kv_budget)
+    if evicting != EvictOptions() or (opened and opened.eviction):
+        checkpoint = checkpoint or Checkpoint.find(model, server_args.revision, is_checked=True)
+        if eviction := choice.settle(evicting, options, kv, checkpoint, opened):
+            choice.find(eviction, checkpoint, opened)
+            own = str(opened.folder.resolve()) if opened else None
+            plan = replace(plan, eviction=eviction, scorer_bundle=own, model=str(checkpoint.folder))
+            settings |= _eviction_settings(server_args, plan)
     if plan.has_own_pool:
         _check_kept(server_args, _pool_settings(), "the flags ask for")
         warn_if_slow(device := torch.device(_device(server_args)))
@@ -176,6 +187,14 @@ def _check_kept(view: Any, needed: dict[str, Any], culprit: str) -> None:
         if (found := getattr(view, name)) not in (None, value):
             flag = "--" + name.replace("_", "-")
             raise AccelError(f"accel's pool needs {flag} {value}, and {culprit} {found}")
+
+
+def _eviction_settings(server_args: Any, plan: Plan) -> dict[str, Any]:
+    # An overlapped scheduler would read a request's pages while a forward rearranges them.
+    settings: dict[str, Any] = {"disable_overlap_schedule": True}
+    if server_args.chunked_prefill_size is None:
+        settings["chunked_prefill_size"] = CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
+    return settings
 
 
 def _draft_settings(server_args: Any, plan: Plan) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 
 from kvcache import kernels
 from kvcache.layer import Batch, Mode
+from kvcache.serving.evictor import Evictor
 from kvcache.serving.pool import SharedPool
 
 
@@ -19,8 +20,15 @@ class PoolAttention:
     batch: Batch
     mode: Mode
 
-    def __init__(self, pool: SharedPool, slots: torch.Tensor) -> None:
-        self.pool, self._slots = pool, slots
+    def __init__(
+        self, pool: SharedPool, slots: torch.Tensor, evictor: Evictor | None = None
+    ) -> None:
+        self.pool, self._slots, self.evictor = pool, slots, evictor
+        self._inputs: list[torch.Tensor] = []
+
+    def keep_input(self, attention: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        """A hook on each attention module. A policy may read what the backend never gets."""
+        self._inputs[:] = [named["hidden_states"]]
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         kind, lengths = forward_batch.forward_mode, forward_batch.seq_lens
@@ -36,6 +44,10 @@ class PoolAttention:
             lengths, counts, most = lengths - 1, torch.ones_like(lengths), 1
         rows = forward_batch.req_pool_indices
         self.batch = self.pool.batch(self._slots, rows, lengths, counts, most)
+        if self.evictor:
+            is_even = self.mode == "decode" and not counts.is_cpu
+            tokens = len(rows) * most if is_even else int(counts.sum())
+            self.evictor.begin(tokens, self.mode)
 
     def forward(
         self,
@@ -52,6 +64,8 @@ class PoolAttention:
         queries, keys, values = (
             x.reshape(len(x), -1, layer.head_dim).contiguous() for x in (q, k, v)
         )
+        if self.evictor:
+            self.evictor.notebook.add(layer.layer_id, self._inputs.pop(), keys, values)
         pages = self.pool.layers[layer.layer_id]
         return kernels.write_and_attend(
             pages, self.batch, self.mode, queries, keys, values, layer.scaling

@@ -14,7 +14,11 @@ class Backend(PoolAttention, AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
-        super().__init__(runner.token_to_kv_pool.shared, runner.req_to_token_pool.req_to_token)
+        pool, slots = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
+        super().__init__(pool.shared, slots, pool.evictor)
+        for module in runner.model.modules() if pool.evictor else ():
+            if hasattr(getattr(module, "attn", None), "layer_id"):
+                module.register_forward_pre_hook(self.keep_input, with_kwargs=True)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """The pool's tables already have fixed addresses, and a row for every request."""

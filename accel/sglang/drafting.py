@@ -9,14 +9,17 @@ from sglang.srt.runtime_context import get_parallel
 from drafters.controller import Controller
 from drafters.experience import Experience
 from drafters.interface import Request, Source
+from kvcache.eviction.rule import STEP
 
 
 class Drafting:
     """Requests go by their rows. The controller reads a clock, so one rank decides for all."""
 
-    def __init__(self, sources: Mapping[str, Source], width: int, context: int) -> None:
+    def __init__(
+        self, sources: Mapping[str, Source], width: int, context: int, evicts: bool
+    ) -> None:
         self.controller = Controller(sources, Experience())
-        self._width, self._context = width, context
+        self._width, self._context, self._evicts = width, context, evicts
         self._ranks = get_parallel().tp_group
         # Under the overlap scheduler, a request's own `output_ids` lag behind by one round.
         self._texts: dict[int, list[int]] = {}
@@ -75,6 +78,9 @@ class Drafting:
             end = len(request.origin_input_ids) + request.sampling_params.max_new_tokens
             # A round writes one token more than it drafts, after the one that is not stored yet.
             room = min(end, self._context) - length - 2
+            if self._evicts:
+                # An eviction falls between blocks.
+                room = min(room, STEP - 1 - length % STEP)
             # SGLang draws its noise afresh, so the likeliest token is the best guess.
             asked[row] = Request(self._texts[row], max(0, min(room, self._width - 1)), None)
         drafts = self.controller.plan(asked)

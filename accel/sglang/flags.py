@@ -7,7 +7,8 @@ from typing import Any
 from accel.errors import AccelError
 from accel.options import HELP, ServeOptions, flag_of
 
-_NUMBERS = {"sinks": int, "recent": int, "pool_gb": float, "weight_bits": int, "shortlist": int}
+_WHOLE = ("sinks", "recent", "weight_bits", "shortlist", "kv_budget")
+_NUMBERS = dict.fromkeys(_WHOLE, int) | {"pool_gb": float, "keep": float}
 _NAMES = [field.name for field in fields(ServeOptions)]
 
 # Engine builds its ServerArgs after it has shown us the keywords, and resolves them next.

@@ -33,7 +33,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
             Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
         ]
-    from accel.sglang import features, packed, worker
+    from accel.sglang import eviction, features, packed, worker
     from accel.sglang.cpu import stand_ins, weights
     from accel.sglang.host import Host
 
@@ -53,6 +53,13 @@ def table(plan: Plan | None) -> list[Hook]:
     stock_pool = "mem_cache.memory_pool:MHATokenToKVPool"
     stock_drafts = "speculative.dflash_worker_v2:DFlashWorkerV2"
     cpu_padding = "configs.update_config:adjust_config_with_unaligned_cpu_tp"
+    adder, scheduling = (
+        "managers.scheduler_components.prefill_admission:PrefillAdder",
+        host.scheduling,
+    )
+    allocator = "mem_cache.allocator.base:BaseTokenToKVPoolAllocator"
+    paged = "mem_cache.allocator.paged:PagedTokenToKVPoolAllocator"
+    running = f"{adder}._get_running_request_total_token_offset"
     groups = [
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
         (plan.is_cpu, [
@@ -91,6 +98,17 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("managers.scheduler:Scheduler.flush_cache", AFTER, host.note_flush),
             Hook(f"{updates}.record_weight_version_after_update", AFTER, host.note_new_weights),
             Hook(f"{updates}.end_weight_update", AFTER, host.note_new_weights),
+        ]),
+        (plan.eviction, [
+            Hook(f"{adder}._prefill_charge", AFTER, scheduling.charge_prompt),
+            Hook(f"{adder}._update_prefill_budget", BEFORE, scheduling.charge_admitted),
+            Hook(running, AFTER, scheduling.charge_running),
+            Hook(f"{adder}._exact_length", AFTER, scheduling.grows_to_its_end),
+            Hook("managers.utils:get_request_length_limits", BEFORE, scheduling.lift_length_limit),
+            Hook(f"{allocator}.max_new_tokens_for_memory", BEFORE, scheduling.lift_answer_limit),
+            Hook("mem_cache.common:checkpoint_kv_cache", AROUND, scheduling.keep_private),
+            Hook("mem_cache.common:release_kv_cache", BEFORE, scheduling.release),
+            Hook(f"{paged}._release_page_ids", BEFORE, eviction.skip_gaps),
         ]),
         (plan.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),

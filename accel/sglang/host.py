@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 from accel.errors import warn
-from accel.sglang import layers, sizing
+from accel.sglang import eviction, layers, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
@@ -23,6 +24,7 @@ class Host:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._generations: dict[int, int] = {}
+        self.scheduling = eviction.Scheduling(eviction.rule_of(plan))
         self._is_empty = True
         self._has_old_means = self._has_old_tiles = self._has_missed_sinks = False
 
@@ -44,10 +46,14 @@ class Host:
     def build_pool(self, configurator: Any, **unused: Any) -> Pool:
         pool = Pool(self._layout, configurator.kv_cache_dtype, configurator.device)
         self._pool = pool.shared
+        if pool.evictor:
+            self.scheduling.evictor = pool.evictor
         return pool
 
     def limit_prefix(self, most_tokens: int, request: Any, length: int) -> int:
         """A cached prefix is of use only while its sinks are kept too."""
+        if (most_shared := self.scheduling.most_shared(request)) is not None:
+            most_tokens = min(most_tokens, most_shared)
         bank = self._pool.sinks
         if bank is None or self._sink_key(request) in bank:
             return most_tokens
@@ -67,7 +73,8 @@ class Host:
         self._is_empty = False
         is_prefill = batch is not None and batch.forward_mode.is_extend()
         starting = self._admit(batch) if is_prefill else []
-        result = original(worker, batch, *given, **named)
+        with self.scheduling.around(batch, *given[:1]) if self._plan.eviction else nullcontext():
+            result = original(worker, batch, *given, **named)
         if self._pool.sinks:
             for request in starting:
                 self._pool.sinks.save(self._sink_key(request), request.kv.req_pool_idx)
@@ -96,6 +103,7 @@ class Host:
             if self._generations.get(row) != (generation := int(generations[row])):
                 self._generations[row] = generation
                 self._pool.admit(row, cached, self._sink_key(request))
+                self.scheduling.admit(batch, request, cached)
             if cached < sinks <= cached + count:
                 starting.append(request)
         return starting

@@ -22,6 +22,7 @@ from accel.sglang.plan import Plan
 from kvcache.basis import Transform
 from kvcache.calibration import hadamard
 from kvcache.calibration.moments import LayerRecorder
+from kvcache.codecs import exact_format
 from kvcache.layer import LayerSpec
 
 
@@ -31,10 +32,10 @@ def needs_probe(plan: Plan) -> bool:
 
 def specs(plan: Plan, model: Any, model_config: Any) -> list[LayerSpec]:
     whole = Geometry.of(model_config.hf_config)
-    heads = _own_heads(whole.kv_heads)
+    heads = own_heads(whole.kv_heads)
     geometry = replace(whole, kv_heads=heads.stop - heads.start)
     if plan.settings is None or plan.settings.kv == EXACT:
-        return formats.exact_specs(geometry)
+        return formats.exact_specs(geometry, exact_format(model_config.dtype))
     if plan.bundle:
         transforms = [t.of_heads(heads) for t in Bundle.open(plan.bundle).transforms]
     else:
@@ -52,7 +53,7 @@ def renew_means(layers: Sequence[LayerSpec], model: Any, model_config: Any) -> N
                 old.mean.copy_(fresh.mean)
 
 
-def _own_heads(heads: int) -> slice:
+def own_heads(heads: int) -> slice:
     """With more ranks than heads, neighbouring ranks hold the same one."""
     rank, ranks = get_parallel().tp_rank, get_parallel().tp_size
     first = rank * heads // ranks

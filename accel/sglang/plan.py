@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 
-from accel.options import EXACT, KVSettings
+from accel.options import EXACT, EvictSettings, KVSettings
 
 VARIABLE = "ACCEL_SGLANG_PLAN"
 
@@ -19,6 +19,7 @@ class Plan:
         drafter: the folder of the block drafter, if `draft` names one.
         weight_dtype: what a CPU stores the weights in.
         packed: the folder of a packed checkpoint, which is read with `weight_bits` and `shortlist`.
+        scorer_bundle: the bundle that may hold the scorer of `eviction`, for the folder `model`.
     """
 
     is_cpu: bool
@@ -32,11 +33,15 @@ class Plan:
     packed: str | None = None
     weight_bits: int | None = None
     shortlist: int | None = None
+    eviction: EvictSettings | None = None
+    scorer_bundle: str | None = None
+    model: str | None = None
 
     @property
     def has_own_pool(self) -> bool:
-        """An exact cache on a GPU is best left to SGLang's own kernels."""
-        return self.settings is not None and (self.is_cpu or self.settings.kv != EXACT)
+        """A whole, exact cache on a GPU is best left to SGLang's own kernels."""
+        is_needed = self.is_cpu or self.eviction is not None
+        return self.settings is not None and (is_needed or self.settings.kv != EXACT)
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))
@@ -46,4 +51,6 @@ class Plan:
         if not (text := os.environ.get(VARIABLE)):
             return None
         fields = json.loads(text)
-        return cls(**fields | {"settings": fields["settings"] and KVSettings(**fields["settings"])})
+        for name, kind in (("settings", KVSettings), ("eviction", EvictSettings)):
+            fields[name] = fields[name] and kind(**fields[name])
+        return cls(**fields)

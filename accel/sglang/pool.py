@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_exec
 
 from accel.sglang.sizing import Layout
 from kvcache.codecs import PAGE_TOKENS
+from kvcache.serving.evictor import Evictor
 from kvcache.serving.pool import SharedPool
 
 
@@ -17,11 +18,14 @@ class Pool(KVCache):
 
     def __init__(self, layout: Layout, dtype: torch.dtype, device: str) -> None:
         tokens, specs = layout.capacity.tokens, layout.specs
+        policy, place = layout.policy, torch.device(device)
         saves_memory = get_exec().features.enable_memory_saver
         super().__init__(tokens, PAGE_TOKENS, dtype, len(specs), device, saves_memory)
         self.head_num, self.head_dim = specs[0].heads, specs[0].dim
         with self.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE):
-            self.shared = SharedPool(specs, layout.capacity, layout.columns, torch.device(device))
+            self.shared = SharedPool(specs, layout.capacity, layout.columns, place, bool(policy))
+        rows = layout.capacity.requests + 1
+        self.evictor = policy and Evictor(self.shared, policy.to(place), layout.rule, rows)
         self._finalize_allocation_log(tokens)
 
     def get_kv_size_bytes(self) -> int:

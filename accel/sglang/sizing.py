@@ -9,10 +9,15 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
 from accel.errors import AccelError, warn
+from accel.geometry import Geometry
+from accel.sglang import eviction, layers
 from accel.sglang.plan import Plan
 from kvcache.codecs import PAGE_TOKENS, pages_for
+from kvcache.eviction.policy import Policy
+from kvcache.eviction.rule import Rule
 from kvcache.layer import LayerSpec
 from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
+from kvcache.serving.evictor import state_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +32,8 @@ class Layout:
     specs: list[LayerSpec]
     capacity: Capacity
     columns: int
+    policy: Policy | None
+    rule: Rule
 
     def pool_config(self) -> Any:
         return MemoryPoolConfig(
@@ -40,11 +47,18 @@ def layout(
     plan: Plan, specs: list[LayerSpec], configurator: Any, memory_before_load: int
 ) -> Layout:
     columns = pages_for(get_req_to_token_row_width(configurator.model_config.context_len))
-    sizer = Sizer(specs, columns, keeps_prefixes=not get_memory().disable_radix_cache)
+    policy, rule = eviction.policy_of(plan), eviction.rule_of(plan)
+    extras = state_bytes(specs, policy, rule) if policy else (0, 0)
+    sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
     budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
-    requests = range(asked, asked + 1) if asked else range(1, MOST_REQUESTS + 1)
-    capacity = sizer.fit(budget, tokens and tokens // PAGE_TOKENS, requests)
+    most_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
+    if policy:
+        # Requests that evict are small, so more of them fit than the rings' usual share allows.
+        typical = pages_for(rule.most_held(configurator.model_config.context_len // 2))
+        fewest = min(MOST_REQUESTS, max(1, sizer.requests_within(budget, most_pages, typical)))
+    requests = range(asked, asked + 1) if asked else range(fewest, MOST_REQUESTS + 1)
+    capacity = sizer.fit(budget, most_pages, requests)
 
     held, rings = sizer.held_bytes(capacity), sizer.ring_bytes(capacity)
     if capacity.pages < FEWEST_PAGES:
@@ -55,13 +69,17 @@ def layout(
         )
     if tokens and capacity.tokens + PAGE_TOKENS <= tokens:
         warn(f"only {capacity.tokens:,} of the {tokens:,} tokens that were asked for fit")
-    if not asked and rings > RING_SHARE * held:
+    if not asked and capacity.requests == 1 and rings > RING_SHARE * held:
         warn(f"the pool is so small that one request's rings take {rings / held:.0%} of it")
     logger.info(
         "accel: %s pool of %d bytes for %d tokens and %d requests; rings take %.1f%%",
         *(plan.settings, held, capacity.tokens, capacity.requests, 100 * rings / held),
     )
-    return Layout(specs, capacity, columns)
+    if policy:
+        logger.info("accel: evicting by %s, with the overlap scheduler off", plan.eviction)
+        whole = Geometry.of(configurator.model_config.hf_config).kv_heads
+        policy = policy.of_heads(layers.own_heads(whole))
+    return Layout(specs, capacity, columns, policy, rule)
 
 
 def _budget(plan: Plan, free: int) -> int:

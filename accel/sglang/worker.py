@@ -52,7 +52,8 @@ class Worker(BaseSpecWorker):
         self.speculative_num_draft_tokens = width = get_spec().speculative_num_draft_tokens
         drafter = plan.drafter if (plan := Plan.inherited()) else None
         sources = features.sources(drafter, self.model_runner.model)
-        self.drafting = Drafting(sources, width, self.model_runner.model_config.context_len)
+        context = self.model_runner.model_config.context_len
+        self.drafting = Drafting(sources, width, context, bool(plan and plan.eviction))
         self._captures = CaptureHiddenMode.FULL if drafter else None
         # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
         self.pads = self.device != "cpu"

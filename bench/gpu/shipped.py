@@ -24,21 +24,25 @@ def parse(key: str) -> tuple[Format, int, int]:
     return form, int(dim), TOKENS_OF_KIND[kind]
 
 
+def operands(form: Format, dim: int, count: int, sequences: int) -> tuple[Layer, Batch]:
+    with META:
+        basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
+        transform = Transform(basis, basis) if form.keys.bits <= 8 else Transform()
+        table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
+    lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
+    layer = Layer(LayerSpec(HEADS, dim, form, transform), META)
+    layer.grow(COLUMNS, sequences)
+    return layer, Batch(table, lengths, offsets, lengths, table.new_empty(sequences), count)
+
+
 def decode_step(
     form: Format, dim: int, count: int, config: Config, sequences: int = 8
 ) -> dict[str, Launch]:
     """One layer's launches, by kernel name. That they can be planned shows that none syncs."""
-    with META:
-        basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
-        transform = Transform(basis, basis) if form.keys.bits <= 8 else Transform()
-        dtype = torch.float32 if form.keys.bits == 32 else torch.bfloat16
-        rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype)
-        queries = rows.repeat(1, GROUP, 1)
-        table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
-        lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
-        rings = table.new_empty(sequences)
-    layer = Layer(LayerSpec(HEADS, dim, form, transform), META)
-    batch = Batch(table, lengths, offsets, rings, rings, count)
+    layer, batch = operands(form, dim, count, sequences)
+    dtype = torch.float32 if form.keys.bits == 32 else torch.bfloat16
+    rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
+    queries = rows.repeat(1, GROUP, 1)
     planned = [
         launches.write(layer, batch, rows, rows),
         *launches.attend(layer, batch, queries, 0.1, True, queries, None, config, PROCESSORS),

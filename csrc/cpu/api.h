@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 5;
+constexpr int64_t kAbiVersion = 6;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -75,8 +75,8 @@ struct Layer {
   int64_t heads, dim, sinks, recent, ring_pages, window;
 };
 
-// All int32: table [sequences, heads, columns], lengths [sequences, heads] before the new
-// tokens, offsets [sequences + 1] into the new tokens, ring_starts and rings [sequences].
+// All int32: table [sequences, heads, columns], lengths before the new tokens and ring_starts
+// [sequences, heads], offsets [sequences + 1] into the new tokens, and rings [sequences].
 struct Batch {
   Span table, lengths, offsets, ring_starts, rings;
   int64_t sequences, columns;
@@ -136,7 +136,12 @@ ACCEL_API const char* accel_attend(int64_t form, const Layer* layer, const Batch
                                    Span queries, int64_t group, float scale, int64_t written,
                                    Span out, Span log_sums);
 ACCEL_API const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
-                                         const Batch* batch, Span x, Span cos, Span sin, Span out);
+                                         const Batch* batch, Span x, Span cos, Span sin, Span out,
+                                         Span features);
+ACCEL_API const char* accel_select(int64_t form, Span priorities, int64_t count, float threshold,
+                                   Span order, Span kept);
+ACCEL_API const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Span kept,
+                                    int64_t tail, int64_t moves_tail);
 ACCEL_API const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const DraftRow* rows,
                                         int64_t count, Span context, Span x, Span cos, Span sin,
                                         Span out);

@@ -109,7 +109,7 @@ class Attention {
     const int to = std::min(position + 1, stored(block.sequence, block.head));
     const int sinks = layer_.sinks;
     const int recent =
-        std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence));
+        std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence, block.head));
     if (tier == kSinks) return {from, std::min(to, sinks)};
     if (tier == kRecent) return {std::max({from, sinks, recent}), to};
     return {std::max(from, sinks), std::min(to, recent)};

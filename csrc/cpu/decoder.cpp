@@ -1,8 +1,33 @@
 // A whole decoder layer in one call. It only joins the other operators, which check their inputs.
+#include <cmath>
+
 #include "layers.h"
 
+namespace {
+
+// Each token's normalised input, keys and values, side by side.
+void copy_features(const Decoder& d, int64_t rows, Span x, Span keys, Span values, Span features) {
+  const int64_t hidden = d.query->inputs, width = d.key->outputs;
+  require(d.value->outputs == width, "keys and values differ in size");
+  float* out = elements<float>(features, rows * (hidden + 2 * width), "features");
+  const Norm& norm = d.attention_norm;
+  const float* weight = elements<float>(norm.weight, hidden, "the norm's weight");
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* in = static_cast<const float*>(x.data) + row * hidden;
+    float squares = 0;
+    for (int64_t c = 0; c < hidden; ++c) squares += in[c] * in[c];
+    const float inverse = 1 / std::sqrt(squares / hidden + norm.eps);
+    for (int64_t c = 0; c < hidden; ++c) *out++ = in[c] * inverse * (norm.offset + weight[c]);
+    for (const Span side : {keys, values})
+      out = std::copy_n(static_cast<const float*>(side.data) + row * width, width, out);
+  }
+}
+
+}  // namespace
+
 const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
-                               const Batch* batch, Span x, Span cos, Span sin, Span out) {
+                               const Batch* batch, Span x, Span cos, Span sin, Span out,
+                               Span features) {
   return guarded([&] {
     const Decoder& d = *decoder;
     require(d.query->inputs > 0 && d.key->outputs > 0, "a projection is empty");
@@ -19,6 +44,7 @@ const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer
     pass_on(accel_linear(form, x, &d.attention_norm, joined, 3, kNoGate, {}));
     pass_on(accel_rope(queries, layer->dim, if_present(d.query_norm), cos, sin));
     pass_on(accel_rope(keys, layer->dim, if_present(d.key_norm), cos, sin));
+    if (features.bytes) copy_features(d, rows, x, keys, values, features);
     pass_on(accel_write(form, layer, batch, keys, values));
     const int64_t group = d.query->outputs / d.key->outputs;
     pass_on(accel_attend(form, layer, batch, queries, group, d.scale, true, attended, {}));

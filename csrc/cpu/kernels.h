@@ -76,6 +76,7 @@ struct Kernels {
   float (*exponentiate)(float* x, int count, float peak, float scale);
   void (*attend_rows)(const float* query, const float* keys, const float* values, int count,
                       ptrdiff_t stride, int dim, float* weights, float* out);
+  uint32_t (*find_cut)(const uint32_t* keys, int padded, int count);
   uint32_t (*checksum)(const uint8_t* data, int64_t bytes);
 };
 

@@ -41,17 +41,17 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
   table_ = elements<int32_t>(batch.table, rows * batch.columns, "the page table");
   lengths_ = elements<int32_t>(batch.lengths, rows, "lengths");
   offsets_ = elements<int32_t>(batch.offsets, batch.sequences + 1, "offsets");
-  ring_starts_ = elements<int32_t>(batch.ring_starts, batch.sequences, "ring_starts");
+  ring_starts_ = elements<int32_t>(batch.ring_starts, rows, "ring_starts");
   rings_ = elements<int32_t>(batch.rings, batch.sequences, "rings");
   require(offsets_[0] == 0, "offsets must start at zero");
   for (int64_t s = 0; s < batch.sequences; ++s) {
     require(within(offsets_[s + 1], offsets_[s], kMaxPosition), "offsets must not fall");
-    require(within(ring_starts_[s], 0, kMaxPosition), "a ring start is out of range");
     require(!layer.ring_pages || within(rings_[s], 0, ring_count_ - 1),
             "the ring of a sequence does not exist");
   }
   for (int64_t row = 0; row < rows; ++row) {
     require(within(lengths_[row], 0, kMaxPosition), "a length is out of range");
+    require(within(ring_starts_[row], 0, kMaxPosition), "a ring start is out of range");
   }
 }
 

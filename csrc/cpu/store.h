@@ -31,7 +31,9 @@ class Store {
   int length(int64_t sequence, int64_t head) const {
     return lengths_[sequence * layer.heads + head];
   }
-  int ring_start(int64_t sequence) const { return ring_starts_[sequence]; }
+  int ring_start(int64_t sequence, int64_t head) const {
+    return ring_starts_[sequence * layer.heads + head];
+  }
   // A sliding-window layer goes round its columns; any other stays within them.
   int64_t capacity() const { return batch.columns * kPageTokens; }
   // The ring's first slots hold the sinks, and the recent tokens go round the rest.

@@ -134,7 +134,8 @@ def _reference(
             stored = torch.arange(oldest, max(oldest, length + last * written), device=i.device)
 
             for j, from_ring in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
-                in_ring = (j < form.sinks) | ((i - j < form.recent) & (j >= ring_starts[sequence]))
+                is_recent = (i - j < form.recent) & (j >= ring_starts[sequence][head])
+                in_ring = (j < form.sinks) | is_recent
                 seen = (in_ring == from_ring) & (j <= i)
                 if spec.window:
                     seen &= i - j < spec.window

@@ -21,7 +21,7 @@ _native_decode_layer = native.function(
     ctypes.POINTER(DecoderDescriptor),
     ctypes.POINTER(descriptors.Layer),
     ctypes.POINTER(descriptors.Batch),
-    *[native.Span] * 4,
+    *[native.Span] * 5,
 )
 
 
@@ -32,6 +32,7 @@ def decode_layer(
     x: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
+    features: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Writes the batch's new tokens to `layer`, and returns the layer's output, shaped as `x`.
 
@@ -39,10 +40,12 @@ def decode_layer(
         x: `[..., hidden]`, the new tokens end to end.
         cos: `[tokens, dim]`.
         sin: `[tokens, dim]`.
+        features: `[tokens, hidden + 2 * heads * dim]`. If given, it gets each token's normalised
+            input, its keys and its values, for an eviction policy.
     """
     form = forms.form_on(x.device)
     if form not in native.NATIVE_FORMS or not decoder.query.tiled:
-        return run_layer(decoder, layer, batch, "decode", x, cos, sin)
+        return run_layer(decoder, layer, batch, "decode", x, cos, sin, features)
     x = x.contiguous()
     out = torch.empty_like(x)
     _native_decode_layer(
@@ -54,6 +57,7 @@ def decode_layer(
         native.span(cos),
         native.span(sin),
         native.span(out),
+        native.span(features),
     )
     return out
 
@@ -66,11 +70,15 @@ def run_layer(
     x: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
+    features: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As `decode_layer`, in either mode and operator by operator. It is also the reference."""
     joined = linears(x, (d.query, d.key, d.value), d.attention_norm)
     queries, keys, values = (part.view(len(cos), -1, layer.spec.dim) for part in joined)
     rope_(queries, cos, sin, d.query_norm)
     rope_(keys, cos, sin, d.key_norm)
+    if features is not None:
+        parts = (d.attention_norm.reference(x), keys, values)
+        torch.cat([part.reshape(len(cos), -1) for part in parts], 1, out=features)
     attended = write_and_attend(layer, batch, mode, queries, keys, values, d.scale)
     return finish_layer(d, x, attended.view_as(joined[0]))

@@ -27,17 +27,31 @@ class Capacity:
 
 
 class Sizer:
-    """Counts every byte of a `SharedPool` whose tables have this many columns."""
+    """Counts every byte of a `SharedPool` whose tables have this many columns.
 
-    def __init__(self, specs: Sequence[LayerSpec], columns: int, keeps_prefixes: bool) -> None:
-        self._page = sum(spec.page_bytes for spec in specs)
+    `extras` are further bytes for each page and for each request.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[LayerSpec],
+        columns: int,
+        keeps_prefixes: bool,
+        extras: tuple[int, int] = (0, 0),
+    ) -> None:
+        self._page = sum(spec.page_bytes for spec in specs) + extras[0]
         self._ring = sum(s.format.ring_pages * PAGE_TOKENS * s.ring_row_bytes for s in specs)
         self._sinks = sum(s.format.sinks * s.ring_row_bytes for s in specs) * keeps_prefixes
         # A row's int32 entries in `Batch`, and its ring's start between batches.
-        self._tables = 4 * (specs[0].heads * (columns + 1) + 4)
+        self._tables = 4 * (specs[0].heads * (columns + 3) + 2) + extras[1]
 
     def ring_bytes(self, capacity: Capacity) -> int:
         return (capacity.requests + 1) * self._ring
+
+    def requests_within(self, budget: int, most_pages: int | None, pages: int) -> int:
+        """How many requests of this many pages fit, each with its ring."""
+        count = budget // (pages * self._page + self._ring + self._tables)
+        return count if most_pages is None else min(count, most_pages // pages)
 
     def held_bytes(self, capacity: Capacity) -> int:
         pages = (capacity.pages + 1) * self._page + capacity.sink_slots * self._sinks

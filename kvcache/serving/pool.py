@@ -19,7 +19,12 @@ class SharedPool:
     """
 
     def __init__(
-        self, specs: Sequence[LayerSpec], capacity: Capacity, columns: int, device: torch.device
+        self,
+        specs: Sequence[LayerSpec],
+        capacity: Capacity,
+        columns: int,
+        device: torch.device,
+        has_gaps: bool = False,
     ) -> None:
         heads, rows = specs[0].heads, capacity.requests + 1
         self.layers = [Layer(spec, device) for spec in specs]
@@ -31,9 +36,12 @@ class SharedPool:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._ring_starts = zeros(rows)
-        self._tables = (zeros(rows, heads, columns), zeros(rows, heads), zeros(rows), zeros(rows))
+        self._ring_starts = zeros(rows, heads)
+        per_head = (zeros(rows, heads, columns), zeros(rows, heads), zeros(rows, heads))
+        self._tables = (*per_head, zeros(rows))
         self._offsets = zeros(rows + 1)
+        self._gaps = zeros(rows, 2) if has_gaps else None
+        self._columns = torch.arange(columns, device=device)
         self._heads = torch.arange(heads, dtype=torch.int32, device=device)[:, None]
 
     @property
@@ -49,6 +57,13 @@ class SharedPool:
         if cached and self.sinks:
             self.sinks.load(sink_key, row)
 
+    def leave_gap(self, row: int, gap: range) -> None:
+        """The row's slots at these positions, which are whole pages, are skipped from now on."""
+        if self._gaps is None:
+            raise ValueError("the pool was made without gaps")
+        self._gaps[row] = self._gaps.new_tensor([gap.start, len(gap)]) // PAGE_TOKENS
+        self._ring_starts[row].fill_(gap.start)
+
     def batch(
         self,
         slots: torch.Tensor,
@@ -62,12 +77,17 @@ class SharedPool:
         Args:
             slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
             rows: `[sequences]`.
-            lengths: `[sequences]`, the tokens stored before the new ones.
+            lengths: `[sequences]`, the tokens seen before the new ones.
             counts: `[sequences]`, the new tokens, none above `most_tokens`.
         """
         table, all_lengths, ring_starts, rings = (part[: len(rows)] for part in self._tables)
         offsets = self._offsets[: len(rows) + 1]
         blocks = slots[:, ::PAGE_TOKENS].index_select(0, rows) // PAGE_TOKENS
+        if self._gaps is not None:
+            start, size = self._gaps.index_select(0, rows).split(1, 1)
+            columns = self._columns + size * (self._columns >= start)
+            blocks = blocks.gather(1, columns.clamp_(max=len(self._columns) - 1))
+            lengths = lengths - PAGE_TOKENS * size[:, 0]
         torch.add(self._heads, blocks[:, None], alpha=len(self._heads), out=table)
         all_lengths.copy_(lengths[:, None])
         torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])

@@ -12,7 +12,7 @@ from accel.formats import format_for
 from accel.options import KVOptions
 from bench import packed
 from bench.gpu import compiling, shipped
-from kvcache.kernels.gpu import tuning
+from kvcache.kernels.gpu import eviction, tuning
 from kvcache.layer import LayerSpec
 from quant import archead
 from quant.grids import Grid
@@ -36,6 +36,7 @@ def launches(chip):
         step = shipped.decode_step(form, 128, 1, config, sequences=256)
         yield from ((f"{options.settle()} {name}", launch) for name, launch in step.items())
     yield from packed_launches()
+    yield from eviction_launches()
 
 
 def packed_launches():
@@ -47,6 +48,16 @@ def packed_launches():
             weight = packed.random_packed(grid, 1024, inputs, dtype)
             launch, _ = plan(torch.empty(rows, inputs, dtype=dtype), weight)
         yield f"{grid}, {rows} rows of {dtype}", launch
+
+
+def eviction_launches():
+    priorities = torch.empty(36, 8, 4096, device=shipped.META)
+    order = priorities.int()
+    yield "select", eviction.plan_select(priorities, 4000, 0.0, order, order[..., 0].contiguous())
+    for kv, dim in (("exact", 256), ("int4", 128), ("kv4-rl", 80)):
+        layer, batch = shipped.operands(format_for(KVOptions(kv).settle()), dim, 1, sequences=1)
+        own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
+        yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
 
 
 if __name__ == "__main__":

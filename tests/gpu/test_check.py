@@ -14,7 +14,8 @@ from kvcache.kernels.gpu import tuning
 from tests.forms import HAS_GPU, needs_triton
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
-PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention", "packed", "decode"]
+PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention"]
+PARTS += ["packed", "eviction", "decode"]
 
 
 def check(folder, *arguments, **variables):

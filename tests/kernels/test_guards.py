@@ -37,7 +37,7 @@ def ints(*rows):
         ({"offsets": ints(0, 2)}, "where its shape needs"),
         ({"offsets": ints(1, 1)}, "start at zero"),
         ({"offsets": ints(0, -1)}, "must not fall"),
-        ({"ring_starts": ints(-5)}, "ring start"),
+        ({"ring_starts": ints([0, -5])}, "ring start"),
         ({"rings": ints(1)}, "the ring of a sequence does not exist"),
         ({"rings": ints(-1)}, "the ring of a sequence does not exist"),
     ],

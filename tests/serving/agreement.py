@@ -28,9 +28,9 @@ def host_logprobs(model, prompt, answer, cuts=(), cached=0):
             if end == cached:
                 cache.store._ring_starts = [cached]
     if len(answer) > 1:
-        logits += [
-            tiny.forward(model, part, cache)[0] for part in ids[:, len(prompt) :].split(8, 1)
-        ]
+        # Aligned blocks, so that any eviction falls between them.
+        for at in range(len(prompt) // 8 * 8, ids.shape[1], 8):
+            logits.append(tiny.forward(model, ids[:, max(at, len(prompt)) : at + 8], cache)[0])
     return torch.cat(logits).log_softmax(-1)
 
 

@@ -64,14 +64,18 @@ class _Forward:
             return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
-        taps = []
+        taps, notebook = [], backend.evictor.notebook if backend.evictor else None
         for index, parts in enumerate(zip(self._decoders, backend.pool.layers, strict=True)):
             if index in self._body.layers_to_capture:
                 taps.append(x)
             if backend.mode == "decode":
-                x = decode_layer(*parts, backend.batch, x, cos, sin)
-            else:
-                x = run_layer(*parts, backend.batch, "prefill", x, cos, sin)
+                features = notebook.features(index, x.shape[1]) if notebook else None
+                x = decode_layer(*parts, backend.batch, x, cos, sin, features)
+                continue
+            features = x.new_empty(len(x), notebook.width(x.shape[1])) if notebook else None
+            x = run_layer(*parts, backend.batch, "prefill", x, cos, sin, features)
+            if notebook and features is not None:
+                notebook.add(index, *notebook.split(features))
         return (self._norm.reference(x), taps) if taps else self._norm.reference(x)
 
 

@@ -6,6 +6,7 @@
 #include "page_products.h"
 #include "attention.h"
 #include "rows.h"
+#include "ranking.h"
 // clang-format on
 
 static_assert(kLanes <= kMaxLanes);
@@ -13,4 +14,4 @@ static_assert(kLanes <= kMaxLanes);
 constexpr Kernels kThisForm = {interleave,      multiply,    round_row, multiply_packed,
                                read_packed_row, apply_gate,  times,     times_transposed,
                                round_query,     attend_tile, read_row,  dots,
-                               exponentiate,    attend_rows, checksum};
+                               exponentiate,    attend_rows, find_cut,  checksum};

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.kernels.gpu import launches, tuning
+from kvcache.kernels.gpu import eviction, launches, tuning
 from kvcache.layer import Batch, Layer
 from quant.kernels import forms
 
@@ -46,6 +46,16 @@ def attend(
     return out
 
 
+def compact(
+    layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
+) -> None:
+    """See `kvcache.kernels.compact`."""
+    _check(layer, batch, order, kept)
+    with torch.cuda.device_of(order):
+        for launch in eviction.plan_compact(layer, batch, order, kept, tail, moves_tail):
+            launch.run()
+
+
 @functools.cache
 def _chip(device: torch.device) -> tuple[str, int]:
     if device.type != "cuda":
@@ -60,7 +70,7 @@ def _check(layer: Layer, batch: Batch, *rows: torch.Tensor) -> None:
         (batch.table, (sequences, heads, batch.table.shape[-1])),
         (batch.lengths, (sequences, heads)),
         (batch.offsets, (sequences + 1,)),
-        (batch.ring_starts, (sequences,)),
+        (batch.ring_starts, (sequences, heads)),
         (batch.rings, (sequences,)),
     )
     if any(part.shape != shape or part.dtype is not torch.int32 for part, shape in shapes):

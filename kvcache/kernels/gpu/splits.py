@@ -85,7 +85,7 @@ def attend_in_splits(
     # A row sees the positions from `oldest` to `end`, and those from `fresh` on in the ring.
     oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     end = tl.minimum(position + 1, stored)
-    fresh = tl.maximum(position + 1 - recent, tl.load(ring_starts + sequence))
+    fresh = tl.maximum(position + 1 - recent, tl.load(ring_starts + sequence * heads + head))
     rows = (queries + flat * KEYS.dim, real, outputs, log_masses, flat * splits + split)
 
     if split >= ring_splits:

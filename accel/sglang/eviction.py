@@ -1,0 +1,161 @@
+"""Eviction as SGLang's scheduler sees it: what a request will hold, and what it gives back.
+
+The public methods that take `result` or `original`, or return arguments, are hooks.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_schedule, get_spec
+
+from accel.bundle import Bundle
+from accel.checkpoint import Checkpoint
+from accel.eviction import choice
+from accel.sglang.plan import Plan
+from kvcache.codecs import PAGE_TOKENS
+from kvcache.eviction.policy import Policy
+from kvcache.eviction.rule import STEP, Rule
+from kvcache.serving.evictor import Evictor, in_whole_pages
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def policy_of(plan: Plan) -> Policy | None:
+    """For all heads. The launcher has checked that it fits."""
+    if not (plan.eviction and plan.model):
+        return None
+    opened = Bundle.open(plan.scorer_bundle) if plan.scorer_bundle else None
+    return choice.find(plan.eviction, Checkpoint(plan.model, Path(plan.model)), opened).policy
+
+
+def rule_of(plan: Plan) -> Rule:
+    """Without eviction, one that keeps everything."""
+    return in_whole_pages(choice.rule_of(plan.eviction) if plan.eviction else Rule(0, 0, keep=1))
+
+
+class Scheduling:
+    evictor: Evictor
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._running: dict[int, Any] = {}
+        self._slots: torch.Tensor
+        self._allocator: Any
+
+    def may_evict(self, request: Any) -> bool:
+        end = _end_of(request)
+        return self._rule.keep != 1 and end - end % STEP > self._rule.held_at(end)
+
+    def most_shared(self, request: Any) -> int | None:
+        """A cached prefix cannot be evicted, so it may take only half of the room for survivors."""
+        if not self.may_evict(request):
+            return None
+        room = self._rule.held_at(len(request.origin_input_ids)) - self._rule.window
+        return room // 2
+
+    def admit(self, batch: Any, request: Any, cached: int) -> None:
+        self._slots = batch.req_to_token_pool.req_to_token
+        self._allocator, row = batch.token_to_kv_pool_allocator, request.kv.req_pool_idx
+        if self.may_evict(request):
+            self._running[row] = request
+            self.evictor.admit(row, cached)
+
+    @contextmanager
+    def around(self, batch: Any, verified: Any = None) -> Iterator[None]:
+        """One forward. A prefill evicts after it, and a step once the one before is committed."""
+        rows = (verified if batch is None else batch).req_pool_indices.tolist()
+        is_prefill = batch is not None and batch.forward_mode.is_extend()
+        if is_prefill:
+            lengths, counts = batch.prefix_lens, batch.extend_lens
+        elif batch is None:
+            block, lengths = verified.spec_info, verified.seq_lens.tolist()
+            is_padded = block.counts is None
+            counts = [block.draft_token_num] * len(rows) if is_padded else block.counts.tolist()
+        else:
+            lengths, counts = (batch.seq_lens - 1).tolist(), [1] * len(rows)
+        self._evict(rows, lengths)
+        yield
+        self.evictor.commit(rows, counts)
+        if is_prefill:
+            self._evict(rows, list(map(sum, zip(lengths, counts, strict=True))))
+
+    def keep_private(self, original: Callable[..., None], request: Any, tree_cache: Any) -> None:
+        """A request that may yet evict shares its pages only once it has ended without."""
+        was_barred = request.skip_radix_cache_insert
+        request.skip_radix_cache_insert = was_barred or self.may_evict(request)
+        original(request, tree_cache)
+        request.skip_radix_cache_insert = was_barred
+
+    def release(self, request: Any, *unused: Any, **more: Any) -> None:
+        if self._running.pop(row := request.kv.req_pool_idx, None):
+            self.evictor.forget(row)
+
+    def charge_prompt(self, result: tuple[int, int], adder: Any, request: Any) -> tuple[int, int]:
+        if not self.may_evict(request):
+            return result
+        prompt = len(request.full_untruncated_fill_ids)
+        peak = max(self._reading_peak(prompt), self._decoding_peak(_end_of(request)))
+        return min(result[0], peak - request.prefix_len), result[1]
+
+    def charge_running(self, result: float, adder: Any, request: Any) -> float:
+        return min(result, self._growth(request, request.kv.kv_allocated_len))
+
+    def charge_admitted(
+        self, adder: Any, cached: int, extend: int, answer: int, *given: Any, **named: Any
+    ) -> Arguments:
+        request = adder.can_run_list[-1]
+        answer = min(answer, self._growth(request, request.extend_end))
+        return (adder, cached, extend, answer, *given), named
+
+    def grows_to_its_end(self, result: bool, adder: Any, request: Any) -> bool:
+        return result and not self.may_evict(request)
+
+    def lift_length_limit(self, context: int, capacity: int, **named: Any) -> Arguments:
+        return (context, self._longest(capacity)), named
+
+    def lift_answer_limit(self, allocator: Any, **named: Any) -> Arguments:
+        return (allocator,), named | {"token_capacity": self._longest(named["token_capacity"])}
+
+    def _evict(self, rows: Sequence[int], lengths: Sequence[int]) -> None:
+        for row, length in zip(rows, lengths, strict=True):
+            if row not in self._running:
+                continue
+            if (pages := self.evictor.evict(row, length, self._slots)) is not None:
+                self._allocator.free_page_ids(pages)
+                self._running[row].skip_radix_cache_insert = True
+
+    def _growth(self, request: Any, allocated: int) -> int:
+        held = allocated - self.evictor.evicted(request.kv.req_pool_idx)
+        return max(0, self._decoding_peak(_end_of(request)) - held - -held % PAGE_TOKENS)
+
+    def _decoding_peak(self, end: int) -> int:
+        """SGLang allocates up to two draft blocks ahead."""
+        most = self._rule.most_held(end) + 2 * (get_spec().speculative_num_draft_tokens or 0)
+        return most + -most % PAGE_TOKENS
+
+    def _reading_peak(self, prompt: int) -> int:
+        """SGLang wants a page to spare for each request that it admits."""
+        chunk = get_schedule().chunked_prefill_size
+        return self._rule.most_held(prompt) + (chunk if chunk > 0 else prompt) + PAGE_TOKENS
+
+    def _longest(self, capacity: int) -> int:
+        """The longest sequence that an empty pool can read, as it must after a retraction."""
+        fitting = bisect.bisect_left(
+            range(1 << 30),
+            capacity,
+            key=lambda n: max(self._reading_peak(n), self._decoding_peak(n)),
+        )
+        return max(capacity, fitting - 1)
+
+
+def skip_gaps(allocator: Any, *pages: torch.Tensor) -> Arguments:
+    """A row's gap names page 0, which is SGLang's padding and must never be handed out."""
+    return (allocator, *(ids[ids > 0] for ids in pages)), {}
+
+
+def _end_of(request: Any) -> int:
+    return len(request.origin_input_ids) + int(request.sampling_params.max_new_tokens)

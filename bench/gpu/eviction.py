@@ -1,0 +1,39 @@
+"""One eviction's selection and compaction under CUDA graphs, beside PyTorch's top-k."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from bench import kernels, timing
+from bench.gpu.attention import graph_of, microseconds
+from bench.gpu.stage import Stage
+from bench.results import Row
+from kvcache.eviction.rule import STEP
+from kvcache.kernels import compact, select
+from kvcache.layer import LayerSpec
+from kvcache.store import KVStore
+
+LAYERS, WINDOW = 36, 128
+
+
+def compare(stage: Stage) -> Iterator[Row]:
+    layers, heads, dim = stage.pick((LAYERS, kernels.KV_HEADS, kernels.HEAD_DIM), (1, 1, 32))
+    form = kernels.format_of("int4")
+    for survivors in stage.pick([2048, 32768], [STEP]):
+        store = KVStore([LayerSpec(heads, dim, form)], stage.device)
+        store.begin([form.sinks + survivors + STEP + WINDOW], "prefill")
+        store.commit()
+        store.begin([0], "decode")
+        priorities = torch.randn(layers, heads, survivors + STEP)
+        order, kept = select(priorities, survivors)
+        steps: dict[str, Callable[[], object]] = {
+            "torch.topk, all layers": partial(priorities.topk, survivors, sorted=False),
+            "select, all layers": partial(select, priorities, survivors),
+            "compact, one int4 layer": partial(
+                compact, *store.operands(0), order[0], kept[0], WINDOW
+            ),
+        }
+        times = microseconds(stage, {k: graph_of(stage, [step]) for k, step in steps.items()}, 5)
+        for name, own in times.items():
+            yield {"survivors": survivors, "kernel": name, "microseconds": timing.spread(own)}

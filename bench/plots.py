@@ -1,0 +1,57 @@
+"""Quality against bytes, as a picture."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from accel.errors import AccelError
+from accel.options import EXACT
+from bench.results import NAME_PARTS, Row
+
+FORMATS = (".svg", ".png", ".pdf")
+
+
+def check_plot(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise AccelError(f"--plot takes a file that ends in {', '.join(FORMATS)}")
+    if find_spec("matplotlib") is None:
+        raise AccelError('--plot needs matplotlib: pip install "accel-llm[plots]"')
+
+
+def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) -> None:
+    """A column for each cache format, and in it a line for each policy."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    found = {row["setting"]: {"found": row["found"] / row["needles"]} for row in needles}
+    rows = [row | found.get(row["setting"], {}) for row in divergence]
+    rows = [row for row in rows if row["position"] == rows[0]["position"]]
+    formats, policies = ([*dict.fromkeys(row[key] for row in rows)] for key in NAME_PARTS)
+    measures = {"kl": "KL to float32, nats"} | (
+        {"found": "Share of needles found"} if found else {}
+    )
+    figure = Figure((1 + 3.2 * len(formats), 0.8 + 2.7 * len(measures)), layout="constrained")
+    panels = figure.subplots(len(measures), len(formats), sharex="col", sharey="row", squeeze=False)
+    for (measure, label), own_panels in zip(measures.items(), panels, strict=True):
+        for kv, panel in zip(formats, own_panels, strict=True):
+            for colour, policy in enumerate(policies):
+                points = sorted(
+                    (100 / row["saving_over_bfloat16"], row[measure])
+                    for row in rows
+                    if (row["kv_format"], row["policy"]) == (kv, policy)
+                )
+                style = {"marker": "o" if policy else "*", "color": f"C{colour}", "markersize": 5}
+                panel.plot(*zip(*points, strict=True), label=policy or "no eviction", **style)
+            panel.set_xscale("log", base=2)
+            panel.xaxis.set_major_formatter("{x:g}%")
+            panel.grid(alpha=0.3)
+        own_panels[0].set_ylabel(label)
+    panels[0, 0].set_yscale("symlog", linthresh=0.01)
+    panels[0, 0].yaxis.set_major_formatter("{x:g}")
+    for kv, panel in zip(formats, panels[0], strict=True):
+        panel.set_title("exact, in float32" if kv == EXACT else kv)
+    figure.supxlabel("Bytes held, as a share of a whole bfloat16 cache", fontsize="medium")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    # Text stays text, and the same figures give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "accel"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)

@@ -1,0 +1,39 @@
+"""When tokens are evicted, and how many stay."""
+
+from dataclasses import dataclass
+
+from kvcache.codecs import PAGE_TOKENS, pages_for
+
+# A sequence evicts whenever its length reaches a multiple of this.
+STEP = PAGE_TOKENS
+# A prompt is read in chunks that end at multiples of this, and evicts after each.
+CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The first `sinks` tokens and the latest `window` always stay.
+
+    Attributes:
+        keep: the share of the others that stays, unless there is a `budget`.
+        budget: how many tokens a head holds in all, right after an eviction.
+        is_equal: whether all heads keep equally many, whatever the policy.
+    """
+
+    sinks: int
+    window: int
+    keep: float | None = None
+    budget: int | None = None
+    is_equal: bool = False
+
+    def held_at(self, seen: int) -> int:
+        """With equal heads, the most tokens that stay after an eviction at this length."""
+        if self.budget is not None:
+            return self.budget
+        protected = self.sinks + self.window
+        wanted = protected + int((self.keep or 0) * max(0, seen - protected))
+        return max(pages_for(protected), wanted // PAGE_TOKENS) * PAGE_TOKENS
+
+    def most_held(self, seen: int) -> int:
+        """With equal heads, the most tokens that decoding up to this length ever holds."""
+        return min(seen, self.held_at(seen) + STEP)

@@ -1,0 +1,1 @@
+"""The targets of the learned policies, and the fitting of their scorers."""

@@ -1,0 +1,78 @@
+"""Closes the gaps that evicted tokens leave in a sequence's pages."""
+
+import ctypes
+
+import torch
+
+from kvcache import descriptors
+from kvcache.layer import Batch, Layer
+from kvcache.layout import Pages
+from quant import native
+from quant.kernels import forms
+
+Places = tuple[torch.Tensor, torch.Tensor]
+
+_native_compact = native.function(
+    "accel_compact",
+    ctypes.POINTER(descriptors.Layer),
+    ctypes.POINTER(descriptors.Batch),
+    *(native.Span, native.Span, ctypes.c_int64, ctypes.c_int64),
+)
+
+
+def compact(
+    layer: Layer,
+    batch: Batch,
+    order: torch.Tensor,
+    kept: torch.Tensor,
+    tail: int,
+    moves_tail: bool = True,
+) -> None:
+    """Moves rows in place, byte for byte. The batch is one sequence, and its lengths stay.
+
+    Each head's tokens end with the candidates and then `tail` others. The survivors take the
+    candidates' first places. The tail follows them, and its copies in the ring move to match.
+
+    Args:
+        order: `[heads, candidates]`, from `select`.
+        kept: `[heads]`, likewise.
+        moves_tail: false if the caller takes whole pages out of the table before the tail instead.
+    """
+    if len(batch.table) != 1 or layer.spec.window:
+        raise ValueError("compaction takes one sequence, with no sliding window")
+    form = forms.form_on(order.device)
+    if form == native.REFERENCE:
+        _reference(layer, batch, order, kept, tail, moves_tail)
+    elif form == forms.TRITON:
+        from kvcache.kernels.gpu import operators
+
+        operators.compact(layer, batch, order, kept, tail, moves_tail)
+    else:
+        spans = (native.span(part, torch.int32) for part in (order, kept))
+        _native_compact(layer.descriptor, batch.descriptor, *spans, tail, moves_tail)
+
+
+def _reference(
+    layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
+) -> None:
+    form, candidates = layer.spec.format, order.shape[1]
+    for head, (length, count) in enumerate(
+        zip(batch.lengths[0].tolist(), kept.tolist(), strict=True)
+    ):
+        start = length - tail - candidates
+        last = torch.arange(length - tail, length, device=order.device)
+        sources = torch.cat((start + order[head, :count], last[: tail * moves_tail]))
+        targets = start + torch.arange(len(sources), device=order.device)
+        for pool in (layer.keys, layer.values):
+            _move(pool, *(batch.pool_places(0, head, own) for own in (sources, targets)))
+        if form.ring_pages:
+            ring, last = int(batch.rings[0]), last[-form.ring_capacity :]
+            places = [layer.ring_places(ring, head, j) for j in (last, last - candidates + count)]
+            for side in (layer.ring_keys, layer.ring_values):
+                _move(side, *places)
+
+
+def _move(pages: Pages, sources: Places, targets: Places) -> None:
+    parts = zip(pages.token_parts(*sources), pages.token_parts(*targets), strict=True)
+    for (view, source), (_, target) in parts:
+        view[target] = view[source]

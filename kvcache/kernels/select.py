@@ -1,0 +1,58 @@
+"""Which of a head's tokens stay."""
+
+import ctypes
+
+import torch
+
+from quant import native
+from quant.kernels import forms
+
+_native_select = native.function(
+    "accel_select",
+    *(ctypes.c_int64, native.Span, ctypes.c_int64, ctypes.c_float, native.Span, native.Span),
+)
+
+
+def select(
+    priorities: torch.Tensor, count: int, threshold: float = -torch.inf
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keeps each row's `count` highest priorities, of those that reach the threshold.
+
+    A tie goes to the later place. Attention does not care for the order of old tokens, so the
+    survivors move as little as they can: those past the new end fill the gaps before it, in order.
+
+    Args:
+        priorities: float32 `[..., candidates]`, contiguous, without NaN or minus zero.
+
+    Returns:
+        Int32 `order` `[..., candidates]` and `kept` `[...]`. Place j gets the candidate `order[j]`,
+        and from `kept` on that is j itself.
+    """
+    if not 0 <= count <= priorities.shape[-1]:
+        raise ValueError(f"cannot keep {count} of {priorities.shape[-1]} tokens")
+    form = forms.form_on(priorities.device)
+    if form == native.REFERENCE:
+        return _reference(priorities, count, threshold)
+    order = torch.empty_like(priorities, dtype=torch.int32)
+    kept = order.new_empty(priorities.shape[:-1])
+    if form == forms.TRITON:
+        from kvcache.kernels.gpu import eviction
+
+        with torch.cuda.device_of(priorities):
+            eviction.plan_select(priorities, count, threshold, order, kept).run()
+    else:
+        outputs = (native.span(out, torch.int32) for out in (order, kept))
+        _native_select(native.FORM_IDS[form], native.span(priorities), count, threshold, *outputs)
+    return order, kept
+
+
+def _reference(
+    priorities: torch.Tensor, count: int, threshold: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    size = priorities.shape[-1]
+    kept = (priorities >= threshold).sum(-1, keepdim=True).clamp(max=count)
+    stays = priorities.argsort(stable=True).argsort() >= size - kept
+    places = torch.arange(size, device=priorities.device).expand_as(priorities)
+    order = places.clone()
+    order[~stays & (places < kept)] = places[stays & (places >= kept)]
+    return order.int(), kept[..., 0].int()

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from kvcache.codecs import BFLOAT16, Codec, Format
+from kvcache.kernels import compact, select
+from kvcache.layer import LayerSpec
+from tests.pages import Paged, buffers
+
+FORMATS = {
+    "exact": (Format(), 48),
+    "bfloat16": (Format(BFLOAT16, BFLOAT16), 16),
+    "int4": (Format(Codec(4), Codec(4), sinks=4, recent=70), 80),
+    "k8v2": (Format(Codec(8), Codec(2), sinks=0, recent=8), 32),
+    "affine": (Format(Codec(2, True), Codec(8, True), Codec(8, True), 16, 16), 256),
+}
+
+
+@pytest.mark.parametrize(
+    ("size", "count", "threshold"),
+    [(1, 1, 0.0), (77, 0, -torch.inf), (77, 77, -torch.inf), (300, 300, 0.5), (2500, 1111, -1.0)],
+)
+def test_selection_keeps_the_best_and_moves_the_fewest(page_form, size, count, threshold):
+    priorities = torch.randn(2, 2, size)
+    priorities[0, 0] = (2 * priorities[0, 0]).round() / 2 + 0.0
+    priorities[0, 1] = torch.where(priorities[0, 1] > 0, torch.inf, -torch.inf)
+    priorities[1, 0] = 0.5
+    order, kept = select(priorities, count, threshold)
+    for own, places, number in zip(
+        *(x.flatten(0, 1).tolist() for x in (priorities, order, kept)), strict=True
+    ):
+        passing = [place for place in range(size) if own[place] >= threshold]
+        best = set(sorted(passing, key=lambda place: (-own[place], -place))[:count])
+        movers = iter(sorted(place for place in best if place >= len(best)))
+        assert number == len(best)
+        assert places == [p if p in best or p >= number else next(movers) for p in range(size)]
+
+
+def rows_of(paged, head, positions, in_ring=False):
+    layer, batch = paged.layer, paged.batch([0, 0])
+    if in_ring:
+        places = layer.ring_places(int(paged.rings[1]), head, positions)
+        return torch.cat([side.get(*places) for side in (layer.ring_keys, layer.ring_values)])
+    places = batch.pool_places(1, head, positions)
+    return torch.cat([side.get(*places) for side in (layer.keys, layer.values)])
+
+
+@pytest.mark.parametrize(("tail", "moves_tail"), [(140, True), (0, True), (75, False)])
+@pytest.mark.parametrize(("form", "dim"), FORMATS.values(), ids=FORMATS)
+def test_compaction_moves_rows_unchanged_and_touches_nothing_else(
+    page_form, form, dim, tail, moves_tail
+):
+    """The heads differ in length, and keep some, none and all of their candidates."""
+    paged, size = Paged(LayerSpec(3, dim, form), 2, 384), 90
+    paged.append([100, 30])
+    paged.lengths[1] -= torch.tensor([0, 7, 13], dtype=torch.int32)
+    paged.append([0, size + tail])
+    order, kept = select(torch.randn(3, size) + torch.tensor([[0], [-9], [9]]), size, 0.3)
+    expected, others = [], [data[paged.table[0].flatten()] for data in buffers(paged.layer)[:2]]
+    for head, length in enumerate(paged.lengths[1].tolist()):
+        start, every = length - tail - size, torch.arange(length)
+        parts = (every[:start], start + order[head, : kept[head]], every[start + size :])
+        sources = torch.cat(parts if moves_tail else parts[:2])
+        expected.append((head, every[: len(sources)], False, rows_of(paged, head, sources)))
+        if not moves_tail:
+            expected.append((head, parts[2], False, rows_of(paged, head, parts[2])))
+        if form.ring_pages:
+            sinks, last = every[: form.sinks], parts[2][-form.ring_capacity :]
+            rows = rows_of(paged, head, torch.cat((sinks, last)), True)
+            expected.append((head, torch.cat((sinks, last - size + kept[head])), True, rows))
+
+    compact(paged.layer, paged.batch([0, 0]).only(1), order, kept, tail, moves_tail)
+    assert 0 < kept[0] < size and kept[1:].tolist() == [0, size]
+    for head, places, in_ring, rows in expected:
+        assert torch.equal(rows_of(paged, head, places, in_ring), rows)
+    for data, before in zip(buffers(paged.layer), others, strict=False):
+        assert torch.equal(data[paged.table[0].flatten()], before)
+
+
+@pytest.mark.parametrize(
+    ("place", "count", "tail", "message"),
+    [
+        (10, 5, 0, "order is out of range"),
+        (0, 5, 0, "order is out of range"),
+        (1, 11, 0, "count is out of range"),
+        (1, 5, 87, "reach the sinks"),
+        (1, 5, -1, "reach the sinks"),
+    ],
+)
+def test_a_bad_compaction_is_refused_before_any_move(native_form, place, count, tail, message):
+    paged = Paged(LayerSpec(2, 32, FORMATS["int4"][0]), 1, 128)
+    paged.append([100])
+    order, kept = select(torch.randn(2, 10), 5)
+    order[1, 1], kept[1] = place, count
+    before = [data.clone() for data in buffers(paged.layer)]
+    with pytest.raises(ValueError, match=message):
+        compact(paged.layer, paged.batch([0]), order, kept, tail)
+    assert all(map(torch.equal, before, buffers(paged.layer)))

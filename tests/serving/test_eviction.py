@@ -1,0 +1,115 @@
+"""Eviction in real servers, on tiny random models."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import accel
+from tests import tiny
+from tests.serving import servers
+from tests.serving.agreement import LOGPROBS, divergence, greedy, host_logprobs, random_ids
+
+pytestmark = servers.needs_sglang
+POOL, BUDGET = 4096, 256
+
+
+def bundle_of(folder, name, evict, **options):
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 256}
+    base = tiny.save(tiny.model(name, max_position_embeddings=8192, **shape), folder / "base")
+    return accel.compress(base, folder / "bundle", evict=evict, train_tokens=2048, **options)
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evicting")
+    return bundle_of(folder, "llama", "kvpop-delayed", kv_budget=BUDGET, recent=64)
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    return accel.load(bundle)
+
+
+@pytest.fixture(scope="module")
+def server(bundle):
+    flags = f"-- --max-total-tokens {POOL} --decode-log-interval 1"
+    with servers.running((*servers.ACCEL_SERVE, bundle), flags, bundle.parent) as server:
+        yield server
+
+
+def assert_all_pages_are_back(server):
+    """SGLang checks its own accounts when it flushes, and stops if a page is lost or free twice."""
+    server.flush()
+    assert server.load()["num_used_tokens"] == 0
+
+
+@pytest.mark.parametrize(("prompt_tokens", "tokens"), [(30, 400), (1500, 150), (6000, 70)])
+def test_it_writes_what_the_transformers_host_does(server, model, prompt_tokens, tokens):
+    """The last prompt is longer than the whole pool."""
+    prompt = random_ids(prompt_tokens)
+    assert server.generate(prompt, tokens)["output_ids"] == greedy(model, prompt, tokens)
+    assert_all_pages_are_back(server)
+
+
+def test_admission_counts_the_budget(server):
+    """Without eviction, the pool would run two of these at once."""
+    prompts, before = [random_ids(1400 + 10 * n) for n in range(14)], len(server.log)
+    replies = server.generate(prompts, 200)
+    running = re.findall(r"Decode batch.*#running-req: (\d+)", server.log[before:])
+    assert 10 <= max(map(int, running)) <= POOL // (BUDGET + 64)
+    assert [len(reply["output_ids"]) for reply in replies] == [200] * 14
+    assert "Retract" not in server.log[before:]
+    assert_all_pages_are_back(server)
+
+
+def test_a_shared_prefix_is_used_and_never_damaged(server, model):
+    prefix = random_ids(200)
+    expected = greedy(model, prefix, 20)
+    assert server.generate(prefix, 20)["output_ids"] == expected
+    long = server.generate([prefix + random_ids(900) for _ in range(3)], 100)
+    assert [reply["meta_info"]["cached_tokens"] for reply in long] == [64] * 3
+    again = server.generate(prefix, 20)
+    assert (again["meta_info"]["cached_tokens"], again["output_ids"]) == (192, expected)
+    assert_all_pages_are_back(server)
+
+
+def test_an_aborted_request_gives_its_pages_back(server):
+    with ThreadPoolExecutor(1) as thread:
+        before = len(server.log)
+        body = servers.request(random_ids(1000), 7000, {"rid": "doomed"})
+        answer = thread.submit(server.http.post, "/generate", json=body)
+        servers.wait_until(lambda: "Decode batch" in server.log[before:], 120)
+        server.http.post("/abort_request", json={"rid": "doomed"})
+        assert len(answer.result().json()["output_ids"]) < 7000
+    assert_all_pages_are_back(server)
+
+
+def test_two_ranks_with_packed_pages_drafts_and_retractions(tmp_path):
+    bundle = bundle_of(tmp_path, "qwen3", "kvzap", kv="int8", kv_budget=192, recent=64)
+    packed, whole = accel.load(bundle), accel.load(bundle, evict="none")
+    env = servers.with_plugin(tmp_path, "scripted_plugin")
+    env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "20"}
+    flags = "--draft lookup -- --tp-size 2 --max-total-tokens 2048"
+    with servers.running((*servers.ACCEL_SERVE, bundle), flags, tmp_path, env) as server:
+        prompt = random_ids(700)
+        script = server.generate(prompt, 150, custom_params={"script": []})["output_ids"]
+        script[::7] = [0] * len(script[::7])
+        for pads in (False, True):
+            drafts = {"script": script, "width": 12, "pads": pads}
+            reply = server.generate(prompt, 150, LOGPROBS, custom_params=drafts)
+            assert reply["meta_info"]["spec_verify_ct"] < 140
+            steps = reply["meta_info"]["output_top_logprobs"]
+            served, tokens = (
+                torch.tensor([[e[n] for e in step] for step in steps]) for n in (0, 1)
+            )
+            own, dense = (
+                host_logprobs(model, prompt, reply["output_ids"]).gather(1, tokens)
+                for model in (packed, whole)
+            )
+            assert divergence(own, served) < divergence(dense, own) / 10
+        replies = server.generate([random_ids(600) for _ in range(3)], 100)
+        assert [len(reply["output_ids"]) for reply in replies] == [100] * 3
+        assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+        assert_all_pages_are_back(server)
