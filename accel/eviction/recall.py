@@ -25,8 +25,8 @@ THINGS = (
 MONTHS = ("January", "March", "April", "June", "August", "October", "November")
 SYLLABLES = [first + second for first in "bdfghklmnprstvz" for second in "aeiou"]
 REPEAT = "Repeat the text above exactly."
-TOKENS_PER_FACT = 160
-QUOTED_TOKENS = 12
+TOKENS_PER_FACT = 96
+QUOTED_TOKENS, RANDOM_FACT_TOKENS = 3, 12
 
 Encode = Callable[[str], list[int]]
 
@@ -55,7 +55,7 @@ class Writer:
             chat = self._tokenizer.decode(prompts.encode_chat(self._tokenizer, messages))
             start, middle = (self._encode(part) for part in chat.split(mark))
         chats = []
-        for text, _ in self._documents(self._chats, length):
+        for text, _ in self._documents(length):
             ids = [*start, *text, *middle, *text]
             first = range(len(start), len(start) + len(text))
             chats.append((ids, first, range(len(ids) - len(text), len(ids))))
@@ -64,7 +64,7 @@ class Writer:
     def questioned(self, length: int) -> list[list[int]]:
         """Documents of up to this length, whose last quarter asks for facts and quotes the rest."""
         documents = []
-        for text, facts in self._documents(self._chats, length * 3 // 4):
+        for text, facts in self._documents(length * 3 // 4):
             ending: list[int] = []
             self._chance.shuffle(facts)
             while len(text) + len(ending) < min(length, len(text) * 4 // 3):
@@ -76,8 +76,8 @@ class Writer:
             documents.append((text + ending)[:length])
         return documents
 
-    def _documents(self, source: list[int], length: int) -> list[tuple[list[int], list[Fact]]]:
-        documents, at = [], 0
+    def _documents(self, length: int) -> list[tuple[list[int], list[Fact]]]:
+        documents, source, at = [], self._chats, 0
         while at < len(source):
             facts = [self._fact() for _ in range(max(1, length // TOKENS_PER_FACT))]
             room = max(1, length - sum(len(fact.statement) for fact in facts))
@@ -92,7 +92,7 @@ class Writer:
     def _fact(self) -> Fact:
         chance = self._chance
         if not self._tokenizer:
-            return Fact(chance.choices(self._plain, k=QUOTED_TOKENS), [])
+            return Fact(chance.choices(self._plain, k=RANDOM_FACT_TOKENS), [])
 
         def word() -> str:
             return "".join(chance.choices(SYLLABLES, k=chance.randint(2, 3)))

@@ -26,19 +26,15 @@ _PUBLISHED_FILES = ("config.json", "model.safetensors")
 
 
 def tensors_of(policy: Policy) -> dict[str, torch.Tensor]:
-    extras = {
-        "decay": torch.tensor(policy.decay, dtype=torch.float64),
-        "quantiles": policy.quantiles,
-    }
-    named = {**policy.weights, **extras}
+    named = {**policy.weights, "quantiles": policy.quantiles}
     return {name: x.cpu().contiguous() for name, x in named.items() if x is not None}
 
 
 def from_tensors(name: str, tensors: Mapping[str, torch.Tensor]) -> Policy:
     _check_finite(tensors)
-    weights = {key: x.float() for key, x in tensors.items() if key != "decay"}
+    weights = {key: x.float() for key, x in tensors.items()}
     quantiles = weights.pop("quantiles", None)
-    return POLICIES[name](weights, float(tensors["decay"]), quantiles)
+    return POLICIES[name](weights, quantiles)
 
 
 def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:

@@ -29,15 +29,15 @@ class Policy:
 
     Attributes:
         weights: float32, each `[layers, heads or 1, ...]`.
-        decay: what a score loses with each token of age. The order of two tokens never changes.
         quantiles: `[n]`, of the scores of all heads on typical text, at evenly spaced levels.
+        decay: what a score loses with each token of age. The order of two tokens never changes.
         has_threshold: whether scores compare between heads, so that heads may keep unequal shares.
         has_memory: whether a score depends on later tokens too.
     """
 
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    decay: float = 0.0
     quantiles: torch.Tensor | None = None
+    decay: ClassVar[float] = 0.0
     has_threshold: ClassVar[bool] = False
     has_memory: ClassVar[bool] = False
     note_size: ClassVar[int] = 1
@@ -68,11 +68,10 @@ class Policy:
         return replace(self, weights={k: change(x).contiguous() for k, x in self.weights.items()})
 
 
-@dataclass(frozen=True)
 class Window(Policy):
     """Keeps the sinks and the latest tokens, as StreamingLLM does (arXiv 2309.17453)."""
 
-    decay: float = 1.0
+    decay = 1.0
 
     def note(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
         return torch.zeros_like(tokens.keys[..., :1]).transpose(1, 2)

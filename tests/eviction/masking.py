@@ -20,7 +20,7 @@ def random_policy(name, geometry, hidden):
     layers, heads = geometry.windows.count(None), geometry.kv_heads
     if name.startswith("kvpop"):
         start = _start(layers, heads, 2 * geometry.head_dim, POLICIES[name].note_size, 16)
-        return POLICIES[name]({k: x + torch.randn_like(x) / 8 for k, x in start.items()}, 1e-3)
+        return POLICIES[name]({k: x + torch.randn_like(x) / 8 for k, x in start.items()})
     if name.startswith("kvzap"):
         shapes = {"first": (1, 9, hidden), "first_bias": (1, 9), "last": (heads, 9)}
         shapes["last_bias"] = (heads,)

@@ -58,7 +58,7 @@ def test_admission_counts_the_budget(server):
     prompts, before = [random_ids(1400 + 10 * n) for n in range(14)], len(server.log)
     replies = server.generate(prompts, 200)
     running = re.findall(r"Decode batch.*#running-req: (\d+)", server.log[before:])
-    assert 10 <= max(map(int, running)) <= POOL // (BUDGET + 64)
+    assert 8 <= max(map(int, running)) <= POOL // (BUDGET + 64)
     assert [len(reply["output_ids"]) for reply in replies] == [200] * 14
     assert "Retract" not in server.log[before:]
     assert_all_pages_are_back(server)

@@ -14,7 +14,6 @@ from kvcache.eviction.training.descent import Weights, descend
 
 WIDTH, MIX_WIDTH = 64, 16
 EPOCHS, RATE, DECAY = 12, 1e-2, 0.1
-AGE_DECAY = 5e-4
 # Each token is judged at a share drawn from this range, so that one scorer serves any budget.
 SHARES = (0.05, 0.4)
 # The mean attention of fewer future queries than this is mostly noise.
@@ -71,7 +70,7 @@ def fit(
     mean, spread = sample.mean(1, keepdim=True), sample.std(1, keepdim=True).clamp(min=1e-6)
 
     def teacher(example: Example) -> tuple[torch.Tensor, torch.Tensor]:
-        wanted = _aged(example.scores[..., rule.sinks : -rule.window - FEWEST_QUERIES].to(device))
+        wanted = example.scores[..., rule.sinks : -rule.window - FEWEST_QUERIES].to(device)
         shares = torch.empty(wanted.shape[-1], device=device).uniform_(*SHARES)
         return wanted, cut_offs(wanted, shares)
 
@@ -81,7 +80,7 @@ def fit(
         rows = torch.cat([side[:, own] for side in examples[index][:2]], -1).to(device)
         keys, values = (rows - mean).div_(spread).chunk(2, -1)
         guessed, _ = policy.score(policy.note(Tokens(keys, keys, values)), None, delay)
-        return keep_or_drop_loss(_aged(guessed), wanted, rivals)
+        return keep_or_drop_loss(guessed, wanted, rivals)
 
     teachers = [teacher(example) for example in examples]
     order = [index for _ in range(EPOCHS) for index in torch.randperm(len(examples)).tolist()]
@@ -90,11 +89,7 @@ def fit(
     weights = descend(start, loss, order, RATE, DECAY, device, on_step)
     weights["first"] /= spread[:, 0, ..., None]
     weights["first_bias"] -= mean.transpose(1, 2) @ weights["first"]
-    return kind(weights, AGE_DECAY).to(torch.device("cpu"))
-
-
-def _aged(scores: torch.Tensor) -> torch.Tensor:
-    return scores + AGE_DECAY * torch.arange(scores.shape[-1], device=scores.device)
+    return kind(weights).to(torch.device("cpu"))
 
 
 def _start(layers: int, heads: int, inputs: int, outputs: int, window: int) -> Weights:
