@@ -12,6 +12,8 @@ from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import CHUNK, STEP, Rule
 
 LARGEST_SCORE = 1e30
+# By how much of their share the tokens that are judged together may miss it.
+LEEWAY = 0.25
 
 
 class Verdict(NamedTuple):
@@ -133,10 +135,13 @@ class Ledger:
         """A text may score higher or lower than the typical one, which the next chunk makes up."""
         keep = self.rule.keep or 0.0
         share = keep + (keep * (self.judged - self.pinned) - self.survivors) / CHUNK
-        if share >= 1:
-            return -torch.inf
-        typical = scores if self.policy.quantiles is None else self.policy.quantiles
-        return float(np.float32(np.quantile(typical.cpu().numpy(), min(1, 1 - share))))
+        if not 0 < share < 1:
+            return -torch.inf if share >= 1 else torch.inf
+        levels = 1 - np.minimum(1, share * np.array([1 + LEEWAY, 1, 1 - LEEWAY]))
+        low, threshold, high = np.quantile(scores.cpu().numpy(), levels)
+        if self.policy.quantiles is not None:
+            threshold = np.quantile(self.policy.quantiles.numpy(), levels[1]).clip(low, high)
+        return float(np.float32(threshold))
 
 
 def delay_of(policy: Policy, window: int) -> int:
