@@ -9,6 +9,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 SOURCES = Path("csrc/cpu")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
@@ -44,6 +45,16 @@ class BuildLibrary(build_ext):
         self.compiler.link_shared_object(objects, target, target_lang="c++")
 
 
+class BuildPython(build_py):
+    def run(self) -> None:
+        super().run()
+        # CuPy compiles this at run time. An editable install reads it where it is.
+        if not self.editable_mode:
+            self.copy_file(
+                "csrc/cuda/gather.cu", os.path.join(self.build_lib, "kvcache/kernels/gpu")
+            )
+
+
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
@@ -56,4 +67,5 @@ library = Extension(
     # Without a compiler the install goes on, and the PyTorch references take over.
     optional=True,
 )
-setup(ext_modules=[library], cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel})
+commands = {"build_ext": BuildLibrary, "build_py": BuildPython, "bdist_wheel": AnyPythonWheel}
+setup(ext_modules=[library], cmdclass=commands)

@@ -13,11 +13,13 @@ import safetensors.torch
 import torch
 
 import accel
+from accel import scanning
 from accel.checkpoint import (
     BUNDLE_FILES,
     KV_FILE,
     MANIFEST,
     MODEL_FILES,
+    SCAN_FILE,
     SCORER_FILE,
     TOKENIZER_FILES,
     Checkpoint,
@@ -35,14 +37,17 @@ from accel.options import (
     EvictSettings,
     KVOptions,
     KVSettings,
+    ScanOptions,
+    ScanSettings,
 )
 from accel.packed.description import is_packed
 from accel.staging import staged_folder
 from kvcache.basis import Basis, Transform
 from kvcache.eviction.policy import Policy
+from kvcache.scan.basis import KeyBasis
 
 FORMAT_VERSION = 1
-PARTS = ("kv", "packed", "evict")
+PARTS = ("kv", "packed", "evict", "scan")
 _SIDES = ("keys", "values")
 
 
@@ -57,6 +62,8 @@ class Bundle:
     transforms: list[Transform]
     eviction: EvictSettings | None = None
     scorer: Policy | None = None
+    scan: ScanSettings | None = None
+    scan_bases: Sequence[KeyBasis] = ()
 
     @classmethod
     def open(cls, source: str | Path) -> "Bundle":
@@ -73,6 +80,7 @@ class Bundle:
             settings = KVOptions(**part["settings"]).settle()
             transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
             eviction = _read_eviction(folder, parts["evict"]) if "evict" in parts else (None, None)
+            scan = _read_scan(folder, parts["scan"], geometry) if "scan" in parts else (None, ())
         except KeyError as error:
             raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
         except (
@@ -83,7 +91,7 @@ class Bundle:
             safetensors.SafetensorError,
         ) as error:
             raise AccelError(f"the bundle {folder} is damaged: {error}") from error
-        return cls(folder, manifest, geometry, settings, transforms, *eviction)
+        return cls(folder, manifest, geometry, settings, transforms, *eviction, *scan)
 
     @property
     def is_whole(self) -> bool:
@@ -186,10 +194,11 @@ def write(
     pack: Callable[[Path], dict[str, Any]] | None = None,
     overwrite: bool = False,
     eviction: tuple[dict[str, Any], Policy] | None = None,
+    scan: tuple[dict[str, Any], Sequence[KeyBasis]] | None = None,
 ) -> None:
     """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest.
 
-    `eviction` is that part of the manifest, and the policy.
+    `eviction` is that part of the manifest, and the policy. `scan` is likewise.
     """
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
     parts = {} if settings.kv == EXACT else {"kv": part}
@@ -217,6 +226,9 @@ def write(
                     parts["evict"]["sha256"] = _save(
                         stage / SCORER_FILE, scorers.tensors_of(policy)
                     )
+            if scan:
+                digest = _save(stage / SCAN_FILE, scanning.tensors_of(scan[1]))
+                parts["scan"] = scan[0] | {"sha256": digest}
             for name in TOKENIZER_FILES:
                 if (base.folder / name).exists():
                     shutil.copyfile(base.folder / name, stage / name)
@@ -274,6 +286,14 @@ def _read_eviction(
     if stored.evict in BASELINES:
         return settings, None
     return settings, scorers.from_tensors(stored.evict, _load(folder / SCORER_FILE, part["sha256"]))
+
+
+def _read_scan(
+    folder: Path, part: dict[str, Any], geometry: Geometry
+) -> tuple[ScanSettings | None, list[KeyBasis]]:
+    # A bundle must not choose where on the user's disk anything is written.
+    settings = ScanOptions(**part["settings"] | {"scan_dir": None}).settle(None)
+    return settings, scanning.bases_from(_load(folder / SCAN_FILE, part["sha256"]), geometry)
 
 
 def _tensors_of(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:

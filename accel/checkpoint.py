@@ -29,11 +29,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
-MANIFEST, KV_FILE, SCORER_FILE = BUNDLE_FILES = (
-    "accel.json",
-    "kv.safetensors",
-    "evict.safetensors",
-)
+BUNDLE_FILES = ("accel.json", "kv.safetensors", "evict.safetensors", "scan.safetensors")
+MANIFEST, KV_FILE, SCORER_FILE, SCAN_FILE = BUNDLE_FILES
 FINGERPRINT_ROWS = 8
 
 

@@ -8,7 +8,15 @@ import typer
 
 import accel
 from accel import terminal
-from accel.options import HELP, EvictOptions, KVOptions, ServeOptions, WeightOptions, check_draft
+from accel.options import (
+    HELP,
+    EvictOptions,
+    KVOptions,
+    ScanOptions,
+    ServeOptions,
+    WeightOptions,
+    check_draft,
+)
 from accel.terminal import (
     KV,
     AsJson,
@@ -22,6 +30,11 @@ from accel.terminal import (
     KVBudget,
     KVTransform,
     Recent,
+    Scan,
+    ScanBits,
+    ScanDir,
+    ScanFrom,
+    ScanKeys,
     Shortlist,
     Sinks,
     Source,
@@ -62,6 +75,10 @@ def compress(
     keep: Keep = None,
     kv_budget: KVBudget = None,
     train_tokens: Annotated[int | None, typer.Option(help=HELP["train_tokens"])] = None,
+    scan: Scan = None,
+    scan_bits: ScanBits = None,
+    scan_keys: ScanKeys = None,
+    scan_from: ScanFrom = None,
     head: Annotated[str | None, typer.Option(help=HELP["head"])] = None,
     weights: Annotated[str | None, typer.Option(help=HELP["weights"])] = None,
     embedding: Annotated[str | None, typer.Option(help=HELP["embedding"])] = None,
@@ -95,6 +112,10 @@ def compress(
             keep=keep,
             kv_budget=kv_budget,
             train_tokens=train_tokens,
+            scan=scan,
+            scan_bits=scan_bits,
+            scan_keys=scan_keys,
+            scan_from=scan_from,
             head=head,
             weights=weights,
             embedding=embedding,
@@ -123,6 +144,11 @@ def generate(
     evict: Evict = None,
     keep: Keep = None,
     kv_budget: KVBudget = None,
+    scan: Scan = None,
+    scan_bits: ScanBits = None,
+    scan_keys: ScanKeys = None,
+    scan_from: ScanFrom = None,
+    scan_dir: ScanDir = None,
     draft: Draft = None,
     weight_bits: WeightBits = None,
     shortlist: Shortlist = None,
@@ -149,6 +175,7 @@ def generate(
     chosen = KVOptions(kv, kv_transform, sinks, recent)
     reading = WeightOptions(weight_bits, shortlist)
     evicting = EvictOptions(evict, keep, kv_budget)
+    sparse = ScanOptions(scan, scan_bits, scan_keys, scan_from, scan_dir)
     check_draft(draft)
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     if not text.strip():
@@ -165,7 +192,7 @@ def generate(
         )
 
     model = load_located(
-        checkpoint.read_as(reading), bundle, chosen, device, dtype, draft, evicting
+        checkpoint.read_as(reading), bundle, chosen, device, dtype, draft, evicting, sparse
     )
     torch.manual_seed(torch.seed() if seed is None else seed)
     inputs = torch.tensor([ids], device=model.device)
@@ -209,6 +236,11 @@ def serve(
     evict: Evict = None,
     keep: Keep = None,
     kv_budget: KVBudget = None,
+    scan: Scan = None,
+    scan_bits: ScanBits = None,
+    scan_keys: ScanKeys = None,
+    scan_from: ScanFrom = None,
+    scan_dir: ScanDir = None,
     draft: Draft = None,
     weight_bits: WeightBits = None,
     shortlist: Shortlist = None,
@@ -224,7 +256,7 @@ def serve(
 
     options = ServeOptions(
         *(kv, kv_transform, sinks, recent, draft, base, pool_gb, weight_bits, shortlist),
-        *(evict, keep, kv_budget),
+        *(evict, keep, kv_budget, scan, scan_bits, scan_keys, scan_from, scan_dir),
     )
     shared = {"host": host, "port": port, "device": device, "dtype": dtype}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]

@@ -1,12 +1,13 @@
 """`accel.compress`."""
 
 import gc
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accel import bundle, formats, options, prompts
+from accel import bundle, formats, options, prompts, scanning
 from accel.checkpoint import Checkpoint
 from accel.corpus import calibration_sequences, record_of
 from accel.errors import AccelError, first_line
@@ -14,7 +15,7 @@ from accel.eviction import choice, preparation
 from accel.eviction.preparation import Preparation
 from accel.hf import calibrate
 from accel.loading import load_exact
-from accel.options import EvictOptions, KVOptions, PackOptions
+from accel.options import EvictOptions, KVOptions, PackOptions, ScanOptions
 from accel.packed.packing import Packing
 from accel.progress import Progress, silent
 from accel.texts import read_samples
@@ -34,6 +35,10 @@ def compress(
     keep: float | None = None,
     kv_budget: int | None = None,
     train_tokens: int | None = None,
+    scan: str | None = None,
+    scan_bits: int | None = None,
+    scan_keys: int | None = None,
+    scan_from: int | None = None,
     head: str | None = None,
     weights: str | None = None,
     embedding: str | None = None,
@@ -55,6 +60,7 @@ def compress(
         evict: "kvzap", "kvzap-linear", "kvpop" or "kvpop-delayed" train a scorer. "window" and
             "key-norm" need none, and a scorer's folder or hub id is copied into the bundle.
         train_tokens: how much text a scorer is trained on.
+        scan: "fathom" stores a basis for the scan, which otherwise each sequence finds itself.
         head: "archead", or for comparison "archead-published" or "int4".
         weights: "rrq". With this or a head, the bundle is a whole checkpoint.
         embedding: whether a packed head's tied table stays ("dense", the default), or lookups
@@ -70,16 +76,18 @@ def compress(
     packed = PackOptions(head, weights, embedding, weight_bits)
     is_whole = bool(head or weights)
     evicting = EvictOptions(evict, keep, kv_budget)
-    evicts = evict not in (None, options.NO_EVICTION)
-    kv = (options.EXACT if is_whole or evicts else "int4") if kv is None else kv
+    evicts = evict not in (None, options.NONE)
+    sparse = ScanOptions(scan, scan_bits, scan_keys, scan_from).settle(None)
+    has_more = is_whole or evicts or sparse
+    kv = (options.EXACT if has_more else "int4") if kv is None else kv
     default = options.OSCAR if rotations else options.BALANCED
     asked = KVOptions(kv, kv_transform, sinks, recent)
     settings = asked.settle(transform=default)
-    if settings.kv == options.EXACT and not is_whole and not evicts:
+    if settings.kv == options.EXACT and not has_more:
         raise AccelError("kv='exact' compresses nothing, and needs no bundle")
     if rotations and settings.kv_transform != options.OSCAR:
         raise AccelError(f"rotations are OSCAR's, and do not go with {settings}")
-    needs_text = packed.is_calibrated or (settings.is_calibrated and not rotations)
+    needs_text = packed.is_calibrated or sparse or (settings.is_calibrated and not rotations)
     preparation.check_train_tokens(train_tokens, evict)
     if data and not needs_text and (not evicts or evict in options.BASELINES):
         what = weights or head or (evict if evicts else settings)
@@ -95,12 +103,14 @@ def compress(
         raise AccelError(f"{model} is already compressed; compress its base model")
     formats.warn_if_poor(settings)
     wanted = choice.settle(evicting, asked, settings, checkpoint)
+    if sparse:
+        scanning.check(sparse, checkpoint.geometry, wanted)
     scorer = Preparation(wanted, checkpoint, train_tokens) if wanted else None
     packing = Packing(checkpoint, packed, progress) if is_whole else None
     imported = _import_rotations(Path(rotations).expanduser(), checkpoint) if rotations else None
 
     tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
-    needs_model = head or settings.is_calibrated or (scorer and scorer.needs_model)
+    needs_model = head or sparse or settings.is_calibrated or (scorer and scorer.needs_model)
     loaded = load_exact(checkpoint, device, dtype) if needs_model else None
     source = Path(data).resolve().name if data else "the model's own text"
     context, sequences, text = checkpoint.geometry.context, [], None
@@ -122,6 +132,10 @@ def compress(
     if packing and loaded is not None:
         packing.watch(loaded, sequences if packed.is_calibrated else [])
     eviction = scorer.run(loaded, samples, source, progress) if scorer else None
+    scanned = None
+    if sparse and text:
+        part = {"settings": asdict(sparse), "calibration": text | {"positions": context}}
+        scanned = part, calibrate.key_bases(loaded, sequences, progress)
     # Packing reads the files, and its probe loads the result.
     del loaded
     gc.collect()
@@ -139,6 +153,7 @@ def compress(
         pack if packing else None,
         overwrite,
         eviction,
+        scanned,
     )
     return folder
 

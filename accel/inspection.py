@@ -51,6 +51,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         ],
         "packed": _packed(bundle) if bundle.is_whole else None,
         "eviction": _eviction(bundle),
+        "scan": bundle.manifest["parts"].get("scan"),
     }
 
 
@@ -143,6 +144,11 @@ def print_bundle(bundle: dict[str, Any]) -> None:
             ("Scorer", f"{size(eviction['scorer_bytes'])}, shared by all sequences"),
             ("Scorer's training", _listed(eviction["training"])),
             ("Tokens in a head", f"about {'; '.join(held)}"),
+        ]
+    if scan := bundle["scan"]:
+        facts += [
+            ("Scan", _listed({k: v for k, v in scan["settings"].items() if v})),
+            ("Scan's calibration", _listed(scan.get("calibration"))),
         ]
     terminal.print_rows(facts)
     if packed:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from accel import bundle, draft_sources, options, prompts
+from accel import bundle, draft_sources, options, prompts, scanning
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
 from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
 from accel.hf.prefix_drafts import PrefixDrafter
-from accel.options import EvictOptions, KVOptions, WeightOptions
+from accel.options import EvictOptions, KVOptions, ScanOptions, WeightOptions
 from drafters.interface import Source
 
 
@@ -28,6 +28,11 @@ def load(
     evict: str | Path | None = None,
     keep: float | None = None,
     kv_budget: int | None = None,
+    scan: str | None = None,
+    scan_bits: int | None = None,
+    scan_keys: int | None = None,
+    scan_from: int | None = None,
+    scan_dir: str | Path | None = None,
     weight_bits: int | None = None,
     shortlist: int | None = None,
     device: str | torch.device | None = None,
@@ -52,6 +57,11 @@ def load(
             folder or hub id of a scorer, or "none". It spares the sinks and recent tokens.
         keep: the share of the other tokens that stays.
         kv_budget: in place of `keep`, the tokens that each head holds after an eviction.
+        scan: "fathom" attends to the keys that a scan of their bit planes ranks highest.
+        scan_bits: how many bits of each key it reads.
+        scan_keys: how many keys each query head attends to.
+        scan_from: the length from which it scans. By default that is about where it pays.
+        scan_dir: a folder that its store is mapped from, in place of memory.
         weight_bits: 2, 4, 6 or 8, for RRQ weights. Only those planes are read.
         shortlist: how many of a packed head's largest logits are recomputed from its tied table.
         device: a CUDA device if there is one, by default.
@@ -63,8 +73,11 @@ def load(
     options.check_draft(draft)
     reading = WeightOptions(weight_bits, shortlist)
     evicting = EvictOptions(evict, keep, kv_budget)
+    sparse = ScanOptions(scan, scan_bits, scan_keys, scan_from, scan_dir)
     checkpoint, opened = bundle.locate(source, base)
-    return load_located(checkpoint.read_as(reading), opened, chosen, device, dtype, draft, evicting)
+    return load_located(
+        checkpoint.read_as(reading), opened, chosen, device, dtype, draft, evicting, sparse
+    )
 
 
 def load_located(
@@ -75,11 +88,14 @@ def load_located(
     dtype: str | torch.dtype | None = None,
     draft: str | Path | None = None,
     evicting: EvictOptions | None = None,
+    sparse: ScanOptions | None = None,
 ) -> Any:
     """`load`, for what `bundle.locate` has found."""
     settings = bundle.settle(chosen, opened, checkpoint.name)
     wanted = choice.settle(evicting or EvictOptions(), chosen, settings, checkpoint, opened)
     eviction = choice.find(wanted, checkpoint, opened) if wanted else None
+    if scan := (sparse or ScanOptions()).settle(opened.scan if opened else None):
+        scanning.check(scan, checkpoint.geometry, wanted)
     drafter = draft_sources.find_drafter(draft, checkpoint)
 
     model = load_exact(checkpoint, device, dtype)
@@ -90,6 +106,8 @@ def load_located(
         host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
     if eviction:
         host.use_eviction(model, eviction)
+    if scan:
+        host.use_scan(model, scan, opened.scan_bases if opened else ())
     if draft:
         host.runtime_of(model).sources = draft_sources.sources(drafter, *host.tables_of(model))
         host.runtime_of(model).sources |= prefix_source(checkpoint, draft, device, dtype)

@@ -19,7 +19,9 @@ MAX_SHORTLIST = 1024
 WINDOW, KEY_NORM = BASELINES = ("window", "key-norm")
 SCORERS = ("kvzap", "kvzap-linear", "kvpop", "kvpop-delayed")
 KVZAP, LINEAR_KVZAP, KVPOP, DELAYED_KVPOP = SCORERS
-NO_EVICTION = "none"
+FATHOM, NONE = "fathom", "none"
+# A scan always attends to the sinks and up to 95 recent tokens.
+FEWEST_SCAN_BITS, FEWEST_SCAN_KEYS = 2, 128
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_WINDOW = 1 << 20
 
@@ -45,6 +47,12 @@ HELP = {
     "keep": "The share of tokens that eviction keeps, beside sinks and recent (default 0.25).",
     "kv_budget": "In place of keep: the tokens that each head holds after an eviction.",
     "train_tokens": "How much text a scorer is trained on (default 32768).",
+    "scan": "fathom attends to the keys that a scan of their bit planes ranks highest. none turns "
+    "a bundle's off.",
+    "scan_bits": "The bits that the scan reads of each key, with its scales (default 64).",
+    "scan_keys": "How many keys each query head attends to (default 512).",
+    "scan_from": "The length from which attention scans (default: about where that pays).",
+    "scan_dir": "A folder that the scan's store is mapped from, in place of memory.",
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
@@ -116,7 +124,7 @@ class EvictOptions:
     kv_budget: int | None = None
 
     def __post_init__(self) -> None:
-        keep, budget, names = self.keep, self.kv_budget, (*SCORERS, *BASELINES, NO_EVICTION)
+        keep, budget, names = self.keep, self.kv_budget, (*SCORERS, *BASELINES, NONE)
         if self.evict not in (None, *names) and not _is_place(self.evict):
             raise AccelError(
                 f"unknown evict {self.evict!r}; choose from {', '.join(names)}, or a scorer's "
@@ -134,8 +142,8 @@ class EvictOptions:
         self, stored: "EvictSettings | None", sinks: int | None, recent: int | None
     ) -> "EvictSettings | None":
         """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
-        name = self.evict or (stored.evict if stored else NO_EVICTION)
-        if name == NO_EVICTION:
+        name = self.evict or (stored.evict if stored else NONE)
+        if name == NONE:
             if self.keep or self.kv_budget:
                 raise AccelError("keep and kv_budget apply to eviction; choose a policy with evict")
             return None
@@ -163,6 +171,55 @@ class EvictSettings:
 
     def __str__(self) -> str:
         return f"{self.evict} {self.kv_budget or self.keep:g}"
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    """How long sequences choose their keys. None means that the user has not chosen."""
+
+    scan: str | None = None
+    scan_bits: int | None = None
+    scan_keys: int | None = None
+    scan_from: int | None = None
+    scan_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.scan not in (None, FATHOM, NONE):
+            raise AccelError(f"unknown scan {self.scan!r}; choose {FATHOM} or {NONE}")
+        least = {"scan_bits": FEWEST_SCAN_BITS, "scan_keys": FEWEST_SCAN_KEYS, "scan_from": 1}
+        for name, fewest in least.items():
+            if (value := getattr(self, name)) is not None and (
+                type(value) is not int or value < fewest
+            ):
+                raise AccelError(f"{name} must be a whole number from {fewest} on, not {value!r}")
+
+    def settle(self, stored: "ScanSettings | None") -> "ScanSettings | None":
+        """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
+        given = {k: v for k, v in vars(self).items() if v is not None and k != "scan"}
+        if self.scan == NONE or not (self.scan or stored):
+            if given:
+                raise AccelError(f"{min(given)} applies to a scan; choose one with scan")
+            return None
+        if self.scan_dir is not None:
+            given["scan_dir"] = os.path.abspath(os.path.expanduser(self.scan_dir))
+        settings = replace(stored or ScanSettings(), **given)
+        if settings.scan_from and settings.scan_from < settings.scan_keys:
+            raise AccelError(f"scan_from must be at least scan_keys, which is {settings.scan_keys}")
+        return settings
+
+
+@dataclass(frozen=True)
+class ScanSettings:
+    """`ScanOptions` with every choice made. Without `scan_from`, it starts where it pays."""
+
+    scan: str = FATHOM
+    scan_bits: int = 64
+    scan_keys: int = 512
+    scan_from: int | None = None
+    scan_dir: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.scan} {self.scan_bits} bits {self.scan_keys} keys"
 
 
 @dataclass(frozen=True)
@@ -218,10 +275,16 @@ class ServeOptions(KVOptions):
     evict: str | None = None
     keep: float | None = None
     kv_budget: int | None = None
+    scan: str | None = None
+    scan_bits: int | None = None
+    scan_keys: int | None = None
+    scan_from: int | None = None
+    scan_dir: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         EvictOptions(self.evict, self.keep, self.kv_budget)
+        self.scan_options()
         check_draft(self.draft)
         WeightOptions(self.weight_bits, self.shortlist)
         if self.draft in PREFIX_DRAFTS:
@@ -229,6 +292,9 @@ class ServeOptions(KVOptions):
         size = self.pool_gb
         if size is not None and (type(size) not in (int, float) or not 0 < size < math.inf):
             raise AccelError(f"pool_gb must be a number above 0, not {size!r}")
+
+    def scan_options(self) -> ScanOptions:
+        return ScanOptions(*(getattr(self, field.name) for field in fields(ScanOptions)))
 
     def as_flags(self) -> list[str]:
         return [f"{flag_of(k)}={value}" for k, value in asdict(self).items() if value is not None]

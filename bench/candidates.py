@@ -5,12 +5,22 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
+from accel import scanning
 from accel.bundle import Bundle, locate
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
 from accel.eviction import choice
 from accel.loading import load_located
-from accel.options import EXACT, NO_EVICTION, RRQ, SCORERS, EvictOptions, KVOptions, WeightOptions
+from accel.options import (
+    EXACT,
+    NONE,
+    RRQ,
+    SCORERS,
+    EvictOptions,
+    KVOptions,
+    ScanOptions,
+    WeightOptions,
+)
 from bench.rounding import round_plainly
 
 
@@ -30,9 +40,17 @@ class Candidate:
     evicting: EvictOptions | None = None
     kv: str = EXACT
     policy: str | None = None
+    sparse: ScanOptions | None = None
 
     def load(self) -> Any:
-        model = load_located(self.source, self.bundle, self.options, "cpu", evicting=self.evicting)
+        model = load_located(
+            self.source,
+            self.bundle,
+            self.options,
+            "cpu",
+            evicting=self.evicting,
+            sparse=self.sparse,
+        )
         if self.is_plainly_rounded:
             round_plainly(model, self.checkpoint)
         return model
@@ -55,11 +73,11 @@ class Evictions(NamedTuple):
 
     def ways(self, is_in_bundle: bool) -> list[EvictOptions]:
         sizes = [*((keep, None) for keep in self.keeps), *((None, n) for n in self.budgets)]
-        policies: Sequence[str | None] = self.policies or (None if is_in_bundle else NO_EVICTION,)
+        policies: Sequence[str | None] = self.policies or (None if is_in_bundle else NONE,)
         return [
             EvictOptions(policy, *size)
             for policy in policies
-            for size in (sizes if sizes and policy != NO_EVICTION else [(None, None)])
+            for size in (sizes if sizes and policy != NONE else [(None, None)])
         ]
 
 
@@ -70,6 +88,7 @@ def candidates(
     defaults: Sequence[str],
     readings: Readings = Readings(),  # noqa: B008 (a tuple)
     evictions: Evictions = Evictions(),  # noqa: B008
+    scans: Sequence[ScanOptions] = (ScanOptions(),),
 ) -> list[Candidate]:
     """Without `formats`, a bundle is measured as it is, and a plain model with `defaults`."""
     found: dict[str, Candidate] = {}
@@ -86,13 +105,15 @@ def candidates(
     evicts = evictions.policies or any(own and own.eviction for _, own in located.values())
     if (evictions.keeps or evictions.budgets) and not evicts:
         raise AccelError("--keep and --kv-budget apply to eviction; choose a policy with --evict")
+    has_subject = packed or evicts or any(own.scan for own in scans)
     dense = _dense(list(located.values()))
     for source, (checkpoint, bundle) in located.items():
-        usual = [bundle.settings.kv] if bundle else [EXACT] if packed or evicts else defaults
-        for kv, (own, is_rounded), evicting in product(
+        usual = [bundle.settings.kv] if bundle else [EXACT] if has_subject else defaults
+        for kv, (own, is_rounded), evicting, sparse in product(
             formats or usual,
             _ways(checkpoint, readings),
             evictions.ways(bool(bundle and bundle.eviction)),
+            scans,
         ):
             options = replace(shared, kv=kv, **({"kv_transform": None} if kv == EXACT else {}))
             settings = options.settle(bundle.settings if bundle else None)
@@ -102,9 +123,12 @@ def candidates(
             if wanted := choice.settle(evicting, options, settings, own, bundle):
                 eviction = choice.find(wanted, own, bundle).settings
                 name, policy = f"{name} {eviction}", eviction.evict
+            if scan := sparse.settle(bundle.scan if bundle else None):
+                scanning.check(scan, own.geometry, wanted)
+                name += f" {scan}"
             if name in found and (settings.is_calibrated or own.packing or policy in SCORERS):
                 name += f" ({wanted.evict if wanted and wanted.evict != policy else source})"
-            labels = (evicting, str(settings), policy)
+            labels = (evicting, str(settings), policy, sparse)
             found.setdefault(
                 name, Candidate(name, dense, bundle, options, own, is_rounded, *labels)
             )

@@ -8,8 +8,8 @@ import typer
 
 from accel import terminal
 from accel.errors import AccelError
-from accel.options import HELP, KVOptions, check_draft
-from accel.terminal import AsJson, Draft, KVTransform, Recent, Sinks
+from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draft
+from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
 
@@ -32,6 +32,7 @@ Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep'
 Budgets = Annotated[
     list[int] | None, typer.Option("--kv-budget", help=f"{HELP['kv_budget']} Repeatable.")
 ]
+Scans = Annotated[list[str] | None, typer.Option("--scan", help=f"{HELP['scan']} Repeatable.")]
 Widths = Annotated[
     list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
 ]
@@ -60,6 +61,10 @@ def speed(
     evict: Policies = None,
     keep: Keeps = None,
     kv_budget: Budgets = None,
+    scan: Scans = None,
+    scan_bits: ScanBits = None,
+    scan_keys: ScanKeys = None,
+    scan_from: ScanFrom = None,
     weight_bits: Widths = None,
     shortlist: Shortlists = None,
     plain_rounding: PlainRounding = False,
@@ -108,8 +113,9 @@ def speed(
     defaults = ("exact", "int4") if by_context else ("exact",)
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
     evictions = Evictions(evict or (), keep or (), kv_budget or ())
+    scans = _scans(scan, scan_bits, scan_keys, scan_from)
     shared = KVOptions(None, kv_transform, sinks, recent)
-    chosen = candidates(sources, kv or (), shared, defaults, readings, evictions)
+    chosen = candidates(sources, kv or (), shared, defaults, readings, evictions, scans)
     sections = []
     with terminal.progress_bars() as progress:
         if by_task:
@@ -136,6 +142,10 @@ def quality(
     evict: Policies = None,
     keep: Keeps = None,
     kv_budget: Budgets = None,
+    scan: Scans = None,
+    scan_bits: ScanBits = None,
+    scan_keys: ScanKeys = None,
+    scan_from: ScanFrom = None,
     weight_bits: Widths = None,
     shortlist: Shortlists = None,
     plain_rounding: PlainRounding = False,
@@ -180,8 +190,9 @@ def quality(
     texts = read_texts(data or ())
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
     evictions = Evictions(evict or (), keep or (), kv_budget or ())
+    scans = _scans(scan, scan_bits, scan_keys, scan_from)
     shared = KVOptions(None, kv_transform, sinks, recent)
-    chosen = candidates(sources, kv or (), shared, ("int8", "int4"), readings, evictions)
+    chosen = candidates(sources, kv or (), shared, ("int8", "int4"), readings, evictions, scans)
     sections = []
     with terminal.progress_bars() as progress:
         if needles:
@@ -241,6 +252,57 @@ def kernels(
 
 
 @app.command()
+def scan(
+    call: typer.Context,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Without one, synthetic keys are timed.")
+    ] = None,
+    context: Annotated[
+        list[int] | None,
+        typer.Option(min=512, help="Tokens (default 1048576; a model's 8000). Repeatable."),
+    ] = None,
+    scan_bits: Annotated[
+        list[int] | None,
+        typer.Option(help="Bits read (default 56; a model's 17 to 136). Repeatable."),
+    ] = None,
+    scan_keys: Annotated[int, typer.Option(help=HELP["scan_keys"])] = 512,
+    needles: Annotated[int, typer.Option(min=0, help="Planted facts to ask a model for.")] = 0,
+    data: Texts = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=_check_output, help="Draw error against bits."),
+    ] = None,
+    rounds: Rounds = 15,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """The key scan beside other scans: its error on a model's keys, or its speed."""
+    from bench import passages
+    from bench.plots import check_plot, plot_scan_errors
+    from bench.scan import errors, speed
+
+    if not model and (needles or data or plot):
+        raise AccelError("--needles, --data and --plot need a model")
+    if plot:
+        check_plot(plot)
+    widths = scan_bits or ([17, 34, 51, 68, 102, 136] if model else [56])
+    scans = [ScanOptions(FATHOM, bits, scan_keys, scan_keys) for bits in widths]
+    if context and min(context) <= scan_keys + 1:
+        raise AccelError("--context must be above --scan-keys")
+    with terminal.progress_bars() as progress:
+        if model:
+            texts = passages.texts(data or ())
+            sections = errors.on_model(
+                model, scans, texts, max(context or [8000]), needles, progress
+            )
+        else:
+            sections = speed.scan_speed(context or [1 << 20], widths, scan_keys, rounds, progress)
+    _report(call, sections, as_json, output)
+    if plot:
+        plot_scan_errors(sections[0].rows, plot)
+
+
+@app.command()
 def serve(
     call: typer.Context,
     urls: Annotated[
@@ -279,6 +341,12 @@ def serve(
         section = serving(clients, text, *sizes, shared_prefix, progress)
     del call.params["api_key"]
     _report(call, [section], as_json, output)
+
+
+def _scans(names: list[str] | None, *sizes: int | None) -> list[ScanOptions]:
+    bits, keys, start = sizes
+    wanted: list[str | None] = [*names] if names else [None]
+    return [ScanOptions(n) if n == NONE else ScanOptions(n, bits, keys, start) for n in wanted]
 
 
 def _report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:

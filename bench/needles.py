@@ -50,13 +50,28 @@ def needle_of(tokenizer: Any, seed: int, kind: str = next(iter(KINDS))) -> Needl
     )
 
 
-def plant(haystack: list[int], needles: Sequence[tuple[float, Needle]]) -> list[list[int]]:
-    """The haystack with each needle at its depth, followed in turn by each question."""
+def plant(haystack: list[int], needles: Sequence[tuple[float, Needle]]) -> list[int]:
+    """The haystack with each needle at its depth, and no longer than before."""
     history = list(haystack)
     for depth, needle in sorted(needles):
         at = max(8, int(depth * len(haystack)))
         history[at:at] = needle.planted
-    return [history[: len(haystack)] + needle.asked for _, needle in needles]
+    return history[: len(haystack)]
+
+
+def cases(
+    tokenizer: Any, name: str, text: str, tokens: int, count: int, is_varied: bool
+) -> list[tuple[list[int], list[Needle]]]:
+    """Texts with their needles: one code each, or if `is_varied` one of every kind."""
+    kinds = list(KINDS)[: None if is_varied else 1]
+    texts = -(-count // len(kinds))
+    haystacks, found = passages.cut(tokenizer, name, text, min(texts, 4), tokens), []
+    for at in range(texts):
+        numbers = range(at, count, texts)
+        own = [needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)]) for n in numbers]
+        depths = [DEPTH * (n + 0.5) / count for n in numbers]
+        found.append((plant(haystacks[at % len(haystacks)], [*zip(depths, own, strict=True)]), own))
+    return found
 
 
 def is_recalled(log_probs: torch.Tensor, needle: Needle) -> bool:
@@ -74,29 +89,17 @@ def recall(
     progress: Progress,
     is_varied: bool = False,
 ) -> Section:
-    """If `is_varied`, a text has one needle of every kind. Each is asked for on its own."""
-    checkpoint, kinds = chosen[0].checkpoint, list(KINDS)[: None if is_varied else 1]
+    """Each needle is asked for on its own, after its text has been read."""
+    checkpoint = chosen[0].checkpoint
     check_length(checkpoint, tokens + 64)
-    tokenizer, texts = checkpoint.require_tokenizer(), -(-count // len(kinds))
-    haystacks = passages.cut(tokenizer, name, text, min(texts, 4), tokens)
-    groups = [
-        [
-            (
-                DEPTH * (n + 0.5) / count,
-                needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)]),
-            )
-            for n in range(at, count, texts)
-        ]
-        for at in range(texts)
-    ]
+    planted = cases(checkpoint.require_tokenizer(), name, text, tokens, count, is_varied)
 
     def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> int:
         hits = 0
-        for at, group in enumerate(groups):
-            asked = plant(haystacks[at % len(haystacks)], group)
-            log_probs = answers([Passage(torch.tensor(ids), tokens) for ids in asked])
-            hits += sum(map(is_recalled, log_probs, (needle for _, needle in group)))
-            progress(f"Needles, {label}", at + 1, texts)
+        for done, (ids, needles) in enumerate(planted, 1):
+            asked = [Passage(torch.tensor(ids + needle.asked), tokens) for needle in needles]
+            hits += sum(map(is_recalled, answers(asked), needles))
+            progress(f"Needles, {label}", done, len(planted))
         return hits
 
     dense = "transformers float32"

@@ -1,8 +1,9 @@
-"""Quality against bytes, as a picture."""
+"""Results as pictures."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from accel.errors import AccelError
 from accel.options import EXACT
@@ -20,7 +21,6 @@ def check_plot(path: Path) -> None:
 
 def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) -> None:
     """A column for each cache format, and in it a line for each policy."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     found = {row["setting"]: {"found": row["found"] / row["needles"]} for row in needles}
@@ -52,6 +52,32 @@ def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) 
         panel.set_title("exact, in float32" if kv == EXACT else kv)
     figure.supxlabel("Bytes held, as a share of a whole bfloat16 cache", fontsize="medium")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    _save(figure, path)
+
+
+def plot_scan_errors(rows: Sequence[Row], path: Path) -> None:
+    """A scan with a single row is a level line."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4), layout="constrained")
+    panel = figure.subplots()
+    for colour, name in enumerate(dict.fromkeys(row["scan"] for row in rows)):
+        points = [(row["bits_read"], row["error"]) for row in rows if row["scan"] == name]
+        if len(points) > 1:
+            panel.plot(*zip(*points, strict=True), "o-", label=name, color=f"C{colour}")
+        else:
+            panel.axhline(points[0][1], linestyle=":", label=name, color=f"C{colour}")
+    panel.set(xlabel="Bits read of each key", ylabel="Relative error of attention", yscale="log")
+    panel.yaxis.set_major_formatter("{x:g}")
+    panel.yaxis.set_minor_formatter("{x:g}")
+    panel.grid(alpha=0.3, which="both")
+    panel.legend()
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
+    from matplotlib import rc_context
+
     # Text stays text, and the same figures give the same file.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "accel"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)

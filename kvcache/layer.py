@@ -87,7 +87,7 @@ class Layer(HasDescriptor):
                 )
 
     def ring_places(
-        self, ring: int, head: int, positions: torch.Tensor
+        self, ring: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The ring's pages `[n]` and slots `[n]` for `positions` `[n]`."""
         form = self.spec.format
@@ -131,18 +131,23 @@ class Batch(HasDescriptor):
     most_tokens: int
 
     def pool_places(
-        self, sequence: int, head: int, positions: torch.Tensor
+        self, sequence: int, head: int | torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The pool's pages `[n]` and slots `[n]` for `positions` `[n]`."""
-        pages = self.table[sequence, head]
-        return pages[positions // PAGE_TOKENS % len(pages)].long(), positions % PAGE_TOKENS
+        columns = positions // PAGE_TOKENS % self.table.shape[2]
+        return self.table[sequence][head, columns].long(), positions % PAGE_TOKENS
 
-    def only(self, sequence: int) -> "Batch":
-        """One sequence's tables, with no new tokens."""
+    def only(self, sequence: int, count: int = 0) -> "Batch":
+        """One sequence's tables, with this many new tokens."""
         own = slice(sequence, sequence + 1)
-        offsets = self.offsets.new_zeros(2)
+        offsets = self.offsets.new_tensor([0, count])
         return Batch(
-            self.table[own], self.lengths[own], offsets, self.ring_starts[own], self.rings[own], 0
+            self.table[own],
+            self.lengths[own],
+            offsets,
+            self.ring_starts[own],
+            self.rings[own],
+            count,
         )
 
     def runs(self) -> list[tuple[int, int, int, slice]]:

@@ -43,6 +43,11 @@ class KVStore:
         tables = sum(table.tensor.nbytes for table in self._tables.values())
         return tables + sum(layer.nbytes for layer in self.layers)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether `kernels.attend` on a layer's `operands` is all that `attend` needs."""
+        return True
+
     def expect(self, lengths: Sequence[int]) -> None:
         """Sizes the pools for sequences this long, which saves copying them as they grow."""
         for table in self._tables.values():
@@ -94,6 +99,10 @@ class KVStore:
         """`kernels.write_and_attend` in one layer, whose docstring gives the shapes."""
         layer, batch = self.operands(index)
         return kernels.write_and_attend(layer, batch, self._mode, queries, keys, values, scale)
+
+    def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """As `attend`, without the attention."""
+        kernels.write(*self.operands(index), keys, values)
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         """What an operator needs to work on one layer in the pass that has begun."""

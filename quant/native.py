@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 REFERENCE = "reference"
 # Slowest first, in the order of `Form` in csrc/cpu/api.h.
 NATIVE_FORMS = ("portable", "avx2", "avx512")

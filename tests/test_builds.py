@@ -45,7 +45,13 @@ def test_a_wheel_built_from_the_sdist_runs(source, tmp_path, llama):
     (wheel,) = source.glob("dist/accel_llm-*-py3-none-*.whl")
     packages = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in packages if "." not in name} == PACKAGES
-    data = {"tuning.json", "templates.toml", "sglang_batches.jsonl", "model.safetensors"}
+    data = {
+        "tuning.json",
+        "templates.toml",
+        "sglang_batches.jsonl",
+        "model.safetensors",
+        "gather.cu",
+    }
     assert data <= {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
 
     place = install(wheel, tmp_path / "site")
@@ -88,6 +94,7 @@ def test_the_kernels_pass_under_address_sanitizer(source):
             "tests/kernels",
             "tests/drafting/test_network.py",
             "tests/kernels/test_eviction.py",
+            "tests/kernels/test_scan.py",
             "-qsrf",
             "-k",
             "not reference- and not triton",

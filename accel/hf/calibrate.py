@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from accel import formats, options
+from accel import formats, options, scanning
 from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import decoder_layers
@@ -15,6 +15,7 @@ from accel.progress import Progress, silent
 from kvcache.basis import Basis, Transform
 from kvcache.calibration import balanced, hadamard, oscar
 from kvcache.calibration.moments import LayerMoments, LayerRecorder
+from kvcache.scan.basis import KeyBasis
 from kvcache.store import KVStore
 
 Sequences = Sequence[Sequence[int]]
@@ -40,6 +41,12 @@ def fit(
     return transforms
 
 
+def key_bases(model: Any, sequences: Sequences, progress: Progress) -> list[KeyBasis]:
+    """For the scan."""
+    rotates = scanning.rotates(model._accel.geometry)
+    return [KeyBasis.of(layer.keys, rotates) for layer in _moments(model, sequences, progress)]
+
+
 def with_sensitivity(
     model: Any, bases: Sequence[tuple[Basis, Basis]], sequences: Sequences
 ) -> list[Transform]:
@@ -53,7 +60,7 @@ def with_sensitivity(
 def _moments(model: Any, sequences: Sequences, progress: Progress) -> list[LayerMoments]:
     context = model._accel.geometry.context
     recorders = [
-        LayerRecorder(_frequencies(model, index), context, attention.scaling)
+        LayerRecorder(frequencies_of(model, index), context, attention.scaling)
         for index, attention in enumerate(attentions_of(model))
     ]
     _observe(model, sequences, [r.add for r in recorders], "Reading keys", progress)
@@ -97,7 +104,7 @@ def output_projection(attention: Any) -> torch.Tensor:
     return dense
 
 
-def _frequencies(model: Any, layer: int) -> torch.Tensor | None:
+def frequencies_of(model: Any, layer: int) -> torch.Tensor | None:
     """Gemma 3 has one set for its sliding layers and one for the others; GPT-2 has none."""
     rotary = getattr(model.base_model, "rotary_emb", None)
     if rotary is None:

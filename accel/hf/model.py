@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accel import formats, options
+from accel import formats, options, scanning
 from accel.errors import AccelError, warn
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
@@ -19,14 +19,24 @@ from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
 from accel.hf.runtime import Runtime
 from accel.hf.tally import Stats, Tally, running, tally_of
-from accel.options import KVSettings
+from accel.options import KVSettings, ScanSettings
 from drafters.controller import Controller
 from kvcache.basis import Transform
 from kvcache.codecs import exact_format
+from kvcache.scan.basis import KeyBasis
 from quant.kernels import forms
 from quant.weights import Weight
 
-__all__ = ["Stats", "adopt", "new_cache", "stats", "use_eviction", "use_probe", "use_transforms"]
+__all__ = [
+    "Stats",
+    "adopt",
+    "new_cache",
+    "stats",
+    "use_eviction",
+    "use_probe",
+    "use_scan",
+    "use_transforms",
+]
 
 
 def new_cache(model: Any) -> PagedCache:
@@ -86,6 +96,14 @@ def use_eviction(model: Any, eviction: Eviction) -> None:
     runtime.eviction = replace(eviction, policy=eviction.policy.to(runtime.device))
 
 
+def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ()) -> None:
+    """Call this once the cache's format is set."""
+    runtime = runtime_of(model)
+    geometry, is_hosted = runtime.geometry, runtime.settings.kv == options.EXACT
+    frequencies = [calibrate.frequencies_of(model, layer) for layer in range(geometry.layers)]
+    runtime.scan = scanning.build(settings, geometry, frequencies, bases, runtime.device, is_hosted)
+
+
 _Stock: Any = object
 
 
@@ -140,6 +158,8 @@ class AccelModel(_Stock):
     def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:
         if self._accel.sources:
             warn("drafting is off, since it does not go with beam search")
+        if self._accel.scan:
+            warn("beams are slow once the scan has started, since each step copies their store")
         return super()._beam_search(*arguments, **keywords)
 
     def _prepare_cache_for_generation(

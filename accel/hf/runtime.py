@@ -23,6 +23,9 @@ from drafters.interface import Source
 from kvcache.eviction.notebook import Notebook
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec, Mode
+from kvcache.scan.index import Scan
+from kvcache.scan.memory import NoRoomError
+from kvcache.scan.store import ScanningStore
 from kvcache.store import KVStore
 
 # Sees a layer's index, its queries, keys and values `[tokens, heads, dim]` after RoPE, and
@@ -52,7 +55,8 @@ class Pass:
     @property
     def is_plain_decode(self) -> bool:
         """Whether nothing has to happen between a layer's operators."""
-        return self.mode == "decode" and self.real is None and self.observer is None
+        is_plain = self.real is None and self.observer is None and self.cache.store.is_dense
+        return self.mode == "decode" and is_plain
 
     @functools.cached_property
     def notebook(self) -> Notebook | None:
@@ -106,6 +110,7 @@ class Runtime:
     weight_dtype: torch.dtype
     settings: KVSettings = field(default_factory=KVSettings)
     eviction: Eviction | None = None
+    scan: Scan | None = None
     probe: list[int] | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     experience: Experience = field(default_factory=Experience)
@@ -114,6 +119,8 @@ class Runtime:
     def empty_cache(self) -> PagedCache:
         if own := self.eviction:
             return PagedCache(EvictingStore(self.specs, self.device, own.policy, own.rule))
+        if self.scan:
+            return PagedCache(ScanningStore(self.specs, self.device, self.scan))
         return PagedCache(KVStore(self.specs, self.device))
 
     def open_pass(
@@ -143,7 +150,10 @@ class Runtime:
         store = cache.evicting
         is_chunked = store and mode == "prefill" and store.next_chunk(counts) != counts
         if not is_chunked:
-            cache.store.begin(counts, mode)
+            try:
+                cache.store.begin(counts, mode)
+            except NoRoomError as error:
+                raise AccelError(str(error)) from error
         real = None if real is None else real.to(self.device)
         observer, left = keywords.pop("accel_observer", None), counts if is_chunked else ()
         keywords["accel_pass"] = Pass(cache, rows, columns, real, observer, mode, left)

@@ -11,12 +11,13 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
-from accel import bundle
+from accel import bundle, scanning
 from accel.checkpoint import Checkpoint
 from accel.draft_sources import find_drafter
 from accel.errors import AccelError, first_line
 from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
+from accel.geometry import Geometry
 from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
 from accel.packed.description import check_options, is_packed
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
@@ -109,6 +110,7 @@ def _with_options(
         plan,
         settings=kv,
         bundle=str(opened.folder.resolve()) if opened and kv.is_calibrated else None,
+        parts=str(opened.folder.resolve()) if opened else None,
         draft=options.draft and str(options.draft),
         drafter=_drafter(server_args, options, model, config),
         pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
@@ -119,9 +121,13 @@ def _with_options(
         checkpoint = checkpoint or Checkpoint.find(model, server_args.revision, is_checked=True)
         if eviction := choice.settle(evicting, options, kv, checkpoint, opened):
             choice.find(eviction, checkpoint, opened)
-            own = str(opened.folder.resolve()) if opened else None
-            plan = replace(plan, eviction=eviction, scorer_bundle=own, model=str(checkpoint.folder))
+            plan = replace(plan, eviction=eviction, model=str(checkpoint.folder))
             settings |= _eviction_settings(server_args, plan)
+    if scan := options.scan_options().settle(opened.scan if opened else None):
+        scanning.check(scan, Geometry.of(config), plan.eviction)
+        plan = replace(plan, scan=scan)
+        # Each request has a store of its own, and its launches depend on its length.
+        settings["disable_decode_cuda_graph"] = True
     if plan.has_own_pool:
         _check_kept(server_args, _pool_settings(), "the flags ask for")
         warn_if_slow(device := torch.device(_device(server_args)))

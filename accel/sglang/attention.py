@@ -8,6 +8,7 @@ from kvcache import kernels
 from kvcache.layer import Batch, Mode
 from kvcache.serving.evictor import Evictor
 from kvcache.serving.pool import SharedPool
+from kvcache.serving.scanner import Scanner
 
 
 class PoolAttention:
@@ -21,10 +22,19 @@ class PoolAttention:
     mode: Mode
 
     def __init__(
-        self, pool: SharedPool, slots: torch.Tensor, evictor: Evictor | None = None
+        self,
+        pool: SharedPool,
+        slots: torch.Tensor,
+        evictor: Evictor | None = None,
+        scanner: Scanner | None = None,
     ) -> None:
         self.pool, self._slots, self.evictor = pool, slots, evictor
+        self.scanner = scanner
         self._inputs: list[torch.Tensor] = []
+
+    @property
+    def is_scanning(self) -> bool:
+        return bool(self.scanner and self.mode == "decode" and not self.scanner.is_dense)
 
     def keep_input(self, attention: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         """A hook on each attention module. A policy may read what the backend never gets."""
@@ -48,6 +58,8 @@ class PoolAttention:
             is_even = self.mode == "decode" and not counts.is_cpu
             tokens = len(rows) * most if is_even else int(counts.sum())
             self.evictor.begin(tokens, self.mode)
+        if self.scanner and self.mode == "decode":
+            self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
 
     def forward(
         self,
@@ -66,6 +78,9 @@ class PoolAttention:
         )
         if self.evictor:
             self.evictor.notebook.add(layer.layer_id, self._inputs.pop(), keys, values)
+        if self.scanner and self.is_scanning:
+            new = (queries, keys, values, layer.scaling)
+            return self.scanner.write_and_attend(layer.layer_id, self.batch, *new).flatten(1)
         pages = self.pool.layers[layer.layer_id]
         return kernels.write_and_attend(
             pages, self.batch, self.mode, queries, keys, values, layer.scaling

@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 
 from accel.sglang.attention import PoolAttention
+from accel.sglang.layers import attentions_of
 
 
 class Backend(PoolAttention, AttentionBackend):
@@ -15,10 +16,9 @@ class Backend(PoolAttention, AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
         pool, slots = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
-        super().__init__(pool.shared, slots, pool.evictor)
-        for module in runner.model.modules() if pool.evictor else ():
-            if hasattr(getattr(module, "attn", None), "layer_id"):
-                module.register_forward_pre_hook(self.keep_input, with_kwargs=True)
+        super().__init__(pool.shared, slots, pool.evictor, pool.scanner)
+        for module in attentions_of(runner.model) if pool.evictor else ():
+            module.register_forward_pre_hook(self.keep_input, with_kwargs=True)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """The pool's tables already have fixed addresses, and a row for every request."""

@@ -28,7 +28,7 @@ def policy_of(plan: Plan) -> Policy | None:
     """For all heads. The launcher has checked that it fits."""
     if not (plan.eviction and plan.model):
         return None
-    opened = Bundle.open(plan.scorer_bundle) if plan.scorer_bundle else None
+    opened = Bundle.open(plan.parts) if plan.parts else None
     return choice.find(plan.eviction, Checkpoint(plan.model, Path(plan.model)), opened).policy
 
 

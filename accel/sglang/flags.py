@@ -7,7 +7,8 @@ from typing import Any
 from accel.errors import AccelError
 from accel.options import HELP, ServeOptions, flag_of
 
-_WHOLE = ("sinks", "recent", "weight_bits", "shortlist", "kv_budget")
+_WHOLE = ["sinks", "recent", "weight_bits", "shortlist", "kv_budget"]
+_WHOLE += ["scan_bits", "scan_keys", "scan_from"]
 _NUMBERS = dict.fromkeys(_WHOLE, int) | {"pool_gb": float, "keep": float}
 _NAMES = [field.name for field in fields(ServeOptions)]
 

@@ -110,6 +110,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("mem_cache.common:release_kv_cache", BEFORE, scheduling.release),
             Hook(f"{paged}._release_page_ids", BEFORE, eviction.skip_gaps),
         ]),
+        (plan.scan, [Hook("mem_cache.common:release_kv_cache", BEFORE, host.release_planes)]),
         (plan.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
         ]),

@@ -11,6 +11,7 @@ from accel.sglang.cpu import fused, weights
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
 from kvcache.serving.pool import SharedPool
+from kvcache.serving.scanner import Scanner
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ class Host:
     _model_config: Any
     _layout: sizing.Layout
     _pool: SharedPool
+    _scanner: Scanner | None
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -45,7 +47,7 @@ class Host:
 
     def build_pool(self, configurator: Any, **unused: Any) -> Pool:
         pool = Pool(self._layout, configurator.kv_cache_dtype, configurator.device)
-        self._pool = pool.shared
+        self._pool, self._scanner = pool.shared, pool.scanner
         if pool.evictor:
             self.scheduling.evictor = pool.evictor
         return pool
@@ -79,6 +81,10 @@ class Host:
             for request in starting:
                 self._pool.sinks.save(self._sink_key(request), request.kv.req_pool_idx)
         return result
+
+    def release_planes(self, request: Any, *unused: Any, **more: Any) -> None:
+        if self._scanner:
+            self._scanner.forget(request.kv.req_pool_idx)
 
     def note_flush(self, succeeded: bool, *unused: Any, **more: Any) -> None:
         if succeeded:

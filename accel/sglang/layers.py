@@ -13,7 +13,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_forward, get_model, get_parallel, get_serving
 
-from accel import formats, prompts
+from accel import formats, prompts, scanning
 from accel.bundle import Bundle
 from accel.errors import AccelError
 from accel.geometry import Geometry
@@ -24,6 +24,7 @@ from kvcache.calibration import hadamard
 from kvcache.calibration.moments import LayerRecorder
 from kvcache.codecs import exact_format
 from kvcache.layer import LayerSpec
+from kvcache.scan.index import Scan
 
 
 def needs_probe(plan: Plan) -> bool:
@@ -42,6 +43,20 @@ def specs(plan: Plan, model: Any, model_config: Any) -> list[LayerSpec]:
         transforms = _probe(model, model_config, whole)
     device = next(model.parameters()).device
     return formats.packed_specs(geometry, plan.settings, [t.to(device) for t in transforms])
+
+
+def scan(plan: Plan, model: Any, model_config: Any) -> Scan | None:
+    if not plan.scan:
+        return None
+    geometry, device = Geometry.of(model_config.hf_config), next(model.parameters()).device
+    stored = Bundle.open(plan.parts).scan_bases if plan.parts else ()
+    bases = [basis.to(device, own_heads(geometry.kv_heads)) for basis in stored]
+    frequencies = [_frequencies(module) for module in attentions_of(model)]
+    return scanning.build(plan.scan, geometry, frequencies, bases, device, is_hosted=False)
+
+
+def attentions_of(model: Any) -> list[Any]:
+    return [own for own in model.modules() if hasattr(getattr(own, "attn", None), "layer_id")]
 
 
 def renew_means(layers: Sequence[LayerSpec], model: Any, model_config: Any) -> None:
@@ -111,8 +126,7 @@ class _Recording(AttentionBackend):
         self._windows = geometry.windows
         self.recorders = [
             LayerRecorder(_frequencies(module), geometry.context, module.attn.scaling)
-            for module in model.modules()
-            if hasattr(getattr(module, "attn", None), "layer_id")
+            for module in attentions_of(model)
         ]
 
     def forward(

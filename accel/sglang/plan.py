@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 
-from accel.options import EXACT, EvictSettings, KVSettings
+from accel.options import EXACT, EvictSettings, KVSettings, ScanSettings
 
 VARIABLE = "ACCEL_SGLANG_PLAN"
 
@@ -19,7 +19,7 @@ class Plan:
         drafter: the folder of the block drafter, if `draft` names one.
         weight_dtype: what a CPU stores the weights in.
         packed: the folder of a packed checkpoint, which is read with `weight_bits` and `shortlist`.
-        scorer_bundle: the bundle that may hold the scorer of `eviction`, for the folder `model`.
+        parts: the bundle that may hold a scorer for the folder `model`, or the scan's basis.
     """
 
     is_cpu: bool
@@ -34,13 +34,14 @@ class Plan:
     weight_bits: int | None = None
     shortlist: int | None = None
     eviction: EvictSettings | None = None
-    scorer_bundle: str | None = None
+    parts: str | None = None
     model: str | None = None
+    scan: ScanSettings | None = None
 
     @property
     def has_own_pool(self) -> bool:
         """A whole, exact cache on a GPU is best left to SGLang's own kernels."""
-        is_needed = self.is_cpu or self.eviction is not None
+        is_needed = self.is_cpu or bool(self.eviction or self.scan)
         return self.settings is not None and (is_needed or self.settings.kv != EXACT)
 
     def encoded(self) -> str:
@@ -51,6 +52,7 @@ class Plan:
         if not (text := os.environ.get(VARIABLE)):
             return None
         fields = json.loads(text)
-        for name, kind in (("settings", KVSettings), ("eviction", EvictSettings)):
+        kinds = {"settings": KVSettings, "eviction": EvictSettings, "scan": ScanSettings}
+        for name, kind in kinds.items():
             fields[name] = fields[name] and kind(**fields[name])
         return cls(**fields)

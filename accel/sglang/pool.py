@@ -11,6 +11,7 @@ from accel.sglang.sizing import Layout
 from kvcache.codecs import PAGE_TOKENS
 from kvcache.serving.evictor import Evictor
 from kvcache.serving.pool import SharedPool
+from kvcache.serving.scanner import Scanner
 
 
 class Pool(KVCache):
@@ -26,6 +27,7 @@ class Pool(KVCache):
             self.shared = SharedPool(specs, layout.capacity, layout.columns, place, bool(policy))
         rows = layout.capacity.requests + 1
         self.evictor = policy and Evictor(self.shared, policy.to(place), layout.rule, rows)
+        self.scanner = Scanner(self.shared.layers, layout.scan) if layout.scan else None
         self._finalize_allocation_log(tokens)
 
     def get_kv_size_bytes(self) -> int:

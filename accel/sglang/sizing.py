@@ -12,10 +12,12 @@ from accel.errors import AccelError, warn
 from accel.geometry import Geometry
 from accel.sglang import eviction, layers
 from accel.sglang.plan import Plan
+from kvcache import planes
 from kvcache.codecs import PAGE_TOKENS, pages_for
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import Rule
 from kvcache.layer import LayerSpec
+from kvcache.scan.index import Scan
 from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
 from kvcache.serving.evictor import state_bytes
 
@@ -34,6 +36,7 @@ class Layout:
     columns: int
     policy: Policy | None
     rule: Rule
+    scan: Scan | None
 
     def pool_config(self) -> Any:
         return MemoryPoolConfig(
@@ -49,6 +52,11 @@ def layout(
     columns = pages_for(get_req_to_token_row_width(configurator.model_config.context_len))
     policy, rule = eviction.policy_of(plan), eviction.rule_of(plan)
     extras = state_bytes(specs, policy, rule) if policy else (0, 0)
+    scan = layers.scan(plan, configurator.model, configurator.model_config)
+    if scan and plan.is_cpu and not scan.memory.folder:
+        segment = len(specs) * planes.store_bytes(1, specs[0].heads, specs[0].dim)
+        # A request's last segment is partly empty, and only those past the start have any.
+        extras = (segment // planes.SEGMENT_BLOCKS + segment // pages_for(scan.start), 0)
     sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
     budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
@@ -75,11 +83,13 @@ def layout(
         "accel: %s pool of %d bytes for %d tokens and %d requests; rings take %.1f%%",
         *(plan.settings, held, capacity.tokens, capacity.requests, 100 * rings / held),
     )
+    if scan:
+        logger.info("accel: scanning by %s from %d tokens on", plan.scan, scan.start)
     if policy:
         logger.info("accel: evicting by %s, with the overlap scheduler off", plan.eviction)
         whole = Geometry.of(configurator.model_config.hf_config).kv_heads
         policy = policy.of_heads(layers.own_heads(whole))
-    return Layout(specs, capacity, columns, policy, rule)
+    return Layout(specs, capacity, columns, policy, rule, scan)
 
 
 def _budget(plan: Plan, free: int) -> int:

@@ -22,10 +22,11 @@ from quant.kernels import forms
 # Parts that run together, and their share of the time. Those that take times run alone.
 ACTS = {
     ("parity", "graphs", "replay", "disassembly"): 0.3,
-    ("sweep",): 0.25,
-    ("attention",): 0.15,
+    ("sweep",): 0.2,
+    ("attention",): 0.13,
     ("packed",): 0.07,
     ("eviction",): 0.03,
+    ("scan",): 0.07,
     ("decode",): 0.2,
 }
 PARTS = [name for act in ACTS for name in act]

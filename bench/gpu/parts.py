@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from bench.gpu import attention, disassembly, eviction, graphs, packed, sweep
+from bench.gpu import attention, disassembly, eviction, graphs, packed, scanning, sweep
 from bench.gpu.stage import Stage
 from bench.results import Row
 from quant.kernels import forms
@@ -29,7 +29,7 @@ def parity(stage: Stage) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-k", chosen, "-o", "addopts=", "--tb=short", f"--junit-xml={report}"]
-        names = ("attention", "triton", "packed", "eviction")
+        names = ("attention", "triton", "packed", "eviction", "scan")
         tests = [f"tests/kernels/test_{name}.py" for name in names]
         command = [sys.executable, "-m", "pytest", *tests, "tests/store/test_codecs.py", *options]
         code = subprocess.run(command + stage.pick(workers, []), cwd=ROOT).returncode
@@ -58,6 +58,7 @@ def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
         "attention": attention.compare,
         "packed": packed.compare,
         "eviction": eviction.compare,
+        "scan": scanning.compare,
         "decode": decode,
     }
     torch.manual_seed(0)

@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 6;
+constexpr int64_t kAbiVersion = 7;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -142,6 +142,12 @@ ACCEL_API const char* accel_select(int64_t form, Span priorities, int64_t count,
                                    Span order, Span kept);
 ACCEL_API const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Span kept,
                                     int64_t tail, int64_t moves_tail);
+ACCEL_API const char* accel_read(const Layer* layer, const Batch* batch, Span positions,
+                                 int64_t fresh, Span out);
+ACCEL_API const char* accel_scan(int64_t form, Span planes, int64_t heads, Span queries,
+                                 Span depths, int64_t first, int64_t last, Span chosen);
+ACCEL_API const char* accel_attend_chosen(int64_t form, Span rows, int64_t heads, int64_t dim,
+                                          Span queries, Span chosen, float scale, Span out);
 ACCEL_API const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const DraftRow* rows,
                                         int64_t count, Span context, Span x, Span cos, Span sin,
                                         Span out);

@@ -5,20 +5,13 @@
 
 namespace {
 
-// Orders as the float does.
-uint32_t key_of(float priority) {
-  uint32_t bits;
-  std::memcpy(&bits, &priority, sizeof bits);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
 int select_row(const Kernels& kernels, const float* priorities, int size, int count,
                float threshold, int32_t* order) {
   const int padded = round_up(size, kMaxLanes);
   uint32_t* keys = scratch<uint32_t>(padded);
-  std::transform(priorities, priorities + size, keys, key_of);
+  std::transform(priorities, priorities + size, keys, rank_of);
   std::fill(keys + size, keys + padded, 0);
-  const uint32_t least = key_of(threshold);
+  const uint32_t least = rank_of(threshold);
   const int kept = std::min<int>(
       count, std::count_if(keys, keys + size, [&](uint32_t k) { return k >= least; }));
   const uint32_t cut = kernels.find_cut(keys, padded, kept);

@@ -53,6 +53,44 @@ struct Rounded {
   float* lines;
 };
 
+// The layout of bit planes is described in kvcache/planes.py.
+constexpr int kPlanes = 4, kSegmentBlocks = 128;
+constexpr int kScaleBytes = 2 * kSegmentBlocks, kPlaneBytes = 8 * kSegmentBlocks;
+constexpr int kRecordBytes = kScaleBytes + kPlanes * kPlaneBytes;
+constexpr int kScanBlocks = kMaxLanes, kScanQueries = 4;
+// Of 64 bytes: the fields and scales, and each query's weights.
+constexpr int kScanScratchLines = 5 * kMaxHeadDim, kScanLinesPerQuery = kMaxHeadDim / 4 + 2;
+
+// Four channels whose codes share a width of 1, 2 or 4 bits. `tops` has their largest codes.
+struct ScanGroup {
+  int32_t records[4];
+  uint8_t depths[4];
+  uint32_t tops;
+};
+
+// The groups before `wide` have 4 bits, and those before `paired` at least 2.
+struct ScanPlan {
+  ScanGroup group[kMaxHeadDim / 4];
+  int groups, wide, paired, fields;
+  int queries, first, last;
+  const float* weights;  // [queries][kMaxHeadDim], in the groups' order
+};
+
+// kScanBlocks blocks of a segment that starts at the token `origin`, and some lines of the next.
+struct ScanTile {
+  const uint8_t *records, *next_records;
+  const int32_t* lines;
+  int line_count, block, origin;
+};
+
+// One query's candidates. There must be room for a whole tile more, and one.
+struct Finds {
+  float* scores;
+  int32_t* ids;
+  int count;
+  float threshold;
+};
+
 struct Kernels {
   // Copies one row of activations, normalised if asked, into a block of `rows` interleaved rows.
   void (*interleave)(const float* x, int inputs, const Norm* norm, int rows, float* block);
@@ -77,6 +115,9 @@ struct Kernels {
   void (*attend_rows)(const float* query, const float* keys, const float* values, int count,
                       ptrdiff_t stride, int dim, float* weights, float* out);
   uint32_t (*find_cut)(const uint32_t* keys, int padded, int count);
+  void (*scan_tile)(const ScanPlan& plan, const ScanTile& tile, Finds* finds, void* scratch);
+  void (*attend_chosen)(const float* query, const float* rows, ptrdiff_t stride, const int32_t* ids,
+                        int count, int dim, float scale, float* weights, float* out);
   uint32_t (*checksum)(const uint8_t* data, int64_t bytes);
 };
 

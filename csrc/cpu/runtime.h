@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -31,6 +32,13 @@ T* optional_elements(Span span, int64_t count, const char* name) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// A key for `find_cut`, which orders as the float does.
+inline uint32_t rank_of(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
 
 const Kernels& kernels_of(int64_t form);
 const char* keep_message(const char* message);

@@ -1,9 +1,12 @@
 """Operators on pages: each has a contract, a reference and native forms."""
 
 from kvcache.kernels.attend import attend, attend_partly
+from kvcache.kernels.chosen import attend_chosen
 from kvcache.kernels.compact import compact
 from kvcache.kernels.decoder import Decoder, decode_layer, run_layer
 from kvcache.kernels.prefill import attend_prefill
+from kvcache.kernels.read import read
+from kvcache.kernels.scan import scan
 from kvcache.kernels.select import select
 from kvcache.kernels.step import write_and_attend
 from kvcache.kernels.write import write
@@ -11,11 +14,14 @@ from kvcache.kernels.write import write
 __all__ = [
     "Decoder",
     "attend",
+    "attend_chosen",
     "attend_partly",
     "attend_prefill",
     "compact",
     "decode_layer",
+    "read",
     "run_layer",
+    "scan",
     "select",
     "write",
     "write_and_attend",

@@ -27,16 +27,28 @@ def attend_prefill(
         keys: `[tokens, heads, dim]`.
         values: `[tokens, heads, dim]`.
     """
-    own_layer, own_batch = _exact_pages(layer.spec, batch, keys)
-    write(own_layer, own_batch, keys, values)
-    out, log_sums = attend_partly(own_layer, own_batch, queries, scale, written=True)
+    out, log_sums = attend_to_own(layer.spec, batch, queries, keys, values, scale)
     # On a GPU, looking would cost more than attending to nothing.
     if not queries.is_cpu or batch.lengths.any():
         merge_(out, log_sums, *attend_partly(layer, batch, queries, scale, written=False))
     return out
 
 
-def _exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Layer, Batch]:
+def attend_to_own(
+    spec: LayerSpec,
+    batch: Batch,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The new tokens' attention to each other, as `attend_partly` gives it."""
+    own_layer, own_batch = exact_pages(spec, batch, keys)
+    write(own_layer, own_batch, keys, values)
+    return attend_partly(own_layer, own_batch, queries, scale, written=True)
+
+
+def exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Layer, Batch]:
     """Empty pages that hold `keys` `[tokens, heads, dim]` exactly, sized without reading tables."""
     device = batch.table.device
     pages = (batch.offsets.diff() + PAGE_TOKENS - 1) // PAGE_TOKENS

@@ -195,6 +195,8 @@ def test_the_benchmarks_needles_are_not_in_the_training_text():
 @pytest.mark.parametrize("evict", ["kvzap", "kvzap-linear", "kvpop", "kvpop-delayed"])
 def test_scorers_of_format_1_still_score_the_same(evict):
     expected = load_file(FIXTURES / "evict/expected.safetensors")
-    model = accel.load(FIXTURES / "evict" / evict, device="cpu")
-    logits = tiny.decoded_logits(model, expected["ids"], 200)
-    assert_close(logits[0, -1], expected[evict], atol=1e-3, rtol=0)
+    cache = accel.new_cache(model := accel.load(FIXTURES / "evict" / evict, device="cpu"))
+    policy = cache.store.policy
+    notes = policy.note(Tokens(*(expected[name] for name in Tokens._fields)))
+    assert_close(policy.score(notes, None, 8 * policy.has_memory)[0], expected[evict], atol=1e-3, rtol=1e-4)
+    assert held(model).max() < 700

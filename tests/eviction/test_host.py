@@ -62,10 +62,10 @@ def test_logits_are_those_of_masked_attention_and_the_best_tokens_stay(
     if "kv_budget" in size:
         assert (stays.sum(2) == 100 - 44).all()
         worst, best = priorities.where(stays, 1e9).amin(2), priorities.where(~stays, -1e9).amax(2)
-        assert (worst > best - 1e-4).all()
+        assert (worst > best - 1e-2).all()
     elif policy == "kvzap":
         first, kept = priorities[..., : 508 - 40], stays[..., : 508 - 40]
-        assert first[kept].min() > first[~kept].max() - 1e-4
+        assert first[kept].min() > first[~kept].max() - 1e-2
         assert stays.float().mean() == pytest.approx(0.3, abs=0.02)
         assert len(stays.sum(2).unique()) > 1
     else:

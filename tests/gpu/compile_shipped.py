@@ -12,7 +12,7 @@ from accel.formats import format_for
 from accel.options import KVOptions
 from bench import packed
 from bench.gpu import compiling, shipped
-from kvcache.kernels.gpu import eviction, tuning
+from kvcache.kernels.gpu import eviction, scanning, tuning
 from kvcache.layer import LayerSpec
 from quant import archead
 from quant.grids import Grid
@@ -37,6 +37,7 @@ def launches(chip):
         yield from ((f"{options.settle()} {name}", launch) for name, launch in step.items())
     yield from packed_launches()
     yield from eviction_launches()
+    yield from scan_launches()
 
 
 def packed_launches():
@@ -58,6 +59,14 @@ def eviction_launches():
         layer, batch = shipped.operands(format_for(KVOptions(kv).settle()), dim, 1, sequences=1)
         own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
         yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
+
+
+def scan_launches():
+    for group, dim in ((1, 64), (4, 128), (7, 128), (16, 256)):
+        queries = torch.empty(8, group, dim, device=shipped.META)
+        channels, scores = queries[:, 0], queries.new_empty(8, group, 1 << 20)
+        runs = queries.new_empty(128, 8, 57344, dtype=torch.uint8)
+        yield f"scan {group}", scanning.plan(runs, channels.int(), channels.byte(), queries, scores)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tests.forms import HAS_GPU, needs_triton
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention"]
-PARTS += ["packed", "eviction", "decode"]
+PARTS += ["packed", "eviction", "scan", "decode"]
 
 
 def check(folder, *arguments, **variables):

@@ -27,6 +27,7 @@ REFUSALS = {
     "LLAMA --accel-draft lookup --speculative-num-draft-tokens 33": "from 2 to 32",
     "LLAMA --accel-evict kvzap": "needs a trained scorer",
     "LLAMA --accel-evict window --accel-kv-budget 100": "below the 4 sinks and 128 recent",
+    "LLAMA --accel-scan fathom --accel-scan-bits 999": "more than the 136 bits",
     "MLA --accel-kv int4": "does not serve MLA models",
     "HYBRID --accel-kv int4": "does not serve hybrid models",
     "/no/such/model --accel-kv int4": "there is no folder /no/such/model",

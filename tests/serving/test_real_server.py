@@ -56,7 +56,7 @@ def test_top_p_keeps_to_the_likeliest_tokens_and_follows_its_seed(ask):
 def test_k11_it_quotes_from_a_cached_packed_prefix(server, smol):
     (haystack,) = passages.cut(smol.tokenizer, "prose", passages.language_reference(), 1, 600)
     needle = needles.needle_of(smol.tokenizer, 0)
-    (ids,), count = needles.plant(haystack, [(0.3, needle)]), needle.answer_tokens
+    ids, count = needles.plant(haystack, [(0.3, needle)]) + needle.asked, needle.answer_tokens
     server.generate(ids[:590], 1)
     reply = server.generate(ids[:-count], count)
     assert reply["meta_info"]["cached_tokens"] == 576

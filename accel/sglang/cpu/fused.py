@@ -60,7 +60,7 @@ class _Forward:
     ) -> Any:
         """The final states `[tokens, hidden]`, and any captured ones. The rest is `[tokens]`."""
         backend = get_attn_backend()
-        if not isinstance(backend, Backend):
+        if not isinstance(backend, Backend) or backend.is_scanning:
             return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))

@@ -8,11 +8,14 @@ namespace {
 constexpr int kLanes = 8;
 constexpr int kLinearSums = 12, kPackedRows = 5;
 constexpr int kPageRows = 4, kPageVectors = 2;
+constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits
 
 #include "../simd/vector.h"
 
 ACCEL_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
-ACCEL_INLINE bool any_above(Vec x, float limit) { return _mm256_movemask_ps((Vec)(x > limit)); }
+ACCEL_INLINE unsigned lanes_above(Vec x, float limit) {
+  return _mm256_movemask_ps((Vec)(x > limit));
+}
 
 ACCEL_INLINE float lane_sum(Vec x) {
   __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);

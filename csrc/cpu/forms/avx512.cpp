@@ -9,11 +9,12 @@ namespace {
 constexpr int kLanes = 16;
 constexpr int kLinearSums = 24, kPackedRows = 8;
 constexpr int kPageRows = 6, kPageVectors = 4;
+constexpr int kScanTokens = 4, kScanRun = 64;
 
 #include "../simd/vector.h"
 
 ACCEL_INLINE Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
-ACCEL_INLINE bool any_above(Vec x, float limit) {
+ACCEL_INLINE unsigned lanes_above(Vec x, float limit) {
   return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
 }
 ACCEL_INLINE float lane_sum(Vec x) { return _mm512_reduce_add_ps(x); }

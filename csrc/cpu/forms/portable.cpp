@@ -6,6 +6,7 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kLinearSums = 8, kPackedRows = 2;
 constexpr int kPageRows = 4, kPageVectors = 2;
+constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits
 
 #include "../simd/vector.h"
 
@@ -20,7 +21,10 @@ ACCEL_INLINE float lane_max(Vec x) {
   return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
 }
 
-ACCEL_INLINE bool any_above(Vec x, float limit) { return lane_max(x) > limit; }
+ACCEL_INLINE unsigned lanes_above(Vec x, float limit) {
+  const Ints bits = (x > limit) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
 
 ACCEL_INLINE Words load_uint16(const void* from) {
   typedef uint16_t Four __attribute__((vector_size(2 * kLanes)));

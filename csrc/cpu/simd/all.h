@@ -7,11 +7,12 @@
 #include "attention.h"
 #include "rows.h"
 #include "ranking.h"
+#include "scan.h"
 // clang-format on
 
 static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisForm = {interleave,      multiply,    round_row, multiply_packed,
-                               read_packed_row, apply_gate,  times,     times_transposed,
-                               round_query,     attend_tile, read_row,  dots,
-                               exponentiate,    attend_rows, find_cut,  checksum};
+constexpr Kernels kThisForm = {
+    interleave,   multiply,         round_row,   multiply_packed, read_packed_row, apply_gate,
+    times,        times_transposed, round_query, attend_tile,     read_row,        dots,
+    exponentiate, attend_rows,      find_cut,    scan_tile,       attend_chosen,   checksum};

@@ -89,7 +89,7 @@ ACCEL_INLINE void raise_peak(QueryRow& row, int dim, int from, int to, float* lo
   Vec peaks = load(logits);
   ACCEL_UNROLL for (int slot = kLanes; slot < kPageTokens; slot += kLanes) peaks =
       maximum(peaks, load(logits + slot));
-  if (__builtin_expect(any_above(peaks, row.peak), 0)) {
+  if (__builtin_expect(lanes_above(peaks, row.peak), 0)) {
     const float peak = lane_max(peaks);
     const Vec fall = splat(row.peak - peak), factor = keep(fall >= kLowestLogit, exp2(fall));
     for (int c = 0; c < dim; c += kLanes) store(row.sum + c, load(row.sum + c) * factor);

@@ -1,0 +1,67 @@
+"""The scan from pinned host memory: the CUDA gathers against indexing, and each stage's time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from bench import kernels as shapes
+from bench import timing
+from bench.gpu.attention import graph_of, microseconds
+from bench.gpu.stage import Stage
+from bench.results import Row
+from bench.scan.plans import CHANNEL_BITS
+from kvcache import kernels, planes
+from kvcache.kernels import gather
+from kvcache.kernels.scan import reference_scores
+from kvcache.scan.basis import water_fill
+from kvcache.scan.memory import HostMemory
+
+KEYS = 512
+
+
+def compare(stage: Stage) -> Iterator[Row]:
+    if not stage.is_rehearsal and not gather.has_cupy():
+        yield {"kernel": "all", "unavailable": "CuPy is not installed"}
+        return
+    heads, dim, tokens = stage.pick((shapes.KV_HEADS, shapes.HEAD_DIM, 1 << 20), (1, 16, 1024))
+    store, rows = _filled(stage, heads, dim, tokens)
+    queries, variances = torch.randn(heads, shapes.GROUP, dim), torch.randn(heads, dim).exp()
+    for bits in stage.pick([56, 136, dim * CHANNEL_BITS], [8]):
+        depths = water_fill(queries, variances, bits)
+        scan = partial(kernels.scan, store, queries, depths, bits, range(tokens), KEYS)
+        chosen = scan()
+        # Every segment holds the same keys.
+        scores = reference_scores(store[:1], queries, depths)[..., : min(tokens, planes.SEGMENT)]
+        ranked = scores.repeat(1, 1, len(store)).topk(KEYS).values
+        found = scores.gather(2, chosen.long() % planes.SEGMENT).sort(descending=True).values
+        on_host = (chosen.flatten(1).cpu(), torch.arange(heads, device="cpu")[:, None])
+        is_fetched = torch.equal(gather.gather_rows(rows, chosen.flatten(1)).cpu(), rows[on_host])
+        steps: dict[str, Callable[[], object]] = {
+            "gather planes": partial(gather.gather_planes, store, depths, bits),
+            "gather, scan and top-k": scan,
+            "gather rows and attend": partial(kernels.attend_chosen, rows, queries, chosen, 0.1),
+        }
+        ok = is_fetched and torch.allclose(found, ranked, atol=1e-2)
+        times = microseconds(stage, {k: graph_of(stage, [step]) for k, step in steps.items()}, 3)
+        for name, own in times.items():
+            yield {"bits": bits, "kernel": name, "microseconds": timing.spread(own), "ok": ok}
+
+
+def _filled(stage: Stage, heads: int, dim: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Synthetic planes and rows, pinned piece by piece as a real store's are."""
+    sizes = (planes.store_bytes(tokens, heads, dim), tokens * heads * 2 * dim * 2)
+    with torch.device("cpu"):
+        regions = HostMemory(is_pinned=not stage.is_rehearsal).reserve(2, max(sizes))
+        for region, size in zip(regions, sizes, strict=True):
+            region.grow(size // 2)
+            region.grow(size)
+        store = regions[0].data[: sizes[0]].view(-1, heads, dim, planes.RECORD_BYTES)
+        rows = regions[1].data[: sizes[1]].view(torch.bfloat16).view(tokens, heads, 2, dim)
+        some = torch.randn(min(tokens, planes.SEGMENT), heads, 2, dim)
+        planes.put(store, 0, some[:, :, 0])
+        store[1:] = store[0]
+        rows.view(-1, *some.shape).copy_(some)
+    # The regions must outlive their views, or the memory would be unpinned.
+    vars(store)["regions"] = regions
+    return store, rows

@@ -1,0 +1,1 @@
+"""`accel-bench scan`: Fathom beside other scans of the same codes, and beside dense attention."""

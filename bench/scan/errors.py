@@ -1,0 +1,125 @@
+"""The error of attention's output on a model's real keys, against the bits read of each."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from accel.hf.calibrate import attentions_of, observe
+from accel.hf.model import runtime_of
+from accel.options import KVOptions, ScanOptions
+from accel.progress import Progress
+from bench import passages
+from bench.candidates import Candidate, candidates, check_length
+from bench.needles import recall
+from bench.results import Row, Section
+from bench.scan import plans
+from kvcache import kernels
+from kvcache.calibration.moments import by_kv_head
+from kvcache.scan import hosted
+from kvcache.scan.basis import water_fill
+from kvcache.scan.index import SINKS, KeyIndex
+
+QUERIES, QUERY_STRIDE = 16, 16
+EXACT = "exact top-k"
+
+
+@dataclass(frozen=True)
+class ExactTopK(Candidate):
+    def load(self) -> Any:
+        model = super().load()
+        runtime_of(model).scan = plans.ExactScan(**vars(runtime_of(model).scan))
+        return model
+
+
+def on_model(
+    source: str,
+    scans: Sequence[ScanOptions],
+    texts: dict[str, str],
+    tokens: int,
+    needles: int,
+    progress: Progress,
+) -> list[Section]:
+    chosen = candidates([source], ["exact"], KVOptions(), (), scans=scans)
+    bits = [own.scan_bits for own in scans if own.scan_bits]
+    sections = [attention_errors(chosen[0], texts, tokens, bits, progress)]
+    if needles:
+        chosen.append(ExactTopK(**vars(chosen[0]) | {"name": EXACT}))
+        sections.append(recall(chosen, *next(iter(texts.items())), tokens, needles, progress, True))
+    return sections
+
+
+def attention_errors(
+    candidate: Candidate,
+    texts: dict[str, str],
+    tokens: int,
+    bits: Sequence[int],
+    progress: Progress,
+) -> Section:
+    """Every layer sees the dense model's queries and keys. The basis is the sequence's own."""
+    check_length(candidate.checkpoint, tokens)
+    model, tokenizer = candidate.load(), candidate.checkpoint.require_tokenizer()
+    runtime, attentions = runtime_of(model), attentions_of(model)
+    settings = vars(runtime.scan) | {"bases": ()}
+    found: defaultdict[tuple[str, float], list[tuple[float, float]]] = defaultdict(list)
+    positions = range(tokens - 1, settings["keys"], -QUERY_STRIDE)[:QUERIES][::-1]
+
+    def measure(layer: int, queries: torch.Tensor, *seen: torch.Tensor) -> None:
+        if runtime.specs[layer].window:
+            return
+        rows, scale = torch.stack(seen[:2], 2), attentions[layer].scaling
+        grouped = queries.unflatten(1, (rows.shape[1], -1))
+        methods = list(_methods(settings, runtime.specs, layer, queries, seen[0], bits))
+        for position in positions:
+            own = grouped[position]
+            every = torch.arange(position + 1, dtype=torch.int32).repeat(*own.shape[:2], 1)
+            dense = kernels.attend_chosen(rows, own, every, scale)
+            for name, index, plan, budget in methods:
+                vars(index).update(plan=plan, bits=budget)
+                chosen = index.choose(own, position, partial(hosted.keys_at, rows))
+                gap = (
+                    kernels.attend_chosen(rows, own, chosen, scale) - dense
+                ).norm() / dense.norm()
+                found[name, budget].append((getattr(index, "read", 0.0), float(gap)))
+
+    for done, (name, text) in enumerate(texts.items(), 1):
+        observe(model, passages.cut(tokenizer, name, text, 1, tokens)[0], measure)
+        progress("Attention errors", done, len(texts))
+    table: list[Row] = [
+        {
+            "scan": name,
+            "bits_read": statistics.mean(read for read, _ in own) or None,
+            "error": statistics.mean(gap for _, gap in own),
+        }
+        for (name, _), own in found.items()
+    ]
+    title = f"Relative error of attention to {settings['keys']} of {tokens:,} real keys"
+    return Section("scan_errors", title, table)
+
+
+def _methods(
+    settings: dict[str, Any],
+    specs: Any,
+    layer: int,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    bits: Sequence[int],
+) -> Iterator[tuple[str, KeyIndex, plans.Plan | None, float]]:
+    scan = plans.PlannedScan(**settings)
+    raw, principal = (replace(scan, rotates=own).new_indexes(specs)[layer] for own in (False, True))
+    ours, early = principal if scan.rotates else raw, slice(SINKS, len(keys) // 2)
+    fixed = plans.double_sparsity(by_kv_head(queries[early], keys.shape[1]), keys[early])
+    for name, index, plan in (
+        ("Fathom", ours, water_fill),
+        ("SparQ", raw, plans.sparq),
+        ("SparQ, principal axes", principal, plans.sparq),
+        ("Loki", principal, plans.loki),
+        ("Double Sparsity", raw, fixed),
+    ):
+        yield from ((name, index, cast(plans.Plan, plan), budget) for budget in bits)
+    yield "full 4-bit", ours, plans.loki, keys.shape[2] * plans.CHANNEL_BITS
+    yield EXACT, plans.ExactScan(**settings).new_indexes(specs)[layer], None, 0

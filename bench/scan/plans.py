@@ -1,0 +1,83 @@
+"""The scans to compare with. Each only chooses other planes, for the same codes and kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kvcache import kernels, planes
+from kvcache.scan.basis import KeyBasis
+from kvcache.scan.index import KeyIndex, KeyReader, Scan
+
+CHANNEL_BITS = planes.PLANES + planes.SCALE_BITS
+
+# Takes queries `[heads, group, dim]`, variances `[heads, dim]` and bits, as `water_fill` does.
+Plan = Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
+
+
+def whole_channels(importance: torch.Tensor, bits: float) -> torch.Tensor:
+    """All planes of the most important channels `[heads, dim]` that fit into `bits`."""
+    best = importance.topk(min(importance.shape[1], int(bits / CHANNEL_BITS))).indices
+    return torch.zeros_like(importance, dtype=torch.uint8).scatter_(1, best, planes.PLANES)
+
+
+def sparq(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:
+    """SparQ (arXiv 2312.04985): where this query is largest."""
+    return whole_channels(queries.abs().sum(1), bits)
+
+
+def loki(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:
+    """Loki (arXiv 2406.02542): the leading channels of a principal basis."""
+    return whole_channels(variances, bits)
+
+
+def double_sparsity(queries: torch.Tensor, keys: torch.Tensor) -> Plan:
+    """Double Sparsity (arXiv 2408.07092): fixed channels, from samples `[n, heads, dim]`."""
+    importance = queries.abs().mean(0) * keys.abs().mean(0)
+    return lambda queries, variances, bits: whole_channels(importance, bits)
+
+
+def bits_read(depths: torch.Tensor) -> float:
+    """For each key, from the bytes that the kernel reads for `depths` `[heads, dim]`."""
+    return 8 * float(planes.run_bytes(depths).sum()) / len(depths) / planes.SEGMENT
+
+
+class PlannedIndex(KeyIndex):
+    """Follows `plan` at `bits`, and notes what it has `read`."""
+
+    plan: Plan
+    bits: float
+    read: float
+
+    def best(
+        self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
+    ) -> torch.Tensor:
+        turned = basis.queries(queries)
+        depths = self.plan(turned, basis.variances, self.bits)
+        self.read = bits_read(depths)
+        return kernels.scan(self.store, turned, depths, self.bits, tokens, count)
+
+
+class ExactIndex(KeyIndex):
+    """Ranks the keys themselves: the best that any scan can do."""
+
+    def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
+        self._keys = read(torch.arange(position + 1, dtype=torch.int32))
+        return super().choose(queries, position, read)
+
+    def best(
+        self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
+    ) -> torch.Tensor:
+        scores = queries @ self._keys[tokens.start : tokens.stop].permute(1, 2, 0)
+        del self._keys
+        return (scores.topk(count, sorted=False).indices + tokens.start).int()
+
+
+@dataclass(frozen=True)
+class PlannedScan(Scan):
+    index_type = PlannedIndex
+
+
+@dataclass(frozen=True)
+class ExactScan(Scan):
+    index_type = ExactIndex

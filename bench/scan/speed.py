@@ -1,0 +1,184 @@
+"""The scan's time on synthetic keys, at Qwen3-8B's shape."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from accel.errors import AccelError
+from accel.progress import Progress
+from bench import kernels as shapes
+from bench import timing
+from bench.results import Row, Section
+from bench.scan import plans
+from kvcache import kernels, planes
+from kvcache.layer import LayerSpec
+from kvcache.scan.basis import water_fill
+from kvcache.scan.index import SINKS, KeyIndex, Scan
+from kvcache.scan.memory import HostMemory, NoRoomError
+from kvcache.scan.store import ScanningStore
+from kvcache.store import KVStore
+from quant.kernels.checksum import checksum
+
+CPU = torch.device("cpu")
+# Channels' sizes are log-normal. At this spread, 56 bits go to about 32 channels, as on real keys.
+SPREAD = 0.55
+COMPARED_BITS = 136
+# Dense float32 pages would double the memory that the run needs.
+MOST_EXACT_TOKENS = 1 << 17
+FULL, DENSE = "full 4-bit", "dense int4"
+
+Step = Callable[[], object]
+
+
+class Synthetic:
+    """Gaussian rows and queries. `sizes` `[2, heads, dim]` are the keys' and the queries'."""
+
+    def __init__(self, heads: int = shapes.KV_HEADS, dim: int = shapes.HEAD_DIM) -> None:
+        self.sizes = (SPREAD * torch.randn(2, heads, dim)).exp()
+        self.spec = LayerSpec(heads, dim)
+
+    def rows(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = torch.randn(2, count, *self.sizes.shape[1:])
+        return keys.mul_(self.sizes[0]), values
+
+    def queries(self) -> torch.Tensor:
+        """`[heads, group, dim]`."""
+        return torch.randn(self.spec.heads, shapes.GROUP, self.spec.dim) * self.sizes[1, :, None]
+
+
+def scan_speed(
+    contexts: Sequence[int], bits: Sequence[int], keys: int, rounds: int, progress: Progress
+) -> list[Section]:
+    scans: list[Row] = []
+    steps: list[Row] = []
+    for tokens in contexts:
+        try:
+            own_scans, own_steps = _measure(tokens, bits, keys, rounds, progress)
+        except NoRoomError as error:
+            raise AccelError(f"--context {tokens} does not fit: {error}") from error
+        scans += [{"tokens": tokens} | row for row in own_scans]
+        steps += [{"tokens": tokens} | row for row in own_steps]
+    shape = f"synthetic keys at Qwen3-8B's shape, {keys} attended"
+    return [
+        Section("scan_speed", f"One layer's plan, scan and top-k: {shape}", scans),
+        Section("scan_steps", f"One layer's write and attention at {bits[0]} bits: {shape}", steps),
+    ]
+
+
+def _measure(
+    tokens: int, bits: Sequence[int], keys: int, rounds: int, progress: Progress
+) -> tuple[list[Row], list[Row]]:
+    data = Synthetic()
+    # Enough layers that none is still in the CPU's cache when its turn comes again.
+    layers = -(-shapes.COLD_BYTES // (tokens * data.spec.page_bytes // planes.BLOCK // 4))
+    scan = Scan(bits[0], keys, keys, tokens, [None] * layers, True, HostMemory())
+    scan.memory.check_room(int(1.5 * layers * tokens * data.spec.page_bytes / planes.BLOCK))
+    exact = [data.spec] * layers
+    packed = [LayerSpec(data.spec.heads, data.spec.dim, shapes.format_of("int4"))] * layers
+    hosted = ScanningStore(exact, CPU, scan)
+    stores: dict[str, KVStore] = {
+        "Fathom, exact rows": hosted,
+        "Fathom, int4 pages": ScanningStore(packed, CPU, scan),
+        DENSE: KVStore(packed, CPU),
+        **({"dense exact": KVStore(exact, CPU)} if tokens <= MOST_EXACT_TOKENS else {}),
+    }
+    appending = _fill(stores, data, tokens, progress)
+    seconds = timing.interleave(
+        {name: partial(_step, store, data) for name, store in stores.items()},
+        rounds,
+        "Steps",
+        progress,
+    )
+    steps: list[Row] = [
+        {
+            "attention": name,
+            "milliseconds": timing.spread([1e3 * s / layers for s in own]),
+            "speed_over_dense_int4": timing.ratio(seconds[DENSE], own),
+            "held_bytes": stores[name].nbytes // layers,
+            "append_microseconds": 1e6 * appending[name] / layers / tokens,
+        }
+        for name, own in seconds.items()
+    ]
+    return _scans(list(hosted.indexes[0].values()), data, bits, keys, rounds, progress), steps
+
+
+def _fill(
+    stores: dict[str, KVStore], data: Synthetic, tokens: int, progress: Progress
+) -> dict[str, float]:
+    """Writes the rows and their planes without attending, and returns each store's seconds."""
+    seconds = dict.fromkeys(stores, 0.0)
+    for name, store in stores.items():
+        if "exact rows" not in name:
+            store.expect([tokens + 1])
+    for start in range(0, tokens, planes.SEGMENT):
+        rows = data.rows(min(planes.SEGMENT, tokens - start))
+        for name, store in stores.items():
+            started = time.perf_counter()
+            store.begin([len(rows[0])], "prefill")
+            for layer in range(len(store.specs)):
+                store.write(layer, *rows)
+            store.commit()
+            seconds[name] += time.perf_counter() - started
+        progress(f"Writing {tokens:,} tokens", start + len(rows[0]), tokens)
+    return seconds
+
+
+def _step(store: KVStore, data: Synthetic) -> None:
+    """It is never committed, so the length stays."""
+    store.begin([1], "decode")
+    queries, (keys, values) = data.queries().flatten(0, 1)[None], data.rows(1)
+    for layer in range(len(store.specs)):
+        store.attend(layer, queries, keys, values, data.spec.dim**-0.5)
+
+
+def _scans(
+    indexes: Sequence[KeyIndex],
+    data: Synthetic,
+    bits: Sequence[int],
+    keys: int,
+    rounds: int,
+    progress: Progress,
+) -> list[Row]:
+    variances, tokens = data.sizes[0] ** 2, range(SINKS, indexes[0].length)
+    compared = f"SparQ, {COMPARED_BITS} bits"
+    methods: dict[str, tuple[plans.Plan, float]] = {
+        **{f"Fathom, {own} bits": (water_fill, own) for own in bits},
+        **{f"SparQ, {own} bits": (plans.sparq, own) for own in bits},
+        compared: (plans.sparq, COMPARED_BITS),
+        FULL: (plans.loki, data.spec.dim * plans.CHANNEL_BITS),
+    }
+
+    def run(plan: plans.Plan, budget: float) -> None:
+        queries = data.queries()
+        for index in indexes:
+            depths = plan(queries, variances, budget)
+            kernels.scan(index.store, queries, depths, budget, tokens, min(keys, len(tokens)))
+
+    def read(share: float, places: "itertools.count[int]") -> None:
+        for index in indexes:
+            whole = index.store.flatten()
+            size = int(len(whole) * share * index.length / planes.SEGMENT / len(index.store))
+            size -= size % 256
+            checksum(whole[next(places) % (len(whole) // size) * size :][:size])
+
+    depths = {name: plan(data.queries(), variances, n) for name, (plan, n) in methods.items()}
+    read_bits = {name: plans.bits_read(own) for name, own in depths.items()}
+    contenders: dict[str, Step] = {name: partial(run, *own) for name, own in methods.items()}
+    for name, own in read_bits.items():
+        contenders[f"read {name}"] = partial(read, own / read_bits[FULL], itertools.count())
+    seconds = timing.interleave(contenders, rounds, "Scans", progress)
+    return [
+        {
+            "scan": name,
+            "bits_read": read_bits[name],
+            "channels": float((depths[name] > 0).sum()) / data.spec.heads,
+            "milliseconds": timing.spread([1e3 * s / len(indexes) for s in seconds[name]]),
+            f"speed_over_{COMPARED_BITS}_bits": timing.ratio(seconds[compared], seconds[name]),
+            "speed_over_full": timing.ratio(seconds[FULL], seconds[name]),
+            "time_over_reading": timing.ratio(seconds[name], seconds[f"read {name}"]),
+        }
+        for name in methods
+    ]

@@ -1,0 +1,74 @@
+"""The bit-plane key scan and its top-k.
+
+The native forms round each block's products of query and scales to 8 bits, which errs far less
+than the codes do.
+"""
+
+import ctypes
+
+import torch
+
+from kvcache import planes
+from kvcache.kernels import gather
+from quant import native
+from quant.kernels import forms
+
+_native_scan = native.function(
+    "accel_scan",
+    *(ctypes.c_int64, native.Span, ctypes.c_int64, native.Span, native.Span),
+    *(ctypes.c_int64, ctypes.c_int64, native.Span),
+)
+
+
+def scan(
+    store: torch.Tensor,
+    queries: torch.Tensor,
+    depths: torch.Tensor,
+    bits: float,
+    tokens: range,
+    count: int,
+) -> torch.Tensor:
+    """For each query, the `count` of these tokens whose keys score highest, in no set order.
+
+    Args:
+        store: as in `kvcache.planes`, in host memory.
+        queries: float32 `[heads, group, dim]`, in the store's basis.
+        depths: uint8 `[heads, dim]`, how many planes of each channel are read.
+        bits: no head reads more for each key. It sizes a GPU's buffer.
+
+    Returns:
+        Int32 `[heads, group, count]`, on the queries' device.
+    """
+    if not 0 < count <= len(tokens) or tokens.stop > len(store) * planes.SEGMENT:
+        raise ValueError(f"cannot take {count} of the tokens {tokens} from this store")
+    store = store[: -(-tokens.stop // planes.SEGMENT)]
+    if not gather.reaches(store, queries.device):
+        return scan(store, queries.cpu(), depths.cpu(), bits, tokens, count).to(queries.device)
+    form = forms.form_on(queries.device)
+    if form in native.NATIVE_FORMS:
+        chosen = queries.new_empty(*queries.shape[:2], count, dtype=torch.int32)
+        _native_scan(
+            *(native.FORM_IDS[form], native.span(store, torch.uint8), len(queries)),
+            *(native.span(queries), native.span(depths, torch.uint8), tokens.start, tokens.stop),
+            native.span(chosen, torch.int32),
+        )
+        return chosen
+    if form == forms.TRITON:
+        from kvcache.kernels.gpu import scanning
+
+        runs, offsets = gather.gather_planes(store, depths, bits)
+        scores = queries.new_empty(*queries.shape[:2], tokens.stop)
+        with torch.cuda.device_of(queries):
+            scanning.plan(runs, offsets, depths, queries, scores).run()
+    else:
+        scores = reference_scores(store, queries, depths)
+    best = scores[..., tokens.start : tokens.stop].topk(count, sorted=False).indices
+    return (best + tokens.start).int()
+
+
+def reference_scores(
+    store: torch.Tensor, queries: torch.Tensor, depths: torch.Tensor
+) -> torch.Tensor:
+    """`[heads, group, tokens]`, for the arguments of `scan`."""
+    parts = (planes.restored(segment[None], depths.cpu()) for segment in store)
+    return torch.cat([queries @ keys.to(queries.device) for keys in parts], 2)

@@ -1,0 +1,1 @@
+"""Fathom: each query scans some bits of the keys, and attends to the best few."""
