@@ -17,8 +17,10 @@ from kvcache.scan.memory import HostMemory
 
 # With a norm on their heads, these models' own channels serve better than principal ones.
 NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
-# The scan pays from so many tokens for each key attended. See docs/results.md.
-PAYS_ON_HOSTED_ROWS, PAYS_ON_PAGES = 16, 128
+# Fitted to the break-even lengths in docs/results.md. A scan's fixed cost is that of reading so many
+# bytes densely, and a chosen row costs as much as so many dense ones. Pages are read faster, and
+# fetched from more slowly.
+FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
 
 
 def check(settings: ScanSettings, geometry: Geometry, eviction: EvictSettings | None) -> None:
@@ -39,9 +41,10 @@ def check(settings: ScanSettings, geometry: Geometry, eviction: EvictSettings | 
         raise AccelError(f"scan_dir must be a writable folder, and {settings.scan_dir} is not")
 
 
-def start_of(settings: ScanSettings, is_hosted: bool) -> int:
-    factor = PAYS_ON_HOSTED_ROWS if is_hosted else PAYS_ON_PAGES
-    return settings.scan_from or factor * max(settings.scan_keys, ScanSettings.scan_keys)
+def start_of(settings: ScanSettings, geometry: Geometry, is_hosted: bool) -> int:
+    fixed = FIXED_BYTES // (geometry.kv_heads * geometry.head_dim * 8)
+    fetches = ROWS_PER_FETCH * settings.scan_keys * geometry.query_heads // geometry.kv_heads
+    return settings.scan_from or (fixed + fetches) * (1 if is_hosted else LATER_ON_PAGES)
 
 
 def build(
@@ -53,7 +56,7 @@ def build(
     is_hosted: bool,
 ) -> Scan:
     """`is_hosted` says whether the rows go to host memory, and do not stay in pages."""
-    start, folder = start_of(settings, is_hosted), settings.scan_dir
+    start, folder = start_of(settings, geometry, is_hosted), settings.scan_dir
     if start > geometry.context:
         warn(
             f"the scan pays from about {start:,} tokens, past this model's context, so attention "

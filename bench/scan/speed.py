@@ -23,7 +23,7 @@ from kvcache.store import KVStore
 from quant.kernels.checksum import checksum
 
 CPU = torch.device("cpu")
-# Channels' sizes are log-normal. At this spread, 56 bits go to about 32 channels, as on real keys.
+# Channels' sizes are log-normal, so that 56 bits go to about 35 channels. The paper has 30 to 34.
 SPREAD = 0.55
 COMPARED_BITS = 136
 # Dense float32 pages would double the memory that the run needs.

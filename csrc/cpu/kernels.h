@@ -71,7 +71,7 @@ struct ScanGroup {
 // The groups before `wide` have 4 bits, and those before `paired` at least 2.
 struct ScanPlan {
   ScanGroup group[kMaxHeadDim / 4];
-  int groups, wide, paired, fields;
+  int groups, wide, paired;
   int queries, first, last;
   const float* weights;  // [queries][kMaxHeadDim], in the groups' order
 };

@@ -1,11 +1,12 @@
 // Single rows out of the pages, as floats. See kvcache/layout.py.
 #include <cstring>
+#include <utility>
 
 #include "store.h"
 
 namespace {
 
-constexpr int64_t kRowsPerTask = 128;
+constexpr int64_t kRowsPerTask = 256, kRowsAhead = 3;
 
 template <class T>
 T at(const uint8_t* data, int index) {
@@ -21,15 +22,30 @@ float bfloat16_at(const uint8_t* data, int index) {
 
 template <int Bits>
 void read_fields(const uint8_t* page, int slot, int dim, bool holds_keys, float* out) {
-  constexpr int kFields = 8 / Bits;
+  constexpr int kFields = 8 / Bits, kTop = (1 << Bits) - 1;
   const int bytes = dim / kFields;
-  for (int i = 0; i < bytes; ++i) {
-    const int byte = holds_keys ? page[(i / 4 * kPageTokens + slot) * 4 + i % 4]
-                                : page[(slot / 4 * bytes + i) * 4 + slot % 4];
+  // Both loops are in a form that the compiler can vectorise.
+  for (int word = 0; holds_keys && word < bytes / 4; ++word) {
+    const uint8_t* codes = page + (word * kPageTokens + slot) * 4;
+    int32_t wide[4] = {codes[0], codes[1], codes[2], codes[3]};
     for (int f = 0; f < kFields; ++f)
-      out[holds_keys ? (i / 4 * kFields + f) * 4 + i % 4 : f * bytes + i] =
-          byte >> f * Bits & ((1 << Bits) - 1);
+      for (int i = 0; i < 4; ++i) out[(word * kFields + f) * 4 + i] = wide[i] >> f * Bits & kTop;
   }
+  for (int f = 0; !holds_keys && f < kFields; ++f) {
+    const uint8_t* words = page + slot / 4 * bytes * 4;
+    const int shift = slot % 4 * 8 + f * Bits;
+    for (int i = 0; i < bytes; ++i) out[f * bytes + i] = at<int32_t>(words, i) >> shift & kTop;
+  }
+}
+
+void prefetch_row(const uint8_t* page, int slot, const Codec& codec, int dim, bool holds_keys) {
+  const int bytes = dim * codec.bits / 8, piece = codec.bits < 8 ? 4 : codec.bits / 8;
+  const int rows = codec.bits < 8 ? 4 : 1;
+  const int start = holds_keys ? slot * piece : slot / rows * rows * bytes;
+  const int end = holds_keys ? kPageTokens * bytes : start + rows * bytes;
+  for (int at = start; at < end; at += holds_keys ? kPageTokens * piece : 64)
+    __builtin_prefetch(page + at, 0, 2);
+  if (has_codes(codec)) __builtin_prefetch(page + code_bytes(codec, dim) + 2 * slot, 0, 2);
 }
 
 void read_row(const uint8_t* page, int slot, const Codec& codec, int dim, bool holds_keys,
@@ -70,21 +86,24 @@ const char* accel_read(const Layer* layer, const Batch* batch, Span positions, i
       require(*least >= 0, "a position is out of range");
       store.check_pages(0, head, *least, int64_t{*most} + 1);
     }
+    auto visit = [&](int64_t i, auto act) {
+      const int head = i / count, position = places[i];
+      const bool is_recent = position >= std::max<int64_t>(fresh, store.ring_start(0, head));
+      const bool in_ring = layer->ring_pages && (position < layer->sinks || is_recent);
+      const int slot = in_ring ? store.ring_slot(position) : position;
+      for (const Side* side : {&layer->keys, &layer->values}) {
+        const uint8_t* page =
+            in_ring ? store.ring_page(*side, 0, head, slot) : store.pool_page(*side, 0, head, slot);
+        act(page, slot % kPageTokens, (in_ring ? side->ring : side->pool).codec, dim,
+            side == &layer->keys);
+      }
+    };
     for_each_task(ceil_div(heads * count, kRowsPerTask), thread_count(), [&](int64_t task, int) {
-      for (int64_t i = task * kRowsPerTask; i < std::min(heads * count, (task + 1) * kRowsPerTask);
-           ++i) {
-        const int head = i / count, position = places[i];
-        const bool is_recent = position >= std::max<int64_t>(fresh, store.ring_start(0, head));
-        const bool in_ring = layer->ring_pages && (position < layer->sinks || is_recent);
-        const int slot = in_ring ? store.ring_slot(position) : position;
-        float* row = rows + (i % count * heads + head) * 2 * dim;
-        for (const Side* side : {&layer->keys, &layer->values}) {
-          const uint8_t* page = in_ring ? store.ring_page(*side, 0, head, slot)
-                                        : store.pool_page(*side, 0, head, slot);
-          const Codec& codec = (in_ring ? side->ring : side->pool).codec;
-          read_row(page, slot % kPageTokens, codec, dim, side == &layer->keys, row);
-          row += dim;
-        }
+      const int64_t end = std::min(heads * count, (task + 1) * kRowsPerTask);
+      for (int64_t i = task * kRowsPerTask; i < end; ++i) {
+        if (i + kRowsAhead < end) visit(i + kRowsAhead, prefetch_row);
+        float* row = rows + (i % count * heads + i / count) * 2 * dim;
+        visit(i, [&](const auto&... place) { read_row(place..., std::exchange(row, row + dim)); });
       }
     });
   });

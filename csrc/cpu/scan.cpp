@@ -26,7 +26,6 @@ struct Head {
           width = depth == 3 ? 4 : depth;
           plan.wide += width == 4;
           plan.paired += width >= 2;
-          plan.fields += 4 * width;
           // A group's unused places have no weight, and must only point at something being read.
           std::fill_n(own.records, 4, c * kRecordBytes);
         }
@@ -43,6 +42,7 @@ struct Head {
       for (int at = 0; depths[c] && at < kScaleBytes + depths[c] * kPlaneBytes; at += 64)
         lines.push_back(c * kRecordBytes + at);
     }
+    require(count > 0, "a head reads no plane");
     plan.groups = ceil_div(count, 4);
     plan.queries = group;
     plan.weights = weights.data();

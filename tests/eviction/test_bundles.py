@@ -198,5 +198,7 @@ def test_scorers_of_format_1_still_score_the_same(evict):
     cache = accel.new_cache(model := accel.load(FIXTURES / "evict" / evict, device="cpu"))
     policy = cache.store.policy
     notes = policy.note(Tokens(*(expected[name] for name in Tokens._fields)))
-    assert_close(policy.score(notes, None, 8 * policy.has_memory)[0], expected[evict], atol=1e-3, rtol=1e-4)
+    assert_close(
+        policy.score(notes, None, 8 * policy.has_memory)[0], expected[evict], atol=1e-3, rtol=1e-4
+    )
     assert held(model).max() < 700

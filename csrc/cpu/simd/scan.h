@@ -76,59 +76,92 @@ ACCEL_INLINE void add_group(const Words* fields, const Words* weights,
   }
 }
 
-__attribute__((noinline)) void keep_finds(const ScanPlan& plan, Vec scores, unsigned lanes,
-                                          int token, Finds& finds) {
-  for (; lanes; lanes &= lanes - 1) {
-    const int lane = __builtin_ctz(lanes), id = token + lane * kPageTokens;
-    finds.scores[finds.count] = scores[lane];
-    finds.ids[finds.count] = id;
-    finds.count += id >= plan.first && id < plan.last;
-  }
-}
+// The runs are too many and too short for the hardware's prefetchers. The next segment's lines are
+// asked for a few at a time, since a burst would wait for the first of them.
+struct Prefetches {
+  const uint8_t* records;
+  const int32_t *line, *end;
+  int at_once;
 
-// Tokens First to First + kScanTokens of one byte, of which lane 0's first is `token`.
+  ACCEL_INLINE void issue() {
+    for (int i = 0; i < at_once && line < end; ++i) __builtin_prefetch(records + *line++, 0, 2);
+  }
+};
+
+using Totals = Ints[kScanQueries][32];
+
+// Fills in tokens First to First + kScanTokens of one byte, and the later ones in turn.
 template <int First, int Queries>
-ACCEL_INLINE void score_tokens(const ScanPlan& plan, const Words* fields, int byte,
-                               const BlockWeights& weights, int token, Finds* finds) {
-  Ints totals[kScanTokens][Queries] = {};
+ACCEL_INLINE void add_up(const ScanPlan& plan, const Words* fields, int byte,
+                         const BlockWeights& weights, Totals& totals, Prefetches& ahead) {
+  ahead.issue();
+  const Words* next = fields;
   for (int g = 0; g < plan.groups;) {
     Ints sums[kScanTokens][Queries] = {};
+    const bool is_first = g == 0;
     const int end = lesser(plan.groups, g + kScanRun);
-    for (; g < lesser(end, plan.wide); ++g, fields += 16)
-      add_group<4, First>(fields + 4 * byte, weights.bytes[g], sums);
-    for (; g < lesser(end, plan.paired); ++g, fields += 8)
-      add_group<2, First>(fields + 2 * byte, weights.bytes[g], sums);
-    for (; g < end; ++g, fields += 4) add_group<1, First>(fields + byte, weights.bytes[g], sums);
+    for (; g < lesser(end, plan.wide); ++g, next += 16)
+      add_group<4, First>(next + 4 * byte, weights.bytes[g], sums);
+    for (; g < lesser(end, plan.paired); ++g, next += 8)
+      add_group<2, First>(next + 2 * byte, weights.bytes[g], sums);
+    for (; g < end; ++g, next += 4) add_group<1, First>(next + byte, weights.bytes[g], sums);
     ACCEL_UNROLL for (int t = 0; t < kScanTokens; ++t) {
-      ACCEL_UNROLL for (int q = 0; q < Queries; ++q) totals[t][q] += signed_dot(sums[t][q]);
-    }
-  }
-  ACCEL_UNROLL for (int t = 0; t < kScanTokens; ++t) {
-    ACCEL_UNROLL for (int q = 0; q < Queries; ++q) {
-      const Vec scores = to_float(totals[t][q]) * weights.units[q] + weights.biases[q];
-      if (const unsigned lanes = lanes_above(scores, finds[q].threshold);
-          __builtin_expect(lanes, 0))
-        keep_finds(plan, scores, lanes, token + First + t, finds[q]);
+      ACCEL_UNROLL for (int q = 0; q < Queries; ++q) {
+        Ints& total = totals[q][8 * byte + First + t];
+        total = kScanRun == kMaxHeadDim / 4 || is_first ? signed_dot(sums[t][q])
+                                                        : total + signed_dot(sums[t][q]);
+      }
     }
   }
   if constexpr (First + kScanTokens < 8)
-    score_tokens<First + kScanTokens, Queries>(plan, fields - plan.fields, byte, weights, token,
-                                               finds);
+    add_up<First + kScanTokens, Queries>(plan, fields, byte, weights, totals, ahead);
+}
+
+// Finds are too frequent for a branch on each vector, which would mostly be mispredicted. So the
+// lanes' best tokens are found first, and only those lanes are visited.
+ACCEL_INLINE void keep_finds(const ScanPlan& plan, const Ints (&totals)[32], Vec unit, Vec bias,
+                             int token, Finds& finds) {
+  // A total's low bits make room for its token.
+  Ints best = totals[0] * 32, second = Ints{} + INT32_MIN;
+  ACCEL_UNROLL for (int t = 1; t < 32; ++t) {
+    const Ints own = totals[t] * 32 + t, beaten = own < best ? own : best;
+    second = beaten > second ? beaten : second;
+    best = own > best ? own : best;
+  }
+  Finds own = finds;
+  const unsigned first = plan.first, span = plan.last - plan.first;
+  auto keep = [&](Vec scores, Ints tokens, unsigned among) ACCEL_ALWAYS {
+    for (unsigned lanes = lanes_above(scores, own.threshold) & among; lanes; lanes &= lanes - 1) {
+      const int lane = __builtin_ctz(lanes), id = token + lane * kPageTokens + tokens[lane];
+      own.scores[own.count] = scores[lane];
+      own.ids[own.count] = id;
+      own.count += id - first < span;
+    }
+  };
+  const unsigned crowded = lanes_above(to_float(second >> 5) * unit + bias, own.threshold);
+  keep(to_float(best >> 5) * unit + bias, best & 31, ~crowded);
+  for (int t = 0; crowded && t < 32; ++t)
+    keep(to_float(totals[t]) * unit + bias, Ints{} + t, crowded);
+  finds.count = own.count;
 }
 
 void scan_tile(const ScanPlan& plan, const ScanTile& tile, Finds* finds, void* scratch) {
   Words* fields = static_cast<Words*>(scratch);
   Vec* scales = reinterpret_cast<Vec*>(fields + 4 * kMaxHeadDim);
   BlockWeights* weights = reinterpret_cast<BlockWeights*>(scales + kMaxHeadDim);
-  constexpr int kSteps = 8 * kScanBlocks / kLanes;
-  const int32_t* line = tile.lines;
-  for (int block = tile.block, step = 0; block < tile.block + kScanBlocks; block += kLanes) {
+  const int turns = (plan.queries + kScanQueries - 1) / kScanQueries;
+  const int steps = kScanBlocks / kLanes * (plan.queries * 3 + turns * 64 / kScanTokens);
+  Prefetches ahead{tile.next_records, tile.lines, tile.lines + tile.line_count,
+                   (tile.line_count + steps - 1) / steps};
+  Totals totals;
+  for (int block = tile.block; block < tile.block + kScanBlocks; block += kLanes) {
     for (int c = 0; c < 4 * plan.groups; ++c)
       scales[c] = load_float16(tile.records + plan.group[c / 4].records[c % 4] + 2 * block);
-    for (int q = 0; q < plan.queries; ++q)
+    for (int q = 0; q < plan.queries; ++q) {
+      ahead.issue();
       weigh(plan, scales, plan.weights + q * kMaxHeadDim, q % kScanQueries,
             weights[q / kScanQueries]);
-
+    }
     for (int half = 0; half < 2; ++half) {
       const uint8_t* words = tile.records + kScaleBytes + half * kPlaneBytes / 2 + 4 * block;
       Words* next = fields;
@@ -136,17 +169,16 @@ void scan_tile(const ScanPlan& plan, const ScanTile& tile, Finds* finds, void* s
       for (; g < plan.wide; ++g, next += 16) spread_codes<4>(plan.group[g], words, next);
       for (; g < plan.paired; ++g, next += 8) spread_codes<2>(plan.group[g], words, next);
       for (; g < plan.groups; ++g, next += 4) spread_codes<1>(plan.group[g], words, next);
-      for (int byte = 0; byte < 4; ++byte) {
-        // The runs are too many and too short for the hardware's prefetchers.
-        for (const int32_t* end = tile.lines + tile.line_count * ++step / kSteps; line < end;
-             ++line)
-          __builtin_prefetch(tile.next_records + *line, 0, 2);
-        const int token = tile.origin + block * kPageTokens + 32 * half + 8 * byte;
-        for (int q = 0; q < plan.queries; q += kScanQueries) {
-          with_constant<kScanQueries>(plan.queries - q, [&](auto count) {
-            score_tokens<0, count.value>(plan, fields, byte, weights[q / kScanQueries], token,
-                                         finds + q);
-          });
+      const int token = tile.origin + block * kPageTokens + 32 * half;
+      for (int first = 0; first < plan.queries; first += kScanQueries) {
+        const BlockWeights& own = weights[first / kScanQueries];
+        with_constant<kScanQueries>(plan.queries - first, [&](auto count) ACCEL_ALWAYS {
+          for (int byte = 0; byte < 4; ++byte)
+            add_up<0, count.value>(plan, fields, byte, own, totals, ahead);
+        });
+        for (int q = 0; q < lesser(kScanQueries, plan.queries - first); ++q) {
+          ahead.issue();
+          keep_finds(plan, totals[q], own.units[q], own.biases[q], token, finds[first + q]);
         }
       }
     }
