@@ -17,7 +17,7 @@ from kvcache.scan.memory import HostMemory
 
 # With a norm on their heads, these models' own channels serve better than principal ones.
 NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
-# Fitted to the break-even lengths in docs/results.md. A scan's fixed cost is that of reading so many
+# Fitted to the break-even lengths in docs/results.md. The fixed cost is that of reading so many
 # bytes densely, and a chosen row costs as much as so many dense ones. Pages are read faster, and
 # fetched from more slowly.
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
@@ -47,6 +47,16 @@ def start_of(settings: ScanSettings, geometry: Geometry, is_hosted: bool) -> int
     return settings.scan_from or (fixed + fetches) * (1 if is_hosted else LATER_ON_PAGES)
 
 
+def can_start(settings: ScanSettings, geometry: Geometry, is_hosted: bool) -> bool:
+    """It warns if not."""
+    if (start := start_of(settings, geometry, is_hosted)) > geometry.context:
+        warn(
+            f"the scan would start at {start:,} tokens, past this model's context, so attention "
+            "stays dense; scan_from starts it before it pays"
+        )
+    return start <= geometry.context
+
+
 def build(
     settings: ScanSettings,
     geometry: Geometry,
@@ -57,11 +67,6 @@ def build(
 ) -> Scan:
     """`is_hosted` says whether the rows go to host memory, and do not stay in pages."""
     start, folder = start_of(settings, geometry, is_hosted), settings.scan_dir
-    if start > geometry.context:
-        warn(
-            f"the scan pays from about {start:,} tokens, past this model's context, so attention "
-            "stays dense; scan_from starts it sooner"
-        )
     is_pinned = device.type == "cuda" and not folder and has_cupy()
     if device.type != "cpu" and not is_pinned:
         cause = "for scan_dir" if folder else "without CuPy"

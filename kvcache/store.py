@@ -53,16 +53,19 @@ class KVStore:
         for table in self._tables.values():
             table.grow(sum(min(pages_for(n), table.max_columns or n) for n in lengths))
 
+    def check_batch(self, counts: Sequence[int]) -> None:
+        if self.lengths and len(counts) != len(self.lengths):
+            raise ValueError(
+                f"the cache holds {len(self.lengths)} sequences and the input has {len(counts)}"
+            )
+
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         """Makes room for `counts` new tokens in the sequences."""
         if mode == "decode" and max(counts) > MAX_DECODE_TOKENS:
             raise ValueError(f"decode mode takes {MAX_DECODE_TOKENS} tokens, not {max(counts)}")
+        self.check_batch(counts)
         if not self.lengths:
             self.lengths, self._ring_starts = [0] * len(counts), [0] * len(counts)
-        if len(counts) != len(self.lengths):
-            raise ValueError(
-                f"the cache holds {len(self.lengths)} sequences and the input has {len(counts)}"
-            )
         self._mode, self.counts = mode, counts
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self._reserve()

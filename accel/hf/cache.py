@@ -118,6 +118,9 @@ class PagedCache(Cache):
         self.batch_select_indices(torch.arange(len(self._pad_columns)).repeat_interleave(repeats))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        # A store that evicts empties itself if that is interrupted.
+        if self._columns and not self.store.lengths:
+            self.reset()
         return self._columns
 
     def get_max_length(self, layer_idx: int | None = None) -> int:

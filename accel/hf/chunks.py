@@ -21,11 +21,13 @@ def _forward(stock: Callable[..., Any], **keywords: Any) -> Any:
     step: Pass = keywords["accel_pass"]
     if not step.chunked_counts:
         return stock(**keywords)
+    before = step.cache.store.lengths
     try:
         return _in_chunks(stock, step, keywords)
     except BaseException:
         # Earlier chunks have evicted, so there is no way back. `generate` can read it all again.
-        step.cache.reset()
+        if step.cache.store.lengths != before:
+            step.cache.reset()
         raise
 
 

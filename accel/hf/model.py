@@ -100,6 +100,8 @@ def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ())
     """Call this once the cache's format is set."""
     runtime = runtime_of(model)
     geometry, is_hosted = runtime.geometry, runtime.settings.kv == options.EXACT
+    if not scanning.can_start(settings, geometry, is_hosted):
+        return
     frequencies = [calibrate.frequencies_of(model, layer) for layer in range(geometry.layers)]
     runtime.scan = scanning.build(settings, geometry, frequencies, bases, runtime.device, is_hosted)
 
@@ -161,6 +163,11 @@ class AccelModel(_Stock):
         if self._accel.scan:
             warn("beams are slow once the scan has started, since each step copies their store")
         return super()._beam_search(*arguments, **keywords)
+
+    def _assisted_decoding(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._accel.eviction or self._accel.scan:
+            warn("with evict or scan, transformers' drafts can change the output; draft= does not")
+        return super()._assisted_decoding(*arguments, **keywords)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any

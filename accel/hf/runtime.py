@@ -204,11 +204,11 @@ def _shapes(specs: list[LayerSpec]) -> list[tuple[int, int, int | None]]:
 
 
 def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:
+    seen = cache.get_seq_length()
     if mask is None:
         return None
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         raise AccelError("attention_mask must be a 2D padding mask; custom masks are not supported")
-    seen = cache.get_seq_length()
     if mask.shape not in ((rows, seen + columns), (rows, columns)):
         raise AccelError(
             f"attention_mask is {tuple(mask.shape)}, where {seen} cached and {columns} new tokens "

@@ -125,9 +125,10 @@ def _with_options(
             settings |= _eviction_settings(server_args, plan)
     if scan := options.scan_options().settle(opened.scan if opened else None):
         scanning.check(scan, Geometry.of(config), plan.eviction)
-        plan = replace(plan, scan=scan)
-        # Each request has a store of its own, and its launches depend on its length.
-        settings["disable_decode_cuda_graph"] = True
+        if scanning.can_start(scan, Geometry.of(config), is_hosted=False):
+            plan = replace(plan, scan=scan)
+            # Each request has a store of its own, and its launches depend on its length.
+            settings["disable_decode_cuda_graph"] = True
     if plan.has_own_pool:
         _check_kept(server_args, _pool_settings(), "the flags ask for")
         warn_if_slow(device := torch.device(_device(server_args)))

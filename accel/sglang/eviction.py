@@ -62,7 +62,7 @@ class Scheduling:
         self._allocator, row = batch.token_to_kv_pool_allocator, request.kv.req_pool_idx
         if self.may_evict(request):
             self._running[row] = request
-            self.evictor.admit(row, cached)
+            self.evictor.admit(row, cached, len(request.origin_input_ids))
 
     @contextmanager
     def around(self, batch: Any, verified: Any = None) -> Iterator[None]:

@@ -7,6 +7,7 @@ from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.mem_cache.memory_pool import KVCache
 from sglang.srt.runtime_context import get_exec
 
+from accel.errors import warn
 from accel.sglang.sizing import Layout
 from kvcache.codecs import PAGE_TOKENS
 from kvcache.serving.evictor import Evictor
@@ -27,7 +28,7 @@ class Pool(KVCache):
             self.shared = SharedPool(specs, layout.capacity, layout.columns, place, bool(policy))
         rows = layout.capacity.requests + 1
         self.evictor = policy and Evictor(self.shared, policy.to(place), layout.rule, rows)
-        self.scanner = Scanner(self.shared.layers, layout.scan) if layout.scan else None
+        self.scanner = Scanner(self.shared.layers, layout.scan, warn) if layout.scan else None
         self._finalize_allocation_log(tokens)
 
     def get_kv_size_bytes(self) -> int:

@@ -34,6 +34,7 @@ class Ledger:
         notes: those of all later tokens, in pieces `[layers, heads, tokens, note_size]`.
         priorities: `[layers, heads, survivors]`, unless a threshold decides once and for all.
         survivors: how many judged tokens a head still has, on average.
+        prompt: a length whose share may be held from the start.
     """
 
     policy: Policy
@@ -45,12 +46,16 @@ class Ledger:
     priorities: torch.Tensor | None = None
     memory: torch.Tensor | None = None
     survivors: float = 0
+    prompt: int = 0
 
     @classmethod
-    def start(cls, policy: Policy, rule: Rule, shared: int = 0) -> "Ledger":
-        """For a sequence whose first `shared` tokens lie in pages that it must not change."""
+    def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> "Ledger":
+        """For a `prompt` whose first `shared` tokens lie in pages that it must not change.
+
+        Those would take all of an early share, so it then has the whole prompt's at once.
+        """
         pinned = max(rule.sinks, shared)
-        return cls(policy, rule, pinned, pinned, shared)
+        return cls(policy, rule, pinned, pinned, shared, prompt=prompt if shared else 0)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -111,7 +116,8 @@ class Ledger:
             positions = torch.arange(self.judged, end, device=scores.device)
             older = () if self.priorities is None else (self.priorities,)
             priorities = torch.cat((*older, scores + self.policy.decay * positions), 2).contiguous()
-            room = self.rule.held_at(end + self.rule.window) - self.rule.window - self.pinned
+            room = self.rule.held_at(max(self.prompt, end + self.rule.window))
+            room -= self.rule.window + self.pinned
             survivors = min(max(0, room), priorities.shape[2])
             order, kept = kernels.select(priorities, survivors)
             priorities = priorities.gather(2, order[..., :survivors].long())

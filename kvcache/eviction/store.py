@@ -1,7 +1,8 @@
 """A store whose full-attention layers hold only the tokens that a policy keeps."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -76,20 +77,20 @@ class EvictingStore(KVStore):
 
     def next_chunk(self, counts: Sequence[int]) -> list[int]:
         """How much of a prefill to read now: up to each sequence's next multiple of `CHUNK`."""
+        self.check_batch(counts)
         seen = [ledger.seen for ledger in self._ledgers] or [0] * len(counts)
-        return [min(count, CHUNK - at % CHUNK) for count, at in zip(counts, seen, strict=False)]
+        return [min(count, CHUNK - at % CHUNK) for count, at in zip(counts, seen, strict=True)]
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         super().begin(counts, mode)
         if not self._ledgers:
             self._start(len(counts))
-        has_evicted = self._evict()
         ends = [ledger.seen + count for ledger, count in zip(self._ledgers, counts, strict=True)]
-        if has_evicted or self._is_shared or any(map(int.__gt__, ends, self._reserved)):
-            # A step's pages are reserved at once, so that the tables change once in that time.
-            self._fit(
-                ends if mode == "prefill" else [n + -n % STEP for n in ends], mode == "decode"
-            )
+        with self._emptied_on_failure():
+            if self._evict() or self._is_shared or any(map(int.__gt__, ends, self._reserved)):
+                # A step's pages are reserved at once, so that the tables change once in that time.
+                is_step = mode == "decode"
+                self._fit([n + -n % STEP for n in ends] if is_step else ends, is_step)
         self._fill_batches(counts)
         shape = (len(self._places), self._heads, sum(counts), self.policy.note_size)
         notes = torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -116,8 +117,9 @@ class EvictingStore(KVStore):
         self.notebook = None
         super().commit()
         if self._mode == "prefill":
-            self._evict()
-            self._fit([ledger.seen for ledger in self._ledgers], is_last_chunk)
+            with self._emptied_on_failure():
+                self._evict()
+                self._fit([ledger.seen for ledger in self._ledgers], is_last_chunk)
 
     def truncate(self, lengths: Sequence[int]) -> None:
         skipped = [
@@ -142,6 +144,15 @@ class EvictingStore(KVStore):
             table.select(sequences)
         self._is_shared |= len(set(sequences)) < len(sequences)
         self._reserved, self._head_batches = [-1] * len(sequences), []
+
+    @contextmanager
+    def _emptied_on_failure(self) -> Iterator[None]:
+        """Rows that have been moved in only some layers would give wrong answers unnoticed."""
+        try:
+            yield
+        except BaseException:
+            self.reset()
+            raise
 
     def _start(self, sequences: int) -> None:
         self._head_tables = [HeadTable(self.layers[index], sequences) for index in self._places]
@@ -200,7 +211,8 @@ class EvictingStore(KVStore):
         if self._head_batches and self._head_batches[0].most_tokens == most:
             self._numbers.copy_(numbers)
             return
-        self._numbers = numbers.to(self.device)
+        with torch.inference_mode(False):
+            self._numbers = numbers.to(self.device, copy=True)
         *per_head, offsets, rings = self._numbers.split([np.size(part) for part in parts])
         self._head_batches = [
             Batch(table.tensor, lengths, offsets, own_starts, rings, most)

@@ -74,7 +74,7 @@ class KeyIndex:
     def __init__(self, scan: Scan, layer: int, spec: LayerSpec, region: Region) -> None:
         self.scan, self._layer, self._spec, self._region = scan, layer, spec, region
         self.basis = scan.bases[layer] if scan.bases else None
-        self.length = 0
+        self.length = self._sampled = 0
 
     @property
     def nbytes(self) -> int:
@@ -86,7 +86,13 @@ class KeyIndex:
         """As in `kvcache.planes`."""
         return self._records(self.length)
 
+    def reserve(self, length: int) -> None:
+        """Takes the memory for a sequence this long now."""
+        self._records(length)
+
     def truncate(self, length: int) -> None:
+        if length < self._sampled:
+            self.basis, self.length, self._sampled = None, 0, 0
         self.length = min(self.length, length - length % planes.BLOCK)
 
     def catch_up(self, position: int, read: KeyReader, device: torch.device) -> KeyBasis:
@@ -95,7 +101,7 @@ class KeyIndex:
         if self.basis is None:
             sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
             moment = moment_of(read(sample), sample, scan.frequencies[self._layer], scan.context)
-            self.basis = KeyBasis.of(moment, scan.rotates).to(device)
+            self.basis, self._sampled = KeyBasis.of(moment, scan.rotates).to(device), end
         while (start := self.length) < end:
             stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)
             keys = self.basis.keys(read(torch.arange(start, stop, device=device).int()))

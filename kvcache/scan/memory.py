@@ -33,7 +33,7 @@ class HostMemory:
     folder: Path | None = None
     is_pinned: bool = False
 
-    def check_room(self, wanted: int) -> None:
+    def check_room(self, wanted: float) -> None:
         if wanted <= 0:
             return
         free = shutil.disk_usage(self.folder).free if self.folder else _free_memory()

@@ -41,7 +41,8 @@ class ScanningStore(KVStore):
         return not self.indexes and not self.hosted
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
-        ends = list(map(sum, zip(self.lengths or [0] * len(counts), counts, strict=False)))
+        self.check_batch(counts)
+        ends = list(map(sum, zip(self.lengths or [0] * len(counts), counts, strict=True)))
         long = [sequence for sequence, end in enumerate(ends) if end >= self.scan.start]
         if long:
             self.scan.memory.check_room(self._bytes_for(ends) - self._host_bytes())
@@ -66,6 +67,8 @@ class ScanningStore(KVStore):
     ) -> torch.Tensor:
         if self.is_dense or self.specs[index].window:
             return super().attend(index, queries, keys, values, scale)
+        if not len(queries):
+            return queries
         indexes = [self.indexes.get(own, {}).get(index) for own in range(len(self.lengths))]
         if self.hosted:
             self.write(index, keys, values)

@@ -50,9 +50,9 @@ class Evictor:
         # A CUDA graph writes a decode step's notes, so they need a fixed address.
         self._step_notes = self._empty_notes(rows * MAX_DECODE_TOKENS)
 
-    def admit(self, row: int, shared: int) -> None:
-        """The request's first `shared` tokens are a cached prefix, which stays as it is."""
-        self._ledgers[row] = Ledger.start(self._policy, self.rule, shared)
+    def admit(self, row: int, shared: int, prompt: int) -> None:
+        """Of the `prompt`, the first `shared` tokens are a cached prefix, which stays as it is."""
+        self._ledgers[row] = Ledger.start(self._policy, self.rule, shared, prompt)
 
     def forget(self, row: int) -> None:
         self._ledgers.pop(row, None)

@@ -1,20 +1,25 @@
 """The key scan in a shared pool. Each long request has bit planes of its own, beside the pool."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 
-from kvcache import kernels
+from kvcache import kernels, planes
 from kvcache.layer import Batch, Layer
 from kvcache.scan.index import KeyIndex, Scan
+from kvcache.scan.memory import NoRoomError
 from kvcache.scan.paged import attend_scanning
 
 
 class Scanner:
     """Requests go by their rows. Planes are built from the pages, also of a cached prefix."""
 
-    def __init__(self, layers: Sequence[Layer], scan: Scan) -> None:
-        self._layers, self._scan = layers, scan
+    def __init__(
+        self, layers: Sequence[Layer], scan: Scan, on_refusal: Callable[[str], object]
+    ) -> None:
+        self._layers, self._scan, self._on_refusal = layers, scan, on_refusal
+        self._sizes: dict[int, float] = {}
         self._indexes: dict[int, dict[int, KeyIndex]] = {}
         self._running: list[dict[int, KeyIndex]] = []
         self._lengths: Sequence[int] = ()
@@ -26,13 +31,27 @@ class Scanner:
 
     def forget(self, row: int) -> None:
         self._indexes.pop(row, None)
+        self._sizes.pop(row, None)
 
     def begin(self, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]) -> None:
         """A decode step of `counts` tokens after `lengths`."""
-        specs = [layer.spec for layer in self._layers]
-        for row, length, count in zip(rows, lengths, counts, strict=True):
-            if length + count >= self._scan.start and row not in self._indexes:
-                self._indexes[row] = self._scan.new_indexes(specs)
+        ends = {row: n + count for row, n, count in zip(rows, lengths, counts, strict=True)}
+        specs, wanted = [layer.spec for layer in self._layers], 0.0
+        for row, end in ends.items():
+            size = planes.store_bytes(end, specs[0].heads, specs[0].dim)
+            if end < self._scan.start or size <= self._sizes.get(row, 0):
+                continue
+            try:
+                # Memory is taken only as it is written, so this step's other requests count too.
+                wanted += len(specs) * (size - self._sizes.get(row, 0))
+                self._scan.memory.check_room(wanted)
+                self._indexes[row] = self._indexes.get(row) or self._scan.new_indexes(specs)
+                for index in self._indexes[row].values():
+                    index.reserve(end)
+                self._sizes[row] = size
+            except NoRoomError as error:
+                self._indexes[row], self._sizes[row] = {}, math.inf
+                self._on_refusal(f"a request attends densely, since {error}")
         self._running = [self._indexes.get(row, {}) for row in rows]
         self._lengths, self._counts = lengths, counts
 

@@ -9,8 +9,8 @@ def test_a_basis_is_stored_inspected_and_used(run, llama, tmp_path):
     made = run("accel", "compress", llama, "-o", tmp_path / "b", *SCAN)
     assert "scan fathom, scan_bits 64" in made.out, made.err
     asked = ("accel", "generate", tmp_path / "b", "Hello. " * 90, "--max-new-tokens", 30)
-    assert "exact cache of 1.8 MB" in run(*asked).err
-    assert "exact cache of 1.8 MB" not in run(*asked, "--scan", "none").err
+    assert "exact cache of 1.4 MB" in run(*asked).err
+    assert "exact cache of 1.4 MB" not in run(*asked, "--scan", "none").err
     run(*asked, "--scan-bits", 500).assert_one_line("more than the 136 bits")
     sizes = ("--history", 500, "--scored", 20, "--passages", 1, "--needles", 0)
     rows = results(run, "quality", llama, "--scan", "none", *SCAN, *sizes)["divergence"]

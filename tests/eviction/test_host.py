@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 import accel
 from accel.hf.cache import CACHE_KEYWORD
-from kvcache.eviction.ledger import delay_of
+from kvcache.eviction.ledger import Ledger, delay_of
 from kvcache.eviction.policy import Policy
+from kvcache.eviction.rule import Rule
 from tests import forms, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.masking import evicting, masked, reachable_bytes, watched_cache
@@ -285,3 +286,40 @@ def test_an_interrupted_prompt_leaves_a_cache_that_works(llama):
         forward(model, ids, cache)
     assert cache.get_seq_length() == 0
     assert torch.equal(forward(model, ids, cache), forward(model, ids, accel.new_cache(model)))
+
+
+@pytest.mark.parametrize("sizes", [[300], [319, 1, 1]])
+def test_an_interrupted_eviction_empties_the_cache(llama, sizes):
+    model, ids = evicting(llama, "key-norm", kv_budget=160), tiny.ids(1, sum(sizes))
+    cache, parts = accel.new_cache(model), ids.split(sizes, 1)
+    for part in parts[:-1]:
+        forward(model, part, cache)
+    failing = mock.patch("kvcache.kernels.compact", side_effect=[None, KeyboardInterrupt])
+    with failing, pytest.raises(KeyboardInterrupt):
+        forward(model, parts[-1], cache)
+    assert torch.equal(forward(model, ids, cache), forward(model, ids, accel.new_cache(model)))
+
+
+def test_a_cache_outlives_inference_mode_and_a_refused_input(llama):
+    model, ids = evicting(llama, "key-norm", kv_budget=160), tiny.ids(1, 702)
+    cache = accel.new_cache(model)
+    with torch.inference_mode():
+        in_pieces(model, ids[:, :701], cache, [700, 1])
+    with pytest.raises(ValueError, match="holds 1 sequences and the input has 2"):
+        forward(model, tiny.ids(2, 40), cache)
+    expected = in_pieces(model, ids, accel.new_cache(model), [700, 1, 1])[:, -1:]
+    assert torch.equal(forward(model, ids[:, 701:], cache), expected)
+
+
+def test_transformers_own_drafts_come_with_a_warning(llama):
+    with pytest.warns(accel.AccelWarning, match="can change the output"):
+        generated(evicting(llama, "window"), prompts_of(50), 5, prompt_lookup_num_tokens=3)
+
+
+def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
+    ledger = Ledger.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
+    notes = torch.rand(1, 1, 8000 - 960, 1).index_fill(2, torch.tensor([100]), 9)
+    for part in notes.split(512, 2):
+        ledger, _ = ledger.extended(part).judge()
+    assert ledger.priorities.max() == 9
+    assert ledger.pinned + ledger.survivors + 128 == ledger.rule.held_at(8000)

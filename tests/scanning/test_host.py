@@ -20,6 +20,7 @@ from kvcache import planes
 from kvcache.scan.basis import KeyBasis, moment_of
 from kvcache.scan.index import KeyIndex
 from kvcache.scan.memory import HostMemory
+from kvcache.serving.scanner import Scanner
 from quant.kernels.rope import turn
 from tests import forms, tiny
 from tests.drafting.scripted import Oracle, draft_with
@@ -258,3 +259,25 @@ def test_a_scan_bundle_of_format_1_still_opens():
     assert (scan.bits, scan.keys, scan.start) == (24, 128, 300)
     stored = load_file(FIXTURES / "scan/scan.safetensors")
     assert_close(scan.bases[1].tensors(), {name: tensor[1] for name, tensor in stored.items()})
+
+
+def test_a_crop_takes_the_old_texts_basis_with_it_and_padding_alone_passes(llama):
+    model, ids = scanning(llama, scan_bits=16), tiny.ids(1, 400)
+    cache = accel.new_cache(model)
+    forward(model, tiny.ids(1, 315), cache)
+    forward(model, ids[:, :1], cache, attention_mask=torch.zeros(1, 1))
+    cache.crop(-316)
+    expected = in_pieces(model, ids, accel.new_cache(model), [390, 10])
+    assert_close(in_pieces(model, ids, cache, [390, 10]), expected)
+
+
+def test_a_served_request_without_room_for_planes_stays_dense(llama):
+    runtime, refusals = runtime_of(scanning(llama)), []
+    scanner = Scanner(
+        accel.new_cache(accel.load(llama)).store.layers, runtime.scan, refusals.append
+    )
+    with mock.patch("kvcache.scan.memory._free_memory", return_value=600_000):
+        scanner.begin([1, 2], [500, 500], [1, 1])
+        assert not scanner.is_dense
+        scanner.begin([2], [501], [1])
+    assert scanner.is_dense and len(refusals) == 1
