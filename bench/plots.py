@@ -42,12 +42,10 @@ def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) 
                 )
                 style = {"marker": "o" if policy else "*", "color": f"C{colour}", "markersize": 5}
                 panel.plot(*zip(*points, strict=True), label=policy or "no eviction", **style)
-            panel.set_xscale("log", base=2)
+            panel.set_xlim(left=0)
             panel.xaxis.set_major_formatter("{x:g}%")
             panel.grid(alpha=0.3)
         own_panels[0].set_ylabel(label)
-    panels[0, 0].set_yscale("symlog", linthresh=0.01)
-    panels[0, 0].yaxis.set_major_formatter("{x:g}")
     for kv, panel in zip(formats, panels[0], strict=True):
         panel.set_title("exact, in float32" if kv == EXACT else kv)
     figure.supxlabel("Bytes held, as a share of a whole bfloat16 cache", fontsize="medium")
