@@ -93,8 +93,6 @@ def test_the_kernels_pass_under_address_sanitizer(source):
             "pytest",
             "tests/kernels",
             "tests/drafting/test_network.py",
-            "tests/kernels/test_eviction.py",
-            "tests/kernels/test_scan.py",
             "-qsrf",
             "-k",
             "not reference- and not triton",

@@ -54,5 +54,5 @@ class Plan:
         fields = json.loads(text)
         kinds = {"settings": KVSettings, "eviction": EvictSettings, "scan": ScanSettings}
         for name, kind in kinds.items():
-            fields[name] = fields[name] and kind(**fields[name])
+            fields[name] = fields.get(name) and kind(**fields[name])
         return cls(**fields)

@@ -120,14 +120,14 @@ def test_kl_runs_from_the_reference():
 
 
 def test_a_needle_counts_only_if_every_digit_is_predicted():
-    passage, answer_tokens = needles.plant(tiny.tokenizer(), [5] * 300, 0.5, seed=0)
-    answer = tiny.tokenizer().decode(passage.ids[-answer_tokens:])
+    needle = needles.needle_of(tiny.tokenizer(), seed=0)
+    answer = tiny.tokenizer().decode(needle.asked[-needle.answer_tokens :])
     assert answer.strip().isdigit()
-    assert answer in tiny.tokenizer().decode(passage.ids[: passage.history])
-    perfect = torch.eye(tiny.VOCABULARY)[passage.ids[passage.history :].roll(-1)]
-    assert needles.is_recalled(perfect, passage, answer_tokens)
+    assert answer in tiny.tokenizer().decode(needles.plant([5] * 300, [(0.5, needle)]))
+    perfect = torch.eye(tiny.VOCABULARY)[torch.tensor(needle.asked).roll(-1)]
+    assert needles.is_recalled(perfect, needle)
     perfect[-2] = perfect[-2].roll(1)
-    assert not needles.is_recalled(perfect, passage, answer_tokens)
+    assert not needles.is_recalled(perfect, needle)
 
 
 def test_the_llama_cpp_peer_runs_the_same_model(llama):
