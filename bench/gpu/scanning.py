@@ -27,7 +27,8 @@ def compare(stage: Stage) -> Iterator[Row]:
     heads, dim, tokens = stage.pick((shapes.KV_HEADS, shapes.HEAD_DIM, 1 << 20), (1, 16, 1024))
     store, rows = _filled(stage, heads, dim, tokens)
     queries, variances = torch.randn(heads, shapes.GROUP, dim), torch.randn(heads, dim).exp()
-    for bits in stage.pick([56, 136, dim * CHANNEL_BITS], [8]):
+    widths: list[int] = stage.pick([56, 136, round(dim * CHANNEL_BITS)], [8])
+    for bits in widths:
         depths = water_fill(queries, variances, bits)
         scan = partial(kernels.scan, store, queries, depths, bits, range(tokens), KEYS)
         chosen = scan()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -48,7 +48,7 @@ def on_model(
     bits = [own.scan_bits for own in scans if own.scan_bits]
     sections = [attention_errors(chosen[0], texts, tokens, bits, progress)]
     if needles:
-        chosen.append(ExactTopK(**vars(chosen[0]) | {"name": EXACT}))
+        chosen.append(replace(ExactTopK(**vars(chosen[0])), name=EXACT))
         sections.append(recall(chosen, *next(iter(texts.items())), tokens, needles, progress, True))
     return sections
 
@@ -64,7 +64,7 @@ def attention_errors(
     check_length(candidate.checkpoint, tokens)
     model, tokenizer = candidate.load(), candidate.checkpoint.require_tokenizer()
     runtime, attentions = runtime_of(model), attentions_of(model)
-    settings = vars(runtime.scan) | {"bases": ()}
+    settings: dict[str, Any] = vars(runtime.scan) | {"bases": ()}
     found: defaultdict[tuple[str, float], list[tuple[float, float]]] = defaultdict(list)
     positions = range(tokens - 1, settings["keys"], -QUERY_STRIDE)[:QUERIES][::-1]
 
@@ -120,6 +120,6 @@ def _methods(
         ("Loki", principal, plans.loki),
         ("Double Sparsity", raw, fixed),
     ):
-        yield from ((name, index, cast(plans.Plan, plan), budget) for budget in bits)
+        yield from ((name, index, plan, budget) for budget in bits)
     yield "full 4-bit", ours, plans.loki, keys.shape[2] * plans.CHANNEL_BITS
     yield EXACT, plans.ExactScan(**settings).new_indexes(specs)[layer], None, 0
