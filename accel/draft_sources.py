@@ -1,5 +1,6 @@
 """Turns the `draft` option into sources of drafts, for any host."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -38,11 +39,21 @@ def find_drafter(draft: str | Path | None, target: Checkpoint) -> DrafterFiles |
     return files
 
 
-def sources(files: DrafterFiles | None, embedding: Weight, head: Weight) -> dict[str, Source]:
-    """Lookup comes first, since a long match saves asking the drafter."""
+def sources(
+    files: DrafterFiles | None,
+    embedding: Weight,
+    head: Weight,
+    *,
+    cached: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> dict[str, Source]:
+    """Lookup comes first, since a long match saves asking the drafter.
+
+    `cached` is that of `Tables`, for a drafter that reads the target's keys and values.
+    """
     if files is None:
         return {options.LOOKUP: Lookup}
     network, tables = files.load(embedding, head)
-    dtype = network.fc.weight.dtype if head.data.is_cpu else head.dtype
+    dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype
     dtype = torch.float32 if dtype is torch.float64 else dtype
-    return {options.LOOKUP: Lookup, DRAFTER: BlockSource(network, tables, dtype)}
+    source = BlockSource(network, tables._replace(cached=cached), dtype)
+    return {options.LOOKUP: Lookup, DRAFTER: source}

@@ -7,16 +7,26 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from accel.errors import AccelError, first_line
-from drafters.dflash.shape import MARKOV_HEADS, Shape, Sight
+from drafters.dflash.shape import (
+    CONTEXTS,
+    HIDDEN_CONTEXT,
+    MARKOV_HEADS,
+    MethodSettings,
+    Shape,
+    Sight,
+)
+from drafters.methods import METHODS
+from drafters.methods.dedit import PROPOSAL_MIXES
 
 PLAIN = "DFlashDraftModel"
 # Other loaders would run a drafter of ours without its head, if they knew its name.
-WITH_HEAD = "AccelMarkovDraftModel"
+WITH_HEAD, WITH_METHOD = "AccelMarkovDraftModel", "AccelMethodDraftModel"
 _SHIFTED = ("DSparkDraftModel", "Qwen3DSparkModel")
 _UNSUPPORTED = ("conv_kernel_size", "selector_rank", "projector_type", "use_hc", "kv_lora_rank")
 _SECTIONS = ("transformer_layer_config", "dspark_config", "dflash_config")
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_THETA = 1e5
+MAX_PASSES = 32
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +43,7 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
     """From `flattened` fields. Whether it has tables of its own shows only in its tensors."""
     names = fields.get("architectures") or [PLAIN]
     name = names[0] if isinstance(names, list) else names
-    if name not in (PLAIN, WITH_HEAD, *_SHIFTED):
+    if name not in (PLAIN, WITH_HEAD, WITH_METHOD, *_SHIFTED):
         raise AccelError(f"architectures is {name!r}, and accel runs {PLAIN} and its Markov forms")
     if unsupported := [key for key in _UNSUPPORTED if fields.get(key)]:
         raise AccelError(f"accel does not run drafters with {unsupported[0]}")
@@ -51,6 +61,9 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
         raise AccelError(f"markov_head_type is {markov!r}; accel runs {', '.join(MARKOV_HEADS)}")
     is_shifted = bool(fields.get("sample_from_anchor", fields.get("shift_label", name in _SHIFTED)))
     frequencies, rope_scale = _rope(fields, dim)
+    context = _one_of(fields, "draft_context", CONTEXTS)
+    if (method := _method(fields)) and (markov or is_shifted):
+        raise AccelError(f"{method.name} needs the fill-in layout, and no Markov head")
     return Shape(
         hidden=hidden,
         vocabulary=_whole(fields, "vocab_size"),
@@ -70,6 +83,9 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
         embedding_scale=_number(fields, "input_embedding_scale", 1.0),
         markov=markov,
         markov_rank=rank,
+        method=method,
+        context=context,
+        kv_width=0 if context == HIDDEN_CONTEXT else _whole(fields, "target_kv_width"),
     )
 
 
@@ -78,8 +94,14 @@ def written(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
     own = {"block_size": shape.block, "mask_token_id": shape.mask_token}
     window = max(sight.window or 0 for sight in shape.sights) or None
     head = {"markov_head_type": shape.markov, "markov_rank": shape.markov_rank}
+    additions: dict[str, Any] = {}
+    if shape.method:
+        settings = {f"method_{key}": value for key, value in shape.method._asdict().items()}
+        additions |= settings | {"is_causal": shape.sights[0].is_causal}
+    if shape.context != HIDDEN_CONTEXT:
+        additions |= {"draft_context": shape.context, "target_kv_width": shape.kv_width}
     return {
-        "architectures": [WITH_HEAD if shape.markov else PLAIN],
+        "architectures": [WITH_METHOD if additions else WITH_HEAD if shape.markov else PLAIN],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         "hidden_size": shape.hidden,
@@ -104,6 +126,7 @@ def written(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
         "dflash_config": own | {"target_layer_ids": list(shape.layer_ids)},
         **({"sample_from_anchor": True} if shape.is_shifted else {}),
         **(head if shape.markov else {}),
+        **additions,
     }
 
 
@@ -123,6 +146,23 @@ def _number(fields: Mapping[str, Any], name: str, default: float) -> float:
     if type(value := fields.get(name, default)) not in (int, float):
         raise AccelError(f"{name} is {value!r}, and must be a number")
     return float(value)
+
+
+def _one_of(fields: Mapping[str, Any], name: str, known: tuple[str, ...]) -> str:
+    if (value := fields.get(name, known[0])) not in known:
+        raise AccelError(f"{name} is {value!r}; accel runs {', '.join(known)}")
+    return str(value)
+
+
+def _method(fields: Mapping[str, Any]) -> MethodSettings | None:
+    if "method_name" not in fields:
+        return None
+    if (passes := _whole(fields, "method_passes")) > MAX_PASSES:
+        raise AccelError(f"method_passes is {passes}, and must be at most {MAX_PASSES}")
+    name, rank = _one_of(fields, "method_name", tuple(METHODS)), _whole(fields, "method_rank")
+    return MethodSettings(
+        name, rank, passes, _one_of(fields, "method_proposal_mix", PROPOSAL_MIXES)
+    )
 
 
 def _layer_ids(fields: Mapping[str, Any]) -> tuple[int, ...]:

@@ -15,7 +15,8 @@ from accel import drafter_config
 from accel.checkpoint import Checkpoint, from_hub, read_json
 from accel.errors import AccelError, first_line, warn
 from drafters.dflash.network import Network
-from drafters.dflash.shape import Shape, Tables
+from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
+from drafters.methods import assemble
 from quant.weights import Weight
 
 FORMAT_VERSION = 1
@@ -64,6 +65,10 @@ class DrafterFiles:
         shape, sizes = drafter_config.read_shape(fields), _tensor_sizes(folder)
         head_rows = (sizes.get(_HEAD) or [0])[0]
         shape = replace(shape, has_embedding=_EMBEDDING in sizes, head_rows=head_rows)
+        if shape.method and head_rows:
+            raise AccelError(
+                f"{shape.method.name} uses the model's output head, and it has its own"
+            )
         if (stated := fields.get("draft_vocab_size")) not in (None, head_rows or shape.vocabulary):
             raise AccelError(f"draft_vocab_size is {stated}, and {_HEAD} has {head_rows} rows")
         _check_tensors(shape, sizes)
@@ -83,6 +88,13 @@ class DrafterFiles:
         if max(shape.layer_ids) >= depth:
             ids = list(shape.layer_ids)
             raise self._misfit(f"its target_layer_ids are {ids}, and the model has {depth} layers")
+        if shape.context != HIDDEN_CONTEXT:
+            if max(shape.layer_ids) == depth - 1:
+                raise self._misfit(f"it reads the cache of layer {depth}, which does not exist")
+            if shape.kv_width != (width := kv_width(config)):
+                raise self._misfit(
+                    f"its target_kv_width is {shape.kv_width}, and the model's is {width}"
+                )
         if shape.mask_token >= shape.vocabulary:
             raise self._misfit(
                 f"its mask_token_id is {shape.mask_token}, and there are {shape.vocabulary} tokens"
@@ -111,7 +123,7 @@ class DrafterFiles:
             for name, tensor in load_file(path).items()
         }
         with torch.device("meta"):
-            network = Network(self.shape).requires_grad_(False)
+            network = assemble(self.shape).requires_grad_(False)
         network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
         device, dtype = head.data.device, head.dtype
         embedding, head = (
@@ -170,6 +182,13 @@ def write(
         (folder / VOCABULARY).write_text(json.dumps({"ids": ids.tolist()}) + "\n", encoding="utf-8")
 
 
+def kv_width(config: Any) -> int:
+    """The channels of one layer's keys, from a transformers config."""
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(dim * (getattr(config, "num_key_value_heads", None) or heads))
+
+
 def is_ours(folder: Path) -> bool:
     try:
         return "dflash_config" in (config := read_json(folder / CONFIG)) and "accel" in config
@@ -211,7 +230,7 @@ def _tensor_sizes(folder: Path) -> dict[str, list[int]]:
 
 def _check_tensors(shape: Shape, sizes: dict[str, list[int]]) -> None:
     with torch.device("meta"):
-        wanted = {name: list(x.shape) for name, x in Network(shape).state_dict().items()}
+        wanted = {name: list(x.shape) for name, x in assemble(shape).state_dict().items()}
     if shape.has_embedding:
         wanted[_EMBEDDING] = [shape.vocabulary, shape.hidden]
     if shape.head_rows:

@@ -12,6 +12,7 @@ from accel.errors import AccelError, first_line
 from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
 from accel.hf import model as host
+from accel.hf.drafting import sources_for
 from accel.hf.prefix_drafts import PrefixDrafter
 from accel.options import EvictOptions, KVOptions, ScanOptions, WeightOptions
 from drafters.interface import Source
@@ -109,7 +110,7 @@ def load_located(
     if scan:
         host.use_scan(model, scan, opened.scan_bases if opened else ())
     if draft:
-        host.runtime_of(model).sources = draft_sources.sources(drafter, *host.tables_of(model))
+        host.runtime_of(model).sources = sources_for(drafter, model)
         host.runtime_of(model).sources |= prefix_source(checkpoint, draft, device, dtype)
     return model
 

@@ -1,4 +1,4 @@
-"""Ways to answer a batch of prompts greedily, timed from the first token to the last."""
+"""Ways to answer a batch of prompts, as a rule greedily, timed from the first token to the last."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -71,10 +71,9 @@ class Answerer:
                 ids,
                 attention_mask=mask,
                 max_new_tokens=tokens,
-                do_sample=False,
                 num_beams=1,
                 streamer=watch,
-                **self.options,
+                **{"do_sample": False} | self.options,
             )
         ends = self.model.generation_config.eos_token_id
         rows = [_up_to_end(row, ends) for row in out[:, width:].tolist()]

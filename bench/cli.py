@@ -132,6 +132,38 @@ def speed(
 
 
 @app.command()
+def drafters(
+    call: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")],
+    drafts: Annotated[
+        list[str], typer.Argument(metavar="DRAFTER...", help="Folders, hub ids or auto.")
+    ],
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Prompts; their tasks take turns. Repeatable."),
+    ] = None,
+    task: Annotated[list[str] | None, typer.Option(help="This task alone. Repeatable.")] = None,
+    answers: Annotated[int, typer.Option(min=1, help="Prompts to count acceptance on.")] = 32,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
+    rounds: Rounds = 7,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Block drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
+    from accel import bundle
+    from bench import tasks
+    from bench.drafters import Settings, comparison
+
+    target, _ = bundle.locate(model)
+    wanted = task or (() if prompts else ("maths", "prose"))
+    work = tasks.tasks(target.require_tokenizer(), prompts or (), wanted)
+    with terminal.progress_bars() as progress:
+        settings = Settings(answers, rounds, answer_tokens)
+        sections = comparison(target, drafts, work, settings, progress)
+    _report(call, sections, as_json, output)
+
+
+@app.command()
 def quality(
     call: typer.Context,
     sources: Sources,

@@ -8,7 +8,7 @@ from typing import Any
 from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
 from accel.hf.answers import answer
-from accel.hf.model import tables_of
+from accel.hf.drafting import scorer_for
 from accel.prompts import encode_prompt
 from accel.training import built_in
 from bench.results import Row
@@ -40,8 +40,8 @@ def diagnose(
     shape, depth = files.shape, target.geometry.layers
     moves = [m for m in (0, -1, 1) if all(0 <= index + m < depth for index in shape.layer_ids)]
     tapped = sorted({index + move for index in shape.layer_ids for move in moves})
-    network, tables = files.load(*tables_of(model))
-    network = network.float().to(model.device)
+    scorer = scorer_for(files, model)
+    network, tables = scorer.network, scorer.tables
 
     def answered(own: Sequence[Sequence[int]]) -> list[Example]:
         room = target.geometry.context - max(map(len, own))
@@ -63,7 +63,8 @@ def diagnose(
     def row(cause: str, evidence: str) -> Row:
         return {"tokens_per_pass": found, "cause": cause, "evidence": evidence}
 
-    if shape.block > 1 and is_better(other := score(examples, is_shifted=not shape.is_shifted)):
+    has_layouts = shape.block > 1 and not shape.method
+    if has_layouts and is_better(other := score(examples, is_shifted=not shape.is_shifted)):
         setting = f"sample_from_anchor: {str(not shape.is_shifted).lower()}"
         return row("layout", f"it gets {other:.2f} with {setting} in its config.json")
     other, move = max((score(examples, move), move) for move in moves[1:] or moves)

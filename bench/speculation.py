@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.checkpoint import Checkpoint
-from accel.draft_sources import DRAFTER, find_drafter, sources
+from accel.draft_sources import DRAFTER, find_drafter
 from accel.drafter_files import DrafterFiles
-from accel.hf.model import tables_of
+from accel.hf.drafting import sources_for
 from accel.loading import prefix_source
 from accel.options import LOOKUP, PREFIX_DRAFTS
 from accel.progress import Progress
@@ -54,11 +54,8 @@ def speculation(
     causes: list[Row] = []
     everything: dict[tuple[str, str], list[Answers]] = {}
     for task, prompts in tasks.items():
-        batches = [
-            [prompts[(index * batch + row) % len(prompts)] for row in range(batch)]
-            for index in range(rounds)
-        ]
-        answers = _take_turns(answerers, batches, tokens, f"Answering {task}", progress)
+        batches = batches_of(prompts, batch, rounds)
+        answers = take_turns(answerers, batches, tokens, f"Answering {task}", progress)
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
         everything |= {(task, name): own for name, own in answers.items()}
         alone = f"{chosen[0].name}, {DRAFTER}"
@@ -77,12 +74,19 @@ def speculation(
     return [section for section in sections if section.rows]
 
 
+def batches_of(prompts: Prompts, batch: int, count: int) -> list[Prompts]:
+    return [
+        [prompts[(index * batch + row) % len(prompts)] for row in range(batch)]
+        for index in range(count)
+    ]
+
+
 def _own(
     candidate: Candidate, files: DrafterFiles | None, settings: Settings
 ) -> dict[str, Answerer]:
     """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
     model, name = candidate.load(), candidate.name
-    both = sources(files, *tables_of(model))
+    both = sources_for(files, model)
     if _weight_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
         both |= prefix_source(candidate.source, settings.draft, "cpu", None)
     ways = {key: {key: source} for key, source in both.items()}
@@ -111,7 +115,7 @@ def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:
     return peers
 
 
-def _take_turns(
+def take_turns(
     answerers: Mapping[str, Answerer],
     batches: Sequence[Prompts],
     tokens: int,

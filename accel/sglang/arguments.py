@@ -22,6 +22,7 @@ from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOpti
 from accel.packed.description import check_options, is_packed
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
+from drafters.dflash.shape import HIDDEN_CONTEXT
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.eviction.rule import CHUNK
 from quant.kernels import forms
@@ -152,6 +153,11 @@ def _drafter(server_args: Any, options: ServeOptions, model: str, config: Any) -
     target = Checkpoint.find(model, server_args.revision, is_checked=True)
     if not (files := find_drafter(options.draft, target)):
         return None
+    if files.shape.context != HIDDEN_CONTEXT:
+        raise AccelError(
+            f"the drafter {files.name} has the {files.shape.context} context, which runs in the "
+            "transformers host only; train one with --draft-context hidden"
+        )
     support.check_taps(files.shape.layer_ids, config)
     return str(files.folder)
 

@@ -9,9 +9,17 @@ import typer
 from accel import terminal
 from accel.options import HELP
 from accel.terminal import Device, DType
-from accel.training.recipe import DEFAULT_MINUTES, LOSSES, METHODS, Recipe
+from accel.training.recipe import (
+    CONTEXTS,
+    DEFAULT_MINUTES,
+    LOSSES,
+    METHODS,
+    PROPOSAL_MIXES,
+    Recipe,
+)
 
 _BUDGET, _NETWORK, _TRAINING = "Budget", "Network", "Training"
+_METHOD = "Methods"
 
 
 def train_drafter(
@@ -62,7 +70,9 @@ def train_drafter(
     ] = Recipe.window,
     markov: Annotated[
         bool,
-        typer.Option(help="Without this head, stock SGLang runs it too.", rich_help_panel=_NETWORK),
+        typer.Option(
+            help="For dflash. Without it, stock SGLang runs it.", rich_help_panel=_NETWORK
+        ),
     ] = Recipe.markov,
     vocabulary: Annotated[
         int | None,
@@ -91,6 +101,36 @@ def train_drafter(
     ] = False,
     device: Device = None,
     dtype: DType = None,
+    training_minutes: Annotated[
+        float | None,
+        typer.Option(help="In place of minutes, for the training alone.", rich_help_panel=_BUDGET),
+    ] = None,
+    init: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="A drafter to start from.", rich_help_panel=_TRAINING),
+    ] = None,
+    answer_seed: Annotated[
+        int | None,
+        typer.Option(help="For the answers (default: the seed).", rich_help_panel=_TRAINING),
+    ] = None,
+    draft_context: Annotated[
+        str, typer.Option(help=", ".join(CONTEXTS), rich_help_panel=_METHOD)
+    ] = Recipe.draft_context,
+    passes: Annotated[
+        int | None,
+        typer.Option(help="For xpress (4), dedit (3) and flashmap (1).", rich_help_panel=_METHOD),
+    ] = None,
+    proposal_mix: Annotated[
+        str,
+        typer.Option(
+            help=f"The slots that dedit's training puts right: {', '.join(PROPOSAL_MIXES)}.",
+            rich_help_panel=_METHOD,
+        ),
+    ] = Recipe.proposal_mix,
+    causal_editor: Annotated[
+        bool,
+        typer.Option("--causal-editor", help="Hide later slots in dedit.", rich_help_panel=_METHOD),
+    ] = False,
 ) -> None:
     """Train a drafter on the model's own answers. Run the same command again to resume."""
     given = dict(locals())

@@ -10,7 +10,9 @@ from typing import Any
 
 from accel import bundle, drafter_files
 from accel.checkpoint import Checkpoint
+from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
+from accel.hf.cached_sides import cached_after
 from accel.hf.model import tables_of
 from accel.loading import load_exact
 from accel.progress import Progress, silent
@@ -21,13 +23,15 @@ from accel.training.ranks import joined
 from accel.training.recipe import WRITING_SHARE, Recipe
 from accel.training.workspace import Saved, Workspace, digest, locked
 from drafters.dflash.shape import Tables
+from drafters.training.study import Study, study
 from drafters.training.trainer import PIECE_ANCHORS, Trainer, frequent_tokens, from_first_rank
 
 MAX_PROMPT_TOKENS = 1024
 # With a budget of steps, each anchor is trained on about this often.
 EPOCHS = 2
 SAVE_SECONDS = 60.0
-REPORTS = 5
+# Progress is scored on few of the held-out answers, since that takes from the training time.
+REPORTS, REPORTED_ANSWERS = 5, 12
 
 Note = Callable[[str], None]
 
@@ -61,12 +65,13 @@ def train_drafter(
     samples = read_samples(data) if data else []
     target, _ = bundle.locate(source)
     target.require_tokenizer()
+    start = design.find_start(recipe, target)
 
     with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
         if rank:
             progress, note = silent, _say_nothing
         model = load_exact(target, place, dtype)
-        run = _Run(target, model, recipe, rank, ranks, progress, note)
+        run = _Run(target, model, recipe, start, rank, ranks, progress, note)
         workspace = run.write_answers(samples, folder)
         trainer, origin = run.train(workspace)
         if not rank:
@@ -86,6 +91,7 @@ class _Run:
         target: Checkpoint,
         model: Any,
         recipe: Recipe,
+        start: DrafterFiles | None,
         rank: int,
         ranks: int,
         progress: Progress,
@@ -93,22 +99,22 @@ class _Run:
     ) -> None:
         self._target, self._model, self._rank, self._ranks = target, model, rank, ranks
         self._progress, self._note = progress, note
-        self._recipe = design.settled(recipe, model.device)
-        self._shape = design.shape_for(target, self._recipe, model.device)
+        self._start, first = start, start.shape if start else None
+        self._recipe = design.settled(recipe, model.device, first)
+        self._shape = design.shape_for(target, self._recipe, model.device, first)
         self.answer_tokens = min(recipe.answer_tokens, target.geometry.context // 2)
 
     def write_answers(self, samples: Sequence[Sample], folder: Path) -> Workspace:
         recipe, target, layer_ids = self._recipe, self._target, self._shape.layer_ids
         most = min(MAX_PROMPT_TOKENS, target.geometry.context - self.answer_tokens)
-        held_out, others = questions.split(
-            target.tokenizer, samples, recipe.built_in, most, recipe.seed
-        )
+        seed = recipe.answer_seed or 0
+        held_out, others = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
         size = writing.batch_size(self._model, 2 * self.answer_tokens)
         answers = {
             "model": (target.fingerprint(), str(self._model.dtype), layer_ids, size),
             "chat template": drafter_files.template_fingerprint(target),
             "data": (digest([asdict(sample) for sample in samples]), recipe.built_in),
-            "seed": recipe.seed,
+            "seed": seed,
             "answer length": self.answer_tokens,
             "number of processes": self._ranks,
         }
@@ -126,9 +132,7 @@ class _Run:
             writing.fill(workspace.held_out, self._model, batches, *sizes, whole, 0, silent)
         batches = itertools.islice(writing.batches_of(others, size), self._rank, None, self._ranks)
         budget = self._writing_budget(workspace)
-        writing.fill(
-            workspace.answers, self._model, batches, *sizes, budget, recipe.seed, self._progress
-        )
+        writing.fill(workspace.answers, self._model, batches, *sizes, budget, seed, self._progress)
         return workspace
 
     def _writing_budget(self, workspace: Workspace) -> writing.Budget:
@@ -151,9 +155,7 @@ class _Run:
             trainer.resume(saved.state, saved.steps)
             spent = saved.seconds
             self._note(f"Going on from step {saved.steps:,}")
-        # Training gets what the writing has left, and a fair share even if that took too long.
-        written = workspace.answers.seconds + workspace.held_out.seconds
-        seconds = max(recipe.seconds - written, recipe.seconds * WRITING_SHARE)
+        seconds = recipe.training_seconds(workspace.answers.seconds + workspace.held_out.seconds)
         started, saved_at, reports = time.perf_counter() - spent, spent, None
         losses: list[float] = []
         while True:
@@ -169,9 +171,14 @@ class _Run:
             if is_due and losses:
                 self._report(trainer, workspace, losses)
             losses.append(trainer.step(min(done, 0.999)))
-        origin = {"recipe": asdict(recipe), "steps": trainer.steps, "processes": self._ranks}
+        origin: dict[str, Any] = {"recipe": asdict(recipe), "steps": trainer.steps}
+        origin["processes"] = self._ranks
         origin["answer_tokens"] = workspace.answers.tokens
-        origin["held_out_tokens_per_pass"] = round(self._report(trainer, workspace, losses), 3)
+        origin["recipe"]["init"] = self._start and self._start.folder.name
+        self._report(trainer, workspace, losses)
+        found = study(trainer.scorer, workspace.held_out.examples)
+        origin["held_out_tokens_per_pass"] = round(found.tokens_per_pass, 3)
+        self._note(_details(found))
         return trainer, origin
 
     def _trainer(self, workspace: Workspace) -> Trainer:
@@ -183,15 +190,30 @@ class _Run:
         if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
             ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
             ids = ids.to(self._model.device)
-        tables = Tables(*tables_of(self._model), ids)
+        frozen = tables_of(self._model)
+        tables = Tables(*frozen, ids, cached=cached_after(self._model, shape.layer_ids))
         settings = (recipe.loss, recipe.learning_rate, recipe.batch, recipe.seed)
-        return Trainer(shape, tables, examples, *settings)
+        start = self._start.load(*frozen)[0] if self._start else None
+        return Trainer(shape, tables, examples, *settings, start)
 
-    def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> float:
-        tokens = trainer.scorer.tokens_per_pass(workspace.held_out.examples)
+    def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> None:
+        examples = workspace.held_out.examples
+        tokens = trainer.scorer.tokens_per_pass(
+            examples[:: 1 + len(examples) // (REPORTED_ANSWERS + 1)]
+        )
         loss = f"loss {sum(losses) / len(losses):.2f}, " if losses else ""
         self._note(
             f"Step {trainer.steps:,}: {loss}{tokens:.2f} tokens per pass on held-out prompts"
         )
         losses.clear()
-        return tokens
+
+
+def _details(found: Study) -> str:
+    slots = ", ".join(f"{share:.0%}" for share in found.slots)
+    text = f"On all held-out prompts, {found.tokens_per_pass:.2f} tokens per pass. "
+    text += f"Each slot is right, if the earlier ones are, in {slots} of the drafts"
+    if found.harmful_edits is not None:
+        text += f"; {found.harmful_edits:.0%} of the edits harm, and {found.helpful_edits:.0%} help"
+    if found.gates:
+        text += f"; the gates are {', '.join(f'{gate:.0%}' for gate in found.gates)} open"
+    return text

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel import draft_sources
 from accel.drafter_files import DrafterFiles
-from accel.hf.model import runtime_of, stats, tables_of
+from accel.hf.drafting import sources_for
+from accel.hf.model import runtime_of, stats
 from accel.progress import Progress
 from drafters.experience import Experience
 
@@ -32,11 +32,11 @@ def measure(
     model: Any, folder: Path, prompts: Sequence[list[int]], tokens: int, progress: Progress
 ) -> Comparison:
     """The ways take turns at each prompt. The prompt's own pass is not timed."""
-    tables, runtime = tables_of(model), runtime_of(model)
+    runtime = runtime_of(model)
     ways = {
         PLAIN: {},
-        "lookup": draft_sources.sources(None, *tables),
-        "drafter and lookup": draft_sources.sources(DrafterFiles.find(folder), *tables),
+        "lookup": sources_for(None, model),
+        "drafter and lookup": sources_for(DrafterFiles.find(folder), model),
     }
     experience = {name: Experience() for name in ways}
     runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in ways}

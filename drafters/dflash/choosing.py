@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
+from drafters.dflash.blocks import Blocks
 from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
 from drafters.dflash.weights import FastMLP, fast_linear
 from drafters.interface import Draft, Request
 from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
+from drafters.methods.interface import Method, likeliest
 from quant import native
 from quant.kernels import linear
 from quant.weights import Weight
@@ -39,37 +41,42 @@ class ContextTokens:
 
 
 class Chooser:
+    """`head` has the rows of the draft vocabulary, `ids` `[n]`."""
+
     def __init__(
         self, network: Network, tables: Tables, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._shape, self._tables, self._device = network.shape, tables, device
-        self._head, self._ids = tables.head, [] if tables.ids is None else tables.ids.tolist()
+        self.head, self._ids = tables.head, [] if tables.ids is None else tables.ids.tolist()
         self._known = set(self._ids)
+        everything = torch.arange(self._shape.vocabulary, device=device)
+        self.ids = everything if tables.ids is None else tables.ids.long()
         self._grows = tables.ids is not None and not tables.is_cut
         if tables.ids is not None and self._grows:
-            self._head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
+            self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
         head, place = network.markov_head, (device, dtype)
         self._mlp = FastMLP.of(head.mlp, head.norm, *place) if isinstance(head, MLPHead) else None
         parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
         self._bigrams = [fast_linear(part, *place) for part in parts]
         self._markov = None
-        if self._mlp and self._head.tiled:
-            ids = torch.arange(self._shape.vocabulary) if tables.ids is None else tables.ids.long()
+        if self._mlp and self.head.tiled:
             scale = self._shape.embedding_scale
-            self._markov = MarkovHead(self._mlp, tables.embedding, self._head, ids, scale)
+            self._markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, scale)
 
-    def embed(self, tokens: Sequence[int]) -> torch.Tensor:
-        """`[tokens, hidden]`."""
-        rows = self._tables.embedding.rows(torch.tensor(tokens, device=self._device))
+    def embed(self, tokens: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        """`[..., hidden]`."""
+        rows = self._tables.embedding.rows(torch.as_tensor(tokens, device=self._device))
         return rows if self._shape.embedding_scale == 1 else rows * self._shape.embedding_scale
+
+    def catch_up(self, requests: Sequence[Request], extras: Sequence[ContextTokens]) -> None:
+        for request, extra in zip(requests, extras, strict=True) if self._grows else ():
+            extra.catch_up(request.context, self._known, self._tables.head)
 
     def choose(
         self, states: torch.Tensor, requests: Sequence[Request], extras: Sequence[ContextTokens]
     ) -> list[Draft]:
         """`states` is `[requests, drafts, hidden]`."""
-        if self._grows:
-            for request, extra in zip(requests, extras, strict=True):
-                extra.catch_up(request.context, self._known, self._tables.head)
+        self.catch_up(requests, extras)
         if self._markov and not native.wants_reference() and not any(r.pick for r in requests):
             pairs = zip(extras, requests, strict=True)
             chains = [Chain(own.tensor, own.rows, r.context[-1], r.limit) for own, r in pairs]
@@ -82,7 +89,7 @@ class Chooser:
         tokens = [[request.context[-1]] for request in requests]
         confidences: list[list[float]] = [[] for _ in requests]
         # Without an MLP head, one read of the output head serves all the slots.
-        shared = None if self._mlp else linear(states, self._head)
+        shared = None if self._mlp else linear(states, self.head)
         for slot, own in enumerate(states.unbind(1)):
             open_rows = [
                 row
@@ -94,7 +101,7 @@ class Chooser:
             previous = [row[-1] for row in tokens]
             if self._mlp:
                 own = self._mlp.add_to(own, torch.cat((own, self.embed(previous)), 1))
-            logits = linear(own, self._head) if shared is None else shared[:, slot]
+            logits = linear(own, self.head) if shared is None else shared[:, slot]
             if self._bigrams:
                 codes = self._bigrams[0].rows(torch.tensor(previous, device=self._device))
                 logits = linear(codes, self._bigrams[1], logits)
@@ -128,3 +135,22 @@ class Chooser:
             total = scores.logsumexp(0)
         token = request.pick(slot, scores)
         return token, math.exp(min(0.0, float(scores[token] - total)))
+
+
+def method_drafts(method: Method, blocks: Blocks, requests: Sequence[Request]) -> list[Draft]:
+    """A method's drafts, each cut at its request's limit."""
+
+    def choose(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
+        places = likeliest(logits, ids, first)
+        for row, request in enumerate(requests):
+            for at in range(min(logits.shape[1], request.limit - first) if request.pick else 0):
+                assert request.pick
+                scores, own = logits[row, at].float().nan_to_num(), ids[row, at]
+                whole = scores.new_full((blocks.shape.vocabulary,), -torch.inf)
+                token = request.pick(first + at, whole.scatter_reduce_(0, own, scores, "amax"))
+                places[row, at] = (own == token).nonzero()[0, 0]
+        return places
+
+    last = method.draft(blocks, choose)[-1]
+    found = zip(requests, last.tokens.tolist(), last.confidences().tolist(), strict=True)
+    return [Draft(tokens[: r.limit], chances[: r.limit]) for r, tokens, chances in found]

@@ -1,20 +1,24 @@
 """A trained network as a source of drafts, on the linear kernels."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from drafters.dflash.choosing import Chooser, ContextTokens
+from drafters.dflash.blocks import TokenTable
+from drafters.dflash.choosing import Chooser, ContextTokens, method_drafts
+from drafters.dflash.live import LiveBlocks
 from drafters.dflash.network import Network
-from drafters.dflash.shape import Shape, Tables
-from drafters.dflash.weights import FastMLP, fast_linear, fast_norm
+from drafters.dflash.shape import HYBRID_CONTEXT, KV_CONTEXT, Shape, Tables
+from drafters.dflash.weights import FastMLP, fast_linear, fast_module, fast_norm
 from drafters.interface import Draft, Request
-from drafters.kernels.block_layer import BlockLayer, Row, block_layer
-from quant.kernels import RMSNorm, linear
+from drafters.kernels.block_layer import BlockLayer
+from drafters.methods import method_of, reader_of
+from quant.kernels import RMSNorm
 from quant.kernels.decoder import Decoder
+from quant.weights import Weight
 
 # Even a layer without a window keeps only this many tokens. Drafters are trained on fewer.
 MAX_CONTEXT = 4096
@@ -29,16 +33,32 @@ class BlockSource:
         self.network_shape, self.tables = network.shape, tables
         self.device = tables.head.data.device
         self.dtype = torch.float32 if self.device.type == "cpu" else dtype
-        place = (self.device, dtype)
-        self.fuse = fast_linear(network.fc, *place)
+        place, self._stored_dtype = (self.device, dtype), dtype
+        has_taps = network.shape.context != KV_CONTEXT
+        self.fuse = fast_linear(network.fc, *place) if has_taps else None
         self.final_norm = fast_norm(network.norm, *place)
         self.chooser = Chooser(network, tables, *place)
-        norm = fast_norm(network.hidden_norm, *place)
+        self.method = (method := method_of(network)) and fast_module(method, *place)
+        self.reader = (reader := reader_of(network)) and fast_module(reader, *place)
+        self.constants: dict[str, object] = {}
+        self._cuts: dict[TokenTable, Weight] = {}
+        # Without taps, the layers get no context to normalise.
+        norm = fast_norm(network.hidden_norm, *place) if has_taps else self.final_norm
         self.layers = [_fast_layer(own, norm, network.shape, *place) for own in network.layers]
         self.reach = max(layer.window for layer in self.layers)
 
     def __call__(self) -> "BlockDrafter":
         return BlockDrafter(self)
+
+    def cut(self, table: TokenTable) -> Weight:
+        """The table's rows for the draft vocabulary."""
+        if table not in self._cuts:
+            self._cuts[table] = Weight(table(self.chooser.ids).to(self._stored_dtype))
+        return self._cuts[table]
+
+    @functools.cached_property
+    def blending(self) -> Weight:
+        return Weight(self.chooser.embed(self.chooser.ids).T.to(self._stored_dtype))
 
 
 def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, *place: Any) -> BlockLayer:
@@ -66,7 +86,7 @@ def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, *place: Any) ->
     return BlockLayer(weights, context_norm, shape.dim, shape.block, window, own.sight.is_causal)
 
 
-class _Row:
+class RowState:
     """The drafter has the context before `end`. The last `waiting` of it are still features.
 
     Only verified tokens come here, so nothing is ever rolled back.
@@ -79,30 +99,35 @@ class _Row:
         self._stored, self._sides = 0, torch.empty(0, 0)
 
     def take_room(self, source: BlockSource) -> Sequence[torch.Tensor]:
-        """Each layer's keys and values in turn, up to the end of the waiting tokens and a block."""
+        """Each layer's keys and values in turn, up to the end of the waiting tokens and a block.
+
+        A hybrid has as many again, for the target's cache. No token waits afterwards.
+        """
         shape = source.network_shape
         if self._stored + self.waiting + shape.block > self._sides.shape[1]:
             kept = min(self._stored, source.reach)
             room = kept + self.waiting + shape.block + SLACK
-            size = (2 * len(source.layers), room, shape.kv_heads, shape.dim)
+            sides = (4 if shape.context == HYBRID_CONTEXT else 2) * len(source.layers)
+            size = (sides, room, shape.kv_heads, shape.dim)
             moved = torch.empty(size, dtype=source.dtype, device=source.device)
             if kept:
                 moved[:, :kept] = self._sides[:, self._stored - kept : self._stored]
             self._stored, self._sides = kept, moved
         self._stored += self.waiting
+        self.features, self.waiting = [], 0
         return self._sides[:, : self._stored + shape.block].unbind()
 
 
 class BlockDrafter:
     def __init__(self, source: BlockSource) -> None:
         self._source, self.layer_ids = source, source.network_shape.layer_ids
-        self._rows: defaultdict[int, _Row] = defaultdict(_Row)
+        self._rows: defaultdict[int, RowState] = defaultdict(RowState)
 
     def observe(self, row: int, start: int, features: torch.Tensor) -> None:
         """Only keeps `features` `[tokens, taps, hidden]`, since no draft may be asked for."""
         state, reach = self._rows[row], self._source.reach
         if start != state.end:
-            state = self._rows[row] = _Row()
+            state = self._rows[row] = RowState()
         state.end = start + len(features)
         state.features.append(features[-reach:].clone() if len(features) > reach else features)
         state.waiting += len(state.features[-1])
@@ -121,28 +146,17 @@ class BlockDrafter:
         }
         if not ready:
             return {}
-        rows = [self._rows[row] for row in ready]
-        states = self.final_states(list(ready), [request.context[-1] for request in ready.values()])
-        drafts = self._source.chooser.choose(states, [*ready.values()], [r.tokens for r in rows])
+        source, asked = self._source, list(ready.values())
+        rows, anchors = [self._rows[row] for row in ready], [r.context[-1] for r in asked]
+        extras = [row.tokens for row in rows]
+        if source.method:
+            source.chooser.catch_up(asked, extras)
+            drafts = method_drafts(source.method, LiveBlocks(source, rows, anchors), asked)
+        else:
+            drafts = source.chooser.choose(self.final_states(list(ready), anchors), asked, extras)
         return dict(zip(ready, drafts, strict=True))
 
     def final_states(self, keys: Sequence[int], anchors: Sequence[int]) -> torch.Tensor:
         """`Network.forward` for one block of each of these rows: `[rows, drafts, hidden]`."""
-        source, rows = self._source, [self._rows[key] for key in keys]
-        shape, norm = source.network_shape, source.final_norm
-        features = torch.cat([part for row in rows for part in row.features]).flatten(1)
-        context = linear(features.to(source.dtype), source.fuse)
-        masks = [shape.mask_token] * (shape.block - 1)
-        x = source.chooser.embed([token for anchor in anchors for token in (anchor, *masks)])
-        # As in the network, all contexts come first and then all blocks.
-        positions = [at for row in rows for at in range(row.end - row.waiting, row.end)]
-        positions += [row.end + slot for row in rows for slot in range(shape.block)]
-        cos, sin = shape.angles(torch.tensor(positions, device=source.device), source.dtype)
-        rooms = [(row.take_room(source), row.waiting) for row in rows]
-        for index, layer in enumerate(source.layers):
-            own = [Row(sides[2 * index], sides[2 * index + 1], fresh) for sides, fresh in rooms]
-            x = block_layer(layer, own, context, x, cos, sin)
-        for row in rows:
-            row.features, row.waiting = [], 0
-        x = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
-        return x.view(len(rows), shape.block, -1)[:, -shape.drafts :]
+        blocks = LiveBlocks(self._source, [self._rows[key] for key in keys], anchors)
+        return blocks.states(blocks.masked())[:, -blocks.shape.drafts :]

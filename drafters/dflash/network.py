@@ -1,6 +1,6 @@
 """The network in plain PyTorch, under the tensor names of published checkpoints.
 
-It runs many blocks of whole sequences at once, for training. `drafting.py` is its fast form.
+It runs many blocks of whole sequences at once, for training. `live.py` is its fast form.
 """
 
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from drafters.dflash.shape import MLP_HEAD, TABLE_HEAD, Shape, Sight
+from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, Shape, Sight
 from quant.kernels.rope import turn
 
 
-class _Places(NamedTuple):
+class Places(NamedTuple):
     """Sequences lie end to end, first all their contexts and then all their blocks' rows."""
 
     context_sizes: list[int]
@@ -27,8 +27,10 @@ class Network(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape, hidden = shape, shape.hidden
-        self.fc = nn.Linear(len(shape.layer_ids) * hidden, hidden, bias=False)
-        self.hidden_norm, self.norm = (nn.RMSNorm(hidden, shape.eps) for _ in range(2))
+        if shape.context != KV_CONTEXT:
+            self.fc = nn.Linear(len(shape.layer_ids) * hidden, hidden, bias=False)
+            self.hidden_norm = nn.RMSNorm(hidden, shape.eps)
+        self.norm = nn.RMSNorm(hidden, shape.eps)
         self.layers = nn.ModuleList(Layer(shape, sight) for sight in shape.sights)
         heads = {None: None, TABLE_HEAD: TableHead, MLP_HEAD: MLPHead}
         self.markov_head = (head := heads[shape.markov]) and head(shape)
@@ -43,16 +45,20 @@ class Network(nn.Module):
             anchors: each sequence's `[its anchors]`, as positions.
             rows: `[all anchors, block, hidden]`, the embeddings of each block's tokens.
         """
-        places = self._places([len(own) for own in features], anchors, rows.dtype)
-        context = self.hidden_norm(self.fc(torch.cat(list(features))))
+        places = self.places([len(own) for own in features], anchors, rows.dtype)
+        context = self.context(torch.cat(list(features)))
         x = rows.flatten(0, 1)
         for layer in self.layers:
             x = layer(x, context, places)
         return self.norm(x.view_as(rows)[:, -self.shape.drafts :])
 
-    def _places(
+    def context(self, features: torch.Tensor) -> torch.Tensor:
+        """`[tokens, hidden]` for `features` `[tokens, taps * hidden]`."""
+        return self.hidden_norm(self.fc(features).to(features.dtype))
+
+    def places(
         self, lengths: list[int], anchors: Sequence[torch.Tensor], dtype: torch.dtype
-    ) -> _Places:
+    ) -> Places:
         device, block = anchors[0].device, self.shape.block
         contexts = [torch.arange(length, device=device) for length in lengths]
         slots = [(own[:, None] + torch.arange(block, device=device)).flatten() for own in anchors]
@@ -65,7 +71,7 @@ class Network(nn.Module):
             for sight, found in masks.items():
                 found.append(belongs & sight.allows(distances))
         angles = self.shape.angles(torch.cat(contexts + slots), dtype)
-        return _Places(lengths, [len(own) for own in slots], angles, masks)
+        return Places(lengths, [len(own) for own in slots], angles, masks)
 
 
 class Layer(nn.Module):
@@ -76,7 +82,7 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
         self.mlp = MLP(shape.hidden, shape.inner, shape.hidden)
 
-    def forward(self, x: torch.Tensor, context: torch.Tensor, places: _Places) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, context: torch.Tensor, places: Places) -> torch.Tensor:
         """`x` is `[rows, hidden]`, and `context`, which no layer changes, `[tokens, hidden]`."""
         x = x + self.self_attn(self.input_layernorm(x), context, places)
         return x + self.mlp(self.post_attention_layernorm(x))
@@ -93,13 +99,13 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(shape.heads * shape.dim, shape.hidden, shape.has_bias)
         self.q_norm, self.k_norm = (nn.RMSNorm(shape.dim, shape.eps) for _ in range(2))
 
-    def forward(self, x: torch.Tensor, context: torch.Tensor, places: _Places) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, context: torch.Tensor, places: Places) -> torch.Tensor:
         """As `Layer`'s."""
         both, heads = torch.cat((context, x)), (-1, self.dim)
         cos, sin = places.angles
-        queries = self.q_norm(self.q_proj(x).unflatten(1, heads))
+        queries = self.q_norm(self.q_proj(x).unflatten(1, heads).to(x.dtype))
         queries = turn(queries, cos[len(context) :], sin[len(context) :])
-        keys = turn(self.k_norm(self.k_proj(both).unflatten(1, heads)), cos, sin)
+        keys = turn(self.k_norm(self.k_proj(both).unflatten(1, heads).to(x.dtype)), cos, sin)
         sizes, count = places.context_sizes + places.row_sizes, len(places.row_sizes)
         sides = [side.split(sizes) for side in (keys, self.v_proj(both).unflatten(1, heads))]
         outs = [
@@ -117,7 +123,14 @@ def attend(*parts: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     `mask` is `[rows, keys]`.
     """
     queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
-    out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+    if queries.is_cpu and torch.is_autocast_enabled("cpu"):
+        # A CPU's fused attention is slow in bfloat16, above all backwards.
+        scores = (queries * queries.shape[3] ** -0.5).reshape(keys.shape[1], -1, keys.shape[3])
+        scores = (scores @ keys[0].mT).unflatten(1, (-1, queries.shape[2]))
+        scores = scores if mask is None else scores + torch.where(mask, 0, -1e9).to(scores.dtype)
+        out = (scores.softmax(3).flatten(1, 2) @ values[0]).view(queries.shape)
+    else:
+        out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
     return out[0].transpose(0, 1).flatten(1)
 
 

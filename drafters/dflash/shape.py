@@ -1,6 +1,7 @@
 """A drafter's sizes, and the positions that its rows see."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from quant.weights import Weight
 
 TABLE_HEAD, MLP_HEAD = MARKOV_HEADS = ("vanilla", "accel_mlp")
+HIDDEN_CONTEXT, KV_CONTEXT, HYBRID_CONTEXT = CONTEXTS = ("hidden", "kv", "hybrid")
 
 
 class Sight(NamedTuple):
@@ -23,6 +25,15 @@ class Sight(NamedTuple):
         return near & (distances >= 0) if self.is_causal else near
 
 
+class MethodSettings(NamedTuple):
+    """For one of `drafters.methods`, which may have no use for some of them."""
+
+    name: str
+    rank: int
+    passes: int
+    proposal_mix: str
+
+
 @dataclass(frozen=True)
 class Shape:
     """A block is the anchor, which is the newest committed token, and then masks.
@@ -34,6 +45,9 @@ class Shape:
         frequencies: RoPE's radians for each position, for each pair of a head's channels.
         markov: the head that corrects a slot by the token drafted before it, if there is one.
         head_rows: the rows of the drafter's own output head, or 0 if it uses the target's.
+        context: whether it attends to the taps, to the keys and values of the layers after them,
+            or to both.
+        kv_width: the channels of one such layer's keys.
     """
 
     hidden: int
@@ -56,6 +70,9 @@ class Shape:
     markov_rank: int = 0
     has_embedding: bool = False
     head_rows: int = 0
+    method: MethodSettings | None = None
+    context: str = HIDDEN_CONTEXT
+    kv_width: int = 0
 
     @property
     def drafts(self) -> int:
@@ -75,12 +92,15 @@ class Tables(NamedTuple):
         ids: `[n]`, the tokens that may be drafted, or None for all.
         is_cut: whether `head` has the rows of `ids` alone. If not, a token of the context may be
             drafted too.
+        cached: turns features `[tokens, taps, hidden]` into the keys and values of the target's
+            next layers, `[2, tokens, taps, kv_width]`.
     """
 
     embedding: Weight
     head: Weight
     ids: torch.Tensor | None = None
     is_cut: bool = False
+    cached: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 @functools.cache

@@ -121,14 +121,14 @@ def _reference(
     for index, (keys, values, fresh) in enumerate(rows):
         for kept, side in zip((keys, values), sides, strict=True):
             torch.cat((side[index], side[len(rows) + index]), out=kept[-fresh - layer.block :])
-        mask = _mask(Sight(layer.window, layer.is_causal), layer.block, seen, x.device)
+        mask = block_mask(Sight(layer.window, layer.is_causal), layer.block, seen, x.device)
         parts = (queries[len(rows) + index], keys[-seen:], values[-seen:])
         outs.append(attend(*parts, mask=mask[:, -len(keys) :]))
     return finish_layer(d, x, torch.cat(outs))
 
 
 @functools.cache
-def _mask(sight: Sight, block: int, keys: int, device: torch.device) -> torch.Tensor:
+def block_mask(sight: Sight, block: int, keys: int, device: torch.device) -> torch.Tensor:
     """`[block, keys]`, where the block's own keys are the last."""
     positions = torch.arange(keys, device=device)
     return sight.allows(positions[-block:, None] - positions)

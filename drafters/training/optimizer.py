@@ -39,7 +39,7 @@ class Soap:
 
     @torch.no_grad()
     def step(self, number: int, rate: float) -> None:
-        """Applies and clears the gradients. Steps count from 1."""
+        """Applies and clears the gradients. Steps count from 1. It may run under autocast."""
         size = rate * (1 - SECOND_DECAY**number) ** 0.5 / (1 - FIRST_DECAY**number)
         for name, parameter in self._parameters.items():
             first, second = self.state[f"{name}.first"], self.state[f"{name}.second"]
@@ -47,7 +47,7 @@ class Soap:
             gradient, parameter.grad = _in_blocks(parameter.grad), None
             if (basis := self.state.get(f"{name}.basis")) is not None:
                 self._follow_inputs(name, gradient, number)
-                gradient = gradient @ basis
+                gradient = (gradient @ basis).float()
                 parameter.mul_(1 - rate * WEIGHT_DECAY)
             first.lerp_(gradient, 1 - FIRST_DECAY)
             second.mul_(SECOND_DECAY).addcmul_(gradient, gradient, value=1 - SECOND_DECAY)
@@ -61,13 +61,14 @@ class Soap:
         )
         is_early = number & (number - 1) == 0
         if is_early or number % GRAM_STEPS == 0:
-            gram.baddbmm_(gradient.mT, gradient, beta=GRAM_DECAY)
+            gram.mul_(GRAM_DECAY).add_(gradient.mT @ gradient)
         if is_early or number % BASIS_STEPS == 0:
             largest = gram.amax((1, 2), keepdim=True).clamp(min=1e-30)
-            new = torch.linalg.eigh(gram / largest).eigenvectors
-            change = basis.mT @ new
-            first.copy_(first @ change)
-            second.copy_(second @ change.square())
+            with torch.autocast(gram.device.type, enabled=False):
+                new = torch.linalg.eigh(gram / largest).eigenvectors
+                change = basis.mT @ new
+                first.copy_(first @ change)
+                second.copy_(second @ change.square())
             basis.copy_(new)
 
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,16 +12,15 @@ import torch.distributed as dist
 from torch import nn
 
 from drafters.dflash.network import MLPHead, Network
-from drafters.dflash.shape import Shape, Tables
+from drafters.dflash.shape import KV_CONTEXT, Shape, Tables
+from drafters.methods import assemble, method_of
 from drafters.training.examples import Example
-from drafters.training.losses import loss_of
+from drafters.training.lesson import Objective
 from drafters.training.optimizer import Soap
 from drafters.training.scoring import Piece, Scorer
 
 PIECE_ANCHORS = 48
 WARM_UP = 0.02
-# Random tokens that each step also scores, or an engine with the whole head would draft them.
-RIVALS = 128
 SCALE_EXAMPLES = 64
 # With the target's own last norm, the first steps would go to unlearning sure, wrong guesses.
 FIRST_LOGIT_SPREAD = 1.5
@@ -49,6 +49,7 @@ class Trainer:
 
     Args:
         pieces: how many sequences a step takes its anchors from.
+        start: a trained network. Each of its parts that this one has too is taken over.
     """
 
     def __init__(
@@ -60,16 +61,21 @@ class Trainer:
         rate: float,
         pieces: int,
         seed: int,
+        start: Network | None = None,
     ) -> None:
         if not any(example.anchors for example in examples):
             raise ValueError("there is nothing to learn from: every answer ended at once")
         self.steps = 0
-        self._loss, self._rate, self._pieces, self._seed = loss, rate, pieces, seed
-        device = tables.head.data.device
-        self._network = _fresh(shape, tables, seed).to(device)
-        self.scorer = Scorer(self._network, tables, from_first_rank(_scales(examples)).to(device))
-        is_shared = dist.is_initialized()
-        self._model = nn.parallel.DistributedDataParallel(self.scorer) if is_shared else self.scorer
+        self._rate, self._pieces = rate, pieces
+        device, scales = tables.head.data.device, from_first_rank(_scales(examples))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self._network = _first_network(shape, tables, start, scales).to(device)
+        self.scorer = Scorer(self._network, tables, scales.to(device))
+        self._objective = Objective(self.scorer, loss, seed)
+        self._model: nn.Module = self._objective
+        if dist.is_initialized():
+            self._model = nn.parallel.DistributedDataParallel(self._model, broadcast_buffers=False)
         self._optimizer = Soap(dict(self._network.named_parameters()))
         self._order = _endless_pieces(examples, seed)
 
@@ -80,21 +86,22 @@ class Trainer:
             Piece(example, torch.tensor(anchors))
             for example, anchors in itertools.islice(self._order, self._pieces)
         ]
-        chance = torch.Generator().manual_seed(self._seed + self.steps)
-        rivals = torch.randint(self._network.shape.vocabulary, (RIVALS,), generator=chance)
-        kind = self.scorer.device.type
-        with torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda"):
-            scores = self._model(pieces, rivals)
-        loss = loss_of(scores, self._loss, progress)
+        device = self.scorer.device
+        quickly = partial(torch.autocast, device.type, torch.bfloat16, _multiplies_bfloat16(device))
+        with quickly():
+            loss = self._model(pieces, self.steps, progress)
         loss.backward()
         if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
             raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
         warmth = min(1, max(progress / WARM_UP, self.steps / 1000))
-        self._optimizer.step(self.steps, self._rate * warmth * (1 - progress))
+        with quickly(cache_enabled=False):
+            self._optimizer.step(self.steps, self._rate * warmth * (1 - progress))
         return float(loss.detach())
 
     def state(self) -> dict[str, torch.Tensor]:
-        return dict(self._network.state_dict()) | self._optimizer.state
+        frozen = self._objective.frozen
+        parts = [*self._network.named_parameters(), *(frozen.named_parameters() if frozen else ())]
+        return {name: parameter.data for name, parameter in parts} | self._optimizer.state
 
     def resume(self, state: dict[str, torch.Tensor], steps: int) -> None:
         for name, tensor in self.state().items():
@@ -106,15 +113,41 @@ class Trainer:
         """A copy that takes the target's features as they are."""
         network = copy.deepcopy(self._network).requires_grad_(False)
         assert self.scorer.scales is not None
-        network.fc.weight.mul_(self.scorer.scales)
+        if network.shape.context != KV_CONTEXT:
+            network.fc.weight.mul_(self.scorer.scales)
+        if method := method_of(network):
+            method.end_training()
         return network
 
 
+def _multiplies_bfloat16(device: torch.device) -> bool:
+    """Other CPUs only emulate it, more slowly than they multiply float32."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
 @torch.no_grad()
-def _fresh(shape: Shape, tables: Tables, seed: int) -> Network:
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        network = Network(shape)
+def _first_network(
+    shape: Shape, tables: Tables, start: Network | None, scales: torch.Tensor
+) -> Network:
+    network, taken = _fresh(shape, tables), set()
+    theirs = dict(start.named_children()) if start else {}
+    for name, part in network.named_children():
+        if name in theirs and _sizes(part) == _sizes(theirs[name]):
+            part.load_state_dict(theirs[name].state_dict())
+            taken.add(name)
+    if "fc" in taken:
+        network.fc.weight.div_(scales)
+    if method := method_of(network):
+        method.begin_training(tables, is_fresh=method.PREFIX not in taken)
+    return network
+
+
+def _sizes(part: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in part.state_dict().items()}
+
+
+def _fresh(shape: Shape, tables: Tables) -> Network:
+    network = assemble(shape)
     sample = torch.arange(0, shape.vocabulary, 7, device=tables.head.data.device)
     embedding_size, head_size = (
         float(table.rows(sample).float().square().mean().sqrt())

@@ -11,7 +11,7 @@ from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
 from bench import acceptance, diagnosis, tasks
 from bench.answering import Answers
-from tests.drafting.networks import CONFIGS, saved
+from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 
 
 def speed(run, model, draft, *options):
@@ -74,3 +74,21 @@ def test_each_cause_is_told_from_the_others(smol, tmp_path, monkeypatch, cause, 
     model = accel.load(smol.folder, device="cpu")
     found = diagnosis.diagnose(DrafterFiles.find(folder), target, model, asked)
     assert (found and found["cause"]) == cause
+
+
+def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
+    good = trained("llama", method="dedit")
+    useless = saved(tmp_path / "useless", METHOD_CONFIGS["dedit, hybrid"])
+    sizes = ("--answers=3", "--rounds=2", "--answer-tokens=24", "--json")
+    done = run("accel-bench", "drafters", llama, good, useless, *sizes)
+    assert done.code == 0, done.err
+    results = json.loads(done.out)["results"]
+    lookup, first, second = results["drafters"]
+    assert [row["drafts"] for row in (lookup, first, second)] == ["lookup", good.name, "useless"]
+    assert first["tokens_per_pass"] > 1.2 > second["tokens_per_pass"]
+    assert first["at_temperature_1"] >= 1 and first["with_lookup"]["median"] > 0
+    assert {row["output"] for row in results["drafters"]} == {"identical to plain"}
+    first, second = results["slots"]
+    assert first["slot_1"] > second["slot_1"]
+    assert 0 <= second["harmful_edits"] < 1 and 0.4 < second["gate"] < 0.6
+    assert "gives no block drafter" in run("accel-bench", "drafters", llama, "auto").err

@@ -6,8 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from drafters.training.examples import Store
+from drafters.training.trainer import Trainer
 from tests.serving.servers import wait_until
 
 SMALL = ["--answer-tokens", "24", "--batch", "2", "--tokens", "2000", "--device", "cpu"]
@@ -105,6 +108,53 @@ def test_the_store_keeps_to_its_size_and_is_used_again(train, llama, tmp_path):
     assert "Going on from" in train(llama, tmp_path / "b", *shared, "--loss", "auf").err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "report"),
+    [
+        ("--method dflash", "Each slot is right"),
+        ("--method xpress", "Each slot is right"),
+        ("--method dspine", "Each slot is right"),
+        ("--method dedit --causal-editor --proposal-mix unsure", "of the edits harm"),
+        ("--method flashmap --passes 2", "Each slot is right"),
+        ("--method dflash --draft-context hybrid", "the gates are 50%, 50% open"),
+    ],
+)
+def test_a_method_starts_from_a_backbone(train, trained, llama, tmp_path, arguments, report):
+    """A tiny rate shows what the first step began with."""
+    start = trained("llama", markov=False)
+    brief = ["--steps", "4", "--learning-rate", "1e-7", "--init", start]
+    done = train(llama, tmp_path / "d", *brief, *arguments.split())
+    assert report in done.err
+    assert done.out.count("identical") == 3
+    assert origin(tmp_path / "d")["recipe"]["init"] == start.name
+    before, after = (load_file(own / "model.safetensors") for own in (start, tmp_path / "d"))
+    assert_close({name: after[name] for name in before}, before, atol=1e-5, rtol=0.01)
+
+
+def test_an_interrupted_flashmap_resumes_in_its_second_stage(train, llama, tmp_path, monkeypatch):
+    arguments, step = ["--steps", "20", "--method", "flashmap"], Trainer.step
+
+    def failing(trainer, progress):
+        if trainer.steps == 17:
+            raise OSError("the power is off")
+        return step(trainer, progress)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", failing)
+        assert train(llama, tmp_path / "stopped", *arguments).code == 1
+    assert "Going on from step 16" in train(llama, tmp_path / "stopped", *arguments).err
+    train(llama, tmp_path / "whole", *arguments)
+    assert weights(tmp_path / "stopped") == weights(tmp_path / "whole")
+
+
+def test_two_seeds_can_learn_the_same_answers(train, llama, tmp_path):
+    shared = ["--work", tmp_path / "w", "--answer-seed", "0"]
+    train(llama, tmp_path / "a", *shared, "--steps", "2")
+    done = train(llama, tmp_path / "b", *shared, "--training-minutes", "0.01", "--seed", "1")
+    assert "Going on from" in done.err
+    assert origin(tmp_path / "a")["answer_tokens"] == origin(tmp_path / "b")["answer_tokens"]
+
+
 def test_only_a_drafter_is_replaced_and_only_when_asked(train, llama, tmp_path):
     assert "is not a drafter of accel's" in train(llama, llama, "--overwrite").err
     assert train(llama, tmp_path / "d", "--steps", "1").code == 0
@@ -117,6 +167,12 @@ def test_only_a_drafter_is_replaced_and_only_when_asked(train, llama, tmp_path):
     ("arguments", "reason"),
     [
         ("--method eagle", "unknown method 'eagle'"),
+        ("--draft-context cache", "unknown draft_context 'cache'"),
+        ("--method flashmap --passes 3", "flashmap takes 1 to 2 passes"),
+        ("--method dspine --passes 2", "--passes is for xpress"),
+        ("--method xpress --causal-editor", "are for dedit"),
+        ("--training-minutes 1 --steps 5", "in place of --minutes or --steps"),
+        ("--init /no/such/drafter", "there is no drafter's folder"),
         ("--loss l1", "unknown loss 'l1'"),
         ("--steps 5 --minutes 1", "not both"),
         ("--minutes 0", "minutes must be a number above 0"),

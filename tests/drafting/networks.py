@@ -7,12 +7,15 @@ from safetensors.torch import save_file
 
 from accel import drafter_config, drafter_files
 from accel.hf.answers import answer
+from accel.hf.cached_sides import cached_after
 from accel.hf.model import tables_of
 from accel.training import design
 from accel.training.recipe import Recipe
-from drafters.dflash.network import Network
 from drafters.dflash.shape import Tables
+from drafters.methods import assemble
+from drafters.training.examples import Example
 from drafters.training.trainer import Trainer
+from quant.weights import Weight
 from tests import tiny
 
 HIDDEN = 72
@@ -58,11 +61,57 @@ CONFIGS = {
 }
 
 
+def with_method(name, passes=1, is_causal=False):
+    settings = {"method_name": name, "method_rank": 16, "method_passes": passes}
+    return Z_LAB | SLIDING | settings | {"is_causal": is_causal}
+
+
+# The tiny Llama has two layers, so only the first tap has a layer after it.
+READING = {"dflash_config": {"mask_token_id": 290, "target_layer_ids": [0]}, "target_kv_width": 64}
+METHOD_CONFIGS = {
+    "xpress": with_method("xpress", 3),
+    "dspine": with_method("dspine", is_causal=True),
+    "dedit": with_method("dedit", 3),
+    "flashmap": with_method("flashmap"),
+    "flashmap in two jumps": with_method("flashmap", 2),
+    "kv": Z_LAB | SLIDING | READING | {"draft_context": "kv"},
+    "hybrid": CONFIGS["mlp head"] | READING | {"draft_context": "hybrid"},
+    "dedit, hybrid": with_method("dedit", 2) | READING | {"draft_context": "hybrid"},
+}
+RECIPES = {
+    "xpress": {"method": "xpress"},
+    "dspine": {"method": "dspine"},
+    "dedit": {"method": "dedit"},
+    "flashmap": {"method": "flashmap"},
+    "flashmap in two jumps": {"method": "flashmap", "passes": 2},
+    "kv": {"markov": False, "draft_context": "kv"},
+    "hybrid": {"markov": False, "draft_context": "hybrid"},
+}
+
+
 def network(config):
-    made = Network(drafter_config.read_shape(drafter_config.flattened(config)))
+    made = assemble(drafter_config.read_shape(drafter_config.flattened(config)))
     for name, weight in made.requires_grad_(False).named_parameters():
         weight.copy_(1 + torch.randn_like(weight) / 4 if "norm" in name else weight * 2)
+        if not weight.any():
+            weight.normal_(std=0.1)
+    for table in made.buffers():
+        table.normal_(std=0.2)
     return made
+
+
+def tables(ids=None):
+    def cached(features):
+        return torch.stack((features[..., :64], features[..., -64:]))
+
+    frozen = (Weight(torch.randn(tiny.VOCABULARY, HIDDEN) / 3) for _ in range(2))
+    return Tables(*frozen, ids, cached=cached)
+
+
+def example(length=40, taps=2):
+    teacher = torch.zeros(length - 1, 1)
+    features = torch.randn(length - 1, taps, HIDDEN)
+    return Example(torch.randint(256, (length,)), features, teacher.int(), teacher)
 
 
 def saved(folder, config, tensors=None, **changes):
@@ -74,15 +123,16 @@ def saved(folder, config, tensors=None, **changes):
     return folder
 
 
-def overfitted(folder, target, model, prompts, tokens, markov=True):
+def overfitted(folder, target, model, prompts, tokens, markov=True, steps=120, **changes):
     """Writes a drafter that knows these prompts' answers by heart, and returns its shape."""
     cpu = torch.device("cpu")
-    shape = design.shape_for(target, design.settled(Recipe(markov=markov), cpu), cpu)
+    shape = design.shape_for(target, design.settled(Recipe(markov=markov, **changes), cpu), cpu)
     examples = answer(model, prompts, shape.layer_ids, tokens)
     rate = 0.72 / shape.hidden
-    trainer = Trainer(shape, Tables(*tables_of(model)), examples, "ce", rate, len(prompts), seed=0)
-    for step in range(120):
-        trainer.step(step / 120)
+    tables = Tables(*tables_of(model), cached=cached_after(model, shape.layer_ids))
+    trainer = Trainer(shape, tables, examples, "ce", rate, len(prompts), seed=0)
+    for step in range(steps):
+        trainer.step(step / steps)
     folder.mkdir(exist_ok=True)
     notes = {"held_out_tokens_per_pass": shape.drafts + 1}
     drafter_files.write(folder, trainer.trained(), None, target, notes)

@@ -18,11 +18,12 @@ from drafters.experience import Experience
 from drafters.training.scoring import Scorer
 from tests import tiny
 from tests.conftest import SMOL
-from tests.drafting.networks import CONFIGS, saved
+from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 from tests.drafting.scripted import alone
 from tests.drafting.test_sampling import fits
 from tests.drafting.test_speculation import PROMPTS, encoded, generated
 
+EVERY = CONFIGS | METHOD_CONFIGS
 CHATS = [f"user: {prompt}\nassistant:" for prompt in PROMPTS]
 
 
@@ -35,7 +36,7 @@ def test_a_batch_gets_transformers_tokens(checkpoint, trained, name, options):
     assert accel.stats(model).accepted_tokens > 0
 
 
-@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.parametrize("config", EVERY.values(), ids=EVERY)
 def test_a_useless_drafter_changes_nothing(llama, tmp_path, config, monkeypatch, verify_everything):
     monkeypatch.setattr("drafters.experience.NEGLIGIBLE_CHANCE", 0)
     model, inputs = accel.load(llama, draft=saved(tmp_path, config)), encoded()
@@ -61,14 +62,17 @@ def test_packed_pages_and_later_turns_go_with_it(llama, trained):
     assert accepted > 0
 
 
-def test_sampling_keeps_the_joint_distribution(llama, tmp_path, monkeypatch, verify_everything):
+@pytest.mark.parametrize("name", ["mlp head", *METHOD_CONFIGS])
+def test_sampling_keeps_the_joint_distribution(
+    llama, tmp_path, monkeypatch, verify_everything, name
+):
     monkeypatch.setattr("drafters.experience.NEGLIGIBLE_CHANCE", 0)
     prompt, outcomes = torch.tensor([[1, 2]]), torch.tensor(list(product(range(3), repeat=3)))
     logits = tiny.plain(llama)(torch.cat((prompt.expand(27, -1), outcomes), 1)).logits[:, 1:-1, :3]
     chances = logits.softmax(-1).gather(2, outcomes[..., None]).prod(1).flatten()
     expected = dict(zip(map(tuple, outcomes.tolist()), chances.tolist(), strict=True))
 
-    (saved(tmp_path, CONFIGS["mlp head"]) / "draft_vocabulary.json").write_text('{"ids": [0]}')
+    (saved(tmp_path, EVERY[name]) / "draft_vocabulary.json").write_text('{"ids": [0]}')
     model, counts = alone(accel.load(llama, draft=tmp_path)), Counter()
     options = {"do_sample": True, "suppress_tokens": list(range(3, 300)), "max_new_tokens": 3}
     for _ in range(30):

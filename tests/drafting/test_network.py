@@ -9,25 +9,12 @@ from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.taps import Taps
 from drafters.dflash import choosing
 from drafters.dflash.drafting import BlockSource
-from drafters.dflash.shape import Tables
 from drafters.interface import Request
-from drafters.training.examples import Example
 from drafters.training.scoring import Piece, Scorer
-from quant.weights import Weight
 from tests import tiny
-from tests.drafting.networks import CONFIGS, HIDDEN, network
+from tests.drafting.networks import CONFIGS, HIDDEN, example, network, tables
 
 every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-
-
-def tables(ids=None):
-    return Tables(*(Weight(torch.randn(tiny.VOCABULARY, HIDDEN) / 3) for _ in range(2)), ids)
-
-
-def example(length=40):
-    teacher = torch.zeros(length - 1, 1)
-    features = torch.randn(length - 1, 2, HIDDEN)
-    return Example(torch.randint(256, (length,)), features, teacher.int(), teacher)
 
 
 @every_config
@@ -147,3 +134,11 @@ def test_tap_i_is_transformers_hidden_state_i_plus_one(checkpoint, name):
         model(ids[:, :3])
         first, second = taps.take()
     assert tiny.error(torch.cat((first, second))[:, 0], expected[1][mask.bool()]) < 1e-4
+
+
+@every_config
+def test_training_in_bfloat16_scores_much_the_same(config):
+    scorer, pieces = Scorer(network(config), tables()), [Piece(example(), torch.tensor([3, 30]))]
+    with torch.autocast("cpu", torch.bfloat16):
+        quick = scorer(pieces).logits
+    assert 0 < tiny.error(quick, scorer(pieces).logits) < 0.05

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from tests.commands.running import in_subprocess
+from tests.drafting.networks import METHOD_CONFIGS, saved
 from tests.serving import servers
 
 pytestmark = servers.needs_sglang
@@ -14,6 +15,7 @@ REFUSALS = {
     "LLAMA --accel-kv int4 --accel-kv-transform balanced": "needs calibration",
     "LLAMA --accel-draft eagle": "unknown draft 'eagle'",
     "LLAMA --accel-draft /no/such/drafter": "there is no drafter's folder /no/such/drafter",
+    "LLAMA --accel-draft KVSHOT": "the kv context, which runs in the transformers host only",
     "LLAMA --accel-pool-gb nan": "pool_gb must be a number above 0",
     "LLAMA --accel-base elsewhere": "base applies to bundles",
     "LLAMA --accel-kv int4 --disaggregation-mode prefill": "does not go with disaggregation",
@@ -39,6 +41,7 @@ def outcomes(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
     transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder)
     models = {"LLAMA": checkpoint(), "HYBRID": checkpoint("gemma3"), "MLA": folder}
+    models["KVSHOT"] = saved(folder / "drafter", METHOD_CONFIGS["kv"])
     lines = {
         "not asked": "LLAMA --device cpu",
         "asked": "LLAMA --accel-kv int4",

@@ -1,0 +1,78 @@
+"""The backbone as a method sees it, in training and in decoding alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from drafters.dflash.shape import Shape
+
+# Gives the rows `[..., width]` of the tokens `[...]`.
+TokenTable = Callable[[torch.Tensor], torch.Tensor]
+T = TypeVar("T")
+
+
+class Blocks(ABC):
+    """One block for each of `n` anchors, with the context that it attends to.
+
+    Logits have a column for each token of the draft vocabulary, and then for other tokens that
+    may be drafted here.
+
+    Attributes:
+        anchors: `[n]`, as tokens.
+        fixed_columns: the size of the draft vocabulary.
+    """
+
+    shape: Shape
+    anchors: torch.Tensor
+    fixed_columns: int
+
+    @property
+    @abstractmethod
+    def ids(self) -> torch.Tensor:
+        """`[n, drafts, columns]`, the token of each column."""
+
+    @abstractmethod
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """`[..., hidden]` for `tokens` `[...]`."""
+
+    @abstractmethod
+    def blend(self, weights: torch.Tensor) -> torch.Tensor:
+        """Sums the draft vocabulary's embeddings by `weights` `[n, drafts, fixed columns]`."""
+
+    @abstractmethod
+    def layer(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        """Takes and returns the residual stream, `[n, block, hidden]`."""
+
+    @abstractmethod
+    def norm(self, x: torch.Tensor) -> torch.Tensor:
+        """The final states of `x` `[..., hidden]`."""
+
+    @abstractmethod
+    def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
+        """`[n, slots, columns]` for `states` `[n, slots, width]`, by the output head or another."""
+
+    @abstractmethod
+    def head_rows(self, tokens: torch.Tensor) -> torch.Tensor:
+        """`[..., hidden]` of the output head, for `tokens` `[...]`."""
+
+    def once(self, make: Callable[[], T]) -> T:
+        """For what depends on the weights alone. Decoding keeps it, by the function's name."""
+        return make()
+
+    def masked(self) -> torch.Tensor:
+        """The usual input `[n, block, hidden]`: the anchor, and then masks."""
+        masks = (0, self.shape.block - 1)
+        return self.embed(F.pad(self.anchors[:, None], masks, value=self.shape.mask_token))
+
+    def after_anchor(self, tokens: torch.Tensor) -> torch.Tensor:
+        """`[n, 1 + k]`: each anchor, and then its `tokens` `[n, k]`."""
+        return torch.cat((self.anchors[:, None], tokens), 1)
+
+    def states(self, x: torch.Tensor) -> torch.Tensor:
+        """Runs all the layers. `x` and the result are `[n, block, hidden]`."""
+        for index in range(len(self.shape.sights)):
+            x = self.layer(index, x)
+        return self.norm(x)

@@ -1,0 +1,45 @@
+"""DEdit (arXiv 2609.38510): the backbone reads its draft in place of the masks, and edits it."""
+
+import torch
+
+from drafters.dflash.blocks import Blocks
+from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+
+# The true tokens go to the draft's surest slots, to its least sure ones, or nowhere.
+SURE, UNSURE, UNMIXED = PROPOSAL_MIXES = ("sure", "unsure", "none")
+# These blocks are left as decoding will see them.
+UNMIXED_SHARE = 0.25
+
+
+class DEdit(Method):
+    """It has no weights of its own."""
+
+    PREFIX, IS_CAUSAL, PASSES = "editor", False, 3
+
+    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
+        first = _logits(blocks)
+        mixed = self.proposal_mix(guess(blocks, first.detach()), lesson)
+        return lesson.loss(first) + lesson.loss(_logits(blocks, mixed))
+
+    def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
+        guesses = [guess(blocks, _logits(blocks), choose)]
+        for _ in range(self.settings.passes - 1):
+            guesses.append(guess(blocks, _logits(blocks, guesses[-1].tokens), choose))
+            if torch.equal(guesses[-1].tokens, guesses[-2].tokens):
+                break
+        return guesses
+
+    def proposal_mix(self, draft: Guess, lesson: Lesson) -> torch.Tensor:
+        """ProposalMix: the draft `[n, drafts]`, with a random share of its tokens put right."""
+        if self.settings.proposal_mix == UNMIXED:
+            return draft.tokens
+        count, slots = draft.tokens.shape
+        order = draft.confidences().argsort(dim=1, descending=self.settings.proposal_mix == SURE)
+        shares = lesson.uniform(count, 1) * (lesson.uniform(count, 1) >= UNMIXED_SHARE)
+        is_told = (order.argsort(dim=1) + 0.5 < shares * slots) & (lesson.labels >= 0)
+        return lesson.tokens.where(is_told, draft.tokens)
+
+
+def _logits(blocks: Blocks, draft: torch.Tensor | None = None) -> torch.Tensor:
+    rows = blocks.masked() if draft is None else blocks.embed(blocks.after_anchor(draft))
+    return blocks.logits(blocks.states(rows)[:, 1:])

@@ -1,0 +1,161 @@
+"""DSpine (arXiv 2609.36173): after every layer, each slot hears what the one before it thinks."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from drafters.dflash.blocks import Blocks
+from drafters.dflash.shape import Shape, Tables
+from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+from quant.weights import Weight
+
+CANDIDATES = 16
+CODE_WEIGHT, CODE_WARM_UP = 0.5, 0.04
+# So many blocks are told the true predecessor in the first layers, until a third of the training.
+TOLD_SHARE, TOLD_LAYERS, TOLD_UNTIL = 0.5, 3, 1 / 3
+TILE_ROWS = 8192
+
+
+class DSpine(Method):
+    """Slots talk in a code space: the output head's rows, whitened and cut to `rank` channels."""
+
+    PREFIX, IS_CAUSAL = "selected_prefix_bridge", True
+    codebook: torch.Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        rank, message = self.settings.rank, max(1, self.settings.rank // 2)
+        self.register_buffer("codebook", torch.zeros(shape.vocabulary, rank))
+        self.reads = nn.ModuleList(nn.Linear(shape.hidden, rank, False) for _ in shape.sights)
+        self.writes = nn.ModuleList(nn.Linear(message, shape.hidden, False) for _ in shape.sights)
+        self.prev, self.predecessor_gate = (nn.Linear(rank, message, False) for _ in range(2))
+        self.gate = nn.Linear(rank, message)
+        self.register_state_dict_post_hook(_stack_layers)
+        self.register_load_state_dict_pre_hook(_unstack_layers)
+
+    @torch.no_grad()
+    def begin_training(self, tables: Tables, is_fresh: bool) -> None:
+        if not is_fresh:
+            return
+        basis, codes = code_space(tables.head, len(self.codebook), self.settings.rank)
+        self.codebook.copy_(codes)
+        for weight in self.reads.parameters():
+            weight.copy_(basis.T)
+        for silent in (*self.writes.parameters(), self.predecessor_gate.weight, self.gate.bias):
+            silent.zero_()
+
+    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
+        previous = self._codes(blocks.after_anchor(lesson.tokens[:, :-1]))
+        share = TOLD_SHARE * min(1, max(0, 2 - 2 * lesson.progress / TOLD_UNTIL))
+        is_told = lesson.uniform(len(previous), 1, 1) < share
+        streams, unwritten, own = self._run(blocks, (is_told, previous))
+        logits = blocks.logits(blocks.norm(streams[-1]))
+        bare = lesson.loss(logits)
+
+        among = logits.detach().topk(min(CANDIDATES, logits.shape[2]), sorted=False).indices
+        states = blocks.norm(self._write(-1, unwritten, own, previous))
+        rows = blocks.head_rows(blocks.ids.gather(2, among))
+        refined = lesson.loss((rows * states[:, :, None]).sum(3), among)
+
+        wanted = self.codebook[lesson.tokens]
+        misses = sum(
+            lesson.mean(1 - F.cosine_similarity(read(stream).float(), wanted, dim=2))
+            for read, stream in zip(self.reads, streams, strict=True)
+        )
+        weight = CODE_WEIGHT * min(1, lesson.progress / CODE_WARM_UP) * bare.detach()
+        return bare + refined + weight * misses
+
+    def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
+        streams, unwritten, own = self._run(blocks)
+        logits = blocks.logits(blocks.norm(streams[-1]))
+        best, among = logits.topk(min(CANDIDATES, logits.shape[2]))
+        ids = blocks.ids.gather(2, among)
+        tables = self._transitions(blocks, unwritten, own, ids)
+        # A padded column is no token.
+        tables = tables.masked_fill(best[:, 1:, None].isinf(), -torch.inf)
+        rows, everyone = [best[:, :1]], torch.arange(len(ids), device=ids.device)
+        places = [choose(rows[0], ids[:, :1], 0)]
+        for slot, table in enumerate(tables.unbind(1), 1):
+            rows.append(table[everyone[:, None], places[-1]])
+            places.append(choose(rows[-1], ids[:, slot : slot + 1], slot))
+        chosen = torch.cat(places, 1)
+        walked = Guess(ids.gather(2, chosen[..., None])[..., 0], torch.cat(rows, 1), chosen)
+        return [guess(blocks, logits), walked]
+
+    def _transitions(
+        self, blocks: Blocks, unwritten: torch.Tensor, own: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        """The transition cache: each slot's candidates, after each candidate of the slot before.
+
+        It redoes the last write alone. `ids` is `[n, drafts, k]`, and the result
+        `[n, drafts - 1, k, k]`.
+        """
+        previous = self._codes(ids[:, :-1]).to(own.dtype)
+        streams = self._write(-1, unwritten[:, 1:, None], own[:, 1:, None], previous)
+        return blocks.norm(streams) @ blocks.head_rows(ids[:, 1:]).mT
+
+    def _run(
+        self, blocks: Blocks, told: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
+        """Each layer's drafting slots, and the last layer's before its write, with their codes."""
+        x, streams = blocks.masked(), []
+        anchor = self._codes(blocks.anchors[:, None])
+        for index, read in enumerate(self.reads):
+            x = blocks.layer(index, x)
+            unwritten = x[:, 1:]
+            own = F.rms_norm(read(unwritten), (self.settings.rank,), eps=1e-6)
+            previous = torch.cat((anchor.to(own.dtype), own[:, :-1]), 1)
+            if told and index < min(TOLD_LAYERS, len(self.reads) - 1):
+                previous = torch.where(*told, previous)
+            streams.append(self._write(index, unwritten, own, previous))
+            x = torch.cat((x[:, :1], streams[-1]), 1)
+        return streams, unwritten, own
+
+    def _write(
+        self, index: int, x: torch.Tensor, own: torch.Tensor, previous: torch.Tensor
+    ) -> torch.Tensor:
+        """Adds to `x` `[..., hidden]` its predecessors' message. The codes are `[..., rank]`."""
+        gate = torch.sigmoid(self.gate(own) + self.predecessor_gate(previous))
+        size = x.norm(dim=-1, keepdim=True) * x.shape[-1] ** -0.5
+        return x + size * self.writes[index](gate * self.prev(previous))
+
+    def _codes(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.codebook[tokens].float() * self.settings.rank**0.5
+
+
+def code_space(head: Weight, tokens: int, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The main directions `[hidden, rank]` of the head's rows, and the codes `[tokens, rank]`."""
+    tiles = torch.arange(tokens, device=head.data.device).split(TILE_ROWS)
+
+    def unit(ids: torch.Tensor) -> torch.Tensor:
+        return F.normalize(head.rows(ids).float(), dim=1)
+
+    mean = torch.stack([unit(ids).sum(0) for ids in tiles]).sum(0) / tokens
+    gram = mean.new_zeros(len(mean), len(mean))
+    for ids in tiles:
+        gram.addmm_((rows := unit(ids) - mean).T, rows)
+    values, vectors = (part[..., -rank:] for part in torch.linalg.eigh(gram))
+    whitening = vectors * values.clamp(min=1e-12).rsqrt()
+    return vectors, torch.cat([F.normalize((unit(ids) - mean) @ whitening) for ids in tiles])
+
+
+def _stack_layers(module: DSpine, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """The authors store all layers' matrices together."""
+    reads, writes = (
+        torch.stack([state.pop(f"{prefix}{kind}.{i}.weight") for i in range(len(module.reads))])
+        for kind in ("reads", "writes")
+    )
+    state[f"{prefix}early_read_weights"] = reads[:-1].clone()
+    state[f"{prefix}read_weight"] = reads[-1].clone()
+    state[f"{prefix}feature_write_weights"] = writes
+
+
+def _unstack_layers(module: DSpine, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    reads = (*state.pop(f"{prefix}early_read_weights"), state.pop(f"{prefix}read_weight"))
+    for kind, weights in (
+        ("reads", reads),
+        ("writes", state.pop(f"{prefix}feature_write_weights")),
+    ):
+        state.update({f"{prefix}{kind}.{i}.weight": weight for i, weight in enumerate(weights)})

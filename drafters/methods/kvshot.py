@@ -1,0 +1,65 @@
+"""KVShot (arXiv 2604.26412): the drafter attends to the target's own keys and values."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from drafters.dflash.shape import HYBRID_CONTEXT, Shape
+from quant.kernels.rope import turn
+
+
+class CrossAttention(nn.Module):
+    """Comes before a layer. It starts silent, and in a hybrid behind a half-open gate."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        joined, self._heads = len(shape.layer_ids) * shape.kv_width, (-1, shape.dim)
+        self.norm = nn.RMSNorm(shape.hidden, shape.eps)
+        self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.dim, bias=False)
+        self.k_proj, self.v_proj = (
+            nn.Linear(joined, shape.kv_heads * shape.dim, bias=False) for _ in range(2)
+        )
+        self.q_norm, self.k_norm = (nn.RMSNorm(shape.dim, shape.eps) for _ in range(2))
+        self.o_proj = nn.Linear(shape.heads * shape.dim, shape.hidden, bias=False)
+        nn.init.zeros_(self.o_proj.weight)
+        is_gated = shape.context == HYBRID_CONTEXT
+        self.gate = nn.Parameter(torch.zeros(shape.hidden)) if is_gated else None
+
+    def sides(
+        self, cached: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Its keys and values `[tokens, kv_heads, dim]`.
+
+        Args:
+            cached: the target's `[2, tokens, taps, kv_width]`, with the keys before RoPE.
+            cos, sin: `[tokens, dim]`.
+        """
+        keys, values = F.rms_norm(cached, cached.shape[-1:], eps=1e-6).flatten(2)
+        keys = self.k_proj(keys).unflatten(1, self._heads).to(cos.dtype)
+        return turn(self.k_norm(keys), cos, sin), self.v_proj(values).unflatten(1, self._heads)
+
+    def queries(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        """`[rows, heads, dim]` for `x` `[rows, hidden]`. `cos` and `sin` are `[rows, dim]`."""
+        queries = self.q_proj(self.norm(x)).unflatten(1, self._heads).to(cos.dtype)
+        return turn(self.q_norm(queries), cos, sin)
+
+    def add(self, x: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
+        """`x` is `[rows, hidden]`, and `attended` `[rows, heads * dim]`."""
+        out = self.o_proj(attended)
+        return x + (out if self.gate is None else self.gate.sigmoid() * out)
+
+
+class CacheReader(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(CrossAttention(shape) for _ in shape.sights)
+
+    def before(self, index: int) -> CrossAttention:
+        layer = self.layers[index]
+        assert isinstance(layer, CrossAttention)
+        return layer
+
+    def gates(self) -> list[float]:
+        """How far each layer's gate is open, on average. Only a hybrid has any."""
+        gates = (self.before(index).gate for index in range(len(self.layers)))
+        return [float(gate.detach().float().sigmoid().mean()) for gate in gates if gate is not None]
