@@ -245,6 +245,10 @@ def serve(
     weight_bits: WeightBits = None,
     shortlist: Shortlist = None,
     pool_gb: Annotated[float | None, typer.Option(help=HELP["pool_gb"])] = None,
+    learn: Annotated[str | None, typer.Option(metavar="DIR", help=HELP["learn"])] = None,
+    learn_share: Annotated[float | None, typer.Option(help=HELP["learn_share"])] = None,
+    learn_gb: Annotated[float | None, typer.Option(help=HELP["learn_gb"])] = None,
+    learn_device: Annotated[str | None, typer.Option(help=HELP["learn_device"])] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 30000,
     device: Device = None,
@@ -257,6 +261,7 @@ def serve(
     options = ServeOptions(
         *(kv, kv_transform, sinks, recent, draft, base, pool_gb, weight_bits, shortlist),
         *(evict, keep, kv_budget, scan, scan_bits, scan_keys, scan_from, scan_dir),
+        *(learn, learn_share, learn_gb, learn_device),
     )
     shared = {"host": host, "port": port, "device": device, "dtype": dtype}
     flags = [f"--{name}={value}" for name, value in shared.items() if value is not None]

@@ -117,11 +117,7 @@ class DrafterFiles:
 
     def load(self, embedding: Weight, head: Weight) -> tuple[Network, Tables]:
         """The network, on the CPU, and its tables: the target's, unless it has its own."""
-        tensors = {
-            _plain_name(name): tensor
-            for path in _weight_files(self.folder)
-            for name, tensor in load_file(path).items()
-        }
+        tensors = {_plain_name(name): x for name, x in _tensors(self.folder).items()}
         with torch.device("meta"):
             network = assemble(self.shape).requires_grad_(False)
         network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
@@ -161,18 +157,29 @@ def write(
     ids: torch.Tensor | None,
     target: Checkpoint,
     origin: dict[str, Any],
+    like: DrafterFiles | None = None,
 ) -> None:
-    """`ids` `[n]` is the draft vocabulary, if it is reduced."""
-    config = drafter_config.written(network.shape, target.geometry.layers, target.geometry.context)
-    config["accel"] = {
-        "format_version": FORMAT_VERSION,
-        "target": target.name,
-        "fingerprint": target.fingerprint(),
-        "template_fingerprint": template_fingerprint(target),
-        **origin,
-    }
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    """`ids` `[n]` is the draft vocabulary, if it is reduced.
+
+    `like` is a drafter of the same shape, whose config, tensor names and own tables are kept.
+    """
+    sizes = (target.geometry.layers, target.geometry.context)
     tensors = {name: x.to("cpu", torch.bfloat16) for name, x in network.state_dict().items()}
+    if like:
+        config = read_json(like.folder / CONFIG)
+        tensors = {k: tensors.get(_plain_name(k), x) for k, x in _tensors(like.folder).items()}
+        ids = ids if (like.folder / VOCABULARY).exists() else None
+    else:
+        config = drafter_config.written(network.shape, *sizes)
+    if not like or like.origin:
+        config["accel"] = config.get("accel", {}) | {
+            "format_version": FORMAT_VERSION,
+            "target": target.name,
+            "fingerprint": target.fingerprint(),
+            "template_fingerprint": template_fingerprint(target),
+            **origin,
+        }
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     try:
         save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:
@@ -207,6 +214,10 @@ def _weight_files(folder: Path) -> list[Path]:
     if shards := sorted(folder.glob("model-*.safetensors")):
         return shards
     raise AccelError(f"it has no {WEIGHTS}, and accel reads no pickles")
+
+
+def _tensors(folder: Path) -> dict[str, torch.Tensor]:
+    return {name: x for path in _weight_files(folder) for name, x in load_file(path).items()}
 
 
 def _plain_name(name: str) -> str:

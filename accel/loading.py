@@ -127,7 +127,7 @@ def load_exact(
     checkpoint: Checkpoint, device: str | torch.device | None, dtype: str | torch.dtype | None
 ) -> Any:
     """The checkpoint on our kernels, with exact pages."""
-    place = _device(device)
+    place = usable_device(device)
     warn_if_slow(place)
     wanted = _dtype(dtype)
     # Widening the weights would double their traffic and change no result.
@@ -137,7 +137,7 @@ def load_exact(
     return host.adopt(plain.to(place), checkpoint.geometry)
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def usable_device(device: str | torch.device | None) -> torch.device:
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

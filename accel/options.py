@@ -57,6 +57,12 @@ HELP = {
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
     "pool_gb": "The most GB that pages and rings take on each device (default: what is free).",
+    "learn": "Train the drafter on the traffic while serving, and keep it in this folder. Users' "
+    "text is then held in memory for up to an hour.",
+    "learn_share": "The share of the cores, or of a GPU's time, that training may take (default "
+    "0.25; 0 only collects).",
+    "learn_gb": "The most GB of traffic that are held for training (default 2).",
+    "learn_device": "Where the trainer runs (default: on the server's device).",
     "data": "Text, JSON Lines, JSON or CSV, or a folder of them.",
 }
 
@@ -280,6 +286,10 @@ class ServeOptions(KVOptions):
     scan_keys: int | None = None
     scan_from: int | None = None
     scan_dir: str | None = None
+    learn: str | None = None
+    learn_share: float | None = None
+    learn_gb: float | None = None
+    learn_device: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -289,9 +299,15 @@ class ServeOptions(KVOptions):
         WeightOptions(self.weight_bits, self.shortlist)
         if self.draft in PREFIX_DRAFTS:
             raise AccelError(f"draft={self.draft!r} does not run in a server")
-        size = self.pool_gb
-        if size is not None and (type(size) not in (int, float) or not 0 < size < math.inf):
-            raise AccelError(f"pool_gb must be a number above 0, not {size!r}")
+        for name, size in (("pool_gb", self.pool_gb), ("learn_gb", self.learn_gb)):
+            if size is not None and (type(size) not in (int, float) or not 0 < size < math.inf):
+                raise AccelError(f"{name} must be a number above 0, not {size!r}")
+        share = self.learn_share
+        if share is not None and (type(share) not in (int, float) or not 0 <= share <= 1):
+            raise AccelError(f"learn_share must be a share from 0 to 1, not {share!r}")
+        given = [k for k, v in vars(self).items() if k.startswith("learn") and v is not None]
+        if given and not self.learn:
+            raise AccelError(f"{given[0]} needs a folder to learn in, as in --learn DIR")
 
     def scan_options(self) -> ScanOptions:
         return ScanOptions(*(getattr(self, field.name) for field in fields(ScanOptions)))

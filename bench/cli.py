@@ -1,8 +1,7 @@
 """The `accel-bench` command. Torch is imported inside the commands, so that help is quick."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,23 +9,16 @@ from accel import terminal
 from accel.errors import AccelError
 from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draft
 from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
+from bench.reporting import Output, Rounds, Texts, check_output, report
+from bench.server_commands import learn, serve
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
-
-
-def _check_output(path: Path | None) -> Path | None:
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise AccelError(f"cannot write the file {path}")
-    return path
 
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
 ]
 Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} Repeatable.")]
-Texts = Annotated[
-    list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
-]
 Policies = Annotated[list[str] | None, typer.Option("--evict", help=f"{HELP['evict']} Repeatable.")]
 Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep']} Repeatable.")]
 Budgets = Annotated[
@@ -43,11 +35,6 @@ PlainRounding = Annotated[
     bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
 ]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
-Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", callback=_check_output, help="Also save the JSON here."),
-]
 
 
 @app.command()
@@ -128,7 +115,7 @@ def speed(
             sections.append(measure.decoding(chosen, text, contexts, *sizes, llama_cpp, progress))
         if peak_memory:
             sections.append(measure.peak_memory(chosen, text, max(contexts), batch, progress))
-    _report(call, sections, as_json, output)
+    report(call, sections, as_json, output)
 
 
 @app.command()
@@ -160,7 +147,7 @@ def drafters(
     with terminal.progress_bars() as progress:
         settings = Settings(answers, rounds, answer_tokens)
         sections = comparison(target, drafts, work, settings, progress)
-    _report(call, sections, as_json, output)
+    report(call, sections, as_json, output)
 
 
 @app.command()
@@ -198,7 +185,7 @@ def quality(
     ] = False,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=_check_output, help="Draw quality against bytes."),
+        typer.Option(metavar="FILE", callback=check_output, help="Draw quality against bytes."),
     ] = None,
     rollouts: Annotated[
         int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
@@ -238,7 +225,7 @@ def quality(
             sections.append(recall(chosen, *haystack, needles, progress, varied_needles))
         if rollouts:
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
-    _report(call, sections, as_json, output)
+    report(call, sections, as_json, output)
     if plot:
         plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)
 
@@ -280,7 +267,7 @@ def kernels(
             sections.append(measure.linears(counts, rounds, progress))
         if packed:
             sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
-    _report(call, sections, as_json, output)
+    report(call, sections, as_json, output)
 
 
 @app.command()
@@ -302,7 +289,7 @@ def scan(
     data: Texts = None,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=_check_output, help="Draw error against bits."),
+        typer.Option(metavar="FILE", callback=check_output, help="Draw error against bits."),
     ] = None,
     rounds: Rounds = 15,
     as_json: AsJson = False,
@@ -329,73 +316,19 @@ def scan(
             )
         else:
             sections = speed.scan_speed(context or [1 << 20], widths, scan_keys, rounds, progress)
-    _report(call, sections, as_json, output)
+    report(call, sections, as_json, output)
     if plot:
         plot_scan_errors(sections[0].rows, plot)
 
 
-@app.command()
-def serve(
-    call: typer.Context,
-    urls: Annotated[
-        list[str], typer.Argument(metavar="URL...", help="Servers that speak OpenAI's API.")
-    ],
-    concurrency: Annotated[
-        list[int] | None,
-        typer.Option(min=1, max=1024, help="Requests at once (default 1, 4 and 16). Repeatable."),
-    ] = None,
-    context: Annotated[
-        int, typer.Option(min=1, max=1 << 22, help="About how many tokens a prompt has.")
-    ] = 256,
-    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
-    rounds: Rounds = 3,
-    shared_prefix: Annotated[
-        bool, typer.Option("--shared-prefix", help="Prompts differ only at their ends.")
-    ] = False,
-    data: Texts = None,
-    model: Annotated[str | None, typer.Option(help="The first one listed, by default.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="ACCEL_API_KEY", help="Sent to every URL.")
-    ] = None,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds allowed for a request.")] = 600,
-    as_json: AsJson = False,
-    output: Output = None,
-) -> None:
-    """Throughput and latency of running servers. Several take turns, against the first."""
-    from bench import passages
-    from bench.client import Client
-    from bench.serving import serving
-
-    text = "\n\n".join(passages.texts(data or ()).values())
-    clients = [Client(url, model, api_key, timeout) for url in urls]
-    with terminal.progress_bars() as progress:
-        sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
-        section = serving(clients, text, *sizes, shared_prefix, progress)
-    del call.params["api_key"]
-    _report(call, [section], as_json, output)
+app.command()(serve)
+app.command()(learn)
 
 
 def _scans(names: list[str] | None, *sizes: int | None) -> list[ScanOptions]:
     bits, keys, start = sizes
     wanted: list[str | None] = [*names] if names else [None]
     return [ScanOptions(n) if n == NONE else ScanOptions(n, bits, keys, start) for n in wanted]
-
-
-def _report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:
-    from bench import results
-
-    settings = {
-        key: value for key, value in call.params.items() if key not in ("as_json", "output")
-    }
-    document = json.dumps(
-        results.as_document(call.info_name or "", settings, sections), indent=2, default=str
-    )
-    if as_json:
-        typer.echo(document)
-    else:
-        results.print_sections(sections)
-    if output:
-        output.write_text(document + "\n", encoding="utf-8")
 
 
 def main() -> None:

@@ -1,13 +1,17 @@
 """Streams completions from an OpenAI-compatible server, and notes when each token arrives."""
 
 import json
+import re
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from accel.errors import AccelError, first_line
+
+_METRIC = re.compile(r"^(sglang:accel_\w+)(?:\{.*\})? ([\d.e+]+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,35 @@ class Client:
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
             raise AccelError(f"{self.url} does not stream in OpenAI's format") from error
 
+    def chat(self, messages: list[dict[str, str]], most_tokens: int, custom: Any = None) -> str:
+        """The greedy answer. `custom` is SGLang's `custom_params`."""
+        request = {"model": self.model, "messages": messages, "max_tokens": most_tokens}
+        request |= {"temperature": 0, "custom_params": custom}
+        response = self._ask("POST", "chat/completions", request)
+        try:
+            return str(response.json()["choices"][0]["message"]["content"])
+        except (json.JSONDecodeError, LookupError, TypeError) as error:
+            raise AccelError(f"{self.url} does not answer in OpenAI's format") from error
+
+    def metrics(self) -> Counter[str]:
+        """accel's Prometheus metrics, as whole numbers summed over their labels."""
+        found: Counter[str] = Counter()
+        response = self._ask("GET", f"{self.url}/metrics", may_be_missing=True)
+        for name, value in _METRIC.findall(response.text):
+            found[name] += round(float(value))
+        return found
+
+    def _ask(
+        self, method: str, route: str, request: Any = None, may_be_missing: bool = False
+    ) -> httpx.Response:
+        try:
+            response = self._http.request(method, route, json=request)
+        except httpx.HTTPError as error:
+            raise AccelError(f"no answer from {self.url}: {first_line(error)}") from error
+        if not (may_be_missing and response.status_code == httpx.codes.NOT_FOUND):
+            self._check(response)
+        return response
+
     def _read(self, response: httpx.Response, sent: float) -> Reply:
         arrivals: list[float] = []
         counts: list[float] = []
@@ -95,11 +128,9 @@ class Client:
         return Reply(sent, usage["prompt_tokens"], list(zip(arrivals, counts, strict=True)))
 
     def _first_model(self) -> str:
+        response = self._ask("GET", "models")
         try:
-            self._check(response := self._http.get("models"))
             return str(response.json()["data"][0]["id"])
-        except httpx.HTTPError as error:
-            raise AccelError(f"no answer from {self.url}: {first_line(error)}") from error
         except (json.JSONDecodeError, LookupError, TypeError) as error:
             raise AccelError(f"{self.url} lists no model; name one with --model") from error
 

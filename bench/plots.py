@@ -73,6 +73,28 @@ def plot_scan_errors(rows: Sequence[Row], path: Path) -> None:
     _save(figure, path)
 
 
+def plot_learning(rows: Sequence[Row], streams: Sequence[str], path: Path) -> None:
+    """A line for each stream's held-out prompts, and a heavy one for those that are streaming."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4), layout="constrained")
+    panel, minutes = figure.subplots(), [row["minute"] for row in rows]
+    for colour, name in enumerate(streams):
+        values = [row[f"on {name}"] for row in rows]
+        style: dict[str, Any] = {"color": f"C{colour}"}
+        own = [at for at, row in enumerate(rows) if row["stream"] == name]
+        span = slice(max(0, own[0] - 1), own[-1] + 1)
+        panel.plot(minutes, values, ".-", linewidth=0.7, **style)
+        panel.plot(minutes[span], values[span], "o-", linewidth=2.5, label=name, **style)
+        panel.axhline(values[0], linestyle=":", label=f"{name}, at the start", **style)
+        panel.axvspan(minutes[span][0], minutes[span][-1], alpha=0.07, linewidth=0, **style)
+    panel.set(xlabel="Minutes; the shade is the stream that runs", xlim=(0, minutes[-1]))
+    panel.set_ylabel("Tokens per pass on held-out prompts")
+    panel.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=len(streams))
+    _save(figure, path)
+
+
 def _save(figure: Any, path: Path) -> None:
     from matplotlib import rc_context
 

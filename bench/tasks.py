@@ -1,12 +1,15 @@
 """Prompts to time speculation on, grouped by task."""
 
+import ast
+import random
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accel import prompts
 from accel.errors import AccelError
-from accel.texts import read_samples
+from accel.texts import Sample, read_samples
 
 _FUNCTIONS = (
     '''def count_words(path, minimum=1):
@@ -85,9 +88,10 @@ _PROBLEMS = (
 )
 MATHS = tuple(_PROBLEMS[n % 4].format(24 + 6 * n, 4 + n % 7) for n in range(32))
 RANDOM_TOKENS = 64
-
+PYTHON, DOCSTRING_CHARACTERS = "python", range(60, 400)
 
 Tasks = dict[str, list[list[int]]]
+Chat = list[dict[str, str]]
 
 
 def tasks(tokenizer: Any, files: Sequence[str], wanted: Sequence[str]) -> Tasks:
@@ -115,9 +119,35 @@ def _from_files(tokenizer: Any, files: Sequence[str]) -> Tasks:
     found: Tasks = {}
     for file in files:
         for sample in read_samples(file):
-            chat = list(sample.messages) or [{"role": "user", "content": sample.text}]
-            if len(chat) > 1 and chat[-1]["role"] == "assistant":
-                chat.pop()
             task = found.setdefault(sample.task or Path(file).stem, [])
-            task.append(prompts.encode_chat(tokenizer, chat))
+            task.append(prompts.encode_chat(tokenizer, _chat(sample)))
     return found
+
+
+def streams(sources: Sequence[str]) -> dict[str, list[Chat]]:
+    """Each file's different prompts under its name. `PYTHON` needs no file."""
+    found = {}
+    for source in sources:
+        samples = _functions() if source == PYTHON else read_samples(source)
+        name = source if Path(source).stem in found else Path(source).stem
+        found[name] = list({repr(chat): chat for chat in map(_chat, samples)}.values())
+    return found
+
+
+def _chat(sample: Sample) -> Chat:
+    chat = list(sample.messages) or [{"role": "user", "content": sample.text}]
+    return chat[:-1] if len(chat) > 1 and chat[-1]["role"] == "assistant" else chat
+
+
+def _functions() -> list[Sample]:
+    """Signatures and docstrings from Python's standard library, in a fixed random order."""
+    found = []
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if not isinstance(node, ast.FunctionDef):
+                continue
+            if len(ast.get_docstring(node) or "") in DOCSTRING_CHARACTERS:
+                node.body = node.body[:1]
+                code = ast.unparse(node)
+                found.append(Sample(f"Complete this function.\n\n```python\n{code}\n```"))
+    return random.Random(0).sample(found, len(found))

@@ -112,6 +112,13 @@ class Controller:
         for drafter in self._drafters.values():
             drafter.forget(row)
 
+    def swap(self, name: str, source: Source) -> Reader:
+        """Between rounds, puts in a block drafter or replaces it. It has observed nothing yet."""
+        drafter = source()
+        assert isinstance(drafter, Reader)
+        self._drafters[name], self._accounts[name], self.reader = drafter, _Account(), drafter
+        return drafter
+
     def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
         """Drafts that were not verified are scored too, so a width of zero still teaches."""
         memory = MEMORY * len(written)

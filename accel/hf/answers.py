@@ -10,10 +10,9 @@ import torch
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import new_cache
 from accel.hf.taps import Taps
-from drafters.training.examples import Example
+from drafters.training.examples import Example, teacher_of
 from kvcache.codecs import MAX_DECODE_TOKENS
 
-TEACHER_TOKENS = 8
 # An answer ends once it repeats this many tokens of its own. The rest would teach nothing.
 LOOP_TOKENS = 48
 
@@ -91,7 +90,7 @@ def answer(
                 logits_to_keep=lasts.to(model.device),
                 **{CACHE_KEYWORD: cache},
             ).logits[0]
-            best = zip(*(part.cpu() for part in _likeliest(logits.float())), strict=True)
+            best = zip(*(part.cpu() for part in teacher_of(logits.float())), strict=True)
             for row, span, features in zip(rows, spans, taps.take(), strict=True):
                 if not span:
                     continue
@@ -106,14 +105,3 @@ def answer(
 def _common_start(rows: Sequence[Sequence[int]]) -> list[int]:
     columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
     return [column[0] for column in columns]
-
-
-def _likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best runs first."""
-    run = 64
-    if logits.shape[1] % run or logits.shape[1] < run * TEACHER_TOKENS:
-        return logits.topk(TEACHER_TOKENS)
-    runs = logits.unflatten(1, (-1, run)).amax(2).topk(TEACHER_TOKENS).indices
-    ids = (runs[:, :, None] * run + torch.arange(run, device=runs.device)).flatten(1)
-    scores, places = logits.gather(1, ids).topk(TEACHER_TOKENS)
-    return scores, ids.gather(1, places)

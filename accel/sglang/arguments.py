@@ -18,6 +18,8 @@ from accel.errors import AccelError, first_line
 from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
 from accel.geometry import Geometry
+from accel.learning import settling
+from accel.learning.training import fresh_shape
 from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
 from accel.packed.description import check_options, is_packed
 from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
@@ -112,8 +114,7 @@ def _with_options(
         settings=kv,
         bundle=str(opened.folder.resolve()) if opened and kv.is_calibrated else None,
         parts=str(opened.folder.resolve()) if opened else None,
-        draft=options.draft and str(options.draft),
-        drafter=_drafter(server_args, options, model, config),
+        draft=str(options.draft) if options.draft else options.learn and LOOKUP,
         pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
         weight_dtype=_weight_dtype(server_args.dtype, config),
     )
@@ -144,22 +145,31 @@ def _with_options(
         settings["dtype"] = "float32"
     if plan.draft:
         settings |= _draft_settings(server_args, plan)
+    if options.learn or options.draft not in (None, LOOKUP):
+        target = Checkpoint.find(model, server_args.revision, is_checked=True)
+        plan = _with_drafter(plan, server_args, options, target, config)
     return plan
 
 
-def _drafter(server_args: Any, options: ServeOptions, model: str, config: Any) -> str | None:
-    if options.draft in (None, LOOKUP):
-        return None
-    target = Checkpoint.find(model, server_args.revision, is_checked=True)
-    if not (files := find_drafter(options.draft, target)):
-        return None
-    if files.shape.context != HIDDEN_CONTEXT:
+def _with_drafter(
+    plan: Plan, server_args: Any, options: ServeOptions, target: Checkpoint, config: Any
+) -> Plan:
+    files = settling.resumed(options, target) or find_drafter(options.draft, target)
+    if files and files.shape.context != HIDDEN_CONTEXT:
         raise AccelError(
             f"the drafter {files.name} has the {files.shape.context} context, which runs in the "
             "transformers host only; train one with --draft-context hidden"
         )
-    support.check_taps(files.shape.layer_ids, config)
-    return str(files.folder)
+    if not (files or options.learn):
+        return plan
+    if options.learn and server_args.dp_size > 1:
+        raise AccelError("--learn does not go with --dp-size; give each server its own folder")
+    device = _device(server_args)
+    shape = files.shape if files else fresh_shape(target, device)
+    support.check_taps(shape.layer_ids, config)
+    job = settling.settle(options, target, files, shape, device) if options.learn else None
+    drafter = str(files.folder) if files else None
+    return replace(plan, drafter=drafter, taps=list(shape.layer_ids), learning=job)
 
 
 def _device(server_args: Any) -> str:

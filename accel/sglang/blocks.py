@@ -29,6 +29,7 @@ class Blocks:
         device: str,
     ) -> None:
         self.drafts, self.lengths, self.is_padded = drafts, lengths, width is not None
+        self.latest = latest
         counts = np.array([1 + len(draft) for draft in drafts])
         self.width = width or int(counts.max())
         self.shown: list[int] = [width] * len(drafts) if width else counts.tolist()

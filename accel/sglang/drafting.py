@@ -26,7 +26,7 @@ class Drafting:
 
     def restart(self, requests: Sequence[Any]) -> None:
         """These requests are being prefilled, so their rows may have held others."""
-        self.keep_only(self._texts.keys() - set(_rows(requests)))
+        self.keep_only(self._texts.keys() - set(rows_of(requests)))
 
     def keep_only(self, rows: Collection[int]) -> None:
         for row in self._texts.keys() - rows:
@@ -46,7 +46,7 @@ class Drafting:
             # A graph writes its next output to the same place.
             parts = features.clone().unflatten(1, (len(reader.layer_ids), -1)).split(list(counts))
             for row, start, count, own in zip(
-                _rows(requests), starts, committed, parts, strict=True
+                rows_of(requests), starts, committed, parts, strict=True
             ):
                 reader.observe(row, start, own[:count])
 
@@ -59,7 +59,7 @@ class Drafting:
 
     def learn(self, requests: Sequence[Any], written: Sequence[list[int]], ended: float) -> None:
         if self._ranks.is_first_rank:
-            by_row = dict(zip(_rows(requests), written, strict=True))
+            by_row = dict(zip(rows_of(requests), written, strict=True))
             self.controller.learn(by_row, ended)
             for row, tokens in by_row.items():
                 self._texts[row] += tokens
@@ -67,7 +67,7 @@ class Drafting:
     def _plan(
         self, requests: Sequence[Any], lengths: Sequence[int], latest: Sequence[int]
     ) -> list[Sequence[int]]:
-        rows, asked = _rows(requests), {}
+        rows, asked = rows_of(requests), {}
         self.keep_only(rows)
         for row, request, length, token in zip(rows, requests, lengths, latest, strict=True):
             if row not in self._texts:
@@ -87,5 +87,5 @@ class Drafting:
         return [drafts[row] for row in rows]
 
 
-def _rows(requests: Sequence[Any]) -> list[int]:
+def rows_of(requests: Sequence[Any]) -> list[int]:
     return [request.kv.req_pool_idx for request in requests]

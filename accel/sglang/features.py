@@ -4,35 +4,26 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from accel import draft_sources
-from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
-from accel.options import LOOKUP
 from accel.packed.description import HEAD
 from accel.sglang import packed
 from accel.sglang.cpu.weights import Tiled
-from drafters.interface import Source
-from drafters.lookup import Lookup
 from quant.weights import Weight
 
 
-def capture(drafter: str, runner: Any) -> None:
+def capture(layer_ids: list[int], runner: Any) -> None:
     """A hook. It runs before graphs are captured, so that they put the features out too."""
-    model, layer_ids = runner.model, list(DrafterFiles.find(drafter).shape.layer_ids)
+    model = runner.model
     # Qwen2 has only the second, which means the same.
     choose = getattr(model, "set_dflash_layers_to_capture", None)
     (choose or model.set_eagle3_layers_to_capture)(layer_ids)
 
 
-def sources(drafter: str | None, model: Any) -> dict[str, Source]:
-    """Every rank must call this, and only the first one drafts."""
-    if drafter is None:
-        return {LOOKUP: Lookup}
+def tables(model: Any) -> tuple[Weight, Weight]:
+    """The embedding and the head. Every rank must call this."""
     embedding, head = model.model.embed_tokens, model.lm_head
-    tables = [_whole(embedding, packed.EMBEDDING, model)]
-    tables.append(tables[0] if head is embedding else _whole(head, HEAD, model))
-    is_first = get_parallel().tp_group.is_first_rank
-    return draft_sources.sources(DrafterFiles.find(drafter) if is_first else None, *tables)
+    whole = _whole(embedding, packed.EMBEDDING, model)
+    return whole, whole if head is embedding else _whole(head, HEAD, model)
 
 
 def _whole(layer: Any, name: str, model: Any) -> Weight:

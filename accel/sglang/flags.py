@@ -9,7 +9,8 @@ from accel.options import HELP, ServeOptions, flag_of
 
 _WHOLE = ["sinks", "recent", "weight_bits", "shortlist", "kv_budget"]
 _WHOLE += ["scan_bits", "scan_keys", "scan_from"]
-_NUMBERS = dict.fromkeys(_WHOLE, int) | {"pool_gb": float, "keep": float}
+_REAL = ["pool_gb", "keep", "learn_share", "learn_gb"]
+_NUMBERS = dict.fromkeys(_WHOLE, int) | dict.fromkeys(_REAL, float)
 _NAMES = [field.name for field in fields(ServeOptions)]
 
 # Engine builds its ServerArgs after it has shown us the keywords, and resolves them next.

@@ -40,7 +40,7 @@ def table(plan: Plan | None) -> list[Hook]:
     host = Host(plan)
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
     narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
-    capture = functools.partial(features.capture, plan.drafter or "")
+    capture = functools.partial(features.capture, plan.taps or [])
     loading = packed.Loading(plan.packed or "", WeightOptions(plan.weight_bits, plan.shortlist))
     sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
     updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -114,7 +114,7 @@ def table(plan: Plan | None) -> list[Hook]:
         (plan.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
         ]),
-        (plan.drafter, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
+        (plan.taps, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
         (plan.is_cpu and not plan.settings, [
             Hook(f"{stock_pool}._init_kv_copy_and_warmup", REPLACE, stand_ins.copy_in_torch),
             Hook(f"{stock_drafts}.forward_batch_generation", AROUND, stand_ins.without_streams),

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 
+from accel.learning.job import Job
 from accel.options import EXACT, EvictSettings, KVSettings, ScanSettings
 
 VARIABLE = "ACCEL_SGLANG_PLAN"
@@ -16,7 +17,8 @@ class Plan:
     Attributes:
         rendezvous: the start of the name of the file through which ranks meet, on one machine.
         bundle: the folder with the transforms, if they are calibrated.
-        drafter: the folder of the block drafter, if `draft` names one.
+        drafter: the folder of the block drafter, if there is one at the start.
+        taps: the layers whose outputs it reads, or those that `learning` will train one for.
         weight_dtype: what a CPU stores the weights in.
         packed: the folder of a packed checkpoint, which is read with `weight_bits` and `shortlist`.
         parts: the bundle that may hold a scorer for the folder `model`, or the scan's basis.
@@ -37,6 +39,8 @@ class Plan:
     parts: str | None = None
     model: str | None = None
     scan: ScanSettings | None = None
+    taps: list[int] | None = None
+    learning: Job | None = None
 
     @property
     def has_own_pool(self) -> bool:
@@ -53,6 +57,6 @@ class Plan:
             return None
         fields = json.loads(text)
         kinds = {"settings": KVSettings, "eviction": EvictSettings, "scan": ScanSettings}
-        for name, kind in kinds.items():
+        for name, kind in (kinds | {"learning": Job}).items():
             fields[name] = fields.get(name) and kind(**fields[name])
         return cls(**fields)

@@ -8,17 +8,25 @@ import numpy as np
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_observability, get_parallel, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
+from accel import draft_sources
+from accel.drafter_files import DrafterFiles
+from accel.options import LOOKUP
 from accel.sglang import features
 from accel.sglang.blocks import Blocks
-from accel.sglang.drafting import Drafting
+from accel.sglang.drafting import Drafting, rows_of
+from accel.sglang.learning import Learning
+from accel.sglang.metrics import Metrics
 from accel.sglang.plan import Plan
 from accel.sglang.verdict import judge
+from drafters.interface import Source
+from drafters.lookup import Lookup
+from drafters.training.examples import teacher_of
 
 
 class Algorithm(CustomSpecAlgo):
@@ -50,11 +58,19 @@ class Worker(BaseSpecWorker):
         self._target_worker, self._draft_worker = target_worker, None
         self.model_runner, self.device = target_worker.model_runner, target_worker.device
         self.speculative_num_draft_tokens = width = get_spec().speculative_num_draft_tokens
-        drafter = plan.drafter if (plan := Plan.inherited()) else None
-        sources = features.sources(drafter, self.model_runner.model)
-        context = self.model_runner.model_config.context_len
-        self.drafting = Drafting(sources, width, context, bool(plan and plan.eviction))
-        self._captures = CaptureHiddenMode.FULL if drafter else None
+        plan, config = Plan.inherited(), self.model_runner.model_config
+        assert plan
+        self._is_first = get_parallel().tp_group.is_first_rank
+        sources: dict[str, Source] = {LOOKUP: Lookup}
+        self._learning: Learning | None = None
+        tables = features.tables(self.model_runner.model) if plan.taps else None
+        if tables and self._is_first and plan.drafter:
+            sources = draft_sources.sources(DrafterFiles.find(plan.drafter), *tables)
+        if tables and self._is_first and plan.learning:
+            self._learning = Learning(plan.learning, plan.taps or (), tables, config.hf_config)
+        self.drafting = Drafting(sources, width, config.context_len, bool(plan.eviction))
+        self._captures = CaptureHiddenMode.FULL if plan.taps else None
+        self._metrics = Metrics() if get_observability().enable_metrics else None
         # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
         self.pads = self.device != "cpu"
 
@@ -64,7 +80,11 @@ class Worker(BaseSpecWorker):
     def forward_batch_generation(
         self, batch: Any, on_publish: Any = None, pp_proxy_tensors: None = None
     ) -> Any:
+        if self._learning:
+            self._learning.share_cores()
         result = self._prefill(batch) if batch.forward_mode.is_extend() else self._round(batch)
+        if self._metrics and self._learning:
+            self._metrics.note_learning(self._learning)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -74,8 +94,12 @@ class Worker(BaseSpecWorker):
         result = self.target_worker.forward_batch_generation(
             batch, capture_hidden_mode=self._captures
         )
-        counts = batch.extend_lens
-        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, self._taken(result), counts)
+        counts, captured = batch.extend_lens, self._taken(result)
+        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, captured, counts)
+        if self._learning and captured is not None:
+            self._learning.read(batch, captured)
+        if self._metrics:
+            self._metrics.note_pool(self.model_runner.token_to_kv_pool)
         result.new_seq_lens = batch.seq_lens
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=result.next_token_ids, new_seq_lens=batch.seq_lens
@@ -84,16 +108,26 @@ class Worker(BaseSpecWorker):
 
     def _round(self, batch: Any) -> Any:
         lengths, latest = batch.seq_lens.tolist(), batch.spec_info.bonus_tokens.tolist()
+        learning, rows = self._learning, rows_of(batch.reqs)
+        if learning:
+            learning.between_rounds(rows, self.drafting.controller)
         drafts = self.drafting.plan(batch.reqs, lengths, latest)
         width = self.speculative_num_draft_tokens if self.pads else None
         blocks = Blocks(latest, drafts, lengths, width, self.device)
         passed = self._verify(batch, blocks)
         captured = self._taken(passed)
+        # The sampler overwrites the logits.
+        logits = passed.logits_output.next_token_logits
+        teacher = teacher_of(logits) if learning and learning.is_recording else None
         accepted = judge(self.target_worker, batch, blocks, passed.logits_output)
         counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
         written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         self.drafting.learn(batch.reqs, written, time.perf_counter())
         self.drafting.observe(batch.reqs, lengths, counts, captured, blocks.shown)
+        if learning and teacher and captured is not None:
+            learning.write(rows, blocks, written, captured, teacher)
+        if self._metrics and self._is_first:
+            self._metrics.note_round(drafts, counts)
         return GenerationBatchResult(
             logits_output=passed.logits_output,
             next_token_ids=accepted.tokens.flatten(),

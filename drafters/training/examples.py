@@ -9,6 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+TEACHER_TOKENS = 8
+
 
 class Example(NamedTuple):
     """A prompt and its answer, as the very ids that the target read and wrote.
@@ -40,6 +42,17 @@ class Example(NamedTuple):
 
     def to(self, device: torch.device) -> "Example":
         return Example(*(tensor.to(device) for tensor in self))
+
+
+def teacher_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best runs first."""
+    run = 64
+    if logits.shape[1] % run or logits.shape[1] < run * TEACHER_TOKENS:
+        return logits.topk(TEACHER_TOKENS)
+    runs = logits.unflatten(1, (-1, run)).amax(2).topk(TEACHER_TOKENS).indices
+    ids = (runs[:, :, None] * run + torch.arange(run, device=runs.device)).flatten(1)
+    scores, places = logits.gather(1, ids).topk(TEACHER_TOKENS)
+    return scores, ids.gather(1, places)
 
 
 class Store:

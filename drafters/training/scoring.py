@@ -49,8 +49,11 @@ class Scorer(nn.Module):
         self, network: Network, tables: Tables, scales: torch.Tensor | None = None
     ) -> None:
         super().__init__()
-        self.network, self.tables, self.scales = network, tables, scales
-        self.device = tables.head.data.device
+        self.network, self.scales, self.device = network, scales, tables.head.data.device
+        self.use_tables(tables)
+
+    def use_tables(self, tables: Tables) -> None:
+        self.tables = tables
         everything = torch.arange(tables.head.outputs, device=self.device)
         self._ids = everything if tables.ids is None else tables.ids
         self._rows = tables.head.rows(everything if tables.is_cut else self._ids).float()

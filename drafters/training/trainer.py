@@ -22,6 +22,7 @@ from drafters.training.scoring import Piece, Scorer
 PIECE_ANCHORS = 48
 WARM_UP = 0.02
 SCALE_EXAMPLES = 64
+OLD_TOKEN_WEIGHT = 0.05
 # With the target's own last norm, the first steps would go to unlearning sure, wrong guesses.
 FIRST_LOGIT_SPREAD = 1.5
 
@@ -35,9 +36,16 @@ def from_first_rank(value: T) -> T:
     return box[0]
 
 
-def frequent_tokens(examples: Sequence[Example], count: int, vocabulary: int) -> torch.Tensor:
-    """The `[count]` ids that the teacher gives the most weight, in their own order."""
+def frequent_tokens(
+    examples: Sequence[Example], count: int, vocabulary: int, old: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The `[count]` ids that the teacher gives the most weight, in their own order.
+
+    The ids `old` `[n]` have a small lead, so that little text does not push them out.
+    """
     weights = torch.zeros(vocabulary, dtype=torch.float64)
+    if old is not None:
+        weights[old.cpu()] = OLD_TOKEN_WEIGHT
     for example in examples:
         chances = example.teacher_logits.double().softmax(1)
         weights.index_add_(0, example.teacher_ids.flatten(), chances.flatten())
@@ -50,6 +58,7 @@ class Trainer:
     Args:
         pieces: how many sequences a step takes its anchors from.
         start: a trained network. Each of its parts that this one has too is taken over.
+        order: gives each piece's example and anchors, in place of epochs over `examples`.
     """
 
     def __init__(
@@ -62,6 +71,7 @@ class Trainer:
         pieces: int,
         seed: int,
         start: Network | None = None,
+        order: Iterator[tuple[Example, list[int]]] | None = None,
     ) -> None:
         if not any(example.anchors for example in examples):
             raise ValueError("there is nothing to learn from: every answer ended at once")
@@ -77,10 +87,15 @@ class Trainer:
         if dist.is_initialized():
             self._model = nn.parallel.DistributedDataParallel(self._model, broadcast_buffers=False)
         self._optimizer = Soap(dict(self._network.named_parameters()))
-        self._order = _endless_pieces(examples, seed)
+        self._order = order or _endless_pieces(examples, seed)
 
-    def step(self, progress: float) -> float:
-        """Returns the loss. `progress` is the share of the budget that is spent."""
+    def step(self, progress: float, pace: float | None = None) -> float:
+        """Returns the loss.
+
+        Args:
+            progress: the share of the budget that is spent.
+            pace: the share of the rate to use. By default it rises and then falls with `progress`.
+        """
         self.steps += 1
         pieces = [
             Piece(example, torch.tensor(anchors))
@@ -93,10 +108,16 @@ class Trainer:
         loss.backward()
         if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
             raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
-        warmth = min(1, max(progress / WARM_UP, self.steps / 1000))
+        if pace is None:
+            pace = min(1, max(progress / WARM_UP, self.steps / 1000)) * (1 - progress)
         with quickly(cache_enabled=False):
-            self._optimizer.step(self.steps, self._rate * warmth * (1 - progress))
+            self._optimizer.step(self.steps, self._rate * pace)
         return float(loss.detach())
+
+    def use_vocabulary(self, ids: torch.Tensor) -> None:
+        """From now on, the tokens `ids` `[n]` may be drafted."""
+        for scorer in filter(None, (self.scorer, self._objective.frozen)):
+            scorer.use_tables(scorer.tables._replace(ids=ids.to(scorer.device)))
 
     def state(self) -> dict[str, torch.Tensor]:
         frozen = self._objective.frozen
@@ -150,7 +171,7 @@ def _fresh(shape: Shape, tables: Tables) -> Network:
     network = assemble(shape)
     sample = torch.arange(0, shape.vocabulary, 7, device=tables.head.data.device)
     embedding_size, head_size = (
-        float(table.rows(sample).float().square().mean().sqrt())
+        float(table.rows(sample[sample < table.outputs]).float().square().mean().sqrt())
         for table in (tables.embedding, tables.head)
     )
     network.norm.weight.fill_(size := FIRST_LOGIT_SPREAD / head_size / shape.hidden**0.5)

@@ -11,11 +11,12 @@ from torch.testing import assert_close
 import accel
 from accel import drafter_files, prompts
 from accel.checkpoint import Checkpoint
-from accel.hf.answers import _likeliest, answer
+from accel.hf.answers import answer
 from accel.texts import Sample
 from accel.training import built_in, questions
 from bench import diagnosis
 from drafters.training import losses
+from drafters.training.examples import teacher_of
 from drafters.training.optimizer import Soap
 from drafters.training.scoring import Scores
 from tests import tiny
@@ -41,7 +42,7 @@ def test_d11_examples_hold_the_ids_that_are_served(checkpoint, name):
 
 def test_the_quick_top_k_is_torchs():
     logits = torch.randn(5, 4096)
-    assert_close(_likeliest(logits), tuple(logits.topk(8)))
+    assert_close(teacher_of(logits), tuple(logits.topk(8)))
 
 
 def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():

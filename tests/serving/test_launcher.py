@@ -30,6 +30,11 @@ REFUSALS = {
     "LLAMA --accel-evict kvzap": "needs a trained scorer",
     "LLAMA --accel-evict window --accel-kv-budget 100": "below the 4 sinks and 128 recent",
     "LLAMA --accel-scan fathom --accel-scan-bits 999": "more than the 136 bits",
+    "LLAMA --accel-learn LLAMA": "cannot use the drafter",
+    "LLAMA --accel-learn NEW --accel-learn-gb 0.001": "learn_gb=0.001 is too little",
+    "LLAMA --accel-learn NEW --accel-learn-device abacus": "cannot use the device 'abacus'",
+    "LLAMA --accel-learn NEW --dp-size 2": "--learn does not go with --dp-size",
+    "LLAMA --accel-learn-share 0.5": "learn_share needs a folder to learn in",
     "MLA --accel-kv int4": "does not serve MLA models",
     "HYBRID --accel-kv int4": "does not serve hybrid models",
     "/no/such/model --accel-kv int4": "there is no folder /no/such/model",
@@ -41,6 +46,7 @@ def outcomes(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
     transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder)
     models = {"LLAMA": checkpoint(), "HYBRID": checkpoint("gemma3"), "MLA": folder}
+    models["NEW"] = folder / "learnt"
     models["KVSHOT"] = saved(folder / "drafter", METHOD_CONFIGS["kv"])
     lines = {
         "not asked": "LLAMA --device cpu",

@@ -1,0 +1,1 @@
+"""`accel serve --learn`: the trainer's process, its link to a server, and its folder."""

@@ -1,0 +1,118 @@
+"""Trains a copy of the live drafter, and says when the copy has become better."""
+
+import copy
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from drafters.dflash.network import Network
+from drafters.dflash.shape import Shape, Tables
+from drafters.online.replay import Replay
+from drafters.training.examples import Example
+from drafters.training.losses import DISTILL
+from drafters.training.scoring import Scorer
+from drafters.training.trainer import Trainer, frequent_tokens
+
+# The features' scales are fixed by the first examples, so there must be several.
+FEWEST_EXAMPLES, FEWEST_HELD_OUT = 16, 4
+WARM_UP_STEPS, CONTEST_STEPS = 20, 64
+# A method's curriculum runs over a training that has an end, so here it starts again and again.
+CYCLE_STEPS = 1000
+# The rate never falls. A running mean of the weights takes out the noise that this leaves.
+MEAN_STEPS, MEAN_SHARE = 4, 0.15
+LEAST_GAIN = 0.01
+
+
+class Drafter(NamedTuple):
+    """`ids` `[n]` is the draft vocabulary, as in `Tables`."""
+
+    network: Network
+    ids: torch.Tensor | None
+
+
+class Contest(NamedTuple):
+    """`live` and `new` are tokens per pass on the held-out traffic."""
+
+    candidate: Drafter
+    live: float
+    new: float
+    is_won: bool
+
+
+def wins(live: Sequence[int], new: Sequence[int]) -> bool:
+    """From each answer's rounds. The saving must be above its own standard error."""
+    saved = [theirs - ours for theirs, ours in zip(live, new, strict=True)]
+    noise = statistics.stdev(saved) * len(saved) ** 0.5
+    return sum(saved) > max(noise, LEAST_GAIN * sum(live))
+
+
+class Learner:
+    """`live` is the drafter that serves, if any. The caller sets it when a candidate goes live.
+
+    Args:
+        vocabulary: how many tokens may be drafted, which then follow the traffic. With 0 they stay
+            those of `tables`.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        tables: Tables,
+        start: Network | None,
+        replay: Replay,
+        vocabulary: int,
+        rate: float,
+        pieces: int,
+    ) -> None:
+        self._shape, self._tables, self._replay = shape, tables, replay
+        self._vocabulary, self._rate, self._pieces = vocabulary, rate, pieces
+        device = tables.head.data.device
+        self.live = Drafter(start.to(device).float(), tables.ids) if start else None
+        self._trainer: Trainer | None = None
+        self._mean: Network | None = None
+        self.steps = 0
+
+    @property
+    def can_step(self) -> bool:
+        has_begun = self._trainer or len(self._replay.training) >= FEWEST_EXAMPLES
+        return bool(has_begun) and self._replay.credit > 0
+
+    def step(self) -> Contest | None:
+        """Trains once. Now and then, the result is set against the live drafter."""
+        trainer = self._trainer = self._trainer or self._begin()
+        if self.steps % CONTEST_STEPS == 0 and self._vocabulary:
+            sizes = (self._vocabulary, self._shape.vocabulary)
+            ids = frequent_tokens(self._replay.training, *sizes, trainer.scorer.tables.ids)
+            trainer.use_vocabulary(ids)
+        self.steps += 1
+        trainer.step(self.steps % CYCLE_STEPS / CYCLE_STEPS, min(1, self.steps / WARM_UP_STEPS))
+        if self.steps % MEAN_STEPS:
+            return None
+        latest = trainer.trained()
+        self._mean = self._mean or latest
+        for mean, own in zip(self._mean.parameters(), latest.parameters(), strict=True):
+            mean.lerp_(own, MEAN_SHARE)
+        if self.steps % CONTEST_STEPS or len(self._replay.held_out) < FEWEST_HELD_OUT:
+            return None
+        # It is scored as it will be stored.
+        rounded = copy.deepcopy(self._mean).bfloat16().float()
+        return self._contest(Drafter(rounded, trainer.scorer.tables.ids))
+
+    def _begin(self) -> Trainer:
+        settings = (DISTILL, self._rate, self._pieces, 0, self.live and self.live.network)
+        order = self._replay.pieces(seed=0)
+        return Trainer(self._shape, self._tables, self._replay.training, *settings, order)
+
+    def _contest(self, candidate: Drafter) -> Contest:
+        examples = self._replay.held_out
+        live, new = (self._rounds(drafter, examples) for drafter in (self.live, candidate))
+        tokens = sum(len(example.anchors) for example in examples)
+        return Contest(candidate, tokens / sum(live), tokens / sum(new), wins(live, new))
+
+    def _rounds(self, drafter: Drafter | None, examples: Sequence[Example]) -> list[int]:
+        if drafter is None:
+            return [len(example.anchors) for example in examples]
+        scorer = Scorer(drafter.network, self._tables._replace(ids=drafter.ids))
+        return [len(scorer.accepted(example)) for example in examples]

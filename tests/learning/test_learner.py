@@ -1,0 +1,174 @@
+"""The contest between the copy and the live drafter, and the folder that winners go to."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import pytest
+import torch
+
+import accel
+from accel import drafter_files
+from accel.checkpoint import Checkpoint
+from accel.drafter_files import DrafterFiles
+from accel.hf.answers import answer
+from accel.hf.model import tables_of
+from accel.learning import folder, wire
+from accel.learning.job import Job
+from accel.learning.training import allowance, fresh_shape
+from drafters.dflash.shape import Tables
+from drafters.online import learner
+from drafters.online.learner import Learner, wins
+from drafters.online.recording import Transcript
+from drafters.online.replay import Replay
+from tests import tiny
+from tests.drafting import networks
+
+
+@pytest.fixture(scope="module")
+def model(llama):
+    return accel.load(llama, device="cpu")
+
+
+def traffic(model, shape, spoil=lambda example: example):
+    buffer = Replay(1 << 30)
+    examples = answer(model, torch.randint(256, (160, 6)).tolist(), shape.layer_ids, 32)
+    for index, example in enumerate(e for e in examples if e.anchors):
+        is_held_out, failed = index % 8 == 0, torch.zeros(len(example.anchors), dtype=torch.bool)
+        buffer.add(Transcript(example if is_held_out else spoil(example), failed, is_held_out))
+    return buffer
+
+
+def first_contest(own):
+    results = [own.step() for _ in range(learner.CONTEST_STEPS)]
+    assert not any(results[:-1])
+    return results[-1]
+
+
+def test_from_nothing_a_copy_wins_and_it_waits_when_the_traffic_is_used_up(llama, model):
+    shape = fresh_shape(Checkpoint.find(llama), "cpu")
+    settings = (shape, Tables(*tables_of(model)), None)
+    assert not Learner(*settings, Replay(1 << 30), 200, 0.01, 4).can_step
+    own = Learner(*settings, traffic(model, shape), 200, 0.01, 4)
+    contest = first_contest(own)
+    assert contest.is_won
+    assert contest.new > 1.1 > contest.live == 1
+    assert len(contest.candidate.ids) == 200
+    while own.can_step:
+        own.step()
+        assert own.steps < 400
+
+
+def test_a_copy_that_has_learnt_nonsense_stays_out(model, trained):
+    files = DrafterFiles.find(trained("llama"))
+    network, tables = files.load(*tables_of(model))
+
+    def spoil(example):
+        wrong = torch.randint_like(example.tokens, 256)
+        teacher = wrong[example.prompt_length :, None].expand_as(example.teacher_ids)
+        return example._replace(tokens=wrong, teacher_ids=teacher.int())
+
+    buffer = traffic(model, files.shape, spoil)
+    contest = first_contest(Learner(files.shape, tables, network, buffer, 64, 0.01, 4))
+    assert contest.new < contest.live
+    assert not contest.is_won
+
+
+def test_a_win_must_stand_above_the_noise():
+    assert wins([100] * 4, [95, 96, 97, 95])
+    assert not wins([100] * 4, [70, 110, 110, 93])
+    assert not wins([1000] * 4, [999] * 4)
+
+
+def test_threads_and_rests_make_up_the_share():
+    assert allowance(0.25, 2, True) == (1, 0.5)
+    assert allowance(0.25, 16, True) == (4, 1)
+    assert allowance(0.25, 16, False)[1] == 0.25
+    assert allowance(0, 2, True) == (1, 0)
+
+
+OWN_TABLES = {
+    "embed_tokens.weight": torch.randn(tiny.VOCABULARY, networks.HIDDEN),
+    "lm_head.weight": torch.randn(200, networks.HIDDEN),
+    "d2t": torch.full((200,), 3),
+}
+
+
+@pytest.mark.parametrize("kind", ["own tables", "table head", "dspine", "flashmap", "xpress"])
+def test_any_drafter_trains_on_and_is_saved_in_its_own_format(llama, model, tmp_path, kind):
+    config = (networks.CONFIGS | networks.METHOD_CONFIGS).get(kind, networks.SPECULATORS)
+    extras = OWN_TABLES if kind == "own tables" else {}
+    start = DrafterFiles.find(networks.saved(tmp_path / "start", config, **extras))
+    network, tables = start.load(*tables_of(model))
+    own = Learner(start.shape, tables, network, traffic(model, start.shape), 0, 0.01, 2)
+    candidate, target = first_contest(own).candidate, Checkpoint.find(llama)
+    with folder.lock(place := tmp_path / "learnt"):
+        folder.replace(place, lambda new: drafter_files.write(new, *candidate, target, {}, start))
+
+    assert json.loads((place / "config.json").read_text()) == config
+    stored, stored_tables = folder.find(place).load(*tables_of(model))
+    assert stored_tables.head.dense().equal(tables.head.dense())
+    assert stored.fc.weight.float().equal(candidate.network.fc.weight)
+    assert not stored.fc.weight.float().allclose(network.fc.weight, atol=1e-2)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_a_save_that_breaks_off_leaves_a_drafter_or_none(
+    llama, trained, tmp_path, monkeypatch, is_first, renames
+):
+    def write(source):
+        return lambda new: shutil.copytree(source, new, dirs_exist_ok=True)
+
+    def failing(*paths, left=iter(range(renames)), rename=os.replace):  # noqa: B008
+        if next(left, None) is None:
+            raise OSError("the machine went down")
+        rename(*paths)
+
+    old, new = trained("llama"), trained("llama", seed=1, steps=2)
+    folder.lock(tmp_path).close()
+    if not is_first:
+        folder.replace(tmp_path, write(old))
+    monkeypatch.setattr(os, "replace", failing)
+    with pytest.raises(OSError, match="went down"):
+        folder.replace(tmp_path, write(new))
+    assert (folder.find(tmp_path) is None) == is_first
+    if not is_first:
+        accel.load(llama, draft=tmp_path, device="cpu")
+
+
+def test_the_folder_is_private_and_is_never_somebody_elses(tmp_path):
+    with folder.lock(tmp_path / "new"), pytest.raises(accel.AccelError, match="another server"):
+        folder.lock(tmp_path / "new")
+    assert (tmp_path / "new").stat().st_mode & 0o077 == 0
+    assert folder.find(tmp_path / "new") is None
+    (tmp_path / "model.safetensors").write_text("somebody's")
+    with pytest.raises(accel.AccelError, match="neither empty nor a drafter"):
+        folder.find(tmp_path)
+    with pytest.raises(accel.AccelError, match="is a file"):
+        folder.find(tmp_path / "model.safetensors")
+
+
+def test_only_safetensors_are_taken(trained, tmp_path):
+    shutil.copy(Path(trained("llama"), "config.json"), tmp_path)
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(accel.AccelError, match="reads no pickles"):
+        folder.find(tmp_path)
+
+
+def test_the_trainer_ends_with_its_server(llama, model, tmp_path):
+    job = Job(str(tmp_path), 0.5, 1 << 30, "cpu", "cpu", str(llama), str(llama), None)
+    (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+    arguments = (json.dumps(vars(job)), str(their_in), str(their_out))
+    command = (sys.executable, "-m", "accel.learning", *arguments)
+    with subprocess.Popen(command, pass_fds=(their_in, their_out)) as trainer:
+        os.close(their_in)
+        os.close(their_out)
+        with Connection(our_out) as traffic, Connection(our_in) as reports:
+            traffic.send_bytes(wire.pack_tables(*tables_of(model)))
+            assert wire.Report.unpacked(reports.recv_bytes()) == wire.Report(0, 0, 0)
+        assert trainer.wait(60) == 0
