@@ -18,6 +18,10 @@ FORM_IDS = {name: index for index, name in enumerate(NATIVE_FORMS)}
 
 _forced_form: str | None = None
 
+# MKL sets up its vector functions at their first call. If threads race there, one may compute its
+# share to four digits alone, and the first such call is often a RoPE table that is kept for good.
+torch.zeros(1, device="cpu").cos()
+
 
 class Span(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_int64))
