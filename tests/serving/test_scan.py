@@ -27,6 +27,11 @@ def server(source, tmp_path_factory):
         yield server
 
 
+def without_hit(reply):
+    """A prefix hit must change nothing: the basis comes from the whole prompt's keys."""
+    return reply | {"meta_info": reply["meta_info"] | {"cached_tokens": 0}}
+
+
 def test_it_chooses_the_keys_that_the_transformers_host_does(server, source):
     """One request stays dense, one reaches the start, and one begins past it.
 
@@ -39,11 +44,11 @@ def test_it_chooses_the_keys_that_the_transformers_host_does(server, source):
         assert [reply["meta_info"]["cached_tokens"] for reply in replies] == cached
         assert replies[0]["output_ids"] == greedy(models[1], prompts[0], 70)
         for prompt, reply in zip(prompts[1:], replies[1:], strict=True):
-            assert_agrees(*models, prompt, reply)
+            assert_agrees(*models, prompt, without_hit(reply))
 
     script = [token if index % 9 else 0 for index, token in enumerate(replies[2]["output_ids"])]
     for pads in (False, True):
         drafts = {"script": script, "pads": pads}
         reply = server.generate(prompts[2], 70, LOGPROBS, custom_params=drafts)
         assert reply["meta_info"]["spec_verify_ct"] < 69
-        assert_agrees(*models, prompts[2], reply)
+        assert_agrees(*models, prompts[2], without_hit(reply))
