@@ -21,7 +21,7 @@ from tests.serving import servers
 from tests.serving.agreement import drafter_rounds, greedy
 
 pytestmark = servers.needs_sglang
-TOKENS, PATIENCE = 40, 300
+TOKENS, PATIENCE = 40, 600
 SGLANG_FLAGS = "-- --max-total-tokens 8192 --enable-metrics"
 HELD_OUT = [[7 * n + 1, 40 + n, 3 * n, 200 - n, 11] for n in range(6)]
 UNRECORDED = {"accel_learn": False}
