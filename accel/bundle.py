@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -30,8 +30,11 @@ from accel.eviction import scorers
 from accel.formats import warn_if_poor
 from accel.geometry import Geometry
 from accel.options import (
+    AUTO,
     BASELINES,
     EXACT,
+    LOOKUP,
+    NONE,
     SCORERS,
     EvictOptions,
     EvictSettings,
@@ -47,8 +50,10 @@ from kvcache.eviction.policy import Policy
 from kvcache.scan.basis import KeyBasis
 
 FORMAT_VERSION = 1
-PARTS = ("kv", "packed", "evict", "scan")
+PARTS = ("kv", "packed", "evict", "scan", "draft")
 _SIDES = ("keys", "values")
+
+Draft = TypeVar("Draft", bound=str | Path)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Bundle:
     scorer: Policy | None = None
     scan: ScanSettings | None = None
     scan_bases: Sequence[KeyBasis] = ()
+    draft: str | None = None
 
     @classmethod
     def open(cls, source: str | Path) -> "Bundle":
@@ -80,7 +86,10 @@ class Bundle:
             settings = KVOptions(**part["settings"]).settle()
             transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
             eviction = _read_eviction(folder, parts["evict"]) if "evict" in parts else (None, None)
-            scan = _read_scan(folder, parts["scan"], geometry) if "scan" in parts else (None, ())
+            scan, bases = (
+                _read_scan(folder, parts["scan"], geometry) if "scan" in parts else (None, ())
+            )
+            draft = _read_draft(parts["draft"]) if "draft" in parts else None
         except KeyError as error:
             raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
         except (
@@ -91,7 +100,7 @@ class Bundle:
             safetensors.SafetensorError,
         ) as error:
             raise AccelError(f"the bundle {folder} is damaged: {error}") from error
-        return cls(folder, manifest, geometry, settings, transforms, *eviction, *scan)
+        return cls(folder, manifest, geometry, settings, transforms, *eviction, scan, bases, draft)
 
     @property
     def is_whole(self) -> bool:
@@ -163,6 +172,11 @@ def settle(chosen: KVOptions, opened: Bundle | None, model: str) -> KVSettings:
     return settings
 
 
+def settle_draft(chosen: Draft | None, opened: Bundle | None) -> Draft | str | None:
+    draft = chosen or (opened.draft if opened else None)
+    return None if draft == NONE else draft
+
+
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuses early what writing would refuse. Only a bundle is ever replaced."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -195,6 +209,7 @@ def write(
     overwrite: bool = False,
     eviction: tuple[dict[str, Any], Policy] | None = None,
     scan: tuple[dict[str, Any], Sequence[KeyBasis]] | None = None,
+    draft: str | None = None,
 ) -> None:
     """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest.
 
@@ -202,6 +217,7 @@ def write(
     """
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
     parts = {} if settings.kv == EXACT else {"kv": part}
+    parts |= {"draft": {"settings": {"draft": draft}}} if draft else {}
     manifest = {
         "format_version": FORMAT_VERSION,
         "written_by": f"accel {accel.__version__}",
@@ -294,6 +310,13 @@ def _read_scan(
     # A bundle must not choose where on the user's disk anything is written.
     settings = ScanOptions(**part["settings"] | {"scan_dir": None}).settle(None)
     return settings, scanning.bases_from(_load(folder / SCAN_FILE, part["sha256"]), geometry)
+
+
+def _read_draft(part: dict[str, Any]) -> str:
+    # A bundle must not choose what is downloaded, or read from elsewhere on the disk.
+    if (draft := part["settings"]["draft"]) not in (LOOKUP, AUTO):
+        raise ValueError(f"the draft {draft!r} may need a newer accel")
+    return str(draft)
 
 
 def _tensors_of(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:

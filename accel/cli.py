@@ -214,8 +214,8 @@ def generate(
         if stats.new_tokens > 1
         else ""
     )
-    passes = f" in {stats.target_passes} passes" if draft else ""
     runtime = runtime_of(model)
+    passes = f" in {stats.target_passes} passes" if runtime.sources else ""
     policy = f" with {runtime.eviction.settings}" if runtime.eviction else ""
     terminal.note(
         f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, "

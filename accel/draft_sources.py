@@ -25,7 +25,7 @@ def find_drafter(draft: str | Path | None, target: Checkpoint) -> DrafterFiles |
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if bits or draft in (None, options.LOOKUP):
+    if bits or draft in (None, options.LOOKUP, options.NONE):
         return None
     if draft == options.AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))

@@ -52,6 +52,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "packed": _packed(bundle) if bundle.is_whole else None,
         "eviction": _eviction(bundle),
         "scan": bundle.manifest["parts"].get("scan"),
+        "draft": bundle.draft,
     }
 
 
@@ -150,7 +151,7 @@ def print_bundle(bundle: dict[str, Any]) -> None:
             ("Scan", _listed({k: v for k, v in scan["settings"].items() if v})),
             ("Scan's calibration", _listed(scan.get("calibration"))),
         ]
-    terminal.print_rows(facts)
+    terminal.print_rows(facts + [("Draft", bundle["draft"])] * bool(bundle["draft"]))
     if packed:
         typer.echo()
         widths = [

@@ -54,6 +54,7 @@ def load(
         draft: "lookup" decodes speculatively, with drafts copied from the prompt and the output.
             A drafter's folder or hub id adds that drafter. "auto" adds accel's own, if it has one
             for this model. "rrq2", "rrq4" and "rrq6" add an RRQ checkpoint's own first planes.
+            "none" turns a bundle's off.
         evict: drops tokens from the cache: the bundle's own policy, "window", "key-norm", the
             folder or hub id of a scorer, or "none". It spares the sinks and recent tokens.
         keep: the share of the other tokens that stays.
@@ -97,6 +98,7 @@ def load_located(
     eviction = choice.find(wanted, checkpoint, opened) if wanted else None
     if scan := (sparse or ScanOptions()).settle(opened.scan if opened else None):
         scanning.check(scan, checkpoint.geometry, wanted)
+    draft = bundle.settle_draft(draft, opened)
     drafter = draft_sources.find_drafter(draft, checkpoint)
 
     model = load_exact(checkpoint, device, dtype)

@@ -33,7 +33,7 @@ HELP = {
     "recent": "How many latest tokens are also kept like the sinks (default 128).",
     "draft": "Decode speculatively, with the same output: lookup (copies from the text so far), "
     "a drafter's folder or hub id, or auto (accel's own drafter, if it has one for the model). "
-    "rrq2, rrq4 and rrq6 draft with an RRQ checkpoint's first planes.",
+    "rrq2, rrq4 and rrq6 draft with an RRQ checkpoint's first planes. none turns a bundle's off.",
     "head": "Pack the output head: archead, or for comparison archead-published or int4.",
     "weights": "Pack all weights: rrq, which loads at 2, 4, 6 or 8 bits.",
     "embedding": "A packed head's tied table: dense (it stays, and makes the likeliest logits "
@@ -322,7 +322,7 @@ def flag_of(name: str) -> str:
 
 
 def check_draft(draft: object) -> None:
-    if draft not in (None, LOOKUP, AUTO, *PREFIX_DRAFTS) and not _is_place(draft):
+    if draft not in (None, LOOKUP, AUTO, NONE, *PREFIX_DRAFTS) and not _is_place(draft):
         raise AccelError(
             f"unknown draft {draft!r}; choose {LOOKUP}, {AUTO}, or a drafter's folder or hub id"
         )

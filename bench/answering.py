@@ -68,8 +68,8 @@ class Answerer:
         watch = _Stopwatch()
         with self.model.register_forward_hook(watch.count_pass):
             out = self.model.generate(
-                ids,
-                attention_mask=mask,
+                ids.to(self.model.device),
+                attention_mask=mask.to(self.model.device),
                 max_new_tokens=tokens,
                 num_beams=1,
                 streamer=watch,

@@ -48,6 +48,7 @@ class Candidate:
             self.bundle,
             self.options,
             "cpu",
+            draft=NONE,
             evicting=self.evicting,
             sparse=self.sparse,
         )

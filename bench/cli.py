@@ -11,6 +11,7 @@ from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draf
 from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
 from bench.reporting import Output, Rounds, Texts, check_output, report
 from bench.server_commands import learn, serve
+from bench.tuning.command import tune
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
 
@@ -323,6 +324,7 @@ def scan(
 
 app.command()(serve)
 app.command()(learn)
+app.command()(tune)
 
 
 def _scans(names: list[str] | None, *sizes: int | None) -> list[ScanOptions]:

@@ -20,6 +20,7 @@ from bench.answering import Answerer, Answers, Prompts
 from bench.candidates import check_length
 from bench.results import Row, Section
 from bench.speculation import batches_of, compare, take_turns
+from bench.tasks import in_turn
 from drafters.interface import Source
 from drafters.training.examples import Example
 from drafters.training.study import study
@@ -46,7 +47,7 @@ def comparison(
     progress: Progress,
 ) -> list[Section]:
     drafters = _named(drafts, target)
-    prompts = _in_turn(tasks)
+    prompts = in_turn(tasks)
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
     check_length(target, max(map(len, prompts[: max(settings[:2])])) + settings.tokens)
     model = load_exact(target, "cpu", None)
@@ -92,11 +93,6 @@ def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]
             raise AccelError(f"{draft!r} gives no block drafter for {target.name}")
         found[name] = files
     return found
-
-
-def _in_turn(tasks: Mapping[str, Prompts]) -> list[Sequence[int]]:
-    longest = max(map(len, tasks.values()))
-    return [own[at] for at in range(longest) for own in tasks.values() if at < len(own)]
 
 
 def _tokens_per_pass(

@@ -33,7 +33,7 @@ class Passage:
         ids = self.ids[None, start:stop]
         return {
             "input_ids": ids,
-            "position_ids": self.position + start + torch.arange(ids.shape[1])[None],
+            "position_ids": self.position + start + torch.arange(ids.shape[1]).to(ids)[None],
         }
 
 

@@ -3,9 +3,9 @@
 import ast
 import random
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from accel import prompts
 from accel.errors import AccelError
@@ -92,6 +92,7 @@ PYTHON, DOCSTRING_CHARACTERS = "python", range(60, 400)
 
 Tasks = dict[str, list[list[int]]]
 Chat = list[dict[str, str]]
+T = TypeVar("T")
 
 
 def tasks(tokenizer: Any, files: Sequence[str], wanted: Sequence[str]) -> Tasks:
@@ -120,8 +121,18 @@ def _from_files(tokenizer: Any, files: Sequence[str]) -> Tasks:
     for file in files:
         for sample in read_samples(file):
             task = found.setdefault(sample.task or Path(file).stem, [])
-            task.append(prompts.encode_chat(tokenizer, _chat(sample)))
+            task.append(prompt_of(tokenizer, sample))
     return found
+
+
+def prompt_of(tokenizer: Any, sample: Sample) -> list[int]:
+    return prompts.encode_chat(tokenizer, _chat(sample))
+
+
+def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
+    """The first of each group, then the second of each, and so on."""
+    longest = max(map(len, groups.values()))
+    return [own[at] for at in range(longest) for own in groups.values() if at < len(own)]
 
 
 def streams(sources: Sequence[str]) -> dict[str, list[Chat]]:

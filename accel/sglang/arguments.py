@@ -109,6 +109,7 @@ def _with_options(
         )
         plan = replace(plan, packed=model, **vars(reading))
     kv = bundle.settle(options, opened, model)
+    options = replace(options, draft=bundle.settle_draft(options.draft, opened))
     plan = replace(
         plan,
         settings=kv,

@@ -60,6 +60,11 @@ def test_released_bundles_open_whole(version):
     assert error(logits, recorded["logits"]) < 0.2 * error(recorded["logits"], exact)
 
 
+def test_a_released_bundle_keeps_its_draft():
+    model = accel.load(FIXTURES / "v1" / "draft", device="cpu")
+    assert list(runtime_of(model).sources) == ["lookup"]
+
+
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @pytest.mark.parametrize("transform", ["balanced", "oscar"])
 def test_a_calibrated_basis_is_undone_in_attention(checkpoint, text, tmp_path, name, transform):
@@ -129,6 +134,8 @@ def test_a_truncated_bundle_is_refused(bundle, name, share):
         (lambda m: m.update(format_version=2), "version 2, newer"),
         (lambda m: m.update(format_version="1"), "no valid format_version"),
         (lambda m: m["parts"].update(future={}), "part 'future'"),
+        (lambda m: m["parts"].update(draft={"settings": {"draft": "a/b"}}), "the draft 'a/b'"),
+        (lambda m: m["parts"].update(draft={}), "lacks 'settings'"),
         (lambda m: m.pop("base"), "lacks 'base'"),
         (lambda m: m.update(parts=[]), "damaged"),
         (lambda m: m["parts"]["kv"]["settings"].update(kv="int3"), "unknown kv format"),

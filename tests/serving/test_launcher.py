@@ -1,6 +1,7 @@
 """What the launcher refuses, and that it does nothing unless it is asked."""
 
 import json
+from pathlib import Path
 
 import pytest
 import transformers
@@ -47,10 +48,13 @@ def outcomes(checkpoint, tmp_path_factory):
     transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder)
     models = {"LLAMA": checkpoint(), "HYBRID": checkpoint("gemma3"), "MLA": folder}
     models["NEW"] = folder / "learnt"
+    models["TUNED"] = Path(__file__).parents[1] / "fixtures" / "v1" / "draft"
     models["KVSHOT"] = saved(folder / "drafter", METHOD_CONFIGS["kv"])
     lines = {
         "not asked": "LLAMA --device cpu",
         "asked": "LLAMA --accel-kv int4",
+        "a bundle's draft": "TUNED",
+        "no draft": "TUNED --accel-draft none",
         "not asked again": "LLAMA --device cpu",
     } | {line: line for line in REFUSALS}
     cases = {
@@ -72,6 +76,11 @@ def test_an_unsupported_mix_stops_it_with_the_reason(outcomes, line, message):
 def test_another_version_or_a_missing_hook_target_stops_it(outcomes):
     assert "tested on SGLang 1.0.1 alone, not on 1.0.2" in outcomes["another version"]["error"]
     assert "cannot hook SGLang's managers.req" in outcomes["a missing target"]["error"]
+
+
+def test_a_bundles_draft_is_on_unless_it_is_turned_off(outcomes):
+    assert outcomes["a bundle's draft"]["settings"]["speculative_algorithm"] == "ACCEL"
+    assert outcomes["no draft"]["settings"]["speculative_algorithm"] is None
 
 
 def test_it_changes_nothing_unless_it_is_asked(outcomes):

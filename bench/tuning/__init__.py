@@ -1,0 +1,1 @@
+"""`accel-bench tune`: the fastest mix of features that stays inside a user's limits."""
