@@ -23,12 +23,12 @@ from accel.checkpoint import (
     SCORER_FILE,
     TOKENIZER_FILES,
     Checkpoint,
-    read_json,
 )
 from accel.errors import AccelError
 from accel.eviction import scorers
 from accel.formats import warn_if_poor
 from accel.geometry import Geometry
+from accel.json_files import check_version, read_json
 from accel.options import (
     AUTO,
     BASELINES,
@@ -258,23 +258,12 @@ def write(
 def _read_manifest(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise AccelError(f"{path.parent} is not a whole bundle: it has no {MANIFEST}")
-    try:
-        manifest = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise AccelError(f"{path} is truncated or damaged: {error}") from error
-    version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if type(version) is not int or version < 1:
-        raise AccelError(f"{path} has no valid format_version")
-    if version > FORMAT_VERSION:
-        raise AccelError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
-            "accel reads; upgrade accel-llm"
-        )
+    check_version(manifest := read_json(path), path, FORMAT_VERSION)
     if isinstance(parts := manifest.get("parts"), dict) and (unknown := set(parts) - set(PARTS)):
         raise AccelError(
             f"{path} has a part {min(unknown)!r} that this accel does not know; upgrade accel-llm"
         )
-    return dict(manifest)
+    return manifest
 
 
 def _save(path: Path, tensors: dict[str, torch.Tensor]) -> str:

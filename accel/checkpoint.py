@@ -15,6 +15,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.errors import AccelError, first_line
 from accel.geometry import Geometry, check_model_type
+from accel.json_files import read_json
 from accel.options import WeightOptions
 from accel.packed.description import Description, check_options, is_packed
 
@@ -184,16 +185,6 @@ def from_hub(download: Any, name: str, **arguments: Any) -> str:
             f"{name!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
             f"{first_line(error)}"
         ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise AccelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise AccelError(f"{path} does not hold a JSON object")
-    return content
 
 
 def _read_config(folder: Path) -> Any:

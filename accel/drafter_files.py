@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from accel import drafter_config
-from accel.checkpoint import Checkpoint, from_hub, read_json
+from accel.checkpoint import Checkpoint, from_hub
 from accel.errors import AccelError, first_line, warn
+from accel.json_files import read_json
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
 from drafters.methods import assemble

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,6 +51,20 @@ def read_samples(source: str | Path) -> list[Sample]:
     return samples
 
 
+def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
+    """Each prompt in a file, between its place and its record's `answer`."""
+    path, found = Path(source).expanduser(), []
+    for place, record in _records(path):
+        if sample := _sample(record, place):
+            answer = _folded(record).get("answer") if isinstance(record, dict) else None
+            if isinstance(answer, bool) or not isinstance(answer, str | int | float):
+                raise AccelError(f"{place}: the record needs an answer, as text or a number")
+            found.append((place, sample, str(answer)))
+    if not found:
+        raise AccelError(f"{path} holds no questions")
+    return found
+
+
 def decode_text(raw: bytes, path: Path | str) -> str:
     """The text in any usual encoding, with plain line ends. `path` is for messages."""
     text = _decode(raw, path)
@@ -79,7 +94,7 @@ def _decode(raw: bytes, path: Path | str) -> str:
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
-    skipped = []
+    skipped, size = [], 0
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parent.parts)
         if path.is_file() and not hidden and not path.name.startswith("."):
@@ -87,25 +102,44 @@ def _read_folder(folder: Path) -> Iterator[Sample]:
                 yield from _read_file(path)
             except NotTextError:
                 skipped.append(path)
+            else:
+                _check_size(size := size + path.stat().st_size, folder)
     if skipped:
         warn(f"skipped {len(skipped)} files that are not text, such as {skipped[0]}")
 
 
 def _read_file(path: Path) -> Iterator[Sample]:
+    for place, record in _records(path):
+        if sample := _sample(record, place):
+            yield sample
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each with its place, for messages. A plain text is one record."""
     try:
+        _check_size(path.stat().st_size, path)
         text, suffix = decode_text(path.read_bytes(), path), path.suffix.lower()
     except OSError as error:
         raise AccelError(f"cannot read {path}: {error.strerror}") from error
     if not text.strip():
         return
     if suffix not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv"):
-        yield Sample(text.strip("\n"))
+        yield str(path), text.strip("\n")
         return
-    for place, record in (
-        _json_records(text, path) if "json" in suffix else _csv_records(text, path)
-    ):
-        if sample := _sample(record, f"{path}, {place}"):
-            yield sample
+    for place, record in (_json_records if "json" in suffix else _csv_records)(text, path):
+        yield f"{path}, {place}", record
+
+
+def most_bytes() -> int:
+    """Reading holds several copies of a text, so more would only end in the kernel's kill."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > (most := most_bytes()):
+        raise AccelError(
+            f"{path} has more than {most:,} bytes, a quarter of the memory; give a sample of it"
+        )
 
 
 def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:

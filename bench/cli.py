@@ -9,6 +9,7 @@ from accel import terminal
 from accel.errors import AccelError
 from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draft
 from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
+from bench.page import command as page
 from bench.reporting import Output, Rounds, Texts, check_output, report
 from bench.server_commands import learn, serve
 from bench.tuning.command import tune
@@ -192,10 +193,17 @@ def quality(
         int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
     ] = 0,
     rollout_tokens: Annotated[int, typer.Option(min=2, help="The length of each.")] = 512,
+    questions: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Questions with numbers for answers, as in GSM8K."),
+    ] = None,
+    answers: Annotated[int, typer.Option(min=1, help="How many of them to ask.")] = 64,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
     as_json: AsJson = False,
     output: Output = None,
 ) -> None:
-    """KL to float32, needle recall and sampler mismatch, all through the packed cache."""
+    """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
+    from bench.accuracy import accuracy, read_questions
     from bench.candidates import Evictions, Readings, candidates
     from bench.needles import recall
     from bench.passages import texts as read_texts
@@ -207,7 +215,7 @@ def quality(
         check_plot(plot)
         if not passages:
             raise AccelError("--plot needs --passages above 0")
-    texts = read_texts(data or ())
+    texts, asked = read_texts(data or ()), read_questions(questions)[:answers] if questions else []
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
     evictions = Evictions(evict or (), keep or (), kv_budget or ())
     scans = _scans(scan, scan_bits, scan_keys, scan_from)
@@ -224,6 +232,8 @@ def quality(
         if needles:
             haystack = (*next(iter(texts.items())), needle_context)
             sections.append(recall(chosen, *haystack, needles, progress, varied_needles))
+        if asked:
+            sections.append(accuracy(chosen, asked, answer_tokens, progress))
         if rollouts:
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
     report(call, sections, as_json, output)
@@ -325,6 +335,7 @@ def scan(
 app.command()(serve)
 app.command()(learn)
 app.command()(tune)
+app.command()(page.report)
 
 
 def _scans(names: list[str] | None, *sizes: int | None) -> list[ScanOptions]:

@@ -36,6 +36,7 @@ class Needle(NamedTuple):
     planted: list[int]
     asked: list[int]
     answer_tokens: int
+    depth: float = 0.0
 
 
 def needle_of(tokenizer: Any, seed: int, kind: str = next(iter(KINDS))) -> Needle:
@@ -70,7 +71,8 @@ def cases(
         numbers = range(at, count, texts)
         own = [needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)]) for n in numbers]
         depths = [DEPTH * (n + 0.5) / count for n in numbers]
-        found.append((plant(haystacks[at % len(haystacks)], [*zip(depths, own, strict=True)]), own))
+        own = [needle._replace(depth=depth) for needle, depth in zip(own, depths, strict=True)]
+        found.append((plant(haystacks[at % len(haystacks)], [(n.depth, n) for n in own]), own))
     return found
 
 
@@ -94,11 +96,11 @@ def recall(
     check_length(checkpoint, tokens + 64)
     planted = cases(checkpoint.require_tokenizer(), name, text, tokens, count, is_varied)
 
-    def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> int:
-        hits = 0
+    def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> list[bool]:
+        hits: list[bool] = []
         for done, (ids, needles) in enumerate(planted, 1):
             asked = [Passage(torch.tensor(ids + needle.asked), tokens) for needle in needles]
-            hits += sum(map(is_recalled, answers(asked), needles))
+            hits += map(is_recalled, answers(asked), needles)
             progress(f"Needles, {label}", done, len(planted))
         return hits
 
@@ -106,17 +108,27 @@ def recall(
     hits = {dense: found(dense, partial(_plain_answers, checkpoint.load_plain(torch.float32)))}
     for candidate in chosen:
         hits[candidate.name] = found(candidate.name, partial(_answers, candidate.load()))
+    depths = [needle.depth for _, needles in planted for needle in needles]
     rows: list[Row] = [
         {
             "setting": label,
-            "found": n,
+            "found": sum(own),
             "needles": count,
-            "share_of_dense": n / hits[dense] if hits[dense] else None,
+            "share_of_dense": sum(own) / sum(hits[dense]) if any(hits[dense]) else None,
+            **by_depth(depths, own),
         }
-        for label, n in hits.items()
+        for label, own in hits.items()
     ]
     title = f"Needles in {tokens:,} tokens of {name}, asked for after packing and eviction"
     return Section("needles", title, rows)
+
+
+def by_depth(depths: Sequence[float], hits: Sequence[bool]) -> Row:
+    """The share found in each quarter of the text that has a needle."""
+    quarters: dict[int, list[bool]] = {}
+    for depth, hit in sorted(zip(depths, hits, strict=True)):
+        quarters.setdefault(int(4 * depth), []).append(hit)
+    return {f"depth_{25 * n}_to_{25 * n + 25}": sum(own) / len(own) for n, own in quarters.items()}
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Results as pictures."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,6 @@ FORMATS = (".svg", ".png", ".pdf")
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise AccelError(f"--plot takes a file that ends in {', '.join(FORMATS)}")
-    if find_spec("matplotlib") is None:
-        raise AccelError('--plot needs matplotlib: pip install "accel-llm[plots]"')
 
 
 def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) -> None:

@@ -127,13 +127,11 @@ def divergence(
             here = [score for score in scores if score.position == position]
             by_text = {text: [s for s in here if s.text == text] for text in texts}
             held = round(statistics.mean(s.held for s in here))
-            weights = {
-                **{
-                    f"perplexity_ratio_{text}": math.exp(statistics.mean(s.loss for s in own))
-                    for text, own in by_text.items()
-                },
-                "weight_bytes": model.get_memory_footprint(),
+            perplexities = {
+                f"perplexity_ratio_{text}": math.exp(statistics.mean(s.loss for s in own))
+                for text, own in by_text.items()
             }
+            weights = {"weight_bytes": model.get_memory_footprint()}
             rows.append(
                 {
                     "setting": candidate.name,
@@ -144,6 +142,7 @@ def divergence(
                     **{f"kl_{t}": statistics.mean(s.kl for s in own) for t, own in by_text.items()},
                     "kl_worst_passage": max(s.kl for s in here),
                     "top1_agreement": statistics.mean(s.agreement for s in here),
+                    **perplexities,
                     **(weights if any(own.source.packing for own in chosen) else {}),
                     "kv_bytes": held,
                     "saving_over_bfloat16": checkpoint.geometry.bfloat16_bytes(length) / held,

@@ -20,6 +20,7 @@ from quant import native
 FORMAT_VERSION = 1
 # A setting's name has these already, so only the JSON lists them.
 NAME_PARTS = ("kv_format", "policy")
+SPREAD = ("median", "low", "high")
 
 Row = dict[str, Any]
 
@@ -32,6 +33,11 @@ class Section:
     title: str
     rows: list[Row]
 
+    def columns(self) -> dict[str, bool]:
+        """Those that are shown, and whether each holds text."""
+        names = dict.fromkeys(key for row in self.rows for key in row if key not in NAME_PARTS)
+        return {name: any(isinstance(row.get(name), str) for row in self.rows) for name in names}
+
 
 def as_document(
     benchmark: str, settings: dict[str, Any], sections: Sequence[Section], gpu: Row | None = None
@@ -42,6 +48,7 @@ def as_document(
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "machine": machine(gpu),
         "settings": settings,
+        "titles": {section.name: section.title for section in sections},
         "results": {section.name: section.rows for section in sections},
     }
 
@@ -64,15 +71,14 @@ def machine(gpu: Row | None = None) -> dict[str, Any]:
 def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
     screen = terminal.console()
     for section in sections:
-        columns = list(dict.fromkeys(k for row in section.rows for k in row if k not in NAME_PARTS))
+        columns = section.columns()
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for column in columns:
-            is_text = any(isinstance(row.get(column), str) for row in section.rows)
-            heading = column.replace("_per_second", "/s").replace("_", " ")
-            heading = re.sub(r"\b(kv|kl|sdpa)\b", lambda word: word[0].upper(), heading)
-            table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
+        for column, is_text in columns.items():
+            table.add_column(
+                heading(column), justify="left" if is_text else "right", overflow="fold"
+            )
         for row in section.rows:
-            table.add_row(*(_cell(column, row.get(column)) for column in columns))
+            table.add_row(*(cell(column, row.get(column)) for column in columns))
         screen.print(f"\n{section.title}", style="bold")
         screen.print(table)
     screen.print(
@@ -80,7 +86,12 @@ def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
     )
 
 
-def _cell(column: str, value: Any) -> str:
+def heading(column: str) -> str:
+    words = column.replace("_per_second", "/s").replace("_", " ")
+    return re.sub(r"\b(kv|kl|sdpa)\b", lambda word: word[0].upper(), words)
+
+
+def cell(column: str, value: Any) -> str:
     if isinstance(value, dict):
         return f"{_number(value['median'])} ({_number(value['low'])}–{_number(value['high'])})"
     if value is None or isinstance(value, str):

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from accel import options, prompts
-from accel.checkpoint import Checkpoint, read_json
+from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
+from accel.json_files import read_json
 from accel.loading import load_exact
 from accel.options import PackOptions, WeightOptions
 from accel.packed import files, shards

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from accel.checkpoint import read_json
 from accel.errors import AccelError
+from accel.json_files import read_json
 from drafters.training.examples import Store, write_whole
 
 MANIFEST = "answers.json"

@@ -13,9 +13,10 @@ import torch
 import accel
 from accel import bundle, formats, options, scanning
 from accel.bundle import Bundle
-from accel.checkpoint import MODEL_FILES, Checkpoint, read_json
+from accel.checkpoint import MODEL_FILES, Checkpoint
 from accel.errors import AccelError
 from accel.eviction import choice
+from accel.json_files import read_json
 from accel.loading import load_located
 from accel.options import EXACT, NONE, EvictOptions, KVOptions, ScanOptions, WeightOptions
 from accel.packed.source import Source

@@ -148,6 +148,15 @@ def test_a_newer_or_damaged_manifest_is_refused(bundle, change, message):
         accel.load(bundle)
 
 
+def test_a_huge_or_deep_manifest_is_refused(bundle):
+    (bundle / "accel.json").write_text("[" * 100_000)
+    with pytest.raises(accel.AccelError, match="nested too deeply"):
+        accel.load(bundle)
+    os.truncate(bundle / "accel.json", 100_000_001)
+    with pytest.raises(accel.AccelError, match="a JSON file may have 100,000,000"):
+        accel.load(bundle)
+
+
 def test_a_bundle_for_another_model_is_refused(bundle, checkpoint):
     with pytest.raises(accel.AccelError, match=r"another model.*head_dim is 32 there and 128"):
         accel.load(bundle, base=checkpoint("llama3"))

@@ -1,0 +1,35 @@
+"""Reads the JSON of configs, manifests and saved results."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from accel.errors import AccelError
+
+# The index of the largest published checkpoints is far smaller.
+MOST_BYTES = 100_000_000
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise AccelError(f"{path} has {size:,} bytes, and a JSON file may have {MOST_BYTES:,}")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise AccelError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise AccelError(f"{path} is nested too deeply") from error
+    if not isinstance(content, dict):
+        raise AccelError(f"{path} does not hold a JSON object")
+    return content
+
+
+def check_version(content: dict[str, Any], path: Path, newest: int) -> None:
+    version = content.get("format_version")
+    if type(version) is not int or version < 1:
+        raise AccelError(f"{path} has no valid format_version")
+    if version > newest:
+        raise AccelError(
+            f"{path} has format version {version}, newer than the {newest} that this accel "
+            "reads; upgrade accel-llm"
+        )

@@ -1,0 +1,1 @@
+"""`accel-bench report`: saved results as one HTML page."""

@@ -1,0 +1,31 @@
+"""The `accel-bench report` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel import terminal
+from accel.errors import AccelError
+from bench.reporting import check_output
+
+
+def report(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="JSON that the benchmarks have saved.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", callback=check_output, help="The page to write.")
+    ] = Path("report.html"),
+) -> None:
+    """Saved results as one HTML page, with charts, that needs no other file."""
+    from bench.page.rendering import render
+    from bench.page.saved import read_run
+
+    # It also keeps `-o *.json` from replacing a result.
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise AccelError(f"the page's name must end in .html, and {output} does not")
+    page = render([read_run(path.expanduser()) for path in files])
+    # JSON can spell half a surrogate pair.
+    output.write_text(page, encoding="utf-8", errors="replace")
+    terminal.note(f"Wrote {output}.")
