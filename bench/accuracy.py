@@ -42,7 +42,8 @@ def read_questions(path: str) -> list[Question]:
     for place, prompt, answer in read_answered(path):
         if (number := final_number(answer)) is None:
             raise AccelError(f"{place}: the answer has no number")
-        if re.fullmatch(r"\s*-?[\d.]+(,(\d{1,2}|\d{4,})|\s*[/: ]\s*\d+|[eE][-+]?\d+)\s*", answer):
+        is_worked = FINAL_MARK in answer or any(word.isalpha() for word in answer.split())
+        if not is_worked and not _NUMBER.fullmatch(answer.replace("−", "-").strip().strip("$%")):
             raise AccelError(f"{place}: write the answer {answer.strip()!r} as a number like 1.5")
         questions.append(Question(prompt, number))
     return questions

@@ -53,6 +53,8 @@ def test_answers_are_scored_beside_float32s(run, llama, tmp_path, monkeypatch):
         ({"answer": "blue"}, "line 2: the answer has no number"),
         ({"answer": "1,5"}, "write the answer '1,5' as a number like 1.5"),
         ({"answer": "3/4"}, "write the answer '3/4'"),
+        ({"answer": "(2)"}, "write the answer '(2)'"),
+        ({"answer": "#DIV/0!"}, "write the answer '#DIV/0!'"),
     ],
 )
 def test_an_unclear_answer_is_refused_before_any_work(run, llama, tmp_path, record, message):
