@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-from pathlib import Path
 
 import pytest
 import torch
 
 import accel
 from accel.hf.cache import CACHE_KEYWORD
-from tests import tiny
+from tests import manual, tiny
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 from tests.eviction.test_host import generated
 
@@ -33,8 +32,7 @@ DRAFTS = {
 
 
 def documented():
-    page = (Path(__file__).parents[2] / "docs" / "choosing.md").read_text(encoding="utf-8")
-    lines = page.partition("## What goes together")[2].splitlines()
+    lines = manual.text("docs/choosing.md").partition("## What goes together")[2].splitlines()
     head, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in lines if "|" in line)
     cells = ((row[0], *own) for row in rows for own in zip(head[1:], row[1:], strict=True))
     return [cell for cell in cells if cell[2]]

@@ -8,6 +8,7 @@ import pytest
 import accel
 from accel import prompts
 from bench import needles, passages, tasks
+from tests import manual
 from tests.commands.running import in_process
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, drafter_rounds
@@ -43,6 +44,12 @@ def test_chat_completions_come_streamed_and_not(ask):
     pieces = [chunk.choices[0].delta.content for chunk in ask(question, stream=True)]
     assert len(pieces) > 3
     assert "".join(filter(None, pieces)) == answer
+
+
+def test_the_manuals_client_gets_an_answer(server):
+    names, client = {}, manual.blocks("docs/serving.md", "python")[0]
+    exec(client.replace("http://127.0.0.1:30000", server.url), names)
+    assert "blue" in names["answer"].choices[0].message.content
 
 
 def test_top_p_keeps_to_the_likeliest_tokens_and_follows_its_seed(ask):
