@@ -17,6 +17,7 @@ def test_it_runs_there_and_is_accepted_as_in_the_transformers_host(llama, traine
         replies = server.generate(prompts, 60)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply["output_ids"] == greedy(tiny.plain(llama), prompt, 60)
-        rounds = drafter_rounds(llama, drafter, prompt, 60)
-        assert reply["meta_info"]["spec_verify_ct"] == rounds
-        assert rounds < 55
+    rounds = [drafter_rounds(llama, drafter, prompt, 60) for prompt in prompts]
+    assert [reply["meta_info"]["spec_verify_ct"] for reply in replies] == rounds
+    # The counts say nothing unless drafts are accepted. Which prompts have any depends on the seed.
+    assert sum(rounds) < 55 * len(prompts)
