@@ -2,7 +2,7 @@
 
 import random
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from accel import prompts
@@ -27,8 +27,6 @@ SYLLABLES = [first + second for first in "bdfghklmnprstvz" for second in "aeiou"
 REPEAT = "Repeat the text above exactly."
 TOKENS_PER_FACT = 96
 QUOTED_TOKENS, RANDOM_FACT_TOKENS = 3, 12
-
-Encode = Callable[[str], list[int]]
 
 
 class Fact(NamedTuple):

@@ -101,7 +101,8 @@ def test_decoding_accepts_what_training_reports(llama, trained, monkeypatch):
 
 class TestTheShippedDrafter:
     @pytest.fixture(scope="class")
-    def ask(self, smol):
+    @classmethod
+    def ask(cls, smol):
         model = accel.load(SMOL, draft="auto", device="cpu")
         runtime, sources = runtime_of(model), runtime_of(model).sources
 
