@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -38,6 +38,10 @@ class Answers:
     seconds_per_token: float
     seconds: float = 0.0
     drafts: Record = field(default_factory=Record)
+
+
+class Answering(Protocol):
+    def answer(self, prompts: Prompts, tokens: int) -> Answers: ...
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,7 @@ class Answerer:
                 streamer=watch,
                 **{"do_sample": False} | self.options,
             )
-        ends = self.model.generation_config.eos_token_id
-        rows = [_up_to_end(row, ends) for row in out[:, width:].tolist()]
+        rows = [_up_to_end(row, end_tokens(self.model)) for row in out[:, width:].tolist()]
         timed = max(1, sum(map(len, rows)) - watch.first_tokens)
         seconds = watch.ended - watch.started
         drafts = stats(self.model).drafts if self.sources else Record()
@@ -111,6 +114,10 @@ class _Stopwatch:
         self.ended = time.perf_counter()
 
 
-def _up_to_end(row: list[int], ends: int | list[int] | None) -> list[int]:
-    end_tokens = ends if isinstance(ends, list) else [ends]
-    return next((row[: n + 1] for n, token in enumerate(row) if token in end_tokens), row)
+def end_tokens(model: Any) -> frozenset[int]:
+    ends = model.generation_config.eos_token_id
+    return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+
+def _up_to_end(row: list[int], ends: frozenset[int]) -> list[int]:
+    return next((row[: n + 1] for n, token in enumerate(row) if token in ends), row)

@@ -9,34 +9,30 @@ from accel import terminal
 from accel.errors import AccelError
 from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draft
 from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
+from bench.document.command import document
 from bench.page import command as page
-from bench.reporting import Output, Rounds, Texts, check_output, report
+from bench.reporting import (
+    Batch,
+    Budgets,
+    Formats,
+    Keeps,
+    LlamaCpp,
+    Output,
+    PlainRounding,
+    Policies,
+    Rounds,
+    Scans,
+    Shortlists,
+    Sources,
+    Texts,
+    Widths,
+    check_output,
+    report,
+)
 from bench.server_commands import learn, serve
 from bench.tuning.command import tune
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
-
-
-Sources = Annotated[
-    list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
-]
-Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} Repeatable.")]
-Policies = Annotated[list[str] | None, typer.Option("--evict", help=f"{HELP['evict']} Repeatable.")]
-Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep']} Repeatable.")]
-Budgets = Annotated[
-    list[int] | None, typer.Option("--kv-budget", help=f"{HELP['kv_budget']} Repeatable.")
-]
-Scans = Annotated[list[str] | None, typer.Option("--scan", help=f"{HELP['scan']} Repeatable.")]
-Widths = Annotated[
-    list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
-]
-Shortlists = Annotated[
-    list[int] | None, typer.Option("--shortlist", help=f"{HELP['shortlist']} Repeatable.")
-]
-PlainRounding = Annotated[
-    bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
-]
-Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
 
 
 @app.command()
@@ -64,7 +60,7 @@ def speed(
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 16,
     rounds: Rounds = 7,
     data: Texts = None,
-    llama_cpp: Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")] = False,
+    llama_cpp: LlamaCpp = False,
     peak_memory: Annotated[
         bool, typer.Option("--peak-memory", help="Measure each engine's peak in its own process.")
     ] = False,
@@ -97,8 +93,7 @@ def speed(
     check_draft(draft)
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
     by_context = bool(context or llama_cpp or data) or not by_task
-    texts, contexts = passages.texts(data or ()), context or [512]
-    text = (" and ".join(texts), "\n\n".join(texts.values()))
+    text, contexts = passages.joined(passages.texts(data or ())), context or [512]
     defaults = ("exact", "int4") if by_context else ("exact",)
     readings = Readings(weight_bits or (), shortlist or (), plain_rounding)
     evictions = Evictions(evict or (), keep or (), kv_budget or ())
@@ -332,6 +327,7 @@ def scan(
         plot_scan_errors(sections[0].rows, plot)
 
 
+app.command()(document)
 app.command()(serve)
 app.command()(learn)
 app.command()(tune)

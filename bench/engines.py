@@ -47,19 +47,28 @@ class Generating:
         self.ids, self.cache = output.sequences, output[CACHE_KEYWORD]
 
     def kv_bytes(self) -> int:
-        if hasattr(self.cache, "nbytes"):
-            return int(self.cache.nbytes)
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers)
+        return cache_bytes(self.cache)
 
     def continued_by(self, model: Any) -> "Generating":
-        """A plain model of another dtype, on a cast of this cache.
+        cache = cast_cache(self.cache, model)
+        return Generating(model, self.ids[:, :-1] if cache is None else self.ids, cache)
 
-        A CPU without bfloat16 units takes minutes over a long prompt, and the time to decode does
-        not depend on who filled the cache.
-        """
-        if any(self.cache.is_sliding):
-            return Generating(model, self.ids[:, :-1])
-        cache = DynamicCache(config=model.config)
-        for index, layer in enumerate(self.cache.layers):
-            cache.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), index)
-        return Generating(model, self.ids, cache)
+
+def cache_bytes(cache: Any) -> int:
+    if hasattr(cache, "nbytes"):
+        return int(cache.nbytes)
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
+def cast_cache(cache: Any, model: Any) -> DynamicCache | None:
+    """For a plain model of another dtype, unless the cache has sliding windows.
+
+    A CPU without bfloat16 units takes minutes over a long prompt, and the time to decode does
+    not depend on who filled the cache.
+    """
+    if any(cache.is_sliding):
+        return None
+    cast = DynamicCache(config=model.config)
+    for index, layer in enumerate(cache.layers):
+        cast.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), index)
+    return cast

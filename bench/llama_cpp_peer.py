@@ -1,7 +1,8 @@
 """llama.cpp with F16 or Q8_0 weights, through the optional `llama-cpp-python` and `gguf`."""
 
+import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,13 +23,13 @@ CACHE_SETTINGS = {
 }
 F16, Q8_0 = "F16", "Q8_0"
 PROMPT_CHUNK = 512
+# As in llama.cpp's own lookup. The binding's default of 2 goes astray in a long document.
+LONGEST_MATCH = 4
 
 
-@contextmanager
-def engine_maker(checkpoint: Checkpoint, kind: str = F16) -> Iterator["Weights"]:
-    """Converts the checkpoint to a temporary GGUF file and loads it."""
+def check(checkpoint: Checkpoint) -> None:
     try:
-        import gguf
+        import gguf  # noqa: F401
         import llama_cpp
     except ImportError as error:
         raise AccelError(f"--llama-cpp needs accel-llm's llama-cpp extra: {error}") from error
@@ -41,9 +42,23 @@ def engine_maker(checkpoint: Checkpoint, kind: str = F16) -> Iterator["Weights"]
         raise AccelError(
             "this llama.cpp was built without AVX2 and is no fair peer; build it from source"
         )
+    config = checkpoint.config
+    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
+        raise AccelError("--llama-cpp converts only Llama models with plain RoPE")
+
+
+@contextmanager
+def engine_maker(
+    checkpoint: Checkpoint, kind: str = F16, layers: int | None = None
+) -> Iterator["Weights"]:
+    """Converts the checkpoint, or its first `layers`, to a temporary GGUF file and loads it."""
+    check(checkpoint)
+    import gguf
+    import llama_cpp
+
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory())) / "model.gguf"
-        _write_gguf(gguf, checkpoint.load_plain(), path, kind)
+        _write_gguf(gguf, checkpoint.load_plain(), path, kind, layers)
         handle = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
@@ -78,38 +93,62 @@ class Weights:
 class LlamaCpp:
     def __init__(self, api: Any, context: Any, vocabulary: int, ids: list[int]) -> None:
         self._api, self._context, self._vocabulary = api, context, vocabulary
+        self._cached: list[int] = []
         started = time.perf_counter()
-        for start in range(0, len(ids), PROMPT_CHUNK):
-            self._feed(ids[start : start + PROMPT_CHUNK])
+        self.read(ids)
         self.prompt_seconds: float | None = time.perf_counter() - started
 
-    def logits(self) -> Any:
-        """`[vocabulary]`, after the last token."""
+    def read(self, ids: Sequence[int]) -> None:
+        for start in range(0, len(ids), PROMPT_CHUNK):
+            self._feed(ids[start : start + PROMPT_CHUNK])
+
+    def logits(self, index: int = -1) -> Any:
+        """`[vocabulary]`, after that token of the last pass."""
         return np.ctypeslib.as_array(
-            self._api.llama_get_logits_ith(self._context, -1), (self._vocabulary,)
+            self._api.llama_get_logits_ith(self._context, index), (self._vocabulary,)
         )
 
     def decode(self, tokens: int) -> None:
         for _ in range(tokens):
             self._feed([int(self.logits().argmax())])
 
+    def step(self, token: int, drafts: int) -> list[int]:
+        """The greedy tokens after `token` from one pass, which verifies up to so many drafts."""
+        draft: list[int] = []
+        if drafts:
+            lookup = self._api.llama_speculative.LlamaPromptLookupDecoding(LONGEST_MATCH, drafts)
+            draft = lookup(np.array([*self._cached, token], dtype=np.intc)).tolist()
+        start = len(self._cached)
+        self._feed([token, *draft], scores_all=True)
+        written = [int(self.logits(0).argmax())]
+        while len(written) <= len(draft) and written[-1] == draft[len(written) - 1]:
+            written.append(int(self.logits(len(written)).argmax()))
+        self.rewind(start + len(written))
+        return written
+
+    def rewind(self, length: int) -> None:
+        if length < len(self._cached):
+            self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, length, -1)
+            del self._cached[length:]
+
     def kv_bytes(self) -> None:
         return None
 
-    def _feed(self, ids: list[int]) -> None:
+    def _feed(self, ids: Sequence[int], scores_all: bool = False) -> None:
         tokens = (self._api.llama_token * len(ids))(*ids)
-        if status := self._api.llama_decode(
-            self._context, self._api.llama_batch_get_one(tokens, len(ids))
-        ):
+        batch = self._api.llama_batch_get_one(tokens, len(ids))
+        if scores_all:
+            batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
+        if status := self._api.llama_decode(self._context, batch):
             raise AccelError(f"llama.cpp failed to decode, with status {status}")
+        self._cached += ids
 
 
-def _write_gguf(gguf: Any, model: Any, path: Path, kind: str) -> None:
+def _write_gguf(gguf: Any, model: Any, path: Path, kind: str, layers: int | None) -> None:
     config = model.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise AccelError("--llama-cpp converts only Llama models with plain RoPE")
+    model.model.layers = model.model.layers[:layers]
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
+    writer.add_block_count(len(model.model.layers))
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -122,7 +161,7 @@ def _write_gguf(gguf: Any, model: Any, path: Path, kind: str) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers))
     for name, parameter in model.named_parameters():
         tensor = parameter.detach().to(torch.float16 if parameter.ndim == 2 else torch.float32)
         if ".q_proj" in name or ".k_proj" in name:

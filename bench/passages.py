@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -34,6 +34,11 @@ def texts(data: Sequence[str] = ()) -> dict[str, str]:
         )
         for name, path in zip(names, data, strict=True)
     }
+
+
+def joined(named: Mapping[str, str]) -> tuple[str, str]:
+    """One name and one text."""
+    return " and ".join(named), "\n\n".join(named.values())
 
 
 def cut(tokenizer: Any, name: str, text: str, count: int, tokens: int) -> list[list[int]]:

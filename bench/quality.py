@@ -38,10 +38,14 @@ class Passage:
 
 
 @torch.no_grad()
-def plain_log_probs(plain: Any, passage: Passage) -> torch.Tensor:
-    """`[scored, vocabulary]`: the predictions that follow each scored token."""
-    scored = len(passage.ids) - passage.history
-    output = plain(**passage.inputs(0, len(passage.ids)), use_cache=False, logits_to_keep=scored)
+def plain_log_probs(plain: Any, passage: Passage, cache: Any = None) -> torch.Tensor:
+    """`[scored, vocabulary]`: the predictions that follow each scored token.
+
+    A `cache` holds the beginning of the history.
+    """
+    start, stop = 0 if cache is None else cache.get_seq_length(), len(passage.ids)
+    caching = {"use_cache": False} if cache is None else {CACHE_KEYWORD: cache}
+    output = plain(**passage.inputs(start, stop), logits_to_keep=stop - passage.history, **caching)
     return output.logits[0].float().log_softmax(-1)
 
 
@@ -52,10 +56,13 @@ def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
 
 
 @torch.no_grad()
-def prefilled(model: Any, passage: Passage) -> PagedCache:
-    cache: PagedCache = accel.new_cache(model)
-    with cache.prefilling():
-        model(**passage.inputs(0, passage.history), logits_to_keep=1, **{CACHE_KEYWORD: cache})
+def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> PagedCache:
+    """A new cache of the history, or `cache` with the rest of it."""
+    cache = accel.new_cache(model) if cache is None else cache
+    if (start := cache.get_seq_length()) < passage.history:
+        inputs = passage.inputs(start, passage.history)
+        with cache.prefilling():
+            model(**inputs, logits_to_keep=1, **{CACHE_KEYWORD: cache})
     return cache
 
 

@@ -16,6 +16,27 @@ def check_output(path: Path | None) -> Path | None:
     return path
 
 
+Sources = Annotated[
+    list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
+]
+Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} Repeatable.")]
+Policies = Annotated[list[str] | None, typer.Option("--evict", help=f"{HELP['evict']} Repeatable.")]
+Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep']} Repeatable.")]
+Budgets = Annotated[
+    list[int] | None, typer.Option("--kv-budget", help=f"{HELP['kv_budget']} Repeatable.")
+]
+Scans = Annotated[list[str] | None, typer.Option("--scan", help=f"{HELP['scan']} Repeatable.")]
+Widths = Annotated[
+    list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
+]
+Shortlists = Annotated[
+    list[int] | None, typer.Option("--shortlist", help=f"{HELP['shortlist']} Repeatable.")
+]
+PlainRounding = Annotated[
+    bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
+]
+Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
+LlamaCpp = Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")]
 Texts = Annotated[
     list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
 ]

@@ -14,7 +14,7 @@ from accel.loading import prefix_source
 from accel.options import LOOKUP, PREFIX_DRAFTS
 from accel.progress import Progress
 from bench import acceptance, diagnosis, timing
-from bench.answering import AlwaysWrong, Answerer, Answers, Prompts
+from bench.answering import AlwaysWrong, Answerer, Answering, Answers, Prompts
 from bench.candidates import Candidate, check_length
 from bench.results import Row, Section
 from bench.speed import BFLOAT16, FLOAT32
@@ -45,10 +45,9 @@ def speculation(
     """Each round answers a task's next `batch` prompts, going round them if need be."""
     checkpoint, (_, batch, tokens, rounds, *_) = chosen[0].checkpoint, settings
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
-    files = find_drafter(settings.draft, max((own.source for own in chosen), key=_weight_bits))
+    files = _drafter(chosen, settings)
     answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
-    for candidate in chosen:
-        answerers |= _own(candidate, files, settings)
+    answerers |= own_answerers(chosen, settings)
 
     rows: list[Row] = []
     causes: list[Row] = []
@@ -79,6 +78,16 @@ def batches_of(prompts: Prompts, batch: int, count: int) -> list[Prompts]:
         [prompts[(index * batch + row) % len(prompts)] for row in range(batch)]
         for index in range(count)
     ]
+
+
+def own_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str, Answerer]:
+    """Each candidate under its name, and with each way to draft."""
+    files = _drafter(chosen, settings)
+    return {name: way for own in chosen for name, way in _own(own, files, settings).items()}
+
+
+def _drafter(chosen: Sequence[Candidate], settings: Settings) -> DrafterFiles | None:
+    return find_drafter(settings.draft, max((own.source for own in chosen), key=_weight_bits))
 
 
 def _own(
@@ -116,7 +125,7 @@ def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:
 
 
 def take_turns(
-    answerers: Mapping[str, Answerer],
+    answerers: Mapping[str, Answering],
     batches: Sequence[Prompts],
     tokens: int,
     label: str,

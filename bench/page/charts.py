@@ -40,6 +40,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "decoding": [_Kind("Decoding speed", "context", SPEED, ["engine"])],
+    "document": [_Kind("Decoding speed", None, SPEED, ["engine"])],
     "serving": [
         _Kind("Throughput", "concurrency", SPEED, ["server"]),
         _Kind("Decoding speed", "concurrency", f"decode_{SPEED}", ["server"]),

@@ -1,0 +1,105 @@
+"""Engines that read a document once, and begin every answer from its cache."""
+
+import copy
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from bench import quality
+from bench.answering import Answerer, Answers, Prompts
+from bench.engines import cache_bytes, cast_cache
+from bench.llama_cpp_peer import LlamaCpp
+from bench.quality import Passage
+from bench.results import Row
+
+
+class Reader:
+    """A transformers model, plain or from accel, with the cache of `length` tokens."""
+
+    def __init__(self, model: Any, cache: Any, seconds: float | None = None) -> None:
+        self.model, self.prompt_seconds, self._cache = model, seconds, cache
+        self.length, self.kv_bytes = cache.get_seq_length(), cache_bytes(cache)
+
+    @classmethod
+    @torch.no_grad()
+    def plain(cls, model: Any, ids: list[int]) -> "Reader":
+        started, cache = time.perf_counter(), DynamicCache(config=model.config)
+        model(torch.tensor([ids]), logits_to_keep=1, **{CACHE_KEYWORD: cache})
+        return cls(model, cache, time.perf_counter() - started)
+
+    @classmethod
+    def own(cls, model: Any, ids: list[int]) -> "Reader":
+        started = time.perf_counter()
+        cache = quality.prefilled(model, Passage(torch.tensor(ids), len(ids)))
+        return cls(model, cache, time.perf_counter() - started)
+
+    def continued_by(self, model: Any, ids: list[int]) -> "Reader":
+        cache = cast_cache(self.rewound(), model)
+        return Reader.plain(model, ids) if cache is None else Reader(model, cache)
+
+    def rewound(self) -> Any:
+        """A cache of the document alone. A plain one is gigabytes, and so is cut and not copied."""
+        if isinstance(self._cache, PagedCache) or any(self._cache.is_sliding):
+            return copy.deepcopy(self._cache)
+        if surplus := self._cache.get_seq_length() - self.length:
+            self._cache.crop(-surplus)
+        return self._cache
+
+    @torch.no_grad()
+    def log_probs(self, passage: Passage) -> torch.Tensor:
+        """`[scored, vocabulary]`, of a passage that begins with the document."""
+        cache = self.rewound()
+        if isinstance(cache, PagedCache):
+            quality.prefilled(self.model, passage, cache)
+            return quality.continued(self.model, passage, cache)
+        return quality.plain_log_probs(self.model, passage, cache)
+
+
+@dataclass(frozen=True)
+class Resuming:
+    """One way for a reader to answer. `most` cuts its answers short."""
+
+    reader: Reader
+    answerer: Answerer
+    most: int | None = None
+
+    def answer(self, prompts: Prompts, tokens: int) -> Answers:
+        answerer = replace(self.answerer, options={CACHE_KEYWORD: self.reader.rewound()})
+        return answerer.answer(prompts, min(tokens, self.most or tokens))
+
+    def costs(self) -> Row:
+        """Of reading the document. A way with drafts shares them with the plain one."""
+        if self.answerer.reference:
+            return {}
+        return {"prompt_seconds": self.reader.prompt_seconds, "kv_bytes": self.reader.kv_bytes}
+
+
+@dataclass(frozen=True)
+class LlamaCppResuming:
+    """`lookup` is how many tokens it drafts, and `length` those of the document."""
+
+    reader: LlamaCpp
+    length: int
+    ends: frozenset[int]
+    lookup: int = 0
+    most: int | None = None
+
+    def answer(self, prompts: Prompts, tokens: int) -> Answers:
+        [prompt], tokens = prompts, min(tokens, self.most or tokens)
+        self.reader.rewind(self.length)
+        self.reader.read(prompt[self.length :])
+        row, passes = [int(self.reader.logits().argmax())], 1
+        started = time.perf_counter()
+        while len(row) < tokens and row[-1] not in self.ends:
+            for token in self.reader.step(row[-1], min(self.lookup, tokens - len(row) - 1)):
+                row += [] if row[-1] in self.ends else [token]
+            passes += 1
+        seconds = time.perf_counter() - started
+        return Answers([row], passes, seconds / max(1, len(row) - 1), seconds)
+
+    def costs(self) -> Row:
+        return {} if self.lookup else {"prompt_seconds": self.reader.prompt_seconds}
