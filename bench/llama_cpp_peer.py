@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from accel.checkpoint import Checkpoint
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 
 # The cache's type, and whether flash attention is on. Quantized values need it.
 CACHE_SETTINGS = {
@@ -22,6 +22,7 @@ CACHE_SETTINGS = {
     "q4_0 cache, flash": ("Q4_0", True),
 }
 F16, Q8_0 = "F16", "Q8_0"
+Q8_0_BLOCK = 32
 PROMPT_CHUNK = 512
 # As in llama.cpp's own lookup. The binding's default of 2 goes astray in a long document.
 LONGEST_MATCH = 4
@@ -162,6 +163,12 @@ def _write_gguf(gguf: Any, model: Any, path: Path, kind: str, layers: int | None
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers))
+    ragged = [n for n, p in model.named_parameters() if p.ndim == 2 and p.shape[1] % Q8_0_BLOCK]
+    if kind == Q8_0 and ragged:
+        warn(
+            f"{len(ragged)} of llama.cpp's Q8_0 matrices stay in F16, which is slower: "
+            f"their rows are no multiple of {Q8_0_BLOCK}"
+        )
     for name, parameter in model.named_parameters():
         tensor = parameter.detach().to(torch.float16 if parameter.ndim == 2 else torch.float32)
         if ".q_proj" in name or ".k_proj" in name:
@@ -170,7 +177,7 @@ def _write_gguf(gguf: Any, model: Any, path: Path, kind: str, layers: int | None
                 tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
         stored, values = names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy()
-        if kind == Q8_0 and tensor.ndim == 2:
+        if kind == Q8_0 and tensor.ndim == 2 and name not in ragged:
             blocks = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(stored, gguf.quants.quantize(values, blocks), raw_dtype=blocks)
         else:

@@ -5,6 +5,7 @@ import torch
 
 import accel
 from accel.checkpoint import Checkpoint
+from accel.errors import AccelWarning
 from bench.answering import Answerer
 from bench.document import peers
 from bench.document.readers import Reader, Resuming
@@ -54,7 +55,7 @@ def test_an_answer_from_the_kept_cache_is_that_of_the_whole_prompt(llama, is_our
 def test_lookup_in_llama_cpp_saves_passes_and_keeps_its_answer(llama):
     pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
     asked = asked_of(llama, Task.EDIT)
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, pytest.warns(AccelWarning, match="stay in F16"):
         ways, trials = peers.llama_cpp(
             Checkpoint.find(llama), asked, 512, frozenset(), cleanup, lambda *_: None
         )
