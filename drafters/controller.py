@@ -7,36 +7,17 @@ Its choices change the speed alone: see `drafters.acceptance`.
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
+from drafters.accounts import FIRST_CREDIT, Account
 from drafters.costs import CostCurve
 from drafters.experience import Experience
 from drafters.interface import Draft, Reader, Request, Source
 from drafters.record import Record
-from drafters.widths import TRIAL_SHARE
 
 # A hit rate follows about this many outcomes for each row.
 MEMORY = 48
-# A source starts with, and can save up, the time of this many passes.
-CREDIT_PASSES = 2
 # Later sources are not asked for a row whose draft already promises this many tokens.
 ENOUGH_TOKENS = 4.0
-
-
-@dataclass
-class _Account:
-    """A source is asked only while the time that it saves covers the time that it takes.
-
-    One that saves nothing still earns a small share of the time, to show that it has improved.
-    """
-
-    credit: float = 0.0
-    last_seconds: float = 0.0
-
-    def charge(self, seconds: float) -> None:
-        # A cost counts once it repeats: reading the prompt, or a pause, says nothing of the next.
-        self.credit -= min(seconds, self.last_seconds)
-        self.last_seconds = seconds
 
 
 class Controller:
@@ -54,7 +35,7 @@ class Controller:
         self.record = Record()
         self._drafters = {name: source() for name, source in sources.items()}
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
-        self._accounts = {name: _Account() for name in sources}
+        self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
         self._experience, self._clock = experience, clock
         self._offers: dict[str, Mapping[int, Draft]] = {}
         self._chosen: dict[int, tuple[str, list[float]]] = {}
@@ -67,7 +48,7 @@ class Controller:
     def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
         asked = self._clock()
-        self._ask({row: request for row, request in requests.items() if request.limit})
+        self._ask({row: own for row, own in requests.items() if own.limit}, len(requests))
         self._chosen, self._displaced = {}, {}
         self._lengths = {row: len(request.context) for row, request in requests.items()}
         for name, drafts in self._offers.items():
@@ -116,7 +97,7 @@ class Controller:
         """Between rounds, puts in a block drafter or replaces it. It has observed nothing yet."""
         drafter = source()
         assert isinstance(drafter, Reader)
-        self._drafters[name], self._accounts[name], self.reader = drafter, _Account(), drafter
+        self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
         return drafter
 
     def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
@@ -139,24 +120,33 @@ class Controller:
 
         What an earlier source's draft would have saved does not count.
         """
-        worth = plain_seconds / len(self._widths)
+        rows, earned = len(self._widths), dict.fromkeys(self._drafters, 0.0)
+        worth = plain_seconds / rows
         cost = (seconds - plain_seconds) / max(1, sum(self._widths.values()))
         for row, (name, chances) in self._chosen.items():
             saved = sum(chance * worth - cost for chance in chances[: self._widths[row]])
             anyway = sum(max(0.0, chance * worth - cost) for chance in self._displaced[row])
-            self._accounts[name].credit += max(0.0, saved - anyway)
-        income = (TRIAL_SHARE if self._previous else CREDIT_PASSES) * plain_seconds
-        for account in self._accounts.values():
-            account.credit = min(account.credit + income, CREDIT_PASSES * plain_seconds)
+            earned[name] += max(0.0, saved - anyway)
+        for name, own in earned.items():
+            self._account(name, rows).earn(own, plain_seconds)
 
-    def _ask(self, requests: Mapping[int, Request]) -> None:
+    def _account(self, source: str, rows: int) -> Account:
+        """Batch sizes within a factor of two share one, since a source may pay at some alone."""
+        accounts = self._accounts[source]
+        if (size := rows.bit_length()) not in accounts:
+            # A batch whose rows end one by one must not pay for a trial at every size.
+            accounts[size] = Account(0 if accounts else FIRST_CREDIT)
+        return accounts[size]
+
+    def _ask(self, requests: Mapping[int, Request], rows: int) -> None:
         self._offers = {}
         for name, drafter in self._drafters.items():
             requests = {row: own for row, own in requests.items() if not self._has_enough(row)}
-            if requests and (self._accounts[name].credit >= 0 or self._experience.ignores_cost):
+            account = self._account(name, rows)
+            if requests and (account.can_pay or self._experience.ignores_cost):
                 started = self._clock()
                 self._offers[name] = drafter.propose(requests)
-                self._accounts[name].charge(self._clock() - started)
+                account.charge(self._clock() - started)
 
     def _has_enough(self, row: int) -> bool:
         offers = ((name, drafts[row]) for name, drafts in self._offers.items() if row in drafts)

@@ -26,6 +26,9 @@ class WidthPicker:
     def pick(self, chances: Mapping[int, Sequence[float]], rows: int) -> Counter[int]:
         """Each row's width, from the falling chances that its draft is right up to each slot."""
         slots = sorted(((c, row) for row, own in chances.items() for c in own), reverse=True)
+        if not slots:
+            # An allowance that grew now would all be spent on the few rounds that have drafts.
+            return Counter()
         tokens = list(itertools.accumulate((chance for chance, _ in slots), initial=float(rows)))
         plain = self.costs.relative(rows)
         times = [self.costs.relative(rows + count) / plain for count in range(len(tokens))]

@@ -41,6 +41,9 @@ class World:
     def speed(self, sources, rounds=300, experience=None):
         """Tokens per time, over those of plain decoding."""
         self.controller = Controller(sources, experience or Experience(), lambda: self.now)
+        return self.go_on(rounds)
+
+    def go_on(self, rounds):
         started, tokens = self.now, 0
         for self.round in range(rounds):
             drafts = self.controller.plan(dict.fromkeys(range(self.rows), Request([], 31, None)))
@@ -111,3 +114,56 @@ def test_costs_are_learnt_through_noise_and_drift(machine):
         before = (tokens, seconds)
     for tokens in (4, 8, 32):
         assert curve.relative(tokens) == pytest.approx(cost(tokens) / cost(1), rel=0.2)
+
+
+def marginal_source(world, wasted=lambda _: False):
+    """It saves more than it costs, all of it in one round of six. A cold ask costs double."""
+
+    class Drafter:
+        asked = -2
+        layer_ids = ()
+
+        def propose(self, requests):
+            world.now += 0.2 * len(requests) * (1 if world.round == self.asked + 1 else 2)
+            self.asked = world.round
+            world.asks.append(world.round)
+            is_sure = not wasted(world) and world.random.random() < 1 / 6
+            return dict.fromkeys(requests, Draft([RIGHT] * 2, [0.99] * 2)) if is_sure else {}
+
+        def observe(self, row, start, features): ...
+
+        def forget(self, row): ...
+
+    world.asks = []
+    return Drafter
+
+
+def test_a_source_that_pays_on_average_is_asked_through_its_bad_stretches():
+    world = World("many cores")
+    world.speed({"a": marginal_source(world)}, 2000)
+    assert len(world.asks) > 1600
+
+
+def test_a_silenced_source_is_tried_in_runs_and_comes_back():
+    world = World("many cores")
+    world.speed({"a": marginal_source(world, lambda world: world.round < 500)}, 2000)
+    trials = {number for number in world.asks if 50 < number < 500}
+    assert 0 < len(trials) < 30
+    assert all({number - 1, number + 1} & set(world.asks) for number in trials)
+    assert sum(number >= 1000 for number in world.asks) > 800
+
+
+def test_a_large_batch_leaves_no_debt_to_a_small_one():
+    world = World("many cores", 32)
+    world.speed({"a": marginal_source(world, lambda _: True)}, 10)
+    world.rows, world.asks = 1, []
+    world.go_on(2)
+    assert world.asks == [0, 1]
+
+
+def test_a_swapped_drafter_starts_with_credit():
+    world = World("many cores")
+    world.speed({"a": marginal_source(world, lambda _: True)}, 50)
+    world.controller.swap("a", marginal_source(world, lambda _: True))
+    world.go_on(8)
+    assert world.asks == list(range(8))
