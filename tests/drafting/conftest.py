@@ -11,5 +11,5 @@ def widest(picker, chances, rows):
 def verify_everything(monkeypatch):
     """Takes timing out of the tests, and makes even hopeless drafts reach the model."""
     monkeypatch.setattr("drafters.experience.HitRate.add", lambda *_: None)
-    monkeypatch.setattr("drafters.controller._Account.charge", lambda *_: None)
+    monkeypatch.setattr("drafters.accounts.Account.charge", lambda *_: None)
     monkeypatch.setattr("drafters.widths.WidthPicker.pick", widest)
