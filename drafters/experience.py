@@ -1,6 +1,7 @@
 """What is learnt about one model and machine, and kept from one batch to the next."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,19 +10,48 @@ from drafters.widths import WidthPicker
 
 # A source's own guess counts as this many outcomes.
 GUESS_WEIGHT = 2
+# A source starts as if it had promised and made this many hits.
+FIRST_TRUST = 1.0
 NEGLIGIBLE_CHANCE = 0.08
 # The first guess at how another source's view of a token changes its odds: none, for, against.
 FIRST_ODDS = {None: 1.0, True: 4.0, False: 0.4}
 
 
 @dataclass
+class Trust:
+    """A source's hits against those that it promised, over all its grades of confidence.
+
+    One that overrates itself is thus found out once, and not at each grade anew.
+    """
+
+    hits: float = FIRST_TRUST
+    promised: float = FIRST_TRUST
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self.hits / self.promised)
+
+
+@dataclass
 class HitRate:
-    rate: float
-    weight: int = GUESS_WEIGHT
+    """A running mean of outcomes, which starts from the source's guess as far as it is trusted."""
+
+    guess: float
+    trust: Trust
+    _weight: int = GUESS_WEIGHT
+    _guess_share: float = 1.0
+    _hit_share: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self._hit_share + self._guess_share * self.guess * self.trust.share
 
     def add(self, hit: bool, memory: int) -> None:
-        self.weight = min(self.weight + 1, memory)
-        self.rate += (hit - self.rate) / self.weight
+        self._weight = min(self._weight + 1, memory)
+        self._hit_share += (hit - self._hit_share) / self._weight
+        self._guess_share -= self._guess_share / self._weight
+        self.trust.hits += hit
+        self.trust.promised += self.guess
 
 
 @dataclass
@@ -31,6 +61,7 @@ class Experience:
     pickers: dict[int, WidthPicker] = field(default_factory=dict)
     hit_rates: dict[tuple[str, int, bool | None], HitRate] = field(default_factory=dict)
     ignores_cost: bool = False
+    _trust: defaultdict[str, Trust] = field(default_factory=lambda: defaultdict(Trust))
 
     def picker(self, rows: int) -> WidthPicker:
         """Batch sizes within a factor of two share one."""
@@ -43,7 +74,7 @@ class Experience:
         key = (source, int(-2.5 * math.log2(max(1 - confidence, 0.03))), is_seconded)
         if key not in self.hit_rates:
             weight = confidence * FIRST_ODDS[is_seconded]
-            self.hit_rates[key] = HitRate(weight / (weight + 1 - confidence))
+            self.hit_rates[key] = HitRate(weight / (weight + 1 - confidence), self._trust[source])
         return self.hit_rates[key]
 
     def rates(self, source: str, draft: Draft, rival: Sequence[int]) -> Iterator[HitRate]:

@@ -80,6 +80,17 @@ def test_an_always_wrong_drafter_soon_has_width_zero(rows):
     assert world.width == 0
 
 
+def test_a_sure_and_wrong_drafter_is_found_out_within_one_short_answer():
+    world = World("two cores")
+
+    class Drafter:
+        def propose(self, requests):
+            world.now += 0.15
+            return {0: Draft([WRONG] * 5, [world.random.uniform(0.3, 1) for _ in range(5)])}
+
+    assert sum(world.speed({"a": Drafter}, 100) for _ in range(8)) / 8 > 0.92
+
+
 def test_a_source_that_costs_more_than_it_saves_is_seldom_asked():
     world = World("two cores")
     assert world.speed({"a": world.source(lambda _: 0.1, seconds=0.5)}) > 0.95
