@@ -39,6 +39,10 @@ def tune(
             "nothing else fits the memory; none forbids that."
         ),
     ] = None,
+    sweep: Annotated[
+        bool,
+        typer.Option("--sweep", help="Then try every other mix too, beyond --minutes."),
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", "--force", help="Replace an existing bundle.")
     ] = False,
@@ -57,7 +61,8 @@ def tune(
     limits = (max_kl, math.inf if memory is None else bytes_in(memory), minutes)
     from bench.tuning import run
 
-    request = run.Request(model, output, context, data or (), *limits, evict, overwrite, device)
+    wanted = (model, output, context, data or (), *limits)
+    request = run.Request(*wanted, evict, overwrite, device, sweep)
     with terminal.progress_bars() as progress:
         sections = run.tune(request, progress, terminal.note)
     report(call, sections, as_json, results)

@@ -21,7 +21,7 @@ from accel.loading import load_located
 from accel.options import EXACT, NONE, EvictOptions, KVOptions, ScanOptions, WeightOptions
 from accel.packed.source import Source
 from accel.progress import Progress
-from bench.tuning.mixes import WIDTHS, Mix
+from bench.tuning.mixes import FORMATS, KEEPS, WIDTHS, Mix
 from kvcache.codecs import exact_format
 from kvcache.store import held_bytes
 
@@ -66,6 +66,19 @@ class Parts:
         geometry = self.base.geometry
         start = scanning.start_of(options.ScanSettings(), geometry, is_hosted=kv == EXACT)
         return None in geometry.windows and start < self.context
+
+    def all_mixes(self) -> list[Mix]:
+        keeps = (None, *KEEPS) if self._scorer else (None,)
+        mixes = [
+            replace(weights, kv=kv, keep=keep)
+            for ladder in ([Mix()], *self.weights)
+            for weights in ladder
+            for kv in (EXACT, *FORMATS)
+            for keep in keeps
+        ]
+        return mixes + [
+            replace(m, scans=True) for m in mixes if not m.keep and self.scan_pays(m.kv)
+        ]
 
     def load(self, mix: Mix) -> Any:
         evicting = EvictOptions(NONE)

@@ -14,11 +14,12 @@ from accel.loading import usable_device
 from accel.options import NONE, EvictOptions, KVOptions, KVSettings
 from accel.progress import Progress
 from bench.candidates import check_length
-from bench.results import Section
+from bench.results import Row, Section
 from bench.tuning import drafts, text
 from bench.tuning.mixes import PLAIN
 from bench.tuning.parts import Parts
 from bench.tuning.search import Limits, Search
+from bench.tuning.sweep import sweep
 
 SHORTEST_CONTEXT = 2 * text.SCORED
 
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     evict: str | None
     overwrite: bool
     device: str | None
+    sweeps: bool = False
 
 
 def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> list[Section]:
@@ -64,7 +66,13 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
         for reason in parts.left_out:
             note(f"Left out: {reason}")
         search = Search(parts, cases, limits, progress, note)
-        mix, nbytes = search.run(request.evict)
+        winner, swept = search.run(request.evict), list[Row]()
+        searched = winner.mix
+        if request.sweeps:
+            paused = time.monotonic()
+            winner, swept = sweep(parts, search, cases.long, winner, progress)
+            started += time.monotonic() - paused
+        mix, nbytes = winner
         draft, rows = drafts.choose(parts.load(mix), base, cases, limits.memory - nbytes, progress)
         if helps := bool(mix != PLAIN or draft):
             parts.write(mix, draft, folder, request.overwrite)
@@ -77,6 +85,7 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
         Section("screening", f"Each choice alone: KL at {short:,} tokens", search.screening),
         Section("races", "Each mix against the plain model and the fastest so far", search.races),
         Section("confirmation", f"Held-out text at {context:,} tokens", search.confirmations),
+        Section("sweep", f"Every other mix against the search's choice, {searched}", swept),
         Section("drafts", "Drafts on that mix, with short prompts", rows),
         Section("choice", "The choice", [chosen | {"bundle": str(folder) if helps else None}]),
     ]

@@ -83,7 +83,7 @@ class Search:
             mixes = finalists(weights, formats, attentions, self._is_allowed)
 
         for mix in self._race_at_length(mixes):
-            if winner := self._confirm(mix):
+            if winner := self.confirm(mix):
                 return winner
         if self._is_allowed(PLAIN):
             return Winner(PLAIN, self._bytes(PLAIN))
@@ -175,12 +175,13 @@ class Search:
             self._progress(f"Racing at {tokens:,} tokens", done, len(mixes))
         return leaders
 
-    def _confirm(self, mix: Mix) -> Winner | None:
+    def confirm(self, mix: Mix, may_hurry: bool = True) -> Winner | None:
         """At the full length, on text that has played no part in the choice."""
         model, cases, scores = self._parts.load(mix), self._text.held_out, list[Score]()
         seconds: dict[Mix, list[float]] = {}
         for index, case in enumerate(cases):
-            if index >= FEWEST_PASSAGES and self._seconds_left() < 3 * self._reading_seconds:
+            is_late = may_hurry and self._seconds_left() < 3 * self._reading_seconds
+            if is_late and index >= FEWEST_PASSAGES:
                 self._note(f"Time is short, so {mix} is confirmed on {index} passages.")
                 break
             field = {mix: Reader(model, case)}

@@ -10,7 +10,7 @@ import accel
 from accel.hf.model import runtime_of
 from bench import passages
 from bench.quality import mean_kl
-from bench.tuning import drafts, text, trials
+from bench.tuning import drafts, parts, search, text, trials
 from bench.tuning.command import bytes_in
 from bench.tuning.mixes import PLAIN, Mix, finalists
 from bench.tuning.parts import Parts
@@ -25,10 +25,10 @@ def tune(run, llama, tmp_path, monkeypatch):
         race, answered = trials.race, drafts.answered
 
         def scripted_race(readers):
-            parts = {
+            shares = {
                 mix: [costs.get(n, 1.0) for n in str(mix).split(", ")] for mix in race(readers)
             }
-            return {mix: [float(torch.tensor(own).prod())] for mix, own in parts.items()}
+            return {mix: [float(torch.tensor(own).prod())] for mix, own in shares.items()}
 
         def scripted_answers(*arguments):
             return {
@@ -78,6 +78,20 @@ def test_the_bundle_holds_the_fastest_mix_inside_the_limit(tune, run, llama, tmp
     assert list(runtime_of(model).sources) == ["lookup"]
     assert not runtime_of(accel.load(tmp_path / "out", draft="none", device="cpu")).sources
     assert "lookup" in run("accel", "inspect", tmp_path / "out").out
+
+
+def test_a_sweep_finds_what_the_search_passed_over(tune, monkeypatch):
+    for module in (parts, search):
+        monkeypatch.setattr(module, "FORMATS", ("int8", "int2"))
+    monkeypatch.setattr(parts, "WIDTHS", (8,))
+    costs = {"rrq8": 0.8, "int8": 0.9, "int2": 0.1}
+    monkeypatch.setattr(search, "finalists", lambda *_: [Mix(8)])
+    found = results_of(tune("--max-kl", 0.002, "--sweep", "--json", costs=costs))
+    assert found["confirmation"][0]["mix"] == "rrq8"
+    assert found["choice"][0]["mix"] == "rrq8, int8"
+    swept = {row["mix"]: row.get("verdict") for row in found["sweep"]}
+    assert "over the KL" in swept["int2"]
+    assert swept["int8"] is swept["plain"] is None
 
 
 def test_it_says_so_when_nothing_helps(tune, tmp_path):
