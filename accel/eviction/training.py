@@ -1,7 +1,7 @@
 """Runs the frozen model over recall text, and fits a scorer to what its attention does there."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from accel.options import EvictSettings
 from accel.progress import Progress
 from kvcache.eviction.policy import Policy, Tokens
 from kvcache.eviction.training import future, kvpop, kvzap, kvzip
+from kvcache.eviction.training.spool import spooled
 
 REPEATED_TOKENS, QUESTIONED_TOKENS = 768, 2048
-# Examples are held in 16 bits on the host. Past this many bytes, only a share of them is kept.
+# Examples are held in 16 bits on the disk. Past this many bytes, only a share of them is kept.
 MOST_BYTES = 4 << 30
 QUANTILES = 201
 KVPOPS = (options.KVPOP, options.DELAYED_KVPOP)
@@ -75,12 +76,15 @@ def _train_kvzap(model: Any, writer: Writer, is_deep: bool, progress: Progress) 
         scores = kvzip.scores(queries, keys, values, hidden, scale, metrics[index], first, second)
         return hidden[first.start + chosen].bfloat16(), scores[chosen]
 
-    examples = []
-    for ids, first, second in chats:
-        chosen = torch.randperm(len(first))[:most]
-        examples.append(_collect(model, ids, partial(example, first, second, chosen)))
-        progress("Scoring by KVzip+", len(examples), len(chats))
-    return kvzap.fit(examples, is_deep, model.device, partial(progress, "Training the scorer"))
+    def examples() -> Iterator[tuple[torch.Tensor, ...]]:
+        for done, (ids, first, second) in enumerate(chats, 1):
+            chosen = torch.randperm(len(first))[:most]
+            yield _collect(model, ids, partial(example, first, second, chosen))
+            progress("Scoring by KVzip+", done, len(chats))
+
+    inputs, targets = spooled(examples())
+    on_step = partial(progress, "Training the scorer")
+    return kvzap.fit(inputs, targets, is_deep, model.device, on_step)
 
 
 def _train_kvpop(model: Any, writer: Writer, settings: EvictSettings, progress: Progress) -> Policy:
@@ -92,14 +96,17 @@ def _train_kvpop(model: Any, writer: Writer, settings: EvictSettings, progress: 
     def example(place: int, index: int, *seen: torch.Tensor) -> tuple[torch.Tensor, ...]:
         queries, keys, values, _ = seen
         scores = future.scores(queries, keys, attentions[index].scaling, settings.recent)
-        return keys.bfloat16(), values.bfloat16(), scores
+        return keys.bfloat16(), values.bfloat16(), scores.T
 
-    examples, chance = [], random.Random(0)
-    for ids in documents:
-        # The scorer reads keys after RoPE, so it must meet them at every position.
-        start = chance.randint(0, geometry.context - len(ids))
-        examples.append(kvpop.Example(*_collect(model, ids, example, start)))
-        progress("Measuring future attention", len(examples), len(documents))
+    def measured() -> Iterator[tuple[torch.Tensor, ...]]:
+        chance = random.Random(0)
+        for done, ids in enumerate(documents, 1):
+            # The scorer reads keys after RoPE, so it must meet them at every position.
+            yield _collect(model, ids, example, chance.randint(0, geometry.context - len(ids)))
+            progress("Measuring future attention", done, len(documents))
+
+    parts = (own.split(list(map(len, documents)), 1) for own in spooled(measured()))
+    examples = [kvpop.Example(k, v, scores.mT) for k, v, scores in zip(*parts, strict=True)]
     is_delayed = settings.evict == options.DELAYED_KVPOP
     on_step = partial(progress, "Training the scorer")
     return kvpop.fit(examples, rule_of(settings), is_delayed, model.device, on_step)

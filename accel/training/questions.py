@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,8 +29,10 @@ def split(
 ) -> tuple[list[Question], Iterator[Question]]:
     """The held-out prompts, and an endless run of others."""
     chance = random.Random(seed)
-    given = list(dict.fromkeys(tuple(ids) for s in samples for ids in _encode(tokenizer, s)))
-    fitting = [ids for ids in given if len(ids) <= most_tokens]
+    # As Python's integers, the ids would take nine times the memory.
+    encoded = (array("i", ids).tobytes() for s in samples for ids in _encode(tokenizer, s))
+    given = list(dict.fromkeys(encoded))
+    fitting = [own for own in given if len(_unpacked(own)) <= most_tokens]
     if given and not fitting:
         raise AccelError(f"every prompt in the data is longer than {most_tokens} tokens")
     if len(fitting) < len(given):
@@ -45,10 +48,11 @@ def split(
     )
 
     kept_back = min(round(HELD_OUT * (1 - share)), int(len(fitting) * HELD_OUT_SHARE))
-    held_out = [*fitting[:kept_back], *itertools.islice(ours, round(HELD_OUT * share))]
+    held_out = list(map(_unpacked, fitting[:kept_back]))
+    held_out += itertools.islice(ours, round(HELD_OUT * share))
 
     def others() -> Iterator[Question]:
-        theirs, seen = itertools.cycle(fitting[kept_back:]), set()
+        theirs, seen = map(_unpacked, itertools.cycle(fitting[kept_back:])), set()
         while True:
             ids = next(ours if chance.random() < share else theirs)
             if ids not in held_out:
@@ -56,6 +60,10 @@ def split(
                 seen.add(ids)
 
     return [Question(ids, False) for ids in held_out], others()
+
+
+def _unpacked(ids: bytes) -> tuple[int, ...]:
+    return tuple(array("i", ids))
 
 
 def _encode(tokenizer: Any, sample: Sample) -> Iterator[list[int]]:

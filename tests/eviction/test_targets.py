@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from kvcache.eviction.kvpop import CELL, remember
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.rule import Rule
-from kvcache.eviction.training import future, kvpop, kvzap, kvzip
+from kvcache.eviction.training import future, kvpop, kvzap, kvzip, spool
 
 CPU = torch.device("cpu")
 
@@ -64,6 +64,15 @@ def test_a_token_meets_the_older_one_at_the_cut_off():
     assert right < 0.05 < 10 < wrong
 
 
+def test_spooled_examples_come_back_joined(monkeypatch):
+    examples = [(torch.randn(2, n, 3, 4).bfloat16(), torch.randn(2, 5, n).mT) for n in (7, 1, 30)]
+    joined = [torch.cat(parts, 1) for parts in zip(*examples, strict=True)]
+    assert_close(spool.spooled(iter(examples)), joined, rtol=0, atol=0)
+    monkeypatch.setattr(spool, "TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(OSError, match="No space left on device; set TMPDIR"):
+        spool.spooled(examples)
+
+
 def correlation(guessed, wanted):
     return float(torch.corrcoef(torch.stack((guessed.flatten(), wanted.flatten())))[0, 1])
 
@@ -75,7 +84,7 @@ def test_kvzap_learns_a_rule_from_inputs_of_any_scale(is_deep):
         scores = x[..., :3] - 5 + is_deep * x[..., 3:6].abs()
         return x * torch.logspace(-1, 2, 128) + 3, scores
 
-    policy = kvzap.fit([example() for _ in range(8)], is_deep, CPU, lambda *_: None)
+    policy = kvzap.fit(*spool.spooled(example() for _ in range(8)), is_deep, CPU, lambda *_: None)
     x, scores = example()
     assert (policy.note(Tokens(x, x, x))[..., 0].mT - scores).std() < (0.5 if is_deep else 0.05)
 

@@ -18,6 +18,7 @@ EPOCHS, RATE, DECAY = 12, 1e-2, 0.1
 SHARES = (0.05, 0.4)
 # The mean attention of fewer future queries than this is mostly noise.
 FEWEST_QUERIES = 64
+SCALE_EXAMPLES = 32
 
 
 class Example(NamedTuple):
@@ -65,7 +66,8 @@ def fit(
 ) -> KVpop:
     kind = DelayedKVpop if is_delayed else KVpop
     delay = delay_of(kind(), rule.window)
-    sample = torch.cat([torch.cat(own[:2], -1)[:, rule.sinks :: 16] for own in examples], 1)
+    few = examples[:SCALE_EXAMPLES]
+    sample = torch.cat([torch.cat(own[:2], -1)[:, rule.sinks :: 16] for own in few], 1)
     sample = sample.to(device).float()
     mean, spread = sample.mean(1, keepdim=True), sample.std(1, keepdim=True).clamp(min=1e-6)
 

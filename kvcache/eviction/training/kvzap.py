@@ -1,6 +1,6 @@
 """Fits KVzap's surrogates to KVzip+ scores, for all layers at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +13,24 @@ from kvcache.eviction.training.descent import descend
 RIDGE, NARROWING = 1.0, 8
 EPOCHS, BATCH, RATE, DECAY = 8, 256, 3e-3, 0.1
 
-# The inputs `[layers, tokens, hidden]` and their scores `[layers, tokens, heads]`.
-Example = Sequence[torch.Tensor]
-
 
 def fit(
-    examples: Sequence[Example],
+    inputs: torch.Tensor,
+    targets: torch.Tensor,
     is_deep: bool,
     device: torch.device,
     on_step: Callable[[int, int], object],
 ) -> KVzap:
-    return _fit_mlp(examples, device, on_step) if is_deep else _fit_linear(examples, device)
+    """`inputs` is `[layers, tokens, hidden]`, and `targets` `[layers, tokens, heads]`."""
+    if is_deep:
+        return _fit_mlp(inputs, targets, device, on_step)
+    return _fit_linear(inputs, targets, device)
 
 
-def _fit_linear(examples: Sequence[Example], device: torch.device) -> KVzap:
+def _fit_linear(inputs: torch.Tensor, targets: torch.Tensor, device: torch.device) -> KVzap:
     solutions = []
-    for layer in range(len(examples[0][0])):
-        x, y = (torch.cat([own[n][layer] for own in examples]).to(device).float() for n in (0, 1))
+    for layer in zip(inputs, targets, strict=True):
+        x, y = (own.to(device, torch.float32, copy=True) for own in layer)
         mean = x.mean(0)
         x -= mean
         moment = (x.T @ x).double() + RIDGE * torch.eye(len(mean), device=device)
@@ -40,9 +41,11 @@ def _fit_linear(examples: Sequence[Example], device: torch.device) -> KVzap:
 
 
 def _fit_mlp(
-    examples: Sequence[Example], device: torch.device, on_step: Callable[[int, int], object]
+    inputs: torch.Tensor,
+    targets: torch.Tensor,
+    device: torch.device,
+    on_step: Callable[[int, int], object],
 ) -> KVzap:
-    inputs, targets = (torch.cat([own[n] for own in examples], 1) for n in (0, 1))
     (layers, count, hidden), heads = inputs.shape, targets.shape[2]
     sample = inputs[:, torch.randperm(count)[:2048]].to(device).float()
     # A few channels are far larger than the rest, and would take all of the learning.
