@@ -27,6 +27,7 @@ from drafters.training.study import study
 
 PLAIN = "plain"
 BATCH = 32
+COST_TOKENS = 32
 GREEDY: dict[str, Any] = {}
 SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
@@ -59,11 +60,13 @@ def comparison(
     ways |= {f"{name} and {LOOKUP}": own for name, own in both.items()}
     answerers = {name: Answerer(model, PLAIN, own) for name, own in ways.items()}
     answers = take_turns(answerers, timed, settings.tokens, "Timing", progress)
+    costs = _ms_per_draft(model, alone, timed, min(settings.tokens, COST_TOKENS), progress)
     rows: list[Row] = []
     for name, sources in alone.items():
         row: Row = {"drafts": name}
         for column, options in (("tokens_per_pass", GREEDY), ("at_temperature_1", SAMPLED)):
             row[column] = _tokens_per_pass(model, sources, counted, settings.tokens, options)
+        row["ms_per_draft"] = costs[name]
         record = acceptance.pooled(answers[name])
         row["drafting_ms"] = 1e3 * record.draft_seconds / max(1, record.rounds)
         row["over_plain"] = _speed_up(answers[PLAIN], answers[name])
@@ -93,6 +96,20 @@ def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]
             raise AccelError(f"{draft!r} gives no block drafter for {target.name}")
         found[name] = files
     return found
+
+
+def _ms_per_draft(
+    model: Any,
+    ways: Mapping[str, dict[str, Source]],
+    batches: Sequence[Prompts],
+    tokens: int,
+    progress: Progress,
+) -> dict[str, float]:
+    """With a draft in every pass: the controller rests a poor drafter, which hides its cost."""
+    answerers = {name: Answerer(model, None, own, ignores_cost=True) for name, own in ways.items()}
+    answers = take_turns(answerers, batches, tokens, "Timing drafts", progress)
+    records = {name: acceptance.pooled(own) for name, own in answers.items()}
+    return {name: 1e3 * own.draft_seconds / max(1, own.rounds) for name, own in records.items()}
 
 
 def _tokens_per_pass(

@@ -87,6 +87,7 @@ def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
     assert [row["drafts"] for row in (lookup, first, second)] == ["lookup", good.name, "useless"]
     assert first["tokens_per_pass"] > 1.2 > second["tokens_per_pass"]
     assert first["at_temperature_1"] >= 1 and first["with_lookup"]["median"] > 0
+    assert all(row["ms_per_draft"] > 0 for row in results["drafters"])
     assert {row["output"] for row in results["drafters"]} == {"identical to plain"}
     first, second = results["slots"]
     assert first["slot_1"] > second["slot_1"]
