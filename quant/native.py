@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 REFERENCE = "reference"
 # Slowest first, in the order of `Form` in csrc/cpu/api.h.
 NATIVE_FORMS = ("portable", "avx2", "avx512")

@@ -2,8 +2,8 @@
 
 `data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
 holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
-and a mask give a pair of 16-bit codes. At 6 bits, a run has two words of high nibbles and one of
-low bits. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
+and a mask give a pair of 16-bit codes. A 6-bit code that does not fit goes on in the same half of
+the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
 """
 
 import ctypes
@@ -107,16 +107,10 @@ class PackedWeight(Weight):
 
 
 def _words(codes: torch.Tensor, width: int) -> torch.Tensor:
-    if width == 6:
-        high, low = _words(codes >> 2, 4), _words(codes & 3, 2)
-        return torch.cat((high.unflatten(1, (-1, 2)), low[..., None]), 2).flatten(1)
-    halves = codes.unflatten(1, (-1, INPUT_RUN // width, 2)).mT
-    return bits.pack(halves, width).flatten(1).view(torch.int32)
+    halves = bits.pack(codes.unflatten(1, (-1, INPUT_RUN // 2, 2)).mT, width)
+    return halves.unflatten(3, (-1, 2)).transpose(2, 3).flatten(1).view(torch.int32)
 
 
 def _codes(words: torch.Tensor, width: int) -> torch.Tensor:
-    if width == 6:
-        runs = words.unflatten(1, (-1, 3))
-        return _codes(runs[..., :2].flatten(1), 4) << 2 | _codes(runs[..., 2], 2)
-    halves = words.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 2))
-    return bits.unpack(halves, width).mT.flatten(1)
+    runs = words.contiguous().view(torch.uint8).unflatten(1, (-1, width // 2, 2, 2))
+    return bits.unpack(runs.transpose(2, 3).flatten(3), width).mT.flatten(1)

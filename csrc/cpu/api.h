@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 7;
+constexpr int64_t kAbiVersion = 8;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 

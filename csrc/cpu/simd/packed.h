@@ -31,18 +31,12 @@ void round_row(const float* x, int padded, int group, int rows, int row, const R
 // Two 16-bit codes in each lane: those of one pair of a run's inputs.
 template <int Bits>
 ACCEL_INLINE Words codes_of(const uint8_t* run, int pair) {
-  if constexpr (Bits == 6) {
-    const Words high = load<Words>(run + pair / 4 * kWordsBytes);
-    const Words moved = pair % 4 ? high >> (4 * (pair % 4) - 2) : high << 2;
-    return (moved & 0x003c003c) | codes_of<2>(run + 2 * kWordsBytes, pair);
-  } else {
-    constexpr int kFields = 16 / Bits;
-    typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
-    const Halves moved =
-        load<Halves>(run + pair / kFields * kWordsBytes) >> (Bits * (pair % kFields));
-    return pair % kFields == kFields - 1 ? (Words)moved
-                                         : (Words)moved & ((1u << Bits) - 1) * 0x10001;
-  }
+  typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
+  const uint8_t* word = run + pair * Bits / 16 * kWordsBytes;
+  const int shift = pair * Bits % 16;
+  Halves moved = load<Halves>(word) >> shift;
+  if (shift + Bits > 16) moved |= load<Halves>(word + kWordsBytes) << (16 - shift);
+  return shift + Bits == 16 ? (Words)moved : (Words)moved & ((1u << Bits) - 1) * 0x10001;
 }
 
 struct Line {

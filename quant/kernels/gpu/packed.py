@@ -36,9 +36,13 @@ def _fields(words: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr) -> tl.ten
 def _codes(starts: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """A group's codes, from the address `[panel, 1]` of each output's first word."""
     if BITS == 6:
-        high, low = tl.arange(0, GROUP // 8)[None, :], tl.arange(0, GROUP // 16)[None, :]
-        nibbles = _fields(tl.load(starts + (high // 2 * 3 + high % 2) * _TILE), 4, GROUP)
-        codes = nibbles << 2 | _fields(tl.load(starts + (low * 3 + 2) * _TILE), 2, GROUP)
+        # Four pairs lie in two words: in the first 24 bits of their joined halves, or the last.
+        quad, half = tl.arange(0, GROUP // 8)[None, :], tl.arange(0, 2)[None, None, :] * 16
+        at = starts + (quad // 2 * 3 + quad % 2) * _TILE
+        low, high = tl.load(at)[:, :, None] >> half, tl.load(at + _TILE)[:, :, None] >> half
+        joined = (low & 0xFFFF | high << 16) >> (quad % 2 * 8)[:, :, None]
+        shifts = tl.arange(0, 4)[None, None, :, None] * BITS
+        codes = tl.reshape(joined[:, :, None, :] >> shifts & 63, (_PANEL, GROUP))
     else:
         words = tl.load(starts + tl.arange(0, GROUP * BITS // 32)[None, :] * _TILE)
         codes = _fields(words, BITS, GROUP)
