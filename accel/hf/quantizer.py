@@ -48,6 +48,14 @@ class AccelQuantizer(HfQuantizer):
 class _PlainBody(HfQuantizer):
     requires_calibration = True
 
+    def _process_model_before_weight_loading(self, model: Any, **unused: Any) -> None:
+        self._dtypes = {name: own.dtype for name, own in model.named_parameters()}
+
+    def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
+        # transformers 5.17 takes renamed tensors, such as experts, for codes, and casts none.
+        for name, own in model.named_parameters():
+            own.data = own.data.to(self._dtypes.get(name, own.dtype))
+
 
 class _Packed(_Body):
     is_trainable = is_compileable = False
@@ -66,6 +74,9 @@ class _Packed(_Body):
         return model
 
     def is_serializable(self, *unused: Any, **more: Any) -> bool:
+        # In transformers 5.17, a body's quantizer also asks this while the model loads.
+        if hasattr(self, "_opening"):
+            return False
         raise AccelError("a packed model cannot be saved; copy its folder")
 
 
