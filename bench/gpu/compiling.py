@@ -57,8 +57,9 @@ def compile_for(launch: Launch, capability: int) -> Binary:
     target, kernel = GPUTarget("cuda", capability, 32), launch.kernel
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialised, options = bind(*launch.arguments, **launch.options)
-    options, *description = kernel._pack_args(backend, launch.options, bound, specialised, options)
+    given = launch.all_options
+    bound, specialised, options = bind(*launch.arguments, **given)
+    options, *description = kernel._pack_args(backend, given, bound, specialised, options)
     compiled = triton.compile(ASTSource(kernel, *description), target, vars(options))
     usage = dict(re.findall(r"(\w+):(\d+)", _dump(compiled.asm["cubin"], "-res-usage")))
     local = int(usage["STACK"]) + int(usage["LOCAL"])

@@ -21,6 +21,8 @@ MAX_RING_SPLITS = 6
 # With more splits there are few rows, and each is merged by a program of its own.
 MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
+# Left alone, the assembler spills a few registers to fit more programs than are launched.
+MOST_REGISTERS = 255
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:
@@ -81,8 +83,7 @@ def attend(
             *(ring_splits, parts, blocks, group, *_sides(layer), spec.window is not None),
             *(config.route == "int8", config.rows, config.tokens, RING_TILE_TOKENS, config.stages),
         ),
-        # Left alone, the assembler spills a few registers to fit more programs than are launched.
-        {"num_warps": config.warps, "maxnreg": 255},
+        {"num_warps": config.warps, "maxnreg": MOST_REGISTERS},
     )
     width = triton.next_power_of_2(dim)
     rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE else BASIS_ROWS
@@ -94,7 +95,7 @@ def attend(
             *(transform.values.mean, transform.values.decode, _stride(transform.values), scale),
             *(count, parts, group, dim, width, rows, max(1, MERGED_ELEMENTS // (rows * width))),
         ),
-        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2},
+        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2, "maxnreg": MOST_REGISTERS},
     )
     return [turn, read, merge]
 

@@ -41,8 +41,10 @@ def score_keys(
             words = (run + 2 * SEGMENT_BLOCKS).to(tl.pointer_type(tl.int32))
             words += word % 2 * SEGMENT_BLOCKS + block
             codes = tl.zeros([2 * BLOCKS, 32], tl.int32)
+            # Triton 3.9's interpreter refuses the comparison of two scalars as a mask.
+            word_depths = depth + tl.zeros_like(word)
             for plane in tl.static_range(PLANES):
-                own = tl.load(words + plane * 2 * SEGMENT_BLOCKS, plane < depth, 0)
+                own = tl.load(words + plane * 2 * SEGMENT_BLOCKS, plane < word_depths, 0)
                 codes = 2 * codes + (own >> bit & 1)
             middle = 8.0 - 8.0 / (1 << depth.to(tl.int32)).to(tl.float32)
             keys = (codes.to(tl.float32) - middle) * (scales / 8)

@@ -1,6 +1,7 @@
 """How attention is launched for each shape, from `tuning.json`.
 
-The file has a table named "default", and one for each chip that `scripts/gpu-check` has tuned.
+The file has a table named "default". A chip's own table has the entries whose default would spill
+there, and those that `scripts/gpu-check` has tuned.
 """
 
 import functools

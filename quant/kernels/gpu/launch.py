@@ -9,6 +9,11 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     options: dict[str, Any]
 
+    @property
+    def all_options(self) -> dict[str, Any]:
+        # Triton 3.9 warns unless this is chosen, and will then stop fusing multiply-adds.
+        return {"enable_fp_fusion": True} | self.options
+
     def run(self) -> None:
         if all(self.grid):
-            self.kernel[self.grid](*self.arguments, **self.options)
+            self.kernel[self.grid](*self.arguments, **self.all_options)
