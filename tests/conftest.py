@@ -8,6 +8,7 @@ from filelock import FileLock
 import accel
 from accel.checkpoint import Checkpoint
 from accel.training.recipe import Recipe
+from accel.training.run import train_drafter
 from quant import native
 from tests import forms, tiny
 
@@ -65,8 +66,6 @@ def llama(checkpoint):
 @pytest.fixture(scope="session")
 def trained(checkpoint, tmp_path_factory):
     """Gives the folder of a drafter for a tiny model, with changes to a short recipe."""
-    # This imports Triton, which must wait until `forms` has chosen the interpreter.
-    from accel.training.run import train_drafter
 
     @functools.cache
     def make(name, **changes):

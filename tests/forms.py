@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import os
 import warnings
 from contextlib import contextmanager
 
@@ -14,8 +13,6 @@ from quant import native
 from quant.kernels import forms
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 # As tuned, and with each route forced.
 TRITON = "triton"

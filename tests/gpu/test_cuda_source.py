@@ -79,7 +79,8 @@ def compiled(source, capability):
     """The cubin, or None if NVRTC refuses the source."""
     package = importlib.util.find_spec("nvidia")
     folders = package.submodule_search_locations if package else ()
-    paths = [path for own in folders for path in Path(own).glob("*/lib/libnvrtc.so*")]
+    # The `dev` extra's. The one in torch's CUDA builds does not find its built-ins by itself.
+    paths = [path for own in folders for path in Path(own).glob("cuda_nvrtc/lib/libnvrtc.so*")]
     if not paths:
         pytest.skip("NVRTC is not installed")
     nvrtc, program, size = ctypes.CDLL(str(paths[0])), ctypes.c_void_p(), ctypes.c_size_t()
