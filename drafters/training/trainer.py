@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -195,8 +196,9 @@ def _endless_pieces(examples: Sequence[Example], seed: int) -> Iterator[tuple[Ex
     while True:
         pieces = []
         for example in examples:
-            anchors = chance.sample(example.anchors, len(example.anchors))
+            # In a list, each anchor of the epoch would take ten times the memory.
+            anchors = array("i", chance.sample(example.anchors, len(example.anchors)))
             count = -(-len(anchors) // PIECE_ANCHORS)
             pieces += [(example, anchors[first::count]) for first in range(count)]
         chance.shuffle(pieces)
-        yield from pieces
+        yield from ((example, list(anchors)) for example, anchors in pieces)
