@@ -1,5 +1,6 @@
 """Fills the store with the target's answers, a batch at a time, until a budget is spent."""
 
+import ctypes
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -73,4 +74,12 @@ def fill(
         if fitting < len(examples):
             warn("the store is full; a larger --store-gb would give the drafter more to learn from")
             break
+        del examples
+        _return_freed_memory()
     progress(LABEL, 100, 100)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a batch has freed, in pieces that the next one does not all reuse."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
