@@ -82,6 +82,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{exporter}.send_weights_to_remote_instance", AROUND, host.with_dense_weights),
             Hook(f"{updates}.update_weights_from_ipc", AROUND, host.with_dense_weights),
         ]),
+        (plan.is_cpu and not plan.packed, [Hook(cpu_padding, AFTER, stand_ins.restore_heads)]),
         (plan.packed, [
             Hook(cpu_padding, REPLACE, packed.unpadded),
             Hook(f"{unquantized}LinearMethod.create_weights", AROUND, loading.create_nothing),

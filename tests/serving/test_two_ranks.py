@@ -87,3 +87,13 @@ def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter
     prompt = chat_ids()[0]
     reply = server.generate(prompt, 19, custom_params={"alone": True})
     assert reply["meta_info"]["spec_verify_ct"] == drafter_rounds(bundle, drafter, prompt, 19) < 18
+
+
+def test_ranks_share_one_kv_head_and_an_mlp_that_does_not_divide(tmp_path):
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 32, "hidden_size": 192}
+    base = tiny.save(tiny.model("llama", intermediate_size=101, **sizes), tmp_path / "base")
+    bundle = accel.compress(base, tmp_path / "int2", kv="int2", recent=16)
+    models, prompt = (accel.load(bundle), accel.load(bundle, kv="exact")), random_ids(300)
+    flags = "--pool-gb 0.01 -- --tp-size 2"
+    with servers.running((*servers.ACCEL_SERVE, bundle), flags, tmp_path) as server:
+        assert_agrees(*models, prompt, server.generate(prompt, 30, LOGPROBS))

@@ -20,6 +20,15 @@ def nothing(*given: Any, **named: Any) -> None:
     pass
 
 
+def restore_heads(padded: Any, *unused: Any) -> None:
+    """Ranks share a KV head, as on a GPU. SGLang loads added heads on its own platform alone."""
+    heads = padded.hf_config.original_num_attention_heads
+    if padded.num_attention_heads != heads:
+        for config in (padded, padded.hf_config, padded.hf_text_config):
+            config.num_attention_heads = heads
+            config.num_key_value_heads = padded.hf_config.original_total_num_kv_heads
+
+
 def share_threads(*, device: str) -> None:
     """SGLang wants a NUMA node for each rank. Ours share the cores, unless the user sets them."""
     if "OMP_NUM_THREADS" not in os.environ:
