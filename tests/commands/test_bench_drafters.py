@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -10,7 +11,9 @@ from accel import draft_sources, prompts
 from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
 from bench import acceptance, diagnosis, tasks
-from bench.answering import Answers
+from bench.answering import AlwaysWrong, Answers
+from bench.drafters import _ms_per_draft
+from tests import tiny
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 
 
@@ -93,3 +96,12 @@ def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
     assert first["slot_1"] > second["slot_1"]
     assert 0 <= second["harmful_edits"] < 1 and 0.4 < second["gate"] < 0.6
     assert "gives no block drafter" in run("accel-bench", "drafters", llama, "auto").err
+
+
+def test_a_drafter_without_credit_is_not_rested_while_it_is_timed(llama, monkeypatch):
+    monkeypatch.setattr("drafters.accounts.Account.can_pay", False)
+    model, drafter = accel.load(llama, draft="lookup"), mock.Mock(wraps=AlwaysWrong(tiny.PAD))
+    model.generation_config.eos_token_id = None
+    ways = {"wrong": {"wrong": lambda: drafter}}
+    _ms_per_draft(model, ways, [[tiny.ids(8).tolist()]], 40, mock.Mock())
+    assert drafter.propose.call_count >= 38
