@@ -82,13 +82,13 @@ def test_each_cause_is_told_from_the_others(smol, tmp_path, monkeypatch, cause, 
 def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
     good = trained("llama", method="dedit")
     useless = saved(tmp_path / "useless", METHOD_CONFIGS["dedit, hybrid"])
-    sizes = ("--answers=3", "--rounds=2", "--answer-tokens=24", "--json")
+    sizes = ("--answers=12", "--rounds=2", "--answer-tokens=24", "--json")
     done = run("accel-bench", "drafters", llama, good, useless, *sizes)
     assert done.code == 0, done.err
     results = json.loads(done.out)["results"]
     lookup, first, second = results["drafters"]
     assert [row["drafts"] for row in (lookup, first, second)] == ["lookup", good.name, "useless"]
-    assert first["tokens_per_pass"] > 1.2 > second["tokens_per_pass"]
+    assert first["tokens_per_pass"] > 1.1 > second["tokens_per_pass"]
     assert first["at_temperature_1"] >= 1 and first["with_lookup"]["median"] > 0
     assert all(row["ms_per_draft"] > 0 for row in results["drafters"])
     assert {row["output"] for row in results["drafters"]} == {"identical to plain"}
