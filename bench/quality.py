@@ -1,8 +1,4 @@
-"""What a cache format or packed weights cost in quality, against plain transformers in float32.
-
-Everything is scored in decode mode. One long forward would read no packed token, and so would
-score a perfect zero.
-"""
+"""What a cache format or packed weights cost in quality, against plain transformers in float32."""
 
 import math
 import statistics
@@ -18,7 +14,6 @@ from accel.progress import Progress
 from bench import passages
 from bench.candidates import Candidate, check_length
 from bench.results import Row, Section
-from kvcache.codecs import MAX_DECODE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -68,13 +63,9 @@ def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> 
 
 @torch.no_grad()
 def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
-    """`[scored, vocabulary]`. The blocks are aligned, so that evictions fall between them."""
-    first, block = passage.history, MAX_DECODE_TOKENS
-    logits = [
-        model(**passage.inputs(max(first, at), at + block), **{CACHE_KEYWORD: cache}).logits[0]
-        for at in range(first - first % block, len(passage.ids), block)
-    ]
-    return torch.cat(logits).float().log_softmax(-1)
+    """`[scored, vocabulary]`, after the history in `cache`."""
+    inputs = passage.inputs(passage.history, len(passage.ids))
+    return model(**inputs, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(-1)
 
 
 def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:

@@ -22,6 +22,8 @@ class KVStore:
         self.specs, self.device = list(specs), device
         self._heads = specs[0].heads
         self._ring_capacity = min(spec.format.ring_capacity for spec in specs)
+        self.recent = max(spec.format.recent for spec in specs)
+        self.is_exact = not any(spec.format.values.has_codes for spec in specs)
         self.reset()
 
     def reset(self) -> None:
@@ -47,6 +49,28 @@ class KVStore:
     def is_dense(self) -> bool:
         """Whether `kernels.attend` on a layer's `operands` is all that `attend` needs."""
         return True
+
+    @property
+    def is_lossless(self) -> bool:
+        """Whether a prefill sees what decoding would, at any length."""
+        return self.is_exact
+
+    def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
+        """How many of these new tokens one pass may take, and in which mode.
+
+        A prompt may read its own tokens exactly. Any other token must see what a single step would.
+        """
+        if is_prompt or (self.is_lossless and max(counts) > MAX_DECODE_TOKENS):
+            return list(counts), "prefill"
+        return [min(count, MAX_DECODE_TOKENS) for count in counts], "decode"
+
+    def reaches(self, sequence: int, length: int) -> bool:
+        """Whether it still has all the tokens that it had at this earlier length."""
+        return all(table.reaches(sequence, length) for table in self._tables.values())
+
+    def ring_start(self, sequence: int) -> int:
+        """The tokens before this one, but for the sinks, are no longer in the ring."""
+        return self._ring_starts[sequence] if self.recent else 0
 
     def expect(self, lengths: Sequence[int]) -> None:
         """Sizes the pools for sequences this long, which saves copying them as they grow."""
@@ -112,7 +136,7 @@ class KVStore:
         layer = self.layers[index]
         return layer, self._batches[layer.spec.window]
 
-    def commit(self) -> None:
+    def commit(self, is_last_chunk: bool = True) -> None:
         self.lengths, self._batches = self._ends, {}
 
     def truncate(self, lengths: Sequence[int]) -> None:

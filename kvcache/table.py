@@ -82,13 +82,18 @@ class PageTable:
         self._free[:0] = range(blocks - 1, self._blocks - 1, -1)
         self._blocks = max(blocks, self._blocks)
 
+    def reaches(self, sequence: int, length: int) -> bool:
+        """Whether the sequence would still find its whole window at this length."""
+        if not self.window or not length:
+            return True
+        return max(0, length + 1 - self.window) >= self._oldest[sequence]
+
     def check_reach(self, lengths: Sequence[int]) -> None:
-        """Raises unless sequences of these lengths would still find their whole window."""
-        for length, oldest in zip(lengths, self._oldest, strict=True):
-            if self.window and length and max(0, length + 1 - self.window) < oldest:
+        for sequence, length in enumerate(lengths):
+            if not self.reaches(sequence, length):
                 raise ValueError(
                     f"cannot go back to {length} tokens: a sliding-window layer has already "
-                    f"dropped the tokens before {oldest}"
+                    f"dropped the tokens before {self._oldest[sequence]}"
                 )
 
     def truncate(self, lengths: Sequence[int]) -> None:

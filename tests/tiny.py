@@ -103,10 +103,16 @@ def forward(loaded, tokens, cache, **keywords):
     return loaded(tokens, **{CACHE_KEYWORD: cache}, **keywords).logits
 
 
+def prefill(loaded, tokens, cache, **keywords):
+    """As `generate` reads a prompt, but with all the logits."""
+    with cache.prefilling():
+        return forward(loaded, tokens, cache, **keywords)
+
+
 def decoded_logits(loaded, tokens, history, block=8):
     """The logits after `history`, in decode mode, so that they depend on the stored pages."""
     cache = accel.new_cache(loaded)
-    forward(loaded, tokens[:, :history], cache)
+    prefill(loaded, tokens[:, :history], cache)
     parts = tokens[:, history:].split(block, 1)
     return torch.cat([forward(loaded, part, cache) for part in parts], 1)
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from transformers import Cache, LlamaModel
 
 from accel.errors import AccelError
-from kvcache.codecs import MAX_DECODE_TOKENS
+from accel.hf.origin import Origin
+from accel.hf.token_log import TokenLog
 from kvcache.eviction.store import EvictingStore
-from kvcache.layer import Mode
 from kvcache.store import KVStore
 
 # Later versions of transformers renamed the argument, and warn about the old name.
@@ -21,17 +22,22 @@ CACHE_KEYWORD = (
 
 
 class PagedCache(Cache):
-    """Transformers counts columns of a padded batch, while the store holds only real tokens."""
+    """Transformers counts columns of a padded batch, while the store holds only real tokens.
+
+    Attributes:
+        origin: what made it. Only accel's own passes, on a store of their choice, go without.
+        is_disposable: whether it is an assistant's, and starts again where it cannot go back.
+    """
 
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, store: KVStore) -> None:
+    def __init__(self, store: KVStore, origin: Origin | None = None) -> None:
         super().__init__(layers=[])
-        self.store = store
+        self.store, self.origin, self.log = store, origin, TokenLog()
+        self.is_prefilling = self.is_disposable = False
         self._columns = 0
         self._pad_columns: list[list[int]] = []
-        self._prefilling = False
 
     @property
     def nbytes(self) -> int:
@@ -45,15 +51,29 @@ class PagedCache(Cache):
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:
-        """Inside, even a short forward is a prefill, so that a prompt reads itself exactly."""
-        self._prefilling = True
+        """Inside, every forward is a prompt, which reads its own tokens exactly."""
+        self.is_prefilling = True
         try:
             yield
         finally:
-            self._prefilling = False
+            self.is_prefilling = False
 
-    def mode_for(self, columns: int) -> Mode:
-        return "prefill" if self._prefilling or columns > MAX_DECODE_TOKENS else "decode"
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undoes the chunks of a forward that fails, or empties a store that cannot go back."""
+        before = self.store.lengths
+        try:
+            yield
+        except BaseException:
+            if before and self.can_go_back(before):
+                self.store.truncate(before)
+            else:
+                self.reset()
+            raise
+
+    def can_go_back(self, lengths: Sequence[int]) -> bool:
+        rows = range(len(self.store.lengths))
+        return len(lengths) == len(rows) and all(map(self.store.reaches, rows, lengths))
 
     def commit(self, columns: int, real: torch.Tensor | None) -> None:
         """Ends a pass of `columns` new columns. `real` `[batch, columns]` is false on padding."""
@@ -66,6 +86,8 @@ class PagedCache(Cache):
 
     def pad_rows_to_longest(self) -> None:
         """Counts the columns again, after rows have advanced separately in the store."""
+        if not self.get_seq_length():
+            return
         rows = zip(self.store.lengths, self._pad_columns, strict=True)
         ends = [length + len(pads) for length, pads in rows]
         self._columns = max(ends)
@@ -89,26 +111,42 @@ class PagedCache(Cache):
         self.store.truncate(lengths)
         self._pad_columns = pads
 
+    def keep(self, rows: Sequence[int], real: np.ndarray) -> None:
+        """Keeps these rows' starts, laid out as `real` `[rows, columns]`, false on padding."""
+        if list(rows) != list(range(self.batch_size)):
+            self.batch_select_indices(rows)
+        self.store.truncate(real.sum(1).tolist())
+        self._columns = real.shape[1]
+        self._pad_columns = [np.flatnonzero(~row).tolist() for row in real]
+
     def crop(self, tokens_to_remove: int) -> None:
         """Removes `-tokens_to_remove` columns. A positive number is a length to keep."""
         amount = int(tokens_to_remove)
         columns = min(amount, self._columns) if amount > 0 else self._columns + amount
-        if columns < 0:
+        if columns < 0 and not self.is_disposable:
             raise AccelError(f"cannot remove {-amount} tokens from a cache of {self._columns}")
         if columns == self._columns:
             return
         pads = [[column for column in row if column < columns] for row in self._pad_columns]
-        self.store.truncate([columns - len(row) for row in pads])
-        self._columns, self._pad_columns = columns, pads
+        lengths = [columns - len(row) for row in pads]
+        try:
+            self.store.truncate(lengths)
+            self._columns, self._pad_columns = columns, pads
+        except ValueError:
+            if not self.is_disposable:
+                raise
+            self.reset()
 
     def reset(self) -> None:
         self.store.reset()
-        self._columns, self._pad_columns = 0, []
+        self._columns, self._pad_columns, self.log = 0, [], TokenLog()
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
         if self._pad_columns:
-            rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].view(-1).tolist()
+            every = torch.arange(self.batch_size, device="cpu")
+            rows = every[torch.as_tensor(indices).cpu()].view(-1).tolist()
             self.store.select(rows)
+            self.log.select(rows)
             self._pad_columns = [list(self._pad_columns[row]) for row in rows]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

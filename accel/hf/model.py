@@ -1,7 +1,6 @@
 """The model that `accel.load` returns, and the functions that take one."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,12 @@ from accel import formats, options, scanning
 from accel.errors import AccelError, warn
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
-from accel.hf import calibrate, speculation
+from accel.hf import assisted, calibrate, prefix, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.chunks import read_in_chunks
 from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
+from accel.hf.forward import PagedForward, mark_prompt
+from accel.hf.origin import checksum
 from accel.hf.runtime import Runtime
 from accel.hf.tally import Stats, Tally, running, tally_of
 from accel.options import KVSettings, ScanSettings
@@ -66,12 +66,15 @@ def adopt(model: Any, geometry: Geometry) -> Any:
     """Moves a stock model, in place, to our kernels and to exact pages."""
     weight_dtype, base = model.dtype, model.base_model
     convert(model.requires_grad_(False))
-    form = exact_format(model.dtype)
-    runtime = Runtime(geometry, formats.exact_specs(geometry, form), model.device, weight_dtype)
-    base.register_forward_pre_hook(runtime.open_pass, with_kwargs=True)
-    base.register_forward_hook(runtime.close_pass, with_kwargs=True)
+    specs = formats.exact_specs(geometry, exact_format(model.dtype))
+    runtime = Runtime(geometry, specs, model.device, model.dtype, weight_dtype, checksum(base))
+    mix_in(base, PagedForward)
     mix_in(model, AccelModel)
-    model._accel = runtime
+    model._accel = base._accel = runtime
+    model.register_forward_pre_hook(mark_prompt, with_kwargs=True)
+    base.register_load_state_dict_post_hook(runtime.note_new_weights)
+    # Trainers turn the cache off for gradient checkpointing, and save the config like that.
+    model.config.use_cache = model.generation_config.use_cache = True
     model.generation_config.cache_implementation = None
     return model.eval()
 
@@ -91,8 +94,6 @@ def use_probe(model: Any, settings: KVSettings, ids: list[int]) -> None:
 
 def use_eviction(model: Any, eviction: Eviction) -> None:
     runtime = runtime_of(model)
-    if runtime.eviction is None:
-        read_in_chunks(model.base_model)
     runtime.eviction = replace(eviction, policy=eviction.policy.to(runtime.device))
 
 
@@ -115,6 +116,8 @@ class AccelModel(_Stock):
     _accel: Runtime
 
     def generate(self, inputs: torch.Tensor | None = None, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("cache_implementation") == "paged":
+            self.generate_batch()
         tally = Tally()
         token = running.set((self._accel, tally))
         try:
@@ -129,6 +132,14 @@ class AccelModel(_Stock):
         )
         return result
 
+    def generate_batch(self, *arguments: Any, **keywords: Any) -> Any:
+        raise AccelError(
+            "transformers' continuous batching (generate_batch, cache_implementation='paged') "
+            "cannot use accel's cache; pad a batch, or use accel serve"
+        )
+
+    init_continuous_batching = generate_batch
+
     def _sample(
         self,
         input_ids: torch.Tensor,
@@ -140,12 +151,14 @@ class AccelModel(_Stock):
         **inputs: Any,
     ) -> Any:
         runtime, rules = self._accel, (logits_processor, stopping_criteria, generation_config)
-        reason = runtime.sources and speculation.obstacle(
+        # An assistant writes too few tokens at a time for drafts to pay.
+        may_draft = bool(runtime.sources) and not generation_config.is_assistant
+        reason = may_draft and speculation.obstacle(
             self, len(input_ids), logits_processor, generation_config, inputs
         )
         if reason:
             warn(f"drafting is off, since it does not go with {reason}")
-        if reason or not runtime.sources:
+        if reason or not may_draft:
             with sparing_finished_rows(inputs.get(CACHE_KEYWORD), stopping_criteria) as criteria:
                 rules = (logits_processor, criteria, generation_config)
                 return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
@@ -164,10 +177,41 @@ class AccelModel(_Stock):
             warn("beams are slow once the scan has started, since each step copies their store")
         return super()._beam_search(*arguments, **keywords)
 
-    def _assisted_decoding(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._accel.eviction or self._accel.scan:
-            warn("with evict or scan, transformers' drafts can change the output; draft= does not")
-        return super()._assisted_decoding(*arguments, **keywords)
+    def _assisted_decoding(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        inputs_tensor: torch.Tensor | None = None,
+        assistant_model: Any = None,
+        assistant_tokenizer: Any = None,
+        tokenizer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        """Transformers reads this signature, to see which arguments it takes."""
+        if (cache := inputs.get(CACHE_KEYWORD)) is None:
+            raise AccelError("assisted decoding does not go with use_cache=False")
+        assisted.check_supported(generation_config, cache)
+        if len(input_ids) > 1:
+            raise AccelError("assisted decoding takes one row; for a batch, load with draft=")
+        if prefix.continues(input_ids, generation_config, inputs):
+            raise AccelError("assisted decoding needs the ids of the whole text, not only new ones")
+        if self._accel.sources:
+            warn("drafting is off, since it does not go with transformers' assisted decoding")
+        prefix.reuse_prefix(self, cache, input_ids, generation_config, inputs)
+        prompt = input_ids if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        rules = (logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
+        helpers = (inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
+        with assisted.reading_only_new_tokens(self, cache, prompt.shape[1]):
+            return super()._assisted_decoding(input_ids, *rules, *helpers, **inputs)
+
+    def _get_candidate_generator(self, *, model_kwargs: dict[str, Any], **keywords: Any) -> Any:
+        generator = super()._get_candidate_generator(model_kwargs=model_kwargs, **keywords)
+        has_embeddings = model_kwargs.get("inputs_embeds") is not None
+        return assisted.limit_candidates(generator, model_kwargs[CACHE_KEYWORD], has_embeddings)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *arguments: Any, **keywords: Any
@@ -176,12 +220,22 @@ class AccelModel(_Stock):
             raise AccelError(
                 f"cache_implementation={kind!r} cannot be used; accel has its own cache"
             )
-        if model_kwargs.get(CACHE_KEYWORD) is not None:
+        mask = model_kwargs.get("attention_mask")
+        if mask is not None and mask.ndim == 2 and mask.numel() and not mask[:, -1].all():
+            raise AccelError(
+                "a prompt ends in padding, which the model would continue; "
+                'pad on the left, with padding_side="left"'
+            )
+        if (cache := model_kwargs.get(CACHE_KEYWORD)) is not None:
+            if generation_config.use_cache is False:
+                raise AccelError("a cache was given, and use_cache=False says not to use one")
+            self._accel.checked(cache)
             super()._prepare_cache_for_generation(
                 generation_config, model_kwargs, *arguments, **keywords
             )
         elif generation_config.use_cache is not False:
-            model_kwargs[CACHE_KEYWORD] = new_cache(self)
+            cache = model_kwargs[CACHE_KEYWORD] = new_cache(self)
+            cache.is_disposable = bool(generation_config.is_assistant)
 
     def _prefill(
         self,
@@ -191,20 +245,21 @@ class AccelModel(_Stock):
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
-        cache = model_kwargs.get(CACHE_KEYWORD)
-        with cache.prefilling() if isinstance(cache, PagedCache) else nullcontext():
-            return super()._prefill(
-                input_ids, generation_config, model_kwargs, *arguments, **keywords
-            )
+        given = (input_ids, generation_config, model_kwargs)
+        if (cache := model_kwargs.get(CACHE_KEYWORD)) is None:
+            return super()._prefill(*given, *arguments, **keywords)
+        prefix.reuse_prefix(self, cache, *given)
+        with cache.prefilling():
+            return super()._prefill(*given, *arguments, **keywords)
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """A copy in the standard layout: change weights with `load_state_dict`, not in place."""
         state = super().state_dict(*arguments, **keywords)
         table = self.get_input_embeddings()
         if table.matrix is self.lm_head.matrix:
-            prefix = keywords.get("prefix", "")
+            start = keywords.get("prefix", "")
             name = next(name for name, module in self.named_modules() if module is table)
-            state[f"{prefix}lm_head.weight"] = state[f"{prefix}{name}.weight"]
+            state[f"{start}lm_head.weight"] = state[f"{start}{name}.weight"]
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:

@@ -8,8 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel.errors import AccelError
 from quant import kernels
 from quant.weights import Weight
+
+
+class NoWeightError(AccelError, AttributeError):
+    pass
 
 
 class HoldsWeights(nn.Module):
@@ -21,6 +26,14 @@ class HoldsWeights(nn.Module):
         # As bytes, they count toward the memory footprint and are safe from casts.
         for index, tensor in enumerate(x for matrix in matrices for x in matrix.tensors()):
             self.register_buffer(f"_tiles{index}", tensor.view(torch.uint8), persistent=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise NoWeightError(
+                "accel's layers have no .weight, so read model.state_dict(); for that reason the "
+                "model cannot assist one with another tokenizer while do_sample is on"
+            )
+        return super().__getattr__(name)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError

@@ -1,12 +1,7 @@
-"""Connects each forward of a model to its cache.
-
-A hook on the base model opens a `Pass`, which reaches our layers as the keyword `accel_pass`. With
-the keyword `accel_counts`, the input's one row holds that many new tokens of each cached sequence.
-"""
+"""What accel keeps for a model, and for one pass through it."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +10,9 @@ import torch
 from accel.errors import AccelError
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
-from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.tally import Stats, tally_of
+from accel.hf.cache import PagedCache
+from accel.hf.origin import Origin, checksum
+from accel.hf.tally import Stats
 from accel.options import KVSettings
 from drafters.experience import Experience
 from drafters.interface import Source
@@ -24,7 +20,6 @@ from kvcache.eviction.notebook import Notebook
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec, Mode
 from kvcache.scan.index import Scan
-from kvcache.scan.memory import NoRoomError
 from kvcache.scan.store import ScanningStore
 from kvcache.store import KVStore
 
@@ -32,16 +27,10 @@ from kvcache.store import KVStore
 # attention's input `[tokens, hidden]`.
 Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
-# Transformers hands a 4D mask on untouched, so with this one it builds none.
-_NO_MASK = torch.empty(0, 0, 0, 0)
-
 
 @dataclass
 class Pass:
-    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none.
-
-    With `chunked_counts`, each row's real tokens, it has not begun: `chunks` splits it up.
-    """
+    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none."""
 
     cache: PagedCache
     rows: int
@@ -49,7 +38,6 @@ class Pass:
     real: torch.Tensor | None
     observer: Observer | None
     mode: Mode
-    chunked_counts: Sequence[int] = ()
     _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
 
     @property
@@ -100,6 +88,8 @@ class Runtime:
     """What accel keeps for one model.
 
     Attributes:
+        dtype: that of the activations.
+        weights: their checksum.
         probe: the ids that uncalibrated means are taken from, if they are in use.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
@@ -107,7 +97,9 @@ class Runtime:
     geometry: Geometry
     specs: list[LayerSpec]
     device: torch.device
+    dtype: torch.dtype
     weight_dtype: torch.dtype
+    weights: str
     settings: KVSettings = field(default_factory=KVSettings)
     eviction: Eviction | None = None
     scan: Scan | None = None
@@ -116,116 +108,42 @@ class Runtime:
     experience: Experience = field(default_factory=Experience)
     stats: Stats | None = None
 
+    @property
+    def origin(self) -> Origin:
+        eviction = self.eviction.settings if self.eviction else None
+        scan = (self.scan.bits, self.scan.keys, self.scan.start) if self.scan else None
+        return Origin(
+            self.weights, self.geometry, self.settings, eviction, scan, self.device, self.dtype
+        )
+
     def empty_cache(self) -> PagedCache:
-        if own := self.eviction:
-            return PagedCache(EvictingStore(self.specs, self.device, own.policy, own.rule))
-        if self.scan:
-            return PagedCache(ScanningStore(self.specs, self.device, self.scan))
-        return PagedCache(KVStore(self.specs, self.device))
+        return PagedCache(self._empty_store(), self.origin)
 
-    def open_pass(
-        self, base: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[tuple[()], dict[str, Any]]:
-        if arguments:
-            names = inspect.signature(base.forward).parameters
-            keywords = dict(zip(names, arguments, strict=False)) | keywords
-        if keywords.get("output_attentions") or base.config.output_attentions:
-            raise AccelError("output_attentions is not supported: accel builds no attention matrix")
-        inputs = keywords.get("input_ids")
-        inputs = keywords.get("inputs_embeds") if inputs is None else inputs
-        if inputs is None or inputs.ndim < 2 or 0 in inputs.shape:
-            raise AccelError("the input must be [batch, tokens], with at least one token")
-        rows, columns = inputs.shape[:2]
-
-        cache = self._cache_for(base, keywords)
-        real = _real_columns(keywords.get("attention_mask"), rows, columns, cache)
-        if counts := keywords.get("accel_counts"):
-            mode: Mode = "decode"
-        else:
-            counts = [columns] * rows if real is None else real.sum(1).tolist()
-            mode = cache.mode_for(columns)
-        # A model with RoPE may generate past its context, as in transformers.
-        if mode == "prefill" or self.geometry.model_type == "gpt2":
-            self._check_context(cache, counts)
-        store = cache.evicting
-        is_chunked = store and mode == "prefill" and store.next_chunk(counts) != counts
-        if not is_chunked:
-            try:
-                cache.store.begin(counts, mode)
-            except NoRoomError as error:
-                raise AccelError(str(error)) from error
-        real = None if real is None else real.to(self.device)
-        observer, left = keywords.pop("accel_observer", None), counts if is_chunked else ()
-        keywords["accel_pass"] = Pass(cache, rows, columns, real, observer, mode, left)
-        keywords["attention_mask"] = _NO_MASK
-        return (), keywords
-
-    def close_pass(
-        self, base: Any, arguments: tuple[()], keywords: dict[str, Any], output: Any
-    ) -> None:
-        step: Pass = keywords["accel_pass"]
-        step.cache.commit(0 if "accel_counts" in keywords else step.columns, step.real)
-        if tally := tally_of(self):
-            tally.count_pass(step.cache)
-
-    def _cache_for(self, base: Any, keywords: dict[str, Any]) -> PagedCache:
-        given = [keywords.pop(name, None) for name in ("cache", "past_key_values")]
-        cache = next((item for item in given if item is not None), None)
-        if cache is None:
-            _refuse_packed_sequences(keywords)
-            cache, wanted = self.empty_cache(), keywords.get("use_cache")
-            if not (base.config.use_cache if wanted is None else wanted):
-                return cache
-        elif not isinstance(cache, PagedCache):
+    def checked(self, cache: Any) -> PagedCache:
+        """Refuses a cache that this model would not have written."""
+        if not isinstance(cache, PagedCache):
             raise AccelError(
                 f"this model cannot use a {type(cache).__name__}; "
                 "pass accel.new_cache(model), or none"
             )
-        elif cache.store.specs is not self.specs and _shapes(cache.store.specs) != _shapes(
-            self.specs
-        ):
-            raise AccelError("the cache was made for a model of another shape")
-        elif cache.evicting and not self.eviction:
-            raise AccelError("the cache evicts, and this model was loaded without evict")
-        keywords[CACHE_KEYWORD] = cache
+        if cache.origin is None or cache.origin == self.origin:
+            return cache
+        cache.origin.check_settings(self.origin)
+        if any(cache.store.lengths):
+            raise AccelError(
+                "the cache was filled by a model with other weights; call cache.reset() first"
+            )
+        cache.store, cache.origin = self._empty_store(), self.origin
+        cache.reset()
         return cache
 
-    def _check_context(self, cache: PagedCache, counts: list[int]) -> None:
-        longest = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=False)))
-        if longest > self.geometry.context:
-            raise AccelError(
-                f"the input is {longest} tokens long, "
-                f"past the model's context of {self.geometry.context}"
-            )
+    def note_new_weights(self, base: Any, *unused: Any) -> None:
+        """A hook, after which the caches of the old ones are refused."""
+        self.weights = checksum(base)
 
-
-def _shapes(specs: list[LayerSpec]) -> list[tuple[int, int, int | None]]:
-    return [(spec.heads, spec.dim, spec.window) for spec in specs]
-
-
-def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:
-    seen = cache.get_seq_length()
-    if mask is None:
-        return None
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        raise AccelError("attention_mask must be a 2D padding mask; custom masks are not supported")
-    if mask.shape not in ((rows, seen + columns), (rows, columns)):
-        raise AccelError(
-            f"attention_mask is {tuple(mask.shape)}, where {seen} cached and {columns} new tokens "
-            f"need {(rows, seen + columns)}"
-        )
-    if mask.shape[1] > columns:
-        cache.follow_mask(mask[:, :seen].bool())
-    real = mask[:, -columns:].bool()
-    return None if real.all() else real
-
-
-def _refuse_packed_sequences(keywords: dict[str, Any]) -> None:
-    """Transformers reads positions that start again, without a mask, as separate documents."""
-    positions = keywords.get("position_ids")
-    if (
-        positions is not None
-        and keywords.get("attention_mask") is None
-        and (positions.diff() < 1).any()
-    ):
-        raise AccelError("several sequences packed into one row are not supported; pad a batch")
+    def _empty_store(self) -> KVStore:
+        if own := self.eviction:
+            return EvictingStore(self.specs, self.device, own.policy, own.rule)
+        if self.scan:
+            return ScanningStore(self.specs, self.device, self.scan)
+        return KVStore(self.specs, self.device)

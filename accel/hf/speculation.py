@@ -95,6 +95,9 @@ class Speculation:
                 self._round()
             if self._config.return_dict_in_generate or self._cache.is_users:
                 self._level_cache()
+        except BaseException:
+            self._drop_unreleased()
+            raise
         finally:
             self._cache.pad_rows_to_longest()
             if store := self._cache.evicting:
@@ -189,6 +192,14 @@ class Speculation:
     def _keep_stored(self, most: Sequence[int]) -> None:
         counts = zip(self._prompt_lengths, self._stored(), most, strict=True)
         self._cache.store.truncate([prompt + min(now, limit) for prompt, now, limit in counts])
+
+    def _drop_unreleased(self) -> None:
+        """After a failure, the cache keeps no token that the caller has not been given."""
+        most = max(0, self._transcript.released - 1)
+        lengths = zip(self._cache.store.lengths, self._prompt_lengths, strict=False)
+        wanted = [min(length, prompt + most) for length, prompt in lengths]
+        if wanted and self._cache.can_go_back(wanted):
+            self._cache.store.truncate(wanted)
 
     def _forward(self, module: Any, blocks: Mapping[int, Sequence[int]]) -> Any:
         stored = self._stored()

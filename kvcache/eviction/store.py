@@ -75,11 +75,25 @@ class EvictingStore(KVStore):
     def is_due(self, sequence: int) -> bool:
         return self._ledgers[sequence].is_due
 
-    def next_chunk(self, counts: Sequence[int]) -> list[int]:
-        """How much of a prefill to read now: up to each sequence's next multiple of `CHUNK`."""
-        self.check_batch(counts)
+    @property
+    def is_lossless(self) -> bool:
+        return False
+
+    def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
+        """A prompt's chunks end at multiples of `CHUNK`, and a block where it is time to evict."""
+        counts, mode = super().next_chunk(counts, is_prompt)
         seen = [ledger.seen for ledger in self._ledgers] or [0] * len(counts)
-        return [min(count, CHUNK - at % CHUNK) for count, at in zip(counts, seen, strict=True)]
+        step = CHUNK if is_prompt else STEP
+        return [min(count, step - at % step) for count, at in zip(counts, seen, strict=True)], mode
+
+    def reaches(self, sequence: int, length: int) -> bool:
+        ledger, runs = self._ledgers[sequence], self._skipped[sequence]
+        counted = length - sum(len(range(run.start, min(run.stop, length))) for run in runs)
+        least = min(ledger.seen, ledger.judged + self.rule.window) if ledger.shortest else 0
+        return counted >= least and super().reaches(sequence, length)
+
+    def ring_start(self, sequence: int) -> int:
+        return max(self._fresh_from[sequence], super().ring_start(sequence)) if self.recent else 0
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         super().begin(counts, mode)

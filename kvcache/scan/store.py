@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from kvcache import kernels, planes
+from kvcache.codecs import MAX_DECODE_TOKENS
 from kvcache.layer import Layer, LayerSpec, Mode
 from kvcache.scan import hosted, paged
 from kvcache.scan.hosted import HostedRows
@@ -23,7 +24,6 @@ class ScanningStore(KVStore):
     def __init__(self, specs: Sequence[LayerSpec], device: torch.device, scan: Scan) -> None:
         self.scan = scan
         self._full = [index for index, spec in enumerate(specs) if spec.window is None]
-        self._is_exact = not any(spec.format.values.has_codes for spec in specs)
         super().__init__(specs, device)
 
     def reset(self) -> None:
@@ -40,13 +40,26 @@ class ScanningStore(KVStore):
     def is_dense(self) -> bool:
         return not self.indexes and not self.hosted
 
+    @property
+    def is_lossless(self) -> bool:
+        return False
+
+    def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
+        """Exact rows lose nothing before the scan starts, so one prefill takes those."""
+        if not is_prompt and self.is_exact and self.is_dense:
+            lengths = zip(counts, self.lengths or [0] * len(counts), strict=True)
+            dense = [min(count, self.scan.start - 1 - length) for count, length in lengths]
+            if max(dense) > MAX_DECODE_TOKENS:
+                return dense, "prefill"
+        return super().next_chunk(counts, is_prompt)
+
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         self.check_batch(counts)
         ends = list(map(sum, zip(self.lengths or [0] * len(counts), counts, strict=True)))
         long = [sequence for sequence, end in enumerate(ends) if end >= self.scan.start]
         if long:
             self.scan.memory.check_room(self._bytes_for(ends) - self._host_bytes())
-            if self._is_exact and not self.hosted:
+            if self.is_exact and not self.hosted:
                 self._move_to_host(len(ends))
         # A crop, or a pass that was never committed, may have left blocks behind.
         for sequence, indexes in self.indexes.items():
@@ -155,7 +168,7 @@ class ScanningStore(KVStore):
 
     def _bytes_for(self, lengths: Sequence[int]) -> int:
         spec = self.specs[0]
-        rows = sum(lengths) * hosted.token_bytes(spec) * self._is_exact
+        rows = sum(lengths) * hosted.token_bytes(spec) * self.is_exact
         long = (length for length in lengths if length >= self.scan.start)
         return len(self._full) * (
             rows + sum(planes.store_bytes(n, spec.heads, spec.dim) for n in long)

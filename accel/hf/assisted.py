@@ -1,0 +1,64 @@
+"""Fits transformers' own assisted decoding to our cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from accel.errors import AccelError
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from kvcache.codecs import MAX_DECODE_TOKENS
+
+
+def check_supported(config: Any, cache: PagedCache) -> None:
+    """`config` is transformers' generation config."""
+    if getattr(config, "use_mtp", None):
+        raise AccelError("use_mtp is not supported; load the model with draft= instead")
+    if kind := getattr(config, "speculation_type", None):
+        raise AccelError(
+            f"speculation_type={kind!r} is not supported; load the model with draft=DRAFTER instead"
+        )
+    if config.assistant_early_exit is not None and cache.evicting:
+        raise AccelError("assistant_early_exit does not go with evict, which reads every layer")
+
+
+def limit_candidates(generator: Any, cache: PagedCache, has_embeddings: bool) -> Any:
+    """Cuts its drafts to those that the cache can take back, so that they change no output."""
+    propose, is_first = generator.get_candidates, True
+
+    def get_candidates(ids: torch.Tensor, **keywords: Any) -> tuple[torch.Tensor, Any]:
+        nonlocal is_first
+        candidates, logits = propose(ids, **keywords)
+        most = MAX_DECODE_TOKENS - 1
+        # The first drafts share the prompt's pass, where they would read it exactly.
+        if is_first and (has_embeddings or not cache.store.is_lossless):
+            most = 0
+        elif store := cache.evicting:
+            most = min(most, store.until_eviction(0) - 1)
+        is_first = False
+        logits = logits[:, :most] if most and logits is not None else None
+        return candidates[:, : ids.shape[1] + most], logits
+
+    generator.get_candidates = get_candidates
+    return generator
+
+
+@contextmanager
+def reading_only_new_tokens(model: Any, cache: PagedCache, prompt_columns: int) -> Iterator[None]:
+    """Transformers gives the first pass the whole prompt, even where the cache has its start."""
+    unread = prompt_columns - cache.get_seq_length()
+
+    def cut(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        nonlocal unread
+        # Another thread may be decoding with the same model.
+        if not unread or keywords.get(CACHE_KEYWORD) is not cache:
+            return
+        drafts = keywords["logits_to_keep"] - 1
+        for name in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
+            if keywords.get(name) is not None:
+                keywords[name] = keywords[name][:, -unread - drafts :]
+        keywords["accel_is_prompt"], unread = True, 0
+
+    with model.register_forward_pre_hook(cut, with_kwargs=True):
+        yield

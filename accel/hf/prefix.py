@@ -1,0 +1,124 @@
+"""Cuts a kept cache back to what it has in common with the prompt of a `generate`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from accel.errors import AccelError
+from accel.hf.cache import PagedCache
+from accel.hf.token_log import hashes_of, tokens_of
+
+
+def continues(prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]) -> int:
+    """How many cached columns the mask has before `prompt`, which then holds only new ids."""
+    if inputs.get("inputs_embeds") is not None:
+        return 0
+    mask = inputs.get("attention_mask")
+    # Transformers drops a mask without padding, and notes its length.
+    columns = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
+    return max(0, int(columns - prompt.shape[1]))
+
+
+def reuse_prefix(
+    model: Any, cache: PagedCache, prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]
+) -> None:
+    """Leaves one row for each of `prompt` `[batch, columns]`, without its last column at least.
+
+    `config` and `inputs` are transformers' generation config and model arguments. A refusal leaves
+    the cache as it was.
+    """
+    if skipped := continues(prompt, config, inputs):
+        _continue(cache, len(prompt), skipped)
+        return
+    if not cache.get_seq_length():
+        cache.reset()
+        return
+    real, wanted = _prompt_tokens(model, prompt, inputs)
+    held = [cache.log.read(row, length) for row, length in enumerate(cache.store.lengths)]
+    if any((row[0] < 0).any() for row in (*wanted, *held)):
+        wanted, held = ([_as_hashes(model, row) for row in rows] for rows in (wanted, held))
+    sources, shared = zip(
+        *(_best_match(row, held, n * len(held) // len(wanted)) for n, row in enumerate(wanted)),
+        strict=True,
+    )
+
+    # Transformers reads whole columns, so all rows go back to the first one that any lacks.
+    before = np.pad(real.cumsum(1), ((0, 0), (1, 0)))
+    columns = min(_last_column(before, np.array(shared)), real.shape[1] - 1)
+
+    def reaches(columns: int) -> bool:
+        return all(map(cache.store.reaches, sources, before[:, columns].tolist()))
+
+    # The residual window may have moved on. Reading its tokens again puts them back.
+    window_starts = np.maximum(before[:, -1] - cache.store.recent, 0)
+    is_whole = window_starts >= [cache.store.ring_start(source) for source in sources]
+    earlier = min(columns, _last_column(before, np.where(is_whole, before[:, -1], window_starts)))
+    columns = earlier if reaches(earlier) else columns
+
+    if not before[:, columns].any() or (cache.is_disposable and not reaches(columns)):
+        cache.reset()
+    elif reaches(columns):
+        cache.keep(sources, real[:, :columns])
+    else:
+        cause = "eviction" if cache.evicting else "a sliding window"
+        raise AccelError(
+            f"the prompt needs the cache cut back to {columns} of its {cache.get_seq_length()} "
+            f"tokens, and {cause} has dropped some that it would need there; "
+            "call cache.reset() to read the whole prompt"
+        )
+
+
+def _continue(cache: PagedCache, rows: int, skipped: int) -> None:
+    if skipped != cache.get_seq_length():
+        raise AccelError(
+            f"attention_mask has {skipped} columns before the ids, and the cache holds "
+            f"{cache.get_seq_length()}; give the ids of the whole text"
+        )
+    if rows != cache.batch_size and rows % cache.batch_size == 0:
+        cache.batch_repeat_interleave(rows // cache.batch_size)
+
+
+def _prompt_tokens(
+    model: Any, prompt: torch.Tensor, inputs: Mapping[str, Any]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Bool `[batch, columns]`, false on padding, and each row's ids and positions `[2, tokens]`."""
+    given = inputs.get("inputs_embeds")
+    shape = (prompt if given is None else given).shape[:2]
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if mask is not None and mask.shape != shape:
+        raise AccelError(f"attention_mask is {tuple(mask.shape)}, and the prompt {tuple(shape)}")
+    real = prompt.new_ones(shape, dtype=torch.bool) if mask is None else mask.bool()
+    positions = torch.arange(shape[1]) if positions is None else positions[:, -shape[1] :]
+    tokens = tokens_of(model, {**inputs, "input_ids": prompt, "position_ids": positions}, real)
+    shown = real.cpu().numpy()
+    return shown, np.split(np.array(tokens, np.int64), shown.sum(1).cumsum()[:-1], 1)
+
+
+def _as_hashes(model: Any, tokens: np.ndarray) -> np.ndarray:
+    """`tokens` `[2, n]` with each id as the hash of its embedding."""
+    hashed, is_id = tokens.copy(), tokens[0] >= 0
+    if is_id.any():
+        ids = torch.from_numpy(tokens[0, is_id]).to(model.device)
+        hashed[0, is_id] = hashes_of(model.get_input_embeddings()(ids)).cpu().numpy()
+    return hashed
+
+
+def _best_match(wanted: np.ndarray, held: list[np.ndarray], likely: int) -> tuple[int, int]:
+    """The cached row that has most of `wanted` `[2, n]`'s start, and how many tokens that is."""
+
+    def shared(row: np.ndarray) -> int:
+        count = min(row.shape[1], wanted.shape[1])
+        differs = (row[:, :count] != wanted[:, :count]).any(0)
+        return int(differs.argmax()) if differs.any() else count
+
+    if (count := shared(held[likely])) == held[likely].shape[1]:
+        return likely, count
+    counts = list(map(shared, held))
+    return (likely, count) if count == max(counts) else (counts.index(max(counts)), max(counts))
+
+
+def _last_column(before: np.ndarray, most: np.ndarray) -> int:
+    """The last column with at most `most` `[batch]` real tokens before it, in every row."""
+    return int((before <= most[:, None]).sum(1).min()) - 1
