@@ -148,6 +148,7 @@ class KVStore:
         for table in self._tables.values():
             table.truncate(lengths)
         self.lengths = list(lengths)
+        self._ring_starts = list(map(min, self._ring_starts, lengths))
 
     def select(self, sequences: Sequence[int]) -> None:
         """Keeps these sequences in this order. Repeated ones share pages until they differ."""

@@ -19,6 +19,8 @@ def check_supported(config: Any, cache: PagedCache) -> None:
         raise AccelError(
             f"speculation_type={kind!r} is not supported; load the model with draft=DRAFTER instead"
         )
+    if config.output_hidden_states and config.return_dict_in_generate and cache.get_seq_length():
+        raise AccelError("assisted decoding gives output_hidden_states only with an empty cache")
     if config.assistant_early_exit is not None and cache.evicting:
         raise AccelError("assistant_early_exit does not go with evict, which reads every layer")
 

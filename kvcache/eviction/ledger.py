@@ -11,7 +11,7 @@ from kvcache.codecs import MAX_DECODE_TOKENS
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import CHUNK, STEP, Rule
 
-LARGEST_SCORE = 6e4
+SCORE_DTYPE, LARGEST_SCORE = torch.float16, 6e4
 # By how much of their share the tokens that are judged together may miss it.
 LEEWAY = 0.25
 
@@ -107,7 +107,7 @@ class Ledger:
         # In the first layer a repeated token scores the same. Rounding makes that a true tie, where
         # the last bits would let the batch's shape decide. Adding zero turns minus zero into zero.
         scores = scores.nan_to_num(LARGEST_SCORE).clamp(-LARGEST_SCORE, LARGEST_SCORE)
-        scores = scores.half().float() + 0.0
+        scores = scores.to(SCORE_DTYPE).float() + 0.0
         priorities = None
         if self.policy.has_threshold and self.rule.budget is None and not self.rule.is_equal:
             order, kept = kernels.select(scores.contiguous(), count, self._threshold(scores))

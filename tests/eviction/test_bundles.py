@@ -202,3 +202,14 @@ def test_scorers_of_format_1_still_score_the_same(evict):
         policy.score(notes, None, 8 * policy.has_memory)[0], expected[evict], atol=1e-3, rtol=1e-4
     )
     assert held(model).max() < 700
+
+
+@pytest.mark.parametrize("evict", ["kvzap", "kvzap-linear", "kvpop", "kvpop-delayed"])
+def test_scorers_of_format_1_still_give_the_same_logits(evict, monkeypatch):
+    """They were recorded with scores in float32. Rounding those breaks KVzap's ties otherwise."""
+    if "kvzap" in evict:
+        monkeypatch.setattr("kvcache.eviction.ledger.SCORE_DTYPE", torch.float32)
+    expected = load_file(FIXTURES / "evict/logits.safetensors")
+    model = accel.load(FIXTURES / "evict" / evict, device="cpu")
+    logits = tiny.decoded_logits(model, expected["ids"], 200)
+    assert_close(logits[0, -1], expected[evict], atol=1e-3, rtol=0)

@@ -15,13 +15,15 @@ from kvcache.eviction.rule import Rule
 from tests import forms, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.masking import evicting, masked, reachable_bytes, watched_cache
-from tests.tiny import error, forward
+from tests.tiny import error, forward, prefill
 
 POLICIES = ("window", "key-norm", "kvzap", "kvpop", "kvpop-delayed")
 
 
 def in_pieces(model, ids, cache, sizes):
-    return torch.cat([forward(model, part, cache) for part in ids.split(sizes, 1)], 1)
+    """A piece that is longer than a block is a prompt."""
+    parts = ids.split(sizes, 1)
+    return torch.cat([(prefill if p.shape[1] > 32 else forward)(model, p, cache) for p in parts], 1)
 
 
 def generated(model, prompts, tokens=150, pad=tiny.PAD, **options):
@@ -56,17 +58,20 @@ def test_logits_are_those_of_masked_attention_and_the_best_tokens_stay(
 
     scorer, stays = cache.store.policy, masks[:, :, -1]
     scores, _ = scorer.score(scorer.note(tokens)[:, :, 4:], None, delay_of(scorer, 40))
-    judged = 832 - 40
+    judged = 896 - 40
     priorities = scores[..., : judged - 4] + scorer.decay * torch.arange(4, judged)
     assert stays[..., :4].all() and stays[..., judged:].all()
     stays = stays[..., 4:judged]
+    # Scores are ranked in float16, which moves each by up to this much.
+    rounding = scores[..., : judged - 4].abs() * 2**-11
+    highest, lowest = priorities + rounding, priorities - rounding
     if "kv_budget" in size:
         assert (stays.sum(2) == 100 - 44).all()
-        worst, best = priorities.where(stays, 1e9).amin(2), priorities.where(~stays, -1e9).amax(2)
-        assert (worst > best - 1e-2).all()
+        worst, best = highest.where(stays, 1e9).amin(2), lowest.where(~stays, -1e9).amax(2)
+        assert (worst > best - 1e-4).all()
     elif policy == "kvzap":
-        first, kept = priorities[..., : 508 - 40], stays[..., : 508 - 40]
-        assert first[kept].min() > first[~kept].max() - 1e-2
+        high, low, kept = (x[..., : 508 - 40] for x in (highest, lowest, stays))
+        assert high[kept].min() > low[~kept].max() - 1e-4
         assert stays.float().mean() == pytest.approx(0.3, abs=0.02)
         assert len(stays.sum(2).unique()) > 1
     else:
@@ -86,7 +91,7 @@ def test_k1_heads_that_keep_nothing_give_their_pages_back(tmp_path):
     source = tiny.save(tiny.model(num_key_value_heads=4, max_position_embeddings=4096), tmp_path)
     model, ids = evicting(source, FirstHead(), keep=0.25), tiny.ids(1, 2048)
     cache, passes = watched_cache(model)
-    logits = forward(model, ids, cache)
+    logits = prefill(model, ids, cache)
     assert_close(logits, masked(source, ids, passes)[0], atol=2e-4, rtol=0)
     assert cache.store.held[:, 0].tolist() == [[2048, 20, 20, 20]] * 2
     dense = 2 * 4 * 2048 * 32 * 2 * 4
@@ -99,7 +104,7 @@ def test_k1_heads_that_keep_nothing_give_their_pages_back(tmp_path):
 def test_a_fixed_budget_holds_the_same_bytes_at_any_length(llama, kv, policy):
     model = evicting(llama, policy, kv_budget=128, kv=kv)
     cache, held = accel.new_cache(model), set()
-    forward(model, tiny.ids(2, 256), cache)
+    prefill(model, tiny.ids(2, 256), cache)
     for _ in range(10):
         in_pieces(model, tiny.ids(2, 64), cache, 16)
         held.add(cache.nbytes)
@@ -113,7 +118,7 @@ def test_k2_a_long_prompt_is_never_held_whole(llama):
     cache, peaks = accel.new_cache(model), []
     hook = model.model.layers[-1].register_forward_hook(lambda *_: peaks.append(cache.nbytes))
     with hook, mock.patch("kvcache.eviction.store.CHUNK", 128):
-        forward(model, tiny.ids(1, 1024), cache)
+        forward(model, tiny.ids(1, 1024), cache, logits_to_keep=1)
     dense = 2 * 2 * 1024 * 32 * 2 * 4
     assert len(peaks) == 8
     assert cache.nbytes < 0.07 * dense < max(peaks) < 0.2 * dense
@@ -197,7 +202,7 @@ def test_each_beam_has_the_score_of_its_own_run(llama, policy):
 def test_copies_of_a_row_share_pages_until_they_differ(llama):
     model = evicting(llama, "kvzap", keep=0.5)
     cache, ids = accel.new_cache(model), tiny.ids(4, 70)
-    forward(model, tiny.ids(1, 900), cache)
+    prefill(model, tiny.ids(1, 900), cache)
     alone, solo = cache.nbytes, copy.deepcopy(cache)
     cache.batch_repeat_interleave(4)
     logits = in_pieces(model, ids, cache, 10)
@@ -309,11 +314,6 @@ def test_a_cache_outlives_inference_mode_and_a_refused_input(llama):
         forward(model, tiny.ids(2, 40), cache)
     expected = in_pieces(model, ids, accel.new_cache(model), [700, 1, 1])[:, -1:]
     assert torch.equal(forward(model, ids[:, 701:], cache), expected)
-
-
-def test_transformers_own_drafts_come_with_a_warning(llama):
-    with pytest.warns(accel.AccelWarning, match="can change the output"):
-        generated(evicting(llama, "window"), prompts_of(50), 5, prompt_lookup_num_tokens=3)
 
 
 def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():

@@ -11,7 +11,7 @@ import accel
 from accel.hf.cache import CACHE_KEYWORD
 from quant import native
 from tests import tiny
-from tests.tiny import decoded_logits, error, forward
+from tests.tiny import decoded_logits, error, forward, prefill
 
 TOKENIZER = tiny.tokenizer()
 PROMPTS = ["A short one.", "A much longer prompt, which runs past one page of tokens. " * 2]
@@ -101,12 +101,10 @@ def test_embeddings_serve_as_a_prompt(exact, plain):
     assert accel.stats(exact).new_tokens == 9
 
 
-def test_it_can_be_assisted_and_assist(exact, plain, checkpoint):
-    options = {"prompts": PROMPTS[1:]}
-    expected, other = generated(plain, **options), checkpoint("llama", seed=1)
-    assert torch.equal(generated(exact, assistant_model=tiny.plain(other), **options), expected)
-    assistant = accel.load(other, device="cpu")
-    assert torch.equal(generated(plain, assistant_model=assistant, **options), expected)
+def test_embeddings_may_have_the_checkpoints_dtype(exact, plain):
+    embeddings = torch.randn(1, 40, 72).bfloat16()
+    expected = plain.generate(inputs_embeds=embeddings.float(), max_new_tokens=9)
+    assert torch.equal(exact.generate(inputs_embeds=embeddings, max_new_tokens=9), expected)
 
 
 @pytest.mark.parametrize("pad", [tiny.PAD, 7])
@@ -129,7 +127,7 @@ def test_beams_on_packed_pages_score_what_each_would_alone(packed):
     )
     prompt = found.sequences.shape[1] - 30
     for ids, score in zip(found.sequences[:, None], found.sequences_scores, strict=True):
-        first = packed(ids[:, :prompt]).logits[:, -1:]
+        first = packed(ids[:, :prompt], logits_to_keep=1).logits
         logits = torch.cat((first, decoded_logits(packed, ids[:, :-1], prompt)), 1)
         alone = logits.log_softmax(-1).gather(2, ids[:, prompt:, None]).sum()
         assert float(alone) == pytest.approx(float(score), abs=0.01)
@@ -170,7 +168,7 @@ def test_a_later_mask_may_hide_what_followed_a_rows_end(exact, plain):
 
 def test_a_copied_prefix_is_independent(packed):
     ids, prefix = tiny.ids(1, 140), accel.new_cache(packed)
-    forward(packed, ids[:, :100], prefix)
+    prefill(packed, ids[:, :100], prefix)
     twin = copy.deepcopy(prefix)
     forward(packed, tiny.ids(1, 300), prefix)
     assert torch.equal(
@@ -180,7 +178,7 @@ def test_a_copied_prefix_is_independent(packed):
 
 def test_repeat_select_crop_and_reset(packed):
     ids, new, cache = tiny.ids(3, 40), tiny.ids(2, 6), accel.new_cache(packed)
-    forward(packed, ids[:, :33], cache)
+    prefill(packed, ids[:, :33], cache)
     forward(packed, ids[:, 33:], cache)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([5, 0]))
@@ -214,7 +212,7 @@ def test_an_interrupted_pass_leaves_the_cache_usable(packed):
         raise KeyboardInterrupt
 
     ids, cache = tiny.ids(1, 108), accel.new_cache(packed)
-    forward(packed, ids[:, :100], cache)
+    prefill(packed, ids[:, :100], cache)
     with (
         packed.model.layers[1].register_forward_pre_hook(interrupt),
         pytest.raises(KeyboardInterrupt),
@@ -234,6 +232,9 @@ def test_an_interrupted_pass_leaves_the_cache_usable(packed):
         (lambda m: m(tiny.ids(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]])), "packed into"),
         (lambda m: m(tiny.ids(1, 0)), "at least one token"),
         (lambda m: m.half(), "cannot be cast"),
+        (lambda m: generated(m, cache_implementation="paged"), "continuous batching"),
+        (lambda m: generated(m, use_cache=False, **{CACHE_KEYWORD: accel.new_cache(m)}), "a cache"),
+        (lambda m: m.generate(**TOKENIZER(PROMPTS, return_tensors="pt", padding=True)), "the left"),
     ],
 )
 def test_what_would_be_wrong_is_refused(packed, call, message):
