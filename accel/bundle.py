@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,21 +15,19 @@ import safetensors.torch
 import torch
 
 import accel
-from accel import scanning
+from accel import scanning, staging
 from accel.checkpoint import (
     BUNDLE_FILES,
     KV_FILE,
     MANIFEST,
-    MODEL_FILES,
     SCAN_FILE,
     SCORER_FILE,
-    TOKENIZER_FILES,
     Checkpoint,
 )
 from accel.errors import AccelError
 from accel.eviction import scorers
 from accel.formats import warn_if_poor
-from accel.geometry import Geometry
+from accel.geometry import Geometry, linear_scaling
 from accel.json_files import check_version, read_json
 from accel.options import (
     AUTO,
@@ -44,7 +44,6 @@ from accel.options import (
     ScanSettings,
 )
 from accel.packed.description import is_packed
-from accel.staging import staged_folder
 from kvcache.basis import Basis, Transform
 from kvcache.eviction.policy import Policy
 from kvcache.scan.basis import KeyBasis
@@ -52,6 +51,9 @@ from kvcache.scan.basis import KeyBasis
 FORMAT_VERSION = 1
 PARTS = ("kv", "packed", "evict", "scan", "draft")
 _SIDES = ("keys", "values")
+_PACKED_FILE = re.compile(
+    r"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
 
 Draft = TypeVar("Draft", bound=str | Path)
 
@@ -83,6 +85,8 @@ class Bundle:
             geometry = Geometry(
                 **base["geometry"] | {"windows": tuple(base["geometry"]["windows"])}
             )
+            if type(geometry.context) is not int:
+                raise TypeError("the context must be a whole number")
             settings = KVOptions(**part["settings"]).settle()
             transforms = _read_transforms(folder, part, geometry) if settings.is_calibrated else []
             eviction = _read_eviction(folder, parts["evict"]) if "evict" in parts else (None, None)
@@ -107,6 +111,11 @@ class Bundle:
         """Whether it is a packed checkpoint, and so needs no base model."""
         return "packed" in self.manifest["parts"]
 
+    @property
+    def is_own_base(self) -> bool:
+        """Whether `save_pretrained` wrote it, beside an ordinary checkpoint."""
+        return self.manifest["base"].get("path") == "."
+
     def find_base(self, moved_to: str | Path | None = None) -> Checkpoint:
         """The model that the bundle was made for, checked against the manifest."""
         base = self.manifest["base"]
@@ -124,9 +133,17 @@ class Bundle:
             checkpoint = Checkpoint.find(found)
 
         problem = f"the bundle {self.folder} was made for another model ({base['id']})"
+        if self.is_own_base:
+            problem = f"{self.folder / MANIFEST} is left from an earlier model, and can be deleted"
         for field in fields(Geometry):
             stored, actual = (getattr(g, field.name) for g in (self.geometry, checkpoint.geometry))
-            if stored != actual:
+            # Format 1 may hold the context from before a linear scaling.
+            scaled = (
+                int(stored * linear_scaling(checkpoint.config))
+                if field.name == "context"
+                else stored
+            )
+            if actual not in (stored, scaled):
                 raise AccelError(
                     f"{problem}: {field.name} is {stored} there and {actual} in {checkpoint.name}"
                 )
@@ -142,18 +159,27 @@ def is_bundle(source: str | Path) -> bool:
     return any((folder / name).exists() for name in BUNDLE_FILES)
 
 
-def locate(source: str | Path, base: str | Path | None = None) -> tuple[Checkpoint, Bundle | None]:
+def is_compressed(source: str | Path) -> bool:
+    """A checkpoint with saved settings is a bundle too, but can be compressed like any other."""
+    return is_bundle(source) and not Bundle.open(source).is_own_base
+
+
+def locate(
+    source: str | Path, base: str | Path | None = None, revision: str | None = None
+) -> tuple[Checkpoint, Bundle | None]:
     """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
     bundle = Bundle.open(source) if is_bundle(source) else None
     if bundle and not bundle.is_whole:
         return bundle.find_base(base), bundle
     if base is not None:
         raise AccelError(f"base applies to bundles without weights, and {source} is not one")
-    checkpoint = Checkpoint.find(source)
+    checkpoint = Checkpoint.find(source, revision)
     if bundle and not checkpoint.packing:
         raise AccelError(f"the bundle {source} is damaged: its config.json is not a packed model's")
-    if not bundle and checkpoint.packing and is_bundle(checkpoint.folder):
+    if not bundle and is_bundle(checkpoint.folder):
         bundle = Bundle.open(checkpoint.folder)
+        if not checkpoint.packing:
+            bundle.find_base(checkpoint.folder)
     return checkpoint, bundle
 
 
@@ -178,25 +204,42 @@ def settle_draft(chosen: Draft | None, opened: Bundle | None) -> Draft | str | N
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
-    """Refuses early what writing would refuse. Only a bundle is ever replaced."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        config = folder / "config.json"
-        if not is_bundle(folder) or (
-            config.exists() and not is_packed(read_json(config).get("quantization_config"))
-        ):
+    """Refuses before the work is done. Only a bundle is ever replaced."""
+    staging.clear_leftovers(folder)
+    if folder.is_file() or staging.names_in(folder):
+        if not (own := _own_files(folder)):
             raise AccelError(f"{folder} exists and is not a bundle; choose another place")
-        own = {*BUNDLE_FILES, *TOKENIZER_FILES, ".DS_Store"}
-        if config.exists():
-            own |= {path.name for name in (config.name, *MODEL_FILES) for path in folder.glob(name)}
-        if overwrite and (foreign := {path.name for path in folder.iterdir()} - own):
-            raise AccelError(f"replacing {folder} would delete {min(foreign)}; move that first")
         if not overwrite:
             raise AccelError(
                 f"{folder} already holds a bundle; ask to overwrite it, or choose another place"
             )
-    nearest = next(parent for parent in folder.parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise AccelError(f"cannot write {folder}: {nearest} is not a writable folder")
+        # It could be a tokenizer's or a model's, and would then count as the new bundle's.
+        if foreign := staging.files_in(folder) - own:
+            raise AccelError(f"{folder} also holds {min(foreign)}; move that first")
+    staging.check_writable(folder)
+
+
+def settings_files(folder: Path) -> set[str]:
+    """Those of a bundle that is its own base."""
+    return staging.names_in(folder).intersection(
+        BUNDLE_FILES if (folder / MANIFEST).exists() else ()
+    )
+
+
+def _own_files(folder: Path) -> set[str]:
+    """The files of the bundle that `compress` has written there, if any."""
+    config = folder / "config.json"
+    if not is_bundle(folder) or (
+        config.exists() and not is_packed(read_json(config).get("quantization_config"))
+    ):
+        return set()
+    present = staging.files_in(folder)
+    with suppress(AccelError, OSError, KeyError, TypeError):
+        return present.intersection([MANIFEST, *read_json(folder / MANIFEST)["files"]])
+    # Format 1 need not list its files, and a damaged bundle may be replaced too.
+    copied = Checkpoint(str(folder), folder).tokenizer_files()
+    weights = filter(_PACKED_FILE.fullmatch, present if config.exists() else ())
+    return present.intersection([*BUNDLE_FILES, *copied, *weights])
 
 
 def write(
@@ -210,15 +253,22 @@ def write(
     eviction: tuple[dict[str, Any], Policy] | None = None,
     scan: tuple[dict[str, Any], Sequence[KeyBasis]] | None = None,
     draft: str | None = None,
+    is_private: bool = False,
 ) -> None:
     """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest.
 
-    `eviction` is that part of the manifest, and the policy. `scan` is likewise.
+    `eviction` is that part of the manifest, and the policy. `scan` is likewise. If `folder` is the
+    base model's own, only the settings are written. What derives from a user's text `is_private`.
     """
+    is_own_base = folder == base.folder
+
+    def replaceable() -> set[str]:
+        return settings_files(folder) if is_own_base else _own_files(folder) if overwrite else set()
+
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
     parts = {} if settings.kv == EXACT else {"kv": part}
     parts |= {"draft": {"settings": {"draft": draft}}} if draft else {}
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "written_by": f"accel {accel.__version__}",
         "base": {
@@ -231,7 +281,7 @@ def write(
         "parts": parts,
     }
     try:
-        with staged_folder(folder) as stage:
+        with staging.staged_folder(folder, replaceable, MANIFEST, is_private) as stage:
             if pack:
                 parts["packed"] = pack(stage)
             if transforms:
@@ -243,14 +293,16 @@ def write(
                         stage / SCORER_FILE, scorers.tensors_of(policy)
                     )
             if scan:
-                digest = _save(stage / SCAN_FILE, scanning.tensors_of(scan[1]))
-                parts["scan"] = scan[0] | {"sha256": digest}
-            for name in TOKENIZER_FILES:
-                if (base.folder / name).exists():
-                    shutil.copyfile(base.folder / name, stage / name)
+                parts["scan"], bases = dict(scan[0]), scan[1]
+                if bases:
+                    parts["scan"]["sha256"] = _save(stage / SCAN_FILE, scanning.tensors_of(bases))
+            for name in () if is_own_base else base.tokenizer_files():
+                (stage / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(base.folder / name, stage / name)
+            manifest["files"] = sorted(staging.files_in(stage))
             (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-            # Something may have appeared there in the meantime.
-            check_destination(folder, overwrite)
+        if is_private and not is_own_base:
+            staging.make_private(folder)
     except OSError as error:
         raise AccelError(f"cannot write {folder}: {error.strerror or error}") from error
 
@@ -298,6 +350,8 @@ def _read_scan(
 ) -> tuple[ScanSettings | None, list[KeyBasis]]:
     # A bundle must not choose where on the user's disk anything is written.
     settings = ScanOptions(**part["settings"] | {"scan_dir": None}).settle(None)
+    if "sha256" not in part:
+        return settings, []
     return settings, scanning.bases_from(_load(folder / SCAN_FILE, part["sha256"]), geometry)
 
 

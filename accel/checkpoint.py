@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.errors import AccelError, first_line
 from accel.geometry import Geometry, check_model_type
+from accel.hub import from_hub
 from accel.json_files import read_json
 from accel.options import WeightOptions
 from accel.packed.description import Description, check_options, is_packed
+from accel.packed.shards import Shards
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,11 +31,16 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 BUNDLE_FILES = ("accel.json", "kv.safetensors", "evict.safetensors", "scan.safetensors")
 MANIFEST, KV_FILE, SCORER_FILE, SCAN_FILE = BUNDLE_FILES
 FINGERPRINT_ROWS = 8
+_FLOATS = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+# Whether it is accel that has called `from_pretrained`, and so sees to a bundle's settings.
+is_own_load = ContextVar("is_own_load", default=False)
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,7 @@ class Checkpoint:
         if self.packing:
             config.quantization_config = self.packing.as_config()
         body = self.packing.body if self.packing else getattr(config, "quantization_config", None)
+        outer = is_own_load.set(True)
         try:
             # Transformers would only warn, and take the codes for weights.
             if body and not AutoHfQuantizer.supports_quant_method(body):
@@ -123,6 +132,8 @@ class Checkpoint:
             )
         except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
+        finally:
+            is_own_load.reset(outer)
         if missing := sorted(report["missing_keys"]):
             raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
         if model.config.model_type == "gemma3":
@@ -146,6 +157,18 @@ class Checkpoint:
         except (OSError, SafetensorError) as error:
             raise AccelError(f"cannot read {path}: {first_line(error)}") from error
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+    def lossless_dtype(self) -> torch.dtype:
+        """The narrowest that holds its unpacked tensors, whatever its config says."""
+        packed = tuple(f"{name}.weight" for name in self.packing.modules) if self.packing else ()
+        kinds = Shards(self.weight_files()).dtypes
+        found = {_FLOATS.get(kind) for name, kind in kinds.items() if not name.startswith(packed)}
+        floats = [dtype for dtype in found if dtype]
+        return floats[0] if len(floats) == 1 else torch.float32
+
+    def tokenizer_files(self) -> list[str]:
+        paths = (path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern))
+        return [path.relative_to(self.folder).as_posix() for path in paths]
 
     def weight_files(self) -> list[Path]:
         whole, index = (
@@ -175,16 +198,6 @@ def _sample_digest(tensor: torch.Tensor) -> str:
     ]
     values = rows[chosen].float().numpy().tobytes()
     return hashlib.sha256(str(list(tensor.shape)).encode() + values).hexdigest()
-
-
-def from_hub(download: Any, name: str, **arguments: Any) -> str:
-    try:
-        return str(download(name, **arguments))
-    except Exception as error:  # each HTTP client that the hub library uses has its own errors
-        raise AccelError(
-            f"{name!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
-            f"{first_line(error)}"
-        ) from error
 
 
 def _read_config(folder: Path) -> Any:

@@ -167,6 +167,7 @@ def generate(
     from transformers import TextStreamer
 
     from accel.bundle import locate
+    from accel.hf import generation
     from accel.hf.model import runtime_of
     from accel.loading import load_located
     from accel.prompts import encode_prompt
@@ -194,13 +195,15 @@ def generate(
     model = load_located(
         checkpoint.read_as(reading), bundle, chosen, device, dtype, draft, evicting, sparse
     )
+    sampling = generation.SAMPLING_SETTINGS if temperature else ()
+    generation.with_plain_generation(model, tokenizer, generation.ANSWER_SETTINGS + sampling)
     torch.manual_seed(torch.seed() if seed is None else seed)
     inputs = torch.tensor([ids], device=model.device)
     model.generate(
         inputs,
         attention_mask=torch.ones_like(inputs),
         max_new_tokens=min(max_new_tokens, room),
-        num_beams=1,
+        tokenizer=tokenizer,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **(
             {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -14,6 +14,7 @@ from accel.errors import AccelError, first_line
 from accel.eviction import choice, preparation
 from accel.eviction.preparation import Preparation
 from accel.hf import calibrate
+from accel.hf.generation import with_plain_generation
 from accel.loading import load_exact
 from accel.options import EvictOptions, KVOptions, PackOptions, ScanOptions
 from accel.packed.packing import Packing
@@ -93,7 +94,7 @@ def compress(
         what = weights or head or (evict if evicts else settings)
         subject = "imported rotations need" if rotations else f"{what} needs"
         raise AccelError(f"data would go unused: {subject} no calibration")
-    if bundle.is_bundle(model):
+    if bundle.is_compressed(model):
         raise AccelError(f"{model} is already a bundle; compress its base model")
     folder = Path(output).expanduser().resolve()
     bundle.check_destination(folder, overwrite)
@@ -111,7 +112,9 @@ def compress(
 
     tokenizer = checkpoint.require_tokenizer() if samples else checkpoint.tokenizer
     needs_model = head or sparse or settings.is_calibrated or (scorer and scorer.needs_model)
-    loaded = load_exact(checkpoint, device, dtype) if needs_model else None
+    loaded = None
+    if needs_model:
+        loaded = with_plain_generation(load_exact(checkpoint, device, dtype), tokenizer)
     source = Path(data).resolve().name if data else "the model's own text"
     context, sequences, text = checkpoint.geometry.context, [], None
     if needs_text:
@@ -154,6 +157,7 @@ def compress(
         overwrite,
         eviction,
         scanned,
+        is_private=bool(data) or choice.is_private(evict),
     )
     return folder
 

@@ -115,7 +115,7 @@ def _choose(
         if tokens >= most:
             break
         if sample.messages:
-            ids = prompts.encode_chat(tokenizer, sample.messages)[:limit]
+            ids = prompts.encode_chat(tokenizer, sample.messages, sample.tools)[:limit]
         else:
             ids = tokenizer(sample.text[start : start + PIECE_CHARACTERS], verbose=False).input_ids[
                 :limit
@@ -143,7 +143,6 @@ def _answer(
         temperature=1.0,
         top_k=50,
         top_p=1.0,
-        num_beams=1,
         min_new_tokens=tokens,
         max_new_tokens=tokens,
         pad_token_id=0,

@@ -22,7 +22,7 @@ PLAIN = "DFlashDraftModel"
 # Other loaders would run a drafter of ours without its head, if they knew its name.
 WITH_HEAD, WITH_METHOD = "AccelMarkovDraftModel", "AccelMethodDraftModel"
 _SHIFTED = ("DSparkDraftModel", "Qwen3DSparkModel")
-_UNSUPPORTED = ("conv_kernel_size", "selector_rank", "projector_type", "use_hc", "kv_lora_rank")
+_UNSUPPORTED = ("conv_kernel_size", "selector_rank", "use_hc", "kv_lora_rank")
 _SECTIONS = ("transformer_layer_config", "dspark_config", "dflash_config")
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_THETA = 1e5
@@ -47,6 +47,8 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
         raise AccelError(f"architectures is {name!r}, and accel runs {PLAIN} and its Markov forms")
     if unsupported := [key for key in _UNSUPPORTED if fields.get(key)]:
         raise AccelError(f"accel does not run drafters with {unsupported[0]}")
+    if (projector := fields.get("projector_type") or None) not in (None, "dspark"):
+        raise AccelError(f"accel does not run drafters with the projector_type {projector!r}")
     if fields.get("hidden_act", "silu") != "silu":
         raise AccelError(f"hidden_act is {fields['hidden_act']!r}, and accel's drafters use 'silu'")
 
@@ -59,7 +61,8 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
     markov = fields.get("markov_head_type", "vanilla") if rank else None
     if markov not in (None, *MARKOV_HEADS):
         raise AccelError(f"markov_head_type is {markov!r}; accel runs {', '.join(MARKOV_HEADS)}")
-    is_shifted = bool(fields.get("sample_from_anchor", fields.get("shift_label", name in _SHIFTED)))
+    is_dspark = name in _SHIFTED or projector == "dspark"
+    is_shifted = bool(fields.get("sample_from_anchor", fields.get("shift_label", is_dspark)))
     frequencies, rope_scale = _rope(fields, dim)
     context = _one_of(fields, "draft_context", CONTEXTS)
     if (method := _method(fields)) and (markov or is_shifted):

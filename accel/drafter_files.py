@@ -11,9 +11,10 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from accel import drafter_config
-from accel.checkpoint import Checkpoint, from_hub
+from accel import drafter_config, staging
+from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line, warn
+from accel.hub import from_hub
 from accel.json_files import read_json
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
@@ -21,7 +22,7 @@ from drafters.methods import assemble
 from quant.weights import Weight
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "draft_vocabulary.json"
+CONFIG, WEIGHTS, VOCABULARY = FILES = ("config.json", "model.safetensors", "draft_vocabulary.json")
 _EMBEDDING, _HEAD, _OFFSETS = "embed_tokens.weight", "lm_head.weight", "d2t"
 # What other tools store for training, or for a scheduler that the controller replaces.
 _UNUSED = ("t2d", "verifier_", "confidence_head.", "rotary_emb.")
@@ -74,6 +75,12 @@ class DrafterFiles:
             raise AccelError(f"draft_vocab_size is {stated}, and {_HEAD} has {head_rows} rows")
         _check_tensors(shape, sizes)
         return cls(name, folder, shape, fields.get("num_target_layers"), origin)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it may have learnt from a user's text."""
+        has_read_text = self.origin.get("data") or self.origin.get("served_steps")
+        return bool(has_read_text) or staging.is_private_file(self.folder / CONFIG)
 
     def check_fits(self, config: Any) -> None:
         """Takes the target's transformers config."""
@@ -185,7 +192,6 @@ def write(
         save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write the drafter: {error}") from error
-    (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)
     if ids is not None:
         (folder / VOCABULARY).write_text(json.dumps({"ids": ids.tolist()}) + "\n", encoding="utf-8")
 

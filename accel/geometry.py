@@ -90,9 +90,17 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
     return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
 
 
+def linear_scaling(config: Any) -> float:
+    """Gemma 3 scales only some layers, and its max_position_embeddings has that counted in."""
+    ropes = _ropes(config.get_text_config())
+    is_linear = all(rope.get("rope_type") == "linear" for rope in ropes)
+    return max(1, min(rope.get("factor") or 1 for rope in ropes)) if is_linear else 1
+
+
 def _context(config: Any) -> int:
-    """YaRN and dynamic scaling reach past max_position_embeddings."""
-    context = stated = config.max_position_embeddings
+    """Linear, YaRN and dynamic scaling reach past max_position_embeddings."""
+    stated = config.max_position_embeddings
+    context = stated * linear_scaling(config)
     for rope in _ropes(config):
         if rope.get("rope_type") in ("yarn", "dynamic"):
             original = rope.get("original_max_position_embeddings") or stated

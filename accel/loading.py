@@ -102,6 +102,8 @@ def load_located(
     drafter = draft_sources.find_drafter(draft, checkpoint)
 
     model = load_exact(checkpoint, device, dtype)
+    runtime = host.runtime_of(model)
+    runtime.bundle, runtime.draft = opened, str(draft) if draft else None
     if opened and settings.is_calibrated:
         host.use_transforms(model, settings, opened.transforms)
     elif settings.kv != options.EXACT:
@@ -112,8 +114,10 @@ def load_located(
     if scan:
         host.use_scan(model, scan, opened.scan_bases if opened else ())
     if draft:
-        host.runtime_of(model).sources = sources_for(drafter, model)
-        host.runtime_of(model).sources |= prefix_source(checkpoint, draft, device, dtype)
+        runtime.sources = sources_for(drafter, model)
+        runtime.sources |= prefix_source(checkpoint, draft, device, dtype)
+        # A checkpoint that asks for transformers' drafts would turn ours off.
+        model.generation_config.prompt_lookup_num_tokens = None
     return model
 
 
@@ -134,7 +138,7 @@ def load_exact(
     wanted = _dtype(dtype)
     # Widening the weights would double their traffic and change no result.
     if place.type == "cpu" and wanted is torch.float32:
-        wanted = None
+        wanted = checkpoint.lossless_dtype()
     plain = checkpoint.load_plain(wanted or "auto")
     return host.adopt(plain.to(place), checkpoint.geometry)
 

@@ -1,8 +1,10 @@
 """Built-in text, so that calibration needs no data set, and the encoding of chats."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
+from accel.chat_logs import Message, Tool
 from accel.errors import AccelError, first_line
 
 PROMPTS = (
@@ -40,17 +42,19 @@ Why does ice float? Water expands as it freezes, so its density falls to about 0
 """
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]]) -> list[int]:
+def encode_chat(
+    tokenizer: Any, messages: Sequence[Message], tools: Sequence[Tool] = ()
+) -> list[int]:
     """The ids of a chat, ready for the answer unless it ends with one.
 
     A model without a chat template gets the messages as plain paragraphs.
     """
     if not tokenizer.chat_template:
-        text = "\n\n".join(message["content"] for message in messages)
-        return list(tokenizer(text, verbose=False).input_ids)
+        return list(tokenizer(as_paragraphs(messages, tools), verbose=False).input_ids)
     try:
         text = tokenizer.apply_chat_template(
             list(messages),
+            tools=list(tools) or None,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             tokenize=False,
         )
@@ -59,6 +63,17 @@ def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]]) -> list[int]
             f"the model's chat template refuses the messages: {first_line(error)}"
         ) from error
     return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+
+def as_paragraphs(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+    """A chat without a template. Tools and their calls are written as JSON."""
+    parts: list[Any] = list(tools)
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        parts += [message["content"], *calls] if message["content"] or not calls else calls
+    return "\n\n".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts
+    )
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:

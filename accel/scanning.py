@@ -82,7 +82,8 @@ def rotates(geometry: Geometry) -> bool:
 
 def tensors_of(bases: Sequence[KeyBasis]) -> dict[str, torch.Tensor]:
     return {
-        name: torch.stack([own.tensors()[name] for own in bases]) for name in bases[0].tensors()
+        name: torch.stack([own.tensors()[name].cpu() for own in bases])
+        for name in bases[0].tensors()
     }
 
 

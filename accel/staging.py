@@ -1,30 +1,161 @@
-"""Writes a folder so that a failure at any point leaves what was there before."""
+"""The one way in which accel writes: in a hidden folder first, and then by renames.
 
+A failure leaves what was there before. Only files that the caller names as accel's own are ever
+replaced. What a killed process leaves behind is cleared by the next one that writes nearby.
+"""
+
+import fcntl
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from accel.errors import AccelError
+
+PREFIX = ".accel-staging-"
+_LOCK, _PLAN, _NEW, _READY = "lock", "plan.json", "new", "ready"
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the target's place if the block ends normally."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
-    new, old = work / "new", work / "old"
-    try:
-        new.mkdir()
+def staged_folder(
+    target: Path,
+    replaceable: Callable[[], Collection[str]] = tuple,
+    last: str | None = None,
+    is_private: bool = False,
+) -> Iterator[Path]:
+    """Yields an empty folder, whose files go into `target` if the block ends normally.
+
+    Args:
+        replaceable: gives the files in `target` that accel wrote, and that the new ones replace.
+            It is asked at the end, since the block may take hours.
+        last: the file that makes the others count, and so goes in after them.
+        is_private: whether only the owner may read the files, or a folder that is made for them.
+    """
+    with scratch_folder(target) as scratch:
+        (new := scratch / _NEW).mkdir()
         yield new
-        for path in new.iterdir():
-            # Some file systems report a full disk only now.
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        shutil.rmtree(work, ignore_errors=True)
+        names = sorted(files_in(new), key=lambda name: name == last)
+        _flush(new, names, is_private)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            new.rename(target)
+            return
+        old = set(replaceable())
+        if taken := [name for name in names if name not in old and os.path.lexists(target / name)]:
+            spare = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch.parent))
+            new.replace(spare)
+            raise AccelError(f"{target / taken[0]} is in the way, so the result is in {spare}")
+        plan = {"target": os.path.relpath(target, scratch), "new": names}
+        (scratch / _PLAN).write_text(json.dumps(plan | {"old": sorted(old.difference(names))}))
+        # From here on the write is finished, if need be by the next process.
+        new.rename(scratch / _READY)
+
+
+def write_file(path: Path, content: bytes, is_private: bool = False) -> None:
+    """Replaces a file that the caller has found to be accel's own."""
+    if path.exists() and not path.is_file():
+        # Such as /dev/stdout.
+        path.write_bytes(content)
+        return
+    with staged_file(path, is_private) as staged:
+        staged.write_bytes(content)
+
+
+@contextmanager
+def staged_file(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """Yields where to write what then replaces `path`."""
+    path = path.resolve()
+    is_private = is_private or is_private_file(path)
+    with staged_folder(path.parent, lambda: [path.name], is_private=is_private) as stage:
+        yield stage / path.name
+
+
+@contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """A private folder on the file system of `target`, which lasts as long as the block."""
+    clear_leftovers(target)
+    scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=_nearest_folder(target)))
+    with (scratch / "unlocked").open("w") as lock:
+        try:
+            # It gets its name once it is locked, so no other process takes it for a dead one's.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.rename(lock.name, scratch / _LOCK)
+            yield scratch
+        finally:
+            _finish(scratch)
+
+
+def clear_leftovers(target: Path) -> None:
+    """Those in and beside `target`, of this user's processes that have died."""
+    for place in {_nearest_folder(target), _nearest_folder(target.parent)}:
+        for scratch in place.glob(f"{PREFIX}*"):
+            with suppress(OSError):
+                if scratch.lstat().st_uid == os.getuid() and not scratch.is_symlink():
+                    with (scratch / _LOCK).open("r+") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        _finish(scratch)
+
+
+def names_in(folder: Path) -> set[str]:
+    """What a folder holds, if it exists, apart from what nobody has put there on purpose."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    return {name for name in names - {".DS_Store", "lost+found"} if not name.startswith(PREFIX)}
+
+
+def files_in(folder: Path) -> set[str]:
+    """The same, at any depth."""
+    paths = [folder / name for name in names_in(folder)]
+    paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]
+    return {path.relative_to(folder).as_posix() for path in paths if not path.is_dir()}
+
+
+def check_writable(target: Path) -> None:
+    """Refuses before the work what would fail after it."""
+    nearest = next(place for place in (target, *target.parents) if place.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise AccelError(f"cannot write {target}: {nearest} is not a writable folder")
+
+
+def is_private_file(path: Path) -> bool:
+    return path.is_file() and not path.stat().st_mode & 0o044
+
+
+def make_private(folder: Path) -> None:
+    """A mount may be somebody else's. The files that accel writes there are private even so."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(PermissionError):
+        folder.chmod(folder.stat().st_mode & ~0o077)
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.is_dir())
+
+
+def _flush(folder: Path, names: list[str], is_private: bool) -> None:
+    if is_private:
+        folder.chmod(0o700)
+    for name in names:
+        # Libraries choose modes of their own.
+        (folder / name).chmod(folder.stat().st_mode & 0o666)
+        # Some file systems report a full disk only now.
+        with (folder / name).open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _finish(scratch: Path) -> None:
+    if (ready := scratch / _READY).exists():
+        plan = json.loads((scratch / _PLAN).read_text())
+        target = (scratch / plan["target"]).resolve()
+        for name in plan["old"]:
+            (target / name).unlink(missing_ok=True)
+        for name in plan["new"]:
+            if (ready / name).exists():
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(ready / name, target / name)
+    # The lock goes last, so that a kill meanwhile still leaves a folder that the next run clears.
+    for part in scratch.iterdir():
+        shutil.rmtree(part, ignore_errors=True)
+    shutil.rmtree(scratch, ignore_errors=True)

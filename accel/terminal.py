@@ -4,17 +4,21 @@ import io
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, NoReturn
 
 import typer
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+from typer.core import TyperCommand
 
 from accel.errors import first_line
+from accel.escapes import PrintableStream, escape_logs, printable
 from accel.options import HELP
 from accel.progress import Progress
 
@@ -43,11 +47,33 @@ Data = Annotated[str | None, typer.Option(metavar="FILE", help=HELP["data"])]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 
 
+class _Console(Console):
+    def render_str(self, text: str, **style: Any) -> Text:
+        """Every string comes through here, a table's cells and headings too."""
+        return super().render_str(printable(text), **style)
+
+
+class _Command(TyperCommand):
+    def invoke(self, call: Any) -> Any:
+        """Guards whatever else is printed, such as a streamed answer. A pipe gets it unchanged."""
+        if not sys.stdout.isatty():
+            return super().invoke(call)
+        with redirect_stdout(PrintableStream(sys.stdout)):
+            return super().invoke(call)
+
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **keywords: Any) -> Any:
+        return super().command(*arguments, **{"cls": _Command} | keywords)
+
+
 def console(stderr: bool = False) -> Console:
-    """Paths and model output are never read as markup, and a pipe gets whole lines."""
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr,
+    """Names and model output are never read as markup or escapes, and a pipe gets whole lines."""
+    stream = sys.stderr if stderr else sys.stdout
+    is_terminal = stream.isatty()
+    return _Console(
+        # The console's own styles are escapes.
+        file=stream.raw_stream if isinstance(stream, PrintableStream) else stream,
         markup=False,
         emoji=False,
         highlight=False,
@@ -57,6 +83,10 @@ def console(stderr: bool = False) -> Console:
 
 def note(message: str) -> None:
     console(stderr=True).print(message, soft_wrap=True)
+
+
+def echo(message: str) -> None:
+    console().print(message, soft_wrap=True)
 
 
 def print_rows(rows: Any, *headings: str) -> None:
@@ -69,7 +99,7 @@ def print_rows(rows: Any, *headings: str) -> None:
 
 
 def new_app(description: str) -> typer.Typer:
-    return typer.Typer(
+    return _App(
         help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
 
@@ -94,6 +124,7 @@ def run(app: typer.Typer, name: str) -> None:
         raise SystemExit(128 + number)
 
     warnings.showwarning = show_warning
+    escape_logs()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     try:
@@ -103,6 +134,13 @@ def run(app: typer.Typer, name: str) -> None:
             raise
         note(f"{name}: error: {first_line(error)}")
         raise SystemExit(1) from None
+    finally:
+        # Last, since typer sets a hook of its own.
+        sys.excepthook = _show_traceback
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+    sys.stderr.write(printable("".join(traceback.format_exception(error))))
 
 
 @contextmanager
@@ -125,7 +163,7 @@ def progress_bars() -> Iterator[Progress]:
 
     def report(label: str, done: int, total: int) -> None:
         if label not in tasks:
-            tasks[label] = display.add_task(label)
+            tasks[label] = display.add_task(printable(label))
             display.start()
             if display.disable:
                 note(f"{label} ...")

@@ -1,39 +1,44 @@
 """Reads the text that users give with `--data`, as they happen to save it."""
 
-import codecs
-import csv
-import io
 import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
+from accel import chat_logs, csv_files
+from accel.chat_logs import Message, Tool, as_string, folded, is_chat, parsed
 from accel.errors import AccelError, warn
 
 # The last two are those of GSM8K and of MT-Bench, whose first turn is taken.
 FIELDS = ("messages", "text", "prompt", "question", "turns")
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+UNICODE = ("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+# Windows-1252 is the only Latin one. Given the others too, charset-normalizer 3.5 took 21 of 48
+# samples of Western European text for one of them.
+CODE_PAGES = (
+    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256"),
+    *("gb18030", "big5", "cp932", "cp949"),
 )
-_DELIMITERS = ",;\t|"
-_HEADER_SEARCH_LINES = 20
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Plain `text`, or chat `messages`. A prompt is a chat with one message, from the user."""
+    """Plain `text`, or chat `messages` and their `tools`. A prompt is a chat with one message."""
 
     text: str = ""
-    messages: tuple[dict[str, str], ...] = ()
+    messages: tuple[Message, ...] = ()
     task: str = ""
+    tools: tuple[Tool, ...] = ()
+
+    def as_prompt(self) -> "Sample":
+        """A chat for the model to answer: without its last answer, or with the text as asked."""
+        chat = self.messages or ({"role": "user", "content": self.text},)
+        is_answered = len(chat) > 1 and chat[-1]["role"] == "assistant"
+        return replace(self, text="", messages=chat[:-1] if is_answered else chat)
 
 
 class NotTextError(AccelError):
@@ -56,7 +61,7 @@ def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
     path, found = Path(source).expanduser(), []
     for place, record in _records(path):
         if sample := _sample(record, place):
-            answer = _folded(record).get("answer") if isinstance(record, dict) else None
+            answer = folded(record).get("answer") if isinstance(record, dict) else None
             if isinstance(answer, bool) or not isinstance(answer, str | int | float):
                 raise AccelError(f"{place}: the record needs an answer, as text or a number")
             found.append((place, sample, str(answer)))
@@ -67,30 +72,19 @@ def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
 
 def decode_text(raw: bytes, path: Path | str) -> str:
     """The text in any usual encoding, with plain line ends. `path` is for messages."""
-    text = _decode(raw, path)
-    if control := re.search(r"[\x00-\x08]", text):
-        line = text.count("\n", 0, control.start()) + 1
+    # A charset that the text declares is no evidence: web pages and code keep it when converted.
+    match = charset_normalizer.from_bytes(
+        raw, cp_isolation=[*UNICODE, *CODE_PAGES], preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise NotTextError(f"{path} is binary, damaged or in an unknown encoding; save it as UTF-8")
+    text = str(match)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise NotTextError(f"{path}, line {line}: this is binary data, not text")
+    if match.encoding not in UNICODE:
+        warn(f"{path} is read as {match.encoding}, which is a guess; if wrong, save it as UTF-8")
     return re.sub(r"\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
-
-
-def _decode(raw: bytes, path: Path | str) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    if encoding is None:
-        # Without a mark, UTF-16 shows by a zero in every other byte.
-        even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-        if max(even, odd) > max(len(raw[:4096]) // 8, 8 * min(even, odd)):
-            encoding = "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        return raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
-        # Text with valid multi-byte characters is damaged UTF-8, and not in a code page.
-        if encoding or 0 in raw or not raw.decode("utf-8", "ignore").isascii():
-            kind = NotTextError if 0 in raw and not encoding else AccelError
-            raise kind(f"{path}, line {line}: not valid {encoding or 'UTF-8'} text") from error
-    warn(f"{path}, line {line}: not UTF-8, so the file is read as Windows-1252")
-    return raw.decode("cp1252", "replace")
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
@@ -161,57 +155,28 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             ) from error
         except RecursionError as error:
             raise AccelError(f"{path}, line {line}: the JSON is nested too deeply") from error
-        if isinstance(value, dict) and not set(_folded(value)) & set(FIELDS):
+        if isinstance(value, dict) and not _has_field(value):
             lists = [item for item in value.values() if isinstance(item, list)]
-            is_whole_file = line == 1 and not content.search(text, position)
+            is_whole_file = not content.search(text, position) and not text[:counted].strip()
             value = lists[0] if len(lists) == 1 and is_whole_file else value
-        if isinstance(value, list) and not _is_chat(value):
+        if isinstance(value, list) and (not is_chat(value) or any(map(_has_field, value))):
             yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
 
 
 def _csv_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    lines = text.split("\n")
-    start, delimiter, header = _find_header(lines, path)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    body = io.StringIO("\n".join(lines[start + 1 :]))
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    line = start + 2
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row[len(header) :]):
-                if len(header) > 1:
-                    raise csv.Error(
-                        f"{len(row)} cells under {len(header)} headings; quote the text"
-                    )
-                row = [lines[line - 1]]
-            if any(cell.strip() for cell in row) and [c.strip().lower() for c in row] != header:
-                yield (
-                    f"line {line}",
-                    dict.fromkeys(header, "") | dict(zip(header, row, strict=False)),
-                )
-            line = start + 2 + reader.line_num
-    except csv.Error as error:
-        raise AccelError(f"{path}, line {line}: {error}") from error
+    for line, record in csv_files.read_rows(text, path, FIELDS, ("answer", "task", "tools")):
+        # A cell spells a list as text.
+        if is_chat(chat := parsed(record.get("prompt"))):
+            record["prompt"] = chat
+        if isinstance(turns := parsed(record.get("turns")), list):
+            record["turns"] = turns
+        yield f"line {line}", record
 
 
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The header's line, delimiter and names. Spreadsheets often put a title above it."""
-    for index, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            if set(names := [cell.strip().lower() for cell in cells]) & set(FIELDS):
-                return index, delimiter, names
-    raise AccelError(f"{path}, line 1: no column is named text, prompt or messages")
-
-
-def _folded(record: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in record.items()}
-
-
-def _is_chat(value: list[Any]) -> bool:
-    return bool(value) and all(isinstance(item, dict) and "role" in _folded(item) for item in value)
+def _has_field(record: dict[str, Any]) -> bool:
+    return not folded(record).keys().isdisjoint(FIELDS)
 
 
 def _sample(record: Any, place: str) -> Sample | None:
@@ -220,7 +185,7 @@ def _sample(record: Any, place: str) -> Sample | None:
         return None
     if isinstance(record, str | list):
         record = {"text" if isinstance(record, str) else "messages": record}
-    fields = _folded(record) if isinstance(record, dict) else {}
+    fields = folded(record) if isinstance(record, dict) else {}
     if not set(fields) & set(FIELDS):
         found = f" (it has {', '.join(fields)})" if fields else ""
         raise AccelError(f"{place}: the record has no text, prompt or messages{found}")
@@ -230,40 +195,16 @@ def _sample(record: Any, place: str) -> Sample | None:
         if value is None or value == [] or (isinstance(value, str) and not value.strip()):
             continue
         if name == "messages" or (name == "prompt" and isinstance(value, list)):
-            return Sample(messages=_messages(value, place), task=task)
-        if name == "turns" and isinstance(value, list):
-            value = value[0]
-        text = _string(value, f"{place}: {name}")
-        if name == "text":
-            return Sample(text, task=task)
-        return Sample(messages=({"role": "user", "content": text},), task=task)
+            messages = chat_logs.read_messages(value, place, fields.get("system"))
+        else:
+            first = value[0] if name == "turns" and isinstance(value, list) else value
+            text = as_string(first, f"{place}: {name}")
+            if name == "text":
+                return Sample(text, task=task)
+            messages = ({"role": "user", "content": text},)
+        tools = parsed(fields.get("tools") or fields.get("functions"))
+        # Beside a bare prompt, a column of this name may be a note, such as "calculator".
+        if name != "messages" and not chat_logs.are_schemas(tools):
+            tools = None
+        return Sample(messages=messages, task=task, tools=chat_logs.read_tools(tools, place))
     return None
-
-
-def _string(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        raise AccelError(f"{what} must be a string, not {type(value).__name__}")
-    # JSON can spell half a surrogate pair, which no tokenizer takes.
-    return value.encode("utf-8", "replace").decode()
-
-
-def _messages(value: Any, place: str) -> tuple[dict[str, str], ...]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False)
-        except ValueError as error:
-            raise AccelError(f"{place}: messages is not valid JSON") from error
-    if not isinstance(value, list) or not _is_chat(value):
-        raise AccelError(f"{place}: messages must be a list of objects with a role and content")
-    messages = []
-    for message in map(_folded, value):
-        content = message.get("content", ...) or ""
-        if isinstance(content, list):
-            content = "".join(
-                str(part.get("text", "")) for part in content if isinstance(part, dict)
-            )
-        if content is ...:
-            raise AccelError(f"{place}: a message has no content")
-        role = _string(message["role"], f"{place}: a role").strip().lower()
-        messages.append({"role": role, "content": _string(content, f"{place}: content")})
-    return tuple(messages)

@@ -12,7 +12,7 @@ from accel.errors import AccelError
 from accel.progress import Progress
 from accel.texts import Sample, read_answered
 from bench.answering import Answerer
-from bench.candidates import Candidate, check_length
+from bench.candidates import Candidate, check_length, load_peer
 from bench.results import Row, Section
 from bench.speed import FLOAT32
 from bench.tasks import prompt_of
@@ -65,7 +65,7 @@ def accuracy(
             progress(f"Questions, {name}", len(texts), len(prompts))
         return list(map(final_number, texts))
 
-    found = {FLOAT32: numbers(FLOAT32, checkpoint.load_plain(torch.float32))}
+    found = {FLOAT32: numbers(FLOAT32, load_peer(checkpoint, torch.float32))}
     found |= {own.name: numbers(own.name, own.load()) for own in chosen}
     right = {
         name: [number == q.answer for number, q in zip(own, questions, strict=True)]

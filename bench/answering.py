@@ -75,7 +75,6 @@ class Answerer:
                 ids.to(self.model.device),
                 attention_mask=mask.to(self.model.device),
                 max_new_tokens=tokens,
-                num_beams=1,
                 streamer=watch,
                 **{"do_sample": False} | self.options,
             )

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
+import torch
+
 from accel import scanning
 from accel.bundle import Bundle, locate
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError
 from accel.eviction import choice
+from accel.hf.generation import with_plain_generation
 from accel.loading import load_located
 from accel.options import (
     EXACT,
@@ -54,7 +57,12 @@ class Candidate:
         )
         if self.is_plainly_rounded:
             round_plainly(model, self.checkpoint)
-        return model
+        return with_plain_generation(model, self.source.tokenizer)
+
+
+def load_peer(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """The stock model, which generates with the same settings as a candidate."""
+    return with_plain_generation(checkpoint.load_plain(dtype), checkpoint.tokenizer)
 
 
 class Readings(NamedTuple):

@@ -9,7 +9,9 @@ from typing import Any
 
 import httpx
 
+from accel.chat_logs import as_request
 from accel.errors import AccelError, first_line
+from accel.texts import Sample
 
 _METRIC = re.compile(r"^(sglang:accel_\w+)(?:\{.*\})? ([\d.e+]+)$", re.MULTILINE)
 
@@ -75,14 +77,20 @@ class Client:
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
             raise AccelError(f"{self.url} does not stream in OpenAI's format") from error
 
-    def chat(self, messages: list[dict[str, str]], most_tokens: int, custom: Any = None) -> str:
+    def chat(self, prompt: Sample, most_tokens: int, custom: Any = None) -> str:
         """The greedy answer. `custom` is SGLang's `custom_params`."""
+        messages = list(map(as_request, prompt.messages))
         request = {"model": self.model, "messages": messages, "max_tokens": most_tokens}
         request |= {"temperature": 0, "custom_params": custom}
+        if prompt.tools:
+            request["tools"] = prompt.tools
         response = self._ask("POST", "chat/completions", request)
         try:
-            return str(response.json()["choices"][0]["message"]["content"])
-        except (json.JSONDecodeError, LookupError, TypeError) as error:
+            answer = response.json()["choices"][0]["message"]
+            # A call's id is random.
+            calls = [json.dumps(call["function"]) for call in answer.get("tool_calls") or ()]
+            return "\n".join([answer["content"] or "", *calls])
+        except (json.JSONDecodeError, LookupError, TypeError, AttributeError) as error:
             raise AccelError(f"{self.url} does not answer in OpenAI's format") from error
 
     def metrics(self) -> Counter[str]:

@@ -10,10 +10,11 @@ import typer
 import accel
 from accel import prompts, terminal
 from accel.checkpoint import Checkpoint
+from accel.hf.generation import with_plain_generation
 from accel.options import AUTO, KVOptions
 from accel.progress import Progress
 from bench import passages, results, speed, tasks
-from bench.candidates import candidates, check_length
+from bench.candidates import candidates, check_length, load_peer
 from bench.engines import Generating
 from bench.quality import Passage, decoded_log_probs, mean_kl, plain_log_probs
 from bench.speculation import Settings, speculation
@@ -45,8 +46,13 @@ def demo(
 
     with tempfile.TemporaryDirectory() as folder, terminal.progress_bars() as progress:
         bundle = accel.compress(model, Path(folder) / "bundle", device="cpu", progress=progress)
-        models = {speed.FLOAT32: checkpoint.load_plain(torch.float32)}
-        models |= {f"accel {kv}": accel.load(bundle, kv=kv, device="cpu") for kv in FORMATS}
+        models = {speed.FLOAT32: load_peer(checkpoint, torch.float32)}
+        models |= {
+            f"accel {kv}": with_plain_generation(
+                accel.load(bundle, kv=kv, device="cpu"), checkpoint.tokenizer
+            )
+            for kv in FORMATS
+        }
         engines: dict[str, Generating] = {}
         answers = {}
         for name, loaded in models.items():
@@ -54,7 +60,7 @@ def demo(
             engines[name] = Generating(loaded, ids)
             answers[name] = _answer(engines[name], tokenizer, ids.shape[1])
         progress("Reading the document", len(models), len(models))
-        half = engines[speed.FLOAT32].continued_by(checkpoint.load_plain(torch.bfloat16))
+        half = engines[speed.FLOAT32].continued_by(load_peer(checkpoint, torch.bfloat16))
         rows = speed.race({speed.BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress)
         divergences = _divergences(models, tokenizer, progress)
         exact = candidates([model], ["exact"], KVOptions(), ())

@@ -12,6 +12,7 @@ from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
 from accel.hf.answers import answer
 from accel.hf.drafting import scorer_for, sources_for
+from accel.hf.generation import with_plain_generation
 from accel.loading import load_exact
 from accel.options import LOOKUP
 from accel.progress import Progress
@@ -51,7 +52,7 @@ def comparison(
     prompts = in_turn(tasks)
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
     check_length(target, max(map(len, prompts[: max(settings[:2])])) + settings.tokens)
-    model = load_exact(target, "cpu", None)
+    model = with_plain_generation(load_exact(target, "cpu", None), target.tokenizer)
     both = {name: sources_for(files, model) for name, files in drafters.items()}
     alone = {LOOKUP: sources_for(None, model)}
     alone |= {name: {DRAFTER: own[DRAFTER]} for name, own in both.items()}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from accel.errors import AccelError
 from accel.learning.job import CONSENT
 from accel.progress import Progress
+from accel.texts import Sample
 from bench.client import Client
 from bench.results import Row, Section
-from bench.tasks import Chat
 
 POLL_SECONDS = 2.0
 _SWAPS, _ROUNDS, _ACCEPTED = (
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 def learning(
-    client: Client, streams: Mapping[str, Sequence[Chat]], settings: Settings, progress: Progress
+    client: Client, streams: Mapping[str, Sequence[Sample]], settings: Settings, progress: Progress
 ) -> Section:
     """The streams follow each other. The first prompts of each are held out."""
     for name, chats in streams.items():
@@ -53,7 +53,7 @@ def learning(
 
 class _Run:
     def __init__(
-        self, client: Client, held_out: Mapping[str, Sequence[Chat]], settings: Settings
+        self, client: Client, held_out: Mapping[str, Sequence[Sample]], settings: Settings
     ) -> None:
         self._client, self._held_out, self._settings = client, held_out, settings
         self._started, self._first_answers = time.monotonic(), dict[str, str]()
@@ -61,7 +61,7 @@ class _Run:
         self._swaps = client.metrics().get(_SWAPS, 0)
         self._checks = itertools.cycle(itertools.chain(*zip(*held_out.values(), strict=True)))
 
-    def stream(self, chats: Iterator[Chat], until: float) -> None:
+    def stream(self, chats: Iterator[Sample], until: float) -> None:
         """Meanwhile, each swap is followed by a held-out prompt."""
         is_over, turn = threading.Event(), threading.Lock()
 
@@ -99,7 +99,7 @@ class _Run:
             row[f"on {name}"] = 1 + accepted / max(1, rounds)
         return row | {"answers_compared": self._compared, "answers_changed": self._changed}
 
-    def _ask_held_out(self, chat: Chat) -> None:
+    def _ask_held_out(self, chat: Sample) -> None:
         answer = self._client.chat(chat, self._settings.answer_tokens, {CONSENT: False})
         self._compared += repr(chat) in self._first_answers
         self._changed += answer != self._first_answers.setdefault(repr(chat), answer)

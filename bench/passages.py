@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from accel.errors import AccelError
+from accel.prompts import as_paragraphs
 from accel.texts import read_samples
 
 CODE_MODULES = ("argparse", "tarfile", "zipfile", "logging", "subprocess", "pickle")
@@ -29,7 +30,7 @@ def texts(data: Sequence[str] = ()) -> dict[str, str]:
     names = [Path(path).name for path in data]
     return {
         name if names.count(name) == 1 else path: "\n\n".join(
-            sample.text or "\n\n".join(message["content"] for message in sample.messages)
+            sample.text or as_paragraphs(sample.messages, sample.tools)
             for sample in read_samples(path)
         )
         for name, path in zip(names, data, strict=True)

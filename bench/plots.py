@@ -6,6 +6,7 @@ from typing import Any
 
 from accel.errors import AccelError
 from accel.options import EXACT
+from accel.staging import staged_file
 from bench.results import NAME_PARTS, Row
 
 FORMATS = (".svg", ".png", ".pdf")
@@ -96,5 +97,5 @@ def _save(figure: Any, path: Path) -> None:
     from matplotlib import rc_context
 
     # Text stays text, and the same figures give the same file.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "accel"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "accel"}), staged_file(path) as staged:
+        figure.savefig(staged, metadata={"Date": None} if path.suffix.lower() == ".svg" else None)

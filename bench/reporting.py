@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from accel import staging
 from accel.errors import AccelError
 from accel.options import HELP
 
@@ -14,6 +15,19 @@ def check_output(path: Path | None) -> Path | None:
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise AccelError(f"cannot write the file {path}")
     return path
+
+
+def check_replaceable(path: Path | None, mark: bytes, what: str) -> Path | None:
+    """A file that is there already must be an earlier one of ours, with `mark` near its start."""
+    if check_output(path) and path and path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(4096)) and mark not in start:
+                raise AccelError(f"{path} exists and is not {what} of accel-bench, so it is kept")
+    return path
+
+
+def check_result(path: Path | None) -> Path | None:
+    return check_replaceable(path, b'"benchmark": ', "a result")
 
 
 Sources = Annotated[
@@ -43,7 +57,7 @@ Texts = Annotated[
 Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
 Output = Annotated[
     Path | None,
-    typer.Option("--output", "-o", callback=check_output, help="Also save the JSON here."),
+    typer.Option("--output", "-o", callback=check_result, help="Also save the JSON here."),
 ]
 
 
@@ -61,4 +75,6 @@ def report(call: typer.Context, sections: list[Any], as_json: bool, output: Path
     else:
         results.print_sections(sections)
     if output:
-        output.write_text(document + "\n", encoding="utf-8")
+        # The answers may quote the user's text.
+        is_private = any(settings.get(name) for name in ("data", "prompts"))
+        staging.write_file(output, f"{document}\n".encode(), is_private)

@@ -66,8 +66,6 @@ def _sample(sampler: Candidate, count: int, tokens: int, progress: Progress) -> 
             do_sample=True,
             temperature=1.0,
             top_k=0,
-            top_p=1.0,
-            repetition_penalty=1.0,
         )
         rollouts.append(Passage(ids[0], prompt.shape[1]))
         progress("Sampling rollouts", index + 1, count)

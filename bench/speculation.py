@@ -15,7 +15,7 @@ from accel.options import LOOKUP, PREFIX_DRAFTS
 from accel.progress import Progress
 from bench import acceptance, diagnosis, timing
 from bench.answering import AlwaysWrong, Answerer, Answering, Answers, Prompts
-from bench.candidates import Candidate, check_length
+from bench.candidates import Candidate, check_length, load_peer
 from bench.results import Row, Section
 from bench.speed import BFLOAT16, FLOAT32
 
@@ -118,7 +118,7 @@ def _weight_bits(source: Checkpoint) -> int:
 def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:
     peers = {}
     for name, dtype in ((FLOAT32, torch.float32), (BFLOAT16, torch.bfloat16)):
-        peers[name] = Answerer(model := checkpoint.load_plain(dtype))
+        peers[name] = Answerer(model := load_peer(checkpoint, dtype))
         if batch == 1:
             peers[f"{name}, {LOOKUP}"] = Answerer(model, name, options=PEER_LOOKUP)
     return peers

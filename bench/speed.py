@@ -16,7 +16,7 @@ import torch
 from accel.errors import AccelError
 from accel.progress import Progress
 from bench import llama_cpp_peer, passages, timing
-from bench.candidates import Candidate, check_length
+from bench.candidates import Candidate, check_length, load_peer
 from bench.engines import Engine, Generating
 from bench.results import Row, Section
 
@@ -59,10 +59,10 @@ def decoding(
                     makers[f"llama.cpp {kind}, {setting}"] = partial(start, setting)
             label = f"Reading {context:,} tokens"
             progress(label, 0, len(makers) + 1)
-            plain = Generating(checkpoint.load_plain(torch.float32), ids)
+            plain = Generating(load_peer(checkpoint, torch.float32), ids)
             engines: dict[str, Engine] = {
                 FLOAT32: plain,
-                BFLOAT16: plain.continued_by(checkpoint.load_plain(torch.bfloat16)),
+                BFLOAT16: plain.continued_by(load_peer(checkpoint, torch.bfloat16)),
             }
             for done, (name, make) in enumerate(makers.items(), 2):
                 engines[name] = make()
@@ -113,8 +113,8 @@ def peak_memory(
     checkpoint = chosen[0].checkpoint
     ids = passages.cut(checkpoint.require_tokenizer(), *text, batch, context)
     loaders: dict[str, Callable[[], Any]] = {
-        FLOAT32: partial(checkpoint.load_plain, torch.float32),
-        BFLOAT16: partial(checkpoint.load_plain, torch.bfloat16),
+        FLOAT32: partial(load_peer, checkpoint, torch.float32),
+        BFLOAT16: partial(load_peer, checkpoint, torch.bfloat16),
         **{candidate.name: candidate.load for candidate in chosen},
     }
     rows: list[Row] = []

@@ -4,6 +4,7 @@ import ast
 import random
 import sysconfig
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -91,7 +92,6 @@ RANDOM_TOKENS = 64
 PYTHON, DOCSTRING_CHARACTERS = "python", range(60, 400)
 
 Tasks = dict[str, list[list[int]]]
-Chat = list[dict[str, str]]
 T = TypeVar("T")
 
 
@@ -126,7 +126,7 @@ def _from_files(tokenizer: Any, files: Sequence[str]) -> Tasks:
 
 
 def prompt_of(tokenizer: Any, sample: Sample) -> list[int]:
-    return prompts.encode_chat(tokenizer, _chat(sample))
+    return prompts.encode_chat(tokenizer, sample.as_prompt().messages, sample.tools)
 
 
 def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
@@ -135,19 +135,15 @@ def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
     return [own[at] for at in range(longest) for own in groups.values() if at < len(own)]
 
 
-def streams(sources: Sequence[str]) -> dict[str, list[Chat]]:
+def streams(sources: Sequence[str]) -> dict[str, list[Sample]]:
     """Each file's different prompts under its name. `PYTHON` needs no file."""
     found = {}
     for source in sources:
         samples = _functions() if source == PYTHON else read_samples(source)
         name = source if Path(source).stem in found else Path(source).stem
-        found[name] = list({repr(chat): chat for chat in map(_chat, samples)}.values())
+        chats = (replace(sample.as_prompt(), task="") for sample in samples)
+        found[name] = list({repr(chat): chat for chat in chats}.values())
     return found
-
-
-def _chat(sample: Sample) -> Chat:
-    chat = list(sample.messages) or [{"role": "user", "content": sample.text}]
-    return chat[:-1] if len(chat) > 1 and chat[-1]["role"] == "assistant" else chat
 
 
 def _functions() -> list[Sample]:

@@ -22,7 +22,7 @@ METRIC_POWER = 0.75
 # Shares of the mean diagonal that are added to the second moment.
 METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 0.1
 
-# Gives float32 `[n, inputs]`.
+# Gives float32 `[n, inputs]` on the CPU, where a head is packed.
 Rows = Callable[[slice], torch.Tensor]
 
 
@@ -125,8 +125,8 @@ def _assembled(
     grid: Grid, source: Source, rounded: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 ) -> Packed:
     groups = -(-source.inputs // GROUP)
-    nibbles = torch.empty(source.outputs, groups * GROUP // 2, dtype=torch.uint8)
-    scales = torch.empty(source.outputs, groups, 1, dtype=torch.uint8)
+    nibbles = torch.empty(source.outputs, groups * GROUP // 2, dtype=torch.uint8, device="cpu")
+    scales = nibbles.new_empty(source.outputs, groups, 1)
     for own in source.slabs():
         codes, scales[own, :, 0] = rounded(grouped(source.rows(own)))
         nibbles[own] = bits.pack(codes.to(torch.uint8), 4)
@@ -151,7 +151,7 @@ def _fit(metric: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _damped(moment: torch.Tensor, share: float) -> torch.Tensor:
     unit = moment.double() / moment.diagonal().mean().clamp(min=1e-30)
-    return unit + share * torch.eye(len(moment))
+    return unit + share * torch.eye(len(moment), device=moment.device)
 
 
 def _correction(error: Source, moment: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -165,9 +165,9 @@ def _low_rank(
     source: Source, rank: int, iterations: int, metric: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A randomised SVD of the matrix times `metric`, with the singular values on the left."""
-    metric = torch.eye(source.inputs) if metric is None else metric
+    metric = torch.eye(source.inputs, device="cpu") if metric is None else metric
     seeded = torch.Generator().manual_seed(0)
-    probe = torch.randn(source.inputs, rank + EXTRA_COLUMNS, generator=seeded)
+    probe = torch.randn(source.inputs, rank + EXTRA_COLUMNS, generator=seeded, device="cpu")
     for _ in range(iterations + 1):
         basis = torch.linalg.qr(source.times(metric @ probe)).Q
         small, values, right = torch.linalg.svd(source.after(basis.T) @ metric, False)

@@ -24,18 +24,21 @@ class Feedback:
         within = ranks[self._groups].argsort(dim=1, descending=True, stable=True)
         self._order = (self._groups[:, None] * GROUP + within).flatten()
         costs = F.pad(metric, (0, spare, 0, spare))[self._order][:, self._order]
-        lower = torch.linalg.cholesky(costs + LEAST_COST * torch.eye(len(costs)))
+        costs.diagonal().add_(LEAST_COST)
+        lower = torch.linalg.cholesky(costs)
         self._upper = torch.linalg.cholesky(torch.cholesky_inverse(lower), upper=True).float()
 
     def round(self, groups: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
         """The codes `[rows, groups * 64]` and scales `[rows, groups]` of `[rows, groups, 64]`."""
         columns, unit = groups.flatten(1).T[self._order].contiguous(), grid.unit or 1.0
-        codes, rows = torch.empty_like(columns), torch.arange(len(groups))
-        scales = torch.empty(groups.shape[:2], dtype=torch.uint8)
+        codes, rows = torch.empty_like(columns), torch.arange(len(groups), device=groups.device)
+        scales = groups.new_empty(groups.shape[:2], dtype=torch.uint8)
         for group, first in zip(self._groups, range(0, len(columns), GROUP), strict=True):
             own, later = slice(first, first + GROUP), slice(first + GROUP, None)
             widest = scale_code(columns[own].abs().amax(0) / grid.centre / unit).int()
-            trials = (widest - torch.arange(SCALE_TRIALS)[:, None]).clamp(min=0)
+            trials = (widest - torch.arange(SCALE_TRIALS, device=groups.device)[:, None]).clamp(
+                min=0
+            )
             steps = scale_of(trials) * unit
             values = (columns[own, None] / steps).flatten(1)
             found, errors = _round_group(values, self._upper[own, own], grid.centre)

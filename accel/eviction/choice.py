@@ -1,10 +1,11 @@
 """Settles the policy and its budget, from what the user and the bundle ask for."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from accel import options
+from accel import options, staging
 from accel.bundle import Bundle, is_bundle
-from accel.checkpoint import Checkpoint
+from accel.checkpoint import MANIFEST, Checkpoint
 from accel.errors import AccelError
 from accel.eviction import scorers
 from accel.options import EvictOptions, EvictSettings, KVOptions, KVSettings
@@ -14,8 +15,11 @@ from kvcache.eviction.rule import Rule
 
 @dataclass(frozen=True)
 class Eviction:
+    """`is_private` is as the function of that name says of its scorer."""
+
     settings: EvictSettings
     policy: Policy
+    is_private: bool = False
 
     @property
     def rule(self) -> Rule:
@@ -61,7 +65,12 @@ def find(settings: EvictSettings, checkpoint: Checkpoint, opened: Bundle | None)
     else:
         name, policy = scorers.read_published(name, checkpoint)
     scorers.check_fit(policy, checkpoint)
-    return Eviction(replace(settings, evict=name), policy)
+    return Eviction(replace(settings, evict=name), policy, is_private(settings.evict))
+
+
+def is_private(evict: str | Path | None) -> bool:
+    """Whether it names a bundle that only its owner may read, as a copy of its scorer must be."""
+    return evict is not None and staging.is_private_file(Path(evict).expanduser() / MANIFEST)
 
 
 def _of_bundle(other: Bundle, checkpoint: Checkpoint) -> tuple[str, Policy]:

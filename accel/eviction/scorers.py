@@ -8,8 +8,9 @@ import torch
 from huggingface_hub import snapshot_download
 
 from accel import options
-from accel.checkpoint import Checkpoint, from_hub
+from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
+from accel.hub import from_hub
 from accel.json_files import read_json
 from kvcache.eviction.kvpop import DelayedKVpop, KVpop
 from kvcache.eviction.kvzap import KVzap

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from accel import formats, options, scanning
+from accel import bundle, formats, options, scanning
 from accel.errors import AccelError, warn
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
-from accel.hf import assisted, calibrate, prefix, speculation
+from accel.hf import assisted, calibrate, prefix, saving, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
@@ -105,6 +105,7 @@ def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ())
         return
     frequencies = [calibrate.frequencies_of(model, layer) for layer in range(geometry.layers)]
     runtime.scan = scanning.build(settings, geometry, frequencies, bases, runtime.device, is_hosted)
+    runtime.scan_settings = settings
 
 
 _Stock: Any = object
@@ -271,13 +272,17 @@ class AccelModel(_Stock):
         return result
 
     def save_pretrained(self, save_directory: str | Path, *arguments: Any, **keywords: Any) -> None:
-        """Saves an ordinary checkpoint of the base model."""
+        """Saves an ordinary checkpoint, and beside it the settings that `accel.load` applies."""
         self._refuse_if_quantized("saved; copy its folder")
+        folder = Path(save_directory).resolve()
+        if bundle.is_compressed(folder):
+            raise AccelError(f"{folder} holds a bundle, which saving would replace")
         super().save_pretrained(save_directory, *arguments, **keywords)
         # Transformers has just recorded the dtype of the activations.
         self.config.dtype = self._accel.weight_dtype
         if keywords.get("is_main_process", True):
             self.config.save_pretrained(save_directory)
+            saving.save_settings(self._accel, folder)
 
     def _refuse_if_quantized(self, what: str) -> None:
         if getattr(self, "is_quantized", False):

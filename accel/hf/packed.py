@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from accel.errors import AccelError
+from accel.checkpoint import MANIFEST, is_own_load
+from accel.errors import AccelError, warn
 from accel.fallbacks import warn_if_slow
+from accel.json_files import read_json
 from accel.packed.description import Description
 from accel.packed.files import PackedFiles
 from quant import kernels
@@ -65,7 +68,7 @@ class Opening:
         if not paths:
             raise AccelError("a packed checkpoint loads only from its safetensors files")
         files, modules = PackedFiles(paths, description), dict(model.named_modules())
-        self._description = description
+        self._description, self._folder = description, Path(paths[0]).parent
         for name, entry in description.modules.items():
             stock: Any = modules.get(name)
             shape = tuple(stock.weight.shape) if hasattr(stock, "weight") else ()
@@ -88,6 +91,17 @@ class Opening:
             raise AccelError("a packed model cannot be split among devices by a device_map")
         warn_if_slow(model.device)
         self._description.warn_if_ruined([self._description.setting])
+        if not is_own_load.get():
+            _warn_of_settings(self._folder)
         for module in model.modules():
             if isinstance(module, PackedModule):
                 module.read(model.device)
+
+
+def _warn_of_settings(folder: Path) -> None:
+    parts = read_json(folder / MANIFEST).get("parts") if (folder / MANIFEST).exists() else None
+    if unused := [name for name in parts or () if name != "packed"]:
+        warn(
+            f"from_pretrained does not apply this bundle's {' and '.join(unused)} settings, "
+            "only its packed weights; accel.load applies all"
+        )

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from accel.bundle import Bundle
 from accel.errors import AccelError
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
 from accel.hf.cache import PagedCache
 from accel.hf.origin import Origin, checksum
 from accel.hf.tally import Stats
-from accel.options import KVSettings
+from accel.options import KVSettings, ScanSettings
 from drafters.experience import Experience
 from drafters.interface import Source
 from kvcache.eviction.notebook import Notebook
@@ -90,6 +91,7 @@ class Runtime:
     Attributes:
         dtype: that of the activations.
         weights: their checksum.
+        bundle, draft: the bundle and the option that it was loaded with.
         probe: the ids that uncalibrated means are taken from, if they are in use.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
@@ -103,6 +105,9 @@ class Runtime:
     settings: KVSettings = field(default_factory=KVSettings)
     eviction: Eviction | None = None
     scan: Scan | None = None
+    scan_settings: ScanSettings | None = None
+    bundle: Bundle | None = None
+    draft: str | None = None
     probe: list[int] | None = None
     sources: dict[str, Source] = field(default_factory=dict)
     experience: Experience = field(default_factory=Experience)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from accel import vision_ops
 from accel.learning.job import Job
+from accel.training.onednn import limit_kernel_caches
 
 NICENESS = 10
 
@@ -21,6 +22,7 @@ def main(job: str, traffic: str, reports: str) -> None:
     with suppress(OSError):
         # If memory runs out, the kernel ends this process and not the server.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    limit_kernel_caches()
     vision_ops.declare_if_missing()
     from accel.learning.training import Training
 

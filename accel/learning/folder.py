@@ -1,29 +1,34 @@
 """The folder of `--learn`. Between any two system calls it holds a whole drafter, or none yet."""
 
 import fcntl
-import os
+import hashlib
+import itertools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from accel.drafter_files import CONFIG, VOCABULARY, WEIGHTS, DrafterFiles
+from accel import staging
+from accel.drafter_files import CONFIG, FILES, WEIGHTS, DrafterFiles
 from accel.errors import AccelError
 
-LOCK, STAGING = ".learning", ".next"
+LOCK, ORIGINAL = ".learning", "original"
+# Holds the hash of the last winner's weights, which alone may be replaced without a copy.
+WINNER = ".winner"
 
 
 def find(folder: Path) -> DrafterFiles | None:
     """The drafter to go on from. A folder that holds anything else is refused."""
     if folder.exists() and not folder.is_dir():
         raise AccelError(f"--learn takes a folder, and {folder} is a file")
+    staging.clear_leftovers(folder)
     if (folder / CONFIG).exists():
         files = DrafterFiles.find(folder)
         if not (folder / WEIGHTS).exists():
             raise AccelError(f"{folder} is in shards; give it as --draft, and --learn a new folder")
         return files
-    ours = {LOCK, STAGING, VOCABULARY, WEIGHTS} if (folder / LOCK).exists() else set()
-    if folder.exists() and {path.name for path in folder.iterdir()} - ours - {"lost+found"}:
+    ours = {LOCK, WINNER, *FILES} if (folder / LOCK).exists() else set()
+    if staging.names_in(folder) - ours:
         raise AccelError(f"{folder} is neither empty nor a drafter, so --learn leaves it alone")
     return None
 
@@ -32,7 +37,8 @@ def lock(folder: Path) -> IO[str]:
     """Keeps other servers out until the result is closed."""
     try:
         # A drafter can give away the text that it has learnt from.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        staging.make_private(folder)
+        (folder / LOCK).touch(0o600)
         file = (folder / LOCK).open("w")
     except OSError as error:
         raise AccelError(f"cannot write to {folder}: {error.strerror}") from error
@@ -47,22 +53,33 @@ def lock(folder: Path) -> IO[str]:
 def replace(folder: Path, write: Callable[[Path], None]) -> None:
     """`write` fills an empty folder with a drafter of the shape that is there already.
 
-    The folder itself stays, since it may be a mount. Any version's vocabulary goes with any
-    version's weights, and the config, which makes it a drafter, comes last.
+    Any version's vocabulary goes with any version's weights, and the config, which makes it a
+    drafter, comes last.
     """
-    staging = folder / STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        staging.mkdir()
-        write(staging)
-        names = [name for name in (VOCABULARY, WEIGHTS, CONFIG) if (staging / name).exists()]
-        for name in names:
-            # Some file systems report a full disk only now.
-            with (staging / name).open("r+b") as file:
-                os.fsync(file.fileno())
-        if VOCABULARY not in names:
-            (folder / VOCABULARY).unlink(missing_ok=True)
-        for name in names:
-            os.replace(staging / name, folder / name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with staging.staged_folder(folder, lambda: (WINNER, *FILES), CONFIG, is_private=True) as new:
+        write(new)
+        (new / WINNER).write_text(_hash_of(new))
+        _keep_original(folder)
+
+
+def _keep_original(folder: Path) -> None:
+    """Copies a drafter that was not learnt here, unless a copy is there already."""
+    if not (folder / CONFIG).exists():
+        return
+    present = _hash_of(folder)
+    if (folder / WINNER).exists() and (folder / WINNER).read_text() == present:
+        return
+    for number in itertools.count(1):
+        copy = folder / (ORIGINAL if number == 1 else f"{ORIGINAL}-{number}")
+        if (copy / WEIGHTS).is_file() and _hash_of(copy) == present:
+            return
+        if not copy.exists():
+            break
+    with staging.staged_folder(copy, is_private=True) as new:
+        for name in staging.names_in(folder).intersection(FILES):
+            shutil.copyfile(folder / name, new / name)
+
+
+def _hash_of(drafter: Path) -> str:
+    with (drafter / WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

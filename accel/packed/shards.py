@@ -21,11 +21,13 @@ class Shards:
         self.folder = Path(paths[0]).parent if paths else Path()
         self._paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         for path in map(Path, paths):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dictionary)
                     self._paths[name] = path
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self.dtypes[name] = file.get_slice(name).get_dtype()
 
     def require(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.shapes:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,10 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
-from accel import bundle, scanning
-from accel.checkpoint import Checkpoint
+from accel import bundle, hub, scanning
+from accel.checkpoint import MANIFEST, Checkpoint
 from accel.draft_sources import find_drafter
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError
 from accel.eviction import choice
 from accel.fallbacks import warn_if_slow
 from accel.geometry import Geometry
@@ -22,7 +23,7 @@ from accel.learning import settling
 from accel.learning.training import fresh_shape
 from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
 from accel.packed.description import check_options, is_packed
-from accel.sglang import BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
+from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
 from accel.sglang.plan import VARIABLE, Plan
 from drafters.dflash.shape import HIDDEN_CONTEXT
 from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
@@ -46,6 +47,7 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     try:
         options = flags.options_of(server_args)
         is_asked = options != ServeOptions() or bundle.is_bundle(server_args.model_path)
+        is_asked = is_asked or ASKED in os.environ
         if is_asked or os.environ.get("SGLANG_PLATFORM") == NAME:
             _prepare(server_args, options if is_asked else None)
     except AccelError as error:
@@ -91,9 +93,10 @@ def _with_options(
 ) -> Plan:
     """Completes the plan, and adds to `settings` what it needs of SGLang."""
     model, opened, checkpoint = server_args.model_path, None, None
-    is_located = bundle.is_bundle(model) or options.base
+    revision = server_args.revision
+    is_located = bundle.is_bundle(model) or options.base or hub.has_file(model, MANIFEST, revision)
     if is_located or is_packed(getattr(_config(server_args, model), "quantization_config", None)):
-        checkpoint, opened = bundle.locate(model, options.base)
+        checkpoint, opened = bundle.locate(model, options.base, revision)
         settings["served_model_name"] = server_args.served_model_name or model
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
@@ -117,7 +120,7 @@ def _with_options(
         parts=str(opened.folder.resolve()) if opened else None,
         draft=str(options.draft) if options.draft else options.learn and LOOKUP,
         pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
-        weight_dtype=_weight_dtype(server_args.dtype, config),
+        weight_dtype=_weight_dtype(server_args, model, config),
     )
     evicting = EvictOptions(options.evict, options.keep, options.kv_budget)
     if evicting != EvictOptions() or (opened and opened.eviction):
@@ -191,14 +194,18 @@ def _config(server_args: Any, model: str) -> Any:
         overrides = json.loads(server_args.json_model_override_args)
         return get_config(model, server_args.trust_remote_code, server_args.revision, overrides)
     except Exception as error:  # the hub's and the validators' errors have no common base
-        raise AccelError(f"cannot read the config of {model}: {first_line(error)}") from error
+        raise AccelError(f"cannot read the config of {model}: {hub.reason_of(error)}") from error
 
 
-def _weight_dtype(asked: str, config: Any) -> str:
-    """Widening the weights would double their traffic and change no result."""
-    asked = _DTYPE_ALIASES.get(asked, asked)
-    stated = str(config.dtype).removeprefix("torch.")
-    return asked if asked not in ("auto", "float32") else stated if stated in DTYPES else "float32"
+def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
+    asked = _DTYPE_ALIASES.get(server_args.dtype, server_args.dtype)
+    if asked == "float32" and _device(server_args) == "cpu":
+        # Widening the weights would double their traffic and change no result.
+        with suppress(AccelError):
+            checkpoint = Checkpoint.find(model, server_args.revision, is_checked=True)
+            asked = str(checkpoint.lossless_dtype())
+    name = str(config.dtype if asked == "auto" else asked).removeprefix("torch.")
+    return name if name in DTYPES else "float32"
 
 
 def _pool_settings() -> dict[str, Any]:

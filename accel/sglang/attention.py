@@ -1,5 +1,6 @@
 """What the attention backend does. It imports no SGLang, so recorded batches replay anywhere."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,12 @@ class PoolAttention:
 
     def keep_input(self, attention: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         """A hook on each attention module. A policy may read what the backend never gets."""
-        self._inputs[:] = [named["hidden_states"]]
+        hidden = named["hidden_states"]
+        if isinstance(hidden, tuple):
+            # Before a static FP8 projection, SGLang's norm gives its output already quantized.
+            codes, scale, _ = hidden
+            hidden = codes.float() * scale
+        self._inputs[:] = [hidden]
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         kind, lengths = forward_batch.forward_mode, forward_batch.seq_lens
@@ -60,6 +66,17 @@ class PoolAttention:
             self.evictor.begin(tokens, self.mode)
         if self.scanner and self.mode == "decode":
             self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
+
+    def begin_step(
+        self, mode: Mode, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]
+    ) -> None:
+        """Describes a part of the running forward in its place: `counts` tokens after `lengths`."""
+        numbers = torch.tensor([rows, lengths, counts], device=self._slots.device)
+        self.mode, self.batch = mode, self.pool.batch(self._slots, *numbers, max(counts))
+        if self.evictor:
+            self.evictor.begin(sum(counts), mode)
+        if self.scanner and mode == "decode":
+            self.scanner.begin(rows, lengths, counts)
 
     def forward(
         self,

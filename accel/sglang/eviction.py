@@ -1,11 +1,11 @@
 """Eviction as SGLang's scheduler sees it: what a request will hold, and what it gives back.
 
-The public methods that take `result` or `original`, or return arguments, are hooks.
+The public methods that take `result`, or return arguments, are hooks.
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +64,8 @@ class Scheduling:
             self._running[row] = request
             self.evictor.admit(row, cached, len(request.origin_input_ids))
 
-    @contextmanager
-    def around(self, batch: Any, verified: Any = None) -> Iterator[None]:
-        """One forward. A prefill evicts after it, and a step once the one before is committed."""
+    def around(self, batch: Any, verified: Any = None) -> AbstractContextManager[None]:
+        """One forward. A verification comes without `batch`."""
         rows = (verified if batch is None else batch).req_pool_indices.tolist()
         is_prefill = batch is not None and batch.forward_mode.is_extend()
         if is_prefill:
@@ -77,18 +76,18 @@ class Scheduling:
             counts = [block.draft_token_num] * len(rows) if is_padded else block.counts.tolist()
         else:
             lengths, counts = (batch.seq_lens - 1).tolist(), [1] * len(rows)
+        return self.around_step(rows, lengths, counts, is_prefill)
+
+    @contextmanager
+    def around_step(
+        self, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int], is_prompt: bool
+    ) -> Iterator[None]:
+        """A prompt's tokens are evicted at once. Decoded ones may yet be taken back, and wait."""
         self._evict(rows, lengths)
         yield
         self.evictor.commit(rows, counts)
-        if is_prefill:
+        if is_prompt:
             self._evict(rows, list(map(sum, zip(lengths, counts, strict=True))))
-
-    def keep_private(self, original: Callable[..., None], request: Any, tree_cache: Any) -> None:
-        """A request that may yet evict shares its pages only once it has ended without."""
-        was_barred = request.skip_radix_cache_insert
-        request.skip_radix_cache_insert = was_barred or self.may_evict(request)
-        original(request, tree_cache)
-        request.skip_radix_cache_insert = was_barred
 
     def release(self, request: Any, *unused: Any, **more: Any) -> None:
         if self._running.pop(row := request.kv.req_pool_idx, None):

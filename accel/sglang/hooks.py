@@ -33,7 +33,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
             Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
         ]
-    from accel.sglang import eviction, features, packed, worker
+    from accel.sglang import eviction, features, packed, validation, worker
     from accel.sglang.cpu import stand_ins, weights
     from accel.sglang.host import Host
 
@@ -61,6 +61,7 @@ def table(plan: Plan | None) -> list[Hook]:
     paged = "mem_cache.allocator.paged:PagedTokenToKVPoolAllocator"
     running = f"{adder}._get_running_request_total_token_offset"
     groups = [
+        (True, [Hook(f"{adder}.add_one_req", AROUND, validation.batch_alike)]),
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
         (plan.is_cpu, [
             Hook("distributed.bootstrap:_bind_threads_if_cpu", REPLACE, stand_ins.share_threads),
@@ -96,6 +97,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(fused_write, REPLACE, stand_ins.nothing),
             Hook("managers.req:Req._compute_max_prefix_len", AFTER, host.limit_prefix),
             Hook("managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, host.run),
+            Hook("mem_cache.common:checkpoint_kv_cache", AROUND, host.keep_private),
             Hook("managers.scheduler:Scheduler.flush_cache", AFTER, host.note_flush),
             Hook(f"{updates}.record_weight_version_after_update", AFTER, host.note_new_weights),
             Hook(f"{updates}.end_weight_update", AFTER, host.note_new_weights),
@@ -107,7 +109,6 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{adder}._exact_length", AFTER, scheduling.grows_to_its_end),
             Hook("managers.utils:get_request_length_limits", BEFORE, scheduling.lift_length_limit),
             Hook(f"{allocator}.max_new_tokens_for_memory", BEFORE, scheduling.lift_answer_limit),
-            Hook("mem_cache.common:checkpoint_kv_cache", AROUND, scheduling.keep_private),
             Hook("mem_cache.common:release_kv_cache", BEFORE, scheduling.release),
             Hook(f"{paged}._release_page_ids", BEFORE, eviction.skip_gaps),
         ]),
@@ -135,6 +136,7 @@ def add_flags() -> None:
 def check(plan: Plan) -> None:
     """In the launcher, which runs no model: the names must be known, and the targets be there."""
     _register_names()
+    _check_requests()
     for hook in table(plan):
         try:
             pkgutil.resolve_name(f"sglang.srt.{hook.target}")
@@ -144,6 +146,7 @@ def check(plan: Plan) -> None:
 
 def install(plan: Plan) -> None:
     _register_names()
+    _check_requests()
     _apply(table(plan))
 
 
@@ -159,6 +162,18 @@ def _apply(hooks: list[Hook]) -> None:
 
 def _failure(hook: Hook, error: Exception) -> AccelError:
     return AccelError(f"cannot hook SGLang's {hook.target}: {first_line(error)}")
+
+
+@functools.cache
+def _check_requests() -> None:
+    """Requests come in through the launcher's process, or through workers that have the plan."""
+    from accel.sglang import validation
+
+    manager = "managers.tokenizer_manager:TokenizerManager"
+    _apply([
+        Hook(f"{manager}._validate_one_request", BEFORE, validation.check_fields),
+        Hook(f"{manager}._create_tokenized_object", AFTER, validation.check_tokenized),
+    ])  # fmt: skip
 
 
 @functools.cache

@@ -1,12 +1,14 @@
 """The plugin's state in one scheduler process. The public methods are hooks."""
 
+import functools
 import logging
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accel.errors import warn
-from accel.sglang import eviction, layers, sizing
+from accel.options import EXACT
+from accel.sglang import eviction, layers, scoring, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
@@ -75,12 +77,30 @@ class Host:
         self._is_empty = False
         is_prefill = batch is not None and batch.forward_mode.is_extend()
         starting = self._admit(batch) if is_prefill else []
-        with self.scheduling.around(batch, *given[:1]) if self._plan.eviction else nullcontext():
+        context: AbstractContextManager[None] = nullcontext()
+        if is_prefill and (steps := self._scoring_steps(batch)):
+            around = functools.partial(self._around_step, worker.model_runner.attn_backend)
+            context = scoring.in_steps(layers.body_of(self._model), steps, around)
+        elif self._plan.eviction:
+            context = self.scheduling.around(batch, *given[:1])
+        with context:
             result = original(worker, batch, *given, **named)
         if self._pool.sinks:
             for request in starting:
                 self._pool.sinks.save(self._sink_key(request), request.kv.req_pool_idx)
         return result
+
+    def keep_private(self, original: Callable[..., None], request: Any, tree_cache: Any) -> None:
+        """Some requests share their pages only once they have ended.
+
+        One may yet evict. Another is being scored, and sharing would swap its pages for any that
+        a prefill has written for the same tokens.
+        """
+        was_barred = request.skip_radix_cache_insert
+        is_private = self.scheduling.may_evict(request) or self._decoded_from(request) is not None
+        request.skip_radix_cache_insert = was_barred or is_private
+        original(request, tree_cache)
+        request.skip_radix_cache_insert = was_barred
 
     def release_planes(self, request: Any, *unused: Any, **more: Any) -> None:
         if self._scanner:
@@ -110,9 +130,33 @@ class Host:
                 self._generations[row] = generation
                 self._pool.admit(row, cached, self._sink_key(request))
                 self.scheduling.admit(batch, request, cached)
-            if cached < sinks <= cached + count:
+            # Sinks go by their token ids, which say nothing of embeddings put in their place.
+            if cached < sinks <= cached + count and request.positional_embed_overrides is None:
                 starting.append(request)
         return starting
+
+    def _decoded_from(self, request: Any) -> int | None:
+        """From where on a prefill would give this request other logits than decoding does."""
+        if (first := scoring.first_scored(request)) is None:
+            return None
+        is_packed = self._plan.settings is not None and self._plan.settings.kv != EXACT
+        if is_packed or self.scheduling.may_evict(request):
+            return first
+        return max(first, self._layout.scan.start - 1) if self._layout.scan else None
+
+    def _scoring_steps(self, batch: Any) -> list[scoring.Step]:
+        """Empty, if one prefill will do."""
+        starts = [self._decoded_from(request) for request in batch.reqs]
+        if all(start is None for start in starts):
+            return []
+        return scoring.steps_of(batch, starts)
+
+    @contextmanager
+    def _around_step(self, backend: Any, step: scoring.Step) -> Iterator[None]:
+        sizes = (step.rows, step.lengths, step.counts)
+        with self.scheduling.around_step(*sizes, True) if self._plan.eviction else nullcontext():
+            backend.begin_step(step.mode, *sizes)
+            yield
 
     def _sink_key(self, request: Any) -> Hashable:
         sinks = self._layout.specs[0].format.sinks

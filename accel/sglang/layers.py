@@ -55,6 +55,11 @@ def scan(plan: Plan, model: Any, model_config: Any) -> Scan | None:
     return scanning.build(plan.scan, geometry, frequencies, bases, device, is_hosted=False)
 
 
+def body_of(model: Any) -> Any:
+    """All but the head."""
+    return model.transformer if hasattr(model, "transformer") else model.model
+
+
 def attentions_of(model: Any) -> list[Any]:
     return [own for own in model.modules() if hasattr(getattr(own, "attn", None), "layer_id")]
 
@@ -93,12 +98,11 @@ def _probe(model: Any, model_config: Any, geometry: Geometry) -> list[Transform]
         out_cache_loc=torch.zeros_like(tokens),
     )
     recording = _Recording(model, geometry)
-    body = model.transformer if geometry.model_type == "gpt2" else model.model
     with (
         get_forward().scoped(forward_batch=batch),
         forward_context(ForwardContext(recording), forward_batch=batch),
     ):
-        body(tokens, positions, batch)
+        body_of(model)(tokens, positions, batch)
     transforms = [hadamard.fit(recorder.result()) for recorder in recording.recorders]
 
     # Every rank must widen the same layers, or their pools would differ in size.

@@ -51,6 +51,10 @@ class Plan:
     def encoded(self) -> str:
         return json.dumps(asdict(self))
 
+    @staticmethod
+    def is_inherited() -> bool:
+        return VARIABLE in os.environ
+
     @classmethod
     def inherited(cls) -> "Plan | None":
         if not (text := os.environ.get(VARIABLE)):

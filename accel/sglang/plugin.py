@@ -3,7 +3,7 @@
 import os
 import sys
 
-from accel.sglang import NAME
+from accel.sglang import ASKED, NAME
 from accel.sglang.plan import Plan
 
 
@@ -23,7 +23,9 @@ def register() -> None:
     from accel.sglang import hooks, support
 
     plan = Plan.inherited()
-    is_asked = plan or any(argument.startswith("--accel-") for argument in sys.argv)
+    is_asked = (
+        plan or ASKED in os.environ or any(argument.startswith("--accel-") for argument in sys.argv)
+    )
     try:
         if is_asked:
             support.check_version()

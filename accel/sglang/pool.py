@@ -1,5 +1,6 @@
 """Our pool, as SGLang's allocator and scheduler see it."""
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -24,8 +25,10 @@ class Pool(KVCache):
         saves_memory = get_exec().features.enable_memory_saver
         super().__init__(tokens, PAGE_TOKENS, dtype, len(specs), device, saves_memory)
         self.head_num, self.head_dim = specs[0].heads, specs[0].dim
-        with self.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE):
-            self.shared = SharedPool(specs, layout.capacity, layout.columns, place, bool(policy))
+        region = functools.partial(self.memory_saver_adapter.region, GPU_MEMORY_TYPE_KV_CACHE)
+        self.shared = SharedPool(
+            specs, layout.capacity, layout.columns, place, bool(policy), region
+        )
         rows = layout.capacity.requests + 1
         self.evictor = policy and Evictor(self.shared, policy.to(place), layout.rule, rows)
         self.scanner = Scanner(self.shared.layers, layout.scan, warn) if layout.scan else None

@@ -160,7 +160,8 @@ class Worker(BaseSpecWorker):
             batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         inputs = _VerifyInput(
             draft_token=tokens,
-            positions=positions,
+            # Padding may lie past the context's end, where a model has no position to look up.
+            positions=positions.clamp(max=self.model_runner.model_config.context_len - 1),
             draft_token_num=blocks.width,
             capture_hidden_mode=self._captures or CaptureHiddenMode.NULL,
             counts=None if self.pads else blocks.counts,

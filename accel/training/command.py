@@ -9,6 +9,7 @@ import typer
 from accel import terminal
 from accel.options import HELP
 from accel.terminal import Device, DType
+from accel.training.onednn import limit_kernel_caches
 from accel.training.recipe import (
     CONTEXTS,
     DEFAULT_MINUTES,
@@ -135,6 +136,7 @@ def train_drafter(
     """Train a drafter on the model's own answers. Run the same command again to resume."""
     given = dict(locals())
     recipe = Recipe(**{name: given[name] for name in Recipe.__dataclass_fields__})
+    limit_kernel_caches()
     from accel.training import run
 
     with terminal.progress_bars() as progress:

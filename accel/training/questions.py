@@ -68,8 +68,7 @@ def _unpacked(ids: bytes) -> tuple[int, ...]:
 
 def _encode(tokenizer: Any, sample: Sample) -> Iterator[list[int]]:
     """A chat's last answer is left for the model to write. Plain text is asked in pieces."""
-    if chat := list(sample.messages):
-        is_answered = len(chat) > 1 and chat[-1]["role"] == "assistant"
-        yield prompts.encode_chat(tokenizer, chat[:-1] if is_answered else chat)
+    if sample.messages:
+        yield prompts.encode_chat(tokenizer, sample.as_prompt().messages, sample.tools)
     for start in range(0, len(sample.text), PIECE_CHARACTERS):
         yield prompts.encode_prompt(tokenizer, sample.text[start : start + PIECE_CHARACTERS])

@@ -5,18 +5,19 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel import bundle, drafter_files
+from accel import bundle, drafter_files, staging
 from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
 from accel.hf.cached_sides import cached_after
+from accel.hf.generation import with_plain_generation
 from accel.hf.model import tables_of
 from accel.loading import load_exact
 from accel.progress import Progress, silent
-from accel.staging import staged_folder
 from accel.texts import Sample, read_samples
 from accel.training import design, questions, speed_up, writing
 from accel.training.ranks import joined
@@ -54,11 +55,7 @@ def train_drafter(
 ) -> speed_up.Comparison | None:
     """Under torchrun, only the first rank writes the folder and returns the speed-up."""
     output = output.expanduser().resolve()
-    if output.exists() and (output.is_file() or any(output.iterdir())):
-        if not drafter_files.is_ours(output):
-            raise AccelError(f"{output} exists and is not a drafter of accel's, so it is kept")
-        if not overwrite:
-            raise AccelError(f"{output} already holds a drafter; pass --overwrite to replace it")
+    _check_destination(output, overwrite)
     folder = work.expanduser().resolve() if work else output.with_name(output.name + ".work")
     if folder.is_relative_to(output):
         raise AccelError("--work must lie outside the drafter's folder")
@@ -70,19 +67,36 @@ def train_drafter(
     with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
         if rank:
             progress, note = silent, _say_nothing
-        model = load_exact(target, place, dtype)
+        model = with_plain_generation(load_exact(target, place, dtype), target.tokenizer)
         run = _Run(target, model, recipe, start, rank, ranks, progress, note)
         workspace = run.write_answers(samples, folder)
         trainer, origin = run.train(workspace)
         if not rank:
             origin["data"] = Path(data).name if data else None
-            with staged_folder(output) as staging:
-                drafter_files.write(
-                    staging, trainer.trained(), trainer.scorer.tables.ids, target, origin
-                )
+            is_private = bool(data or (start and start.is_private))
+            old = partial(_replaceable, output, overwrite)
+            with staging.staged_folder(output, old, drafter_files.CONFIG, is_private) as stage:
+                ids = trainer.scorer.tables.ids
+                drafter_files.write(stage, trainer.trained(), ids, target, origin)
+            if is_private:
+                staging.make_private(output)
         held_out = [e.tokens[: e.prompt_length].tolist() for e in workspace.held_out.examples]
         workspace.clear(keep_answers=work is not None)
     return None if rank else speed_up.measure(model, output, held_out, run.answer_tokens, progress)
+
+
+def _check_destination(output: Path, overwrite: bool) -> None:
+    staging.clear_leftovers(output)
+    if output.is_file() or staging.names_in(output):
+        if not drafter_files.is_ours(output):
+            raise AccelError(f"{output} exists and is not a drafter of accel's, so it is kept")
+        if not overwrite:
+            raise AccelError(f"{output} already holds a drafter; pass --overwrite to replace it")
+    staging.check_writable(output)
+
+
+def _replaceable(output: Path, overwrite: bool) -> tuple[str, ...]:
+    return drafter_files.FILES if overwrite and drafter_files.is_ours(output) else ()
 
 
 class _Run:

@@ -43,7 +43,7 @@ def measure(
     chosen = prompts[:: max(1, len(prompts) // PROMPTS)][:PROMPTS]
     for index, prompt in enumerate(chosen):
         ids = torch.tensor([prompt], device=model.device)
-        options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
+        options = {"max_new_tokens": tokens, "do_sample": False}
         for name in list(ways)[:: -1 if index % 2 else 1]:
             runtime.sources, runtime.experience = ways[name], experience[name]
             out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)

@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from accel import staging
 from accel.errors import AccelError
 from accel.json_files import read_json
-from drafters.training.examples import Store, write_whole
+from accel.training.store import Store, write_whole
 
-MANIFEST = "answers.json"
+MANIFEST, LOCK = "answers.json", "lock"
 
 
 class Saved(NamedTuple):
@@ -63,15 +63,19 @@ class Workspace:
     def clear(self, keep_answers: bool) -> None:
         self._state.unlink(missing_ok=True)
         if not keep_answers:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            # It goes with the last rank's part.
+            self.held_out.delete()
+            self.answers.delete()
+            for name in (MANIFEST, LOCK, *self._folder.glob("state-*.safetensors")):
+                (self._folder / name).unlink(missing_ok=True)
+            # They stay if they hold another rank's part, or a file of the user's.
             with suppress(OSError):
+                self._folder.rmdir()
                 self._shared.rmdir()
 
     def _claim(self, wanted: dict[str, Any]) -> None:
         path = self._folder / MANIFEST
         if not any(self._folder.glob("*/*.safetensors")):
-            path.write_text(json.dumps(wanted, indent=2), encoding="utf-8")
+            staging.write_file(path, json.dumps(wanted, indent=2).encode(), is_private=True)
         found = read_json(path)
         if changed := [key for key in wanted if found.get(key) != wanted[key]]:
             raise AccelError(
@@ -82,8 +86,11 @@ class Workspace:
 
 @contextmanager
 def locked(folder: Path, rank: int) -> Iterator[None]:
-    _own(folder, rank).mkdir(parents=True, exist_ok=True)
-    with (_own(folder, rank) / "lock").open("w") as file:
+    # It holds the user's prompts and the answers to them.
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    staging.make_private(_own(folder, rank))
+    (_own(folder, rank) / LOCK).touch(0o600)
+    with (_own(folder, rank) / LOCK).open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

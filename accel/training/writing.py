@@ -14,7 +14,7 @@ from accel.hf.answers import answer
 from accel.hf.model import runtime_of
 from accel.progress import Progress
 from accel.training.questions import Question
-from drafters.training.examples import Store
+from accel.training.store import Store
 
 LABEL = "Writing answers"
 # A CPU is bound by arithmetic long before this, and more rows only make the last batch longer.

@@ -13,6 +13,7 @@ from accel.checkpoint import Checkpoint
 from accel.progress import Progress
 from bench import llama_cpp_peer, timing
 from bench.answering import Answerer
+from bench.candidates import load_peer
 from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
 from bench.results import Row
@@ -31,7 +32,7 @@ def transformers(
     checkpoint: Checkpoint, wide: Reader, asked: Requests, progress: Progress
 ) -> tuple[dict[str, Resuming], list[Row]]:
     """The faster of `wide`, which is float32, and bfloat16, with the rows of their race."""
-    narrow = wide.continued_by(checkpoint.load_plain(torch.bfloat16), asked.shared)
+    narrow = wide.continued_by(load_peer(checkpoint, torch.bfloat16), asked.shared)
     ways = {
         name: Resuming(reader, Answerer(reader.model), PLAIN_TOKENS)
         for name, reader in ((FLOAT32, wide), (BFLOAT16, narrow))

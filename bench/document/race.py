@@ -11,7 +11,7 @@ import torch
 from accel.progress import Progress
 from bench import acceptance, llama_cpp_peer, speculation, timing
 from bench.answering import Answerer, Answers, Prompts, end_tokens
-from bench.candidates import Candidate, check_length
+from bench.candidates import Candidate, check_length, load_peer
 from bench.document import peers
 from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
@@ -52,7 +52,7 @@ def race(
             ways |= found
         if settings.with_transformers:
             progress("Reading with transformers", 0, 1)
-            wide = Reader.plain(checkpoint.load_plain(torch.float32), asked.shared)
+            wide = Reader.plain(load_peer(checkpoint, torch.float32), asked.shared)
             progress("Reading with transformers", 1, 1)
             fastest, dtypes = peers.transformers(checkpoint, wide, asked, progress)
             ways, trials = {**fastest, **ways}, dtypes + trials

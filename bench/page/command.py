@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from accel import terminal
+from accel import staging, terminal
 from accel.errors import AccelError
-from bench.reporting import check_output
+from bench.reporting import check_output, check_replaceable
 
 
 def report(
@@ -25,7 +25,9 @@ def report(
     # It also keeps `-o *.json` from replacing a result.
     if output.suffix.lower() not in (".html", ".htm"):
         raise AccelError(f"the page's name must end in .html, and {output} does not")
+    check_replaceable(output, b"<title>accel benchmark report</title>", "a page")
     page = render([read_run(path.expanduser()) for path in files])
     # JSON can spell half a surrogate pair.
-    output.write_text(page, encoding="utf-8", errors="replace")
+    is_private = any(staging.is_private_file(path.expanduser()) for path in files)
+    staging.write_file(output, page.encode(errors="replace"), is_private)
     terminal.note(f"Wrote {output}.")

@@ -11,7 +11,7 @@ import typer
 from accel import terminal
 from accel.errors import AccelError
 from accel.terminal import AsJson, Device
-from bench.reporting import Texts, check_output, report
+from bench.reporting import Texts, check_result, report
 
 _UNITS = ("", "k", "m", "g", "t")
 
@@ -50,7 +50,7 @@ def tune(
     as_json: AsJson = False,
     results: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", callback=check_output, help="Also save the JSON here."),
+        typer.Option(metavar="FILE", callback=check_result, help="Also save the JSON here."),
     ] = None,
 ) -> None:
     """Find the fastest mix of features inside your limits, and write it as a bundle."""

@@ -16,6 +16,7 @@ from accel.bundle import Bundle
 from accel.checkpoint import MODEL_FILES, Checkpoint
 from accel.errors import AccelError
 from accel.eviction import choice
+from accel.hf.generation import with_plain_generation
 from accel.json_files import read_json
 from accel.loading import load_located
 from accel.options import EXACT, NONE, EvictOptions, KVOptions, ScanOptions, WeightOptions
@@ -86,7 +87,8 @@ class Parts:
             evicting = EvictOptions(own.folder if own.scorer else own.eviction.evict, mix.keep)
         sparse = ScanOptions(options.FATHOM if mix.scans else NONE)
         chosen = (KVOptions(mix.kv), self.device, None, None, evicting, sparse)
-        return load_located(self._checkpoint(mix), self._calibrated, *chosen)
+        model = load_located(self._checkpoint(mix), self._calibrated, *chosen)
+        return with_plain_generation(model, self.base.tokenizer)
 
     def cache_bytes(self, mix: Mix, dtype: torch.dtype) -> int:
         """Without eviction's notes and the scan's planes, which only a trial counts."""

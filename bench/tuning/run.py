@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from accel import bundle
+from accel import bundle, staging
 from accel.errors import AccelError
 from accel.eviction import choice
 from accel.eviction.preparation import Preparation
@@ -45,7 +44,7 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
     started, folder = time.monotonic(), request.output.expanduser().resolve()
     bundle.check_destination(folder, request.overwrite)
     base, opened = bundle.locate(request.model)
-    if opened or base.packing:
+    if (opened and not opened.is_own_base) or base.packing:
         raise AccelError(f"{request.model} is already compressed; tune its base model")
     if (context := max(request.context, SHORTEST_CONTEXT)) > request.context:
         note(f"Shorter contexts leave too little to score, so this is tuned at {context} tokens.")
@@ -60,9 +59,8 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
 
     limits = Limits(request.max_kl, request.memory, started + 60 * request.minutes)
     # Packed weights are large, and the usual temporary folder may be in memory.
-    nearest = next(parent for parent in folder.parents if parent.exists())
-    with TemporaryDirectory(prefix=f".{folder.name}.", dir=nearest) as work:
-        parts = Parts(base, context, Path(work), device, progress)
+    with staging.scratch_folder(folder) as work:
+        parts = Parts(base, context, work, device, progress)
         for reason in parts.left_out:
             note(f"Left out: {reason}")
         search = Search(parts, cases, limits, progress, note)

@@ -22,4 +22,4 @@ def fit(moments: LayerMoments) -> Transform:
 @functools.cache
 def _rotation(dim: int) -> torch.Tensor:
     """One tensor for all layers, so that it stays in the CPU's cache."""
-    return signed_hadamard(dim).float()[None]
+    return signed_hadamard(dim, "cpu").float()[None]

@@ -23,7 +23,7 @@ class Moment:
         """The second moment of the rows less `centre` `[heads, dim]`."""
         if centre is None:
             return self.second
-        gap = self.mean - centre
+        gap = self.mean - centre.to(self.mean)
         return self.second - _outer(self.mean) + _outer(gap)
 
     def over_positions(self, frequencies: torch.Tensor, positions: int) -> "Moment":
@@ -33,9 +33,9 @@ class Moment:
             frequencies: `[dim / 2]`, in radians per position.
         """
         # In the complex coordinates (low + i·high, low - i·high), RoPE is a diagonal of phases.
-        eye = torch.eye(len(frequencies), dtype=torch.complex128)
+        eye = torch.eye(len(frequencies), dtype=torch.complex128, device=self.mean.device)
         change = torch.kron(eye.new_tensor([[1, 1], [1j, -1j]]), eye) / 2**0.5
-        rates = torch.cat((frequencies, -frequencies)).double()
+        rates = torch.cat((frequencies, -frequencies)).to(eye.device, torch.float64)
 
         def mean_phase(rate: torch.Tensor) -> torch.Tensor:
             size = torch.sinc(rate * positions / (2 * torch.pi)) / torch.sinc(rate / (2 * torch.pi))
@@ -47,15 +47,16 @@ class Moment:
 
 
 class MomentSum:
-    """Gathers a `Moment`."""
+    """Gathers a `Moment` on the CPU, since not every device has fast float64, or any."""
 
     def __init__(self) -> None:
-        self._weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
+        zero = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._weight = self._first = self._second = zero
 
     def add(self, rows: torch.Tensor, weights: torch.Tensor | None = None) -> None:
         """Adds `rows` `[n, heads, dim]`, with `weights` `[n, heads]` if they are unequal."""
         rows = rows.to("cpu", torch.float64)
-        weights = torch.ones_like(rows[..., 0]) if weights is None else weights
+        weights = torch.ones_like(rows[..., 0]) if weights is None else weights.to(rows)
         weighted = rows * weights[..., None]
         self._weight = self._weight + weights.sum(0)
         self._first = self._first + weighted.sum(0)
@@ -80,7 +81,8 @@ class LayerMoments:
         dim = self.keys.mean.shape[-1]
 
         def trace(moment: torch.Tensor, matrix: torch.Tensor | None) -> torch.Tensor:
-            matrix = (torch.eye(dim) if matrix is None else matrix).double()
+            matrix = torch.eye(dim, device=moment.device) if matrix is None else matrix
+            matrix = matrix.to(moment)
             return (matrix * (moment @ matrix)).sum((-2, -1))
 
         stored = trace(self.keys.about(keys.mean), keys.encode) / dim
@@ -107,7 +109,8 @@ class LayerRecorder:
         """Adds one sequence that starts at position 0: each is `[tokens, its heads, dim]`."""
         queries, keys = queries.float().cpu(), keys.float().cpu()
         if self._frequencies is not None:
-            angles = torch.outer(torch.arange(len(keys)), self._frequencies).repeat(1, 2)
+            positions = torch.arange(len(keys), device=keys.device)
+            angles = torch.outer(positions, self._frequencies).repeat(1, 2)
             queries, keys = (turn(x, angles.cos(), -angles.sin()) for x in (queries, keys))
         self._queries.add(by_kv_head(queries[self.SKIPPED :], keys.shape[1]))
         self._keys.add(keys[self.SKIPPED :])

@@ -44,10 +44,11 @@ def rotation(moment: torch.Tensor) -> torch.Tensor:
     """The rotation `[dim, dim]` that gives `moment` `[dim, dim]` a constant diagonal."""
     dim = len(moment)
     axes = torch.linalg.eigh(moment).eigenvectors
+    spread = hadamard(dim, moment.device)
     if not is_power_of_two(dim):
-        return axes.flip(-1) @ hadamard(dim)
+        return axes.flip(-1) @ spread
     bit_reversed = [int(f"{j:0{dim.bit_length() - 1}b}"[::-1], 2) for j in range(dim)]
-    return (axes @ hadamard(dim)).flip(-1)[:, bit_reversed]
+    return (axes @ spread).flip(-1)[:, bit_reversed]
 
 
 def bases_from_file(content: Any, layers: int, heads: int, dim: int) -> list[Basis]:
@@ -87,6 +88,6 @@ def _read_layer(entry: Any, index: int, heads: int, dim: int) -> Basis:
         encode, decode = torch.broadcast_tensors(encode, decode)
     basis = Basis.of(None if mean is None else mean.expand(heads, dim), encode, decode)
     round_trip = encode @ (encode if decode is None else decode).mT
-    if (round_trip - torch.eye(dim)).abs().max() > 0.02:
+    if (round_trip - torch.eye(dim, device=encode.device)).abs().max() > 0.02:
         raise ValueError(f"layer {index}'s rotation is not undone by its inverse")
     return basis

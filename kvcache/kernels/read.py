@@ -31,7 +31,7 @@ def read(
     """
     spec, form = layer.spec, forms.form_on(positions.device)
     if form in native.NATIVE_FORMS:
-        out = torch.empty(positions.shape[1], spec.heads, 2, spec.dim, dtype=torch.float32)
+        out = positions.new_empty(positions.shape[1], spec.heads, 2, spec.dim, dtype=torch.float32)
         own = native.span(positions, torch.int32)
         _native_read(layer.descriptor, batch.descriptor, own, fresh, native.span(out))
         return out

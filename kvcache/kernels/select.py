@@ -38,8 +38,7 @@ def select(
     if form == forms.TRITON:
         from kvcache.kernels.gpu import eviction
 
-        with torch.cuda.device_of(priorities):
-            eviction.plan_select(priorities, count, threshold, order, kept).run()
+        eviction.plan_select(priorities, count, threshold, order, kept).run()
     else:
         outputs = (native.span(out, torch.int32) for out in (order, kept))
         _native_select(native.FORM_IDS[form], native.span(priorities), count, threshold, *outputs)

@@ -114,10 +114,10 @@ class KeyIndex:
     def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
         """Int32 `[heads, group, keys]`, for float32 `queries` `[heads, group, dim]`."""
         end, device = scanned_end(position), queries.device
-        always = torch.tensor([*range(SINKS), *range(end, position + 1)], dtype=torch.int32)
+        always = [*range(SINKS), *range(end, position + 1)]
         basis = self.catch_up(position, read, device)
         found = self.best(queries, basis, range(SINKS, end), self.scan.keys - len(always))
-        return torch.cat((always.to(device).expand(*found.shape[:2], -1), found), 2)
+        return torch.cat((found.new_tensor(always).expand(*found.shape[:2], -1), found), 2)
 
     def best(
         self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int

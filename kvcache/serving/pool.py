@@ -1,6 +1,7 @@
 """Every layer's pages and rings, and the tables of the batch that is running."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -8,7 +9,7 @@ from kvcache.codecs import PAGE_TOKENS
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.layout import Pages
 from kvcache.serving.capacity import Capacity
-from kvcache.serving.sinks import SinkBank
+from kvcache.serving.sinks import Region, SinkBank
 
 
 class SharedPool:
@@ -16,6 +17,10 @@ class SharedPool:
 
     All buffers keep their addresses and nothing is read back to the host, so a CUDA graph that
     has captured one batch can replay any other of that size.
+
+    Args:
+        discardable: pages, rings and copies of sinks are allocated in this context, and nothing
+            else. A server may discard their contents while no request or prefix holds any.
     """
 
     def __init__(
@@ -25,13 +30,16 @@ class SharedPool:
         columns: int,
         device: torch.device,
         has_gaps: bool = False,
+        discardable: Region = nullcontext,
     ) -> None:
         heads, rows = specs[0].heads, capacity.requests + 1
         self.layers = [Layer(spec, device) for spec in specs]
-        for layer in self.layers:
-            layer.grow((capacity.pages + 1) * heads, 0)
-        self._rings = self._join_rings(rows)
-        self.sinks = self._sink_bank(rows, capacity.sink_slots) if capacity.sink_slots else None
+        with discardable():
+            for layer in self.layers:
+                layer.grow((capacity.pages + 1) * heads, 0)
+            self._rings = self._join_rings(rows)
+        slots = capacity.sink_slots
+        self.sinks = self._sink_bank(rows, slots, discardable) if slots else None
 
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -107,9 +115,9 @@ class SharedPool:
             layer.ring_values.data = values.data[index * pages : (index + 1) * pages]
         return [keys, values]
 
-    def _sink_bank(self, rows: int, slots: int) -> SinkBank:
+    def _sink_bank(self, rows: int, slots: int, discardable: Region) -> SinkBank:
         spec, device = self.layers[0].spec, self.layers[0].keys.data.device
         starts = torch.arange(len(self.layers) * rows * spec.heads, device=device)
         first_pages = starts.view(-1, rows, spec.heads)[:, 0].flatten() * spec.format.ring_pages
         stride = spec.heads * spec.format.ring_pages
-        return SinkBank(self._rings, first_pages, stride, spec.format.sinks, slots)
+        return SinkBank(self._rings, first_pages, stride, spec.format.sinks, slots, discardable)

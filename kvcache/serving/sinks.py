@@ -1,12 +1,16 @@
 """Keeps the sinks of cached prefixes, which outlive the ring that they were written to."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
 from kvcache.codecs import PAGE_TOKENS
 from kvcache.layout import Pages, Part
+
+# Gives a context in which tensors are allocated.
+Region = Callable[[], AbstractContextManager[object]]
 
 
 class SinkBank:
@@ -18,16 +22,25 @@ class SinkBank:
         rings: the keys' and the values' ring pages of all layers.
         first_pages: `[layers * heads]`, where ring 0 of each layer and head starts in those.
         stride: the pages from one ring to the next.
+        discardable: where the copies are allocated. `clear` must follow any loss of them.
     """
 
     def __init__(
-        self, rings: Sequence[Pages], first_pages: torch.Tensor, stride: int, sinks: int, slots: int
+        self,
+        rings: Sequence[Pages],
+        first_pages: torch.Tensor,
+        stride: int,
+        sinks: int,
+        slots: int,
+        discardable: Region,
     ) -> None:
         self._rings, self._stride, self.slots = rings, stride, slots
         positions = torch.arange(sinks, device=first_pages.device)
         self._pages = (first_pages[:, None] + positions // PAGE_TOKENS).flatten()
         self._places = (positions % PAGE_TOKENS).repeat(len(first_pages))
-        self._copies = [view.new_empty(slots, *view[index].shape) for view, index in self._parts(0)]
+        one_set = [view[index] for view, index in self._parts(0)]
+        with discardable():
+            self._copies = [part.new_empty(slots, *part.shape) for part in one_set]
         self._slot_of: OrderedDict[Hashable, int] = OrderedDict()
 
     @property

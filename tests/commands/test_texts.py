@@ -29,6 +29,8 @@ FILES = {
     "european.CSV": (f"My export\nid; text \n1;{QUOTED}\n2;{SECOND}", TEXTS),
     "tabs.tsv": (f"text\tid\n{QUOTED}\t1\n{SECOND}\t2\n", TEXTS),
     "column.csv": ("text\nOne, and two\n", [Sample("One, and two")]),
+    "late.json": ("\n" + as_json({"data": [FIRST, SECOND]}), TEXTS),
+    "roles.json": (as_json([{"role": "poet", "text": FIRST}]), TEXTS[:1]),
 }
 
 
@@ -41,10 +43,68 @@ def test_files_are_read_as_people_save_them(tmp_path, name, encoding):
         assert read_samples(tmp_path / name) == expected
 
 
-def test_a_windows_code_page_is_read_with_a_warning(tmp_path):
-    (tmp_path / "old.txt").write_bytes(FIRST.encode("cp1252"))
-    with pytest.warns(accel.AccelWarning, match="Windows-1252"):
-        assert read_samples(tmp_path / "old.txt") == TEXTS[:1]
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", FIRST),
+        ("cp1252", "Não há informações sobre a situação. Você está aí?"),
+        ("cp1252", "Perché il cielo è blu? Più o meno così."),
+        ("cp1251", "Почему небо голубое? Объясните это ребёнку."),
+        ("gbk", "天空为什么是蓝色的？请用简单的话向一个十岁的孩子解释。"),
+        ("big5", "天空為什麼是藍色的？請用簡單的話向一個十歲的孩子解釋。"),
+        ("cp932", "空はなぜ青いのですか？十歳の子供に説明してください。"),
+        ("cp949", "하늘은 왜 파란가요? 열 살 아이에게 설명해 주세요."),
+    ],
+)
+def test_a_windows_code_page_is_read_and_named(tmp_path, encoding, text):
+    quoted = text.replace('"', '""')
+    for name, content in {"old.txt": text, "old.csv": f'id,text\n1,"{quoted}"\n'}.items():
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        with pytest.warns(accel.AccelWarning, match=f"read as {encoding.replace('gbk', 'gb')}"):
+            assert read_samples(tmp_path / name) == [Sample(text)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['<meta charset="latin-1"> café', "A log: \x1b]0;title\x07 \x1b[31mred", "😀😀", "", "2"],
+)
+def test_utf8_stays_as_it_is(text):
+    assert texts.decode_text(text.encode(), "standard input") == text
+
+
+ROWS = "1,Why is the sky blue?,Light\n2,question,4\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"id,prompt,answer\n{ROWS}",
+        f"Prompt,,\nid,prompt,answer\n{ROWS}",
+        f"Prompt\n\nid,prompt,answer\n{ROWS}",
+        f",Text,\nQuestion,v2,\n,,\nid,prompt,answer\n{ROWS}",
+        f'"Our\nprompt\nlist",,\nid,prompt,answer\n{ROWS}',
+        f"Exported by,Jane,today\n\nid,prompt,answer\n{ROWS}",
+        f"Exported:,2024-01-31,12:00\nid,prompt,answer\n{ROWS}",
+        f"# columns: id, prompt, answer\nid,prompt,answer\n{ROWS}",
+        f",prompt,answer\n{ROWS}",
+        f"id,prompt,2024\n{ROWS}",
+        f"Prompt,,\nid,prompt,answer\n{ROWS}id,prompt,answer,\n",
+        "sep=;\nPrompt;;\nid;prompt;cost\n" + ROWS.replace(",", ";"),
+        "Text\n\nprompt\nWhy is the sky blue?\nquestion\n",
+        "prompt,,\nWhy is the sky blue?,,\nquestion,,\n",
+        "prompt,type\nWhy is the sky blue?,question\nquestion,text\n",
+    ],
+)
+def test_the_header_is_told_from_titles_and_values(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    asked = [sample.messages[0]["content"] for sample in read_samples(tmp_path / "a.csv")]
+    assert asked == ["Why is the sky blue?", "question"]
+
+
+def test_a_single_column_keeps_its_commas_and_quotes(tmp_path):
+    lines = ["Images, text, sound", 'She said, "no" twice', "Dear Ann,", "Bye"]
+    (tmp_path / "a.csv").write_text("\n".join(["text", *lines]))
+    assert read_samples(tmp_path / "a.csv") == list(map(Sample, lines))
 
 
 def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
@@ -65,9 +125,24 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a message has no content"),
         ("a.json", b'[\n "a",\n "b"\n "c"]', "line 4: invalid JSON"),
         ("a.csv", b"id,body\n1,a", "line 1: no column is named"),
+        (
+            "a.csv",
+            b"id,type,content\n1,question,Why is the sky blue?\n2,question,What is 2+2?\n"
+            b"3,text,A story.\n",
+            r"line 1: no column is named .*\(it has id, type, content\)",
+        ),
+        ("a.csv", b"type,content\nquestion,Why\n", "line 1: .*it has type, content"),
+        ("a.csv", b"type,content\n\nquestion,Why\n\ntext,So\n", "line 1: .*it has type, content"),
+        ("a.csv", b",type\n0,question\n1,text\n", "line 1: .*it has type"),
+        ("a.csv", b"id;body\n1;images, text, sound\n2;a, b, c", "line 1: .*it has id, body"),
+        ("a.csv", b'id,body\n1,"a\n\ntext\nb"\n', "line 1: .*it has id, body"),
+        ("a.csv", b"1,question,Why\n2,answer,So\n", "line 1: .*this is no header"),
+        ("a.csv", b"question,Why is it?\ntext,A story.\n", "line 1: .*this is no header"),
+        ("a.csv", b"Prompt,,\nid,body,answer\n1,a,b\n", "line 1: this may be a title"),
+        ("a.csv", b"prompt,Prompt\na,b\n", "line 1: two columns are named prompt"),
         ("a.csv", b"id,text\n1,a\n2,b,c", "line 3: 3 cells under 2 headings"),
         ("a.csv", b'id,text\n1,"never closed\n2,b', "line 2: "),
-        ("a.txt", "é\né".encode() + b"\xff", "line 2: not valid UTF-8"),
+        ("a.txt", "é\né".encode() + b"\xff", "damaged or in an unknown encoding"),
         ("a.txt", b" \n", "holds no text"),
     ],
 )

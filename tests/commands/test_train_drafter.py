@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from drafters.training.examples import Store
+from accel.training.store import Store
 from drafters.training.trainer import Trainer
 from tests.serving.servers import wait_until
 

@@ -16,8 +16,7 @@ INTERPRETED_PROCESSORS = 4
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
     """See `kvcache.kernels.write`."""
     _check(layer, batch, keys, values)
-    with torch.cuda.device_of(keys):
-        launches.write(layer, batch, keys, values).run()
+    launches.write(layer, batch, keys, values).run()
 
 
 def attend(
@@ -40,9 +39,8 @@ def attend(
         config = replace(config, **changes)
     out = torch.empty_like(queries)
     operands = (layer, batch, queries, scale, written, out, log_sums)
-    with torch.cuda.device_of(queries):
-        for launch in launches.attend(*operands, config, processors):
-            launch.run()
+    for launch in launches.attend(*operands, config, processors):
+        launch.run()
     return out
 
 
@@ -51,9 +49,8 @@ def compact(
 ) -> None:
     """See `kvcache.kernels.compact`."""
     _check(layer, batch, order, kept)
-    with torch.cuda.device_of(order):
-        for launch in eviction.plan_compact(layer, batch, order, kept, tail, moves_tail):
-            launch.run()
+    for launch in eviction.plan_compact(layer, batch, order, kept, tail, moves_tail):
+        launch.run()
 
 
 @functools.cache

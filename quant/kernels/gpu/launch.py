@@ -2,8 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 
 class Launch(NamedTuple):
+    """The first argument is a tensor, on the device that runs the kernel."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
@@ -15,5 +19,8 @@ class Launch(NamedTuple):
         return {"enable_fp_fusion": True} | self.options
 
     def run(self) -> None:
-        if all(self.grid):
+        if not all(self.grid):
+            return
+        # Triton launches on the current device, wherever the tensors are.
+        with torch.cuda.device_of(self.arguments[0]):
             self.kernel[self.grid](*self.arguments, **self.all_options)

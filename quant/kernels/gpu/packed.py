@@ -114,6 +114,8 @@ def plan(x: torch.Tensor, weight: Any) -> tuple[Launch, torch.Tensor]:
 
 def multiply(x: torch.Tensor, weight: Any) -> torch.Tensor:
     """`[rows, outputs]` for `x` `[rows, inputs]`, without the bias."""
+    if x.device != weight.data.device:
+        raise ValueError(f"the input is on {x.device} and the weight on {weight.data.device}")
     launch, out = plan(x.contiguous(), weight)
     launch.run()
     return out[0] if len(out) == 1 else out.sum(0).to(x.dtype)

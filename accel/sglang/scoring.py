@@ -1,0 +1,112 @@
+"""Scores a prompt as decoding would, so that its log-probabilities show what the cache loses.
+
+A prefill reads its own tokens exactly, and evicts only after them. So the tokens whose logits a
+request reads go through the model in blocks, in decode mode, as verified drafts do.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
+
+from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.layer import Mode
+
+
+class Step(NamedTuple):
+    """One run of the model's layers, on a part of a prefill batch.
+
+    Attributes:
+        rows, lengths, counts: each request's row, its stored tokens and its new ones.
+        tokens: where the new ones are among the batch's.
+    """
+
+    mode: Mode
+    rows: list[int]
+    lengths: list[int]
+    counts: list[int]
+    tokens: list[int]
+
+
+def first_scored(request: Any) -> int | None:
+    """The first position whose logits the request reads, if that is not the prompt's last."""
+    if request.token_indices_to_pool is not None:
+        first = min(request.token_indices_to_pool)
+    elif request.return_logprob and request.logprob_start_len >= 0:
+        first = request.logprob_start_len
+    else:
+        return None
+    return int(first) if first < len(request.origin_input_ids) - 1 else None
+
+
+def steps_of(batch: Any, decoded_from: Sequence[int | None]) -> list[Step]:
+    """A prefill of each request's tokens before `decoded_from`, and then blocks of the others.
+
+    Blocks end at multiples of their size, so evictions fall between them.
+    """
+    prefill, blocks = Step("prefill", [], [], [], []), list[Step]()
+    offsets = itertools.accumulate(batch.extend_lens, initial=0)
+    for request, length, count, first, offset in zip(
+        batch.reqs, batch.prefix_lens, batch.extend_lens, decoded_from, offsets, strict=False
+    ):
+        end = length + count
+        cut = end if first is None else min(max(first, length), end)
+        inner = range(cut - cut % MAX_DECODE_TOKENS + MAX_DECODE_TOKENS, end, MAX_DECODE_TOKENS)
+        pieces = list(itertools.pairwise((length, cut, *inner, end)))
+        blocks += [Step("decode", [], [], [], []) for _ in pieces[1 + len(blocks) :]]
+        for step, (start, stop) in zip((prefill, *blocks), pieces, strict=False):
+            if start < stop:
+                step.rows.append(request.kv.req_pool_idx)
+                step.lengths.append(start)
+                step.counts.append(stop - start)
+                step.tokens.extend(range(offset + start - length, offset + stop - length))
+    return [step for step in (prefill, *blocks) if step.rows]
+
+
+@contextmanager
+def in_steps(
+    body: Any, steps: Sequence[Step], around: Callable[[Step], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Meanwhile the model's layers, its `body`, run step by step. Its head sees one forward."""
+    whole = body.forward
+    body.forward = functools.partial(_forward, whole, steps, around)
+    try:
+        yield
+    finally:
+        body.forward = whole
+
+
+def _forward(
+    whole: Callable[..., Any],
+    steps: Sequence[Step],
+    around: Callable[[Step], AbstractContextManager[None]],
+    input_ids: torch.Tensor,
+    positions: torch.Tensor,
+    forward_batch: Any,
+    *embeddings: torch.Tensor | None,
+    **named: Any,
+) -> Any:
+    """As `whole`. The ids and positions are `[tokens]`, and any embeddings `[tokens, hidden]`."""
+    order = torch.tensor(
+        [token for step in steps for token in step.tokens], device=positions.device
+    )
+    capturer = get_global_experts_capturer()
+    experts = capturer.device_cache.buffer if capturer and capturer.device_cache else None
+    outputs, routes = [], []
+    for step, own in zip(steps, order.split([len(step.tokens) for step in steps]), strict=True):
+        given = (rows if rows is None else rows[own] for rows in embeddings)
+        with around(step):
+            output = whole(input_ids[own], positions[own], forward_batch, *given, **named)
+        # With a drafter, the aux hidden states come too.
+        outputs.append([output[0], *output[1]] if isinstance(output, tuple) else [output])
+        if experts is not None:
+            routes.append(experts[: len(own)].clone())
+    if experts is not None:
+        experts[order] = torch.cat(routes)
+    places = order.argsort()
+    hidden, *aux = (torch.cat(parts)[places] for parts in zip(*outputs, strict=True))
+    return (hidden, aux) if aux else hidden
