@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from accel import third_party
 from accel.errors import AccelError, first_line
 from accel.geometry import Geometry, check_model_type
 from accel.hub import from_hub
@@ -129,7 +130,10 @@ class Checkpoint:
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
+                **third_party.loading_options(body),
             )
+            third_party.check_scales_are_used(report["unexpected_keys"])
+            third_party.decompress(model)
         except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
         finally:
@@ -160,6 +164,9 @@ class Checkpoint:
 
     def lossless_dtype(self) -> torch.dtype:
         """The narrowest that holds its unpacked tensors, whatever its config says."""
+        if self.packing.body if self.packing else getattr(self.config, "quantization_config", None):
+            # Another tool's codes times their scales need not fit the type of either.
+            return torch.float32
         packed = tuple(f"{name}.weight" for name in self.packing.modules) if self.packing else ()
         kinds = Shards(self.weight_files()).dtypes
         found = {_FLOATS.get(kind) for name, kind in kinds.items() if not name.startswith(packed)}

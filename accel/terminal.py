@@ -64,7 +64,8 @@ class _Command(TyperCommand):
 
 class _App(typer.Typer):
     def command(self, *arguments: Any, **keywords: Any) -> Any:
-        return super().command(*arguments, **{"cls": _Command} | keywords)
+        keywords.setdefault("cls", _Command)
+        return super().command(*arguments, **keywords)
 
 
 def console(stderr: bool = False) -> Console:

@@ -75,7 +75,8 @@ class PagedForward(_Stock):
         cache.log.write(cache.store.lengths, counts, *tokens_of(self, keywords, real))
 
         real = None if real is None else real.to(runtime.device)
-        chunk, mode = (counts, "decode") if ragged else cache.store.next_chunk(counts, is_prompt)
+        mode: Mode = "decode"
+        chunk, mode = (counts, mode) if ragged else cache.store.next_chunk(counts, is_prompt)
         whole = Pass(cache, rows, columns, real, keywords.pop("accel_observer", None), mode)
         keywords["attention_mask"] = _NO_MASK
         if chunk == counts:

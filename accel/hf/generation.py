@@ -22,7 +22,7 @@ def with_plain_generation(model: Any, tokenizer: Any, kept: Sequence[str] = ()) 
 
     It stops at the tokenizer's end token too, since chat fine-tunes often change only that one.
     """
-    stored, ends = model.generation_config, []
+    stored, ends = model.generation_config, list[int]()
     for own in (stored.eos_token_id, getattr(tokenizer, "eos_token_id", None)):
         ends += own if isinstance(own, list | tuple) else [] if own is None else [own]
     model.generation_config = GenerationConfig(

@@ -6,5 +6,5 @@ TESTED_VERSION = "1.0.1"
 NAME = "accel"
 # The CPU platform's attention under SGLang's own DFLASH.
 BLOCKS_BACKEND = "accel_blocks"
-# `accel serve` sets this variable, so that the plugin runs without any of its flags.
+# `accel serve` sets this variable for a bundle on the hub, whose settings a flag would override.
 ASKED = "ACCEL_SERVE"

@@ -71,8 +71,9 @@ class PoolAttention:
         self, mode: Mode, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]
     ) -> None:
         """Describes a part of the running forward in its place: `counts` tokens after `lengths`."""
-        numbers = torch.tensor([rows, lengths, counts], device=self._slots.device)
-        self.mode, self.batch = mode, self.pool.batch(self._slots, *numbers, max(counts))
+        own_rows, starts, new = torch.tensor([rows, lengths, counts], device=self._slots.device)
+        self.mode = mode
+        self.batch = self.pool.batch(self._slots, own_rows, starts, new, max(counts))
         if self.evictor:
             self.evictor.begin(sum(counts), mode)
         if self.scanner and mode == "decode":

@@ -4,10 +4,13 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
+from accel import hub
 from accel.errors import AccelError
-from accel.options import ServeOptions
+from accel.options import EXACT, ServeOptions
 from accel.sglang import ASKED
 
 
@@ -18,8 +21,12 @@ def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> No
         )
     if source.startswith("~"):
         source = os.path.expanduser(source)
-    # An option would turn the plugin on too, but override a bundle's.
-    os.environ[ASKED] = "1"
+    # Any option turns the plugin on, and so does a bundle's folder.
+    if options == ServeOptions() and not Path(source, "accel.json").exists():
+        if hub.has_file(source, "accel.json", None):
+            os.environ[ASKED] = "1"
+        else:
+            options = replace(options, kv=EXACT)
     # -P keeps the user's own files from shadowing packages; the warning is about this module name.
     python = [sys.executable, "-P", "-W", "ignore:'python -m sglang.launch_server'"]
     flags = [f"--model-path={source}", *options.as_flags(), *sglang_flags]

@@ -65,8 +65,9 @@ class Workspace:
         if not keep_answers:
             self.held_out.delete()
             self.answers.delete()
-            for name in (MANIFEST, LOCK, *self._folder.glob("state-*.safetensors")):
-                (self._folder / name).unlink(missing_ok=True)
+            for pattern in ("state-*.safetensors", MANIFEST, LOCK):
+                for path in self._folder.glob(pattern):
+                    path.unlink()
             # They stay if they hold another rank's part, or a file of the user's.
             with suppress(OSError):
                 self._folder.rmdir()

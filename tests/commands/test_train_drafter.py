@@ -1,16 +1,20 @@
 """`accel train-drafter`, as a user runs it."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from accel.training.store import Store
 from drafters.training.trainer import Trainer
+from tests.host.test_files import open_to_others
 from tests.serving.servers import wait_until
 
 SMALL = ["--answer-tokens", "24", "--batch", "2", "--tokens", "2000", "--device", "cpu"]
@@ -60,34 +64,28 @@ def test_a_killed_run_resumes_to_the_result_of_its_seed(train, llama, tmp_path):
 
 
 def test_two_processes_share_the_answers_and_the_steps(llama, tmp_path):
-    # With a TCP store, torchrun would listen on every address.
-    meeting = [
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint={tmp_path / 'store'}",
-        "--local-addr=127.0.0.1",
-    ]
-    meeting += ["--rdzv-conf=store_type=file"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
-    own = [
-        "train-drafter",
-        llama,
-        "-o",
-        tmp_path / "two",
-        "--steps",
-        "40",
-        "--work",
-        tmp_path / "w",
-    ]
-    env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    done = subprocess.run(
-        [*launcher, "-m", "accel", *own, *SMALL],
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=240,
+    """The documented command, which must listen on loopback alone."""
+    page = (Path(__file__).parents[2] / "docs/drafters.md").read_text()
+    documented = next(block for block in page.split("```sh")[1:] if "torchrun" in block)
+    own = f"{llama} -o {tmp_path}/two --steps 40 --work {tmp_path}/w {' '.join(SMALL)}"
+    script = (
+        documented.split("```")[0].replace("MODEL -o my-drafter", own).replace("node 4", "node 2")
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("Wrote") == 1
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with (log := tmp_path / "log").open("w") as file:
+        launcher = psutil.Popen(["sh", "-c", script], env=env, stdout=file, stderr=file)
+    addresses = set()
+
+    def has_ended():
+        with contextlib.suppress(psutil.Error):
+            for process in (launcher, *launcher.children(recursive=True)):
+                addresses.update(c.laddr.ip for c in process.net_connections() if not c.raddr)
+        return launcher.poll() is not None
+
+    wait_until(has_ended, 300)
+    assert launcher.wait() == 0, log.read_text()[-3000:]
+    assert addresses == {"127.0.0.1"}
+    assert log.read_text().count("Wrote") == 1
     assert origin(tmp_path / "two")["processes"] == 2
     assert origin(tmp_path / "two")["held_out_tokens_per_pass"] > 1.2
     first, second = (
@@ -161,6 +159,32 @@ def test_only_a_drafter_is_replaced_and_only_when_asked(train, llama, tmp_path):
     assert "--overwrite" in train(llama, tmp_path / "d", "--steps", "1").err
     assert train(llama, tmp_path / "d", "--steps", "2", "--overwrite").code == 0
     assert origin(tmp_path / "d")["steps"] == 2
+
+
+def test_the_users_files_stay_and_what_comes_of_their_text_is_private(
+    train, llama, tmp_path, monkeypatch
+):
+    output, work, step = tmp_path / "d", tmp_path / "d.work", Trainer.step
+    prompts = "".join(json.dumps({"question": f"What is {n}?"}) + "\n" for n in range(200))
+
+    def saving(trainer, progress):
+        assert open_to_others(work) == []
+        output.mkdir(exist_ok=True)
+        (output / "prompts.jsonl").write_text(prompts)
+        return step(trainer, progress)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", saving)
+        assert train(llama, output, "--steps", "1").code == 0
+    (work / "rank-0").mkdir(parents=True)
+    (work / "rank-0/notes.txt").write_text("mine")
+    again = train(llama, output, "--steps", "2", "--data", output / "prompts.jsonl", "--overwrite")
+    assert again.code == 0, again.err
+    assert (output / "prompts.jsonl").read_text() == prompts
+    assert [path.name for path in work.rglob("*")] == ["rank-0", "notes.txt"]
+    assert open_to_others(output) == [output / "prompts.jsonl"]
+    train(llama, tmp_path / "next", "--steps", "1", "--init", output)
+    assert open_to_others(tmp_path / "next") == []
 
 
 @pytest.mark.parametrize(

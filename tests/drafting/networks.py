@@ -50,6 +50,8 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
 CONFIGS = {
     "fill-in": Z_LAB,
     "shifted": Z_LAB | {"architectures": ["Qwen3DSparkModel"]},
+    "specforge": Z_LAB
+    | {"dflash_config": Z_LAB["dflash_config"] | {"projector_type": "dspark", "markov_rank": 8}},
     "sliding": Z_LAB | SLIDING | {"attention_bias": True},
     "sliding both ways": Z_LAB
     | SLIDING

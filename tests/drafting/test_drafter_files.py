@@ -58,6 +58,7 @@ def test_speculators_reduced_head_gives_target_ids_by_offsets(llama, tmp_path):
     ("config", "drafts"),
     [
         (Z_LAB, 3),
+        (CONFIGS["specforge"], 4),
         (nested(block_size=6), 5),
         (nested(shift_label=True), 4),
         (SPECULATORS | {"sample_from_anchor": True}, 4),

@@ -97,7 +97,8 @@ def test_an_assistant_may_have_another_tokenizer(llama, tmp_path):
     with pytest.raises(accel.AccelError, match="another tokenizer while do_sample"):
         generated(model, ids, assistant_model=assistant, **options)
     options["assistant_model"] = tiny.plain(source)
-    expected = generated(tiny.plain(llama), ids, **options)
+    # Transformers rebuilds the assistant's head in the first call, which draws random numbers.
+    _, expected = (generated(tiny.plain(llama), ids, **options) for _ in range(2))
     assert torch.equal(generated(model, ids, cache, **options), expected)
 
 

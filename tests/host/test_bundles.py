@@ -200,7 +200,7 @@ def test_a_failed_write_keeps_the_old_bundle(llama, bundle, monkeypatch, step, f
     rename = Path.rename
 
     def fail(*arguments):
-        # Of the renames, only the last fails, when the old bundle is already out of the way.
+        # The rename after which a write counts as done.
         if "rename" in step and arguments[0].name != "new":
             return rename(*arguments)
         raise failure

@@ -1,10 +1,12 @@
 """The contest between the copy and the live drafter, and the folder that winners go to."""
 
+import filecmp
 import json
 import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from drafters.online.recording import Transcript
 from drafters.online.replay import Replay
 from tests import tiny
 from tests.drafting import networks
+from tests.host.test_files import open_to_others
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +142,8 @@ def test_a_save_that_breaks_off_leaves_a_drafter_or_none(
     assert (folder.find(tmp_path) is None) == is_first
     if not is_first:
         accel.load(llama, draft=tmp_path, device="cpu")
+    monkeypatch.undo()
+    assert filecmp.cmp(folder.find(tmp_path).folder / "config.json", new / "config.json", False)
 
 
 def test_the_folder_is_private_and_is_never_somebody_elses(tmp_path):
@@ -151,6 +156,39 @@ def test_the_folder_is_private_and_is_never_somebody_elses(tmp_path):
         folder.find(tmp_path)
     with pytest.raises(accel.AccelError, match="is a file"):
         folder.find(tmp_path / "model.safetensors")
+
+
+def test_the_drafter_that_it_started_from_is_kept_and_the_folder_is_closed(
+    llama, trained, tmp_path
+):
+    first, *winners = (
+        trained("llama"),
+        trained("llama", seed=1, steps=2),
+        trained("llama", markov=False),
+    )
+    place = shutil.copytree(first, tmp_path / "learnt")
+    place.chmod(0o755)
+    for winner in winners:
+        with folder.lock(place):
+            folder.replace(place, partial(shutil.copytree, winner, dirs_exist_ok=True))
+    assert [path.name for path in place.iterdir() if path.is_dir()] == ["original"]
+    for kept, source in ((place / "original", first), (place, winner)):
+        assert all(filecmp.cmp(path, kept / path.name, False) for path in source.iterdir())
+    assert open_to_others(place) == []
+
+
+def test_the_trainers_memory_stays_flat(tmp_path):
+    """Without a limit on oneDNN's caches, it grows by about 500 MB in these steps."""
+    command = (
+        sys.executable,
+        "-m",
+        "tests.learning.memory",
+        tiny.save(tiny.model(), tmp_path),
+        "45",
+    )
+    done = subprocess.run(command, capture_output=True, check=True, cwd=Path(__file__).parents[2])
+    sizes = list(map(int, done.stdout.split()))
+    assert max(sizes) - max(sizes[:8]) < 120
 
 
 def test_only_safetensors_are_taken(trained, tmp_path):
