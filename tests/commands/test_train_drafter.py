@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from accel.training.store import Store
 from drafters.training.trainer import Trainer
+from tests import manual
 from tests.host.test_files import open_to_others
 from tests.serving.servers import wait_until
 
@@ -65,12 +66,9 @@ def test_a_killed_run_resumes_to_the_result_of_its_seed(train, llama, tmp_path):
 
 def test_two_processes_share_the_answers_and_the_steps(llama, tmp_path):
     """The documented command, which must listen on loopback alone."""
-    page = (Path(__file__).parents[2] / "docs/drafters.md").read_text()
-    documented = next(block for block in page.split("```sh")[1:] if "torchrun" in block)
+    documented = next(own for own in manual.blocks("docs/drafters.md", "sh") if "torchrun" in own)
     own = f"{llama} -o {tmp_path}/two --steps 40 --work {tmp_path}/w {' '.join(SMALL)}"
-    script = (
-        documented.split("```")[0].replace("MODEL -o my-drafter", own).replace("node 4", "node 2")
-    )
+    script = documented.replace("MODEL -o my-drafter", own).replace("node 4", "node 2")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with (log := tmp_path / "log").open("w") as file:
         launcher = psutil.Popen(["sh", "-c", script], env=env, stdout=file, stderr=file)

@@ -72,7 +72,7 @@ def test_our_own_generation_inherits_nothing_that_it_does_not_want(
         "--draft",
         "lookup",
     )
-    timed = in_process(capsys, "accel-bench", *timing, "--task", "chat", "--answer-tokens", 4)
+    timed = in_process(capsys, "accel-bench", *timing, "--task", "prose", "--answer-tokens", 4)
     assert timed.code == 0, timed.err
 
 

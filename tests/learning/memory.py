@@ -63,4 +63,4 @@ if __name__ == "__main__":
     with OnOneDNN():
         for _ in range(int(sys.argv[2])):
             learner.step()
-            print(psutil.Process().memory_info().rss // 10**6)
+            sys.stdout.write(f"{psutil.Process().memory_info().rss // 10**6}\n")

@@ -50,5 +50,8 @@ def test_it_chooses_the_keys_that_the_transformers_host_does(server, source):
     for pads in (False, True):
         drafts = {"script": script, "pads": pads}
         reply = server.generate(prompts[2], 70, LOGPROBS, custom_params=drafts)
-        assert reply["meta_info"]["spec_verify_ct"] < 69
+        # A round ends with each token that the script lacks, and with the last.
+        misses = sum(map(int.__ne__, script[1:-1], reply["output_ids"][1:-1]))
+        assert reply["meta_info"]["spec_verify_ct"] == misses + 1
+        assert misses < 30
         assert_agrees(*models, prompts[2], without_hit(reply))

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel import formats
 from accel.geometry import Geometry
 from accel.options import KVOptions
+from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend
 from kvcache.layer import LayerSpec
 from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
@@ -89,6 +91,48 @@ def test_a_request_on_a_cached_prefix_reads_what_the_store_would(form, kv, sinks
     pool.sinks.save("a third", 2)
     assert "start" in pool.sinks
     assert "another" not in pool.sinks
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self, tensors):
+        super().__init__()
+        self.tensors = tensors
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.tensors.append(result := function(*args, **kwargs or {}))
+        return result
+
+
+def test_a_memory_saver_may_discard_all_that_lies_in_its_region():
+    specs = [LayerSpec(2, 32, specs_of("int4")[0].format, random_transform(2, 32))] * 2
+    discardable, rows = [], torch.randn(3, 100, 2, 32)
+    saving = SharedPool(specs, Capacity(8, 3, 2), 4, CPU, False, lambda: Allocations(discardable))
+    held = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in discardable}
+    assert sum(storage.nbytes() for storage in held.values()) > 0.99 * saving.nbytes
+    for storage in held.values():
+        storage.fill_(0)
+
+    def outputs(pool):
+        slots, found = (64 + torch.arange(256)).repeat(4, 1).int(), []
+        pool.admit(1, 0, "start")
+        for length, count, mode in ((0, 96, "prefill"), (96, 4, "decode")):
+            batch = pool.batch(slots, *torch.tensor([[1], [length], [count]]), count)
+            new = rows[:, length : length + count].contiguous()
+            found += [write_and_attend(layer, batch, mode, *new, 0.2) for layer in pool.layers]
+        pool.sinks.save("start", 1)
+        return torch.cat(found), pool.sinks._pages, batch.table
+
+    assert all(
+        map(torch.equal, outputs(saving), outputs(SharedPool(specs, Capacity(8, 3, 2), 4, CPU)))
+    )
+
+
+def test_a_policy_gets_attentions_input_as_floats_though_fp8_has_quantized_it():
+    attention, hidden = PoolAttention(None, None), torch.randn(5, 64)
+    scale = hidden.abs().amax()[None] / 448
+    given = ((hidden / scale).to(torch.float8_e4m3fn), scale, torch.bfloat16)
+    attention.keep_input(None, (), {"hidden_states": given})
+    torch.testing.assert_close(attention._inputs[0], hidden, rtol=2**-4, atol=1e-4)
 
 
 def test_filling_the_tables_reads_nothing_back_to_the_host():

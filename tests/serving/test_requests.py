@@ -1,0 +1,129 @@
+"""No request ends a server, and a prompt's log-probabilities show what its cache loses."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import accel
+from tests import tiny
+from tests.serving import servers
+from tests.serving.agreement import greedy, random_ids
+
+pytestmark = servers.needs_sglang
+HIDDEN = 256
+SCORED = {"return_logprob": True, "logprob_start_len": 0}
+SETTINGS = {
+    "packed": {"kv": "int4", "recent": 16, "draft": "lookup"},
+    "evicting": {"evict": "window", "kv_budget": 128, "recent": 16},
+    "scanning": {"scan": "fathom", "scan_keys": 128, "scan_from": 200},
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": HIDDEN}
+    return tiny.save(tiny.model(**shape), tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="module", params=SETTINGS.values(), ids=SETTINGS)
+def saved(request, source, tmp_path_factory):
+    """A server must take its settings from what `save_pretrained` has written."""
+    folder, settings = tmp_path_factory.mktemp("saved"), dict(request.param)
+    if "kv" in settings:
+        # Both hosts then have the very same transform.
+        source = accel.compress(source, folder / "bundle", kv=settings.pop("kv"))
+    return tiny.save(accel.load(source, **settings), folder / "model")
+
+
+@pytest.fixture(scope="module")
+def server(saved):
+    flags = "-- --max-total-tokens 8192 --chunked-prefill-size 256"
+    with servers.running((*servers.ACCEL_SERVE, saved), flags, saved.parent) as server:
+        yield server
+
+
+@torch.no_grad()
+def host_scores(model, prompt):
+    ids = torch.tensor([prompt])
+    return model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+
+
+def test_prompt_log_probabilities_are_those_of_decoding(server, saved, source):
+    """Alone, after the same prompt was cached, and in a batch with prompts that are not scored."""
+    prompts, model = [random_ids(n) for n in (600, 333, 90)], accel.load(saved)
+    replies = [server.generate(prompts[0], 1, SCORED)]
+    server.generate(prompts[1], 1)
+    mixed = {"return_logprob": [True, False, True], "logprob_start_len": [0, -1, 0]}
+    replies += server.generate([prompts[1], prompts[2], prompts[0]], 3, mixed)[::2]
+    for prompt, reply in zip([prompts[0], prompts[1], prompts[0]], replies, strict=True):
+        served = torch.tensor(
+            [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+        )
+        expected = host_scores(model, prompt)
+        of_settings = (expected - host_scores(tiny.plain(source), prompt)).square().mean()
+        assert of_settings > 1e-4
+        assert (served - expected).square().mean() < of_settings / 10
+
+
+def sampling(**params):
+    return "/generate", {"input_ids": [1, 2, 3], "sampling_params": params}
+
+
+REFUSED = [
+    ("/v1/completions", {"model": "m", "prompt": ["hi", ""]}, "the prompt is empty"),
+    ("/v1/completions", {"model": "m", "prompt": [5, 60000]}, "token id 60000"),
+    ("/generate", {"text": ""}, "the prompt is empty"),
+    ("/generate", {"input_ids": [[1], [-1]]}, "-1"),
+    ("/generate", {"input_embeds": [[0.1] * 3]}, f"{HIDDEN}"),
+    ("/generate", {"input_embeds": [[1e38] * HIDDEN]}, ""),
+    ("/generate", {"input_ids": [1, 2], "token_indices_to_pool": [0]}, ""),
+    (*sampling(top_k=1.5), "top_k"),
+    (*sampling(repetition_penalty=1e-45), "repetition_penalty"),
+    (*sampling(temperature=1e39), "temperature"),
+    (*sampling(stream_interval=0), "stream_interval"),
+    (*sampling(is_normalized=True), "is_normalized"),
+]
+
+
+def test_bad_requests_get_a_400_and_harm_no_other(server):
+    prompt = random_ids(50)
+    expected = server.generate(prompt, 100)["output_ids"]
+    server.flush()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.generate, prompt, 100)
+        for route, body, cause in REFUSED:
+            response = server.http.post(route, json=body)
+            assert response.status_code == 400, (body, response.text)
+            assert cause in response.text
+    assert running.result()["output_ids"] == expected
+
+
+def test_embeddings_and_ids_may_arrive_together(source, tmp_path):
+    plain, prompts = tiny.plain(source), [random_ids(40 + n) for n in range(8)]
+    flags = "--kv exact -- --max-total-tokens 8192 --disable-radix-cache"
+
+    def ask(prompt):
+        if len(prompt) % 2:
+            return server.generate(prompt, 5)
+        embeddings = plain.get_input_embeddings()(torch.tensor(prompt)).tolist()
+        return server.generate(None, 5, {"input_embeds": embeddings})
+
+    with (
+        servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path) as server,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        replies = [reply["output_ids"] for reply in pool.map(ask, prompts)]
+    assert replies == [greedy(plain, prompt, 5) for prompt in prompts]
+
+
+def test_padded_drafts_stay_within_gpt2s_positions(checkpoint, tmp_path):
+    source, prompt = checkpoint("gpt2"), random_ids(1010)
+    expected, env = (
+        greedy(tiny.plain(source), prompt, 12),
+        servers.with_plugin(tmp_path, "scripted_plugin"),
+    )
+    flags = "--draft lookup --pool-gb 0.02"
+    with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path, env) as server:
+        reply = server.generate(prompt, 12, custom_params={"script": expected[:4], "pads": True})
+    assert reply["output_ids"] == expected
