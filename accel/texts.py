@@ -16,12 +16,12 @@ from accel.errors import AccelError, warn
 
 # The last two are those of GSM8K and of MT-Bench, whose first turn is taken.
 FIELDS = ("messages", "text", "prompt", "question", "turns")
-UNICODE = ("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
-# Windows-1252 is the only Latin one. Given the others too, charset-normalizer 3.5 took 21 of 48
-# samples of Western European text for one of them.
+WIDE_UNICODE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+# The likelier come first. Windows-1252 is the only Latin one: given the others too,
+# charset-normalizer 3.5 took 21 of 48 samples of Western European text for one of them.
 CODE_PAGES = (
-    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256"),
-    *("gb18030", "big5", "cp932", "cp949"),
+    *("cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5"),
+    *("cp1253", "cp1255", "cp1256"),
 )
 
 
@@ -72,19 +72,29 @@ def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
 
 def decode_text(raw: bytes, path: Path | str) -> str:
     """The text in any usual encoding, with plain line ends. `path` is for messages."""
+    encodings = _possible_encodings(raw)
     # A charset that the text declares is no evidence: web pages and code keep it when converted.
-    match = charset_normalizer.from_bytes(
-        raw, cp_isolation=[*UNICODE, *CODE_PAGES], preemptive_behaviour=False
-    ).best()
-    if match is None:
+    matches = charset_normalizer.from_bytes(raw, cp_isolation=encodings, preemptive_behaviour=False)
+    if not matches:
         raise NotTextError(f"{path} is binary, damaged or in an unknown encoding; save it as UTF-8")
+    tied = (match for match in matches if not matches[0] < match)
+    match = min(tied, key=lambda match: encodings.index(match.encoding))
     text = str(match)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NotTextError(f"{path}, line {line}: this is binary data, not text")
-    if match.encoding not in UNICODE:
+    if match.encoding in CODE_PAGES:
         warn(f"{path} is read as {match.encoding}, which is a guess; if wrong, save it as UTF-8")
     return re.sub(r"\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+
+
+def _possible_encodings(raw: bytes) -> list[str]:
+    """Given all, the library takes a UTF-8 log for UTF-16, and damaged UTF-8 for a code page."""
+    if 0 in raw:
+        return ["utf_8", *WIDE_UNICODE]
+    invalid = len(raw) - len(raw.decode("utf-8", "ignore").encode())
+    is_utf8 = 3 * invalid <= len(raw) - len(raw.decode("ascii", "ignore"))
+    return ["utf_8"] if is_utf8 else ["utf_16", *CODE_PAGES]
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:

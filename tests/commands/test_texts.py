@@ -47,6 +47,8 @@ def test_files_are_read_as_people_save_them(tmp_path, name, encoding):
     ("encoding", "text"),
     [
         ("cp1252", FIRST),
+        ("cp1252", "café"),
+        ("gbk", "你好，世界\n请用简单的话解释。"),
         ("cp1252", "Não há informações sobre a situação. Você está aí?"),
         ("cp1252", "Perché il cielo è blu? Più o meno così."),
         ("cp1251", "Почему небо голубое? Объясните это ребёнку."),
@@ -83,11 +85,9 @@ ROWS = "1,Why is the sky blue?,Light\n2,question,4\n"
         f"Prompt\n\nid,prompt,answer\n{ROWS}",
         f",Text,\nQuestion,v2,\n,,\nid,prompt,answer\n{ROWS}",
         f'"Our\nprompt\nlist",,\nid,prompt,answer\n{ROWS}',
-        f"Exported by,Jane,today\n\nid,prompt,answer\n{ROWS}",
         f"Exported:,2024-01-31,12:00\nid,prompt,answer\n{ROWS}",
         f"# columns: id, prompt, answer\nid,prompt,answer\n{ROWS}",
         f",prompt,answer\n{ROWS}",
-        f"id,prompt,2024\n{ROWS}",
         f"Prompt,,\nid,prompt,answer\n{ROWS}id,prompt,answer,\n",
         "sep=;\nPrompt;;\nid;prompt;cost\n" + ROWS.replace(",", ";"),
         "Text\n\nprompt\nWhy is the sky blue?\nquestion\n",
@@ -99,6 +99,18 @@ def test_the_header_is_told_from_titles_and_values(tmp_path, content):
     (tmp_path / "a.csv").write_text(content)
     asked = [sample.messages[0]["content"] for sample in read_samples(tmp_path / "a.csv")]
     assert asked == ["Why is the sky blue?", "question"]
+
+
+@pytest.mark.parametrize("head", ["Exported by,Jane,today\n\nid,prompt,answer", "id,prompt,2024"])
+def test_a_doubtful_header_is_refused_only_if_its_name_comes_again_as_a_value(tmp_path, head):
+    (tmp_path / "a.csv").write_text(f"{head}\n{ROWS.replace('question', 'Who?')}")
+    assert [sample.messages[0]["content"] for sample in read_samples(tmp_path / "a.csv")] == [
+        "Why is the sky blue?",
+        "Who?",
+    ]
+    (tmp_path / "a.csv").write_text(f"{head}\n{ROWS}")
+    with pytest.raises(accel.AccelError, match="line 1: no column is named"):
+        read_samples(tmp_path / "a.csv")
 
 
 def test_a_single_column_keeps_its_commas_and_quotes(tmp_path):
@@ -143,6 +155,7 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,b,c", "line 3: 3 cells under 2 headings"),
         ("a.csv", b'id,text\n1,"never closed\n2,b', "line 2: "),
         ("a.txt", "é\né".encode() + b"\xff", "damaged or in an unknown encoding"),
+        ("a.txt", ("plain text " * 900 + "déjà vu é").encode()[:-1], "damaged"),
         ("a.txt", b" \n", "holds no text"),
     ],
 )

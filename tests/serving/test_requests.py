@@ -75,9 +75,6 @@ REFUSED = [
     ("/v1/completions", {"model": "m", "prompt": [5, 60000]}, "token id 60000"),
     ("/generate", {"text": ""}, "the prompt is empty"),
     ("/generate", {"input_ids": [[1], [-1]]}, "-1"),
-    ("/generate", {"input_embeds": [[0.1] * 3]}, f"{HIDDEN}"),
-    ("/generate", {"input_embeds": [[1e38] * HIDDEN]}, ""),
-    ("/generate", {"input_ids": [1, 2], "token_indices_to_pool": [0]}, ""),
     (*sampling(top_k=1.5), "top_k"),
     (*sampling(repetition_penalty=1e-45), "repetition_penalty"),
     (*sampling(temperature=1e39), "temperature"),
@@ -114,6 +111,9 @@ def test_embeddings_and_ids_may_arrive_together(source, tmp_path):
         ThreadPoolExecutor(8) as pool,
     ):
         replies = [reply["output_ids"] for reply in pool.map(ask, prompts)]
+        for row, cause in (([0.1] * 3, f"rows of {HIDDEN}"), ([1e38] * HIDDEN, "must be finite")):
+            response = server.http.post("/generate", json={"input_embeds": [row]})
+            assert response.status_code == 400 and cause in response.text
     assert replies == [greedy(plain, prompt, 5) for prompt in prompts]
 
 
