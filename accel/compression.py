@@ -15,7 +15,7 @@ from accel.eviction import choice, preparation
 from accel.eviction.preparation import Preparation
 from accel.hf import calibrate
 from accel.hf.generation import with_plain_generation
-from accel.loading import load_exact
+from accel.loading import load_exact, with_cpu_as_default
 from accel.options import EvictOptions, KVOptions, PackOptions, ScanOptions
 from accel.packed.packing import Packing
 from accel.progress import Progress, silent
@@ -24,6 +24,7 @@ from kvcache.basis import Basis, Transform
 from kvcache.calibration import oscar
 
 
+@with_cpu_as_default
 def compress(
     model: str | Path,
     output: str | Path,

@@ -1,12 +1,14 @@
 """`accel.load`."""
 
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from accel import bundle, draft_sources, options, prompts, scanning
+from accel import bundle, draft_sources, kernel_checks, options, prompts, scanning
 from accel.checkpoint import Checkpoint
 from accel.errors import AccelError, first_line
 from accel.eviction import choice
@@ -17,7 +19,25 @@ from accel.hf.prefix_drafts import PrefixDrafter
 from accel.options import EvictOptions, KVOptions, ScanOptions, WeightOptions
 from drafters.interface import Source
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
+
+def with_cpu_as_default(function: Callable[P, T]) -> Callable[P, T]:
+    """Files are read and fitted on the CPU. A default CUDA device is only where the model goes."""
+
+    @wraps(function)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> T:
+        default = torch.get_default_device()
+        if default.type == "cuda" and keywords.get("device") in (None, "auto"):
+            keywords["device"] = default
+        with nullcontext() if default.type == "cpu" else torch.device("cpu"):
+            return function(*arguments, **keywords)
+
+    return guarded
+
+
+@with_cpu_as_default
 def load(
     source: str | Path,
     *,
@@ -66,7 +86,7 @@ def load(
         scan_dir: a folder that its store is mapped from, in place of memory.
         weight_bits: 2, 4, 6 or 8, for RRQ weights. Only those planes are read.
         shortlist: how many of a packed head's largest logits are recomputed from its tied table.
-        device: a CUDA device if there is one, by default.
+        device: by default torch's default CUDA device, if there is one.
         dtype: the checkpoint's by default. A CPU always computes in float32, and there a 16-bit
             dtype only rounds the stored weights.
         base: where a bundle's base model is, if it has moved.
@@ -113,6 +133,7 @@ def load_located(
         host.use_eviction(model, eviction)
     if scan:
         host.use_scan(model, scan, opened.scan_bases if opened else ())
+    _check_kernels(model)
     if draft:
         runtime.sources = sources_for(drafter, model)
         runtime.sources |= prefix_source(checkpoint, draft, device, dtype)
@@ -140,7 +161,15 @@ def load_exact(
     if place.type == "cpu" and wanted is torch.float32:
         wanted = checkpoint.lossless_dtype()
     plain = checkpoint.load_plain(wanted or "auto")
-    return host.adopt(plain.to(place), checkpoint.geometry)
+    model = host.adopt(plain.to(place), checkpoint.geometry)
+    _check_kernels(model)
+    return model
+
+
+def _check_kernels(model: Any) -> None:
+    own = host.runtime_of(model)
+    group = own.geometry.query_heads // own.geometry.kv_heads
+    kernel_checks.check_pages(own.specs, group, own.dtype, own.device, bool(own.eviction), own.scan)
 
 
 def usable_device(device: str | torch.device | None) -> torch.device:

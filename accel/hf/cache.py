@@ -144,7 +144,7 @@ class PagedCache(Cache):
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
         if self._pad_columns:
             every = torch.arange(self.batch_size, device="cpu")
-            rows = every[torch.as_tensor(indices).cpu()].view(-1).tolist()
+            rows = every[torch.as_tensor(indices, device="cpu")].view(-1).tolist()
             self.store.select(rows)
             self.log.select(rows)
             self._pad_columns = [list(self._pad_columns[row]) for row in rows]
@@ -153,7 +153,8 @@ class PagedCache(Cache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._pad_columns)).repeat_interleave(repeats))
+        rows = range(len(self._pad_columns))
+        self.batch_select_indices([row for row in rows for _ in range(repeats)])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         # A store that evicts empties itself if that is interrupted.

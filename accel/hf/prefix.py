@@ -90,7 +90,11 @@ def _prompt_tokens(
     if mask is not None and mask.shape != shape:
         raise AccelError(f"attention_mask is {tuple(mask.shape)}, and the prompt {tuple(shape)}")
     real = prompt.new_ones(shape, dtype=torch.bool) if mask is None else mask.bool()
-    positions = torch.arange(shape[1]) if positions is None else positions[:, -shape[1] :]
+    positions = (
+        torch.arange(shape[1], device=real.device)
+        if positions is None
+        else positions[:, -shape[1] :]
+    )
     tokens = tokens_of(model, {**inputs, "input_ids": prompt, "position_ids": positions}, real)
     shown = real.cpu().numpy()
     return shown, np.split(np.array(tokens, np.int64), shown.sum(1).cumsum()[:-1], 1)

@@ -10,6 +10,7 @@ import torch
 
 from accel import options
 from accel.errors import AccelError
+from accel.kernel_checks import check_weight
 from accel.packed.description import DENSE, HEAD, TIED, Description, Entry
 from accel.packed.shards import Shards
 from quant import archead, bits, rrq
@@ -67,6 +68,12 @@ class PackedFiles:
         key = (name, device, dtype, rows or range(entry.outputs), columns or range(entry.inputs))
         if (found := self._held.get(key)) is None:
             self._held[key] = found = self._read(entry, *key)
+            for part in (
+                found,
+                found.thin.left if isinstance(found, Head) and found.thin else None,
+            ):
+                if isinstance(part, PackedWeight):
+                    check_weight(part)
         return found
 
     def _read(

@@ -35,7 +35,7 @@ def table(plan: Plan | None) -> list[Hook]:
         ]
     from accel.sglang import eviction, features, packed, validation, worker
     from accel.sglang.cpu import stand_ins, weights
-    from accel.sglang.host import Host
+    from accel.sglang.host import Host, capture_unless_broken
 
     host = Host(plan)
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
@@ -94,6 +94,7 @@ def table(plan: Plan | None) -> list[Hook]:
         (plan.has_own_pool, [
             Hook(f"{sizing}._resolve_memory_pool_config", REPLACE, host.size_pool),
             Hook(f"{sizing}._build_mha_kv_pool", REPLACE, host.build_pool),
+            Hook(f"{parts}.cuda_graph_setup:capture_decode_graph", AROUND, capture_unless_broken),
             Hook(fused_write, REPLACE, stand_ins.nothing),
             Hook("managers.req:Req._compute_max_prefix_len", AFTER, host.limit_prefix),
             Hook("managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, host.run),

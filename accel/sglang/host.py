@@ -6,7 +6,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from sglang.srt.model_executor.model_runner_components.cuda_graph_setup import GraphCapture
+from sglang.srt.runtime_context import get_parallel
+
 from accel.errors import warn
+from accel.geometry import Geometry
+from accel.kernel_checks import check_pages
 from accel.options import EXACT
 from accel.sglang import eviction, layers, scoring, sizing
 from accel.sglang.cpu import fused, weights
@@ -14,8 +19,16 @@ from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
 from kvcache.serving.pool import SharedPool
 from kvcache.serving.scanner import Scanner
+from quant.kernels import forms
 
 logger = logging.getLogger(__name__)
+
+
+def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **named: Any) -> Any:
+    """A hook. The references read lengths back to the host, which no graph can capture."""
+    if forms.broken_reason(next(model_runner.model.parameters()).device):
+        return GraphCapture(runner=None, memory_phase="decode", memory_usage_gb=0, capture_time=0)
+    return original(model_runner=model_runner, **named)
 
 
 class Host:
@@ -45,6 +58,10 @@ class Host:
         self._model, self._model_config = configurator.model, configurator.model_config
         specs = layers.specs(self._plan, self._model, self._model_config)
         self._layout = sizing.layout(self._plan, specs, configurator, memory_before_load)
+        device, config = next(self._model.parameters()).device, self._model_config
+        own = Geometry.of(config.hf_config).query_heads // get_parallel().tp_size
+        extras = (bool(self._plan.eviction), self._layout.scan)
+        check_pages(specs, own // specs[0].heads, config.dtype, device, *extras)
         return self._layout.pool_config(), None
 
     def build_pool(self, configurator: Any, **unused: Any) -> Pool:

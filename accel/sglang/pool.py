@@ -30,7 +30,7 @@ class Pool(KVCache):
             specs, layout.capacity, layout.columns, place, bool(policy), region
         )
         rows = layout.capacity.requests + 1
-        self.evictor = policy and Evictor(self.shared, policy.to(place), layout.rule, rows)
+        self.evictor = Evictor(self.shared, policy.to(place), layout.rule, rows) if policy else None
         self.scanner = Scanner(self.shared.layers, layout.scan, warn) if layout.scan else None
         self._finalize_allocation_log(tokens)
 

@@ -11,25 +11,21 @@ from typing import Annotated
 import torch
 import typer
 
-from accel import terminal
+from accel import staging, terminal
 from accel.errors import AccelError
 from bench import results
 from bench.gpu.processes import Outcome, run_together
+from bench.page.saved import read_run
+from bench.reporting import check_result
 from bench.results import Row, Section
 from kvcache.kernels.gpu import tuning
 from quant.kernels import forms
 
-# Parts that run together, and their share of the time. Those that take times run alone.
-ACTS = {
-    ("parity", "graphs", "replay", "disassembly"): 0.3,
-    ("sweep",): 0.2,
-    ("attention",): 0.13,
-    ("packed",): 0.07,
-    ("eviction",): 0.03,
-    ("scan",): 0.07,
-    ("decode",): 0.2,
-}
-PARTS = [name for act in ACTS for name in act]
+# These come first and run together. With a cold Triton cache they may need all of the time.
+CHECKS = ("parity", "graphs", "replay", "disassembly")
+# These run alone, each for its share of the time that is left.
+TIMINGS = {"sweep": 20, "attention": 13, "packed": 7, "eviction": 3, "scan": 7, "decode": 20}
+PARTS = [*CHECKS, *TIMINGS]
 SWEPT = ["4/128/step", "2/128/step", "16/128/step", "4/128/block", "8/128/step", "2/128/block"]
 
 app = terminal.new_app("Check, tune and time the Triton kernels.")
@@ -52,36 +48,54 @@ def check(
     tune: Annotated[
         bool, typer.Option("--tune", help="Store the sweep's winners, before the timing.")
     ] = False,
-    seconds: Annotated[float, typer.Option(min=1, help="When to give up what is left.")] = 460,
+    seconds: Annotated[float, typer.Option(min=1, help="When to give up what is left.")] = 540,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Keep the parts that the JSON has as passed.")
+    ] = False,
 ) -> None:
     """Check, tune and time the Triton kernels. One failing part does not stop the others."""
     end = time.monotonic() + seconds
     _check_known("part", part or (), PARTS)
     _check_known("entry", entry or (), list(tuning.tables()[tuning.DEFAULT]))
-    if output.is_dir() or not output.parent.is_dir():
-        raise AccelError(f"cannot write the file {output}")
+    check_result(output)
     if tune and rehearse:
         raise AccelError("--tune needs a GPU: a rehearsal's times mean nothing")
     machine = _machine(rehearse)
     settings = {"rehearse": rehearse, "tune": tune, "seconds": seconds}
 
-    acts = {tuple(n for n in act if n in (part or PARTS)): share for act, share in ACTS.items()}
-    acts.pop((), None)
-    sections = [outcomes := Section("parts", "Parts", [])]
-    for index, (names, share) in enumerate(acts.items()):
-        limit = (end - time.monotonic()) * share / sum(list(acts.values())[index:])
+    sections = _passed_before(output, rehearse) if resume and output.exists() else []
+    sections = sections or [Section("parts", "Parts", [])]
+    outcomes = sections[0]
+    left = [n for n in PARTS if n in (part or PARTS) and n not in (own.name for own in sections)]
+    while left:
+        names = [name for name in left if name in CHECKS] or left[:1]
+        share = (
+            TIMINGS[names[0]] / sum(map(TIMINGS.__getitem__, left)) if names[0] in TIMINGS else 1
+        )
+        limit, left = (end - time.monotonic()) * share, left[len(names) :]
         for name, outcome in run_together(names, rehearse, entry or SWEPT, limit).items():
             outcomes.rows.append(_verdict(name, outcome))
             sections.append(Section(name, name.capitalize(), outcome.rows))
             if tune and name == "sweep":
                 _store_winners(outcome.rows)
         document = results.as_document("gpu-check", settings, sections, machine)
-        output.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        staging.write_file(output, f"{json.dumps(document, indent=2)}\n".encode())
 
     shown = [Section(s.name, s.title, [r for r in s.rows if _is_news(r)]) for s in sections]
     results.print_sections([s for s in (*shown[1:], outcomes) if s.rows], machine)
     typer.echo(f"Wrote {output}." + " A rehearsal's times mean nothing." * rehearse)
     raise typer.Exit(any(row["outcome"] == "failed" for row in outcomes.rows))
+
+
+def _passed_before(output: Path, rehearse: bool) -> list[Section]:
+    """The outcomes first, and then each part's rows."""
+    run = read_run(output)
+    if run.benchmark != "gpu-check" or run.settings.get("rehearse") != rehearse:
+        raise AccelError(f"{output} is from another kind of run, so this one cannot resume it")
+    outcomes, *parts = run.sections
+    passed = {row["part"]: row for row in outcomes.rows if row["outcome"] == "passed"}
+    kept = [section for section in parts if section.name in passed]
+    return [Section(outcomes.name, outcomes.title, list(passed.values())), *kept]
 
 
 def _check_known(option: str, given: Sequence[str], known: Sequence[str]) -> None:
@@ -120,8 +134,9 @@ def _store_winners(rows: Sequence[Row]) -> None:
 
 
 def _is_news(row: Row) -> bool:
-    """The sweep's losers and the missing baselines are in the JSON alone."""
+    """The sweep's losers, the missing baselines and the tests that passed are in the JSON alone."""
     is_detail = row.get("is_best") is False or "refused" in row or "unavailable" in row
+    is_detail = is_detail or row.get("outcome") == "passed"
     return not is_detail or not row.get("ok", True)
 
 

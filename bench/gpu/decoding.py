@@ -14,9 +14,10 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.options import EXACT, KVOptions
 from bench import kernels, timing
-from bench.gpu.stage import Stage, worst_error
+from bench.gpu.stage import Stage
 from bench.results import Row
 from quant import native
+from quant.kernels.check import worst_error
 
 QWEN3_8B = {
     "vocab_size": 151936,

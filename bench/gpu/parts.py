@@ -4,17 +4,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from xml.etree import ElementTree
 
 import torch
 
-from bench.gpu import attention, disassembly, eviction, graphs, packed, scanning, sweep
+from bench.gpu import attention, disassembly, eviction, graphs, packed, pytest_rows, scanning, sweep
 from bench.gpu.stage import Stage
 from bench.results import Row
 from quant.kernels import forms
@@ -26,19 +24,19 @@ def parity(stage: Stage) -> Iterator[Row]:
     """The tests that all forms of an operator share."""
     chosen = stage.pick("triton", "triton and (heads_may_differ or thin_part)")
     workers = ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 3)))] if find_spec("xdist") else []
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.xml")
-        options = ["-k", chosen, "-o", "addopts=", "--tb=short", f"--junit-xml={report}"]
-        names = ("attention", "triton", "packed", "eviction", "scan")
-        tests = [f"tests/kernels/test_{name}.py" for name in names]
-        command = [sys.executable, "-m", "pytest", *tests, "tests/store/test_codecs.py", *options]
-        code = subprocess.run(command + stage.pick(workers, []), cwd=ROOT).returncode
-        cases = list(ElementTree.parse(report).iter("testcase"))
-    outcomes = Counter(case[0].tag if len(case) else "passed" for case in cases)
-    yield {"test": "all", **outcomes, "ok": code == 0 and outcomes["passed"] > 0}
-    for case in cases:
-        for outcome in case:
-            yield {"test": case.get("name"), "reason": outcome.get("message", "")[:300]}
+    options = ["-k", chosen, "-o", "addopts=", "--tb=short", "-p", pytest_rows.__name__]
+    names = ("attention", "triton", "packed", "eviction", "scan")
+    tests = [f"tests/kernels/test_{name}.py" for name in names]
+    tests += ["tests/store/test_codecs.py", *stage.pick(workers, [])]
+    (rows, pipe), outcomes = os.pipe(), Counter[str]()
+    env = os.environ | {pytest_rows.PIPE: str(pipe)}
+    command = [sys.executable, "-m", "pytest", *tests, *options]
+    with subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[pipe]) as run, open(rows) as lines:
+        os.close(pipe)
+        for row in map(json.loads, lines):
+            outcomes[row["outcome"]] += 1
+            yield row
+    yield {"test": "all", **outcomes, "ok": run.returncode == 0 and outcomes["passed"] > 0}
 
 
 def decode(stage: Stage) -> Iterator[Row]:

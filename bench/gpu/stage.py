@@ -43,9 +43,3 @@ class Stage:
             return result
 
         return replay
-
-
-def worst_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest relative error of a row of `[..., dim]`. NaN counts as a large one."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    return float(errors.nan_to_num(1e9, 1e9).max())

@@ -13,12 +13,13 @@ import torch
 
 from bench import kernels, timing
 from bench.gpu import attention, compiling, shipped
-from bench.gpu.stage import Stage, worst_error
+from bench.gpu.stage import Stage
 from bench.results import Row
 from kvcache.kernels.gpu import tuning
 from kvcache.kernels.gpu.tuning import Config
 from quant import native
 from quant.kernels import forms
+from quant.kernels.check import worst_error
 
 # Batch and cached tokens. A configuration's score is the geometric mean of its times.
 CASES = [(8, 32768), (1, 32768)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.sglang.attention import PoolAttention
-from bench.gpu.stage import Stage, worst_error
+from bench.gpu.stage import Stage
 from bench.kernels import GROUP, format_of
 from kvcache.basis import Basis, Transform
 from kvcache.codecs import PAGE_TOKENS
@@ -15,6 +15,7 @@ from kvcache.layer import LayerSpec
 from kvcache.serving.capacity import Capacity
 from kvcache.serving.pool import SharedPool
 from quant import native
+from quant.kernels.check import worst_error
 from quant.transforms import signed_hadamard
 
 CAPACITY, COLUMNS = Capacity(pages=32, requests=4, sink_slots=16), 16

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from kvcache import planes
+from quant.kernels import forms
 
 
 @functools.cache
@@ -16,7 +17,9 @@ def has_cupy() -> bool:
 
 def reaches(store: torch.Tensor, device: torch.device) -> bool:
     """Whether the device's own kernels can read this host memory."""
-    return device.type == "cpu" or (device.type == "cuda" and has_cupy() and store.is_pinned())
+    if device.type != "cuda":
+        return device.type == "cpu"
+    return has_cupy() and store.is_pinned() and not forms.broken_reason(device)
 
 
 def gather_planes(
@@ -38,7 +41,7 @@ def gather_planes(
         runs = depths.new_empty(*store.shape[:2], room)
         cuda.plan_planes(store, depths, offsets, runs).run()
         return runs, offsets
-    is_read = torch.arange(planes.RECORD_BYTES) < sizes[..., None]
+    is_read = torch.arange(planes.RECORD_BYTES, device=sizes.device) < sizes[..., None]
     parts = [store[:, head, own] for head, own in enumerate(is_read)]
     return torch.stack([F.pad(own, (0, room - own.shape[1])) for own in parts], 1), offsets
 

@@ -58,8 +58,7 @@ def scan(
 
         runs, offsets = gather.gather_planes(store, depths, bits)
         scores = queries.new_empty(*queries.shape[:2], tokens.stop)
-        with torch.cuda.device_of(queries):
-            scanning.plan(runs, offsets, depths, queries, scores).run()
+        scanning.plan(runs, offsets, depths, queries, scores).run()
     else:
         scores = reference_scores(store, queries, depths)
     best = scores[..., tokens.start : tokens.stop].topk(count, sorted=False).indices

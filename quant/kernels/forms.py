@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,14 +15,26 @@ TRITON = "triton"
 MIN_CAPABILITY = (8, 0)
 
 _changes: dict[str, Any] | None = None
+_broken: dict[torch.device, str] = {}
 
 
 def form_on(device: torch.device) -> str:
-    if native.wants_reference():
+    if native.wants_reference() or device in _broken:
         return native.REFERENCE
-    if _changes is not None or (device.type == "cuda" and not missing_reason(device)):
+    if _changes is not None and (device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"):
+        return TRITON
+    if device.type == "cuda" and not missing_reason(device):
         return TRITON
     return native.cpu_form() if device.type == "cpu" else native.REFERENCE
+
+
+def mark_broken(device: torch.device, reason: str) -> None:
+    """From now on, the references run on this device."""
+    _broken[device] = reason
+
+
+def broken_reason(device: torch.device) -> str | None:
+    return _broken.get(device)
 
 
 @functools.cache

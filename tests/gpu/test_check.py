@@ -35,6 +35,7 @@ def test_a_rehearsal_runs_every_part(tmp_path):
     assert done.returncode == 0, done.stderr
     assert outcomes(results) == dict.fromkeys(PARTS, "passed")
     assert all(results[part] for part in PARTS)
+    assert len(results["parity"]) - 1 == results["parity"][-1]["passed"] > 1
     assert sum(row["is_best"] for row in results["sweep"]) == 1
     timed = {row["kernel"] for row in results["attention"] if "microseconds" in row}
     assert {"copy", "bfloat16 SDPA flash", "bfloat16 pages", "int4"} <= timed
@@ -48,6 +49,9 @@ def test_a_failing_part_does_not_stop_the_next(tmp_path):
     assert done.returncode == 1
     assert outcomes(results) == {"parity": "failed", "attention": "passed"}
     assert "no-such-option" in done.stderr
+    done, resumed = check(tmp_path, "--rehearse", *parts, "--resume")
+    assert outcomes(resumed) == {"attention": "passed", "parity": "passed"}
+    assert resumed["attention"] == results["attention"]
 
 
 @needs_triton
