@@ -72,6 +72,7 @@ class Bundle:
     scan: ScanSettings | None = None
     scan_bases: Sequence[KeyBasis] = ()
     draft: str | None = None
+    probe: list[int] | None = None
 
     @classmethod
     def open(cls, source: str | Path) -> "Bundle":
@@ -94,6 +95,7 @@ class Bundle:
                 _read_scan(folder, parts["scan"], geometry) if "scan" in parts else (None, ())
             )
             draft = _read_draft(parts["draft"]) if "draft" in parts else None
+            probe = [int(token) for token in part.get("probe", ())] or None
         except KeyError as error:
             raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
         except (
@@ -104,7 +106,9 @@ class Bundle:
             safetensors.SafetensorError,
         ) as error:
             raise AccelError(f"the bundle {folder} is damaged: {error}") from error
-        return cls(folder, manifest, geometry, settings, transforms, *eviction, scan, bases, draft)
+        return cls(
+            folder, manifest, geometry, settings, transforms, *eviction, scan, bases, draft, probe
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -229,7 +233,7 @@ def settings_files(folder: Path) -> set[str]:
 def _own_files(folder: Path) -> set[str]:
     """The files of the bundle that `compress` has written there, if any."""
     config = folder / "config.json"
-    if not is_bundle(folder) or (
+    if not (folder / MANIFEST).exists() or (
         config.exists() and not is_packed(read_json(config).get("quantization_config"))
     ):
         return set()
@@ -254,11 +258,13 @@ def write(
     scan: tuple[dict[str, Any], Sequence[KeyBasis]] | None = None,
     draft: str | None = None,
     is_private: bool = False,
+    probe: list[int] | None = None,
 ) -> None:
     """`pack` writes a packed checkpoint into a folder, and returns its part of the manifest.
 
     `eviction` is that part of the manifest, and the policy. `scan` is likewise. If `folder` is the
     base model's own, only the settings are written. What derives from a user's text `is_private`.
+    `probe` has the ids that uncalibrated means are taken from.
     """
     is_own_base = folder == base.folder
 
@@ -266,13 +272,14 @@ def write(
         return settings_files(folder) if is_own_base else _own_files(folder) if overwrite else set()
 
     part: dict[str, Any] = {"settings": asdict(settings), "calibration": calibration}
+    part |= {"probe": probe} if probe else {}
     parts = {} if settings.kv == EXACT else {"kv": part}
     parts |= {"draft": {"settings": {"draft": draft}}} if draft else {}
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "written_by": f"accel {accel.__version__}",
         "base": {
-            "id": base.name,
+            "id": folder.name if is_own_base else base.name,
             "revision": base.revision,
             "path": None if base.revision else os.path.relpath(base.folder, folder),
             "geometry": asdict(base.geometry),

@@ -130,14 +130,17 @@ def _messages(logged: dict[str, Any], place: str) -> Iterator[Message]:
 def _is_text(content: Any) -> bool:
     """A tool may return any JSON instead."""
     if isinstance(content, list):
-        return bool(content) and all(map(_is_part, content))
+        is_one_string = len(content) == 1 and isinstance(content[0], str)
+        return is_one_string or (bool(content) and all(map(_is_part, content)))
     return isinstance(content, str)
 
 
 def _is_part(part: Any) -> bool:
-    if isinstance(part, dict):
-        return _is_media(part) or ("text" in part and str(part.get("type")).endswith("text"))
-    return isinstance(part, str)
+    if not isinstance(part, dict):
+        return False
+    has_payload = not part.keys().isdisjoint(("source", "data", "image_url", str(part.get("type"))))
+    is_text = "text" in part and str(part.get("type")).endswith("text")
+    return is_text or (has_payload and _is_media(part))
 
 
 def _is_media(part: dict[str, Any]) -> bool:

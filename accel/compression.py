@@ -10,7 +10,7 @@ import torch
 from accel import bundle, formats, options, prompts, scanning
 from accel.checkpoint import Checkpoint
 from accel.corpus import calibration_sequences, record_of
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, first_line, warn
 from accel.eviction import choice, preparation
 from accel.eviction.preparation import Preparation
 from accel.hf import calibrate
@@ -103,6 +103,8 @@ def compress(
     checkpoint = Checkpoint.find(model)
     if checkpoint.packing:
         raise AccelError(f"{model} is already compressed; compress its base model")
+    if bundle.is_bundle(checkpoint.folder):
+        warn(f"the settings that {model} was saved with are not taken over; give them as options")
     formats.warn_if_poor(settings)
     wanted = choice.settle(evicting, asked, settings, checkpoint)
     if sparse:

@@ -17,6 +17,7 @@ HEAD_ROWS = 20
 # Text holds no NUL, so with this delimiter each row is one cell.
 _NO_DELIMITER = "\0"
 _NUMBER = re.compile(r"[-+$€£]?\d[-\d.,:/ %]*")
+_PROSE = re.compile(r"\S+\s.*|.*[.?!？。]", re.DOTALL)
 _NOT_A_HEADING = re.compile(rf"{_NUMBER.pattern}|.* .*[.?!]|.*[,;\t|？。].*|.*:|# .*", re.DOTALL)
 
 
@@ -92,7 +93,7 @@ def _find_header(text: str, path: Path, names: Sequence[str]) -> _Row:
 
     header, titles = named[0], 0
     for row in named[1:]:
-        if _is_title_of(header, row, heads[row.delimiter]):
+        if _is_title_of(header, row, heads[row.delimiter], names):
             header, titles = row, row.first_line
     above = [row for row in rows if titles < row.first_line < header.first_line and row.width > 1]
     below = [row for row in heads[header.delimiter] if row.first_line > header.first_line]
@@ -121,11 +122,20 @@ def _head(text: str, delimiter: str) -> list[_Row]:
     return rows
 
 
-def _is_title_of(title: _Row, row: _Row, head: list[_Row]) -> bool:
+def _is_title_of(title: _Row, row: _Row, head: list[_Row], names: Sequence[str]) -> bool:
     """Whether `row`, further down, is the header of a table that `title` stands above."""
     between = [own for own in head if title.first_line < own.first_line < row.first_line]
     below = [own for own in head if own.first_line > row.first_line]
-    if row.first_line == title.first_line or row.has_values or not below:
+    if row.first_line == title.first_line or not below:
+        return False
+    is_table = not between and all(len(own.cells) == len(row.cells) for own in below)
+    if (
+        is_table
+        and _heads_prose(row, below, names)
+        and not _heads_prose(title, [row, *below], names)
+    ):
+        return True
+    if row.has_values:
         return False
     if any(own.width >= row.width for own in between):
         return False
@@ -139,11 +149,18 @@ def _is_record(row: _Row, above: list[_Row], below: list[_Row], names: Sequence[
     """Whether the name in `row` is a value, as in a column of types."""
     recurs = any(own.columns(names) & row.columns(names) for own in below if own.cells != row.cells)
     if row.has_values:
-        return bool(above or recurs or _NUMBER.fullmatch(row.cells[0]))
+        has_prose = any(map(_PROSE.fullmatch, row.cells)) and not _heads_prose(row, below, names)
+        return bool(above or recurs or has_prose or _NUMBER.fullmatch(row.cells[0]))
     headers = [own for own in above if own.width >= row.width and not own.has_values]
     # Notes above a table end with a blank line.
     is_set_apart = all(own.last_line + 1 < row.first_line for own in above)
     return bool(headers) and (recurs or not is_set_apart)
+
+
+def _heads_prose(row: _Row, below: list[_Row], names: Sequence[str]) -> bool:
+    """Whether a column that `row` names holds more than single words and numbers."""
+    cells = (own.cells[at] for own in below for at in row.columns(names) if at < len(own.cells))
+    return any(map(_PROSE.fullmatch, cells))
 
 
 def _lacks(row: _Row | None, wanted: str) -> str:

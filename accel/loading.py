@@ -128,7 +128,8 @@ def load_located(
         host.use_transforms(model, settings, opened.transforms)
     elif settings.kv != options.EXACT:
         sizes = (model.config.vocab_size, checkpoint.geometry.context)
-        host.use_probe(model, settings, prompts.probe_ids(checkpoint.tokenizer, *sizes))
+        stored = opened.probe if opened else None
+        host.use_probe(model, settings, stored or prompts.probe_ids(checkpoint.tokenizer, *sizes))
     if eviction:
         host.use_eviction(model, eviction)
     if scan:

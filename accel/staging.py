@@ -48,8 +48,9 @@ def staged_folder(
             spare = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=scratch.parent))
             new.replace(spare)
             raise AccelError(f"{target / taken[0]} is in the way, so the result is in {spare}")
-        plan = {"target": os.path.relpath(target, scratch), "new": names}
-        (scratch / _PLAN).write_text(json.dumps(plan | {"old": sorted(old.difference(names))}))
+        found = {name: _identity(target / name) for name in (*old.difference(names), *names)}
+        plan = {"target": os.path.relpath(target, scratch), "new": names, "found": found}
+        (scratch / _PLAN).write_text(json.dumps(plan))
         # From here on the write is finished, if need be by the next process.
         new.rename(scratch / _READY)
 
@@ -85,7 +86,12 @@ def scratch_folder(target: Path) -> Iterator[Path]:
             os.rename(lock.name, scratch / _LOCK)
             yield scratch
         finally:
-            _finish(scratch)
+            try:
+                _finish(scratch)
+            except (KeyboardInterrupt, SystemExit):
+                # Half of the renames would leave neither the old files nor the new.
+                _finish(scratch)
+                raise
 
 
 def clear_leftovers(target: Path) -> None:
@@ -145,17 +151,24 @@ def _flush(folder: Path, names: list[str], is_private: bool) -> None:
             os.fsync(file.fileno())
 
 
+def _identity(path: Path) -> list[int] | None:
+    return [path.lstat().st_size, path.lstat().st_mtime_ns] if os.path.lexists(path) else None
+
+
 def _finish(scratch: Path) -> None:
     if (ready := scratch / _READY).exists():
         plan = json.loads((scratch / _PLAN).read_text())
         target = (scratch / plan["target"]).resolve()
-        for name in plan["old"]:
-            (target / name).unlink(missing_ok=True)
-        for name in plan["new"]:
-            if (ready / name).exists():
+        for name, identity in plan["found"].items():
+            # After a kill, the user may have put a file there.
+            if _identity(target / name) not in (identity, None):
+                continue
+            if name not in plan["new"]:
+                (target / name).unlink(missing_ok=True)
+            elif (ready / name).exists():
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(ready / name, target / name)
     # The lock goes last, so that a kill meanwhile still leaves a folder that the next run clears.
-    for part in scratch.iterdir():
+    for part in scratch.glob("*"):
         shutil.rmtree(part, ignore_errors=True)
     shutil.rmtree(scratch, ignore_errors=True)

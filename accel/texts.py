@@ -75,9 +75,14 @@ def decode_text(raw: bytes, path: Path | str) -> str:
     encodings = _possible_encodings(raw)
     # A charset that the text declares is no evidence: web pages and code keep it when converted.
     matches = charset_normalizer.from_bytes(raw, cp_isolation=encodings, preemptive_behaviour=False)
+    if not matches and encodings == ["utf_8"]:
+        line = raw.decode("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
+        raise AccelError(f"{path}, line {line}: not valid UTF-8 text")
     if not matches:
         raise NotTextError(f"{path} is binary, damaged or in an unknown encoding; save it as UTF-8")
-    tied = (match for match in matches if not matches[0] < match)
+    # Among equals, the library would prefer an encoding with several bytes to a character.
+    chaos, coherence = matches[0].chaos + 0.005, matches[0].coherence - 0.02
+    tied = (match for match in matches if match.chaos < chaos and match.coherence > coherence)
     match = min(tied, key=lambda match: encodings.index(match.encoding))
     text = str(match)
     if "\0" in text:

@@ -41,6 +41,11 @@ def mark_prompt(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
             keywords["accel_is_prompt"] = True
 
 
+def check_outputs(keywords: dict[str, Any], config: Any) -> None:
+    if keywords.get("output_attentions") or config.output_attentions:
+        raise AccelError("output_attentions is not supported: accel builds no attention matrix")
+
+
 class PagedForward(_Stock):
     """Mixed into the stock base model's class."""
 
@@ -51,8 +56,7 @@ class PagedForward(_Stock):
         if arguments:
             names = inspect.signature(stock).parameters
             keywords = dict(zip(names, arguments, strict=False)) | keywords
-        if keywords.get("output_attentions") or self.config.output_attentions:
-            raise AccelError("output_attentions is not supported: accel builds no attention matrix")
+        check_outputs(keywords, self.config)
         inputs = _inputs_of(keywords)
         if inputs.ndim < 2 or 0 in inputs.shape:
             raise AccelError("the input must be [batch, tokens], with at least one token")
@@ -68,7 +72,8 @@ class PagedForward(_Stock):
         cache.store.check_batch(counts)
         # A model with RoPE may generate past its context, as in transformers.
         if is_prompt or max(counts) > MAX_DECODE_TOKENS or runtime.geometry.model_type == "gpt2":
-            _check_context(cache, counts, runtime.geometry.context)
+            lengths = zip(cache.store.lengths or [0] * len(counts), counts, strict=True)
+            runtime.check_context(max(map(sum, lengths)))
         if keywords.get("position_ids") is None:
             positions = torch.arange(columns, device=inputs.device) + cache.get_seq_length()
             keywords["position_ids"] = positions[None]
@@ -170,14 +175,6 @@ def _per_token_outputs(output: Any) -> dict[tuple[str, int], torch.Tensor]:
         for index, part in enumerate(output.get(name) or ())
         if part is not None
     }
-
-
-def _check_context(cache: PagedCache, counts: list[int], context: int) -> None:
-    longest = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=True)))
-    if longest > context:
-        raise AccelError(
-            f"the input is {longest} tokens long, past the model's context of {context}"
-        )
 
 
 def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:

@@ -15,8 +15,8 @@ from accel.hf import assisted, calibrate, prefix, saving, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
-from accel.hf.forward import PagedForward, mark_prompt
-from accel.hf.origin import checksum
+from accel.hf.forward import PagedForward, check_outputs, mark_prompt
+from accel.hf.origin import Checksum
 from accel.hf.runtime import Runtime
 from accel.hf.tally import Stats, Tally, running, tally_of
 from accel.options import KVSettings, ScanSettings
@@ -67,12 +67,11 @@ def adopt(model: Any, geometry: Geometry) -> Any:
     weight_dtype, base = model.dtype, model.base_model
     convert(model.requires_grad_(False))
     specs = formats.exact_specs(geometry, exact_format(model.dtype))
-    runtime = Runtime(geometry, specs, model.device, model.dtype, weight_dtype, checksum(base))
+    runtime = Runtime(geometry, specs, model.device, model.dtype, weight_dtype, Checksum(base))
     mix_in(base, PagedForward)
     mix_in(model, AccelModel)
     model._accel = base._accel = runtime
     model.register_forward_pre_hook(mark_prompt, with_kwargs=True)
-    base.register_load_state_dict_post_hook(runtime.note_new_weights)
     # Trainers turn the cache off for gradient checkpointing, and save the config like that.
     model.config.use_cache = model.generation_config.use_cache = True
     model.generation_config.cache_implementation = None
@@ -109,6 +108,7 @@ def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ())
 
 
 _Stock: Any = object
+_HUB_KEYWORDS = ("repo_id", "token", "private", "commit_message", "create_pr", "revision")
 
 
 class AccelModel(_Stock):
@@ -221,6 +221,8 @@ class AccelModel(_Stock):
             raise AccelError(
                 f"cache_implementation={kind!r} cannot be used; accel has its own cache"
             )
+        # These are refused before a kept cache is cut back.
+        check_outputs(model_kwargs, self.config)
         mask = model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and mask.numel() and not mask[:, -1].all():
             raise AccelError(
@@ -271,18 +273,28 @@ class AccelModel(_Stock):
             use_probe(self, self._accel.settings, self._accel.probe)
         return result
 
-    def save_pretrained(self, save_directory: str | Path, *arguments: Any, **keywords: Any) -> None:
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        *arguments: Any,
+        push_to_hub: bool = False,
+        **keywords: Any,
+    ) -> None:
         """Saves an ordinary checkpoint, and beside it the settings that `accel.load` applies."""
         self._refuse_if_quantized("saved; copy its folder")
         folder = Path(save_directory).resolve()
         if bundle.is_compressed(folder):
             raise AccelError(f"{folder} holds a bundle, which saving would replace")
+        for_hub = {name: keywords.pop(name) for name in _HUB_KEYWORDS if name in keywords}
         super().save_pretrained(save_directory, *arguments, **keywords)
         # Transformers has just recorded the dtype of the activations.
         self.config.dtype = self._accel.weight_dtype
         if keywords.get("is_main_process", True):
             self.config.save_pretrained(save_directory)
-            saving.save_settings(self._accel, folder)
+            saving.save_settings(self._accel, folder, keywords.get("variant"))
+        # Transformers would have uploaded before the settings were there.
+        if push_to_hub:
+            self.push_to_hub(**{"repo_id": folder.name} | for_hub)
 
     def _refuse_if_quantized(self, what: str) -> None:
         if getattr(self, "is_quantized", False):

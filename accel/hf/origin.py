@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import json
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,11 +15,13 @@ from accel.geometry import Geometry
 from accel.options import EvictSettings, KVSettings
 
 _BLOCK_BYTES = 4096
+# Fields of a config that change no key or value.
+_INCIDENTAL = re.compile(r"name_or_path|use_cache|dtype|version|architectures|token_id|^output_")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`weights` is their `checksum`. `scan` has its bits, its keys and where it starts."""
+    """`weights` is their `Checksum`. `scan` has its bits, its keys and where it starts."""
 
     weights: str
     geometry: Geometry
@@ -48,9 +52,29 @@ class Origin:
         return methods | asdict(self.kv) | eviction | scan | place
 
 
-def checksum(module: nn.Module) -> str:
+class Checksum:
+    """Of a base model's config and weights. It follows `load_state_dict` on any of its modules."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        config = {k: v for k, v in base.config.to_dict().items() if not _INCIDENTAL.search(k)}
+        self._config = json.dumps(config, sort_keys=True, default=str).encode()
+        self._value: str | None = _digest(base, self._config)
+        for module in base.modules():
+            module.register_load_state_dict_post_hook(self._forget)
+
+    @property
+    def value(self) -> str:
+        self._value = self._value or _digest(self._base, self._config)
+        return self._value
+
+    def _forget(self, *unused: Any) -> None:
+        self._value = None
+
+
+def _digest(module: nn.Module, config: bytes) -> str:
     """Covers every byte of the weights, and sums them first so as to run at the speed of memory."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(config)
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         data = tensor.detach().reshape(-1).view(torch.uint8)
         data = data.clone() if data.storage_offset() % 8 else data

@@ -13,12 +13,11 @@ from accel.hf.token_log import hashes_of, tokens_of
 
 def continues(prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]) -> int:
     """How many cached columns the mask has before `prompt`, which then holds only new ids."""
-    if inputs.get("inputs_embeds") is not None:
-        return 0
+    given = prompt if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     mask = inputs.get("attention_mask")
     # Transformers drops a mask without padding, and notes its length.
     columns = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
-    return max(0, int(columns - prompt.shape[1]))
+    return max(0, int(columns - given.shape[1]))
 
 
 def reuse_prefix(
@@ -30,12 +29,15 @@ def reuse_prefix(
     the cache as it was.
     """
     if skipped := continues(prompt, config, inputs):
+        if inputs.get("inputs_embeds") is not None:
+            raise AccelError("inputs_embeds must stand for the whole text, as attention_mask does")
         _continue(cache, len(prompt), skipped)
         return
     if not cache.get_seq_length():
         cache.reset()
         return
     real, wanted = _prompt_tokens(model, prompt, inputs)
+    model._accel.check_context(int(real.sum(1).max()))
     held = [cache.log.read(row, length) for row, length in enumerate(cache.store.lengths)]
     if any((row[0] < 0).any() for row in (*wanted, *held)):
         wanted, held = ([_as_hashes(model, row) for row in rows] for rows in (wanted, held))

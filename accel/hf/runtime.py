@@ -12,7 +12,7 @@ from accel.errors import AccelError
 from accel.eviction.choice import Eviction
 from accel.geometry import Geometry
 from accel.hf.cache import PagedCache
-from accel.hf.origin import Origin, checksum
+from accel.hf.origin import Checksum, Origin
 from accel.hf.tally import Stats
 from accel.options import KVSettings, ScanSettings
 from drafters.experience import Experience
@@ -90,7 +90,6 @@ class Runtime:
 
     Attributes:
         dtype: that of the activations.
-        weights: their checksum.
         bundle, draft: the bundle and the option that it was loaded with.
         probe: the ids that uncalibrated means are taken from, if they are in use.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
@@ -101,7 +100,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     weight_dtype: torch.dtype
-    weights: str
+    weights: Checksum
     settings: KVSettings = field(default_factory=KVSettings)
     eviction: Eviction | None = None
     scan: Scan | None = None
@@ -118,7 +117,13 @@ class Runtime:
         eviction = self.eviction.settings if self.eviction else None
         scan = (self.scan.bits, self.scan.keys, self.scan.start) if self.scan else None
         return Origin(
-            self.weights, self.geometry, self.settings, eviction, scan, self.device, self.dtype
+            self.weights.value,
+            self.geometry,
+            self.settings,
+            eviction,
+            scan,
+            self.device,
+            self.dtype,
         )
 
     def empty_cache(self) -> PagedCache:
@@ -136,15 +141,18 @@ class Runtime:
         cache.origin.check_settings(self.origin)
         if any(cache.store.lengths):
             raise AccelError(
-                "the cache was filled by a model with other weights; call cache.reset() first"
+                "the cache was filled by a model with other weights or another config; "
+                "call cache.reset() first"
             )
         cache.store, cache.origin = self._empty_store(), self.origin
         cache.reset()
         return cache
 
-    def note_new_weights(self, base: Any, *unused: Any) -> None:
-        """A hook, after which the caches of the old ones are refused."""
-        self.weights = checksum(base)
+    def check_context(self, tokens: int) -> None:
+        if tokens > (context := self.geometry.context):
+            raise AccelError(
+                f"the input is {tokens} tokens long, past the model's context of {context}"
+            )
 
     def _empty_store(self) -> KVStore:
         if own := self.eviction:

@@ -12,8 +12,11 @@ from accel.hf.runtime import Runtime
 logger = logging.getLogger(__name__)
 
 
-def save_settings(runtime: Runtime, folder: Path) -> None:
+def save_settings(runtime: Runtime, folder: Path, variant: str | None) -> None:
     """The folder stays an ordinary checkpoint, and becomes a bundle that is its own base."""
+    if variant:
+        logger.warning("accel: settings are not saved with a variant, which accel.load never reads")
+        return
     draft = runtime.draft if runtime.draft in (options.LOOKUP, options.AUTO) else None
     if runtime.draft and not draft:
         logger.warning("accel: draft=%s is not saved; give it again when loading", runtime.draft)
@@ -43,6 +46,7 @@ def save_settings(runtime: Runtime, folder: Path) -> None:
         eviction=eviction,
         scan=scan,
         draft=draft,
+        probe=runtime.probe,
         is_private=bool(source and staging.is_private_file(source.folder / MANIFEST))
         or bool(own and own.is_private),
     )

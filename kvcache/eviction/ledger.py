@@ -31,6 +31,7 @@ class Ledger:
     Attributes:
         pinned: this many first tokens always stay.
         judged: the tokens before this position have left the window, and have had their score.
+        judged_at: how many tokens it had seen when it last judged any.
         notes: those of all later tokens, in pieces `[layers, heads, tokens, note_size]`.
         priorities: `[layers, heads, survivors]`, unless a threshold decides once and for all.
         survivors: how many judged tokens a head still has, on average.
@@ -47,6 +48,7 @@ class Ledger:
     memory: torch.Tensor | None = None
     survivors: float = 0
     prompt: int = 0
+    judged_at: int = 0
 
     @classmethod
     def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> "Ledger":
@@ -125,6 +127,7 @@ class Ledger:
         after = replace(
             self,
             judged=end,
+            judged_at=self.seen,
             notes=pending,
             priorities=priorities,
             memory=memory,

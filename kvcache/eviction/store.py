@@ -89,7 +89,8 @@ class EvictingStore(KVStore):
     def reaches(self, sequence: int, length: int) -> bool:
         ledger, runs = self._ledgers[sequence], self._skipped[sequence]
         counted = length - sum(len(range(run.start, min(run.stop, length))) for run in runs)
-        least = min(ledger.seen, ledger.judged + self.rule.window) if ledger.shortest else 0
+        # The tokens before an eviction have read some that it dropped.
+        least = min(ledger.seen, ledger.judged_at) if ledger.shortest else 0
         return counted >= least and super().reaches(sequence, length)
 
     def ring_start(self, sequence: int) -> int:

@@ -8,6 +8,7 @@ import pytest
 
 import accel
 from accel import corpus
+from accel.chat_logs import read_messages
 from accel.texts import Sample, read_samples
 from accel.training import questions
 from bench import passages, tasks
@@ -135,6 +136,12 @@ def test_a_server_gets_the_chat_as_it_was_logged(save):
 )
 def test_content_in_parts_is_read(save, message):
     assert read_samples(save([message])) == [Sample(messages=(ASKED,))]
+
+
+@pytest.mark.parametrize("result", [["a.py", "b.py"], [{"type": "file", "name": "a.py"}]])
+def test_a_list_that_a_tool_returns_stays_json(result):
+    (message,) = read_messages([{"role": "tool", "content": result}], "a log")
+    assert json.loads(message["content"]) == result
 
 
 def test_images_are_left_out_aloud(save):

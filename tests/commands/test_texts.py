@@ -48,6 +48,7 @@ def test_files_are_read_as_people_save_them(tmp_path, name, encoding):
     [
         ("cp1252", FIRST),
         ("cp1252", "café"),
+        ("cp1252", "São Paulo, ação"),
         ("gbk", "你好，世界\n请用简单的话解释。"),
         ("cp1252", "Não há informações sobre a situação. Você está aí?"),
         ("cp1252", "Perché il cielo è blu? Più o meno così."),
@@ -82,6 +83,7 @@ ROWS = "1,Why is the sky blue?,Light\n2,question,4\n"
     [
         f"id,prompt,answer\n{ROWS}",
         f"Prompt,,\nid,prompt,answer\n{ROWS}",
+        f"Prompt,Sheet1,v2\nid,prompt,answer\n{ROWS}",
         f"Prompt\n\nid,prompt,answer\n{ROWS}",
         f",Text,\nQuestion,v2,\n,,\nid,prompt,answer\n{ROWS}",
         f'"Our\nprompt\nlist",,\nid,prompt,answer\n{ROWS}',
@@ -111,6 +113,13 @@ def test_a_doubtful_header_is_refused_only_if_its_name_comes_again_as_a_value(tm
     (tmp_path / "a.csv").write_text(f"{head}\n{ROWS}")
     with pytest.raises(accel.AccelError, match="line 1: no column is named"):
         read_samples(tmp_path / "a.csv")
+
+
+def test_a_header_under_a_title_may_have_a_question_as_a_heading(tmp_path):
+    (tmp_path / "a.csv").write_text("Prompt\nid,prompt,Is it right?\n1,Why is it?,yes\n")
+    assert [own.messages[0]["content"] for own in read_samples(tmp_path / "a.csv")] == [
+        "Why is it?"
+    ]
 
 
 def test_a_single_column_keeps_its_commas_and_quotes(tmp_path):
@@ -150,12 +159,13 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
         ("a.csv", b'id,body\n1,"a\n\ntext\nb"\n', "line 1: .*it has id, body"),
         ("a.csv", b"1,question,Why\n2,answer,So\n", "line 1: .*this is no header"),
         ("a.csv", b"question,Why is it?\ntext,A story.\n", "line 1: .*this is no header"),
+        ("a.csv", b"question,Why is it?\nanswer,Light.\n", "line 1: .*this is no header"),
         ("a.csv", b"Prompt,,\nid,body,answer\n1,a,b\n", "line 1: this may be a title"),
         ("a.csv", b"prompt,Prompt\na,b\n", "line 1: two columns are named prompt"),
         ("a.csv", b"id,text\n1,a\n2,b,c", "line 3: 3 cells under 2 headings"),
         ("a.csv", b'id,text\n1,"never closed\n2,b', "line 2: "),
-        ("a.txt", "é\né".encode() + b"\xff", "damaged or in an unknown encoding"),
-        ("a.txt", ("plain text " * 900 + "déjà vu é").encode()[:-1], "damaged"),
+        ("a.txt", "é\né".encode() + b"\xff", "line 2: not valid UTF-8"),
+        ("a.txt", ("plain text " * 900 + "déjà vu é").encode()[:-1], "line 1: not valid UTF-8"),
         ("a.txt", b" \n", "holds no text"),
     ],
 )

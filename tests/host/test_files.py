@@ -1,5 +1,6 @@
 """Writing never loses a file, and leaves nothing open or behind."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -50,6 +51,35 @@ def test_a_kill_among_the_last_renames_is_made_good_by_the_next_run(llama, tmp_p
     assert Bundle.open(bundle).settings.kv == "kv4-rl"
     assert not list(tmp_path.rglob(".*"))
     accel.load(bundle)
+
+
+def test_what_the_user_saves_after_such_a_kill_stays(llama, tmp_path):
+    bundle = accel.compress(llama, tmp_path / "b", head="int4")
+    kill_compress(llama, bundle, "replace", 1)
+    (bundle / "chat_template.jinja").write_text("mine")
+    staging.clear_leftovers(bundle)
+    assert (bundle / "chat_template.jinja").read_text() == "mine"
+
+
+def test_ctrl_c_among_the_last_renames_waits_for_them(llama, tmp_path, monkeypatch):
+    bundle, replace, calls = accel.compress(llama, tmp_path / "b", head="int4"), os.replace, []
+
+    def interrupted(*paths):
+        calls.append(paths)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        accel.compress(llama, bundle, kv="kv4-rl", overwrite=True)
+    assert Bundle.open(bundle).settings.kv == "kv4-rl"
+
+
+def test_a_name_like_a_bundles_makes_no_bundle(llama, tmp_path):
+    (tmp_path / "kv.safetensors").write_text("mine")
+    with pytest.raises(accel.AccelError, match="is not a bundle"):
+        accel.compress(llama, tmp_path, kv="kv4-rl", overwrite=True)
 
 
 def test_a_running_write_is_left_alone(tmp_path):

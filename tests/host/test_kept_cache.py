@@ -156,8 +156,11 @@ def test_where_it_cannot_go_back_it_says_so_and_stays_whole(checkpoint, name, op
     with pytest.raises(accel.AccelError, match=f"back to 99 of its 341 tokens, and {cause}"):
         generated(model, ids[:, :100], cache)
     assert torch.equal(generated(model, turn, cache), generated(model, turn, twin))
-    shorter, _ = filled(model, ids[:, :-1], max_new_tokens=1)
-    assert torch.equal(generated(model, ids, cache), generated(model, ids, shorter))
+    assert torch.equal(generated(model, turn[:, :331], cache, max_new_tokens=11), turn)
+    if cause == "eviction":
+        # Its last token was read before the eviction that ended the prompt.
+        with pytest.raises(accel.AccelError, match="back to 329"):
+            generated(model, ids, cache)
     assert torch.equal(generated(model, ids + 1, cache), generated(model, ids + 1))
 
 
@@ -182,14 +185,17 @@ def test_other_settings_are_refused(llama, made, used, message):
     assert cache.get_seq_length() == 51
 
 
-def test_other_weights_are_refused_until_the_cache_is_reset(llama, checkpoint):
+def test_other_weights_are_refused_until_the_cache_is_reset(checkpoint, tmp_path):
     model, other = (accel.load(checkpoint("llama", seed), device="cpu") for seed in (0, 1))
     cache, turn = filled(model, tiny.ids(1, 40))
     with pytest.raises(accel.AccelError, match="other weights"):
         generated(other, turn, cache)
-    state = model.state_dict()
-    state["model.layers.1.self_attn.k_proj.weight"][7, 7] += 1
-    model.load_state_dict(state)
+    changed = accel.load(tiny.save(tiny.model(rms_norm_eps=1e-2), tmp_path), device="cpu")
+    with pytest.raises(accel.AccelError, match="another config"):
+        generated(changed, turn, cache)
+    state = (layer := model.model.layers[1]).state_dict()
+    state["self_attn.k_proj.weight"][7, 7] += 1
+    layer.load_state_dict(state)
     with pytest.raises(accel.AccelError, match="other weights"):
         generated(model, turn, cache)
     cache.reset()
@@ -221,3 +227,22 @@ def test_a_streamer_that_raises_leaves_only_what_it_was_given(llama):
     prompt = joined(expected[:, :90], tiny.ids(1, 20))
     draft_with(model, None)
     assert torch.equal(generated(model, prompt, cache), generated(model, prompt))
+
+
+@pytest.mark.parametrize(
+    ("length", "options", "message"),
+    [
+        (1100, {}, "past the model's context"),
+        (20, {"output_attentions": True}, "output_attentions"),
+        (
+            0,
+            {"inputs_embeds": torch.ones(1, 5, 72), "attention_mask": torch.ones(1, 56)},
+            "whole text",
+        ),
+    ],
+)
+def test_a_refused_prompt_leaves_the_cache_whole(exact, length, options, message):
+    cache, _ = filled(exact, tiny.ids(1, 40))
+    with pytest.raises(accel.AccelError, match=message):
+        generated(exact, tiny.ids(1, length) if length else None, cache, **options)
+    assert cache.get_seq_length() == 51

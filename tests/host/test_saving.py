@@ -28,7 +28,8 @@ def assert_same(saved, model):
 @pytest.mark.parametrize("options", [*LOSSY.values(), {"draft": "lookup"}], ids=[*LOSSY, "drafts"])
 def test_options_survive_saving_and_moving(llama, tmp_path, caplog, options):
     model = accel.load(llama, device="cpu", **options)
-    moved = tiny.save(model, tmp_path / "saved").rename(tmp_path / "moved")
+    model.save_pretrained(tmp_path / "saved")
+    moved = (tmp_path / "saved").rename(tmp_path / "moved")
     assert "from_pretrained reads only the weights" in caplog.text
     assert_same(accel.load(moved, device="cpu"), model)
     assert describe(Bundle.open(moved))["settings"]["kv"] == options.get("kv", "exact")
@@ -53,6 +54,19 @@ def test_settings_come_with_a_checkpoint_from_the_hub(llama, tmp_path):
         assert_same(accel.load("somebody/model", device="cpu"), model)
 
 
+def test_an_upload_has_the_settings(llama, tmp_path):
+    model, uploaded = accel.load(llama, kv="int4", device="cpu"), []
+
+    def push(repo_id):
+        model.save_pretrained(tmp_path / "upload")
+        uploaded.extend((repo_id, *(path.name for path in (tmp_path / "upload").iterdir())))
+
+    with mock.patch.object(model, "push_to_hub", push):
+        model.save_pretrained(tmp_path / "name", push_to_hub=True)
+    assert {"name", "accel.json"} <= set(uploaded)
+    assert str(tmp_path) not in (tmp_path / "upload/accel.json").read_text()
+
+
 def test_later_saves_leave_no_stale_settings(llama, checkpoint, tmp_path):
     accel.load(llama, kv="int4", device="cpu").save_pretrained(tmp_path)
     tiny.plain(checkpoint("llama", 1)).save_pretrained(tmp_path)
@@ -66,7 +80,8 @@ def test_a_saved_model_can_be_compressed_and_is_never_taken_for_a_bundle_to_repl
     llama, tmp_path
 ):
     saved = tiny.save(accel.load(llama, kv="int4", device="cpu"), tmp_path / "saved")
-    bundle = accel.compress(saved, tmp_path / "b", kv="kv4-rl")
+    with pytest.warns(accel.AccelWarning, match="saved with are not taken over"):
+        bundle = accel.compress(saved, tmp_path / "b", kv="kv4-rl")
     assert Bundle.open(bundle).find_base().fingerprint() == Checkpoint.find(llama).fingerprint()
     with pytest.raises(accel.AccelError, match="is not a bundle"):
         accel.compress(llama, saved, kv="kv4-rl", overwrite=True)
