@@ -219,7 +219,10 @@ def check_destination(folder: Path, overwrite: bool) -> None:
             )
         # It could be a tokenizer's or a model's, and would then count as the new bundle's.
         if foreign := staging.files_in(folder) - own:
-            raise AccelError(f"{folder} also holds {min(foreign)}; move that first")
+            raise AccelError(
+                f"{folder} holds more than a bundle, and replacing all of it would delete "
+                f"{min(foreign)}; move that first"
+            )
     staging.check_writable(folder)
 
 

@@ -95,6 +95,10 @@ def recall(
     checkpoint = chosen[0].checkpoint
     check_length(checkpoint, tokens + 64)
     planted = cases(checkpoint.require_tokenizer(), name, text, tokens, count, is_varied)
+    # With a small vocabulary, a question takes more than those 64 tokens.
+    room = checkpoint.geometry.context - max(len(n.asked) for _, own in planted for n in own)
+    if tokens > room:
+        planted = cases(checkpoint.tokenizer, name, text, tokens := room, count, is_varied)
 
     def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> list[bool]:
         hits: list[bool] = []

@@ -25,9 +25,9 @@ def report(
     # It also keeps `-o *.json` from replacing a result.
     if output.suffix.lower() not in (".html", ".htm"):
         raise AccelError(f"the page's name must end in .html, and {output} does not")
-    check_replaceable(output, b"<title>accel benchmark report</title>", "a page")
     page = render([read_run(path.expanduser()) for path in files])
-    # JSON can spell half a surrogate pair.
+    check_replaceable(output, b"<title>accel benchmark report</title>", "a page")
     is_private = any(staging.is_private_file(path.expanduser()) for path in files)
+    # JSON can spell half a surrogate pair.
     staging.write_file(output, page.encode(errors="replace"), is_private)
     terminal.note(f"Wrote {output}.")

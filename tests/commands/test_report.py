@@ -104,6 +104,15 @@ def test_a_bad_file_is_named_and_the_old_page_stays(report, tmp_path, changes, m
     assert (tmp_path / "page.html").read_text() == "old"
 
 
+def test_a_file_of_the_users_is_never_replaced(run, tmp_path):
+    for name, command in (("a.html", ("report", RELEASED[0])), ("a.json", ("kernels",))):
+        (tmp_path / name).write_text("mine")
+        run("accel-bench", *command, "-o", tmp_path / name).assert_one_line("so it is kept")
+        assert (tmp_path / name).read_text() == "mine"
+    for _ in range(2):
+        assert run("accel-bench", "report", RELEASED[0], "-o", tmp_path / "b.html").code == 0
+
+
 def test_a_result_is_never_taken_for_the_page(run, tmp_path):
     result = run("accel-bench", "report", "-o", tmp_path / "a.json", RELEASED[0])
     result.assert_one_line("must end in .html")

@@ -38,7 +38,7 @@ def bundle(llama, tmp_path_factory):
 
 def held(model, tokens=900):
     cache = accel.new_cache(model)
-    tiny.forward(model, tiny.ids(1, tokens), cache)
+    tiny.prefill(model, tiny.ids(1, tokens), cache)
     return cache.store.held
 
 

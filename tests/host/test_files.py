@@ -120,7 +120,7 @@ def test_only_the_files_of_the_old_bundle_are_replaced(llama, tmp_path, lists_fi
     bundle = accel.compress(llama, tmp_path / "b", head="int4")
     edit_manifest(bundle, lambda manifest: lists_files or manifest.pop("files"))
     (bundle / "model-backup.safetensors").write_text("mine")
-    with pytest.raises(accel.AccelError, match="also holds model-backup"):
+    with pytest.raises(accel.AccelError, match="would delete model-backup"):
         accel.compress(llama, bundle, kv="kv4-rl", overwrite=True)
     (bundle / "model-backup.safetensors").unlink()
     accel.compress(llama, bundle, kv="kv4-rl", overwrite=True)

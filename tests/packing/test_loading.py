@@ -146,7 +146,8 @@ def test_a_packed_head_sits_on_a_bitsandbytes_body(llama, tmp_path):
     with pytest.warns(AccelWarning, match="that tool's kernels"):
         folder = accel.compress(body, tmp_path / "both", head="archead", kv="int8", device="cpu")
         ours = accel.load(folder, kv="exact", device="cpu")
-    theirs = load(folder, device_map="cpu")
+    with pytest.warns(AccelWarning, match="does not apply this bundle's kv settings"):
+        theirs = load(folder, device_map="cpu")
     assert type(theirs.model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
     assert theirs.config.quantization_config.body["quant_method"] == "bitsandbytes"
     for model in (ours, theirs):

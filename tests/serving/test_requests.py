@@ -75,7 +75,7 @@ REFUSED = [
     ("/v1/completions", {"model": "m", "prompt": [5, 60000]}, "token id 60000"),
     ("/generate", {"text": ""}, "the prompt is empty"),
     ("/generate", {"input_ids": [[1], [-1]]}, "-1"),
-    (*sampling(top_k=1.5), "top_k"),
+    (*sampling(top_k=1.5), "1.5"),
     (*sampling(repetition_penalty=1e-45), "repetition_penalty"),
     (*sampling(temperature=1e39), "temperature"),
     (*sampling(stream_interval=0), "stream_interval"),
