@@ -82,7 +82,10 @@ def decode_text(raw: bytes, path: Path | str) -> str:
         raise NotTextError(f"{path} is binary, damaged or in an unknown encoding; save it as UTF-8")
     # Among equals, the library would prefer an encoding with several bytes to a character.
     chaos, coherence = matches[0].chaos + 0.005, matches[0].coherence - 0.02
-    tied = (match for match in matches if match.chaos < chaos and match.coherence > coherence)
+    tied = [match for match in matches if match.chaos < chaos and match.coherence > coherence]
+    # Accents come singly or in pairs, and other scripts in runs.
+    if not re.search(rb"[\x80-\xff]{3}", raw):
+        tied += [match for match in matches if match.encoding == "cp1252"]
     match = min(tied, key=lambda match: encodings.index(match.encoding))
     text = str(match)
     if "\0" in text:

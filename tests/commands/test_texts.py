@@ -75,6 +75,12 @@ def test_utf8_stays_as_it_is(text):
     assert texts.decode_text(text.encode(), "standard input") == text
 
 
+def test_a_few_accents_among_ascii_are_not_taken_for_chinese():
+    content = "id,prompt\n1,What does this mean: São Paulo ação\n2,Why is the sky blue?\n"
+    with pytest.warns(accel.AccelWarning, match="read as cp1252"):
+        assert texts.decode_text(content.encode("cp1252"), "a.csv") == content
+
+
 ROWS = "1,Why is the sky blue?,Light\n2,question,4\n"
 
 

@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from accel.checkpoint import Checkpoint
 from accel.drafter_files import DrafterFiles
 from accel.hf.answers import answer
 from accel.hf.model import tables_of
+from accel.learning import __main__ as process
 from accel.learning import folder, wire
 from accel.learning.job import Job
 from accel.learning.training import allowance, fresh_shape
@@ -28,6 +30,7 @@ from drafters.online.learner import Learner, wins
 from drafters.online.recording import Transcript
 from drafters.online.replay import Replay
 from tests import tiny
+from tests.commands.running import in_process
 from tests.drafting import networks
 from tests.host.test_files import open_to_others
 
@@ -189,6 +192,26 @@ def test_the_trainers_memory_stays_flat(tmp_path):
     done = subprocess.run(command, capture_output=True, check=True, cwd=Path(__file__).parents[2])
     sizes = list(map(int, done.stdout.split()))
     assert max(sizes) - max(sizes[:8]) < 120
+
+
+def test_both_trainers_limit_those_caches_before_they_start(llama, tmp_path, capsys):
+    seen = []
+
+    def start(*arguments):
+        seen.append(os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None))
+        raise EOFError
+
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.multiple(process, signal=mock.DEFAULT, os=mock.DEFAULT, Path=mock.DEFAULT),
+        mock.patch("accel.learning.training.Training", start),
+        mock.patch.multiple(process, Job=mock.DEFAULT, Connection=mock.DEFAULT),
+        mock.patch("accel.training.run.train_drafter", start),
+    ):
+        os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None)
+        process.main("{}", "0", "0")
+        in_process(capsys, "accel", "train-drafter", llama, "-o", tmp_path / "d")
+    assert seen == ["128", "128"]
 
 
 def test_only_safetensors_are_taken(trained, tmp_path):
