@@ -18,7 +18,7 @@ FLAGS += ["-fno-tree-ter"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # Only these files get instruction-set flags; the library picks among them at run time.
-X86_FORMS = {
+X86_BACKENDS = {
     "avx2.cpp": AVX2,
     # GCC 12 warns about its own AVX-512 headers.
     "avx512.cpp": [*AVX2, *AVX512, "-Wno-uninitialized", "-Wno-maybe-uninitialized"],
@@ -35,8 +35,8 @@ class BuildLibrary(build_ext):
         level = [flag for flag in os.environ.get("CXXFLAGS", "").split() if flag.startswith("-O")]
 
         def compile_one(source: str) -> str:
-            flags = FLAGS + level + X86_FORMS.get(Path(source).name, [])
-            macros = [("ACCEL_X86_FORMS", "1")] if IS_X86 else []
+            flags = FLAGS + level + X86_BACKENDS.get(Path(source).name, [])
+            macros = [("ACCEL_X86_BACKENDS", "1")] if IS_X86 else []
             return self.compiler.compile([source], self.build_temp, macros, extra_postargs=flags)[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -60,10 +60,10 @@ class AnyPythonWheel(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-sources = sorted(SOURCES.glob("*.cpp")) + sorted(SOURCES.glob("forms/*.cpp"), reverse=True)
+sources = sorted(SOURCES.glob("*.cpp")) + sorted(SOURCES.glob("backends/*.cpp"), reverse=True)
 library = Extension(
     "quant.libaccel",
-    [str(path) for path in sources if IS_X86 or path.name not in X86_FORMS],
+    [str(path) for path in sources if IS_X86 or path.name not in X86_BACKENDS],
     # Without a compiler the install goes on, and the PyTorch references take over.
     optional=True,
 )

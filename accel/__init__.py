@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from accel.errors import AccelError, AccelWarning
-from accel.shadowing import check_packages
+from accel.utils.shadowing import check_packages
 
 if TYPE_CHECKING:
-    from accel.compression import compress
+    from accel.compression.pipeline import compress
+    from accel.hf.loading import load
     from accel.hf.model import Stats, new_cache, stats
-    from accel.loading import load
 
 __version__ = "0.1.0"
 __all__ = ["AccelError", "AccelWarning", "Stats", "compress", "load", "new_cache", "stats"]
 
 # Imported on first use, so that `accel --help` need not wait for torch.
 _HOMES = {
-    "compress": "accel.compression",
-    "load": "accel.loading",
+    "compress": "accel.compression.pipeline",
+    "load": "accel.hf.loading",
     "new_cache": "accel.hf.model",
     "stats": "accel.hf.model",
     "Stats": "accel.hf.model",

@@ -56,7 +56,7 @@ HELP = {
     "device": "As in transformers; chosen from the machine by default.",
     "dtype": "float32, bfloat16 or float16. On a CPU it applies to stored weights only.",
     "base": "Where a bundle's base model is, if it has moved.",
-    "pool_gb": "The most GB that pages and rings take on each device (default: what is free).",
+    "pool_gb": "The most GB that the cache takes on each device (default: what is free).",
     "learn": "Train the drafter on the traffic while serving, and keep it in this folder. Users' "
     "text is then held in memory for up to an hour.",
     "learn_share": "The share of the cores, or of a GPU's time, that training may take (default "
@@ -88,7 +88,9 @@ class KVOptions:
             if value is not None and (type(value) is not int or not 0 <= value <= MAX_WINDOW):
                 raise AccelError(f"{name} must be a whole number up to {MAX_WINDOW}, not {value!r}")
 
-    def settle(self, stored: "KVSettings | None" = None, transform: str = HADAMARD) -> "KVSettings":
+    def resolve(
+        self, stored: "KVSettings | None" = None, transform: str = HADAMARD
+    ) -> "KVSettings":
         """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
         kv = self.kv or (stored.kv if stored else EXACT)
         if kv == EXACT:
@@ -144,7 +146,7 @@ class EvictOptions:
         if keep and budget:
             raise AccelError("give keep or kv_budget, not both")
 
-    def settle(
+    def resolve(
         self, stored: "EvictSettings | None", sinks: int | None, recent: int | None
     ) -> "EvictSettings | None":
         """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
@@ -199,7 +201,7 @@ class ScanOptions:
             ):
                 raise AccelError(f"{name} must be a whole number from {fewest} on, not {value!r}")
 
-    def settle(self, stored: "ScanSettings | None") -> "ScanSettings | None":
+    def resolve(self, stored: "ScanSettings | None") -> "ScanSettings | None":
         """Fills in what is not chosen from a bundle's settings, or else from the defaults."""
         given = {k: v for k, v in vars(self).items() if v is not None and k != "scan"}
         if self.scan == NONE or not (self.scan or stored):

@@ -5,13 +5,20 @@ from typing import Annotated
 
 import typer
 
-from accel import terminal
+from accel.cli import terminal
+from accel.cli.terminal import (
+    AsJson,
+    Draft,
+    KVTransform,
+    Recent,
+    ScanBits,
+    ScanFrom,
+    ScanKeys,
+    Sinks,
+)
 from accel.errors import AccelError
 from accel.options import FATHOM, HELP, NONE, KVOptions, ScanOptions, check_draft
-from accel.terminal import AsJson, Draft, KVTransform, Recent, ScanBits, ScanFrom, ScanKeys, Sinks
-from bench.document.command import document
-from bench.page import command as page
-from bench.reporting import (
+from bench.core.reporting import (
     Batch,
     Budgets,
     Formats,
@@ -29,8 +36,10 @@ from bench.reporting import (
     check_output,
     report,
 )
-from bench.server_commands import learn, serve
-from bench.tuning.command import tune
+from bench.document.command import document
+from bench.report import command as page
+from bench.serving.command import learn, serve
+from bench.tune.command import tune
 
 app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
 
@@ -85,10 +94,10 @@ def speed(
     output: Output = None,
 ) -> None:
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
-    from bench import passages, tasks
-    from bench import speed as measure
-    from bench.candidates import Evictions, Readings, candidates
-    from bench.speculation import Settings, speculation
+    from bench.core import passages, tasks
+    from bench.core.candidates import Evictions, Readings, candidates
+    from bench.speed import decoding as measure
+    from bench.speed.speculation import Settings, speculation
 
     check_draft(draft)
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
@@ -134,9 +143,9 @@ def drafters(
     output: Output = None,
 ) -> None:
     """Block drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
-    from accel import bundle
-    from bench import tasks
-    from bench.drafters import Settings, comparison
+    from accel.io import bundle
+    from bench.core import tasks
+    from bench.speed.drafters import Settings, comparison
 
     target, _ = bundle.locate(model)
     wanted = task or (() if prompts else ("maths", "prose"))
@@ -198,13 +207,13 @@ def quality(
     output: Output = None,
 ) -> None:
     """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
-    from bench.accuracy import accuracy, read_questions
-    from bench.candidates import Evictions, Readings, candidates
-    from bench.needles import recall
-    from bench.passages import texts as read_texts
-    from bench.plots import check_plot, plot_quality
-    from bench.quality import divergence
-    from bench.rollouts import mismatch
+    from bench.core.candidates import Evictions, Readings, candidates
+    from bench.core.passages import texts as read_texts
+    from bench.core.plots import check_plot, plot_quality
+    from bench.quality.accuracy import accuracy, read_questions
+    from bench.quality.divergence import divergence
+    from bench.quality.needles import recall
+    from bench.quality.rollouts import mismatch
 
     if plot:
         check_plot(plot)
@@ -219,7 +228,7 @@ def quality(
     sections = []
     with terminal.progress_bars() as progress:
         if needles:
-            needle_context = min(needle_context, chosen[0].checkpoint.geometry.context - 64)
+            needle_context = min(needle_context, chosen[0].checkpoint.model_spec.context - 64)
         if passages:
             sections.append(
                 divergence(chosen, texts, history, scored, position or [0], passages, progress)
@@ -261,8 +270,8 @@ def kernels(
     output: Output = None,
 ) -> None:
     """Attention and linear kernels against PyTorch, and against one read of their data."""
-    from bench import kernels as measure
-    from bench.packed import packed_linears
+    from bench.kernels import operators as measure
+    from bench.kernels.packed_linears import packed_linears
 
     formats = kv or ["exact", "int8", "k8v4", "int4", "int2"]
     sections = []
@@ -302,8 +311,8 @@ def scan(
     output: Output = None,
 ) -> None:
     """The key scan beside other scans: its error on a model's keys, or its speed."""
-    from bench import passages
-    from bench.plots import check_plot, plot_scan_errors
+    from bench.core import passages
+    from bench.core.plots import check_plot, plot_scan_errors
     from bench.scan import errors, speed
 
     if not model and (needles or data or plot):

@@ -8,16 +8,18 @@ import torch
 import typer
 
 import accel
-from accel import prompts, terminal
-from accel.checkpoint import Checkpoint
+from accel.cli import terminal
+from accel.data import prompts
 from accel.hf.generation import with_plain_generation
+from accel.io.checkpoint import Checkpoint
 from accel.options import AUTO, KVOptions
-from accel.progress import Progress
-from bench import passages, results, speed, tasks
-from bench.candidates import candidates, check_length, load_peer
-from bench.engines import Generating
-from bench.quality import Passage, decoded_log_probs, mean_kl, plain_log_probs
-from bench.speculation import Settings, speculation
+from accel.utils.progress import Progress
+from bench.core import passages, results, tasks
+from bench.core.candidates import BFLOAT16, FLOAT32, candidates, check_length, load_peer
+from bench.core.log_probs import Passage, decoded_log_probs, mean_kl, plain_log_probs
+from bench.engines.decoding import Generating
+from bench.speed import decoding
+from bench.speed.speculation import Settings, speculation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT = "Note: the reference manual was last revised by the Lisbon office, under ticket 48213."
@@ -46,7 +48,7 @@ def demo(
 
     with tempfile.TemporaryDirectory() as folder, terminal.progress_bars() as progress:
         bundle = accel.compress(model, Path(folder) / "bundle", device="cpu", progress=progress)
-        models = {speed.FLOAT32: load_peer(checkpoint, torch.float32)}
+        models = {FLOAT32: load_peer(checkpoint, torch.float32)}
         models |= {
             f"accel {kv}": with_plain_generation(
                 accel.load(bundle, kv=kv, device="cpu"), checkpoint.tokenizer
@@ -60,8 +62,10 @@ def demo(
             engines[name] = Generating(loaded, ids)
             answers[name] = _answer(engines[name], tokenizer, ids.shape[1])
         progress("Reading the document", len(models), len(models))
-        half = engines[speed.FLOAT32].continued_by(load_peer(checkpoint, torch.bfloat16))
-        rows = speed.race({speed.BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress)
+        half = engines[FLOAT32].continued_by(load_peer(checkpoint, torch.bfloat16))
+        rows = decoding.compare_engines(
+            {BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress
+        )
         divergences = _divergences(models, tokenizer, progress)
         exact = candidates([model], ["exact"], KVOptions(), ())
         work = tasks.tasks(tokenizer, (), ["edit", "maths"])
@@ -102,8 +106,8 @@ def _divergences(models: dict[str, Any], tokenizer: Any, progress: Progress) -> 
         for name, text in passages.texts().items()
         for ids in passages.cut(tokenizer, name, text, 2, KL_HISTORY + SCORED_TOKENS)
     ]
-    expected = torch.cat([plain_log_probs(models[speed.FLOAT32], case) for case in cases])
-    divergences = {speed.FLOAT32: 0.0}
+    expected = torch.cat([plain_log_probs(models[FLOAT32], case) for case in cases])
+    divergences = {FLOAT32: 0.0}
     for name, model in list(models.items())[1:]:
         progress("Scoring KL", len(divergences), len(models) - 1)
         actual = torch.cat([decoded_log_probs(model, case)[0] for case in cases])

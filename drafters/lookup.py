@@ -7,7 +7,7 @@ same at any context length.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from drafters.interface import Draft, Request
+from drafters.base import Draft, Request
 
 # The lengths of the suffixes that are indexed, longest first. A match that is followed grows on.
 SUFFIX_LENGTHS = (8, 5, 3, 2, 1)

@@ -4,7 +4,7 @@ from ctypes import Structure, c_double, c_int64
 
 import torch
 
-from kvcache import basis, layout
+from kvcache.quantization import basis, layout
 from quant.native import Span, span
 
 
@@ -20,33 +20,36 @@ class Basis(Structure):
     _fields_ = (("mean", Span), ("encode", Span), ("decode", Span))
 
 
-class Side(Structure):
-    _fields_ = (("pool", Pages), ("ring", Pages), ("basis", Basis))
+class Storage(Structure):
+    _fields_ = (("pool", Pages), ("residual", Pages), ("basis", Basis))
 
 
 class Layer(Structure):
     _fields_ = (
-        ("keys", Side),
-        ("values", Side),
-        *((name, c_int64) for name in ("heads", "dim", "sinks", "recent", "ring_pages", "window")),
+        ("keys", Storage),
+        ("values", Storage),
+        *(
+            (name, c_int64)
+            for name in ("heads", "dim", "sinks", "recent", "residual_pages", "window")
+        ),
     )
 
 
 class Batch(Structure):
     _fields_ = (
-        *((name, Span) for name in ("table", "lengths", "offsets", "ring_starts", "rings")),
+        *((name, Span) for name in ("table", "lengths", "offsets", "residual_starts", "residuals")),
         ("sequences", c_int64),
         ("columns", c_int64),
     )
 
 
-def side(pool: layout.Pages, ring: layout.Pages, stored_in: basis.Basis) -> Side:
+def storage(pool: layout.Pages, residual: layout.Pages, stored_in: basis.Basis) -> Storage:
     def pages(source: layout.Pages) -> Pages:
         codec = source.codec
         return Pages(span(source.data, torch.uint8), Codec(codec.bits, codec.affine, codec.clip))
 
     parts = Basis(span(stored_in.mean), span(stored_in.encode), span(stored_in.decode))
-    return Side(pages(pool), pages(ring), parts)
+    return Storage(pages(pool), pages(residual), parts)
 
 
 def batch(table: torch.Tensor, *others: torch.Tensor) -> Batch:

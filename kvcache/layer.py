@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 
 from kvcache import descriptors
-from kvcache.basis import Transform
-from kvcache.codecs import PAGE_TOKENS, Format
-from kvcache.layout import Pages
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import PAGE_TOKENS, Format
+from kvcache.quantization.layout import Pages
 from quant.native import HasDescriptor
 
 Mode = Literal["prefill", "decode"]
@@ -32,37 +32,37 @@ class LayerSpec:
         return self.heads * PAGE_TOKENS * row
 
     @property
-    def ring_row_bytes(self) -> int:
-        """Of one token's copy in a ring, in all heads."""
-        return self.heads * 2 * self.format.ring.row_bytes(self.dim)
+    def residual_row_bytes(self) -> int:
+        """Of one token's copy in a residual window, in all heads."""
+        return self.heads * 2 * self.format.residual.row_bytes(self.dim)
 
 
 class Layer(HasDescriptor):
-    """A pool of pages that tables point into, and a ring for each sequence.
+    """A pool of pages that tables point into, and a residual window for each sequence.
 
-    The rings are `[ring, head, ring_pages]` pages. Their first slots hold the sinks, and
-    later tokens go round the remaining ones.
+    The residual windows are `[residual, head, residual_pages]` pages. Their first slots hold the
+    sinks, and later tokens go round the remaining ones.
     """
 
     def __init__(self, spec: LayerSpec, device: torch.device) -> None:
         self.spec = spec
         self.keys = Pages.empty(spec.format.keys, spec.dim, True, device)
         self.values = Pages.empty(spec.format.values, spec.dim, False, device)
-        self.ring_keys = Pages.empty(spec.format.ring, spec.dim, True, device)
-        self.ring_values = Pages.empty(spec.format.ring, spec.dim, False, device)
+        self.residual_keys = Pages.empty(spec.format.residual, spec.dim, True, device)
+        self.residual_values = Pages.empty(spec.format.residual, spec.dim, False, device)
 
     @property
     def nbytes(self) -> int:
-        parts = (self.keys, self.values, self.ring_keys, self.ring_values)
+        parts = (self.keys, self.values, self.residual_keys, self.residual_values)
         return sum(pages.data.untyped_storage().nbytes() for pages in parts)
 
     def grow(self, pages: int, sequences: int) -> None:
-        """Makes room for this many pages in the pool, and for this many sequences' rings."""
+        """Makes room for this many pages, and for this many sequences' residual windows."""
         self._forget_addresses()
         for pool in (self.keys, self.values):
             pool.grow(pages)
-        for ring in (self.ring_keys, self.ring_values):
-            ring.grow(sequences * self.spec.heads * self.spec.format.ring_pages)
+        for residual in (self.residual_keys, self.residual_values):
+            residual.grow(sequences * self.spec.heads * self.spec.format.residual_pages)
 
     def repack(self, kept: torch.Tensor, pages: int) -> None:
         """Replaces the pool by one of this many pages, which starts with the pages `kept` `[n]`."""
@@ -77,32 +77,32 @@ class Layer(HasDescriptor):
         for pool in (self.keys, self.values):
             pool.data[targets] = pool.data[sources]
 
-    def select_rings(self, sequences: torch.Tensor) -> None:
-        """Keeps copies of the rings of `sequences` `[n]`, in that order."""
-        if pages := self.spec.heads * self.spec.format.ring_pages:
+    def select_residuals(self, sequences: torch.Tensor) -> None:
+        """Keeps copies of the residual windows of `sequences` `[n]`, in that order."""
+        if pages := self.spec.heads * self.spec.format.residual_pages:
             self._forget_addresses()
-            for ring in (self.ring_keys, self.ring_values):
-                ring.data = (
-                    ring.data.unflatten(0, (-1, pages)).index_select(0, sequences).flatten(0, 1)
+            for residual in (self.residual_keys, self.residual_values):
+                residual.data = (
+                    residual.data.unflatten(0, (-1, pages)).index_select(0, sequences).flatten(0, 1)
                 )
 
-    def ring_places(
-        self, ring: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
+    def residual_places(
+        self, residual: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The ring's pages `[n]` and slots `[n]` for `positions` `[n]`."""
-        form = self.spec.format
-        turning = form.sinks + (positions - form.sinks) % form.ring_capacity
-        slots = torch.where(positions < form.sinks, positions, turning)
-        first = (ring * self.spec.heads + head) * form.ring_pages
+        """The residual window's pages `[n]` and slots `[n]` for `positions` `[n]`."""
+        fmt = self.spec.format
+        wrapped = fmt.sinks + (positions - fmt.sinks) % fmt.residual_capacity
+        slots = torch.where(positions < fmt.sinks, positions, wrapped)
+        first = (residual * self.spec.heads + head) * fmt.residual_pages
         return first + slots // PAGE_TOKENS, slots % PAGE_TOKENS
 
     @functools.cached_property
     def descriptor(self) -> descriptors.Layer:
-        spec, form = self.spec, self.spec.format
+        spec, fmt = self.spec, self.spec.format
         return descriptors.Layer(
-            descriptors.side(self.keys, self.ring_keys, spec.transform.keys),
-            descriptors.side(self.values, self.ring_values, spec.transform.values),
-            *(spec.heads, spec.dim, form.sinks, form.recent, form.ring_pages, spec.window or 0),
+            descriptors.storage(self.keys, self.residual_keys, spec.transform.keys),
+            descriptors.storage(self.values, self.residual_values, spec.transform.values),
+            *(spec.heads, spec.dim, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0),
         )
 
     def _forget_addresses(self) -> None:
@@ -118,16 +118,17 @@ class Batch(HasDescriptor):
             only a sliding-window layer may go round.
         lengths: `[sequences, heads]`, the tokens stored before the new ones.
         offsets: `[sequences + 1]`, where each sequence's new tokens start.
-        ring_starts: `[sequences, heads]`. Older tokens, sinks apart, are no longer in the ring.
-        rings: `[sequences]`, which of the layer's rings is each sequence's.
+        residual_starts: `[sequences, heads]`. Older tokens, sinks apart, are no longer in the
+            residual window.
+        residuals: `[sequences]`, which of the layer's residual windows is each sequence's.
         most_tokens: no sequence has more new tokens. It sizes a GPU's launches.
     """
 
     table: torch.Tensor
     lengths: torch.Tensor
     offsets: torch.Tensor
-    ring_starts: torch.Tensor
-    rings: torch.Tensor
+    residual_starts: torch.Tensor
+    residuals: torch.Tensor
     most_tokens: int
 
     def pool_places(
@@ -145,8 +146,8 @@ class Batch(HasDescriptor):
             self.table[own],
             self.lengths[own],
             offsets,
-            self.ring_starts[own],
-            self.rings[own],
+            self.residual_starts[own],
+            self.residuals[own],
             count,
         )
 
@@ -163,5 +164,5 @@ class Batch(HasDescriptor):
     @functools.cached_property
     def descriptor(self) -> descriptors.Batch:
         return descriptors.batch(
-            self.table, self.lengths, self.offsets, self.ring_starts, self.rings
+            self.table, self.lengths, self.offsets, self.residual_starts, self.residuals
         )

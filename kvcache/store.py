@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from kvcache import kernels
-from kvcache.codecs import MAX_DECODE_TOKENS, pages_for
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
-from kvcache.table import PageTable
+from kvcache.page_table import PageTable
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
 
 
 class KVStore:
@@ -21,7 +21,7 @@ class KVStore:
     def __init__(self, specs: Sequence[LayerSpec], device: torch.device) -> None:
         self.specs, self.device = list(specs), device
         self._heads = specs[0].heads
-        self._ring_capacity = min(spec.format.ring_capacity for spec in specs)
+        self._residual_capacity = min(spec.format.residual_capacity for spec in specs)
         self.recent = max(spec.format.recent for spec in specs)
         self.is_exact = not any(spec.format.values.has_codes for spec in specs)
         self.reset()
@@ -32,7 +32,7 @@ class KVStore:
         self.lengths: list[int] = []
         windows = {spec.window for spec in self.specs}
         self._tables = {window: PageTable(self._heads, window, self.device) for window in windows}
-        self._ring_starts: list[int] = []
+        self._residual_starts: list[int] = []
         self._room: tuple[int, ...] = ()
         self._batches: dict[int | None, Batch] = {}
         self.counts: Sequence[int] = ()
@@ -41,7 +41,7 @@ class KVStore:
 
     @property
     def nbytes(self) -> int:
-        """Bytes held: pools with their free pages, rings and tables."""
+        """Bytes held: pools with their free pages, residual windows and tables."""
         tables = sum(table.tensor.nbytes for table in self._tables.values())
         return tables + sum(layer.nbytes for layer in self.layers)
 
@@ -68,9 +68,9 @@ class KVStore:
         """Whether it still has all the tokens that it had at this earlier length."""
         return all(table.reaches(sequence, length) for table in self._tables.values())
 
-    def ring_start(self, sequence: int) -> int:
-        """The tokens before this one, but for the sinks, are no longer in the ring."""
-        return self._ring_starts[sequence] if self.recent else 0
+    def residual_start(self, sequence: int) -> int:
+        """The tokens before this one, but for the sinks, are no longer in the residual window."""
+        return self._residual_starts[sequence] if self.recent else 0
 
     def expect(self, lengths: Sequence[int]) -> None:
         """Sizes the pools for sequences this long, which saves copying them as they grow."""
@@ -89,29 +89,29 @@ class KVStore:
             raise ValueError(f"decode mode takes {MAX_DECODE_TOKENS} tokens, not {max(counts)}")
         self.check_batch(counts)
         if not self.lengths:
-            self.lengths, self._ring_starts = [0] * len(counts), [0] * len(counts)
+            self.lengths, self._residual_starts = [0] * len(counts), [0] * len(counts)
         self._mode, self.counts = mode, counts
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self._reserve()
         if not self._tables:
             return
 
-        ring_starts = list(map(min, self._ring_starts, self.lengths))
-        self._ring_starts = [
-            max(start, end - self._ring_capacity)
-            for start, end in zip(ring_starts, self._ends, strict=True)
+        residual_starts = list(map(min, self._residual_starts, self.lengths))
+        self._residual_starts = [
+            max(start, end - self._residual_capacity)
+            for start, end in zip(residual_starts, self._ends, strict=True)
         ]
-        lengths, offsets, starts, rings = (
+        lengths, offsets, starts, residuals = (
             torch.tensor(numbers, dtype=torch.int32, device=self.device)
             for numbers in (
                 [[length] * self._heads for length in self.lengths],
                 [0, *itertools.accumulate(counts)],
-                [[start] * self._heads for start in ring_starts],
+                [[start] * self._heads for start in residual_starts],
                 range(len(counts)),
             )
         )
         self._batches = {
-            window: Batch(table.tensor, lengths, offsets, starts, rings, max(counts))
+            window: Batch(table.tensor, lengths, offsets, starts, residuals, max(counts))
             for window, table in self._tables.items()
         }
 
@@ -140,7 +140,7 @@ class KVStore:
         self.lengths, self._batches = self._ends, {}
 
     def truncate(self, lengths: Sequence[int]) -> None:
-        """Shortens the sequences. Beyond the ring's slack, recent tokens are then read packed."""
+        """Shortens the sequences. Tokens that the residual window has lost are read from pages."""
         if any(not 0 <= new <= old for new, old in zip(lengths, self.lengths, strict=True)):
             raise ValueError(f"cannot shorten sequences of {self.lengths} tokens to {lengths}")
         for table in self._tables.values():
@@ -148,7 +148,7 @@ class KVStore:
         for table in self._tables.values():
             table.truncate(lengths)
         self.lengths = list(lengths)
-        self._ring_starts = list(map(min, self._ring_starts, lengths))
+        self._residual_starts = list(map(min, self._residual_starts, lengths))
 
     def select(self, sequences: Sequence[int]) -> None:
         """Keeps these sequences in this order. Repeated ones share pages until they differ."""
@@ -156,12 +156,12 @@ class KVStore:
             raise ValueError("select at least one sequence")
         order = [range(len(self.lengths))[sequence] for sequence in sequences]
         self.lengths = [self.lengths[sequence] for sequence in order]
-        self._ring_starts = [self._ring_starts[sequence] for sequence in order]
+        self._residual_starts = [self._residual_starts[sequence] for sequence in order]
         for table in self._tables.values():
             table.select(order)
         index = torch.tensor(order, device=self.device)
         for layer in self.layers:
-            layer.select_rings(index)
+            layer.select_residuals(index)
 
     def _reserve(self) -> None:
         copies = {

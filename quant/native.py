@@ -12,11 +12,11 @@ import torch
 
 ABI_VERSION = 8
 REFERENCE = "reference"
-# Slowest first, in the order of `Form` in csrc/cpu/api.h.
-NATIVE_FORMS = ("portable", "avx2", "avx512")
-FORM_IDS = {name: index for index, name in enumerate(NATIVE_FORMS)}
+# Slowest first, in the order of `Backend` in csrc/cpu/api.h.
+NATIVE_BACKENDS = ("portable", "avx2", "avx512")
+BACKEND_IDS = {name: index for index, name in enumerate(NATIVE_BACKENDS)}
 
-_forced_form: str | None = None
+_forced_backend: str | None = None
 
 # MKL sets up its vector functions at their first call. If threads race there, one may compute its
 # share to four digits alone, and the first such call is often a RoPE table that is kept for good.
@@ -77,57 +77,62 @@ def missing_reason() -> str | None:
 
 
 @functools.cache
-def available_forms() -> tuple[str, ...]:
+def available_backends() -> tuple[str, ...]:
     """The forms that run on this CPU, slowest first."""
     library = _load()
     if isinstance(library, str):
         return (REFERENCE,)
-    runs = [name for name in NATIVE_FORMS if library.accel_supports(ctypes.c_int64(FORM_IDS[name]))]
+    runs = [
+        name
+        for name in NATIVE_BACKENDS
+        if library.accel_supports(ctypes.c_int64(BACKEND_IDS[name]))
+    ]
     return (REFERENCE, *runs)
 
 
-def _checked(form: str) -> str:
-    if form not in available_forms():
+def _checked(backend: str) -> str:
+    if backend not in available_backends():
         raise ValueError(
-            f"the '{form}' kernels do not run here; choose from {', '.join(available_forms())}"
+            f"the '{backend}' kernels do not run here; "
+            f"choose from {', '.join(available_backends())}"
         )
-    return form
+    return backend
 
 
 @functools.cache
-def _named_form() -> str | None:
+def _named_backend() -> str | None:
     return os.environ.get("ACCEL_KERNELS")
 
 
 @functools.cache
-def _default_form() -> str:
-    return _checked(_named_form() or available_forms()[-1])
+def _default_backend() -> str:
+    return _checked(_named_backend() or available_backends()[-1])
 
 
-def cpu_form() -> str:
-    """The fastest form, unless `use_form` or ACCEL_KERNELS names another."""
-    return _forced_form or _default_form()
+def cpu_backend() -> str:
+    """The fastest form, unless `use_backend` or ACCEL_KERNELS names another."""
+    return _forced_backend or _default_backend()
 
 
 def wants_reference() -> bool:
     """Whether the references were asked for, which then holds on every device."""
-    return (_forced_form or _named_form()) == REFERENCE
+    return (_forced_backend or _named_backend()) == REFERENCE
 
 
-def form_for(tensor: torch.Tensor) -> str:
+def backend_for(tensor: torch.Tensor) -> str:
     """The form that operators use on this tensor's device."""
-    return cpu_form() if tensor.is_cpu else REFERENCE
+    return cpu_backend() if tensor.is_cpu else REFERENCE
 
 
 @contextmanager
-def use_form(form: str) -> Iterator[None]:
-    """Runs the CPU operators of the whole process in this form."""
-    global _forced_form
-    before, _forced_form = _forced_form, _checked(form)
+def use_backend(backend: str) -> Iterator[None]:
+    """Runs the CPU operators of the whole process in this back end."""
+    global _forced_backend
+    before, _forced_backend = _forced_backend, _checked(backend)
     try:
         yield
     finally:
-        _forced_form = before
+        _forced_backend = before
 
 
 def function(name: str, *argument_types: Any) -> Callable[..., None]:

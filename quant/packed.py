@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from quant import bits, native
 from quant.grids import Grid
-from quant.kernels import forms
+from quant.kernels import backends
 from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
 
 # Packing and the reference take about this many values at a time.
@@ -53,7 +53,7 @@ class PackedWeight(Weight):
         self.data = torch.empty(tiles, words, TILE_OUTPUTS, dtype=torch.int32, device=device)
         parts, kind = (2, torch.float16) if grid.unit is None else (1, torch.uint8)
         self.scales = self.data.new_empty((panels, groups, parts, PANEL_OUTPUTS), dtype=kind)
-        self.tiled = native.form_for(self.data) != native.REFERENCE
+        self.tiled = native.backend_for(self.data) != native.REFERENCE
         for rows in slabs(*shape):
             codes, scales = (part.to(device) for part in read(rows))
             spare = -len(codes) % PANEL_OUTPUTS
@@ -75,8 +75,8 @@ class PackedWeight(Weight):
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.inputs)
-        if forms.form_on(x.device) == forms.TRITON:
-            from quant.kernels.gpu.packed import multiply
+        if backends.backend_on(x.device) == backends.TRITON:
+            from quant.kernels.gpu.packed_matmul import multiply
 
             out = multiply(rows, self)
         else:

@@ -51,7 +51,7 @@ class Weight(native.HasDescriptor):
     def __init__(self, dense: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         self.outputs, self.inputs = dense.shape
         self.dtype = dense.dtype
-        self.tiled = native.form_for(dense) != native.REFERENCE
+        self.tiled = native.backend_for(dense) != native.REFERENCE
         compute_dtype = torch.float32 if dense.is_cpu else dense.dtype
         self.bias = None if bias is None else bias.detach().to(compute_dtype, copy=True)
         if not self.tiled:
@@ -87,7 +87,7 @@ class Weight(native.HasDescriptor):
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
-        if not self.tiled or (form := native.cpu_form()) == native.REFERENCE:
+        if not self.tiled or (backend := native.cpu_backend()) == native.REFERENCE:
             return self.reference_rows(ids)
         wanted, out = (
             ids.long().contiguous(),
@@ -95,7 +95,7 @@ class Weight(native.HasDescriptor):
         )
         try:
             _native_rows(
-                native.FORM_IDS[form],
+                native.BACKEND_IDS[backend],
                 self.descriptor,
                 native.span(wanted, torch.long),
                 native.span(out),
@@ -111,7 +111,7 @@ class Weight(native.HasDescriptor):
         return F.embedding(ids, self.dense()).float() if self.tiled else F.embedding(ids, self.data)
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        """`x @ matrix.T + bias` for `x` `[..., inputs]`, where no native form is in use."""
+        """`x @ matrix.T + bias` for `x` `[..., inputs]`, where no native back end is in use."""
         return F.linear(x, self.dense().float() if self.tiled else self.data, self.bias)
 
     def tensors(self) -> list[torch.Tensor]:

@@ -6,11 +6,11 @@ import torch
 from filelock import FileLock
 
 import accel
-from accel.checkpoint import Checkpoint
-from accel.training.recipe import Recipe
-from accel.training.run import train_drafter
+from accel.config.recipe import Recipe
+from accel.io.checkpoint import Checkpoint
+from accel.train.offline.run import train_drafter
 from quant import native
-from tests import forms, tiny
+from tests import backends, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,31 +20,31 @@ def seeded():
     torch.manual_seed(0)
 
 
-def _in_form(name):
-    with forms.running_in(name):
+def _in_backend(name):
+    with backends.running_in(name):
         yield name
 
 
-@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_FORMS])
-def form(request):
+@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_BACKENDS])
+def backend(request):
     """Runs the test once in every form of the CPU's kernels."""
-    yield from _in_form(request.param)
+    yield from _in_backend(request.param)
 
 
-@pytest.fixture(params=native.NATIVE_FORMS)
-def native_form(request):
-    yield from _in_form(request.param)
+@pytest.fixture(params=native.NATIVE_BACKENDS)
+def native_backend(request):
+    yield from _in_backend(request.param)
 
 
-@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_FORMS, forms.TRITON])
-def page_form(request):
-    """As `form`, for the operators on pages, which also have Triton forms."""
-    yield from _in_form(request.param)
+@pytest.fixture(params=[native.REFERENCE, *native.NATIVE_BACKENDS, backends.TRITON])
+def page_backend(request):
+    """As `backend`, for the operators on pages, which also have Triton back ends."""
+    yield from _in_backend(request.param)
 
 
-@pytest.fixture(params=forms.FAST_FORMS)
-def fast_form(request):
-    yield from _in_form(request.param)
+@pytest.fixture(params=backends.FAST_BACKENDS)
+def fast_backend(request):
+    yield from _in_backend(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,13 @@
-"""Layers whose pages and rings are shuffled and poisoned, and a dense model of attention."""
+"""Layers whose pages are shuffled and poisoned, and a dense model of attention."""
 
 import itertools
 
 import torch
 
-from kvcache.basis import Basis, Transform
-from kvcache.codecs import pages_for
 from kvcache.kernels import write
 from kvcache.layer import Batch, Layer
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.codecs import pages_for
 
 
 def random_transform(heads, dim):
@@ -19,7 +19,9 @@ def random_transform(heads, dim):
 
 
 def buffers(layer):
-    return [part.data for part in (layer.keys, layer.values, layer.ring_keys, layer.ring_values)]
+    return [
+        part.data for part in (layer.keys, layer.values, layer.residual_keys, layer.residual_values)
+    ]
 
 
 class Paged:
@@ -28,8 +30,8 @@ class Paged:
     def __init__(self, spec, sequences, tokens):
         columns = max(1, pages_for(tokens))
         pages = sequences * spec.heads * columns
-        self.rings = torch.randperm(sequences, dtype=torch.int32)
-        self.layer = Layer(spec, self.rings.device)
+        self.residuals = torch.randperm(sequences, dtype=torch.int32)
+        self.layer = Layer(spec, self.residuals.device)
         self.layer.grow(pages, sequences)
         for data in buffers(self.layer):
             data.fill_(0xFF)
@@ -43,7 +45,7 @@ class Paged:
             self.lengths,
             offsets,
             torch.zeros_like(self.lengths),
-            self.rings,
+            self.residuals,
             max(counts),
         )
 

@@ -56,7 +56,7 @@ def test_a_wheel_built_from_the_sdist_runs(source, tmp_path, llama):
 
     place = install(wheel, tmp_path / "site")
     answer = check(tmp_path / "site/bin/accel", "generate", llama, "Hi", "--kv", "int4", **place)
-    assert f"{native.cpu_form()} kernels" in answer.err
+    assert f"{native.cpu_backend()} kernels" in answer.err
     origin = check(sys.executable, "-c", "import quant; print(quant.__file__)", **place)
     assert origin.out.startswith(str(tmp_path / "site"))
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import accel
-from accel import prompts
+from accel.data import prompts
 from accel.options import KVOptions
-from accel.progress import silent
-from bench import needles, passages, quality, tasks
-from bench.candidates import candidates
+from accel.utils.progress import silent
+from bench.core import passages, tasks
+from bench.core.candidates import candidates
+from bench.quality import divergence, needles
 from tests.conftest import SMOL
 
 
@@ -27,7 +28,7 @@ def test_exact_greedy_tokens_equal_transformers_float32(smol):
 
 def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypatch):
     # The cost table keeps its first values, so that the passes do not depend on timing.
-    monkeypatch.setattr("drafters.costs.CostCurve.learn", lambda *_: None)
+    monkeypatch.setattr("drafters.control.costs.CostCurve.learn", lambda *_: None)
     ids = torch.tensor([prompts.encode_prompt(smol.tokenizer, tasks.EDITS[0])])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 100, "do_sample": False}
     model = accel.load(SMOL, draft="lookup", device="cpu")
@@ -37,7 +38,7 @@ def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypat
 
 
 def test_kl_is_within_its_limits_near_and_far(packed):
-    rows = quality.divergence(packed, passages.texts(), 512, 256, [0, 7000], 2, silent).rows
+    rows = divergence.divergence(packed, passages.texts(), 512, 256, [0, 7000], 2, silent).rows
     for row, limit in zip(rows, (0.01, 0.01, 0.16, 0.16), strict=True):
         assert limit / 10 < row["kl"] <= limit
 

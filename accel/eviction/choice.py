@@ -1,13 +1,13 @@
-"""Settles the policy and its budget, from what the user and the bundle ask for."""
+"""Resolves the policy and its budget, from what the user and the bundle ask for."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from accel import options, staging
-from accel.bundle import Bundle, is_bundle
-from accel.checkpoint import MANIFEST, Checkpoint
+from accel import options
 from accel.errors import AccelError
-from accel.eviction import scorers
+from accel.io import scorer_files, staging
+from accel.io.bundle import Bundle, is_bundle
+from accel.io.checkpoint import MANIFEST, Checkpoint
 from accel.options import EvictOptions, EvictSettings, KVOptions, KVSettings
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import Rule
@@ -30,7 +30,7 @@ def rule_of(settings: EvictSettings) -> Rule:
     return Rule(settings.sinks, settings.recent, settings.keep, settings.kv_budget)
 
 
-def settle(
+def resolve(
     chosen: EvictOptions,
     asked: KVOptions,
     kv: KVSettings,
@@ -39,8 +39,8 @@ def settle(
 ) -> EvictSettings | None:
     """A packed cache's sinks and recent window are also those of eviction."""
     windows = asked if kv.kv == options.EXACT else kv
-    settings = chosen.settle(opened.eviction if opened else None, windows.sinks, windows.recent)
-    if settings and None not in checkpoint.geometry.windows:
+    settings = chosen.resolve(opened.eviction if opened else None, windows.sinks, windows.recent)
+    if settings and None not in checkpoint.model_spec.windows:
         raise AccelError(
             f"evict applies to full attention, and every layer of {checkpoint.name} has a "
             "sliding window"
@@ -52,7 +52,7 @@ def find(settings: EvictSettings, checkpoint: Checkpoint, opened: Bundle | None)
     """With the scorer that the settings name: the bundle's own, or one that is stored elsewhere."""
     name = settings.evict
     if name in options.BASELINES:
-        policy = scorers.POLICIES[name]()
+        policy = scorer_files.POLICIES[name]()
     elif name in options.SCORERS:
         if not (opened and opened.scorer and opened.eviction and opened.eviction.evict == name):
             raise AccelError(
@@ -63,8 +63,8 @@ def find(settings: EvictSettings, checkpoint: Checkpoint, opened: Bundle | None)
     elif is_bundle(name):
         name, policy = _of_bundle(Bundle.open(name), checkpoint)
     else:
-        name, policy = scorers.read_published(name, checkpoint)
-    scorers.check_fit(policy, checkpoint)
+        name, policy = scorer_files.read_published(name, checkpoint)
+    scorer_files.check_fit(policy, checkpoint)
     return Eviction(replace(settings, evict=name), policy, is_private(settings.evict))
 
 

@@ -5,18 +5,18 @@ from dataclasses import asdict
 from typing import Any
 
 from accel import options
-from accel.checkpoint import Checkpoint
-from accel.corpus import record_of, training_sequences
+from accel.data.corpus import record_of, training_sequences
+from accel.data.samples import Sample
 from accel.errors import AccelError
 from accel.eviction import choice, training
+from accel.io.checkpoint import Checkpoint
 from accel.options import EvictSettings
-from accel.progress import Progress
-from accel.texts import Sample
+from accel.utils.progress import Progress
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import STEP
+from kvcache.eviction.rule import EVICT_EVERY
 
 TRAIN_TOKENS, FEWEST_TOKENS, QUANTILE_TOKENS = 32768, 2048, 4096
-SHORTEST_CONTEXT = 8 * STEP
+SHORTEST_CONTEXT = 8 * EVICT_EVERY
 
 
 def check_train_tokens(tokens: int | None, evict: object) -> None:
@@ -32,7 +32,7 @@ class Preparation:
     def __init__(self, settings: EvictSettings, checkpoint: Checkpoint, tokens: int | None) -> None:
         self._checkpoint, self._settings, self._tokens = checkpoint, settings, tokens
         self._policy: Policy | None = None
-        length = min(training.QUESTIONED_TOKENS, checkpoint.geometry.context)
+        length = min(training.QUESTIONED_TOKENS, checkpoint.model_spec.context)
         if settings.evict not in options.SCORERS:
             found = choice.find(settings, checkpoint, None)
             self._settings, self._policy = found.settings, found.policy

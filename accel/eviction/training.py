@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from accel import options
+from accel.data.recall import Writer
 from accel.eviction.choice import rule_of
-from accel.eviction.recall import Writer
 from accel.hf.calibrate import attentions_of, observe, output_projection
 from accel.options import EvictSettings
-from accel.progress import Progress
+from accel.utils.progress import Progress
 from kvcache.eviction.policy import Policy, Tokens
 from kvcache.eviction.training import future, kvpop, kvzap, kvzip
 from kvcache.eviction.training.spool import spooled
@@ -63,10 +63,12 @@ def with_quantiles(
 
 
 def _train_kvzap(model: Any, writer: Writer, is_deep: bool, progress: Progress) -> Policy:
-    geometry, attentions = model._accel.geometry, attentions_of(model)
-    chats = writer.repeated(min(REPEATED_TOKENS, geometry.context // 3))
-    metrics = [kvzip.value_metrics(output_projection(a), geometry.query_heads) for a in attentions]
-    width = 2 * geometry.windows.count(None) * model.config.hidden_size
+    model_spec, attentions = model._accel.model_spec, attentions_of(model)
+    chats = writer.repeated(min(REPEATED_TOKENS, model_spec.context // 3))
+    metrics = [
+        kvzip.value_metrics(output_projection(a), model_spec.query_heads) for a in attentions
+    ]
+    width = 2 * model_spec.windows.count(None) * model.config.hidden_size
     most = MOST_BYTES // (width * len(chats))
 
     def example(
@@ -88,9 +90,9 @@ def _train_kvzap(model: Any, writer: Writer, is_deep: bool, progress: Progress) 
 
 
 def _train_kvpop(model: Any, writer: Writer, settings: EvictSettings, progress: Progress) -> Policy:
-    geometry, attentions = model._accel.geometry, attentions_of(model)
-    documents = writer.questioned(min(QUESTIONED_TOKENS, geometry.context))
-    width = 4 * geometry.windows.count(None) * geometry.kv_heads * geometry.head_dim
+    model_spec, attentions = model._accel.model_spec, attentions_of(model)
+    documents = writer.questioned(min(QUESTIONED_TOKENS, model_spec.context))
+    width = 4 * model_spec.windows.count(None) * model_spec.kv_heads * model_spec.head_dim
     documents = documents[: max(1, MOST_BYTES // (width * len(documents[0])))]
 
     def example(place: int, index: int, *seen: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -102,7 +104,7 @@ def _train_kvpop(model: Any, writer: Writer, settings: EvictSettings, progress: 
         chance = random.Random(0)
         for done, ids in enumerate(documents, 1):
             # The scorer reads keys after RoPE, so it must meet them at every position.
-            yield _collect(model, ids, example, chance.randint(0, geometry.context - len(ids)))
+            yield _collect(model, ids, example, chance.randint(0, model_spec.context - len(ids)))
             progress("Measuring future attention", done, len(documents))
 
     parts = (own.split(list(map(len, documents)), 1) for own in spooled(measured()))
@@ -116,7 +118,7 @@ def _collect(
     model: Any, ids: Sequence[int], receiver: Receiver, start: int = 0
 ) -> tuple[torch.Tensor, ...]:
     """What `receiver` makes of each layer that evicts, stacked on the host."""
-    windows = model._accel.geometry.windows
+    windows = model._accel.model_spec.windows
     results: list[list[torch.Tensor]] = []
 
     def observer(index: int, *seen: torch.Tensor) -> None:

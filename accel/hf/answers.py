@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import new_cache
-from accel.hf.taps import Taps
-from drafters.training.examples import Example, teacher_of
-from kvcache.codecs import MAX_DECODE_TOKENS
+from drafters.train.examples import Example, teacher_of
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 # An answer ends once it repeats this many tokens of its own. The rest would teach nothing.
 LOOP_TOKENS = 48
@@ -62,12 +62,12 @@ def answer(
     end_tokens = ends if isinstance(ends, list) else [ends]
     cache = new_cache(model)
     cache.store.expect([row.end for row in rows])
-    with Taps(layer_ids, cache).on(model) as taps:
+    with AuxHiddenStates(layer_ids, cache).on(model) as aux_hidden:
         # Chats start alike, with the template's system prompt.
         if shared := _common_start([row.tokens[:-1] for row in rows]):
             model.base_model(torch.tensor([shared], device=model.device), **{CACHE_KEYWORD: cache})
             cache.batch_select_indices([0] * len(rows))
-            first = taps.take()[0].bfloat16()
+            first = aux_hidden.take()[0].bfloat16()
             for row in rows:
                 row.features.append(first)
 
@@ -91,7 +91,7 @@ def answer(
                 **{CACHE_KEYWORD: cache},
             ).logits[0]
             best = zip(*(part.cpu() for part in teacher_of(logits.float())), strict=True)
-            for row, span, features in zip(rows, spans, taps.take(), strict=True):
+            for row, span, features in zip(rows, spans, aux_hidden.take(), strict=True):
                 if not span:
                     continue
                 row.features.append(features.bfloat16())

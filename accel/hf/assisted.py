@@ -8,7 +8,7 @@ import torch
 
 from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from kvcache.codecs import MAX_DECODE_TOKENS
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 
 def check_supported(config: Any, cache: PagedCache) -> None:

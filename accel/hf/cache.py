@@ -10,7 +10,7 @@ import torch
 from transformers import Cache, LlamaModel
 
 from accel.errors import AccelError
-from accel.hf.origin import Origin
+from accel.hf.cache_identity import CacheIdentity
 from accel.hf.token_log import TokenLog
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
@@ -32,16 +32,16 @@ class PagedCache(Cache):
     is_compileable = False
     is_croppable = True
 
-    def __init__(self, store: KVStore, origin: Origin | None = None) -> None:
+    def __init__(self, store: KVStore, identity: CacheIdentity | None = None) -> None:
         super().__init__(layers=[])
-        self.store, self.origin, self.log = store, origin, TokenLog()
+        self.store, self.identity, self.log = store, identity, TokenLog()
         self.is_prefilling = self.is_disposable = False
         self._columns = 0
         self._pad_columns: list[list[int]] = []
 
     @property
     def nbytes(self) -> int:
-        """Bytes held: codes, scales, rings, tables, and pages that are not yet filled."""
+        """Bytes held: pages, whether filled or not, residual windows and page tables."""
         return self.store.nbytes
 
     @property

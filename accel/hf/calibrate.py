@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from accel import formats, options, scanning
+from accel import options
 from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.convert import decoder_layers
 from accel.hf.layers import Attention
 from accel.hf.runtime import Observer
-from accel.progress import Progress, silent
-from kvcache.basis import Basis, Transform
+from accel.runtime import kv_specs, scanning
+from accel.utils.progress import Progress, silent
 from kvcache.calibration import balanced, hadamard, oscar
 from kvcache.calibration.moments import LayerMoments, LayerRecorder
-from kvcache.scan.basis import KeyBasis
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.sparse.basis import KeyBasis
 from kvcache.store import KVStore
 
 Sequences = Sequence[Sequence[int]]
@@ -43,7 +44,7 @@ def fit(
 
 def key_bases(model: Any, sequences: Sequences, progress: Progress) -> list[KeyBasis]:
     """For the scan."""
-    rotates = scanning.rotates(model._accel.geometry)
+    rotates = scanning.rotates(model._accel.model_spec)
     return [KeyBasis.of(layer.keys, rotates) for layer in _moments(model, sequences, progress)]
 
 
@@ -58,7 +59,7 @@ def with_sensitivity(
 
 
 def _moments(model: Any, sequences: Sequences, progress: Progress) -> list[LayerMoments]:
-    context = model._accel.geometry.context
+    context = model._accel.model_spec.context
     recorders = [
         LayerRecorder(frequencies_of(model, index), context, attention.scaling)
         for index, attention in enumerate(attentions_of(model))
@@ -84,7 +85,7 @@ def observe(model: Any, ids: Sequence[int], observer: Observer, start: int = 0) 
             raise AccelError(f"the model's activations are not finite in layer {layer}")
         observer(layer, *tensors)
 
-    store = KVStore(formats.exact_specs(model._accel.geometry), model.device)
+    store = KVStore(kv_specs.exact_specs(model._accel.model_spec), model.device)
     model.base_model(
         input_ids=torch.tensor([ids], device=model.device),
         position_ids=start + torch.arange(len(ids), device=model.device)[None],

@@ -7,11 +7,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError, warn
-from accel.geometry import gate_of
-from accel.hf.foreign import ForeignWeight, holds_only, is_foreign
 from accel.hf.layers import FusedLayer, GPT2Attention, RotaryAttention
 from accel.hf.modules import Embedding, Experts, Linear
-from accel.hf.packed import PackedModule
+from accel.hf.packed_modules import PackedModule
+from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
+from accel.io.model_spec import gate_of
 from quant.memory import release
 from quant.weights import Weight
 
@@ -32,7 +32,7 @@ def convert(model: Any) -> None:
         layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
         mix_in(layer, FusedLayer)
         layer.prepare(index, activation)
-    if any(isinstance(getattr(m, "matrix", None), ForeignWeight) for m in model.modules()):
+    if any(isinstance(getattr(m, "matrix", None), ThirdPartyWeight) for m in model.modules()):
         warn(
             "layers that another tool has quantized run on that tool's kernels, which may be slower"
         )
@@ -77,7 +77,7 @@ def _convert_linears(parent: nn.Module, place: tuple[Any, Any]) -> None:
         if isinstance(child, PackedModule):
             setattr(parent, name, Linear(child.matrix, child.is_transposed))
         elif isinstance(child, nn.Linear | Conv1D) or hasattr(child, "in_features"):
-            matrix = ForeignWeight(child, *place) if is_foreign(child) else _take(child)
+            matrix = ThirdPartyWeight(child, *place) if is_third_party(child) else _take(child)
             setattr(parent, name, Linear(matrix, transposed=isinstance(child, Conv1D)))
         else:
             _convert_linears(child, place)

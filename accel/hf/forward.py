@@ -1,6 +1,7 @@
 """The base model's forward, on our cache.
 
-It opens a `Pass`, which reaches our layers as the keyword `accel_pass`. It takes these keywords:
+It opens a `ForwardBatch`, which reaches our layers as the keyword `accel_batch`. It takes these
+keywords:
 
 - `accel_counts`: the input's one row holds that many new tokens of each cached sequence.
 - `accel_is_prompt`: nobody reads the logits before the last, so the tokens may read each other
@@ -17,12 +18,12 @@ import torch
 
 from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.runtime import Pass, Runtime
-from accel.hf.tally import tally_of
+from accel.hf.runtime import ForwardBatch, Runtime
+from accel.hf.stats import collector_of
 from accel.hf.token_log import tokens_of
-from kvcache.codecs import MAX_DECODE_TOKENS
 from kvcache.layer import Mode
-from kvcache.scan.memory import NoRoomError
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
+from kvcache.sparse.memory import NoRoomError
 
 # Transformers hands a 4D mask on untouched, so with this one it builds none.
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
@@ -71,7 +72,7 @@ class PagedForward(_Stock):
         is_prompt = keywords.pop("accel_is_prompt", False) or cache.is_prefilling
         cache.store.check_batch(counts)
         # A model with RoPE may generate past its context, as in transformers.
-        if is_prompt or max(counts) > MAX_DECODE_TOKENS or runtime.geometry.model_type == "gpt2":
+        if is_prompt or max(counts) > MAX_DECODE_TOKENS or runtime.model_spec.model_type == "gpt2":
             lengths = zip(cache.store.lengths or [0] * len(counts), counts, strict=True)
             runtime.check_context(max(map(sum, lengths)))
         if keywords.get("position_ids") is None:
@@ -82,17 +83,17 @@ class PagedForward(_Stock):
         real = None if real is None else real.to(runtime.device)
         mode: Mode = "decode"
         chunk, mode = (counts, mode) if ragged else cache.store.next_chunk(counts, is_prompt)
-        whole = Pass(cache, rows, columns, real, keywords.pop("accel_observer", None), mode)
+        whole = ForwardBatch(cache, rows, columns, real, keywords.pop("accel_observer", None), mode)
         keywords["attention_mask"] = _NO_MASK
         if chunk == counts:
             _begin(cache, counts, whole.mode)
-            output = stock(**keywords, accel_pass=whole)
+            output = stock(**keywords, accel_batch=whole)
         else:
             with cache.all_or_nothing():
                 output = _in_chunks(stock, whole, counts, is_prompt, keywords)
         cache.commit(0 if ragged else columns, real)
-        if tally := tally_of(runtime):
-            tally.count_pass(cache)
+        if collector := collector_of(runtime):
+            collector.count_pass(cache)
         return output
 
     def _cache_for(self, keywords: dict[str, Any]) -> PagedCache:
@@ -124,7 +125,7 @@ def _begin(cache: PagedCache, counts: list[int], mode: Mode) -> None:
 
 def _in_chunks(
     stock: Callable[..., Any],
-    whole: Pass,
+    whole: ForwardBatch,
     counts: list[int],
     is_prompt: bool,
     keywords: dict[str, Any],
@@ -149,8 +150,8 @@ def _in_chunks(
         left = [n - taken for n, taken in zip(left, chunk, strict=True)]
         starts = [at + taken for at, taken in zip(starts, chunk, strict=True)]
         _begin(cache, chunk, mode)
-        step = Pass(cache, 1, len(own), None, whole.observer, mode)
-        output = stock(**keywords | {k: x[own][None] for k, x in inputs.items()}, accel_pass=step)
+        step = ForwardBatch(cache, 1, len(own), None, whole.observer, mode)
+        output = stock(**keywords | {k: x[own][None] for k, x in inputs.items()}, accel_batch=step)
         for key, part in _per_token_outputs(output).items():
             if key not in gathered:
                 gathered[key] = part.new_zeros(shape[0] * shape[1], part.shape[-1])

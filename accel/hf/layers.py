@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.hf.runtime import Pass
+from accel.hf.runtime import ForwardBatch
 from kvcache.kernels import Decoder, decode_layer
 from quant import kernels
 from quant.kernels import RMSNorm
@@ -45,7 +45,7 @@ class RotaryAttention(Attention):
         hidden: torch.Tensor,
         norm: RMSNorm,
         angles: tuple[torch.Tensor, torch.Tensor],
-        step: Pass,
+        step: ForwardBatch,
         residual: torch.Tensor | None,
     ) -> torch.Tensor:
         """`residual + attention(norm(hidden))`, all `[batch, columns, hidden]`."""
@@ -68,13 +68,15 @@ class GPT2Attention(Attention):
     """Goes into the stock block, whose layer norms and MLP stay as they are."""
 
     def forward(
-        self, hidden: torch.Tensor, *, accel_pass: Pass, **unused: Any
+        self, hidden: torch.Tensor, *, accel_batch: ForwardBatch, **unused: Any
     ) -> tuple[torch.Tensor, None]:
         """`hidden` is `[batch, columns, hidden]`."""
         parts: Any = self._modules
         joined = parts["c_attn"](hidden).flatten(0, 1).unflatten(1, (3, -1, self.head_dim))
         queries, keys, values = joined.transpose(0, 1).contiguous()
-        out = accel_pass.attend(self.layer_idx, queries, keys, values, self.scaling, lambda: hidden)
+        out = accel_batch.attend(
+            self.layer_idx, queries, keys, values, self.scaling, lambda: hidden
+        )
         return parts["c_proj"](out.view(hidden.shape)), None
 
 
@@ -114,24 +116,24 @@ class FusedLayer(nn.Module):
         hidden_states: torch.Tensor,
         *,
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
-        accel_pass: Pass,
+        accel_batch: ForwardBatch,
         **unused: Any,
     ) -> torch.Tensor:
         """`hidden_states` is `[batch, columns, hidden]`."""
-        if self.decoder and accel_pass.is_plain_decode:
-            operands = accel_pass.cache.store.operands(self.index)
-            cos, sin = accel_pass.angles(*position_embeddings)
-            notebook, width = accel_pass.notebook, hidden_states.shape[-1]
+        if self.decoder and accel_batch.is_plain_decode:
+            operands = accel_batch.cache.store.operands(self.index)
+            cos, sin = accel_batch.angles(*position_embeddings)
+            notebook, width = accel_batch.notebook, hidden_states.shape[-1]
             features = notebook.features(self.index, width) if notebook else None
             return decode_layer(self.decoder, *operands, hidden_states, cos, sin, features)
         parts: Any = self._modules
         attention, hidden = parts["self_attn"], hidden_states
         first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]
         if "pre_feedforward_layernorm" not in parts:
-            hidden = attention(hidden, first, position_embeddings, accel_pass, hidden)
+            hidden = attention(hidden, first, position_embeddings, accel_batch, hidden)
             return self._mlp(hidden, fused_norm(second), add_input=True)
         # Gemma also normalises each branch's output.
-        hidden = hidden + second(attention(hidden, first, position_embeddings, accel_pass, None))
+        hidden = hidden + second(attention(hidden, first, position_embeddings, accel_batch, None))
         branch = self._mlp(hidden, fused_norm(parts["pre_feedforward_layernorm"]), add_input=False)
         return hidden + parts["post_feedforward_layernorm"](branch)
 

@@ -7,24 +7,26 @@ from typing import Any
 
 import torch
 
-from accel import bundle, formats, options, scanning
+from accel import options
 from accel.errors import AccelError, warn
 from accel.eviction.choice import Eviction
-from accel.geometry import Geometry
 from accel.hf import assisted, calibrate, prefix, saving, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.cache_identity import Checksum
 from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import PagedForward, check_outputs, mark_prompt
-from accel.hf.origin import Checksum
 from accel.hf.runtime import Runtime
-from accel.hf.tally import Stats, Tally, running, tally_of
+from accel.hf.stats import Stats, StatsCollector, collector_of, running
+from accel.io import bundle
+from accel.io.model_spec import ModelSpec
 from accel.options import KVSettings, ScanSettings
-from drafters.controller import Controller
-from kvcache.basis import Transform
-from kvcache.codecs import exact_format
-from kvcache.scan.basis import KeyBasis
-from quant.kernels import forms
+from accel.runtime import kv_specs, scanning
+from drafters.control.controller import Controller
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import exact_format
+from kvcache.sparse.basis import KeyBasis
+from quant.kernels import backends
 from quant.weights import Weight
 
 __all__ = [
@@ -62,12 +64,12 @@ def tables_of(model: Any) -> tuple[Weight, Weight]:
     return model.get_input_embeddings().matrix, model.lm_head.matrix
 
 
-def adopt(model: Any, geometry: Geometry) -> Any:
+def adopt(model: Any, model_spec: ModelSpec) -> Any:
     """Moves a stock model, in place, to our kernels and to exact pages."""
     weight_dtype, base = model.dtype, model.base_model
     convert(model.requires_grad_(False))
-    specs = formats.exact_specs(geometry, exact_format(model.dtype))
-    runtime = Runtime(geometry, specs, model.device, model.dtype, weight_dtype, Checksum(base))
+    specs = kv_specs.exact_specs(model_spec, exact_format(model.dtype))
+    runtime = Runtime(model_spec, specs, model.device, model.dtype, weight_dtype, Checksum(base))
     mix_in(base, PagedForward)
     mix_in(model, AccelModel)
     model._accel = base._accel = runtime
@@ -81,7 +83,7 @@ def adopt(model: Any, geometry: Geometry) -> Any:
 def use_transforms(model: Any, settings: KVSettings, transforms: Sequence[Transform]) -> None:
     runtime = runtime_of(model)
     placed = [transform.to(runtime.device) for transform in transforms]
-    runtime.specs = formats.packed_specs(runtime.geometry, settings, placed)
+    runtime.specs = kv_specs.packed_specs(runtime.model_spec, settings, placed)
     runtime.settings = settings
 
 
@@ -99,11 +101,13 @@ def use_eviction(model: Any, eviction: Eviction) -> None:
 def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ()) -> None:
     """Call this once the cache's format is set."""
     runtime = runtime_of(model)
-    geometry, is_hosted = runtime.geometry, runtime.settings.kv == options.EXACT
-    if not scanning.can_start(settings, geometry, is_hosted):
+    model_spec, is_hosted = runtime.model_spec, runtime.settings.kv == options.EXACT
+    if not scanning.can_start(settings, model_spec, is_hosted):
         return
-    frequencies = [calibrate.frequencies_of(model, layer) for layer in range(geometry.layers)]
-    runtime.scan = scanning.build(settings, geometry, frequencies, bases, runtime.device, is_hosted)
+    frequencies = [calibrate.frequencies_of(model, layer) for layer in range(model_spec.layers)]
+    runtime.scan = scanning.build(
+        settings, model_spec, frequencies, bases, runtime.device, is_hosted
+    )
     runtime.scan_settings = settings
 
 
@@ -119,17 +123,17 @@ class AccelModel(_Stock):
     def generate(self, inputs: torch.Tensor | None = None, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("cache_implementation") == "paged":
             self.generate_batch()
-        tally = Tally()
-        token = running.set((self._accel, tally))
+        collector = StatsCollector()
+        token = running.set((self._accel, collector))
         try:
             result = super().generate(inputs, *arguments, **keywords)
         finally:
             running.reset(token)
         prompt = keywords.get("input_ids") if inputs is None else inputs
         sequences = getattr(result, "sequences", result)
-        self._accel.stats = tally.stats(
+        self._accel.stats = collector.stats(
             sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1]),
-            forms.form_on(self._accel.device),
+            backends.backend_on(self._accel.device),
         )
         return result
 
@@ -167,8 +171,8 @@ class AccelModel(_Stock):
         result = speculation.Speculation(
             self, controller, input_ids, *rules, streamer, inputs
         ).run()
-        if tally := tally_of(runtime):
-            tally.drafts = controller.record
+        if collector := collector_of(runtime):
+            collector.drafts = controller.record
         return result
 
     def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:

@@ -55,7 +55,7 @@ def reuse_prefix(
 
     # The residual window may have moved on. Reading its tokens again puts them back.
     window_starts = np.maximum(before[:, -1] - cache.store.recent, 0)
-    is_whole = window_starts >= [cache.store.ring_start(source) for source in sources]
+    is_whole = window_starts >= [cache.store.residual_start(source) for source in sources]
     earlier = min(columns, _last_column(before, np.where(is_whole, before[:, -1], window_starts)))
     columns = earlier if reaches(earlier) else columns
 

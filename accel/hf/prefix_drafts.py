@@ -7,7 +7,7 @@ import torch
 
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.model import new_cache
-from drafters.interface import Draft, Request
+from drafters.base import Draft, Request
 
 DRAFTS = 4
 # Each token costs most of a pass, so a draft ends once it is this unlikely.

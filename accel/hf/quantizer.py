@@ -32,9 +32,9 @@ class AccelQuantizer(HfQuantizer):
     requires_calibration = True
 
     def __new__(cls, config: AccelConfig, **keywords: Any) -> Any:
-        from accel.packed.description import Description
+        from accel.io.packing_config import PackingConfig
 
-        description = Description.read(config.to_dict())
+        description = PackingConfig.read(config.to_dict())
         kind: Any = _PlainBody
         own = config
         if description.body:
@@ -61,10 +61,12 @@ class _Packed(_Body):
     is_trainable = is_compileable = False
 
     def preprocess_model(self, model: Any, **keywords: Any) -> None:
-        from accel.hf import packed
+        from accel.hf import packed_modules
 
         super().preprocess_model(model, **keywords)
-        self._opening = packed.Opening(model, keywords["checkpoint_files"], self.accel_description)
+        self._opening = packed_modules.Opening(
+            model, keywords["checkpoint_files"], self.accel_description
+        )
 
     def postprocess_model(self, model: Any, **keywords: Any) -> Any:
         super().postprocess_model(model, **keywords)

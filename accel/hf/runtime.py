@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from accel.bundle import Bundle
 from accel.errors import AccelError
 from accel.eviction.choice import Eviction
-from accel.geometry import Geometry
 from accel.hf.cache import PagedCache
-from accel.hf.origin import Checksum, Origin
-from accel.hf.tally import Stats
+from accel.hf.cache_identity import CacheIdentity, Checksum
+from accel.hf.stats import Stats
+from accel.io.bundle import Bundle
+from accel.io.model_spec import ModelSpec
 from accel.options import KVSettings, ScanSettings
-from drafters.experience import Experience
-from drafters.interface import Source
-from kvcache.eviction.notebook import Notebook
+from drafters.base import Source
+from drafters.control.experience import Experience
+from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec, Mode
-from kvcache.scan.index import Scan
-from kvcache.scan.store import ScanningStore
+from kvcache.sparse.index import Scan
+from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
 
 # Sees a layer's index, its queries, keys and values `[tokens, heads, dim]` after RoPE, and
@@ -30,7 +30,7 @@ Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
 
 
 @dataclass
-class Pass:
+class ForwardBatch:
     """One forward. `real` `[batch, columns]` is false on padding, and None if there is none."""
 
     cache: PagedCache
@@ -48,7 +48,7 @@ class Pass:
         return self.mode == "decode" and is_plain
 
     @functools.cached_property
-    def notebook(self) -> Notebook | None:
+    def notebook(self) -> ScoreBuffer | None:
         return store.notebook if (store := self.cache.evicting) else None
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -95,7 +95,7 @@ class Runtime:
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
 
-    geometry: Geometry
+    model_spec: ModelSpec
     specs: list[LayerSpec]
     device: torch.device
     dtype: torch.dtype
@@ -113,12 +113,12 @@ class Runtime:
     stats: Stats | None = None
 
     @property
-    def origin(self) -> Origin:
+    def identity(self) -> CacheIdentity:
         eviction = self.eviction.settings if self.eviction else None
         scan = (self.scan.bits, self.scan.keys, self.scan.start) if self.scan else None
-        return Origin(
+        return CacheIdentity(
             self.weights.value,
-            self.geometry,
+            self.model_spec,
             self.settings,
             eviction,
             scan,
@@ -127,7 +127,7 @@ class Runtime:
         )
 
     def empty_cache(self) -> PagedCache:
-        return PagedCache(self._empty_store(), self.origin)
+        return PagedCache(self._empty_store(), self.identity)
 
     def checked(self, cache: Any) -> PagedCache:
         """Refuses a cache that this model would not have written."""
@@ -136,20 +136,20 @@ class Runtime:
                 f"this model cannot use a {type(cache).__name__}; "
                 "pass accel.new_cache(model), or none"
             )
-        if cache.origin is None or cache.origin == self.origin:
+        if cache.identity is None or cache.identity == self.identity:
             return cache
-        cache.origin.check_settings(self.origin)
+        cache.identity.check_settings(self.identity)
         if any(cache.store.lengths):
             raise AccelError(
                 "the cache was filled by a model with other weights or another config; "
                 "call cache.reset() first"
             )
-        cache.store, cache.origin = self._empty_store(), self.origin
+        cache.store, cache.identity = self._empty_store(), self.identity
         cache.reset()
         return cache
 
     def check_context(self, tokens: int) -> None:
-        if tokens > (context := self.geometry.context):
+        if tokens > (context := self.model_spec.context):
             raise AccelError(
                 f"the input is {tokens} tokens long, past the model's context of {context}"
             )

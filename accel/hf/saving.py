@@ -5,9 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from accel import bundle, options, staging
-from accel.checkpoint import MANIFEST, Checkpoint
+from accel import options
 from accel.hf.runtime import Runtime
+from accel.io import bundle, staging
+from accel.io.checkpoint import MANIFEST, Checkpoint
 
 logger = logging.getLogger(__name__)
 

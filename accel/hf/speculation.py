@@ -13,13 +13,13 @@ import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from accel.hf import processors
+from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.taps import Taps
 from accel.hf.transcript import Transcript
-from drafters.acceptance import Sampler, accept
-from drafters.controller import Controller
-from drafters.interface import Request
-from kvcache.codecs import MAX_DECODE_TOKENS
+from drafters.base import Request
+from drafters.control.controller import Controller
+from drafters.verify import Sampler, accept
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 # The inputs that matter to the prompt's pass alone, or that this loop renews itself.
 _KNOWN_INPUTS = {
@@ -82,10 +82,12 @@ class Speculation:
         self._contexts = [ids[real].tolist() for ids, real in zip(prompt, shown, strict=True)]
         self._prompt_lengths: list[int] = []
         self._first_positions: list[int] = []
-        self._taps = Taps(controller.reader.layer_ids if controller.reader else (), self._cache)
+        self._aux_hidden = AuxHiddenStates(
+            controller.reader.layer_ids if controller.reader else (), self._cache
+        )
 
     def run(self) -> Any:
-        with self._taps.on(self._model):
+        with self._aux_hidden.on(self._model):
             return self._run()
 
     def _run(self) -> Any:
@@ -124,7 +126,7 @@ class Speculation:
     def _show_features(self, committed: Mapping[int, int | None]) -> None:
         """Of the last pass, so many of each row's first tokens, or all. They end at its anchor."""
         if reader := self._controller.reader:
-            features = self._taps.take()
+            features = self._aux_hidden.take()
             for row, count in committed.items():
                 own = features[row][:count]
                 reader.observe(row, len(self._contexts[row]) - 1 - len(own), own)
@@ -158,7 +160,7 @@ class Speculation:
         # A row may lead by one block, so that noise need not be kept long and a rollback is exact.
         is_free = transcript.ends_are_known and self._sampler.is_greedy
         lead = 0 if is_free else written - transcript.released
-        to_context = self._model._accel.geometry.context - self._first_positions[row] - written
+        to_context = self._model._accel.model_spec.context - self._first_positions[row] - written
         to_end = transcript.most_steps - written - 1
         limit = min(MAX_DECODE_TOKENS - 1 - lead, to_end, max(0, to_context))
         if store := self._cache.evicting:

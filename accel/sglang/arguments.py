@@ -12,27 +12,29 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
-from accel import bundle, hub, scanning
-from accel.checkpoint import MANIFEST, Checkpoint
-from accel.draft_sources import find_drafter
 from accel.errors import AccelError
 from accel.eviction import choice
-from accel.fallbacks import warn_if_slow
-from accel.geometry import Geometry
-from accel.learning import settling
-from accel.learning.training import fresh_shape
+from accel.io import bundle, hub
+from accel.io.checkpoint import MANIFEST, Checkpoint
+from accel.io.model_spec import ModelSpec
+from accel.io.packing_config import check_options, is_packed
 from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
-from accel.packed.description import check_options, is_packed
-from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, flags, hooks, loopback, support
+from accel.runtime import scanning
+from accel.runtime.devices import warn_if_slow
+from accel.runtime.draft_sources import find_drafter
+from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, flags, hooks, support
 from accel.sglang.plan import VARIABLE, Plan
+from accel.train.online import resolve as learning
+from accel.train.online.loop import fresh_shape
+from accel.utils import loopback
 from drafters.dflash.shape import HIDDEN_CONTEXT
-from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.eviction.rule import CHUNK
-from quant.kernels import forms
+from kvcache.eviction.rule import PREFILL_CHUNK
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
+from quant.kernels import backends
 
 # A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
 GPU_BLOCK_TOKENS = 8
-GPU_CHUNK_TOKENS = 4 * CHUNK
+GPU_CHUNK_TOKENS = 4 * PREFILL_CHUNK
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 # What the last launch added to the environment, which the next one must not inherit.
@@ -111,8 +113,8 @@ def _with_options(
             overrides | {"quantization_config": packing.body}
         )
         plan = replace(plan, packed=model, **vars(reading))
-    kv = bundle.settle(options, opened, model)
-    options = replace(options, draft=bundle.settle_draft(options.draft, opened))
+    kv = bundle.resolve(options, opened, model)
+    options = replace(options, draft=bundle.resolve_draft(options.draft, opened))
     plan = replace(
         plan,
         settings=kv,
@@ -125,13 +127,13 @@ def _with_options(
     evicting = EvictOptions(options.evict, options.keep, options.kv_budget)
     if evicting != EvictOptions() or (opened and opened.eviction):
         checkpoint = checkpoint or Checkpoint.find(model, server_args.revision, is_checked=True)
-        if eviction := choice.settle(evicting, options, kv, checkpoint, opened):
+        if eviction := choice.resolve(evicting, options, kv, checkpoint, opened):
             choice.find(eviction, checkpoint, opened)
             plan = replace(plan, eviction=eviction, model=str(checkpoint.folder))
             settings |= _eviction_settings(server_args, plan)
-    if scan := options.scan_options().settle(opened.scan if opened else None):
-        scanning.check(scan, Geometry.of(config), plan.eviction)
-        if scanning.can_start(scan, Geometry.of(config), is_hosted=False):
+    if scan := options.scan_options().resolve(opened.scan if opened else None):
+        scanning.check(scan, ModelSpec.of(config), plan.eviction)
+        if scanning.can_start(scan, ModelSpec.of(config), is_hosted=False):
             plan = replace(plan, scan=scan)
             # Each request has a store of its own, and its launches depend on its length.
             settings["disable_decode_cuda_graph"] = True
@@ -141,7 +143,7 @@ def _with_options(
         settings |= {"attention_backend": NAME, "page_size": PAGE_TOKENS}
         # A prefill's launches depend on its lengths, and the references read them on the host.
         settings["disable_prefill_cuda_graph"] = True
-        if forms.form_on(device) != forms.TRITON:
+        if backends.backend_on(device) != backends.TRITON:
             settings["disable_decode_cuda_graph"] = True
     elif plan.pool_bytes:
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
@@ -158,7 +160,7 @@ def _with_options(
 def _with_drafter(
     plan: Plan, server_args: Any, options: ServeOptions, target: Checkpoint, config: Any
 ) -> Plan:
-    files = settling.resumed(options, target) or find_drafter(options.draft, target)
+    files = learning.resumed(options, target) or find_drafter(options.draft, target)
     if files and files.shape.context != HIDDEN_CONTEXT:
         raise AccelError(
             f"the drafter {files.name} has the {files.shape.context} context, which runs in the "
@@ -170,10 +172,10 @@ def _with_drafter(
         raise AccelError("--learn does not go with --dp-size; give each server its own folder")
     device = _device(server_args)
     shape = files.shape if files else fresh_shape(target, device)
-    support.check_taps(shape.layer_ids, config)
-    job = settling.settle(options, target, files, shape, device) if options.learn else None
+    support.check_aux_layers(shape.layer_ids, config)
+    job = learning.resolve(options, target, files, shape, device) if options.learn else None
     drafter = str(files.folder) if files else None
-    return replace(plan, drafter=drafter, taps=list(shape.layer_ids), learning=job)
+    return replace(plan, drafter=drafter, aux_layers=list(shape.layer_ids), learning=job)
 
 
 def _device(server_args: Any) -> str:
@@ -209,8 +211,8 @@ def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
 
 
 def _pool_settings() -> dict[str, Any]:
-    backends = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
-    return dict.fromkeys(backends, NAME) | {"page_size": PAGE_TOKENS}
+    names = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+    return dict.fromkeys(names, NAME) | {"page_size": PAGE_TOKENS}
 
 
 def _check_kept(view: Any, needed: dict[str, Any], culprit: str) -> None:
@@ -224,7 +226,7 @@ def _eviction_settings(server_args: Any, plan: Plan) -> dict[str, Any]:
     # An overlapped scheduler would read a request's pages while a forward rearranges them.
     settings: dict[str, Any] = {"disable_overlap_schedule": True}
     if server_args.chunked_prefill_size is None:
-        settings["chunked_prefill_size"] = CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
+        settings["chunked_prefill_size"] = PREFILL_CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
     return settings
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from kvcache import kernels
+from kvcache.eviction.pooled import Evictor
 from kvcache.layer import Batch, Mode
-from kvcache.serving.evictor import Evictor
-from kvcache.serving.pool import SharedPool
-from kvcache.serving.scanner import Scanner
+from kvcache.pool.shared import SharedPool
+from kvcache.sparse.scanner import Scanner
 
 
 class PoolAttention:

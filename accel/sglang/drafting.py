@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from drafters.controller import Controller
-from drafters.experience import Experience
-from drafters.interface import Request, Source
-from kvcache.eviction.rule import STEP
+from drafters.base import Request, Source
+from drafters.control.controller import Controller
+from drafters.control.experience import Experience
+from kvcache.eviction.rule import EVICT_EVERY
 
 
 class Drafting:
@@ -41,7 +41,11 @@ class Drafting:
         features: torch.Tensor | None,
         counts: Sequence[int],
     ) -> None:
-        """`features` `[tokens, taps * hidden]` has `counts` for the requests, from `starts` on."""
+        """Sends the committed tokens' hidden states to the drafter.
+
+        `features` is `[tokens, aux_layers * hidden]`, with `counts` tokens of each request, which
+        begin at the positions `starts`.
+        """
         if (reader := self.controller.reader) and features is not None:
             # A graph writes its next output to the same place.
             parts = features.clone().unflatten(1, (len(reader.layer_ids), -1)).split(list(counts))
@@ -80,7 +84,7 @@ class Drafting:
             room = min(end, self._context) - length - 2
             if self._evicts:
                 # An eviction falls between blocks.
-                room = min(room, STEP - 1 - length % STEP)
+                room = min(room, EVICT_EVERY - 1 - length % EVICT_EVERY)
             # SGLang draws its noise afresh, so the likeliest token is the best guess.
             asked[row] = Request(self._texts[row], max(0, min(room, self._width - 1)), None)
         drafts = self.controller.plan(asked)

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, get_spec
 
-from accel.bundle import Bundle
-from accel.checkpoint import Checkpoint
 from accel.eviction import choice
+from accel.io.bundle import Bundle
+from accel.io.checkpoint import Checkpoint
 from accel.sglang.plan import Plan
-from kvcache.codecs import PAGE_TOKENS
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import STEP, Rule
-from kvcache.serving.evictor import Evictor, in_whole_pages
+from kvcache.eviction.pooled import Evictor, in_whole_pages
+from kvcache.eviction.rule import EVICT_EVERY, Rule
+from kvcache.quantization.codecs import PAGE_TOKENS
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -48,7 +48,7 @@ class Scheduling:
 
     def may_evict(self, request: Any) -> bool:
         end = _end_of(request)
-        return self._rule.keep != 1 and end - end % STEP > self._rule.held_at(end)
+        return self._rule.keep != 1 and end - end % EVICT_EVERY > self._rule.held_at(end)
 
     def most_shared(self, request: Any) -> int | None:
         """A cached prefix cannot be evicted, so it may take only half of the room for survivors."""

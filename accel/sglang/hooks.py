@@ -11,8 +11,9 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from accel.errors import AccelError, first_line
 from accel.options import WeightOptions
-from accel.sglang import BLOCKS_BACKEND, NAME, flags, loopback
+from accel.sglang import BLOCKS_BACKEND, NAME, flags
 from accel.sglang.plan import Plan
+from accel.utils import loopback
 
 BEFORE, AFTER, AROUND, REPLACE = HookType.BEFORE, HookType.AFTER, HookType.AROUND, HookType.REPLACE
 
@@ -33,15 +34,17 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
             Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
         ]
-    from accel.sglang import eviction, features, packed, validation, worker
-    from accel.sglang.cpu import stand_ins, weights
+    from accel.sglang import aux_hidden, eviction, packed_layers, validation, worker
+    from accel.sglang.cpu import fallbacks, weights
     from accel.sglang.host import Host, capture_unless_broken
 
     host = Host(plan)
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
     narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
-    capture = functools.partial(features.capture, plan.taps or [])
-    loading = packed.Loading(plan.packed or "", WeightOptions(plan.weight_bits, plan.shortlist))
+    capture = functools.partial(aux_hidden.capture, plan.aux_layers or [])
+    loading = packed_layers.Loading(
+        plan.packed or "", WeightOptions(plan.weight_bits, plan.shortlist)
+    )
     sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
     updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
     parts = "model_executor.model_runner_components"
@@ -64,17 +67,17 @@ def table(plan: Plan | None) -> list[Hook]:
         (True, [Hook(f"{adder}.add_one_req", AROUND, validation.batch_alike)]),
         (plan.rendezvous, [Hook("distributed.bootstrap:_resolve_dist_init_method", AROUND, meet)]),
         (plan.is_cpu, [
-            Hook("distributed.bootstrap:_bind_threads_if_cpu", REPLACE, stand_ins.share_threads),
-            Hook("distributed.bootstrap:_init_cpu_threads_env", REPLACE, stand_ins.nothing),
-            Hook("mem_cache.allocation:get_last_loc", REPLACE, stand_ins.last_slots),
-            Hook("mem_cache.allocation:assign_req_to_token_pool_func", REPLACE, stand_ins.assign),
-            Hook("layers.sampler:multinomial_with_seed", REPLACE, stand_ins.draw_seeded),
-            Hook("sampling.penalties:apply_scaling_penalties", AROUND, stand_ins.uncompiled),
+            Hook("distributed.bootstrap:_bind_threads_if_cpu", REPLACE, fallbacks.share_threads),
+            Hook("distributed.bootstrap:_init_cpu_threads_env", REPLACE, fallbacks.nothing),
+            Hook("mem_cache.allocation:get_last_loc", REPLACE, fallbacks.last_slots),
+            Hook("mem_cache.allocation:assign_req_to_token_pool_func", REPLACE, fallbacks.assign),
+            Hook("layers.sampler:multinomial_with_seed", REPLACE, fallbacks.draw_seeded),
+            Hook("sampling.penalties:apply_scaling_penalties", AROUND, fallbacks.uncompiled),
         ]),
         (plan.is_cpu and plan.settings, [
             Hook(f"{unquantized}LinearMethod.create_weights", BEFORE, narrow),
             Hook(f"{unquantized}EmbeddingMethod.create_weights", BEFORE, narrow),
-            Hook(f"layers.sampler:{truncated_draw}", AROUND, stand_ins.draw_from_head),
+            Hook(f"layers.sampler:{truncated_draw}", AROUND, fallbacks.draw_from_head),
             Hook(f"{runner}.load_model", AFTER, host.adopt_weights),
             Hook(f"{runner}.check_weights", AROUND, host.with_dense_weights),
             Hook(f"{exporter}.get_weights_by_name", AROUND, host.with_dense_weights),
@@ -83,19 +86,22 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{exporter}.send_weights_to_remote_instance", AROUND, host.with_dense_weights),
             Hook(f"{updates}.update_weights_from_ipc", AROUND, host.with_dense_weights),
         ]),
-        (plan.is_cpu and not plan.packed, [Hook(cpu_padding, AFTER, stand_ins.restore_heads)]),
+        (plan.is_cpu and not plan.packed, [Hook(cpu_padding, AFTER, fallbacks.restore_heads)]),
         (plan.packed, [
-            Hook(cpu_padding, REPLACE, packed.unpadded),
+            Hook(cpu_padding, REPLACE, packed_layers.unpadded),
             Hook(f"{unquantized}LinearMethod.create_weights", AROUND, loading.create_nothing),
             Hook(f"{unquantized}EmbeddingMethod.create_weights", AROUND, loading.create_nothing),
             Hook("model_loader.loader:DefaultModelLoader._get_all_weights", AFTER, loading.read),
-            *(Hook(f"{updates}.{name}", REPLACE, packed.refusal(name)) for name in packed.UPDATES),
+            *(
+                Hook(f"{updates}.{name}", REPLACE, packed_layers.refusal(name))
+                for name in packed_layers.UPDATES
+            ),
         ]),
         (plan.has_own_pool, [
             Hook(f"{sizing}._resolve_memory_pool_config", REPLACE, host.size_pool),
             Hook(f"{sizing}._build_mha_kv_pool", REPLACE, host.build_pool),
             Hook(f"{parts}.cuda_graph_setup:capture_decode_graph", AROUND, capture_unless_broken),
-            Hook(fused_write, REPLACE, stand_ins.nothing),
+            Hook(fused_write, REPLACE, fallbacks.nothing),
             Hook("managers.req:Req._compute_max_prefix_len", AFTER, host.limit_prefix),
             Hook("managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, host.run),
             Hook("mem_cache.common:checkpoint_kv_cache", AROUND, host.keep_private),
@@ -117,10 +123,10 @@ def table(plan: Plan | None) -> list[Hook]:
         (plan.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
         ]),
-        (plan.taps, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
+        (plan.aux_layers, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
         (plan.is_cpu and not plan.settings, [
-            Hook(f"{stock_pool}._init_kv_copy_and_warmup", REPLACE, stand_ins.copy_in_torch),
-            Hook(f"{stock_drafts}.forward_batch_generation", AROUND, stand_ins.without_streams),
+            Hook(f"{stock_pool}._init_kv_copy_and_warmup", REPLACE, fallbacks.copy_in_torch),
+            Hook(f"{stock_drafts}.forward_batch_generation", AROUND, fallbacks.without_streams),
         ]),
     ]  # fmt: skip
     return [hook for is_needed, hooks in groups if is_needed for hook in hooks]

@@ -10,23 +10,23 @@ from sglang.srt.model_executor.model_runner_components.cuda_graph_setup import G
 from sglang.srt.runtime_context import get_parallel
 
 from accel.errors import warn
-from accel.geometry import Geometry
-from accel.kernel_checks import check_pages
+from accel.io.model_spec import ModelSpec
 from accel.options import EXACT
+from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, layers, scoring, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
-from kvcache.serving.pool import SharedPool
-from kvcache.serving.scanner import Scanner
-from quant.kernels import forms
+from kvcache.pool.shared import SharedPool
+from kvcache.sparse.scanner import Scanner
+from quant.kernels import backends
 
 logger = logging.getLogger(__name__)
 
 
 def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **named: Any) -> Any:
     """A hook. The references read lengths back to the host, which no graph can capture."""
-    if forms.broken_reason(next(model_runner.model.parameters()).device):
+    if backends.broken_reason(next(model_runner.model.parameters()).device):
         return GraphCapture(runner=None, memory_phase="decode", memory_usage_gb=0, capture_time=0)
     return original(model_runner=model_runner, **named)
 
@@ -59,7 +59,7 @@ class Host:
         specs = layers.specs(self._plan, self._model, self._model_config)
         self._layout = sizing.layout(self._plan, specs, configurator, memory_before_load)
         device, config = next(self._model.parameters()).device, self._model_config
-        own = Geometry.of(config.hf_config).query_heads // get_parallel().tp_size
+        own = ModelSpec.of(config.hf_config).query_heads // get_parallel().tp_size
         extras = (bool(self._plan.eviction), self._layout.scan)
         check_pages(specs, own // specs[0].heads, config.dtype, device, *extras)
         return self._layout.pool_config(), None

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from accel import hub
 from accel.errors import AccelError
+from accel.io import hub
 from accel.options import EXACT, ServeOptions
 from accel.sglang import ASKED
 

@@ -13,18 +13,19 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_forward, get_model, get_parallel, get_serving
 
-from accel import formats, prompts, scanning
-from accel.bundle import Bundle
+from accel.data import prompts
 from accel.errors import AccelError
-from accel.geometry import Geometry
+from accel.io.bundle import Bundle
+from accel.io.model_spec import ModelSpec
 from accel.options import EXACT
+from accel.runtime import kv_specs, scanning
 from accel.sglang.plan import Plan
-from kvcache.basis import Transform
 from kvcache.calibration import hadamard
 from kvcache.calibration.moments import LayerRecorder
-from kvcache.codecs import exact_format
 from kvcache.layer import LayerSpec
-from kvcache.scan.index import Scan
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import exact_format
+from kvcache.sparse.index import Scan
 
 
 def needs_probe(plan: Plan) -> bool:
@@ -32,27 +33,27 @@ def needs_probe(plan: Plan) -> bool:
 
 
 def specs(plan: Plan, model: Any, model_config: Any) -> list[LayerSpec]:
-    whole = Geometry.of(model_config.hf_config)
+    whole = ModelSpec.of(model_config.hf_config)
     heads = own_heads(whole.kv_heads)
-    geometry = replace(whole, kv_heads=heads.stop - heads.start)
+    model_spec = replace(whole, kv_heads=heads.stop - heads.start)
     if plan.settings is None or plan.settings.kv == EXACT:
-        return formats.exact_specs(geometry, exact_format(model_config.dtype))
+        return kv_specs.exact_specs(model_spec, exact_format(model_config.dtype))
     if plan.bundle:
         transforms = [t.of_heads(heads) for t in Bundle.open(plan.bundle).transforms]
     else:
         transforms = _probe(model, model_config, whole)
     device = next(model.parameters()).device
-    return formats.packed_specs(geometry, plan.settings, [t.to(device) for t in transforms])
+    return kv_specs.packed_specs(model_spec, plan.settings, [t.to(device) for t in transforms])
 
 
 def scan(plan: Plan, model: Any, model_config: Any) -> Scan | None:
     if not plan.scan:
         return None
-    geometry, device = Geometry.of(model_config.hf_config), next(model.parameters()).device
+    model_spec, device = ModelSpec.of(model_config.hf_config), next(model.parameters()).device
     stored = Bundle.open(plan.parts).scan_bases if plan.parts else ()
-    bases = [basis.to(device, own_heads(geometry.kv_heads)) for basis in stored]
+    bases = [basis.to(device, own_heads(model_spec.kv_heads)) for basis in stored]
     frequencies = [_frequencies(module) for module in attentions_of(model)]
-    return scanning.build(plan.scan, geometry, frequencies, bases, device, is_hosted=False)
+    return scanning.build(plan.scan, model_spec, frequencies, bases, device, is_hosted=False)
 
 
 def body_of(model: Any) -> Any:
@@ -66,7 +67,7 @@ def attentions_of(model: Any) -> list[Any]:
 
 def renew_means(layers: Sequence[LayerSpec], model: Any, model_config: Any) -> None:
     """In place, where kernels and graphs expect them. The pool must be empty."""
-    probed = _probe(model, model_config, Geometry.of(model_config.hf_config))
+    probed = _probe(model, model_config, ModelSpec.of(model_config.hf_config))
     for spec, new in zip(layers, probed, strict=True):
         for old, fresh in ((spec.transform.keys, new.keys), (spec.transform.values, new.values)):
             if old.mean is not None and fresh.mean is not None:
@@ -81,10 +82,10 @@ def own_heads(heads: int) -> slice:
 
 
 @torch.no_grad()
-def _probe(model: Any, model_config: Any, geometry: Geometry) -> list[Transform]:
+def _probe(model: Any, model_config: Any, model_spec: ModelSpec) -> list[Transform]:
     """Runs the model's own layers, so that it needs neither a pool nor a second copy."""
     device = next(model.parameters()).device
-    ids = prompts.probe_ids(_tokenizer(), model_config.vocab_size, geometry.context)
+    ids = prompts.probe_ids(_tokenizer(), model_config.vocab_size, model_spec.context)
     tokens, positions = torch.tensor([ids, range(len(ids))], device=device)
     lengths = torch.tensor([len(ids)], device=device)
     batch = ForwardBatch(
@@ -97,7 +98,7 @@ def _probe(model: Any, model_config: Any, geometry: Geometry) -> list[Transform]
         seq_lens_sum=len(ids),
         out_cache_loc=torch.zeros_like(tokens),
     )
-    recording = _Recording(model, geometry)
+    recording = _Recording(model, model_spec)
     with (
         get_forward().scoped(forward_batch=batch),
         forward_context(ForwardContext(recording), forward_batch=batch),
@@ -126,10 +127,10 @@ def _tokenizer() -> Any:
 class _Recording(AttentionBackend):
     """Plain attention on one sequence, which records what enters it."""
 
-    def __init__(self, model: Any, geometry: Geometry) -> None:
-        self._windows = geometry.windows
+    def __init__(self, model: Any, model_spec: ModelSpec) -> None:
+        self._windows = model_spec.windows
         self.recorders = [
-            LayerRecorder(_frequencies(module), geometry.context, module.attn.scaling)
+            LayerRecorder(_frequencies(module), model_spec.context, module.attn.scaling)
             for module in attentions_of(model)
         ]
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from accel import draft_sources
-from accel.drafter_files import DrafterFiles
 from accel.errors import AccelError
-from accel.learning import wire
-from accel.learning.job import CONSENT, Job
-from accel.learning.link import Link
+from accel.io.drafter_files import DrafterFiles
+from accel.runtime import draft_sources
 from accel.sglang.blocks import Blocks
-from drafters.controller import Controller
-from drafters.interface import Source
+from accel.train.online import messages
+from accel.train.online.client import TrainerClient
+from accel.train.online.job import CONSENT, Job
+from drafters.base import Source
+from drafters.control.controller import Controller
 from drafters.online.recording import Row, row_bytes
 from quant.weights import Weight
 
@@ -29,14 +29,16 @@ class Learning:
     """It runs on the first rank, and requests go by their rows."""
 
     def __init__(
-        self, job: Job, taps: Sequence[int], tables: tuple[Weight, Weight], config: Any
+        self, job: Job, aux_layers: Sequence[int], tables: tuple[Weight, Weight], config: Any
     ) -> None:
-        self._taps, self._tables, self._config = tuple(taps), tables, config
-        self._size = (len(taps), tables[1].inputs)
+        self._aux_layers, self._tables, self._config = tuple(aux_layers), tables, config
+        self._size = (len(aux_layers), tables[1].inputs)
         self._most_rows = max(1, job.server_bytes // row_bytes(*self._size))
         self._rows: dict[int, tuple[Any, Row]] = {}
         self._threads = torch.get_num_threads() if job.serving_device == "cpu" else 0
-        self.link = Link(job, wire.pack_tables(*tables), self._load, self._most_rows)
+        self.trainer = TrainerClient(
+            job, messages.pack_tables(*tables), self._load, self._most_rows
+        )
         self.swaps = 0
         if job.start:
             logger.info("accel: learning goes on from the drafter in %s", job.start)
@@ -47,12 +49,12 @@ class Learning:
 
     def share_cores(self) -> None:
         """A thread that shared the trainer's core would hold up all others at every barrier."""
-        wanted = max(1, self._threads - self.link.busy_threads)
+        wanted = max(1, self._threads - self.trainer.busy_threads)
         if self._threads and wanted != torch.get_num_threads():
             torch.set_num_threads(wanted)
 
     def read(self, batch: Any, features: torch.Tensor) -> None:
-        """Takes a prefill and its `[tokens, taps * hidden]`."""
+        """Takes a prefill and its `[tokens, aux_layers * hidden]`."""
         parts = features.unflatten(1, self._size).split(list(batch.extend_lens))
         for request, start, own in zip(batch.reqs, batch.prefix_lens, parts, strict=True):
             row = request.kv.req_pool_idx
@@ -61,16 +63,16 @@ class Learning:
                 if known is not request or recorded.end != start or request.output_ids:
                     self._close(row)
             if row not in self._rows and self._wants(request):
-                recorded = Row(*self._size, _is_held_out(request), self.link.offer)
+                recorded = Row(*self._size, _is_held_out(request), self.trainer.offer)
                 self._rows[row] = (request, recorded)
             if row in self._rows:
                 tokens = request.full_untruncated_fill_ids[start : start + len(own)]
                 self._rows[row][1].read(start, tokens, own)
 
     def between_rounds(self, rows: Collection[int], controller: Controller) -> None:
-        for row in self._rows.keys() - (rows if self.link.is_alive else ()):
+        for row in self._rows.keys() - (rows if self.trainer.is_alive else ()):
             self._close(row)
-        if source := self.link.take_winner():
+        if source := self.trainer.take_winner():
             reader = controller.swap(draft_sources.DRAFTER, source)
             # The old drafter's keys and values are of no use, so recorded rows are read again.
             for row, (_, recorded) in self._rows.items():
@@ -86,7 +88,7 @@ class Learning:
         features: torch.Tensor,
         teacher: Sequence[torch.Tensor],
     ) -> None:
-        """Takes a round, its `[tokens, taps * hidden]`, and `teacher_of` its logits."""
+        """Takes a round, its `[tokens, aux_layers * hidden]`, and `teacher_of` its logits."""
         features, first = features.unflatten(1, self._size).cpu(), 0
         logits, ids = (part.cpu() for part in teacher)
         for row, anchor, draft, tokens, shown in zip(
@@ -101,7 +103,7 @@ class Learning:
     def _wants(self, request: Any) -> bool:
         given = request.sampling_params.custom_params
         consents = not isinstance(given, dict) or bool(given.get(CONSENT, True))
-        return consents and self.link.is_alive and len(self._rows) < self._most_rows
+        return consents and self.trainer.is_alive and len(self._rows) < self._most_rows
 
     def _close(self, row: int) -> None:
         request, recorded = self._rows.pop(row)
@@ -109,8 +111,8 @@ class Learning:
 
     def _load(self, files: DrafterFiles) -> Source:
         files.check_fits(self._config)
-        if files.shape.layer_ids != self._taps:
-            raise AccelError(f"it reads the layers {files.shape.layer_ids}, not {self._taps}")
+        if files.shape.layer_ids != self._aux_layers:
+            raise AccelError(f"it reads the layers {files.shape.layer_ids}, not {self._aux_layers}")
         return draft_sources.sources(files, *self._tables)[draft_sources.DRAFTER]
 
 

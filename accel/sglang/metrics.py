@@ -56,12 +56,12 @@ class Metrics:
             self._gauges[name].set(self._recent[name])
 
     def note_learning(self, learning: Learning) -> None:
-        link = learning.link
-        now = {"swaps": learning.swaps, "learn_steps": link.report.steps}
-        now["learn_dropped"] = link.dropped
+        trainer = learning.trainer
+        now = {"swaps": learning.swaps, "learn_steps": trainer.report.steps}
+        now["learn_dropped"] = trainer.dropped
         self._add(**{name: total - self._totals[name] for name, total in now.items()})
-        self._gauges["learn_buffer_bytes"].set(link.report.buffer_bytes)
-        self._gauges["trainer_up"].set(link.is_alive)
+        self._gauges["learn_buffer_bytes"].set(trainer.report.buffer_bytes)
+        self._gauges["trainer_up"].set(trainer.is_alive)
 
     def _add(self, **counts: int) -> None:
         for name, count in counts.items():

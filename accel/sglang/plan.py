@@ -1,11 +1,11 @@
-"""What the launcher settles, and passes on to SGLang's other processes in the environment."""
+"""What the launcher resolves, and passes on to SGLang's other processes in the environment."""
 
 import json
 import os
 from dataclasses import asdict, dataclass
 
-from accel.learning.job import Job
 from accel.options import EXACT, EvictSettings, KVSettings, ScanSettings
+from accel.train.online.job import Job
 
 VARIABLE = "ACCEL_SGLANG_PLAN"
 
@@ -39,7 +39,7 @@ class Plan:
     parts: str | None = None
     model: str | None = None
     scan: ScanSettings | None = None
-    taps: list[int] | None = None
+    aux_layers: list[int] | None = None
     learning: Job | None = None
 
     @property

@@ -9,7 +9,7 @@ from accel.sglang.plan import Plan
 
 def activate() -> str | None:
     """The portable CPU platform, if it is asked for."""
-    from accel import vision_ops
+    from accel.utils import vision_ops
 
     vision_ops.declare_if_missing()
     plan = Plan.inherited()

@@ -10,10 +10,10 @@ from sglang.srt.runtime_context import get_exec
 
 from accel.errors import warn
 from accel.sglang.sizing import Layout
-from kvcache.codecs import PAGE_TOKENS
-from kvcache.serving.evictor import Evictor
-from kvcache.serving.pool import SharedPool
-from kvcache.serving.scanner import Scanner
+from kvcache.eviction.pooled import Evictor
+from kvcache.pool.shared import SharedPool
+from kvcache.quantization.codecs import PAGE_TOKENS
+from kvcache.sparse.scanner import Scanner
 
 
 class Pool(KVCache):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
-from kvcache.codecs import MAX_DECODE_TOKENS
 from kvcache.layer import Mode
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 
 class Step(NamedTuple):

@@ -1,9 +1,9 @@
 """Applies every hook, for `accel doctor`. It changes SGLang, so it gets a process of its own."""
 
-from accel import vision_ops
 from accel.errors import AccelError
 from accel.options import LOOKUP, KVSettings
 from accel.sglang.plan import Plan
+from accel.utils import vision_ops
 
 
 def main() -> None:

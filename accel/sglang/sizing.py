@@ -9,17 +9,17 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
 from accel.errors import AccelError, warn
-from accel.geometry import Geometry
+from accel.io.model_spec import ModelSpec
 from accel.sglang import eviction, layers
 from accel.sglang.plan import Plan
-from kvcache import planes
-from kvcache.codecs import PAGE_TOKENS, pages_for
 from kvcache.eviction.policy import Policy
+from kvcache.eviction.pooled import state_bytes
 from kvcache.eviction.rule import Rule
 from kvcache.layer import LayerSpec
-from kvcache.scan.index import Scan
-from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
-from kvcache.serving.evictor import state_bytes
+from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer
+from kvcache.quantization import planes
+from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
+from kvcache.sparse.index import Scan
 
 logger = logging.getLogger(__name__)
 
@@ -62,32 +62,33 @@ def layout(
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
     most_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
     if policy:
-        # Requests that evict are small, so more of them fit than the rings' usual share allows.
+        # Requests that evict are small, so more of them fit than the residual windows' usual share
+        # allows.
         typical = pages_for(rule.most_held(configurator.model_config.context_len // 2))
         fewest = min(MOST_REQUESTS, max(1, sizer.requests_within(budget, most_pages, typical)))
     requests = range(asked, asked + 1) if asked else range(fewest, MOST_REQUESTS + 1)
     capacity = sizer.fit(budget, most_pages, requests)
 
-    held, rings = sizer.held_bytes(capacity), sizer.ring_bytes(capacity)
+    held, residuals = sizer.held_bytes(capacity), sizer.residual_bytes(capacity)
     if capacity.pages < FEWEST_PAGES:
         raise AccelError(
-            f"the pool has room for only {capacity.tokens} tokens: rings for "
-            f"{capacity.requests} requests take {rings:,} of {budget:,} bytes; raise "
+            f"the pool has room for only {capacity.tokens} tokens: residual windows for "
+            f"{capacity.requests} requests take {residuals:,} of {budget:,} bytes; raise "
             "--accel-pool-gb or --max-total-tokens, or lower --max-running-requests"
         )
     if tokens and capacity.tokens + PAGE_TOKENS <= tokens:
         warn(f"only {capacity.tokens:,} of the {tokens:,} tokens that were asked for fit")
-    if not asked and capacity.requests == 1 and rings > RING_SHARE * held:
-        warn(f"the pool is so small that one request's rings take {rings / held:.0%} of it")
+    if not asked and capacity.requests == 1 and residuals > RESIDUAL_SHARE * held:
+        warn(f"the pool is so small that one residual window takes {residuals / held:.0%} of it")
     logger.info(
-        "accel: %s pool of %d bytes for %d tokens and %d requests; rings take %.1f%%",
-        *(plan.settings, held, capacity.tokens, capacity.requests, 100 * rings / held),
+        "accel: %s pool of %d bytes for %d tokens and %d requests; residual windows take %.1f%%",
+        *(plan.settings, held, capacity.tokens, capacity.requests, 100 * residuals / held),
     )
     if scan:
         logger.info("accel: scanning by %s from %d tokens on", plan.scan, scan.start)
     if policy:
         logger.info("accel: evicting by %s, with the overlap scheduler off", plan.eviction)
-        whole = Geometry.of(configurator.model_config.hf_config).kv_heads
+        whole = ModelSpec.of(configurator.model_config.hf_config).kv_heads
         policy = policy.of_heads(layers.own_heads(whole))
     return Layout(specs, capacity, columns, policy, rule, scan)
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from accel.errors import AccelError
-from accel.geometry import Geometry
+from accel.io.model_spec import ModelSpec
 from accel.sglang import TESTED_VERSION
 
 # SGLang's settings that must keep their defaults, and what they turn on. Most read the pool as
@@ -65,10 +65,12 @@ def check_model(config: Any, ranks: int) -> None:
             f"accel does not serve hybrid models, and this {config.model_type} has layers of "
             f"type {', '.join(sorted(kinds))}"
         )
-    geometry = Geometry.of(config)
-    if geometry.query_heads % ranks or (geometry.kv_heads % ranks and ranks % geometry.kv_heads):
+    model_spec = ModelSpec.of(config)
+    if model_spec.query_heads % ranks or (
+        model_spec.kv_heads % ranks and ranks % model_spec.kv_heads
+    ):
         raise AccelError(
-            f"{geometry.query_heads} query heads and {geometry.kv_heads} KV heads cannot be "
+            f"{model_spec.query_heads} query heads and {model_spec.kv_heads} KV heads cannot be "
             f"shared out among {ranks} ranks (--tp-size)"
         )
 
@@ -84,7 +86,7 @@ def check_packed(server_args: Any, config: Any) -> None:
         raise AccelError("a packed checkpoint does not go with --quantization or --load-format")
 
 
-def check_taps(layer_ids: tuple[int, ...], config: Any) -> None:
+def check_aux_layers(layer_ids: tuple[int, ...], config: Any) -> None:
     """SGLang captures what enters each next layer, in the layers' order."""
     if config.model_type == "gpt2":
         raise AccelError("SGLang does not capture GPT-2's layers for a drafter; use --draft lookup")

@@ -14,19 +14,19 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from accel import draft_sources
-from accel.drafter_files import DrafterFiles
+from accel.io.drafter_files import DrafterFiles
 from accel.options import LOOKUP
-from accel.sglang import features
+from accel.runtime import draft_sources
+from accel.sglang import aux_hidden
 from accel.sglang.blocks import Blocks
 from accel.sglang.drafting import Drafting, rows_of
 from accel.sglang.learning import Learning
 from accel.sglang.metrics import Metrics
 from accel.sglang.plan import Plan
-from accel.sglang.verdict import judge
-from drafters.interface import Source
+from accel.sglang.verify import verify_drafts
+from drafters.base import Source
 from drafters.lookup import Lookup
-from drafters.training.examples import teacher_of
+from drafters.train.examples import teacher_of
 
 
 class Algorithm(CustomSpecAlgo):
@@ -63,13 +63,15 @@ class Worker(BaseSpecWorker):
         self._is_first = get_parallel().tp_group.is_first_rank
         sources: dict[str, Source] = {LOOKUP: Lookup}
         self._learning: Learning | None = None
-        tables = features.tables(self.model_runner.model) if plan.taps else None
+        tables = aux_hidden.tables(self.model_runner.model) if plan.aux_layers else None
         if tables and self._is_first and plan.drafter:
             sources = draft_sources.sources(DrafterFiles.find(plan.drafter), *tables)
         if tables and self._is_first and plan.learning:
-            self._learning = Learning(plan.learning, plan.taps or (), tables, config.hf_config)
+            self._learning = Learning(
+                plan.learning, plan.aux_layers or (), tables, config.hf_config
+            )
         self.drafting = Drafting(sources, width, config.context_len, bool(plan.eviction))
-        self._captures = CaptureHiddenMode.FULL if plan.taps else None
+        self._captures = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
         # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
         self.pads = self.device != "cpu"
@@ -119,7 +121,7 @@ class Worker(BaseSpecWorker):
         # The sampler overwrites the logits.
         logits = passed.logits_output.next_token_logits
         teacher = teacher_of(logits) if learning and learning.is_recording else None
-        accepted = judge(self.target_worker, batch, blocks, passed.logits_output)
+        accepted = verify_drafts(self.target_worker, batch, blocks, passed.logits_output)
         counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
         written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         self.drafting.learn(batch.reqs, written, time.perf_counter())
@@ -143,7 +145,7 @@ class Worker(BaseSpecWorker):
         )
 
     def _taken(self, result: Any) -> torch.Tensor | None:
-        """The pass's features `[tokens, taps * hidden]`, which are of no use to the scheduler."""
+        """Takes the aux hidden states `[tokens, aux_layers * hidden]` out of the result."""
         if not self._captures:
             return None
         captured: torch.Tensor = result.logits_output.hidden_states

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from accel import terminal
+from accel.cli import terminal
+from accel.cli.terminal import AsJson, Draft
 from accel.options import KVOptions, check_draft
-from accel.terminal import AsJson, Draft
-from bench import passages
+from bench.core import passages
+from bench.core.reporting import Formats, LlamaCpp, Output, Rounds, Sources, Texts, Widths, report
 from bench.document.requests import Task, requests
-from bench.reporting import Formats, LlamaCpp, Output, Rounds, Sources, Texts, Widths, report
 
 
 def document(
@@ -31,8 +31,8 @@ def document(
     output: Output = None,
 ) -> None:
     """Summaries or edits of a long text, with and without drafts, beside the peers."""
-    from bench.candidates import Readings, candidates
-    from bench.document.race import Settings, race
+    from bench.core.candidates import Readings, candidates
+    from bench.document.comparison import Settings, compare
 
     check_draft(draft)
     text = passages.joined(passages.texts(data or ()))
@@ -40,5 +40,5 @@ def document(
     asked = requests(chosen[0].checkpoint.require_tokenizer(), task, text, context)
     with terminal.progress_bars() as progress:
         settings = Settings(draft, answer_tokens, rounds, transformers, llama_cpp)
-        sections = race(chosen, asked, settings, progress)
+        sections = compare(chosen, asked, settings, progress)
     report(call, sections, as_json, output)

@@ -9,18 +9,18 @@ from functools import partial
 
 import torch
 
-from accel.checkpoint import Checkpoint
-from accel.progress import Progress
-from bench import llama_cpp_peer, timing
-from bench.answering import Answerer
-from bench.candidates import load_peer
+from accel.io.checkpoint import Checkpoint
+from accel.utils.progress import Progress
+from bench.core import timing
+from bench.core.candidates import BFLOAT16, FLOAT32, load_peer
+from bench.core.results import Row
 from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
-from bench.results import Row
-from bench.speculation import take_turns
-from bench.speed import BFLOAT16, FLOAT32
+from bench.engines import llama_cpp
+from bench.engines.answering import Answerer
+from bench.speed.speculation import take_turns
 
-LLAMA_CPP = f"llama.cpp {llama_cpp_peer.F16}"
+LLAMA_CPP = f"llama.cpp {llama_cpp.F16}"
 # Without drafts every token takes as long as the last, so a few give the speed.
 PLAIN_TOKENS = 12
 TRIAL_ROUNDS, TRIAL_TOKENS, TRIAL_LAYERS = 3, 6, 2
@@ -43,7 +43,7 @@ def transformers(
     return {best: ways[best]}, rows
 
 
-def llama_cpp(
+def fastest_llama_cpp(
     checkpoint: Checkpoint,
     asked: Requests,
     capacity: int,
@@ -54,10 +54,10 @@ def llama_cpp(
     """F16 and Q8_0 weights, each with and without lookup, and the rows of the caches' race."""
     setting, rows = _cache_setting(checkpoint, asked.shared, progress)
     ways = {}
-    for kind in (llama_cpp_peer.F16, llama_cpp_peer.Q8_0):
+    for kind in (llama_cpp.F16, llama_cpp.Q8_0):
         name = f"llama.cpp {kind}"
         progress(f"Reading with {name}", 0, 1)
-        weights = cleanup.enter_context(llama_cpp_peer.engine_maker(checkpoint, kind))
+        weights = cleanup.enter_context(llama_cpp.engine_maker(checkpoint, kind))
         engine = weights.engine(setting, asked.shared, capacity)
         way = partial(LlamaCppResuming, engine, len(asked.shared), ends)
         ways[name] = way(most=PLAIN_TOKENS)
@@ -72,10 +72,10 @@ def _cache_setting(
     """Each setting must read the document for itself, so they race on the first layers alone."""
     label, capacity = "Choosing llama.cpp's cache", len(ids) + TRIAL_TOKENS * (5 * TRIAL_ROUNDS + 1)
     progress(label, 0, 1)
-    with llama_cpp_peer.engine_maker(checkpoint, layers=TRIAL_LAYERS) as weights:
+    with llama_cpp.engine_maker(checkpoint, layers=TRIAL_LAYERS) as weights:
         steps = {
             setting: partial(weights.engine(setting, ids, capacity).decode, TRIAL_TOKENS)
-            for setting in llama_cpp_peer.CACHE_SETTINGS
+            for setting in llama_cpp.CACHE_SETTINGS
         }
         seconds = timing.interleave(steps, 5 * TRIAL_ROUNDS, label, progress)
     best, rows = _winner(seconds)

@@ -9,12 +9,12 @@ import torch
 from transformers import DynamicCache
 
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from bench import quality
-from bench.answering import Answerer, Answers, Prompts
-from bench.engines import cache_bytes, cast_cache
-from bench.llama_cpp_peer import LlamaCpp
-from bench.quality import Passage
-from bench.results import Row
+from bench.core import log_probs
+from bench.core.log_probs import Passage
+from bench.core.results import Row
+from bench.engines.answering import Answerer, Answers, Prompts
+from bench.engines.decoding import cache_bytes, cast_cache
+from bench.engines.llama_cpp import LlamaCpp
 
 
 class Reader:
@@ -34,7 +34,7 @@ class Reader:
     @classmethod
     def own(cls, model: Any, ids: list[int]) -> "Reader":
         started = time.perf_counter()
-        cache = quality.prefilled(model, Passage(torch.tensor(ids), len(ids)))
+        cache = log_probs.prefilled(model, Passage(torch.tensor(ids), len(ids)))
         return cls(model, cache, time.perf_counter() - started)
 
     def continued_by(self, model: Any, ids: list[int]) -> "Reader":
@@ -54,9 +54,9 @@ class Reader:
         """`[scored, vocabulary]`, of a passage that begins with the document."""
         cache = self.rewound()
         if isinstance(cache, PagedCache):
-            quality.prefilled(self.model, passage, cache)
-            return quality.continued(self.model, passage, cache)
-        return quality.plain_log_probs(self.model, passage, cache)
+            log_probs.prefilled(self.model, passage, cache)
+            return log_probs.continued(self.model, passage, cache)
+        return log_probs.plain_log_probs(self.model, passage, cache)
 
 
 @dataclass(frozen=True)

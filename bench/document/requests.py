@@ -6,9 +6,9 @@ from enum import StrEnum
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from accel import prompts
+from accel.data import prompts
 from accel.errors import AccelError
-from bench import passages
+from bench.core import passages
 
 SUMMARIES = (
     "Summarise the text above.",

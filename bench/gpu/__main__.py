@@ -11,15 +11,16 @@ from typing import Annotated
 import torch
 import typer
 
-from accel import staging, terminal
+from accel.cli import terminal
 from accel.errors import AccelError
-from bench import results
+from accel.io import staging
+from bench.core import results
+from bench.core.reporting import check_result
+from bench.core.results import Row, Section
 from bench.gpu.processes import Outcome, run_together
-from bench.page.saved import read_run
-from bench.reporting import check_result
-from bench.results import Row, Section
+from bench.report.saved import read_run
 from kvcache.kernels.gpu import tuning
-from quant.kernels import forms
+from quant.kernels import backends
 
 # These come first and run together. With a cold Triton cache they may need all of the time.
 CHECKS = ("parity", "graphs", "replay", "disassembly")
@@ -107,10 +108,10 @@ def _machine(rehearse: bool) -> Row:
     if rehearse:
         return {"kernels": "triton, interpreted", "triton": metadata.version("triton")}
     has_gpu = torch.cuda.is_available()
-    if reason := forms.missing_reason(torch.device("cuda")) if has_gpu else "there is none":
+    if reason := backends.missing_reason(torch.device("cuda")) if has_gpu else "there is none":
         raise AccelError(f"cannot use a GPU: {reason}. --rehearse runs on the CPU")
     gpu = torch.cuda.get_device_name()
-    return {"kernels": forms.TRITON, "triton": metadata.version("triton"), "gpu": gpu}
+    return {"kernels": backends.TRITON, "triton": metadata.version("triton"), "gpu": gpu}
 
 
 def _verdict(name: str, outcome: Outcome) -> Row:

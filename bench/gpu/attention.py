@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accel.errors import first_line
-from bench import kernels, timing
+from bench.core import timing
+from bench.core.results import Row
 from bench.gpu.stage import Stage
-from bench.results import Row
-from kvcache.codecs import exact_format
+from bench.kernels import operators
+from kvcache.quantization.codecs import exact_format
 
 Step = Callable[[], object]
 
@@ -49,21 +50,23 @@ def graph_of(stage: Stage, steps: Sequence[Step]) -> Step:
 
 def compare(stage: Stage) -> Iterator[Row]:
     heads, dim, cold = stage.pick(
-        (kernels.KV_HEADS, kernels.HEAD_DIM, kernels.COLD_BYTES), (1, 32, 1)
+        (operators.KV_HEADS, operators.HEAD_DIM, operators.COLD_BYTES), (1, 32, 1)
     )
     formats = {"bfloat16 pages": exact_format(torch.bfloat16)}
-    formats |= {kv: kernels.format_of(kv) for kv in stage.pick(["int8", "int4", "int2"], ["int4"])}
+    formats |= {
+        kv: operators.format_of(kv) for kv in stage.pick(["int8", "int4", "int2"], ["int4"])
+    }
     for batch, tokens, queries in stage.pick(CASES, [(1, 200, 1)]):
         case = {"batch": batch, "tokens": tokens, "new_tokens": queries}
         cache = torch.randn(2, batch, heads, tokens, dim, dtype=torch.bfloat16)
-        caches = kernels.copies(cache.clone, cache.nbytes, cold)
+        caches = operators.copies(cache.clone, cache.nbytes, cold)
         contenders: dict[str, Sequence[Step]] = {
             "copy": [partial(cache.copy_, own) for own in caches],
             **_sdpa_steps(caches, queries),
         }
-        for name, form in formats.items():
-            contenders[name] = kernels.attention_steps(
-                form, tokens, batch, queries, cold, heads, dim
+        for name, fmt in formats.items():
+            contenders[name] = operators.attention_steps(
+                fmt, tokens, batch, queries, cold, heads, dim
             )
         graphs = {}
         for name, steps in contenders.items():
@@ -90,7 +93,7 @@ def compare(stage: Stage) -> Iterator[Row]:
 def _sdpa_steps(caches: Sequence[torch.Tensor], queries: int) -> dict[str, Sequence[Step]]:
     """SDPA on each of `caches` `[2, batch, heads, tokens, dim]`, with no mask or append."""
     _, batch, heads, _, dim = caches[0].shape
-    query = torch.randn(batch, heads * kernels.GROUP, queries, dim, dtype=torch.bfloat16)
+    query = torch.randn(batch, heads * operators.GROUP, queries, dim, dtype=torch.bfloat16)
 
     def run(backend: str, rows: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         keys, values = cache

@@ -9,24 +9,25 @@ import torch
 import transformers
 
 import accel
-from accel.geometry import Geometry
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
+from accel.io.model_spec import ModelSpec
 from accel.options import EXACT, KVOptions
-from bench import kernels, timing
+from bench.core import timing
+from bench.core.results import Row
 from bench.gpu.stage import Stage
-from bench.results import Row
+from bench.kernels import operators
 from quant import native
 from quant.kernels.check import worst_error
 
 QWEN3_8B = {
     "vocab_size": 151936,
-    "hidden_size": kernels.HIDDEN,
-    "intermediate_size": kernels.INNER,
+    "hidden_size": operators.HIDDEN,
+    "intermediate_size": operators.INNER,
     "num_hidden_layers": 36,
-    "num_attention_heads": kernels.QUERY_HEADS,
-    "num_key_value_heads": kernels.KV_HEADS,
-    "head_dim": kernels.HEAD_DIM,
+    "num_attention_heads": operators.QUERY_HEADS,
+    "num_key_value_heads": operators.KV_HEADS,
+    "head_dim": operators.HEAD_DIM,
     "max_position_embeddings": 40960,
 }
 TINY = dict(zip(QWEN3_8B, (256, 64, 64, 1, 2, 1, 32, 512), strict=True))
@@ -40,7 +41,7 @@ def decode(stage: Stage) -> Iterator[Row]:
     context, steps, rounds = stage.pick((8192, 8, 5), (150, 1, 1))
     plain = transformers.AutoModelForCausalLM.from_config(config, dtype=stage.dtype).eval()
     shared = {id(weight): weight for weight in plain.parameters() if weight.is_cuda}
-    model = host.adopt(copy.deepcopy(plain, shared), Geometry.of(config))
+    model = host.adopt(copy.deepcopy(plain, shared), ModelSpec.of(config))
     prompt, answer = torch.randint(config.vocab_size, (1, context + steps)).split(context, 1)
     # A default device adds a hook in Python to every operator.
     torch.set_default_device(None)
@@ -59,10 +60,10 @@ def decode(stage: Stage) -> Iterator[Row]:
     expected = theirs()
     for kv in stage.pick([EXACT, "int4", "int2"], [EXACT, "int4"]):
         if kv != EXACT:
-            host.use_probe(model, KVOptions(kv).settle(), prompt[0, :128].tolist())
+            host.use_probe(model, KVOptions(kv).resolve(), prompt[0, :128].tolist())
         ours = prefilled(model, accel.new_cache(model))
         actual = ours()
-        with native.use_form(native.REFERENCE):
+        with native.use_backend(native.REFERENCE):
             error = worst_error(actual, ours())
         distance = worst_error(actual, expected)
         seconds = timing.interleave({"accel": ours, "transformers": theirs}, rounds)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bench.core.results import Row
 from bench.gpu import compiling, shipped
 from bench.gpu.stage import Stage
-from bench.results import Row
 from kvcache.kernels.gpu import tuning
 from kvcache.kernels.gpu.tuning import Config
 
@@ -23,10 +23,10 @@ def report(stage: Stage) -> Iterator[Row]:
 
 def describe(key: str, config: Config) -> Row:
     """The loop over packed pages. A value is one channel of one token's key or value."""
-    form, dim, count = shipped.parse(key)
-    launch = shipped.decode_step(form, dim, count, config)["attend_in_splits"]
+    fmt, dim, count = shipped.parse(key)
+    launch = shipped.decode_step(fmt, dim, count, config)["attend_in_splits"]
     binary = compiling.compile_for(launch, HOPPER)
-    # The ring's loop is the one that multiplies in bfloat16.
+    # The residual window's loop is the one that multiplies in bfloat16.
     loop = min(
         (loop for loop in binary.loops() if any("BF16" not in name for name in _products(loop))),
         key=Counter.total,

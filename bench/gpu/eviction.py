@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 
-from bench import kernels, timing
+from bench.core import timing
+from bench.core.results import Row
 from bench.gpu.attention import graph_of, microseconds
 from bench.gpu.stage import Stage
-from bench.results import Row
-from kvcache.eviction.rule import STEP
+from bench.kernels import operators
+from kvcache.eviction.rule import EVICT_EVERY
 from kvcache.kernels import compact, select
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore
@@ -18,14 +19,14 @@ LAYERS, WINDOW = 36, 128
 
 
 def compare(stage: Stage) -> Iterator[Row]:
-    layers, heads, dim = stage.pick((LAYERS, kernels.KV_HEADS, kernels.HEAD_DIM), (1, 1, 32))
-    form = kernels.format_of("int4")
-    for survivors in stage.pick([2048, 32768], [STEP]):
-        store = KVStore([LayerSpec(heads, dim, form)], stage.device)
-        store.begin([form.sinks + survivors + STEP + WINDOW], "prefill")
+    layers, heads, dim = stage.pick((LAYERS, operators.KV_HEADS, operators.HEAD_DIM), (1, 1, 32))
+    fmt = operators.format_of("int4")
+    for survivors in stage.pick([2048, 32768], [EVICT_EVERY]):
+        store = KVStore([LayerSpec(heads, dim, fmt)], stage.device)
+        store.begin([fmt.sinks + survivors + EVICT_EVERY + WINDOW], "prefill")
         store.commit()
         store.begin([0], "decode")
-        priorities = torch.randn(layers, heads, survivors + STEP)
+        priorities = torch.randn(layers, heads, survivors + EVICT_EVERY)
         order, kept = select(priorities, survivors)
         steps: dict[str, Callable[[], object]] = {
             "torch.topk, all layers": partial(priorities.topk, survivors, sorted=False),

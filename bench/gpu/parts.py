@@ -12,10 +12,19 @@ from pathlib import Path
 
 import torch
 
-from bench.gpu import attention, disassembly, eviction, graphs, packed, pytest_rows, scanning, sweep
+from bench.core.results import Row
+from bench.gpu import (
+    attention,
+    disassembly,
+    eviction,
+    graphs,
+    packed_products,
+    pytest_rows,
+    scanning,
+    sweep,
+)
 from bench.gpu.stage import Stage
-from bench.results import Row
-from quant.kernels import forms
+from quant.kernels import backends
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,14 +63,14 @@ def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
         "disassembly": disassembly.report,
         "sweep": partial(sweep.sweep, keys=keys),
         "attention": attention.compare,
-        "packed": packed.compare,
+        "packed": packed_products.compare,
         "eviction": eviction.compare,
         "scan": scanning.compare,
         "decode": decode,
     }
     torch.manual_seed(0)
     torch.set_default_device(stage.device)
-    with forms.use_triton(), output.open("w", buffering=1) as file:
+    with backends.use_triton(), output.open("w", buffering=1) as file:
         for row in parts[name](stage):
             print(json.dumps(row), file=file)
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.results import Row
+from bench.core.results import Row
 
 LOG_CHARACTERS = 6000
 

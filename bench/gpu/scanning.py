@@ -5,17 +5,18 @@ from functools import partial
 
 import torch
 
-from bench import kernels as shapes
-from bench import timing
+from bench.core import timing
+from bench.core.results import Row
 from bench.gpu.attention import graph_of, microseconds
 from bench.gpu.stage import Stage
-from bench.results import Row
+from bench.kernels import operators as shapes
 from bench.scan.plans import CHANNEL_BITS
-from kvcache import kernels, planes
+from kvcache import kernels
 from kvcache.kernels import gather
 from kvcache.kernels.scan import reference_scores
-from kvcache.scan.basis import water_fill
-from kvcache.scan.memory import HostMemory
+from kvcache.quantization import planes
+from kvcache.sparse.basis import water_fill
+from kvcache.sparse.memory import HostMemory
 
 KEYS = 512
 

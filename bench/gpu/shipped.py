@@ -2,13 +2,13 @@
 
 import torch
 
-from accel.formats import format_for
 from accel.options import KVOptions
-from kvcache.basis import Basis, Transform
-from kvcache.codecs import Format, exact_format
+from accel.runtime.kv_specs import format_for
 from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.codecs import Format, exact_format
 from quant.kernels.gpu.launch import Launch
 
 META = torch.device("meta")
@@ -20,27 +20,27 @@ def parse(key: str) -> tuple[Format, int, int]:
     """An entry's usual format, its head size, and its new tokens in each sequence."""
     bits, dim, kind = key.split("/")
     floats = {"16": torch.bfloat16, "32": torch.float32}.get(bits)
-    form = exact_format(floats) if floats else format_for(KVOptions(f"int{bits}").settle())
-    return form, int(dim), TOKENS_OF_KIND[kind]
+    fmt = exact_format(floats) if floats else format_for(KVOptions(f"int{bits}").resolve())
+    return fmt, int(dim), TOKENS_OF_KIND[kind]
 
 
-def operands(form: Format, dim: int, count: int, sequences: int) -> tuple[Layer, Batch]:
+def operands(fmt: Format, dim: int, count: int, sequences: int) -> tuple[Layer, Batch]:
     with META:
         basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
-        transform = Transform(basis, basis) if form.keys.bits <= 8 else Transform()
+        transform = Transform(basis, basis) if fmt.keys.bits <= 8 else Transform()
         table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
     lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
-    layer = Layer(LayerSpec(HEADS, dim, form, transform), META)
+    layer = Layer(LayerSpec(HEADS, dim, fmt, transform), META)
     layer.grow(COLUMNS, sequences)
     return layer, Batch(table, lengths, offsets, lengths, table.new_empty(sequences), count)
 
 
 def decode_step(
-    form: Format, dim: int, count: int, config: Config, sequences: int = 8
+    fmt: Format, dim: int, count: int, config: Config, sequences: int = 8
 ) -> dict[str, Launch]:
     """One layer's launches, by kernel name. That they can be planned shows that none syncs."""
-    layer, batch = operands(form, dim, count, sequences)
-    dtype = torch.float32 if form.keys.bits == 32 else torch.bfloat16
+    layer, batch = operands(fmt, dim, count, sequences)
+    dtype = torch.float32 if fmt.keys.bits == 32 else torch.bfloat16
     rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
     queries = rows.repeat(1, GROUP, 1)
     planned = [

@@ -11,14 +11,15 @@ from functools import partial
 
 import torch
 
-from bench import kernels, timing
+from bench.core import timing
+from bench.core.results import Row
 from bench.gpu import attention, compiling, shipped
 from bench.gpu.stage import Stage
-from bench.results import Row
+from bench.kernels import operators
 from kvcache.kernels.gpu import tuning
 from kvcache.kernels.gpu.tuning import Config
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 from quant.kernels.check import worst_error
 
 # Batch and cached tokens. A configuration's score is the geometric mean of its times.
@@ -42,12 +43,12 @@ def sweep(stage: Stage, keys: Sequence[str]) -> Iterator[Row]:
                     yield {"entry": key, **asdict(config), "refused": reason, "ok": not is_wrong}
                 else:
                     sound.append(config)
-            yield from _race(stage, key, sound)
+            yield from _compare(stage, key, sound)
 
 
 def _candidates(key: str, current: Config) -> list[Config]:
-    form, _, count = shipped.parse(key)
-    routes = ("int8", "float") if form.keys.bits <= 8 else ("float",)
+    fmt, _, count = shipped.parse(key)
+    routes = ("int8", "float") if fmt.keys.bits <= 8 else ("float",)
     shapes = [(8, 1), (8, 2), (8, 4)] if count == 1 else [(8, 1), (16, 1), (16, 2), (32, 4)]
     grid = itertools.product(routes, shapes, [(64, 5), (32, 5), (64, 3), (32, 7)])
     others = [Config(route, *shape, *tile, 8 // shape[1]) for route, shape, tile in grid]
@@ -56,22 +57,22 @@ def _candidates(key: str, current: Config) -> list[Config]:
 
 def _fault(stage: Stage, key: str, config: Config) -> tuple[bool, str | None]:
     """Whether the configuration is wrong, and why it cannot be shipped."""
-    form, dim, count = shipped.parse(key)
+    fmt, dim, count = shipped.parse(key)
     if not stage.is_rehearsal:
         major, minor = torch.cuda.get_device_capability()
-        launch = shipped.decode_step(form, dim, count, config)["attend_in_splits"]
+        launch = shipped.decode_step(fmt, dim, count, config)["attend_in_splits"]
         if reason := compiling.misfit(launch, 10 * major + minor):
             return False, reason
-    with stage.device, forms.use_triton(**asdict(config)):
+    with stage.device, backends.use_triton(**asdict(config)):
         (step,) = _steps(stage, key, 2, 1000, cold_bytes=1)
         actual = step()
-        with native.use_form(native.REFERENCE):
+        with native.use_backend(native.REFERENCE):
             error = worst_error(actual, step())
     return (False, None) if error < TOLERANCE else (True, f"its error is {error:.2g}")
 
 
-def _race(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
-    cold = stage.pick(kernels.COLD_BYTES, 1)
+def _compare(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
+    cold = stage.pick(operators.COLD_BYTES, 1)
     cases = [_steps(stage, key, *case, cold) for case in stage.pick(CASES, CASES[:1])]
 
     def scores(runners: list[Config], rounds: int) -> list[tuple[Config, dict[str, float]]]:
@@ -79,7 +80,7 @@ def _race(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
         for steps in cases:
             graphs = {}
             for config in runners:
-                with forms.use_triton(**asdict(config)):
+                with backends.use_triton(**asdict(config)):
                     graphs[str(config)] = attention.graph_of(stage, steps)
             times.append(attention.microseconds(stage, graphs, rounds).values())
         means = [
@@ -98,6 +99,6 @@ def _race(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
 def _steps(
     stage: Stage, key: str, batch: int, tokens: int, cold_bytes: int
 ) -> list[Callable[[], torch.Tensor]]:
-    form, dim, count = shipped.parse(key)
-    batch, tokens, heads = stage.pick((batch, tokens, kernels.KV_HEADS), (1, 200, 1))
-    return kernels.attention_steps(form, tokens, batch, count, cold_bytes, heads, dim)
+    fmt, dim, count = shipped.parse(key)
+    batch, tokens, heads = stage.pick((batch, tokens, operators.KV_HEADS), (1, 200, 1))
+    return operators.attention_steps(fmt, tokens, batch, count, cold_bytes, heads, dim)

@@ -12,17 +12,17 @@ import torch
 from accel.hf.calibrate import attentions_of, observe
 from accel.hf.model import runtime_of
 from accel.options import KVOptions, ScanOptions
-from accel.progress import Progress
-from bench import passages
-from bench.candidates import Candidate, candidates, check_length
-from bench.needles import recall
-from bench.results import Row, Section
+from accel.utils.progress import Progress
+from bench.core import passages
+from bench.core.candidates import Candidate, candidates, check_length
+from bench.core.results import Row, Section
+from bench.quality.needles import recall
 from bench.scan import plans
 from kvcache import kernels
 from kvcache.calibration.moments import by_kv_head
-from kvcache.scan import hosted
-from kvcache.scan.basis import water_fill
-from kvcache.scan.index import SINKS, KeyIndex
+from kvcache.sparse import hosted
+from kvcache.sparse.basis import water_fill
+from kvcache.sparse.index import SINKS, KeyIndex
 
 QUERIES, QUERY_STRIDE = 16, 16
 EXACT = "exact top-k"

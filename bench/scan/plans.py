@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcache import kernels, planes
-from kvcache.scan.basis import KeyBasis
-from kvcache.scan.index import KeyIndex, KeyReader, Scan
+from kvcache import kernels
+from kvcache.quantization import planes
+from kvcache.sparse.basis import KeyBasis
+from kvcache.sparse.index import KeyIndex, KeyReader, Scan
 
 CHANNEL_BITS = planes.PLANES + planes.SCALE_BITS
 
@@ -52,10 +53,10 @@ class PlannedIndex(KeyIndex):
     def best(
         self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
     ) -> torch.Tensor:
-        turned = basis.queries(queries)
-        depths = self.plan(turned, basis.variances, self.bits)
+        rotated = basis.queries(queries)
+        depths = self.plan(rotated, basis.variances, self.bits)
         self.read = bits_read(depths)
-        return kernels.scan(self.store, turned, depths, self.bits, tokens, count)
+        return kernels.scan(self.store, rotated, depths, self.bits, tokens, count)
 
 
 class ExactIndex(KeyIndex):

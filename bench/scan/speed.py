@@ -8,17 +8,18 @@ from functools import partial
 import torch
 
 from accel.errors import AccelError
-from accel.progress import Progress
-from bench import kernels as shapes
-from bench import timing
-from bench.results import Row, Section
+from accel.utils.progress import Progress
+from bench.core import timing
+from bench.core.results import Row, Section
+from bench.kernels import operators as shapes
 from bench.scan import plans
-from kvcache import kernels, planes
+from kvcache import kernels
 from kvcache.layer import LayerSpec
-from kvcache.scan.basis import water_fill
-from kvcache.scan.index import SINKS, KeyIndex, Scan
-from kvcache.scan.memory import HostMemory, NoRoomError
-from kvcache.scan.store import ScanningStore
+from kvcache.quantization import planes
+from kvcache.sparse.basis import water_fill
+from kvcache.sparse.index import SINKS, KeyIndex, Scan
+from kvcache.sparse.memory import HostMemory, NoRoomError
+from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
 from quant.kernels.checksum import checksum
 

@@ -13,7 +13,7 @@ constexpr int64_t kAbiVersion = 8;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
-enum Form : int64_t { kPortable, kAvx2, kAvx512 };
+enum Backend : int64_t { kPortable, kAvx2, kAvx512 };
 enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32, kCellCodes, kScaledCodes };
 enum Gate : int64_t { kNoGate, kSilu, kGeluTanh };
 
@@ -48,13 +48,13 @@ struct Projection {
   Span out;
 };
 
-// 32 bits is float32 and 16 is bfloat16; 8, 4 and 2 are codes. See kvcache/codecs.py.
+// 32 bits is float32 and 16 is bfloat16; 8, 4 and 2 are codes. See kvcache/quantization/codecs.py.
 struct Codec {
   int64_t bits, affine;
   double clip;
 };
 
-// The page layout is described in kvcache/layout.py.
+// The page layout is described in kvcache/quantization/layout.py.
 struct Pages {
   Span data;
   Codec codec;
@@ -65,20 +65,21 @@ struct Basis {
   Span mean, encode, decode;
 };
 
-struct Side {
-  Pages pool, ring;
+struct Storage {
+  Pages pool, residual;
   Basis basis;
 };
 
 struct Layer {
-  Side keys, values;
-  int64_t heads, dim, sinks, recent, ring_pages, window;
+  Storage keys, values;
+  int64_t heads, dim, sinks, recent, residual_pages, window;
 };
 
-// All int32: table [sequences, heads, columns], lengths before the new tokens and ring_starts
-// [sequences, heads], offsets [sequences + 1] into the new tokens, and rings [sequences].
+// All int32: table [sequences, heads, columns], lengths before the new tokens and residual_starts
+// [sequences, heads], offsets [sequences + 1] into the new tokens, and residual windows
+// [sequences].
 struct Batch {
-  Span table, lengths, offsets, ring_starts, rings;
+  Span table, lengths, offsets, residual_starts, residuals;
   int64_t sequences, columns;
 };
 
@@ -120,40 +121,40 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Range
 using ThreadCount = int32_t (*)(uint32_t* count);
 
 ACCEL_API int64_t accel_abi_version();
-ACCEL_API int64_t accel_supports(int64_t form);
+ACCEL_API int64_t accel_supports(int64_t backend);
 // Lends torch's thread pool to the kernels. Without it they run on the calling thread.
 ACCEL_API void accel_use_threads(ParallelFor parallel_for, ThreadCount thread_count);
 
 // One to three projections of the same rows. With a gate, the first two give one output.
-ACCEL_API const char* accel_linear(int64_t form, Span x, const Norm* norm,
+ACCEL_API const char* accel_linear(int64_t backend, Span x, const Norm* norm,
                                    const Projection* projections, int64_t count, int64_t gate,
                                    Span residual);
-ACCEL_API const char* accel_rows(int64_t form, const Matrix* matrix, Span ids, Span out);
+ACCEL_API const char* accel_rows(int64_t backend, const Matrix* matrix, Span ids, Span out);
 ACCEL_API const char* accel_rope(Span x, int64_t dim, const Norm* norm, Span cos, Span sin);
-ACCEL_API const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys,
-                                  Span values);
-ACCEL_API const char* accel_attend(int64_t form, const Layer* layer, const Batch* batch,
+ACCEL_API const char* accel_write(int64_t backend, const Layer* layer, const Batch* batch,
+                                  Span keys, Span values);
+ACCEL_API const char* accel_attend(int64_t backend, const Layer* layer, const Batch* batch,
                                    Span queries, int64_t group, float scale, int64_t written,
                                    Span out, Span log_sums);
-ACCEL_API const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
-                                         const Batch* batch, Span x, Span cos, Span sin, Span out,
-                                         Span features);
-ACCEL_API const char* accel_select(int64_t form, Span priorities, int64_t count, float threshold,
+ACCEL_API const char* accel_decode_layer(int64_t backend, const Decoder* decoder,
+                                         const Layer* layer, const Batch* batch, Span x, Span cos,
+                                         Span sin, Span out, Span features);
+ACCEL_API const char* accel_select(int64_t backend, Span priorities, int64_t count, float threshold,
                                    Span order, Span kept);
 ACCEL_API const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Span kept,
                                     int64_t tail, int64_t moves_tail);
 ACCEL_API const char* accel_read(const Layer* layer, const Batch* batch, Span positions,
                                  int64_t fresh, Span out);
-ACCEL_API const char* accel_scan(int64_t form, Span planes, int64_t heads, Span queries,
+ACCEL_API const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries,
                                  Span depths, int64_t first, int64_t last, Span chosen);
-ACCEL_API const char* accel_attend_chosen(int64_t form, Span rows, int64_t heads, int64_t dim,
+ACCEL_API const char* accel_attend_chosen(int64_t backend, Span rows, int64_t heads, int64_t dim,
                                           Span queries, Span chosen, float scale, Span out);
-ACCEL_API const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const DraftRow* rows,
-                                        int64_t count, Span context, Span x, Span cos, Span sin,
-                                        Span out);
+ACCEL_API const char* accel_draft_layer(int64_t backend, const DraftLayer* layer,
+                                        const DraftRow* rows, int64_t count, Span context, Span x,
+                                        Span cos, Span sin, Span out);
 // Tokens are int64, and -1 after a draft's end.
-ACCEL_API const char* accel_draft_tokens(int64_t form, const MarkovHead* markov,
+ACCEL_API const char* accel_draft_tokens(int64_t backend, const MarkovHead* markov,
                                          const Chain* chains, int64_t count, Span states,
                                          float hopeless, Span tokens, Span confidences);
 // Reads a buffer once at the speed of memory: the ceiling that benchmarks compare with.
-ACCEL_API const char* accel_checksum(int64_t form, Span data, uint32_t* sum);
+ACCEL_API const char* accel_checksum(int64_t backend, Span data, uint32_t* sum);

@@ -80,7 +80,7 @@ class Attention {
           shared + (block.splits > 1 ? block.partials
                                      : partial_floats + thread * most_rows * partial_size());
       start_rows(block, rows);
-      if (layer_.ring_pages && task.split == 0) read_ring(block, rows);
+      if (layer_.residual_pages && task.split == 0) read_residual(block, rows);
       read_pool(block, task.split, rows);
       leave_partials(block, rows, partials + task.split * block.rows * partial_size());
       if (++finished[task.block] == block.splits) merge(block, rows, partials);
@@ -108,8 +108,8 @@ class Attention {
     const int from = layer_.window ? std::max<int>(0, position + 1 - layer_.window) : 0;
     const int to = std::min(position + 1, stored(block.sequence, block.head));
     const int sinks = layer_.sinks;
-    const int recent =
-        std::max<int>(position + 1 - layer_.recent, store_.ring_start(block.sequence, block.head));
+    const int recent = std::max<int>(position + 1 - layer_.recent,
+                                     store_.residual_start(block.sequence, block.head));
     if (tier == kSinks) return {from, std::min(to, sinks)};
     if (tier == kRecent) return {std::max({from, sinks, recent}), to};
     return {std::max(from, sinks), std::min(to, recent)};
@@ -133,8 +133,8 @@ class Attention {
         const Block whole{sequence, head, 0, rows, 1, 0};
         const Range pool = visible_to_any(whole, kPool), recent = visible_to_any(whole, kRecent);
         store_.check_pages(sequence, head, pool.from, pool.to);
-        require(!layer_.recent || recent.to - recent.from <= store_.ring_capacity(),
-                "the block of new tokens is longer than the ring's slack");
+        require(!layer_.recent || recent.to - recent.from <= store_.residual_capacity(),
+                "the block of new tokens is longer than the residual window's slack");
         // Later rows see more tokens, so they go first and the threads end together.
         for (int first = (rows - 1) / kRowsPerBlock * kRowsPerBlock; first >= 0;
              first -= kRowsPerBlock) {
@@ -166,30 +166,30 @@ class Attention {
     }
   }
 
-  void read_ring(const Block& block, QueryRow* rows) const {
-    const int slots = layer_.ring_pages * kPageTokens;
+  void read_residual(const Block& block, QueryRow* rows) const {
+    const int slots = layer_.residual_pages * kPageTokens;
     for (const Tier tier : {kSinks, kRecent}) {
       const Range range = visible_to_any(block, tier);
       for (int position = range.from; position < range.to;) {
-        const int slot = store_.ring_slot(position), within = slot % kPageTokens;
+        const int slot = store_.residual_slot(position), within = slot % kPageTokens;
         const int end = std::min(range.to, position + kPageTokens - within);
         for (int r = 0; r < block.rows; ++r) {
           const Range own = visible(block, r, tier);
           rows[r].from = std::max(own.from, position);
           rows[r].to = std::min(own.to, end);
         }
-        Tile tile{store_.ring_page(layer_.keys, block.sequence, block.head, slot),
-                  store_.ring_page(layer_.values, block.sequence, block.head, slot),
-                  layer_.keys.ring.codec,
-                  layer_.values.ring.codec,
+        Tile tile{store_.residual_page(layer_.keys, block.sequence, block.head, slot),
+                  store_.residual_page(layer_.values, block.sequence, block.head, slot),
+                  layer_.keys.residual.codec,
+                  layer_.values.residual.codec,
                   0,
                   0,
                   position - within};
         const int next = (slot + kPageTokens) % slots;
         tile.keys_ahead =
-            store_.ring_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
+            store_.residual_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
         tile.values_ahead =
-            store_.ring_page(layer_.values, block.sequence, block.head, next) - tile.values;
+            store_.residual_page(layer_.values, block.sequence, block.head, next) - tile.values;
         kernels_.attend_tile(rows, block.rows, dim_, tile);
         position = end;
       }
@@ -207,8 +207,8 @@ class Attention {
       rows[r].from = own.from;
       rows[r].to = own.to;
     }
-    auto address = [&](const Side& side, int page) {
-      return store_.pool_page(side, block.sequence, block.head, page * kPageTokens);
+    auto address = [&](const Storage& storage, int page) {
+      return store_.pool_page(storage, block.sequence, block.head, page * kPageTokens);
     };
     Tile tile{address(layer_.keys, first),
               address(layer_.values, first),
@@ -285,10 +285,10 @@ class Attention {
 
 }  // namespace
 
-const char* accel_attend(int64_t form, const Layer* layer, const Batch* batch, Span queries,
+const char* accel_attend(int64_t backend, const Layer* layer, const Batch* batch, Span queries,
                          int64_t group, float scale, int64_t written, Span out, Span log_sums) {
   return guarded([&] {
     const Store store(*layer, *batch);
-    Attention(kernels_of(form), store, queries, group, scale, written, out, log_sums).run();
+    Attention(kernels_of(backend), store, queries, group, scale, written, out, log_sums).run();
   });
 }

@@ -9,11 +9,11 @@ float* floats(Span span) { return static_cast<float*>(span.data); }
 
 }  // namespace
 
-const char* accel_draft_tokens(int64_t form, const MarkovHead* markov, const Chain* chains,
+const char* accel_draft_tokens(int64_t backend, const MarkovHead* markov, const Chain* chains,
                                int64_t count, Span states, float hopeless, Span tokens,
                                Span confidences) {
   return guarded([&] {
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     const MarkovHead& m = *markov;
     const int64_t hidden = m.head->inputs, columns = m.head->outputs, known = m.ids.bytes / 8;
     for (const int64_t size : {count, hidden, columns, m.gate->outputs}) {
@@ -48,7 +48,7 @@ const char* accel_draft_tokens(int64_t form, const MarkovHead* markov, const Cha
       const auto [own, embedded, joined, inner, corrected, logits, scores] =
           activations({rows * hidden, rows * hidden, 2 * rows * hidden, rows * m.gate->outputs,
                        rows * hidden, rows * columns, round_up(known + most_extras, kMaxLanes)});
-      pass_on(accel_rows(form, m.embedding, {previous.data(), 8 * rows}, embedded));
+      pass_on(accel_rows(backend, m.embedding, {previous.data(), 8 * rows}, embedded));
       for (int64_t i = 0; i < rows; ++i) {
         const float* state = all + (open[i] * slots + slot) * hidden;
         std::copy_n(state, hidden, floats(own) + i * hidden);
@@ -57,9 +57,9 @@ const char* accel_draft_tokens(int64_t form, const MarkovHead* markov, const Cha
       }
       const Projection gated[] = {{m.gate, inner}, {m.up, {}}};
       const Projection down{m.down, corrected}, head{m.head, logits};
-      pass_on(accel_linear(form, joined, &m.norm, gated, 2, kSilu, {}));
-      pass_on(accel_linear(form, inner, nullptr, &down, 1, kNoGate, own));
-      pass_on(accel_linear(form, corrected, nullptr, &head, 1, kNoGate, {}));
+      pass_on(accel_linear(backend, joined, &m.norm, gated, 2, kSilu, {}));
+      pass_on(accel_linear(backend, inner, nullptr, &down, 1, kNoGate, own));
+      pass_on(accel_linear(backend, corrected, nullptr, &head, 1, kNoGate, {}));
 
       for (int64_t i = 0; i < rows; ++i) {
         const Chain& chain = chains[open[i]];

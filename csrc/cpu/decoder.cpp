@@ -18,14 +18,14 @@ void copy_features(const Decoder& d, int64_t rows, Span x, Span keys, Span value
     for (int64_t c = 0; c < hidden; ++c) squares += in[c] * in[c];
     const float inverse = 1 / std::sqrt(squares / hidden + norm.eps);
     for (int64_t c = 0; c < hidden; ++c) *out++ = in[c] * inverse * (norm.offset + weight[c]);
-    for (const Span side : {keys, values})
-      out = std::copy_n(static_cast<const float*>(side.data) + row * width, width, out);
+    for (const Span part : {keys, values})
+      out = std::copy_n(static_cast<const float*>(part.data) + row * width, width, out);
   }
 }
 
 }  // namespace
 
-const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer* layer,
+const char* accel_decode_layer(int64_t backend, const Decoder* decoder, const Layer* layer,
                                const Batch* batch, Span x, Span cos, Span sin, Span out,
                                Span features) {
   return guarded([&] {
@@ -41,13 +41,13 @@ const char* accel_decode_layer(int64_t form, const Decoder* decoder, const Layer
                      rows * d.query->outputs, rows * d.output->outputs, rows * d.gate->outputs});
 
     const Projection joined[] = {{d.query, queries}, {d.key, keys}, {d.value, values}};
-    pass_on(accel_linear(form, x, &d.attention_norm, joined, 3, kNoGate, {}));
+    pass_on(accel_linear(backend, x, &d.attention_norm, joined, 3, kNoGate, {}));
     pass_on(accel_rope(queries, layer->dim, if_present(d.query_norm), cos, sin));
     pass_on(accel_rope(keys, layer->dim, if_present(d.key_norm), cos, sin));
     if (features.bytes) copy_features(d, rows, x, keys, values, features);
-    pass_on(accel_write(form, layer, batch, keys, values));
+    pass_on(accel_write(backend, layer, batch, keys, values));
     const int64_t group = d.query->outputs / d.key->outputs;
-    pass_on(accel_attend(form, layer, batch, queries, group, d.scale, true, attended, {}));
-    finish_layer(form, d, x, attended, hidden, inner, out);
+    pass_on(accel_attend(backend, layer, batch, queries, group, d.scale, true, attended, {}));
+    finish_layer(backend, d, x, attended, hidden, inner, out);
   });
 }

@@ -41,22 +41,22 @@ void attend(const Kernels& kernels, const DraftLayer& layer, const DraftRow* row
 
 }  // namespace
 
-const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const DraftRow* rows,
+const char* accel_draft_layer(int64_t backend, const DraftLayer* layer, const DraftRow* rows,
                               int64_t count, Span context, Span x, Span cos, Span sin, Span out) {
   return guarded([&] {
     const Decoder& d = *layer->weights;
-    const int64_t dim = layer->dim, block = layer->block, side = d.key->outputs;
-    for (const int64_t size : {dim, block, side, count, layer->window, d.query->outputs,
+    const int64_t dim = layer->dim, block = layer->block, kv_width = d.key->outputs;
+    for (const int64_t size : {dim, block, kv_width, count, layer->window, d.query->outputs,
                                d.output->outputs, d.gate->outputs}) {
       require(size > 0 && size < (1 << 20), "a size is out of range");
     }
     require(dim % kMaxLanes == 0, "the head size must be a multiple of 16");
-    require(side % dim == 0 && d.query->outputs % side == 0, "the heads do not divide");
+    require(kv_width % dim == 0 && d.query->outputs % kv_width == 0, "the heads do not divide");
     int64_t fresh = 0;
     for (const DraftRow* row = rows; row < rows + count; fresh += row++->fresh) {
-      const int64_t total = row->keys.bytes / (4 * side);
-      elements<float>(row->keys, total * side, "the keys");
-      elements<float>(row->values, total * side, "the values");
+      const int64_t total = row->keys.bytes / (4 * kv_width);
+      elements<float>(row->keys, total * kv_width, "the keys");
+      elements<float>(row->values, total * kv_width, "the values");
       require(row->fresh >= 0 && row->fresh <= total - block, "a row has no room for its tokens");
     }
     const int64_t slots = count * block, tokens = fresh + slots;
@@ -64,26 +64,27 @@ const char* accel_draft_layer(int64_t form, const DraftLayer* layer, const Draft
     elements<float>(sin, tokens * dim, "sin");
 
     const auto [queries, keys, values, attended, hidden, inner] =
-        activations({slots * d.query->outputs, tokens * side, tokens * side,
+        activations({slots * d.query->outputs, tokens * kv_width, tokens * kv_width,
                      slots * d.query->outputs, slots * d.output->outputs, slots * d.gate->outputs});
-    const Projection of_context[] = {{d.key, rows_of(keys, side, 0, fresh)},
-                                     {d.value, rows_of(values, side, 0, fresh)}};
+    const Projection of_context[] = {{d.key, rows_of(keys, kv_width, 0, fresh)},
+                                     {d.value, rows_of(values, kv_width, 0, fresh)}};
     const Projection of_blocks[] = {{d.query, queries},
-                                    {d.key, rows_of(keys, side, fresh, slots)},
-                                    {d.value, rows_of(values, side, fresh, slots)}};
-    pass_on(accel_linear(form, context, &layer->context_norm, of_context, 2, kNoGate, {}));
-    pass_on(accel_linear(form, x, &d.attention_norm, of_blocks, 3, kNoGate, {}));
+                                    {d.key, rows_of(keys, kv_width, fresh, slots)},
+                                    {d.value, rows_of(values, kv_width, fresh, slots)}};
+    pass_on(accel_linear(backend, context, &layer->context_norm, of_context, 2, kNoGate, {}));
+    pass_on(accel_linear(backend, x, &d.attention_norm, of_blocks, 3, kNoGate, {}));
     pass_on(accel_rope(queries, dim, if_present(d.query_norm), rows_of(cos, dim, fresh, slots),
                        rows_of(sin, dim, fresh, slots)));
     pass_on(accel_rope(keys, dim, if_present(d.key_norm), cos, sin));
     for (int64_t row = 0, first = 0; row < count; first += rows[row++].fresh) {
-      const int64_t own = rows[row].fresh, end = rows[row].keys.bytes / (4 * side) - block;
+      const int64_t own = rows[row].fresh, end = rows[row].keys.bytes / (4 * kv_width) - block;
       for (const auto& [from, to] : {std::pair{keys, rows[row].keys}, {values, rows[row].values}}) {
-        copy(rows_of(from, side, first, own), rows_of(to, side, end - own, own));
-        copy(rows_of(from, side, fresh + row * block, block), rows_of(to, side, end, block));
+        copy(rows_of(from, kv_width, first, own), rows_of(to, kv_width, end - own, own));
+        copy(rows_of(from, kv_width, fresh + row * block, block),
+             rows_of(to, kv_width, end, block));
       }
     }
-    attend(kernels_of(form), *layer, rows, count, queries, attended);
-    finish_layer(form, d, x, attended, hidden, inner, out);
+    attend(kernels_of(backend), *layer, rows, count, queries, attended);
+    finish_layer(backend, d, x, attended, hidden, inner, out);
   });
 }

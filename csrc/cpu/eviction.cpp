@@ -27,7 +27,7 @@ int select_row(const Kernels& kernels, const float* priorities, int size, int co
   return kept;
 }
 
-// A row's bytes lie in equally spaced pieces. See kvcache/layout.py.
+// A row's bytes lie in equally spaced pieces. See kvcache/quantization/layout.py.
 class RowMover {
  public:
   RowMover(const Codec& codec, int dim, bool holds_keys)
@@ -73,43 +73,43 @@ struct Survivors {
   int start, candidates, kept, tail;
 };
 
-void compact_pool(const Store& store, const Side& side, bool holds_keys, int head,
+void compact_pool(const Store& store, const Storage& storage, bool holds_keys, int head,
                   const Survivors& s, bool moves_tail) {
-  const RowMover move(side.pool.codec, store.layer.dim, holds_keys);
+  const RowMover move(storage.pool.codec, store.layer.dim, holds_keys);
   for (int place = 0; place < s.kept + (moves_tail ? s.tail : 0); ++place) {
     const int to = s.start + place;
     const int from = s.start + (place < s.kept ? s.order[place] : place - s.kept + s.candidates);
     if (from == to) continue;
-    move(store.pool_page(side, 0, head, from), from % kPageTokens,
-         store.pool_page(side, 0, head, to), to % kPageTokens);
+    move(store.pool_page(storage, 0, head, from), from % kPageTokens,
+         store.pool_page(storage, 0, head, to), to % kPageTokens);
   }
 }
 
-void turn_ring(const Store& store, const Side& side, bool holds_keys, int head,
-               const Survivors& s) {
-  const RowMover move(side.ring.codec, store.layer.dim, holds_keys);
-  const int64_t bytes = page_bytes(side.ring.codec, store.layer.dim);
-  uint8_t* before = scratch<uint8_t>(bytes * store.layer.ring_pages);
-  std::memcpy(before, store.ring_page(side, 0, head, 0), bytes * store.layer.ring_pages);
-  for (int i = std::max(0, s.tail - store.ring_capacity()); i < s.tail; ++i) {
-    const int from = store.ring_slot(s.start + s.candidates + i);
-    const int to = store.ring_slot(s.start + s.kept + i);
+void shift_residual(const Store& store, const Storage& storage, bool holds_keys, int head,
+                    const Survivors& s) {
+  const RowMover move(storage.residual.codec, store.layer.dim, holds_keys);
+  const int64_t bytes = page_bytes(storage.residual.codec, store.layer.dim);
+  uint8_t* before = scratch<uint8_t>(bytes * store.layer.residual_pages);
+  std::memcpy(before, store.residual_page(storage, 0, head, 0), bytes * store.layer.residual_pages);
+  for (int i = std::max(0, s.tail - store.residual_capacity()); i < s.tail; ++i) {
+    const int from = store.residual_slot(s.start + s.candidates + i);
+    const int to = store.residual_slot(s.start + s.kept + i);
     move(before + from / kPageTokens * bytes, from % kPageTokens,
-         store.ring_page(side, 0, head, to), to % kPageTokens);
+         store.residual_page(storage, 0, head, to), to % kPageTokens);
   }
 }
 
 }  // namespace
 
-const char* accel_select(int64_t form, Span priorities, int64_t count, float threshold, Span order,
-                         Span kept) {
+const char* accel_select(int64_t backend, Span priorities, int64_t count, float threshold,
+                         Span order, Span kept) {
   return guarded([&] {
     const int64_t rows = kept.bytes / 4, size = rows ? order.bytes / 4 / rows : 0;
     require(count >= 0 && count <= size && size < (1 << 29), "the count is out of range");
     const float* in = elements<float>(priorities, rows * size, "priorities");
     int32_t* orders = elements<int32_t>(order, rows * size, "the order");
     int32_t* counts = elements<int32_t>(kept, rows, "the counts");
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     for_each_task(rows, thread_count(), [&](int64_t row, int) {
       counts[row] =
           select_row(kernels, in + row * size, size, count, threshold, orders + row * size);
@@ -141,10 +141,10 @@ const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Sp
     for_each_task(2 * layer->heads, thread_count(), [&](int64_t task, int) {
       const bool holds_keys = task < layer->heads;
       const int head = task % layer->heads;
-      const Side& side = holds_keys ? layer->keys : layer->values;
+      const Storage& storage = holds_keys ? layer->keys : layer->values;
       if (heads[head].kept == size) return;
-      compact_pool(store, side, holds_keys, head, heads[head], moves_tail);
-      if (layer->ring_pages) turn_ring(store, side, holds_keys, head, heads[head]);
+      compact_pool(store, storage, holds_keys, head, heads[head], moves_tail);
+      if (layer->residual_pages) shift_residual(store, storage, holds_keys, head, heads[head]);
     });
   });
 }

@@ -53,7 +53,7 @@ struct Rounded {
   float* lines;
 };
 
-// The layout of bit planes is described in kvcache/planes.py.
+// The layout of bit planes is described in kvcache/quantization/planes.py.
 constexpr int kPlanes = 4, kSegmentBlocks = 128;
 constexpr int kScaleBytes = 2 * kSegmentBlocks, kPlaneBytes = 8 * kSegmentBlocks;
 constexpr int kRecordBytes = kScaleBytes + kPlanes * kPlaneBytes;

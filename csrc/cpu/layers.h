@@ -26,11 +26,11 @@ std::array<Span, N> activations(const int64_t (&counts)[N]) {
 }
 
 // The output projection and the MLP, each with its residual.
-inline void finish_layer(int64_t form, const Decoder& d, Span x, Span attended, Span hidden,
+inline void finish_layer(int64_t backend, const Decoder& d, Span x, Span attended, Span hidden,
                          Span inner, Span out) {
   const Projection output{d.output, hidden}, down{d.down, out};
   const Projection gated[] = {{d.gate, inner}, {d.up, {}}};
-  pass_on(accel_linear(form, attended, nullptr, &output, 1, kNoGate, x));
-  pass_on(accel_linear(form, hidden, &d.mlp_norm, gated, 2, d.activation, {}));
-  pass_on(accel_linear(form, inner, nullptr, &down, 1, kNoGate, hidden));
+  pass_on(accel_linear(backend, attended, nullptr, &output, 1, kNoGate, x));
+  pass_on(accel_linear(backend, hidden, &d.mlp_norm, gated, 2, d.activation, {}));
+  pass_on(accel_linear(backend, inner, nullptr, &down, 1, kNoGate, hidden));
 }

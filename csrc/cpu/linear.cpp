@@ -158,15 +158,15 @@ void project(const Kernels& kernels, Span x, const Norm* norm, const Projection*
   Linear(kernels, x, norm, projections, count, gate, residual).run();
 }
 
-const char* accel_linear(int64_t form, Span x, const Norm* norm, const Projection* projections,
+const char* accel_linear(int64_t backend, Span x, const Norm* norm, const Projection* projections,
                          int64_t count, int64_t gate, Span residual) {
   return guarded([&] {
     require(count >= 1 && count <= kMaxProjections, "a call takes one to three projections");
     const bool has_head = std::any_of(projections, projections + count, [](const Projection& own) {
       return own.matrix->left || own.matrix->exact;
     });
-    if (!has_head) return project(kernels_of(form), x, norm, projections, count, gate, residual);
+    if (!has_head) return project(kernels_of(backend), x, norm, projections, count, gate, residual);
     require(count == 1 && !norm && !gate && !residual.bytes, "a head takes a call of its own");
-    project_head(kernels_of(form), x, *projections->matrix, projections->out);
+    project_head(kernels_of(backend), x, *projections->matrix, projections->out);
   });
 }

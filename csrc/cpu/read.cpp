@@ -1,4 +1,4 @@
-// Single rows out of the pages, as floats. See kvcache/layout.py.
+// Single rows out of the pages, as floats. See kvcache/quantization/layout.py.
 #include <cstring>
 #include <utility>
 
@@ -88,14 +88,14 @@ const char* accel_read(const Layer* layer, const Batch* batch, Span positions, i
     }
     auto visit = [&](int64_t i, auto act) {
       const int head = i / count, position = places[i];
-      const bool is_recent = position >= std::max<int64_t>(fresh, store.ring_start(0, head));
-      const bool in_ring = layer->ring_pages && (position < layer->sinks || is_recent);
-      const int slot = in_ring ? store.ring_slot(position) : position;
-      for (const Side* side : {&layer->keys, &layer->values}) {
-        const uint8_t* page =
-            in_ring ? store.ring_page(*side, 0, head, slot) : store.pool_page(*side, 0, head, slot);
-        act(page, slot % kPageTokens, (in_ring ? side->ring : side->pool).codec, dim,
-            side == &layer->keys);
+      const bool is_recent = position >= std::max<int64_t>(fresh, store.residual_start(0, head));
+      const bool in_residual = layer->residual_pages && (position < layer->sinks || is_recent);
+      const int slot = in_residual ? store.residual_slot(position) : position;
+      for (const Storage* storage : {&layer->keys, &layer->values}) {
+        const uint8_t* page = in_residual ? store.residual_page(*storage, 0, head, slot)
+                                          : store.pool_page(*storage, 0, head, slot);
+        act(page, slot % kPageTokens, (in_residual ? storage->residual : storage->pool).codec, dim,
+            storage == &layer->keys);
       }
     };
     for_each_task(ceil_div(heads * count, kRowsPerTask), thread_count(), [&](int64_t task, int) {

@@ -1,9 +1,9 @@
 // Looks rows up in a tiled matrix.
 #include "matrix.h"
 
-const char* accel_rows(int64_t form, const Matrix* given, Span ids, Span out) {
+const char* accel_rows(int64_t backend, const Matrix* given, Span ids, Span out) {
   return guarded([&] {
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     const Matrix& matrix = given->exact ? *given->exact : *given;
     const Panels panels(matrix), left = matrix.left ? Panels(*matrix.left) : Panels();
     const float* right = matrix.left ? checked_right(matrix) : nullptr;

@@ -7,16 +7,16 @@ ThreadCount host_thread_count = nullptr;
 
 int64_t accel_abi_version() { return kAbiVersion; }
 
-int64_t accel_supports(int64_t form) {
-#ifdef ACCEL_X86_FORMS
+int64_t accel_supports(int64_t backend) {
+#ifdef ACCEL_X86_BACKENDS
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (form == kAvx2) return avx2;
-  if (form == kAvx512) {
+  if (backend == kAvx2) return avx2;
+  if (backend == kAvx512) {
     return avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   }
 #endif
-  return form == kPortable;
+  return backend == kPortable;
 }
 
 void accel_use_threads(ParallelFor parallel_for, ThreadCount count) {
@@ -24,11 +24,11 @@ void accel_use_threads(ParallelFor parallel_for, ThreadCount count) {
   host_thread_count = count;
 }
 
-const Kernels& kernels_of(int64_t form) {
-  require(accel_supports(form), "this CPU cannot run the requested form");
-#ifdef ACCEL_X86_FORMS
-  if (form == kAvx512) return kAvx512Kernels;
-  if (form == kAvx2) return kAvx2Kernels;
+const Kernels& kernels_of(int64_t backend) {
+  require(accel_supports(backend), "this CPU cannot run the requested back end");
+#ifdef ACCEL_X86_BACKENDS
+  if (backend == kAvx512) return kAvx512Kernels;
+  if (backend == kAvx2) return kAvx2Kernels;
 #endif
   return kPortableKernels;
 }
@@ -50,10 +50,10 @@ void run_on_threads(int threads, RangeFunction function, void* context) {
   require(host_parallel_for(0, threads, 1, function, context) == 0, "torch's thread pool failed");
 }
 
-const char* accel_checksum(int64_t form, Span data, uint32_t* sum) {
+const char* accel_checksum(int64_t backend, Span data, uint32_t* sum) {
   return guarded([&] {
     constexpr int64_t kChunk = 1 << 20;
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     require(data.bytes % 256 == 0, "a checksum reads multiples of 256 bytes");
     std::atomic<uint32_t> total{0};
     for_each_task(ceil_div(data.bytes, kChunk), thread_count(), [&](int64_t task, int) {

@@ -40,7 +40,7 @@ inline uint32_t rank_of(float value) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-const Kernels& kernels_of(int64_t form);
+const Kernels& kernels_of(int64_t backend);
 const char* keep_message(const char* message);
 int thread_count();
 void run_on_threads(int threads, RangeFunction function, void* context);

@@ -74,7 +74,7 @@ struct alignas(64) Line {
 
 }  // namespace
 
-const char* accel_scan(int64_t form, Span planes, int64_t heads, Span queries, Span depths,
+const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries, Span depths,
                        int64_t first, int64_t last, Span chosen) {
   return guarded([&] {
     require(heads > 0 && heads <= 4096, "the number of heads is out of range");
@@ -90,7 +90,7 @@ const char* accel_scan(int64_t form, Span planes, int64_t heads, Span queries, S
     const uint8_t* all_depths = elements<uint8_t>(depths, heads * dim, "depths");
     const float* all_queries = elements<float>(queries, heads * group * dim, "queries");
     int32_t* out = elements<int32_t>(chosen, heads * group * count, "the output");
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
 
     std::vector<Head> plans;
     plans.reserve(heads);
@@ -151,8 +151,8 @@ const char* accel_scan(int64_t form, Span planes, int64_t heads, Span queries, S
   });
 }
 
-const char* accel_attend_chosen(int64_t form, Span rows, int64_t heads, int64_t dim, Span queries,
-                                Span chosen, float scale, Span out) {
+const char* accel_attend_chosen(int64_t backend, Span rows, int64_t heads, int64_t dim,
+                                Span queries, Span chosen, float scale, Span out) {
   return guarded([&] {
     require(dim > 0 && dim <= kMaxHeadDim && dim % 16 == 0, "the head size is out of range");
     require(heads > 0 && heads <= 4096, "the number of heads is out of range");
@@ -166,7 +166,7 @@ const char* accel_attend_chosen(int64_t form, Span rows, int64_t heads, int64_t 
     float* outs = elements<float>(out, heads * group * dim, "the output");
     const auto [least, most] = std::minmax_element(ids, ids + heads * group * count);
     require(*least >= 0 && *most < tokens, "a chosen row is not in the store");
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     const int64_t threads = thread_count(), padded = round_up(count, kMaxLanes);
     float* weights = scratch<float>(threads * padded);
     for_each_task(heads * group, threads, [&](int64_t row, int thread) {

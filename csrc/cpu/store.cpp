@@ -23,48 +23,50 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
           "the page table's shape is out of range");
   require(within(layer.sinks, 0, kMaxPosition) && within(layer.recent, 0, kMaxPosition) &&
               within(layer.window, 0, kMaxPosition) &&
-              within(layer.ring_pages, 0, kMaxPosition / kPageTokens),
+              within(layer.residual_pages, 0, kMaxPosition / kPageTokens),
           "a window's size is out of range");
-  require(layer.ring_pages ? ring_capacity() > layer.recent : !layer.sinks && !layer.recent,
-          "the ring is too small for the sinks and recent tokens");
+  require(layer.residual_pages ? residual_capacity() > layer.recent : !layer.sinks && !layer.recent,
+          "the residual window is too small for the sinks and recent tokens");
 
   check_codec(layer.keys.pool.codec);
   pool_pages_ = layer.keys.pool.data.bytes / page_bytes(layer.keys.pool.codec, layer.dim);
-  check_codec(layer.keys.ring.codec);
-  const int64_t ring_bytes =
-      layer.heads * layer.ring_pages * page_bytes(layer.keys.ring.codec, layer.dim);
-  ring_count_ = ring_bytes ? layer.keys.ring.data.bytes / ring_bytes : 0;
-  check_side(layer.keys);
-  check_side(layer.values);
+  check_codec(layer.keys.residual.codec);
+  const int64_t residual_bytes =
+      layer.heads * layer.residual_pages * page_bytes(layer.keys.residual.codec, layer.dim);
+  residual_count_ = residual_bytes ? layer.keys.residual.data.bytes / residual_bytes : 0;
+  check_storage(layer.keys);
+  check_storage(layer.values);
 
   const int64_t rows = batch.sequences * layer.heads;
   table_ = elements<int32_t>(batch.table, rows * batch.columns, "the page table");
   lengths_ = elements<int32_t>(batch.lengths, rows, "lengths");
   offsets_ = elements<int32_t>(batch.offsets, batch.sequences + 1, "offsets");
-  ring_starts_ = elements<int32_t>(batch.ring_starts, rows, "ring_starts");
-  rings_ = elements<int32_t>(batch.rings, batch.sequences, "rings");
+  residual_starts_ = elements<int32_t>(batch.residual_starts, rows, "residual_starts");
+  residuals_ = elements<int32_t>(batch.residuals, batch.sequences, "residuals");
   require(offsets_[0] == 0, "offsets must start at zero");
   for (int64_t s = 0; s < batch.sequences; ++s) {
     require(within(offsets_[s + 1], offsets_[s], kMaxPosition), "offsets must not fall");
-    require(!layer.ring_pages || within(rings_[s], 0, ring_count_ - 1),
-            "the ring of a sequence does not exist");
+    require(!layer.residual_pages || within(residuals_[s], 0, residual_count_ - 1),
+            "the residual window of a sequence does not exist");
   }
   for (int64_t row = 0; row < rows; ++row) {
     require(within(lengths_[row], 0, kMaxPosition), "a length is out of range");
-    require(within(ring_starts_[row], 0, kMaxPosition), "a ring start is out of range");
+    require(within(residual_starts_[row], 0, kMaxPosition),
+            "a residual window start is out of range");
   }
 }
 
-void Store::check_side(const Side& side) const {
-  check_codec(side.pool.codec);
-  check_codec(side.ring.codec);
-  elements<uint8_t>(side.pool.data, pool_pages_ * page_bytes(side.pool.codec, layer.dim),
+void Store::check_storage(const Storage& storage) const {
+  check_codec(storage.pool.codec);
+  check_codec(storage.residual.codec);
+  elements<uint8_t>(storage.pool.data, pool_pages_ * page_bytes(storage.pool.codec, layer.dim),
                     "the pool");
-  const int64_t ring_pages = ring_count_ * layer.heads * layer.ring_pages;
-  elements<uint8_t>(side.ring.data, ring_pages * page_bytes(side.ring.codec, layer.dim),
-                    "the ring");
+  const int64_t residual_pages = residual_count_ * layer.heads * layer.residual_pages;
+  elements<uint8_t>(storage.residual.data,
+                    residual_pages * page_bytes(storage.residual.codec, layer.dim),
+                    "the residual window");
 
-  const Basis& basis = side.basis;
+  const Basis& basis = storage.basis;
   const int64_t square = layer.dim * layer.dim;
   const int64_t matrices = !basis.encode.bytes                ? 0
                            : basis.encode.bytes == 4 * square ? 1
@@ -87,13 +89,13 @@ void Store::check_pages(int64_t sequence, int64_t head, int64_t from, int64_t to
   }
 }
 
-HeadBasis Store::basis(const Side& side, int64_t head) const {
+HeadBasis Store::basis(const Storage& storage, int64_t head) const {
   // A span with a single head's worth serves every head.
   auto of_head = [&](Span span, int64_t size) -> const float* {
     if (!span.bytes) return nullptr;
     return static_cast<const float*>(span.data) + (span.bytes == 4 * size ? 0 : head * size);
   };
   const int64_t square = layer.dim * layer.dim;
-  return {of_head(side.basis.mean, layer.dim), of_head(side.basis.encode, square),
-          of_head(side.basis.decode, square)};
+  return {of_head(storage.basis.mean, layer.dim), of_head(storage.basis.encode, square),
+          of_head(storage.basis.decode, square)};
 }

@@ -31,26 +31,26 @@ class Store {
   int length(int64_t sequence, int64_t head) const {
     return lengths_[sequence * layer.heads + head];
   }
-  int ring_start(int64_t sequence, int64_t head) const {
-    return ring_starts_[sequence * layer.heads + head];
+  int residual_start(int64_t sequence, int64_t head) const {
+    return residual_starts_[sequence * layer.heads + head];
   }
   // A sliding-window layer goes round its columns; any other stays within them.
   int64_t capacity() const { return batch.columns * kPageTokens; }
-  // The ring's first slots hold the sinks, and the recent tokens go round the rest.
-  int ring_capacity() const { return layer.ring_pages * kPageTokens - layer.sinks; }
-  int ring_slot(int position) const {
+  // The residual window's first slots hold the sinks, and the recent tokens go round the rest.
+  int residual_capacity() const { return layer.residual_pages * kPageTokens - layer.sinks; }
+  int residual_slot(int position) const {
     return position < layer.sinks ? position
-                                  : layer.sinks + (position - layer.sinks) % ring_capacity();
+                                  : layer.sinks + (position - layer.sinks) % residual_capacity();
   }
 
-  uint8_t* pool_page(const Side& side, int64_t sequence, int64_t head, int position) const {
-    return page(side.pool, page_id(sequence, head, position));
+  uint8_t* pool_page(const Storage& storage, int64_t sequence, int64_t head, int position) const {
+    return page(storage.pool, page_id(sequence, head, position));
   }
-  uint8_t* ring_page(const Side& side, int64_t sequence, int64_t head, int slot) const {
-    const int64_t first = (rings_[sequence] * layer.heads + head) * layer.ring_pages;
-    return page(side.ring, first + slot / kPageTokens);
+  uint8_t* residual_page(const Storage& storage, int64_t sequence, int64_t head, int slot) const {
+    const int64_t first = (residuals_[sequence] * layer.heads + head) * layer.residual_pages;
+    return page(storage.residual, first + slot / kPageTokens);
   }
-  HeadBasis basis(const Side& side, int64_t head) const;
+  HeadBasis basis(const Storage& storage, int64_t head) const;
 
   const Layer& layer;
   const Batch& batch;
@@ -63,8 +63,8 @@ class Store {
   uint8_t* page(const Pages& pages, int64_t id) const {
     return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, layer.dim);
   }
-  void check_side(const Side& side) const;
+  void check_storage(const Storage& storage) const;
 
-  const int32_t *table_, *lengths_, *offsets_, *ring_starts_, *rings_;
-  int64_t pool_pages_, ring_count_;
+  const int32_t *table_, *lengths_, *offsets_, *residual_starts_, *residuals_;
+  int64_t pool_pages_, residual_count_;
 };

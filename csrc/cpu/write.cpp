@@ -1,5 +1,6 @@
-// The page write: centre, transform, scale and pack each new row, into the pool and the ring.
-// kvcache/codecs.py gives the formulas and kvcache/layout.py the byte order.
+// The page write: centre, transform, scale and pack each new row, into the pool and the residual
+// window. kvcache/quantization/codecs.py gives the formulas and kvcache/quantization/layout.py the
+// byte order.
 #include <cmath>
 #include <cstring>
 
@@ -129,46 +130,46 @@ void put_row(const float* row, int dim, const Codec& codec, bool is_key, int slo
 void write_head(const Kernels& kernels, const Store& store, bool is_key, const float* rows,
                 int64_t sequence, int64_t head) {
   const Layer& layer = store.layer;
-  const Side& side = is_key ? layer.keys : layer.values;
-  const HeadBasis basis = store.basis(side, head);
+  const Storage& storage = is_key ? layer.keys : layer.values;
+  const HeadBasis basis = store.basis(storage, head);
   const int dim = layer.dim, start = store.length(sequence, head);
   const int end = start + store.new_tokens(sequence);
   for (int position = start; position < end; ++position) {
     // Rows that this same call would overwrite are left out.
     const bool to_pool = end - position <= store.capacity();
-    const bool to_ring =
-        layer.ring_pages && (position < layer.sinks || end - position <= store.ring_capacity());
-    if (!to_pool && !to_ring) continue;
+    const bool to_residual = layer.residual_pages && (position < layer.sinks ||
+                                                      end - position <= store.residual_capacity());
+    if (!to_pool && !to_residual) continue;
 
     const float* row =
         rows + ((store.first_token(sequence) + position - start) * layer.heads + head) * dim;
-    float centred[kMaxHeadDim], turned[kMaxHeadDim];
+    float centred[kMaxHeadDim], rotated[kMaxHeadDim];
     if (basis.mean) {
       for (int c = 0; c < dim; ++c) centred[c] = row[c] - basis.mean[c];
       row = centred;
     }
     if (basis.encode) {
-      kernels.times(row, basis.encode, dim, turned);
-      row = turned;
+      kernels.times(row, basis.encode, dim, rotated);
+      row = rotated;
     }
     if (to_pool) {
-      put_row(row, dim, side.pool.codec, is_key, position % kPageTokens,
-              store.pool_page(side, sequence, head, position));
+      put_row(row, dim, storage.pool.codec, is_key, position % kPageTokens,
+              store.pool_page(storage, sequence, head, position));
     }
-    if (to_ring) {
-      const int slot = store.ring_slot(position);
-      put_row(row, dim, side.ring.codec, is_key, slot % kPageTokens,
-              store.ring_page(side, sequence, head, slot));
+    if (to_residual) {
+      const int slot = store.residual_slot(position);
+      put_row(row, dim, storage.residual.codec, is_key, slot % kPageTokens,
+              store.residual_page(storage, sequence, head, slot));
     }
   }
 }
 
 }  // namespace
 
-const char* accel_write(int64_t form, const Layer* layer, const Batch* batch, Span keys,
+const char* accel_write(int64_t backend, const Layer* layer, const Batch* batch, Span keys,
                         Span values) {
   return guarded([&] {
-    const Kernels& kernels = kernels_of(form);
+    const Kernels& kernels = kernels_of(backend);
     const Store store(*layer, *batch);
     const int64_t heads = layer->heads, size = store.tokens() * heads * layer->dim;
     const float* rows[2] = {elements<float>(keys, size, "keys"),

@@ -73,6 +73,6 @@ class Blocks(ABC):
 
     def states(self, x: torch.Tensor) -> torch.Tensor:
         """Runs all the layers. `x` and the result are `[n, block, hidden]`."""
-        for index in range(len(self.shape.sights)):
+        for index in range(len(self.shape.layer_masks)):
             x = self.layer(index, x)
         return self.norm(x)

@@ -1,6 +1,6 @@
 """The network in plain PyTorch, under the tensor names of published checkpoints.
 
-It runs many blocks of whole sequences at once, for training. `live.py` is its fast form.
+It runs many blocks of whole sequences at once, for training. `drafters.block_drafter` decodes.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, Shape, Sight
-from quant.kernels.rope import turn
+from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, LayerMask, Shape
+from quant.kernels.rope import rotate
 
 
 class Places(NamedTuple):
@@ -20,7 +20,7 @@ class Places(NamedTuple):
     context_sizes: list[int]
     row_sizes: list[int]
     angles: tuple[torch.Tensor, ...]
-    masks: dict[Sight, list[torch.Tensor]]
+    masks: dict[LayerMask, list[torch.Tensor]]
 
 
 class Network(nn.Module):
@@ -31,7 +31,7 @@ class Network(nn.Module):
             self.fc = nn.Linear(len(shape.layer_ids) * hidden, hidden, bias=False)
             self.hidden_norm = nn.RMSNorm(hidden, shape.eps)
         self.norm = nn.RMSNorm(hidden, shape.eps)
-        self.layers = nn.ModuleList(Layer(shape, sight) for sight in shape.sights)
+        self.layers = nn.ModuleList(Layer(shape, layer_mask) for layer_mask in shape.layer_masks)
         heads = {None: None, TABLE_HEAD: TableHead, MLP_HEAD: MLPHead}
         self.markov_head = (head := heads[shape.markov]) and head(shape)
 
@@ -41,7 +41,7 @@ class Network(nn.Module):
         """The drafting slots' final states, `[all anchors, drafts, hidden]`.
 
         Args:
-            features: each sequence's `[tokens, taps * hidden]`, from position 0.
+            features: each sequence's `[tokens, aux_layers * hidden]`, from position 0.
             anchors: each sequence's `[its anchors]`, as positions.
             rows: `[all anchors, block, hidden]`, the embeddings of each block's tokens.
         """
@@ -53,7 +53,7 @@ class Network(nn.Module):
         return self.norm(x.view_as(rows)[:, -self.shape.drafts :])
 
     def context(self, features: torch.Tensor) -> torch.Tensor:
-        """`[tokens, hidden]` for `features` `[tokens, taps * hidden]`."""
+        """`[tokens, hidden]` for `features` `[tokens, aux_layers * hidden]`."""
         return self.hidden_norm(self.fc(features).to(features.dtype))
 
     def places(
@@ -62,23 +62,25 @@ class Network(nn.Module):
         device, block = anchors[0].device, self.shape.block
         contexts = [torch.arange(length, device=device) for length in lengths]
         slots = [(own[:, None] + torch.arange(block, device=device)).flatten() for own in anchors]
-        masks: dict[Sight, list[torch.Tensor]] = {sight: [] for sight in self.shape.sights}
+        masks: dict[LayerMask, list[torch.Tensor]] = {
+            layer_mask: [] for layer_mask in self.shape.layer_masks
+        }
         for context, positions, own in zip(contexts, slots, anchors, strict=True):
             starts = own.repeat_interleave(block)
             # The target's features at the anchor would give away the first drafted token.
             belongs = torch.cat((context < starts[:, None], starts == starts[:, None]), 1)
             distances = positions[:, None] - torch.cat((context, positions))
-            for sight, found in masks.items():
-                found.append(belongs & sight.allows(distances))
+            for layer_mask, found in masks.items():
+                found.append(belongs & layer_mask.allows(distances))
         angles = self.shape.angles(torch.cat(contexts + slots), dtype)
         return Places(lengths, [len(own) for own in slots], angles, masks)
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape, sight: Sight) -> None:
+    def __init__(self, shape: Shape, layer_mask: LayerMask) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
-        self.self_attn = Attention(shape, sight)
+        self.self_attn = Attention(shape, layer_mask)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
         self.mlp = MLP(shape.hidden, shape.inner, shape.hidden)
 
@@ -89,9 +91,9 @@ class Layer(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, sight: Sight) -> None:
+    def __init__(self, shape: Shape, layer_mask: LayerMask) -> None:
         super().__init__()
-        self.sight, self.dim = sight, shape.dim
+        self.layer_mask, self.dim = layer_mask, shape.dim
         self.q_proj, self.k_proj, self.v_proj = (
             nn.Linear(shape.hidden, heads * shape.dim, shape.has_bias)
             for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
@@ -104,14 +106,14 @@ class Attention(nn.Module):
         both, heads = torch.cat((context, x)), (-1, self.dim)
         cos, sin = places.angles
         queries = self.q_norm(self.q_proj(x).unflatten(1, heads).to(x.dtype))
-        queries = turn(queries, cos[len(context) :], sin[len(context) :])
-        keys = turn(self.k_norm(self.k_proj(both).unflatten(1, heads).to(x.dtype)), cos, sin)
+        queries = rotate(queries, cos[len(context) :], sin[len(context) :])
+        keys = rotate(self.k_norm(self.k_proj(both).unflatten(1, heads).to(x.dtype)), cos, sin)
         sizes, count = places.context_sizes + places.row_sizes, len(places.row_sizes)
-        sides = [side.split(sizes) for side in (keys, self.v_proj(both).unflatten(1, heads))]
+        kv = [part.split(sizes) for part in (keys, self.v_proj(both).unflatten(1, heads))]
         outs = [
-            attend(own, *(torch.cat((side[i], side[count + i])) for side in sides), mask=mask)
+            attend(own, *(torch.cat((part[i], part[count + i])) for part in kv), mask=mask)
             for i, (own, mask) in enumerate(
-                zip(queries.split(places.row_sizes), places.masks[self.sight], strict=True)
+                zip(queries.split(places.row_sizes), places.masks[self.layer_mask], strict=True)
             )
         ]
         return self.o_proj(torch.cat(outs))

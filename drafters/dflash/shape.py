@@ -13,7 +13,7 @@ TABLE_HEAD, MLP_HEAD = MARKOV_HEADS = ("vanilla", "accel_mlp")
 HIDDEN_CONTEXT, KV_CONTEXT, HYBRID_CONTEXT = CONTEXTS = ("hidden", "kv", "hybrid")
 
 
-class Sight(NamedTuple):
+class LayerMask(NamedTuple):
     """What a layer's rows see: tokens less than `window` away, and later slots unless causal."""
 
     window: int | None
@@ -45,8 +45,8 @@ class Shape:
         frequencies: RoPE's radians for each position, for each pair of a head's channels.
         markov: the head that corrects a slot by the token drafted before it, if there is one.
         head_rows: the rows of the drafter's own output head, or 0 if it uses the target's.
-        context: whether it attends to the taps, to the keys and values of the layers after them,
-            or to both.
+        context: whether it attends to the aux hidden states, to the keys and values of the layers
+            after them, or to both.
         kv_width: the channels of one such layer's keys.
     """
 
@@ -56,7 +56,7 @@ class Shape:
     block: int
     is_shifted: bool
     mask_token: int
-    sights: tuple[Sight, ...]
+    layer_masks: tuple[LayerMask, ...]
     heads: int
     kv_heads: int
     dim: int
@@ -92,8 +92,8 @@ class Tables(NamedTuple):
         ids: `[n]`, the tokens that may be drafted, or None for all.
         is_cut: whether `head` has the rows of `ids` alone. If not, a token of the context may be
             drafted too.
-        cached: turns features `[tokens, taps, hidden]` into the keys and values of the target's
-            next layers, `[2, tokens, taps, kv_width]`.
+        cached: turns features `[tokens, aux_layers, hidden]` into the keys and values of the
+            target's next layers, `[2, tokens, aux_layers, kv_width]`.
     """
 
     embedding: Weight

@@ -1,1 +1,1 @@
-"""The operators of drafting: each has a contract, a reference and native forms."""
+"""The operators of drafting: each has a contract, a reference and native back ends."""

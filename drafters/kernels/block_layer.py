@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 
 from drafters.dflash.network import attend
-from drafters.dflash.shape import Sight
+from drafters.dflash.shape import LayerMask
 from quant import native
 from quant.kernels import RMSNorm, linears, rope_
 from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
 from quant.kernels.norm import Norm
 
-# The widest form's lanes. Other head sizes take the reference.
+# The widest back end's lanes. Other head sizes take the reference.
 NATIVE_DIM_STEP = 16
 
 
@@ -87,13 +87,13 @@ def block_layer(
         cos: `[all fresh tokens + rows * block, dim]`, in that order.
         sin: as `cos`.
     """
-    form = native.form_for(x)
-    if form == native.REFERENCE or not layer.weights.query.tiled or layer.dim % NATIVE_DIM_STEP:
+    backend = native.backend_for(x)
+    if backend == native.REFERENCE or not layer.weights.query.tiled or layer.dim % NATIVE_DIM_STEP:
         return _reference(layer, rows, context, x, cos, sin)
     out = torch.empty_like(x)
     own = [_Row(native.span(row.keys), native.span(row.values), row.fresh) for row in rows]
     _native_draft_layer(
-        native.FORM_IDS[form],
+        native.BACKEND_IDS[backend],
         layer.descriptor,
         (_Row * len(own))(*own),
         len(own),
@@ -116,19 +116,19 @@ def _reference(
     rope_(q, cos, sin, d.query_norm)
     rope_(k, cos, sin, d.key_norm)
     sizes = [row.fresh for row in rows] + [layer.block] * len(rows)
-    queries, *sides = (part.split(sizes) for part in (q, k, v))
+    queries, *kv = (part.split(sizes) for part in (q, k, v))
     seen, outs = layer.window - 1 + layer.block, []
     for index, (keys, values, fresh) in enumerate(rows):
-        for kept, side in zip((keys, values), sides, strict=True):
-            torch.cat((side[index], side[len(rows) + index]), out=kept[-fresh - layer.block :])
-        mask = block_mask(Sight(layer.window, layer.is_causal), layer.block, seen, x.device)
+        for kept, part in zip((keys, values), kv, strict=True):
+            torch.cat((part[index], part[len(rows) + index]), out=kept[-fresh - layer.block :])
+        mask = block_mask(LayerMask(layer.window, layer.is_causal), layer.block, seen, x.device)
         parts = (queries[len(rows) + index], keys[-seen:], values[-seen:])
         outs.append(attend(*parts, mask=mask[:, -len(keys) :]))
     return finish_layer(d, x, torch.cat(outs))
 
 
 @functools.cache
-def block_mask(sight: Sight, block: int, keys: int, device: torch.device) -> torch.Tensor:
+def block_mask(layer_mask: LayerMask, block: int, keys: int, device: torch.device) -> torch.Tensor:
     """`[block, keys]`, where the block's own keys are the last."""
     positions = torch.arange(keys, device=device)
-    return sight.allows(positions[-block:, None] - positions)
+    return layer_mask.allows(positions[-block:, None] - positions)

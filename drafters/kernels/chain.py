@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from drafters.dflash.weights import FastMLP
-from drafters.interface import Draft
+from drafters.base import Draft
+from drafters.kernels.weights import FastMLP
 from quant import native
 from quant.kernels.norm import Norm
 from quant.weights import Matrix, Weight
@@ -88,7 +88,7 @@ def greedy_drafts(
         for ids, rows, *ends in chains
     ]
     _native_draft_tokens(
-        native.FORM_IDS[native.cpu_form()],
+        native.BACKEND_IDS[native.cpu_backend()],
         markov.descriptor,
         (_Chain * count)(*own),
         count,

@@ -2,10 +2,10 @@
 
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape
+from drafters.methods.base import Method
 from drafters.methods.dedit import DEdit
 from drafters.methods.dspine import DSpine
 from drafters.methods.flashmap import FlashMap
-from drafters.methods.interface import Method
 from drafters.methods.kvshot import CacheReader
 from drafters.methods.xpress import XPress
 

@@ -3,7 +3,7 @@
 import torch
 
 from drafters.dflash.blocks import Blocks
-from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 
 # The true tokens go to the draft's surest slots, to its least sure ones, or nowhere.
 SURE, UNSURE, UNMIXED = PROPOSAL_MIXES = ("sure", "unsure", "none")
@@ -16,10 +16,10 @@ class DEdit(Method):
 
     PREFIX, IS_CAUSAL, PASSES = "editor", False, 3
 
-    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
+    def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         first = _logits(blocks)
-        mixed = self.proposal_mix(guess(blocks, first.detach()), lesson)
-        return lesson.loss(first) + lesson.loss(_logits(blocks, mixed))
+        mixed = self.proposal_mix(guess(blocks, first.detach()), inputs)
+        return inputs.loss(first) + inputs.loss(_logits(blocks, mixed))
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
         guesses = [guess(blocks, _logits(blocks), choose)]
@@ -29,15 +29,15 @@ class DEdit(Method):
                 break
         return guesses
 
-    def proposal_mix(self, draft: Guess, lesson: Lesson) -> torch.Tensor:
+    def proposal_mix(self, draft: Guess, inputs: LossInputs) -> torch.Tensor:
         """ProposalMix: the draft `[n, drafts]`, with a random share of its tokens put right."""
         if self.settings.proposal_mix == UNMIXED:
             return draft.tokens
         count, slots = draft.tokens.shape
         order = draft.confidences().argsort(dim=1, descending=self.settings.proposal_mix == SURE)
-        shares = lesson.uniform(count, 1) * (lesson.uniform(count, 1) >= UNMIXED_SHARE)
-        is_told = (order.argsort(dim=1) + 0.5 < shares * slots) & (lesson.labels >= 0)
-        return lesson.tokens.where(is_told, draft.tokens)
+        shares = inputs.uniform(count, 1) * (inputs.uniform(count, 1) >= UNMIXED_SHARE)
+        is_told = (order.argsort(dim=1) + 0.5 < shares * slots) & (inputs.labels >= 0)
+        return inputs.tokens.where(is_told, draft.tokens)
 
 
 def _logits(blocks: Blocks, draft: torch.Tensor | None = None) -> torch.Tensor:

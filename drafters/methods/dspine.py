@@ -8,7 +8,7 @@ from torch import nn
 
 from drafters.dflash.blocks import Blocks
 from drafters.dflash.shape import Shape, Tables
-from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 from quant.weights import Weight
 
 CANDIDATES = 16
@@ -28,8 +28,10 @@ class DSpine(Method):
         super().__init__(shape)
         rank, message = self.settings.rank, max(1, self.settings.rank // 2)
         self.register_buffer("codebook", torch.zeros(shape.vocabulary, rank))
-        self.reads = nn.ModuleList(nn.Linear(shape.hidden, rank, False) for _ in shape.sights)
-        self.writes = nn.ModuleList(nn.Linear(message, shape.hidden, False) for _ in shape.sights)
+        self.reads = nn.ModuleList(nn.Linear(shape.hidden, rank, False) for _ in shape.layer_masks)
+        self.writes = nn.ModuleList(
+            nn.Linear(message, shape.hidden, False) for _ in shape.layer_masks
+        )
         self.prev, self.predecessor_gate = (nn.Linear(rank, message, False) for _ in range(2))
         self.gate = nn.Linear(rank, message)
         self.register_state_dict_post_hook(_stack_layers)
@@ -46,25 +48,25 @@ class DSpine(Method):
         for silent in (*self.writes.parameters(), self.predecessor_gate.weight, self.gate.bias):
             silent.zero_()
 
-    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
-        previous = self._codes(blocks.after_anchor(lesson.tokens[:, :-1]))
-        share = TOLD_SHARE * min(1, max(0, 2 - 2 * lesson.progress / TOLD_UNTIL))
-        is_told = lesson.uniform(len(previous), 1, 1) < share
+    def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
+        previous = self._codes(blocks.after_anchor(inputs.tokens[:, :-1]))
+        share = TOLD_SHARE * min(1, max(0, 2 - 2 * inputs.progress / TOLD_UNTIL))
+        is_told = inputs.uniform(len(previous), 1, 1) < share
         streams, unwritten, own = self._run(blocks, (is_told, previous))
         logits = blocks.logits(blocks.norm(streams[-1]))
-        bare = lesson.loss(logits)
+        bare = inputs.loss(logits)
 
         among = logits.detach().topk(min(CANDIDATES, logits.shape[2]), sorted=False).indices
         states = blocks.norm(self._write(-1, unwritten, own, previous))
         rows = blocks.head_rows(blocks.ids.gather(2, among))
-        refined = lesson.loss((rows * states[:, :, None]).sum(3), among)
+        refined = inputs.loss((rows * states[:, :, None]).sum(3), among)
 
-        wanted = self.codebook[lesson.tokens]
+        wanted = self.codebook[inputs.tokens]
         misses = sum(
-            lesson.mean(1 - F.cosine_similarity(read(stream).float(), wanted, dim=2))
+            inputs.mean(1 - F.cosine_similarity(read(stream).float(), wanted, dim=2))
             for read, stream in zip(self.reads, streams, strict=True)
         )
-        weight = CODE_WEIGHT * min(1, lesson.progress / CODE_WARM_UP) * bare.detach()
+        weight = CODE_WEIGHT * min(1, inputs.progress / CODE_WARM_UP) * bare.detach()
         return bare + refined + weight * misses
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from drafters.dflash.blocks import Blocks
 from drafters.dflash.shape import Shape, Tables
-from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 
 WAVES = 8
 WHOLE_JUMP_SHARE = 1 / 16
@@ -28,35 +28,35 @@ class FlashMap(Method):
         super().__init__(shape)
         self.input_proj = nn.Linear(shape.hidden, shape.hidden, bias=False)
         self.gate = nn.Parameter(torch.zeros(1))
-        shifts = len(shape.sights) * shape.hidden
+        shifts = len(shape.layer_masks) * shape.hidden
         self.start_proj, self.span_proj = (nn.Linear(WAVES, shifts, bias=False) for _ in range(2))
 
     def begin_training(self, tables: Tables, is_fresh: bool) -> None:
         for parameter in self.parameters() if is_fresh else ():
             nn.init.zeros_(parameter)
 
-    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
+    def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         count = len(blocks.anchors)
-        start = end = lesson.uniform(count, 1, 1)
+        start = end = inputs.uniform(count, 1, 1)
         assert self.FREEZES_AT
-        is_first_stage = lesson.progress < self.FREEZES_AT
+        is_first_stage = inputs.progress < self.FREEZES_AT
         # In the second stage, whole steps take turns at its two kinds of target.
-        if is_jump := not is_first_stage and lesson.step % 2:
-            other, is_whole = lesson.uniform(count, 1, 1), lesson.uniform(count, 1, 1)
+        if is_jump := not is_first_stage and inputs.step % 2:
+            other, is_whole = inputs.uniform(count, 1, 1), inputs.uniform(count, 1, 1)
             is_whole = is_whole < WHOLE_JUMP_SHARE
             start, end = start.minimum(other) * ~is_whole, start.maximum(other).where(~is_whole, 1)
-        x = _on_the_line(blocks, lesson, start)
+        x = _on_the_line(blocks, inputs, start)
         logits = self.denoise(blocks, x, start, end)
         if is_first_stage:
-            return lesson.loss(logits)
+            return inputs.loss(logits)
         with torch.no_grad():
             if is_jump:
                 wanted = self.two_half_jumps(blocks, x, start, end)
             else:
-                denoiser, same_blocks = lesson.frozen()
+                denoiser, same_blocks = inputs.frozen()
                 assert isinstance(denoiser, FlashMap)
                 wanted = denoiser.denoise(same_blocks, x, start, end).float().softmax(2)
-        return lesson.mean(F.kl_div(logits.float().log_softmax(2), wanted, reduction="none").sum(2))
+        return inputs.mean(F.kl_div(logits.float().log_softmax(2), wanted, reduction="none").sum(2))
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
         def from_noise() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -128,10 +128,10 @@ def _schedule(tokens: int, device: torch.device) -> tuple[torch.Tensor, torch.Te
     return chances.float().to(device), (leads / (1 + leads)).float().to(device)
 
 
-def _on_the_line(blocks: Blocks, lesson: Lesson, clock: torch.Tensor) -> torch.Tensor:
+def _on_the_line(blocks: Blocks, inputs: LossInputs, clock: torch.Tensor) -> torch.Tensor:
     """A token outside the draft vocabulary leaves only noise."""
-    labels, s = lesson.labels[..., None], time_at(clock, blocks.fixed_columns)
-    x = lesson.normal(*lesson.labels.shape, blocks.fixed_columns).mul_(1 - s)
+    labels, s = inputs.labels[..., None], time_at(clock, blocks.fixed_columns)
+    x = inputs.normal(*inputs.labels.shape, blocks.fixed_columns).mul_(1 - s)
     is_inside = (labels >= 0) & (labels < blocks.fixed_columns)
     return x.scatter_add_(2, labels * is_inside, s * is_inside)
 

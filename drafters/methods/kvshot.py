@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from drafters.dflash.shape import HYBRID_CONTEXT, Shape
-from quant.kernels.rope import turn
+from quant.kernels.rope import rotate
 
 
 class CrossAttention(nn.Module):
@@ -25,23 +25,23 @@ class CrossAttention(nn.Module):
         is_gated = shape.context == HYBRID_CONTEXT
         self.gate = nn.Parameter(torch.zeros(shape.hidden)) if is_gated else None
 
-    def sides(
+    def kv(
         self, cached: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Its keys and values `[tokens, kv_heads, dim]`.
 
         Args:
-            cached: the target's `[2, tokens, taps, kv_width]`, with the keys before RoPE.
+            cached: the target's `[2, tokens, aux_layers, kv_width]`, with the keys before RoPE.
             cos, sin: `[tokens, dim]`.
         """
         keys, values = F.rms_norm(cached, cached.shape[-1:], eps=1e-6).flatten(2)
         keys = self.k_proj(keys).unflatten(1, self._heads).to(cos.dtype)
-        return turn(self.k_norm(keys), cos, sin), self.v_proj(values).unflatten(1, self._heads)
+        return rotate(self.k_norm(keys), cos, sin), self.v_proj(values).unflatten(1, self._heads)
 
     def queries(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         """`[rows, heads, dim]` for `x` `[rows, hidden]`. `cos` and `sin` are `[rows, dim]`."""
         queries = self.q_proj(self.norm(x)).unflatten(1, self._heads).to(cos.dtype)
-        return turn(self.q_norm(queries), cos, sin)
+        return rotate(self.q_norm(queries), cos, sin)
 
     def add(self, x: torch.Tensor, attended: torch.Tensor) -> torch.Tensor:
         """`x` is `[rows, hidden]`, and `attended` `[rows, heads * dim]`."""
@@ -52,7 +52,7 @@ class CrossAttention(nn.Module):
 class CacheReader(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(CrossAttention(shape) for _ in shape.sights)
+        self.layers = nn.ModuleList(CrossAttention(shape) for _ in shape.layer_masks)
 
     def before(self, index: int) -> CrossAttention:
         layer = self.layers[index]

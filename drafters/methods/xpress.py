@@ -6,7 +6,7 @@ from torch import nn
 from drafters.dflash.blocks import Blocks, TokenTable
 from drafters.dflash.network import MLP
 from drafters.dflash.shape import Shape, Tables
-from drafters.methods.interface import Choose, Guess, Lesson, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 from quant.weights import Weight
 
 FREE_PASSES, FREE_WEIGHT = 3, 0.3
@@ -80,15 +80,15 @@ class XPress(Method):
         self.w1.fold()
         self.w2.fold()
 
-    def loss(self, blocks: Blocks, lesson: Lesson) -> torch.Tensor:
+    def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         logits, refine = self.refiner(blocks)
-        bare_weight = FIRST_BARE_WEIGHT + lesson.progress * (LAST_BARE_WEIGHT - FIRST_BARE_WEIGHT)
-        total = lesson.loss(refine(lesson.tokens)) + bare_weight * lesson.loss(logits)
+        bare_weight = FIRST_BARE_WEIGHT + inputs.progress * (LAST_BARE_WEIGHT - FIRST_BARE_WEIGHT)
+        total = inputs.loss(refine(inputs.tokens)) + bare_weight * inputs.loss(logits)
         # The free-running passes take turns at being scored, which costs a third as much.
         with torch.no_grad():
-            for _ in range(lesson.step % FREE_PASSES):
+            for _ in range(inputs.step % FREE_PASSES):
                 logits = refine(guess(blocks, logits).tokens)
-        return total + FREE_WEIGHT * lesson.loss(refine(guess(blocks, logits).tokens))
+        return total + FREE_WEIGHT * inputs.loss(refine(guess(blocks, logits).tokens))
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
         logits, refine = self.refiner(blocks)

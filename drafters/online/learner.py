@@ -10,14 +10,14 @@ import torch
 from drafters.dflash.network import Network
 from drafters.dflash.shape import Shape, Tables
 from drafters.online.replay import Replay
-from drafters.training.examples import Example
-from drafters.training.losses import DISTILL
-from drafters.training.scoring import Scorer
-from drafters.training.trainer import Trainer, frequent_tokens
+from drafters.train.examples import Example
+from drafters.train.losses import DISTILL
+from drafters.train.scoring import Scorer
+from drafters.train.trainer import Trainer, frequent_tokens
 
 # The features' scales are fixed by the first examples, so there must be several.
 FEWEST_EXAMPLES, FEWEST_HELD_OUT = 16, 4
-WARM_UP_STEPS, CONTEST_STEPS = 20, 64
+WARM_UP_STEPS, EVALUATION_STEPS = 20, 64
 # A method's curriculum runs over a training that has an end, so here it starts again and again.
 CYCLE_STEPS = 1000
 # The rate never falls. A running mean of the weights takes out the noise that this leaves.
@@ -32,7 +32,7 @@ class Drafter(NamedTuple):
     ids: torch.Tensor | None
 
 
-class Contest(NamedTuple):
+class Evaluation(NamedTuple):
     """`live` and `new` are tokens per pass on the held-out traffic."""
 
     candidate: Drafter
@@ -79,10 +79,10 @@ class Learner:
         has_begun = self._trainer or len(self._replay.training) >= FEWEST_EXAMPLES
         return bool(has_begun) and self._replay.credit > 0
 
-    def step(self) -> Contest | None:
+    def step(self) -> Evaluation | None:
         """Trains once. Now and then, the result is set against the live drafter."""
         trainer = self._trainer = self._trainer or self._begin()
-        if self.steps % CONTEST_STEPS == 0 and self._vocabulary:
+        if self.steps % EVALUATION_STEPS == 0 and self._vocabulary:
             sizes = (self._vocabulary, self._shape.vocabulary)
             ids = frequent_tokens(self._replay.training, *sizes, trainer.scorer.tables.ids)
             trainer.use_vocabulary(ids)
@@ -94,22 +94,22 @@ class Learner:
         self._mean = self._mean or latest
         for mean, own in zip(self._mean.parameters(), latest.parameters(), strict=True):
             mean.lerp_(own, MEAN_SHARE)
-        if self.steps % CONTEST_STEPS or len(self._replay.held_out) < FEWEST_HELD_OUT:
+        if self.steps % EVALUATION_STEPS or len(self._replay.held_out) < FEWEST_HELD_OUT:
             return None
         # It is scored as it will be stored.
         rounded = copy.deepcopy(self._mean).bfloat16().float()
-        return self._contest(Drafter(rounded, trainer.scorer.tables.ids))
+        return self._evaluate(Drafter(rounded, trainer.scorer.tables.ids))
 
     def _begin(self) -> Trainer:
         settings = (DISTILL, self._rate, self._pieces, 0, self.live and self.live.network)
         order = self._replay.pieces(seed=0)
         return Trainer(self._shape, self._tables, self._replay.training, *settings, order)
 
-    def _contest(self, candidate: Drafter) -> Contest:
+    def _evaluate(self, candidate: Drafter) -> Evaluation:
         examples = self._replay.held_out
         live, new = (self._rounds(drafter, examples) for drafter in (self.live, candidate))
         tokens = sum(len(example.anchors) for example in examples)
-        return Contest(candidate, tokens / sum(live), tokens / sum(new), wins(live, new))
+        return Evaluation(candidate, tokens / sum(live), tokens / sum(new), wins(live, new))
 
     def _rounds(self, drafter: Drafter | None, examples: Sequence[Example]) -> list[int]:
         if drafter is None:

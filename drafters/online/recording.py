@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from drafters.training.examples import TEACHER_TOKENS, Example
+from drafters.train.examples import TEACHER_TOKENS, Example
 
 # A long answer is handed over in parts, each with this many of the tokens before it.
 CONTEXT_TOKENS, PART_TOKENS = 512, 512
@@ -21,9 +21,9 @@ class Transcript(NamedTuple):
     is_held_out: bool
 
 
-def row_bytes(taps: int, hidden: int) -> int:
+def row_bytes(aux_layers: int, hidden: int) -> int:
     """The most that one recorded request, or one transcript of it, holds."""
-    return _ROOM * (2 * taps * hidden + 8 * TEACHER_TOKENS + 16)
+    return _ROOM * (2 * aux_layers * hidden + 8 * TEACHER_TOKENS + 16)
 
 
 class Row:
@@ -34,19 +34,27 @@ class Row:
     _features: torch.Tensor
 
     def __init__(
-        self, taps: int, hidden: int, is_held_out: bool, hand_over: Callable[[Transcript], None]
+        self,
+        aux_layers: int,
+        hidden: int,
+        is_held_out: bool,
+        hand_over: Callable[[Transcript], None],
     ) -> None:
-        self._size, self._is_held_out, self._hand_over = (taps, hidden), is_held_out, hand_over
+        self._size, self._is_held_out, self._hand_over = (
+            (aux_layers, hidden),
+            is_held_out,
+            hand_over,
+        )
         self.end = self._next = 0
         self._start_part([], None)
 
     @property
     def features(self) -> torch.Tensor:
-        """`[tokens, taps, hidden]`, for the positions just before `end`."""
+        """`[tokens, aux_layers, hidden]`, for the positions just before `end`."""
         return self._features[: len(self._tokens)]
 
     def read(self, start: int, tokens: Sequence[int], features: torch.Tensor) -> None:
-        """Takes a piece of the prompt, with its `[tokens, taps, hidden]`."""
+        """Takes a piece of the prompt, with its `[tokens, aux_layers, hidden]`."""
         new = min(len(tokens), CONTEXT_TOKENS)
         kept = min(len(self._tokens), CONTEXT_TOKENS - new) if start == self.end else 0
         first = len(self._tokens) - kept
@@ -66,7 +74,7 @@ class Row:
         """Takes one round.
 
         Args:
-            features: `[written, taps, hidden]`, of the anchor and the accepted drafts.
+            features: `[written, aux_layers, hidden]`, of the anchor and the accepted drafts.
             teacher: the largest logits that those gave and their ids, each `[written, k]`.
         """
         at, anchors, count = len(self._tokens), len(self._failed), len(written)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from drafters.online.recording import Transcript
-from drafters.training.examples import Example
-from drafters.training.trainer import PIECE_ANCHORS
+from drafters.train.examples import Example
+from drafters.train.trainer import PIECE_ANCHORS
 
 KEEP_SECONDS = 3600
 HELD_OUT_TRANSCRIPTS = 16

@@ -7,8 +7,8 @@ stretch does great harm where its statistics are wrong, so they must cover every
 
 import torch
 
-from kvcache.basis import Basis, Transform
 from kvcache.calibration.moments import LayerMoments, Moment
+from kvcache.quantization.basis import Basis, Transform
 from quant.transforms import balance
 
 

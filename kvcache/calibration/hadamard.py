@@ -8,8 +8,8 @@ import functools
 
 import torch
 
-from kvcache.basis import Basis, Transform
 from kvcache.calibration.moments import LayerMoments
+from kvcache.quantization.basis import Basis, Transform
 from quant.transforms import signed_hadamard
 
 

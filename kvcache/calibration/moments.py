@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcache.basis import Basis
-from quant.kernels.rope import turn
+from kvcache.quantization.basis import Basis
+from quant.kernels.rope import rotate
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class LayerRecorder:
         context: the positions to average over.
     """
 
-    # The first tokens are outliers, and the ring keeps them, so they are left out.
+    # The first tokens are outliers, and the residual window keeps them, so they are left out.
     SKIPPED = 4
 
     def __init__(self, frequencies: torch.Tensor | None, context: int, scale: float) -> None:
@@ -111,7 +111,7 @@ class LayerRecorder:
         if self._frequencies is not None:
             positions = torch.arange(len(keys), device=keys.device)
             angles = torch.outer(positions, self._frequencies).repeat(1, 2)
-            queries, keys = (turn(x, angles.cos(), -angles.sin()) for x in (queries, keys))
+            queries, keys = (rotate(x, angles.cos(), -angles.sin()) for x in (queries, keys))
         self._queries.add(by_kv_head(queries[self.SKIPPED :], keys.shape[1]))
         self._keys.add(keys[self.SKIPPED :])
         self._values.add(values[self.SKIPPED :])

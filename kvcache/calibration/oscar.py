@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from kvcache.basis import Basis
 from kvcache.calibration.moments import MomentSum, by_kv_head
+from kvcache.quantization.basis import Basis
 from quant.transforms import hadamard, is_power_of_two
 
 KEY_CLIP = 0.96

@@ -40,11 +40,11 @@ class Policy:
     decay: ClassVar[float] = 0.0
     has_threshold: ClassVar[bool] = False
     has_memory: ClassVar[bool] = False
-    note_size: ClassVar[int] = 1
+    feature_size: ClassVar[int] = 1
     memory_size: ClassVar[int] = 0
 
     def note(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        """Float32 `[layers, heads, tokens, note_size]`, for float32 `tokens` of these layers."""
+        """Float32 `[layers, heads, tokens, feature_size]`, for float32 `tokens` of these layers."""
         raise NotImplementedError
 
     def score(
@@ -53,7 +53,7 @@ class Policy:
         """The scores `[layers, heads, tokens]`, and the memory for the next call.
 
         Args:
-            notes: `[layers, heads, tokens + delay, note_size]`.
+            notes: `[layers, heads, tokens + delay, feature_size]`.
             delay: how many later tokens a score may see. It is 0 without a memory.
         """
         return notes[..., 0], None

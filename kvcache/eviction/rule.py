@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvcache.codecs import PAGE_TOKENS, pages_for
+from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
 
 # A sequence evicts whenever its length reaches a multiple of this.
-STEP = PAGE_TOKENS
+EVICT_EVERY = PAGE_TOKENS
 # A prompt is read in chunks that end at multiples of this, and evicts after each.
-CHUNK = 512
+PREFILL_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -36,4 +36,4 @@ class Rule:
 
     def most_held(self, seen: int) -> int:
         """With equal heads, the most tokens that decoding up to this length ever holds."""
-        return min(seen, self.held_at(seen) + STEP)
+        return min(seen, self.held_at(seen) + EVICT_EVERY)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from kvcache import kernels
-from kvcache.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.eviction.ledger import Ledger
-from kvcache.eviction.notebook import Notebook, evicting_layers
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import CHUNK, STEP, Rule
+from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
+from kvcache.eviction.score_buffer import ScoreBuffer, evicting_layers
+from kvcache.eviction.state import EvictionState
 from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.store import KVStore
 
 
@@ -39,14 +39,15 @@ class EvictingStore(KVStore):
     def reset(self) -> None:
         super().reset()
         del self._tables[None]
-        self.notebook: Notebook | None = None
+        self.notebook: ScoreBuffer | None = None
         self._head_tables: list[HeadTable] = []
-        self._ledgers: list[Ledger] = []
+        self._ledgers: list[EvictionState] = []
         # Tokens that were seen after a sequence had ended, and that no ledger counts.
         self._skipped: list[tuple[range, ...]] = []
         self.last_lengths: dict[int, int] = {}
         self._evicted = np.zeros((len(self._places), 0, self._heads), np.int32)
-        # In the tokens that its ledger counts: where a sequence's pages end, and its ring starts.
+        # In the tokens that its ledger counts: where a sequence's pages end, and its residual
+        # window starts.
         self._reserved: list[int] = []
         self._fresh_from: list[int] = []
         self._is_shared = False
@@ -70,7 +71,7 @@ class EvictingStore(KVStore):
 
     def until_eviction(self, sequence: int) -> int:
         """A block of up to so many tokens sees what single steps would."""
-        return STEP - self._ledgers[sequence].seen % STEP
+        return EVICT_EVERY - self._ledgers[sequence].seen % EVICT_EVERY
 
     def is_due(self, sequence: int) -> bool:
         return self._ledgers[sequence].is_due
@@ -80,10 +81,10 @@ class EvictingStore(KVStore):
         return False
 
     def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
-        """A prompt's chunks end at multiples of `CHUNK`, and a block where it is time to evict."""
+        """A chunk ends where the next eviction is due."""
         counts, mode = super().next_chunk(counts, is_prompt)
         seen = [ledger.seen for ledger in self._ledgers] or [0] * len(counts)
-        step = CHUNK if is_prompt else STEP
+        step = PREFILL_CHUNK if is_prompt else EVICT_EVERY
         return [min(count, step - at % step) for count, at in zip(counts, seen, strict=True)], mode
 
     def reaches(self, sequence: int, length: int) -> bool:
@@ -93,8 +94,10 @@ class EvictingStore(KVStore):
         least = min(ledger.seen, ledger.judged_at) if ledger.shortest else 0
         return counted >= least and super().reaches(sequence, length)
 
-    def ring_start(self, sequence: int) -> int:
-        return max(self._fresh_from[sequence], super().ring_start(sequence)) if self.recent else 0
+    def residual_start(self, sequence: int) -> int:
+        return (
+            max(self._fresh_from[sequence], super().residual_start(sequence)) if self.recent else 0
+        )
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         super().begin(counts, mode)
@@ -105,11 +108,11 @@ class EvictingStore(KVStore):
             if self._evict() or self._is_shared or any(map(int.__gt__, ends, self._reserved)):
                 # A step's pages are reserved at once, so that the tables change once in that time.
                 is_step = mode == "decode"
-                self._fit([n + -n % STEP for n in ends] if is_step else ends, is_step)
+                self._fit([n + -n % EVICT_EVERY for n in ends] if is_step else ends, is_step)
         self._fill_batches(counts)
-        shape = (len(self._places), self._heads, sum(counts), self.policy.note_size)
+        shape = (len(self._places), self._heads, sum(counts), self.policy.feature_size)
         notes = torch.empty(shape, dtype=torch.float32, device=self.device)
-        self.notebook = Notebook(self.policy, self.specs, notes, is_deferred=mode == "decode")
+        self.notebook = ScoreBuffer(self.policy, self.specs, notes, is_deferred=mode == "decode")
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         if (place := self._places.get(index)) is None:
@@ -171,7 +174,7 @@ class EvictingStore(KVStore):
 
     def _start(self, sequences: int) -> None:
         self._head_tables = [HeadTable(self.layers[index], sequences) for index in self._places]
-        self._ledgers = [Ledger.start(self.policy, self.rule)] * sequences
+        self._ledgers = [EvictionState.start(self.policy, self.rule)] * sequences
         self._skipped, self._reserved = [()] * sequences, [-1] * sequences
         self._fresh_from = [0] * sequences
         self._evicted = np.zeros((len(self._places), sequences, self._heads), np.int32)
@@ -215,11 +218,11 @@ class EvictingStore(KVStore):
         held, seen = self.held, [ledger.seen for ledger in self._ledgers]
         starts = list(map(min, self._fresh_from, seen))
         self._fresh_from = [
-            max(start, length + count - self._ring_capacity)
+            max(start, length + count - self._residual_capacity)
             for start, length, count in zip(starts, seen, counts, strict=True)
         ]
-        ring_starts = np.maximum(np.array(starts)[:, None] - self._evicted, 0)
-        parts = (held, ring_starts, [0, *itertools.accumulate(counts)], range(len(counts)))
+        residual_starts = np.maximum(np.array(starts)[:, None] - self._evicted, 0)
+        parts = (held, residual_starts, [0, *itertools.accumulate(counts)], range(len(counts)))
         numbers = torch.from_numpy(np.concatenate(parts, axis=None).astype(np.int32))
         # Only a GPU's launches depend on it.
         most = max(counts) if self.device.type != "cpu" else max(MAX_DECODE_TOKENS, *counts)
@@ -228,9 +231,9 @@ class EvictingStore(KVStore):
             return
         with torch.inference_mode(False):
             self._numbers = numbers.to(self.device, copy=True)
-        *per_head, offsets, rings = self._numbers.split([np.size(part) for part in parts])
+        *per_head, offsets, residuals = self._numbers.split([np.size(part) for part in parts])
         self._head_batches = [
-            Batch(table.tensor, lengths, offsets, own_starts, rings, most)
+            Batch(table.tensor, lengths, offsets, own_starts, residuals, most)
             for table, lengths, own_starts in zip(
                 self._head_tables, *(part.view(held.shape) for part in per_head), strict=True
             )

@@ -1,4 +1,4 @@
-"""Operators on pages: each has a contract, a reference and native forms."""
+"""Operators on pages: each has a contract, a reference and native back ends."""
 
 from kvcache.kernels.attend import attend, attend_partly
 from kvcache.kernels.chosen import attend_chosen

@@ -1,11 +1,11 @@
 """Causal attention on pages.
 
-The new token at position i reads token j from the ring when `j < sinks`, or when `i - j < recent`
-and the ring still has it; otherwise it reads j from the pool. Since only positions decide, a
-block of tokens sees what single steps would.
+The new token at position i reads token j from the residual window when `j < sinks`, or when `i - j
+< recent` and the residual window still has it; otherwise it reads j from the pool. Since only
+positions decide, a block of tokens sees what single steps would.
 
-On pages of 4 and 2 bits, the native forms round the query, and each page's weights, to 8 bits.
-The Triton forms multiply in 8 or 16 bits, unless the pages are float32.
+On pages of 4 and 2 bits, the native back ends round the query, and each page's weights, to 8 bits.
+The Triton back ends multiply in 8 or 16 bits, unless the pages are float32.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ import torch
 from kvcache import descriptors
 from kvcache.layer import Batch, Layer
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 # The reference restores this many tokens at a time, for this many queries.
 REFERENCE_KEYS = 1024
@@ -37,7 +37,7 @@ _native_attend = native.function(
 
 
 def attend(layer: Layer, batch: Batch, queries: torch.Tensor, scale: float) -> torch.Tensor:
-    """Attention for new tokens that have been written: at most 32 a sequence, if there is a ring.
+    """Attention for new tokens that have been written. With a residual window, 32 a sequence.
 
     Args:
         queries: `[tokens, query_heads, dim]`, after RoPE, contiguous. Query head q reads KV head
@@ -90,19 +90,19 @@ def _attend(
             f"queries {tuple(queries.shape)} do not fit "
             f"{layer.spec.heads} heads of {layer.spec.dim}"
         )
-    form = forms.form_on(queries.device)
-    if form == forms.TRITON:
+    backend = backends.backend_on(queries.device)
+    if backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         return operators.attend(layer, batch, queries, scale, written, log_sums)
-    if form == native.REFERENCE:
+    if backend == native.REFERENCE:
         out, sums = _reference(layer, batch, queries.float() * scale, written)
         if log_sums is not None:
             log_sums.copy_(sums)
         return out.to(queries.dtype)
     out = torch.empty_like(queries)
     _native_attend(
-        native.FORM_IDS[form],
+        native.BACKEND_IDS[backend],
         layer.descriptor,
         batch.descriptor,
         native.span(queries),
@@ -118,11 +118,11 @@ def _attend(
 def _reference(
     layer: Layer, batch: Batch, queries: torch.Tensor, written: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    spec, form = layer.spec, layer.spec.format
+    spec, fmt = layer.spec, layer.spec.format
     queries = queries.unflatten(1, (spec.heads, -1))
     out = torch.zeros_like(queries)
     log_sums = queries.new_full(queries.shape[:-1], -torch.inf)
-    ring_starts = batch.ring_starts.tolist()
+    residual_starts = batch.residual_starts.tolist()
 
     for sequence, head, length, tokens in batch.runs():
         count = tokens.stop - tokens.start
@@ -133,16 +133,16 @@ def _reference(
             oldest = max(0, length + first + 1 - spec.window) if spec.window else 0
             stored = torch.arange(oldest, max(oldest, length + last * written), device=i.device)
 
-            for j, from_ring in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
-                is_recent = (i - j < form.recent) & (j >= ring_starts[sequence][head])
-                in_ring = (j < form.sinks) | is_recent
-                seen = (in_ring == from_ring) & (j <= i)
+            for j, from_residual in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
+                is_recent = (i - j < fmt.recent) & (j >= residual_starts[sequence][head])
+                in_residual = (j < fmt.sinks) | is_recent
+                seen = (in_residual == from_residual) & (j <= i)
                 if spec.window:
                     seen &= i - j < spec.window
                 needed = seen.any(0)
                 if not needed.any():
                     continue
-                keys, values = _restore(layer, batch, sequence, head, j[needed], from_ring)
+                keys, values = _restore(layer, batch, sequence, head, j[needed], from_residual)
                 logits = (queries[rows] @ keys.T).masked_fill(~seen[:, None, needed], -torch.inf)
                 sums = logits.logsumexp(-1)
                 weights = (logits - sums.nan_to_num(neginf=0)[..., None]).exp()
@@ -151,12 +151,17 @@ def _reference(
 
 
 def _restore(
-    layer: Layer, batch: Batch, sequence: int, head: int, positions: torch.Tensor, from_ring: bool
+    layer: Layer,
+    batch: Batch,
+    sequence: int,
+    head: int,
+    positions: torch.Tensor,
+    from_residual: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The keys and values `[n, dim]` at `positions` `[n]`, in the model's basis."""
-    if from_ring:
-        places = layer.ring_places(int(batch.rings[sequence]), head, positions)
-        keys, values = layer.ring_keys, layer.ring_values
+    if from_residual:
+        places = layer.residual_places(int(batch.residuals[sequence]), head, positions)
+        keys, values = layer.residual_keys, layer.residual_values
     else:
         places = batch.pool_places(sequence, head, positions)
         keys, values = layer.keys, layer.values

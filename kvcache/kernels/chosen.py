@@ -6,7 +6,7 @@ import torch
 
 from kvcache.kernels.gather import gather_rows
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 _native_attend = native.function(
     "accel_attend_chosen",
@@ -28,14 +28,14 @@ def attend_chosen(
     Returns:
         Float32 `[heads, group, dim]`.
     """
-    form, (heads, _, dim) = forms.form_on(queries.device), queries.shape
-    if form not in native.NATIVE_FORMS:
+    backend, (heads, _, dim) = backends.backend_on(queries.device), queries.shape
+    if backend not in native.NATIVE_BACKENDS:
         fetched = gather_rows(rows, chosen.flatten(1)).unflatten(1, chosen.shape[1:]).float()
         weights = (queries[:, :, None] @ fetched[..., 0, :].mT * scale).softmax(-1)
         return (weights @ fetched[..., 1, :])[:, :, 0]
     out = torch.empty_like(queries)
     _native_attend(
-        *(native.FORM_IDS[form], native.span(rows), heads, dim, native.span(queries)),
+        *(native.BACKEND_IDS[backend], native.span(rows), heads, dim, native.span(queries)),
         *(native.span(chosen, torch.int32), scale, native.span(out)),
     )
     return out

@@ -6,9 +6,9 @@ import torch
 
 from kvcache import descriptors
 from kvcache.layer import Batch, Layer
-from kvcache.layout import Pages
+from kvcache.quantization.layout import Pages
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 Places = tuple[torch.Tensor, torch.Tensor]
 
@@ -31,7 +31,8 @@ def compact(
     """Moves rows in place, byte for byte. The batch is one sequence, and its lengths stay.
 
     Each head's tokens end with the candidates and then `tail` others. The survivors take the
-    candidates' first places. The tail follows them, and its copies in the ring move to match.
+    candidates' first places. The tail follows them, and its copies in the residual window move to
+    match.
 
     Args:
         order: `[heads, candidates]`, from `select`.
@@ -40,10 +41,10 @@ def compact(
     """
     if len(batch.table) != 1 or layer.spec.window:
         raise ValueError("compaction takes one sequence, with no sliding window")
-    form = forms.form_on(order.device)
-    if form == native.REFERENCE:
+    backend = backends.backend_on(order.device)
+    if backend == native.REFERENCE:
         _reference(layer, batch, order, kept, tail, moves_tail)
-    elif form == forms.TRITON:
+    elif backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         operators.compact(layer, batch, order, kept, tail, moves_tail)
@@ -55,7 +56,7 @@ def compact(
 def _reference(
     layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
 ) -> None:
-    form, candidates = layer.spec.format, order.shape[1]
+    fmt, candidates = layer.spec.format, order.shape[1]
     for head, (length, count) in enumerate(
         zip(batch.lengths[0].tolist(), kept.tolist(), strict=True)
     ):
@@ -65,11 +66,13 @@ def _reference(
         targets = start + torch.arange(len(sources), device=order.device)
         for pool in (layer.keys, layer.values):
             _move(pool, *(batch.pool_places(0, head, own) for own in (sources, targets)))
-        if form.ring_pages:
-            ring, last = int(batch.rings[0]), last[-form.ring_capacity :]
-            places = [layer.ring_places(ring, head, j) for j in (last, last - candidates + count)]
-            for side in (layer.ring_keys, layer.ring_values):
-                _move(side, *places)
+        if fmt.residual_pages:
+            residual, last = int(batch.residuals[0]), last[-fmt.residual_capacity :]
+            places = [
+                layer.residual_places(residual, head, j) for j in (last, last - candidates + count)
+            ]
+            for part in (layer.residual_keys, layer.residual_values):
+                _move(part, *places)
 
 
 def _move(pages: Pages, sources: Places, targets: Places) -> None:

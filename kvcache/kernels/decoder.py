@@ -12,7 +12,7 @@ from kvcache import descriptors
 from kvcache.kernels.step import write_and_attend
 from kvcache.layer import Batch, Layer, Mode
 from quant import native
-from quant.kernels import forms, linears, rope_
+from quant.kernels import backends, linears, rope_
 from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
 
 _native_decode_layer = native.function(
@@ -43,13 +43,13 @@ def decode_layer(
         features: `[tokens, hidden + 2 * heads * dim]`. If given, it gets each token's normalised
             input, its keys and its values, for an eviction policy.
     """
-    form = forms.form_on(x.device)
-    if form not in native.NATIVE_FORMS or not decoder.query.tiled:
+    backend = backends.backend_on(x.device)
+    if backend not in native.NATIVE_BACKENDS or not decoder.query.tiled:
         return run_layer(decoder, layer, batch, "decode", x, cos, sin, features)
     x = x.contiguous()
     out = torch.empty_like(x)
     _native_decode_layer(
-        native.FORM_IDS[form],
+        native.BACKEND_IDS[backend],
         decoder.descriptor,
         layer.descriptor,
         batch.descriptor,

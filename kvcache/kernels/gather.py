@@ -6,8 +6,8 @@ import importlib.util
 import torch
 import torch.nn.functional as F
 
-from kvcache import planes
-from quant.kernels import forms
+from kvcache.quantization import planes
+from quant.kernels import backends
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def reaches(store: torch.Tensor, device: torch.device) -> bool:
     """Whether the device's own kernels can read this host memory."""
     if device.type != "cuda":
         return device.type == "cpu"
-    return has_cupy() and store.is_pinned() and not forms.broken_reason(device)
+    return has_cupy() and store.is_pinned() and not backends.broken_reason(device)
 
 
 def gather_planes(

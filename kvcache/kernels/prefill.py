@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.codecs import PAGE_TOKENS, exact_format, pages_for
 from kvcache.kernels.attend import attend_partly, merge_
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.quantization.codecs import PAGE_TOKENS, exact_format, pages_for
 
 
 def attend_prefill(

@@ -7,7 +7,7 @@ import torch
 from kvcache import descriptors
 from kvcache.layer import Batch, Layer
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 NO_TOKEN = 1 << 30
 
@@ -27,10 +27,11 @@ def read(
     Args:
         batch: one sequence.
         positions: int32 `[heads, n]`, which have been written.
-        fresh: tokens from here on come from the ring if it has them, as the sinks always do.
+        fresh: tokens from here on come from the residual window if it has them, as the sinks always
+            do.
     """
-    spec, form = layer.spec, forms.form_on(positions.device)
-    if form in native.NATIVE_FORMS:
+    spec, backend = layer.spec, backends.backend_on(positions.device)
+    if backend in native.NATIVE_BACKENDS:
         out = positions.new_empty(positions.shape[1], spec.heads, 2, spec.dim, dtype=torch.float32)
         own = native.span(positions, torch.int32)
         _native_read(layer.descriptor, batch.descriptor, own, fresh, native.span(out))
@@ -38,12 +39,12 @@ def read(
     heads = torch.arange(spec.heads, device=positions.device)[:, None].expand_as(positions)
     heads, places = heads.T.flatten(), positions.T.flatten().long()
     in_pool = batch.pool_places(0, heads, places)
-    rows = torch.stack([side.get(*in_pool) for side in (layer.keys, layer.values)], 1)
-    if spec.format.ring_pages:
-        in_ring = layer.ring_places(batch.rings[0], heads, places)
+    rows = torch.stack([part.get(*in_pool) for part in (layer.keys, layer.values)], 1)
+    if spec.format.residual_pages:
+        in_residual = layer.residual_places(batch.residuals[0], heads, places)
         finer = torch.stack(
-            [side.get(*in_ring) for side in (layer.ring_keys, layer.ring_values)], 1
+            [part.get(*in_residual) for part in (layer.residual_keys, layer.residual_values)], 1
         )
-        is_recent = places >= batch.ring_starts[0, heads].clamp(min=fresh)
+        is_recent = places >= batch.residual_starts[0, heads].clamp(min=fresh)
         rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None, None], rows)
     return rows.unflatten(0, (-1, spec.heads))

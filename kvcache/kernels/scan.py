@@ -1,6 +1,6 @@
 """The bit-plane key scan and its top-k.
 
-The native forms round each block's products of query and scales to 8 bits, which errs far less
+The native back ends round each block's products of query and scales to 8 bits, which errs far less
 than the codes do.
 """
 
@@ -8,10 +8,10 @@ import ctypes
 
 import torch
 
-from kvcache import planes
 from kvcache.kernels import gather
+from kvcache.quantization import planes
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 _native_scan = native.function(
     "accel_scan",
@@ -31,7 +31,7 @@ def scan(
     """For each query, the `count` of these tokens whose keys score highest, in no set order.
 
     Args:
-        store: as in `kvcache.planes`, in host memory.
+        store: as in `kvcache.quantization.planes`, in host memory.
         queries: float32 `[heads, group, dim]`, in the store's basis.
         depths: uint8 `[heads, dim]`, how many planes of each channel are read.
         bits: no head reads more for each key. It sizes a GPU's buffer.
@@ -44,16 +44,16 @@ def scan(
     store = store[: -(-tokens.stop // planes.SEGMENT)]
     if not gather.reaches(store, queries.device):
         return scan(store, queries.cpu(), depths.cpu(), bits, tokens, count).to(queries.device)
-    form = forms.form_on(queries.device)
-    if form in native.NATIVE_FORMS:
+    backend = backends.backend_on(queries.device)
+    if backend in native.NATIVE_BACKENDS:
         chosen = queries.new_empty(*queries.shape[:2], count, dtype=torch.int32)
         _native_scan(
-            *(native.FORM_IDS[form], native.span(store, torch.uint8), len(queries)),
+            *(native.BACKEND_IDS[backend], native.span(store, torch.uint8), len(queries)),
             *(native.span(queries), native.span(depths, torch.uint8), tokens.start, tokens.stop),
             native.span(chosen, torch.int32),
         )
         return chosen
-    if form == forms.TRITON:
+    if backend == backends.TRITON:
         from kvcache.kernels.gpu import scanning
 
         runs, offsets = gather.gather_planes(store, depths, bits)

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 _native_select = native.function(
     "accel_select",
@@ -30,18 +30,20 @@ def select(
     """
     if not 0 <= count <= priorities.shape[-1]:
         raise ValueError(f"cannot keep {count} of {priorities.shape[-1]} tokens")
-    form = forms.form_on(priorities.device)
-    if form == native.REFERENCE:
+    backend = backends.backend_on(priorities.device)
+    if backend == native.REFERENCE:
         return _reference(priorities, count, threshold)
     order = torch.empty_like(priorities, dtype=torch.int32)
     kept = order.new_empty(priorities.shape[:-1])
-    if form == forms.TRITON:
+    if backend == backends.TRITON:
         from kvcache.kernels.gpu import eviction
 
         eviction.plan_select(priorities, count, threshold, order, kept).run()
     else:
         outputs = (native.span(out, torch.int32) for out in (order, kept))
-        _native_select(native.FORM_IDS[form], native.span(priorities), count, threshold, *outputs)
+        _native_select(
+            native.BACKEND_IDS[backend], native.span(priorities), count, threshold, *outputs
+        )
     return order, kept
 
 

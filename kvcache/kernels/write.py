@@ -5,10 +5,10 @@ import ctypes
 import torch
 
 from kvcache import descriptors
-from kvcache.codecs import PAGE_TOKENS
 from kvcache.layer import Batch, Layer
+from kvcache.quantization.codecs import PAGE_TOKENS
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 
 _native_write = native.function(
     "accel_write",
@@ -21,10 +21,10 @@ _native_write = native.function(
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
-    """Centres, transforms and packs new tokens into their pages, and copies them to the ring.
+    """Centres, transforms and quantizes new tokens into their pages and the residual window.
 
-    Where a ring or a sliding window's pages go round, the latest tokens win. The batch's lengths
-    are left as they are.
+    Where a residual window or a sliding window's pages go round, the latest tokens win. The batch's
+    lengths are left as they are.
 
     Args:
         keys: `[tokens, heads, dim]`, after RoPE, contiguous.
@@ -35,17 +35,17 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         raise ValueError(
             f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in {row}"
         )
-    form = forms.form_on(keys.device)
-    if form == native.REFERENCE:
+    backend = backends.backend_on(keys.device)
+    if backend == native.REFERENCE:
         _reference(layer, batch, keys, values)
         return
-    if form == forms.TRITON:
+    if backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         operators.write(layer, batch, keys, values)
         return
     _native_write(
-        native.FORM_IDS[form],
+        native.BACKEND_IDS[backend],
         layer.descriptor,
         batch.descriptor,
         native.span(keys),
@@ -54,19 +54,21 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
 
 
 def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
-    form, transform = layer.spec.format, layer.spec.transform
-    sides = (
-        (keys, transform.keys, layer.keys, layer.ring_keys),
-        (values, transform.values, layer.values, layer.ring_values),
+    fmt, transform = layer.spec.format, layer.spec.transform
+    kv = (
+        (keys, transform.keys, layer.keys, layer.residual_keys),
+        (values, transform.values, layer.values, layer.residual_values),
     )
     for sequence, head, length, tokens in batch.runs():
         end = length + tokens.stop - tokens.start
         positions = torch.arange(length, end, device=keys.device)
         to_pool = positions >= end - batch.table.shape[-1] * PAGE_TOKENS
-        to_ring = (positions < form.sinks) | (positions >= end - form.ring_capacity)
-        for rows, basis, pool, ring in sides:
+        to_residual = (positions < fmt.sinks) | (positions >= end - fmt.residual_capacity)
+        for rows, basis, pool, residual in kv:
             stored = basis.store(rows[tokens, head].float(), head)
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
-            if form.ring_pages:
-                places = layer.ring_places(int(batch.rings[sequence]), head, positions[to_ring])
-                ring.put(*places, stored[to_ring])
+            if fmt.residual_pages:
+                places = layer.residual_places(
+                    int(batch.residuals[sequence]), head, positions[to_residual]
+                )
+                residual.put(*places, stored[to_residual])

@@ -1,4 +1,4 @@
-"""Operators on activations and weights: each has a contract, a reference and native forms."""
+"""Operators on activations and weights: each has a contract, a reference and native back ends."""
 
 from quant.kernels.linear import GATES, gated_linear, linear, linears
 from quant.kernels.norm import RMSNorm

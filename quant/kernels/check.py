@@ -11,7 +11,7 @@ from quant.weights import Weight
 def product_error(weight: Weight, dtype: torch.dtype) -> float:
     """The worst relative error of a row, in a step and in a prompt."""
     inputs = seeded_normal(weight.data.device)(41, weight.inputs).to(dtype).split([1, 40])
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         expected = torch.cat([weight.multiply(x) for x in inputs])
     return worst_error(torch.cat([weight.multiply(x) for x in inputs]), expected)
 

@@ -13,9 +13,9 @@ _native_checksum = native.function(
 
 def checksum(data: torch.Tensor) -> int:
     """The sum of the 32-bit words of a contiguous tensor of 256·n bytes, modulo 2³²."""
-    form = native.form_for(data)
-    if form == native.REFERENCE:
+    backend = native.backend_for(data)
+    if backend == native.REFERENCE:
         return int(data.view(-1).view(torch.int32).sum(dtype=torch.int32)) % 2**32
     total = ctypes.c_uint32()
-    _native_checksum(native.FORM_IDS[form], native.span(data, data.dtype), total)
+    _native_checksum(native.BACKEND_IDS[backend], native.span(data, data.dtype), total)
     return total.value

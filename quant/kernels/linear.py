@@ -1,6 +1,6 @@
 """Linear layers, with the norm before them and the gate or residual after them in the same call.
 
-On a CPU, activations and sums are float32 whatever the weights' dtype. In the native forms a
+On a CPU, activations and sums are float32 whatever the weights' dtype. In the native back ends a
 row's result does not depend on how many rows go with it. With packed weights, they round
 each group of activations to 16 bits.
 """
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 from quant.kernels.norm import Norm, RMSNorm
 from quant.weights import Matrix, Weight
 
@@ -70,8 +70,8 @@ def _project(
     *leading, inputs = x.shape
     if inputs != weights[0].inputs:
         raise ValueError(f"the input has {inputs} channels and the weight {weights[0].inputs}")
-    form = forms.form_on(x.device)
-    if form not in native.NATIVE_FORMS or not all(weight.tiled for weight in weights):
+    backend = backends.backend_on(x.device)
+    if backend not in native.NATIVE_BACKENDS or not all(weight.tiled for weight in weights):
         return _in_steps(x, weights, norm, activation, residual)
 
     x = x.contiguous()
@@ -84,7 +84,7 @@ def _project(
             outs.append(out := x.new_empty((*leading, weight.outputs)))
         projections[index] = Projection(weight.descriptor, native.span(out))
     _native_linear(
-        native.FORM_IDS[form],
+        native.BACKEND_IDS[backend],
         native.span(x),
         norm and norm.descriptor(),
         projections,

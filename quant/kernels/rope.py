@@ -25,15 +25,15 @@ def rope_(
     tokens, _, dim = x.shape
     if cos.shape != (tokens, dim):
         raise ValueError(f"cos is {tuple(cos.shape)} where the input needs {(tokens, dim)}")
-    if native.form_for(x) == native.REFERENCE:
-        x.copy_(turn(norm.reference(x) if norm else x, cos, sin))
+    if native.backend_for(x) == native.REFERENCE:
+        x.copy_(rotate(norm.reference(x) if norm else x, cos, sin))
         return
     _native_rope(
         native.span(x), dim, norm and norm.descriptor(), native.span(cos), native.span(sin)
     )
 
 
-def turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """The reference: `x` `[tokens, heads, dim]` turned by `cos` and `sin` `[tokens, dim]`."""
     low, high = x.chunk(2, dim=-1)
     return x * cos[:, None] + torch.cat((-high, low), dim=-1) * sin[:, None]

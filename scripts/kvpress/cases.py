@@ -3,8 +3,9 @@
 import json
 import sys
 
-from accel.bundle import locate
-from bench import needles, passages
+from accel.io.bundle import locate
+from bench.core import passages
+from bench.quality import needles
 
 HISTORY, SCORED, NEEDLES = 4096, 256, 16
 

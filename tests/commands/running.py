@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-import accel.cli
+import accel.cli.app
 import bench.cli
 
 
@@ -32,7 +32,7 @@ def in_process(capsys, name, *arguments):
         patch.setattr(signal, "signal", lambda *_: None)
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
-            {"accel": accel.cli, "accel-bench": bench.cli}[name].main()
+            {"accel": accel.cli.app, "accel-bench": bench.cli}[name].main()
     return Result(ending.value.code or 0, *capsys.readouterr())
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import accel
-from accel import prompts
+from accel.data import prompts
 from quant import native
 from tests import tiny
 from tests.commands.running import command, in_subprocess
@@ -28,7 +28,7 @@ def test_compress_inspect_and_generate(run, llama, tmp_path):
     assert described["settings"]["kv_transform"] == "balanced"
 
     answer = run("accel", "generate", tmp_path / "b", "Hello", "--max-new-tokens", 9)
-    assert f"k4v2 balanced cache of 105.5 kB; {native.cpu_form()} kernels" in answer.err
+    assert f"k4v2 balanced cache of 105.5 kB; {native.cpu_backend()} kernels" in answer.err
 
 
 def test_generate_prints_transformers_answer_to_standard_input(run, llama, monkeypatch):
@@ -60,11 +60,11 @@ def test_inspect_names_the_sliding_layers(run, checkpoint, tmp_path):
     assert "last 32 tokens: 0" in made.out
 
 
-def test_doctor_tries_every_form(run):
+def test_doctor_tries_every_backend(run):
     result = run("accel", "doctor", "--json")
     states = {finding["part"]: finding["state"] for finding in json.loads(result.out)}
     assert result.code == 0
-    assert all(states[f"{form} kernels"] == "ok" for form in native.available_forms())
+    assert all(states[f"{backend} kernels"] == "ok" for backend in native.available_backends())
 
 
 def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):

@@ -4,9 +4,9 @@ from decimal import Decimal
 
 import pytest
 
-from bench import needles
-from bench.accuracy import final_number
-from bench.answering import Answerer
+from bench.engines.answering import Answerer
+from bench.quality import needles
+from bench.quality.accuracy import final_number
 from tests import tiny
 
 

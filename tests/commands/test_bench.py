@@ -5,11 +5,13 @@ import pytest
 import torch
 
 import accel
-from accel.checkpoint import Checkpoint
-from bench import llama_cpp_peer, needles, timing
-from bench.answering import Answerer
-from bench.quality import mean_kl
-from bench.speculation import compare
+from accel.io.checkpoint import Checkpoint
+from bench.core import timing
+from bench.core.log_probs import mean_kl
+from bench.engines import llama_cpp
+from bench.engines.answering import Answerer
+from bench.quality import needles
+from bench.speed.speculation import compare
 from tests import tiny
 from tests.commands.running import in_subprocess
 
@@ -83,7 +85,7 @@ def test_the_mismatch_report_shows_what_the_window_saves(run, llama):
 
 
 def test_kernels_prints_tables_and_saves_json(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("bench.kernels.COLD_BYTES", 0)
+    monkeypatch.setattr("bench.kernels.operators.COLD_BYTES", 0)
     options = ("--context", 256, "--kv", "exact", "--rows", 4, "--rounds", 1)
     printed = run("accel-bench", "kernels", *options, "-o", tmp_path / "out.json").out
     saved = json.loads((tmp_path / "out.json").read_text())
@@ -133,7 +135,7 @@ def test_a_needle_counts_only_if_every_digit_is_predicted():
 def test_the_llama_cpp_peer_runs_the_same_model(llama):
     pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
     ids = tiny.ids(1, 40)
-    with llama_cpp_peer.engine_maker(Checkpoint.find(llama)) as peer:
+    with llama_cpp.engine_maker(Checkpoint.find(llama)) as peer:
         logits = torch.tensor(peer.engine("f16 cache", ids[0].tolist(), 64).logits())
     assert tiny.error(logits, accel.load(llama, device="cpu")(ids).logits[0, -1]) < 0.01
 

@@ -7,12 +7,14 @@ from unittest import mock
 import pytest
 
 import accel
-from accel import draft_sources, prompts
-from accel.checkpoint import Checkpoint
-from accel.drafter_files import DrafterFiles
-from bench import acceptance, diagnosis, tasks
-from bench.answering import AlwaysWrong, Answers
-from bench.drafters import _ms_per_draft
+from accel.data import prompts
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from accel.runtime import draft_sources
+from bench.core import tasks
+from bench.engines.answering import AlwaysWrong, Answers
+from bench.speed import acceptance, diagnosis
+from bench.speed.drafters import _ms_per_draft
 from tests import tiny
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 
@@ -99,7 +101,7 @@ def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
 
 
 def test_a_drafter_without_credit_is_not_rested_while_it_is_timed(llama, monkeypatch):
-    monkeypatch.setattr("drafters.accounts.Account.can_pay", False)
+    monkeypatch.setattr("drafters.control.accounts.Account.can_pay", False)
     model, drafter = accel.load(llama, draft="lookup"), mock.Mock(wraps=AlwaysWrong(tiny.PAD))
     model.generation_config.eos_token_id = None
     ways = {"wrong": {"wrong": lambda: drafter}}

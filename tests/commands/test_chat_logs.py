@@ -7,12 +7,12 @@ import httpx
 import pytest
 
 import accel
-from accel import corpus
-from accel.chat_logs import read_messages
-from accel.texts import Sample, read_samples
-from accel.training import questions
-from bench import passages, tasks
-from bench.client import Client
+from accel.data import corpus
+from accel.data.chat_logs import read_messages
+from accel.data.samples import Sample, read_samples
+from accel.train.offline import questions
+from bench.core import passages, tasks
+from bench.serving.client import Client
 from tests import tiny
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}

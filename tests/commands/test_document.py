@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import accel
-from accel.checkpoint import Checkpoint
 from accel.errors import AccelWarning
-from bench.answering import Answerer
+from accel.io.checkpoint import Checkpoint
 from bench.document import peers
 from bench.document.readers import Reader, Resuming
 from bench.document.requests import Task, requests
+from bench.engines.answering import Answerer
 from tests import tiny
 from tests.commands.test_bench import results
 

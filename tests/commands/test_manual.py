@@ -9,12 +9,12 @@ import torch
 import typer.main
 
 import accel
-import accel.cli
+import accel.cli.app
 import bench.cli
 from tests import manual, tiny
 from tests.conftest import SMOL
 
-APPS = {"accel": accel.cli.app, "accel-bench": bench.cli.app}
+APPS = {"accel": accel.cli.app.app, "accel-bench": bench.cli.app}
 # These have a test of their own, or need a server.
 APART = ("docs/benchmarks.md", "docs/serving.md")
 

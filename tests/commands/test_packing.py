@@ -63,13 +63,13 @@ def test_a_benchmark_needs_the_dense_model(run, llama, tmp_path):
 
 def test_packed_kernels_are_timed(run, monkeypatch):
     for name in (
-        "packed.VOCABULARY",
-        "packed.INNER",
-        "kernels.INNER",
-        "packed.COLD_BYTES",
-        "kernels.COLD_BYTES",
+        "packed_linears.VOCABULARY",
+        "packed_linears.INNER",
+        "operators.INNER",
+        "packed_linears.COLD_BYTES",
+        "operators.COLD_BYTES",
     ):
-        monkeypatch.setattr(f"bench.{name}", 128)
+        monkeypatch.setattr(f"bench.kernels.{name}", 128)
     rows = results(run, "kernels", "--context", 0, "--rows", 1, "--packed", "--rounds", 1)[
         "packed_linear"
     ]

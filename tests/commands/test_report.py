@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.page.charts import Point, charts_of
-from bench.results import Section
+from bench.core.results import Section
+from bench.report.charts import Point, charts_of
 
 RELEASED = sorted((Path(__file__).parents[1] / "fixtures" / "v1" / "results").glob("*.json"))
 MARKUP = '</td></style><script>alert("1")</script><img src=x> $a^$ {{ 7 * 7 }} 日本'

@@ -28,7 +28,7 @@ def test_errors_on_a_models_keys(run, llama, tmp_path):
 
 
 def test_synthetic_keys_are_timed(run, monkeypatch):
-    monkeypatch.setattr("bench.kernels.COLD_BYTES", 1)
+    monkeypatch.setattr("bench.kernels.operators.COLD_BYTES", 1)
     found = results(run, "scan", "--context", 2000, "--rounds", 1)
     assert [row["bits_read"] for row in found["scan_speed"]][2:] == [136, 544]
     assert len(found["scan_steps"]) == 4

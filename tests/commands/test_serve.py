@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from accel.sglang.loopback import free_port
-from bench.client import Reply
-from bench.serving import _decode_speeds
+from accel.utils.loopback import free_port
+from bench.serving.client import Reply
+from bench.serving.load import _decode_speeds
 
 
 def test_accel_serve_hands_its_options_to_sglangs_launcher(run, monkeypatch):

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from accel.escapes import printable
-from bench import results
+from accel.utils.escapes import printable
+from bench.core import results
 
 NAME, SHOWN = "a\x1b]0;b\x07\x9b2J\rc", r"a\x1b]0;b\x07\x9b2J\rc"
 PROGRAM = """

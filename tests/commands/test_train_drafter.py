@@ -12,8 +12,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from accel.training.store import Store
-from drafters.training.trainer import Trainer
+from accel.train.offline.store import Store
+from drafters.train.trainer import Trainer
 from tests import manual
 from tests.host.test_files import open_to_others
 from tests.serving.servers import wait_until

@@ -8,12 +8,12 @@ import torch
 
 import accel
 from accel.hf.model import runtime_of
-from bench import passages
-from bench.quality import mean_kl
-from bench.tuning import drafts, parts, search, text, trials
-from bench.tuning.command import bytes_in
-from bench.tuning.mixes import PLAIN, Mix, finalists
-from bench.tuning.parts import Parts
+from bench.core import passages
+from bench.core.log_probs import mean_kl
+from bench.tune import drafts, parts, search, text, trials
+from bench.tune.command import bytes_in
+from bench.tune.mixes import PLAIN, Mix, finalists
+from bench.tune.parts import Parts
 from tests import tiny
 
 COSTS = {"rrq8": 0.8, "rrq6": 0.7, "rrq4": 0.6, "int8": 0.9, "k8v4": 0.8, "int4": 0.7}
@@ -22,11 +22,12 @@ COSTS = {"rrq8": 0.8, "rrq6": 0.7, "rrq4": 0.6, "int8": 0.9, "k8v4": 0.8, "int4"
 @pytest.fixture
 def tune(run, llama, tmp_path, monkeypatch):
     def scripted(costs, draft_costs):
-        race, answered = trials.race, drafts.answered
+        time_readers, answered = trials.time_readers, drafts.answered
 
-        def scripted_race(readers):
+        def scripted_times(readers):
             shares = {
-                mix: [costs.get(n, 1.0) for n in str(mix).split(", ")] for mix in race(readers)
+                mix: [costs.get(n, 1.0) for n in str(mix).split(", ")]
+                for mix in time_readers(readers)
             }
             return {mix: [float(torch.tensor(own).prod())] for mix, own in shares.items()}
 
@@ -36,7 +37,7 @@ def tune(run, llama, tmp_path, monkeypatch):
                 for name, own in answered(*arguments).items()
             }
 
-        monkeypatch.setattr(trials, "race", scripted_race)
+        monkeypatch.setattr(trials, "time_readers", scripted_times)
         monkeypatch.setattr(drafts, "answered", scripted_answers)
 
     def call(*options, costs=COSTS, draft_costs=None):

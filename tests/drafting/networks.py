@@ -5,16 +5,16 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from accel import drafter_config, drafter_files
+from accel.config.recipe import Recipe
 from accel.hf.answers import answer
-from accel.hf.cached_sides import cached_after
 from accel.hf.model import tables_of
-from accel.training import design
-from accel.training.recipe import Recipe
+from accel.hf.target_kv import target_kv_after
+from accel.io import drafter_config, drafter_files
+from accel.train import design
 from drafters.dflash.shape import Tables
 from drafters.methods import assemble
-from drafters.training.examples import Example
-from drafters.training.trainer import Trainer
+from drafters.train.examples import Example
+from drafters.train.trainer import Trainer
 from quant.weights import Weight
 from tests import tiny
 
@@ -110,9 +110,9 @@ def tables(ids=None):
     return Tables(*frozen, ids, cached=cached)
 
 
-def example(length=40, taps=2):
+def example(length=40, aux_layers=2):
     teacher = torch.zeros(length - 1, 1)
-    features = torch.randn(length - 1, taps, HIDDEN)
+    features = torch.randn(length - 1, aux_layers, HIDDEN)
     return Example(torch.randint(256, (length,)), features, teacher.int(), teacher)
 
 
@@ -128,10 +128,10 @@ def saved(folder, config, tensors=None, **changes):
 def overfitted(folder, target, model, prompts, tokens, markov=True, steps=120, **changes):
     """Writes a drafter that knows these prompts' answers by heart, and returns its shape."""
     cpu = torch.device("cpu")
-    shape = design.shape_for(target, design.settled(Recipe(markov=markov, **changes), cpu), cpu)
+    shape = design.shape_for(target, design.resolved(Recipe(markov=markov, **changes), cpu), cpu)
     examples = answer(model, prompts, shape.layer_ids, tokens)
     rate = 0.72 / shape.hidden
-    tables = Tables(*tables_of(model), cached=cached_after(model, shape.layer_ids))
+    tables = Tables(*tables_of(model), cached=target_kv_after(model, shape.layer_ids))
     trainer = Trainer(shape, tables, examples, "ce", rate, len(prompts), seed=0)
     for step in range(steps):
         trainer.step(step / steps)

@@ -1,8 +1,8 @@
 """Drafters that know the answer."""
 
 from accel.hf.model import runtime_of
-from drafters.experience import Experience
-from drafters.interface import Draft
+from drafters.base import Draft
+from drafters.control.experience import Experience
 from tests import tiny
 
 

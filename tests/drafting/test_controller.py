@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from drafters.acceptance import accept
-from drafters.controller import Controller
-from drafters.costs import CostCurve
-from drafters.experience import Experience
-from drafters.interface import Draft, Request
+from drafters.base import Draft, Request
+from drafters.control.controller import Controller
+from drafters.control.costs import CostCurve
+from drafters.control.experience import Experience
+from drafters.verify import accept
 
 MACHINES = {
     "two cores": lambda tokens: max(1, tokens / 5) + 0.03 * tokens,

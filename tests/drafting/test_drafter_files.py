@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel.drafter_files import DrafterFiles
 from accel.hf.model import runtime_of, tables_of
-from drafters.interface import Request
+from accel.io.drafter_files import DrafterFiles
+from drafters.base import Request
 from tests import tiny
 from tests.drafting.networks import CONFIGS, DECODER, HIDDEN, SPECULATORS, Z_LAB, network, saved
 

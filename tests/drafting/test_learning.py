@@ -9,16 +9,17 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel import drafter_files, prompts
-from accel.checkpoint import Checkpoint
+from accel.data import built_in, prompts
+from accel.data.samples import Sample
 from accel.hf.answers import answer
-from accel.texts import Sample
-from accel.training import built_in, questions
-from bench import diagnosis
-from drafters.training import losses
-from drafters.training.examples import teacher_of
-from drafters.training.optimizer import Soap
-from drafters.training.scoring import Scores
+from accel.io import drafter_files
+from accel.io.checkpoint import Checkpoint
+from accel.train.offline import questions
+from bench.speed import diagnosis
+from drafters.train import losses
+from drafters.train.examples import teacher_of
+from drafters.train.optimizer import Soap
+from drafters.train.scoring import Scores
 from tests import tiny
 from tests.drafting.networks import overfitted
 from tests.drafting.scripted import alone

@@ -3,7 +3,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drafters.interface import Request
+from drafters.base import Request
 from drafters.lookup import SUFFIX_LENGTHS, Lookup
 
 

@@ -6,31 +6,33 @@ from torch.testing import assert_close
 
 from drafters.dflash.shape import MethodSettings
 from drafters.methods import dspine, flashmap, method_of
-from drafters.methods.interface import guess, likeliest
-from drafters.training.lesson import Objective, StepLesson
-from drafters.training.scoring import Piece, Scorer
-from drafters.training.study import study
+from drafters.methods.base import guess, likeliest
+from drafters.train.metrics import draft_metrics
+from drafters.train.scoring import Piece, Scorer
+from drafters.train.step_loss import Objective, StepLossInputs
 from tests.drafting.networks import HIDDEN, METHOD_CONFIGS, example, network, tables
 
 
 def lesson_for(name, progress=0.5, **changes):
     scorer = Scorer(network(METHOD_CONFIGS[name] | changes), tables())
     pieces = [Piece(example(300), torch.arange(1, 290))]
-    return method_of(scorer.network), StepLesson(Objective(scorer, "ce", 0), pieces, 1, progress)
+    return method_of(scorer.network), StepLossInputs(
+        Objective(scorer, "ce", 0), pieces, 1, progress
+    )
 
 
-def scored_logits(method, lesson):
+def scored_logits(method, inputs):
     """The arguments of each term of the method's loss."""
-    terms, loss = [], lesson.loss
-    lesson.loss = lambda *given: terms.append(given) or loss(*given)
-    method.loss(lesson.blocks, lesson)
+    terms, loss = [], inputs.loss
+    inputs.loss = lambda *given: terms.append(given) or loss(*given)
+    method.loss(inputs.blocks, inputs)
     return terms
 
 
 @pytest.mark.parametrize("passes", [1, 2, 3, 4])
 def test_k_passes_of_xpress_give_the_first_k_tokens_of_a_loop(passes):
-    method, lesson = lesson_for("xpress", method_passes=passes, block_size=7)
-    blocks, looped = lesson.blocks, torch.zeros_like(lesson.tokens)
+    method, inputs = lesson_for("xpress", method_passes=passes, block_size=7)
+    blocks, looped = inputs.blocks, torch.zeros_like(inputs.tokens)
     refine = method.refiner(blocks)[1]
     for slot in range(6):
         looped[:, slot] = guess(blocks, refine(looped)).tokens[:, slot]
@@ -40,10 +42,10 @@ def test_k_passes_of_xpress_give_the_first_k_tokens_of_a_loop(passes):
 
 
 def test_xpress_is_trained_on_the_passes_that_draft():
-    method, lesson = lesson_for("xpress")
-    guesses = method.draft(lesson.blocks, likeliest)
-    lesson.tokens = guesses[0].tokens
-    (forced,), (bare,), (free,) = scored_logits(method, lesson)
+    method, inputs = lesson_for("xpress")
+    guesses = method.draft(inputs.blocks, likeliest)
+    inputs.tokens = guesses[0].tokens
+    (forced,), (bare,), (free,) = scored_logits(method, inputs)
     assert_close([bare, forced, free], [own.logits for own in guesses[:3]])
 
 
@@ -58,10 +60,10 @@ def test_xpress_stores_the_tables_that_it_learnt():
 
 
 def test_dspines_transition_cache_holds_what_training_scores():
-    method, lesson = lesson_for("dspine")
-    bare, walked = method.draft(lesson.blocks, likeliest)
-    lesson.tokens = walked.tokens
-    _, (refined, among) = scored_logits(method, lesson)
+    method, inputs = lesson_for("dspine")
+    bare, walked = method.draft(inputs.blocks, likeliest)
+    inputs.tokens = walked.tokens
+    _, (refined, among) = scored_logits(method, inputs)
     assert_close(refined.sort().values, walked.logits.sort().values, atol=1e-4, rtol=0)
     assert torch.equal(among.sort().values, bare.logits.topk(16).indices.sort().values)
     assert not torch.equal(bare.tokens, walked.tokens)
@@ -69,9 +71,9 @@ def test_dspines_transition_cache_holds_what_training_scores():
 
 def test_dspine_tells_the_true_predecessor_only_at_first():
     def depends_on_truth(progress):
-        method, lesson = lesson_for("dspine", progress)
-        told = scored_logits(method, lesson)[0][0]
-        return (told != method.draft(lesson.blocks, likeliest)[0].logits).any(2).any(1).float()
+        method, inputs = lesson_for("dspine", progress)
+        told = scored_logits(method, inputs)[0][0]
+        return (told != method.draft(inputs.blocks, likeliest)[0].logits).any(2).any(1).float()
 
     assert 0.4 < depends_on_truth(0.1).mean() < 0.6
     assert not depends_on_truth(0.34).any()
@@ -112,21 +114,21 @@ def test_tensors_have_the_authors_names():
 
 @pytest.mark.parametrize("mix", ["sure", "unsure", "none"])
 def test_proposal_mix_puts_right_the_slots_that_it_names(mix):
-    method, lesson = lesson_for("dedit")
+    method, inputs = lesson_for("dedit")
     method.settings = MethodSettings("dedit", 16, 3, mix)
-    draft = method.draft(lesson.blocks, likeliest)[0]
-    lesson.tokens = draft.tokens + 1
-    is_told = method.proposal_mix(draft, lesson) == lesson.tokens
+    draft = method.draft(inputs.blocks, likeliest)[0]
+    inputs.tokens = draft.tokens + 1
+    is_told = method.proposal_mix(draft, inputs) == inputs.tokens
     by_sureness = is_told.gather(1, draft.confidences().argsort(1, descending=mix == "sure"))
     assert (by_sureness.int().diff() <= 0).all()
     assert float(is_told.float().mean()) == pytest.approx(0 if mix == "none" else 0.375, abs=0.07)
 
 
 def test_dedit_is_trained_on_the_passes_that_draft():
-    method, lesson = lesson_for("dedit", method_proposal_mix="none")
-    guesses = method.draft(lesson.blocks, likeliest)
+    method, inputs = lesson_for("dedit", method_proposal_mix="none")
+    guesses = method.draft(inputs.blocks, likeliest)
     assert_close(
-        [term for (term,) in scored_logits(method, lesson)], [g.logits for g in guesses[:2]]
+        [term for (term,) in scored_logits(method, inputs)], [g.logits for g in guesses[:2]]
     )
 
 
@@ -135,7 +137,7 @@ def test_the_study_counts_slots_and_harmful_edits(monkeypatch):
     lengths = torch.tensor([[1, 3], [2, 0], [1, 1], [0, 0]])
     changes = torch.tensor([[0, 1], [0, 1], [0, 1], [0, 0]]).bool()
     monkeypatch.setattr(scorer, "right_prefixes", lambda _: (lengths, changes))
-    found = study(scorer, [example(6)])
+    found = draft_metrics(scorer, [example(6)])
     assert (found.harmful_edits, found.helpful_edits) == (1 / 3, 1 / 3)
     assert (found.slots, found.tokens_per_pass) == ([0.5, 0.5, 1], 4)
 
@@ -148,16 +150,16 @@ def test_flashmaps_clock_is_the_chance_of_seeing_the_token(clock):
 
 
 def test_flashmaps_target_lands_where_two_half_jumps_do():
-    method, lesson = lesson_for("flashmap")
+    method, inputs = lesson_for("flashmap")
     x, (start, middle, end) = (
         torch.randn(289, 3, 300),
         torch.tensor([0.2, 0.5, 0.8]).view(3, 1, 1, 1),
     )
 
     def jump(x, *clocks):
-        return flashmap.jump(x, method.denoise(lesson.blocks, x, *clocks).softmax(2), *clocks)
+        return flashmap.jump(x, method.denoise(inputs.blocks, x, *clocks).softmax(2), *clocks)
 
-    wanted = method.two_half_jumps(lesson.blocks, x, start, end)
+    wanted = method.two_half_jumps(inputs.blocks, x, start, end)
     expected = jump(jump(x, start, middle), middle, end)
     assert_close(flashmap.jump(x, wanted, start, end), expected, atol=1e-3, rtol=0)
 

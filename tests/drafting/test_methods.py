@@ -8,19 +8,19 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel.checkpoint import Checkpoint
-from accel.drafter_files import DrafterFiles
 from accel.hf.answers import answer
-from accel.hf.cached_sides import cached_after
 from accel.hf.drafting import scorer_for
 from accel.hf.model import runtime_of
-from drafters.dflash import choosing
-from drafters.dflash.drafting import BlockSource
-from drafters.interface import Request
+from accel.hf.target_kv import target_kv_after
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from drafters.base import Request
+from drafters.block_drafter import choosing
+from drafters.block_drafter.drafting import BlockSource
 from drafters.methods import method_of
-from drafters.methods.interface import likeliest
-from drafters.training.scoring import Piece, Scorer
-from drafters.training.study import study
+from drafters.methods.base import likeliest
+from drafters.train.metrics import draft_metrics
+from drafters.train.scoring import Piece, Scorer
 from tests import tiny
 from tests.drafting.networks import (
     METHOD_CONFIGS,
@@ -57,12 +57,12 @@ def drafted_logits(scorer, case, anchors):
 
 @pytest.mark.parametrize("ids", [None, torch.arange(200, 290)])
 @every_config
-def test_decoding_gives_the_logits_of_training(form, config, ids, monkeypatch):
+def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
     monkeypatch.setattr(choosing, "HOPELESS", 0)
-    monkeypatch.setattr("drafters.dflash.drafting.SLACK", 3)
+    monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
     model, frozen = network(config), tables(ids)
-    cases = [example(taps=len(model.shape.layer_ids)) for _ in range(2)]
+    cases = [example(aux_layers=len(model.shape.layer_ids)) for _ in range(2)]
     drafter, starts = BlockSource(model, frozen, torch.float32)(), [0, 0]
 
     def request(case, anchor, seen):
@@ -94,7 +94,7 @@ def test_decoding_gives_the_logits_of_training(form, config, ids, monkeypatch):
 @every_config
 def test_features_at_and_after_the_anchor_are_not_seen(config):
     scorer = Scorer(network(config), tables())
-    case = example(taps=len(scorer.network.shape.layer_ids))
+    case = example(aux_layers=len(scorer.network.shape.layer_ids))
 
     def logits(scrambled_from):
         features = case.features.clone()
@@ -107,7 +107,7 @@ def test_features_at_and_after_the_anchor_are_not_seen(config):
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe, monkeypatch):
-    monkeypatch.setattr("drafters.experience.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
     monkeypatch.setattr(choosing, "HOPELESS", 0)
     asked, plain = tiny.ids(4, 6), accel.load(llama, device="cpu")
     target = Checkpoint.find(llama)
@@ -120,7 +120,7 @@ def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe,
     assert record.tokens / record.rounds > 0.85 * (shape.drafts + 1)
 
     examples = answer(plain, asked.tolist(), shape.layer_ids, 25)
-    found = study(scorer_for(DrafterFiles.find(tmp_path), plain), examples)
+    found = draft_metrics(scorer_for(DrafterFiles.find(tmp_path), plain), examples)
     assert found.tokens_per_pass == pytest.approx(record.tokens / record.rounds, rel=0.1)
     assert min(found.slots) > 0.9
 
@@ -138,7 +138,7 @@ def test_kvshot_reads_what_transformers_caches(checkpoint, name):
     scale = plain.model.rotary_emb.attention_scaling if name == "qwen3" else 1
     output = plain(tiny.ids(9, 1), output_hidden_states=True, use_cache=True)
     layer = output.past_key_values.layers[1]
-    cached = cached_after(accel.load(checkpoint(name), device="cpu"), [0])
+    cached = target_kv_after(accel.load(checkpoint(name), device="cpu"), [0])
     expected = torch.stack((layer.keys / scale, layer.values)).flatten(2)[:, :, None]
     assert tiny.error(cached(output.hidden_states[1]), expected) < 1e-4
 

@@ -5,12 +5,12 @@ import torch
 from torch.testing import assert_close
 
 import accel
+from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
-from accel.hf.taps import Taps
-from drafters.dflash import choosing
-from drafters.dflash.drafting import BlockSource
-from drafters.interface import Request
-from drafters.training.scoring import Piece, Scorer
+from drafters.base import Request
+from drafters.block_drafter import choosing
+from drafters.block_drafter.drafting import BlockSource
+from drafters.train.scoring import Piece, Scorer
 from tests import tiny
 from tests.drafting.networks import CONFIGS, HIDDEN, example, network, tables
 
@@ -18,10 +18,10 @@ every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 
 @every_config
-def test_d12_drafting_gives_the_logits_of_training(form, config, monkeypatch):
+def test_d12_drafting_gives_the_logits_of_training(backend, config, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
     monkeypatch.setattr(choosing, "HOPELESS", 0)
-    monkeypatch.setattr("drafters.dflash.drafting.SLACK", 3)
+    monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
     model, frozen, cases = network(config), tables(), [example(), example()]
     drafter, starts, drafts = (
         BlockSource(model, frozen, torch.float32)(),
@@ -92,7 +92,7 @@ def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name):
 
 
 @pytest.mark.parametrize("ids", [None, torch.arange(250, 290)])
-def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(form, ids):
+def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(backend, ids):
     """Rows differ in their limits, their own tokens and where their drafts become hopeless."""
     source = BlockSource(network(CONFIGS["mlp head"]), tables(ids), torch.float32)
     states = torch.randn(12, 4, HIDDEN) * torch.linspace(0.1, 3, 12)[:, None, None]
@@ -129,10 +129,10 @@ def test_tap_i_is_transformers_hidden_state_i_plus_one(checkpoint, name):
     inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     expected = tiny.plain(checkpoint(name))(ids, output_hidden_states=True, **inputs).hidden_states
     cache = accel.new_cache(model)
-    with Taps([0], cache).on(model) as taps:
+    with AuxHiddenStates([0], cache).on(model) as aux_hidden:
         model(ids, **inputs, **{CACHE_KEYWORD: cache})
         model(ids[:, :3])
-        first, second = taps.take()
+        first, second = aux_hidden.take()
     assert tiny.error(torch.cat((first, second))[:, 0], expected[1][mask.bool()]) < 1e-4
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import accel
-from drafters import acceptance
-from drafters.acceptance import Sampler
-from drafters.interface import Draft
+from drafters import verify
+from drafters.base import Draft
+from drafters.verify import Sampler
 from tests import tiny
 from tests.drafting.scripted import draft_with
 
@@ -32,16 +32,16 @@ def trusts_the_drafter(draft, choose):
 
 @pytest.mark.parametrize("top_k", [3, 2])
 @pytest.mark.parametrize("is_sampled", [False, True])
-@pytest.mark.parametrize("rule", [acceptance.accept, trusts_the_drafter])
+@pytest.mark.parametrize("rule", [verify.accept, trusts_the_drafter])
 def test_the_rule_keeps_the_targets_frequencies(rule, is_sampled, top_k):
     target = TARGET * (torch.arange(3) < top_k)
     scores, guesses, counts = target.log(), DRAFTER.log(), Counter()
-    sampler = Sampler(50_000 if rule is acceptance.accept else 2000, is_greedy=False)
+    sampler = Sampler(50_000 if rule is verify.accept else 2000, is_greedy=False)
     for row in range(sampler.rows):
         draft = [sampler.pick(row, 0, guesses) if is_sampled else 0]
         counts[next(rule(draft, lambda slot, row=row: sampler.pick(row, slot, scores)))] += 1
     expected = dict(enumerate((target / target.sum()).tolist()))
-    assert fits(counts, expected) == (rule is acceptance.accept)
+    assert fits(counts, expected) == (rule is verify.accept)
 
 
 def test_a_drafter_that_shares_the_noise_is_mostly_accepted():
@@ -73,7 +73,7 @@ def never_refuses(draft, choose):
     yield from map(choose, range(len(draft) + 1))
 
 
-@pytest.mark.parametrize("rule", [acceptance.accept, never_refuses])
+@pytest.mark.parametrize("rule", [verify.accept, never_refuses])
 def test_generate_keeps_the_joint_distribution(llama, rule, monkeypatch, verify_everything):
     monkeypatch.setattr("accel.hf.speculation.accept", rule)
     prompt, outcomes = tiny.ids(1, 2), torch.tensor(list(product(range(3), repeat=3)))
@@ -87,7 +87,7 @@ def test_generate_keeps_the_joint_distribution(llama, rule, monkeypatch, verify_
         ids = model.generate(prompt, max_new_tokens=3, num_return_sequences=100, **options)
         counts.update(map(tuple, ids[:, 2:].tolist()))
     assert accel.stats(model).accepted_tokens > 0
-    assert fits(counts, expected) == (rule is acceptance.accept)
+    assert fits(counts, expected) == (rule is verify.accept)
 
 
 def test_a_seed_gives_one_text_whatever_the_controller_chooses(llama):

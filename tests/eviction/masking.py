@@ -8,18 +8,18 @@ import transformers
 
 import accel
 from accel.eviction.choice import Eviction
-from accel.eviction.scorers import POLICIES
 from accel.hf.model import runtime_of, use_eviction
+from accel.io.scorer_files import POLICIES
 from accel.options import EvictOptions
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.training.kvpop import _start
 from tests import tiny
 
 
-def random_policy(name, geometry, hidden):
-    layers, heads = geometry.windows.count(None), geometry.kv_heads
+def random_policy(name, model_spec, hidden):
+    layers, heads = model_spec.windows.count(None), model_spec.kv_heads
     if name.startswith("kvpop"):
-        start = _start(layers, heads, 2 * geometry.head_dim, POLICIES[name].note_size, 16)
+        start = _start(layers, heads, 2 * model_spec.head_dim, POLICIES[name].feature_size, 16)
         return POLICIES[name]({k: x + torch.randn_like(x) / 8 for k, x in start.items()})
     if name.startswith("kvzap"):
         shapes = {"first": (1, 9, hidden), "first_bias": (1, 9), "last": (heads, 9)}
@@ -34,8 +34,8 @@ def evicting(source, policy, keep=None, kv_budget=None, recent=16, **options):
     if isinstance(policy, str):
         with torch.random.fork_rng():
             torch.manual_seed(1)
-            policy = random_policy(policy, runtime_of(model).geometry, model.config.hidden_size)
-    settings = EvictOptions("window", keep, kv_budget).settle(None, 4, recent)
+            policy = random_policy(policy, runtime_of(model).model_spec, model.config.hidden_size)
+    settings = EvictOptions("window", keep, kv_budget).resolve(None, 4, recent)
     use_eviction(model, Eviction(settings, policy))
     return model
 

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 import accel
 from accel import options
-from accel.bundle import Bundle
-from accel.eviction import recall
+from accel.data import recall
 from accel.hf.model import runtime_of
-from bench import needles
+from accel.io.bundle import Bundle
+from bench.quality import needles
 from kvcache.eviction.policy import Tokens
 from tests import tiny
 
@@ -208,7 +208,7 @@ def test_scorers_of_format_1_still_score_the_same(evict):
 def test_scorers_of_format_1_still_give_the_same_logits(evict, monkeypatch):
     """They were recorded with scores in float32. Rounding those breaks KVzap's ties otherwise."""
     if "kvzap" in evict:
-        monkeypatch.setattr("kvcache.eviction.ledger.SCORE_DTYPE", torch.float32)
+        monkeypatch.setattr("kvcache.eviction.state.SCORE_DTYPE", torch.float32)
     expected = load_file(FIXTURES / "evict/logits.safetensors")
     model = accel.load(FIXTURES / "evict" / evict, device="cpu")
     logits = tiny.decoded_logits(model, expected["ids"], 200)

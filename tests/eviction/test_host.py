@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 import accel
 from accel.hf.cache import CACHE_KEYWORD
-from kvcache.eviction.ledger import Ledger, delay_of
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import Rule
-from tests import forms, tiny
+from kvcache.eviction.state import EvictionState, delay_of
+from tests import backends, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.masking import evicting, masked, reachable_bytes, watched_cache
 from tests.tiny import error, forward, prefill
@@ -117,7 +117,7 @@ def test_k2_a_long_prompt_is_never_held_whole(llama):
     model = evicting(llama, "key-norm", kv_budget=64)
     cache, peaks = accel.new_cache(model), []
     hook = model.model.layers[-1].register_forward_hook(lambda *_: peaks.append(cache.nbytes))
-    with hook, mock.patch("kvcache.eviction.store.CHUNK", 128):
+    with hook, mock.patch("kvcache.eviction.store.PREFILL_CHUNK", 128):
         forward(model, tiny.ids(1, 1024), cache, logits_to_keep=1)
     dense = 2 * 2 * 1024 * 32 * 2 * 4
     assert len(peaks) == 8
@@ -166,8 +166,8 @@ def test_packed_pages_add_only_their_own_error(llama, kv):
     assert 0 < error(logits(kv, kv_budget=90), logits("exact", kv_budget=90)) < 2 * of_format
 
 
-def test_with_only_the_ring_left_2_bit_pages_are_never_read(llama):
-    """So a token that the ring has lost or misplaced would show."""
+def test_with_only_the_residual_left_2_bit_pages_are_never_read(llama):
+    """So a token that the residual window has lost or misplaced would show."""
     ids = tiny.ids(1, 256 + 1)
     with pytest.warns(accel.AccelWarning, match="poor"):
         models = [
@@ -177,11 +177,11 @@ def test_with_only_the_ring_left_2_bit_pages_are_never_read(llama):
     assert error(packed, exact) < 0.02
 
 
-@pytest.mark.skipif(forms.HAS_GPU, reason="it runs a model on the CPU, in the interpreter")
-def test_the_triton_forms_give_the_same_logits(llama):
+@pytest.mark.skipif(backends.HAS_GPU, reason="it runs a model on the CPU, in the interpreter")
+def test_the_triton_backends_give_the_same_logits(llama):
     model, ids = evicting(llama, "kvzap", keep=0.3), tiny.ids(1, 140)
     expected = in_pieces(model, ids, accel.new_cache(model), [100, 28, 12])
-    with forms.running_in(forms.TRITON):
+    with backends.running_in(backends.TRITON):
         actual = in_pieces(model, ids, accel.new_cache(model), [100, 28, 12])
     assert error(actual, expected) < 1e-4
 
@@ -317,7 +317,7 @@ def test_a_cache_outlives_inference_mode_and_a_refused_input(llama):
 
 
 def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
-    ledger = Ledger.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
+    ledger = EvictionState.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
     notes = torch.rand(1, 1, 8000 - 960, 1).index_fill(2, torch.tensor([100]), 9)
     for part in notes.split(512, 2):
         ledger, _ = ledger.extended(part).judge()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvcache.eviction.kvpop import CELL, remember
+from kvcache.eviction.policies.kvpop import CELL, remember
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.rule import Rule
 from kvcache.eviction.training import future, kvpop, kvzap, kvzip, spool

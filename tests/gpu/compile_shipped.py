@@ -8,45 +8,45 @@ import sys
 
 import torch
 
-from accel.formats import format_for
 from accel.options import KVOptions
-from bench import packed
+from accel.runtime.kv_specs import format_for
 from bench.gpu import compiling, shipped
+from bench.kernels import packed_linears
 from kvcache.kernels.gpu import eviction, scanning, tuning
 from kvcache.layer import LayerSpec
-from quant import archead
 from quant.grids import Grid
-from quant.kernels.gpu.packed import plan
+from quant.kernels.gpu.packed_matmul import plan
+from quant.methods import archead
 
 OTHER_FORMATS = [KVOptions("kv4-rl"), KVOptions("k8v4"), KVOptions("int2", "oscar")]
 
 
 def launches(chip):
     for key in tuning.tables()[tuning.DEFAULT]:
-        form, dim, count = shipped.parse(key)
-        step = shipped.decode_step(form, dim, count, tuning.config_for(chip, key))
+        fmt, dim, count = shipped.parse(key)
+        step = shipped.decode_step(fmt, dim, count, tuning.config_for(chip, key))
         # The other kernels do not depend on the entry's configuration.
         has_all = key in ("2/64/step", "4/128/step", "8/256/step", "16/128/step")
         yield from (
             (f"{key} {n}", x) for n, x in step.items() if has_all or n == "attend_in_splits"
         )
     for options in OTHER_FORMATS:
-        form = format_for(options.settle())
-        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, form), 4))
-        step = shipped.decode_step(form, 128, 1, config, sequences=256)
-        yield from ((f"{options.settle()} {name}", launch) for name, launch in step.items())
+        fmt = format_for(options.resolve())
+        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), 4))
+        step = shipped.decode_step(fmt, 128, 1, config, sequences=256)
+        yield from ((f"{options.resolve()} {name}", launch) for name, launch in step.items())
     yield from packed_launches()
     yield from eviction_launches()
     yield from scan_launches()
 
 
 def packed_launches():
-    grids = [*map(Grid, (2, 4, 6, 8)), packed.HEAD_GRID, archead.LEFT_GRID]
+    grids = [*map(Grid, (2, 4, 6, 8)), packed_linears.HEAD_GRID, archead.LEFT_GRID]
     cases = [(grid, rows, torch.bfloat16) for grid in grids for rows in (4, 512)]
     for grid, rows, dtype in [*cases, (Grid(6), 1, torch.float16), (Grid(8), 4, torch.float32)]:
         inputs = 4096 if grid.group == 64 else grid.group
         with shipped.META:
-            weight = packed.random_packed(grid, 1024, inputs, dtype)
+            weight = packed_linears.random_packed(grid, 1024, inputs, dtype)
             launch, _ = plan(torch.empty(rows, inputs, dtype=dtype), weight)
         yield f"{grid}, {rows} rows of {dtype}", launch
 
@@ -56,7 +56,7 @@ def eviction_launches():
     order = priorities.int()
     yield "select", eviction.plan_select(priorities, 4000, 0.0, order, order[..., 0].contiguous())
     for kv, dim in (("exact", 256), ("int4", 128), ("kv4-rl", 80)):
-        layer, batch = shipped.operands(format_for(KVOptions(kv).settle()), dim, 1, sequences=1)
+        layer, batch = shipped.operands(format_for(KVOptions(kv).resolve()), dim, 1, sequences=1)
         own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
         yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from bench.gpu import graphs
+from bench.gpu.parity_pair import TOLERANCE, ParityPair
 from bench.gpu.stage import Stage
-from bench.gpu.twins import TOLERANCE, Twins
 from kvcache.kernels.gpu import tuning
-from tests.forms import HAS_GPU, needs_triton
+from tests.backends import HAS_GPU, needs_triton
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention"]
@@ -68,12 +68,12 @@ def test_without_a_gpu_it_points_to_the_rehearsal(tmp_path):
 
 
 @pytest.mark.parametrize("server", graphs.recordings())
-def test_the_whole_recording_replays_in_padded_batches(native_form, server):
+def test_the_whole_recording_replays_in_padded_batches(native_backend, server):
     events = graphs.recordings()[server]
     assert any(event["admit"][1] for event in events if "admit" in event), "no prefix hit"
-    twins = Twins(Stage(is_rehearsal=True), "int4")
-    assert 0 < max(graphs.replayed(twins, events)) < TOLERANCE
-    assert len(twins.graphs) >= 3
+    pair = ParityPair(Stage(is_rehearsal=True), "int4")
+    assert 0 < max(graphs.replayed(pair, events)) < TOLERANCE
+    assert len(pair.graphs) >= 3
 
 
 def test_a_chips_winners_are_stored_beside_the_defaults(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.forms import needs_triton
+from tests.backends import needs_triton
 
 pytestmark = needs_triton
 ROOT = Path(__file__).parents[2]

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvcache import planes
 from kvcache.kernels import gather
 from kvcache.kernels.gpu import cuda
-from kvcache.scan.basis import water_fill
+from kvcache.quantization import planes
+from kvcache.sparse.basis import water_fill
 
 SHIM = """
 #define __global__

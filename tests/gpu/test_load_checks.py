@@ -7,22 +7,22 @@ import pytest
 import torch
 
 import accel
-from accel import kernel_checks
-from quant.kernels import forms as kernel_forms
-from tests import forms, tiny
+from accel.runtime import kernel_checks
+from quant.kernels import backends as kernel_backends
+from tests import backends, tiny
 from tests.host.test_bundles import FIXTURES
 from tests.host.test_scoring import LOSSY
 from tests.tiny import error
 
-DEVICE = "cuda" if forms.HAS_GPU else "cpu"
+DEVICE = "cuda" if backends.HAS_GPU else "cpu"
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
 @pytest.fixture
 def first_load(monkeypatch):
     monkeypatch.setattr(kernel_checks, "_passed", set())
-    monkeypatch.setattr(kernel_forms, "_broken", {})
-    return lambda: forms.running_in(forms.TRITON)
+    monkeypatch.setattr(kernel_backends, "_broken", {})
+    return lambda: backends.running_in(backends.TRITON)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def skipping(kernel):
 def test_a_wrong_kernel_is_named_and_the_references_take_over(
     bundle, first_load, kernel, options, name
 ):
-    if name == "scan" and forms.HAS_GPU:
+    if name == "scan" and backends.HAS_GPU:
         pytest.importorskip("cupy")
     ids = tiny.ids(1, 200)
     expected = accel.load(bundle, device="cpu", **options)(ids).logits
@@ -74,13 +74,13 @@ def test_right_kernels_pass_once_and_draw_no_random_number(bundle, first_load):
         state = torch.get_rng_state()
         model = accel.load(bundle, **options)
         assert torch.equal(torch.get_rng_state(), state)
-        assert kernel_forms.form_on(model.device) == forms.TRITON
+        assert kernel_backends.backend_on(model.device) == backends.TRITON
         assert {key[0] for key in kernel_checks._passed} == {
             "attention",
             "eviction",
             "packed product",
         }
-        with mock.patch("kvcache.kernels.check.attention_error", side_effect=AssertionError):
+        with mock.patch("kvcache.checks.attention_error", side_effect=AssertionError):
             accel.load(bundle, **options)
 
 
@@ -113,7 +113,7 @@ def test_compressing_and_the_probe_work_under_another_default_device(llama, tmp_
         assert (actual / name).read_bytes() == (expected / name).read_bytes()
 
 
-@forms.needs_triton
+@backends.needs_triton
 def test_every_launch_runs_on_its_tensors_device():
     from quant.kernels.gpu.launch import Launch
 

@@ -12,13 +12,13 @@ every_architecture = pytest.mark.parametrize("name", tiny.CONFIGS)
 
 
 @every_architecture
-def test_exact_logits_equal_transformers_float32(form, checkpoint, name, recwarn):
+def test_exact_logits_equal_transformers_float32(backend, checkpoint, name, recwarn):
     model, ids = accel.load(checkpoint(name), device="cpu"), tiny.ids(2, 150)
     expected = tiny.plain(checkpoint(name))(ids).logits
     assert error(model(ids).logits, expected) < 2e-5
     assert error(decoded_logits(model, ids, 100), expected[:, 100:]) < 2e-5
     announced = any(issubclass(warning.category, accel.AccelWarning) for warning in recwarn)
-    assert announced == (form in ("reference", "portable"))
+    assert announced == (backend in ("reference", "portable"))
 
 
 @every_architecture

@@ -19,7 +19,7 @@ def eager(assistant, tokens=12):
     return assistant
 
 
-FORMS = {
+VARIANTS = {
     "lookup": lambda source: {"prompt_lookup_num_tokens": 40},
     "stock assistant": lambda source: {"assistant_model": eager(tiny.plain(source), 40)},
     "our assistant": lambda source: {"assistant_model": eager(accel.load(source, device="cpu"))},
@@ -27,14 +27,14 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
-def test_later_turns_give_the_tokens_of_plain_decoding(checkpoint, name, form):
+def test_later_turns_give_the_tokens_of_plain_decoding(checkpoint, name, variant):
     source, ids = checkpoint(name), tiny.ids(1, 90) % 7
     model, plain, options = (
         accel.load(source, device="cpu"),
         tiny.plain(source),
-        FORMS[form](source),
+        VARIANTS[variant](source),
     )
     cache = accel.new_cache(model)
     for _ in range(3):
@@ -52,12 +52,14 @@ def test_a_later_turn_reads_only_its_new_tokens(llama):
     assert counts[0] == 41
 
 
-@pytest.mark.parametrize("form", ["lookup", "stock assistant"])
+@pytest.mark.parametrize("variant", ["lookup", "stock assistant"])
 @pytest.mark.parametrize("options", LOSSY.values(), ids=LOSSY)
-def test_drafts_change_no_token_of_a_lossy_target(llama, options, form):
+def test_drafts_change_no_token_of_a_lossy_target(llama, options, variant):
     model, ids = accel.load(llama, device="cpu", **options), tiny.ids(1, 100).repeat(1, 2)
     expected = generated(model, ids, max_new_tokens=90)
-    assert torch.equal(generated(model, ids, max_new_tokens=90, **FORMS[form](llama)), expected)
+    assert torch.equal(
+        generated(model, ids, max_new_tokens=90, **VARIANTS[variant](llama)), expected
+    )
 
 
 @pytest.mark.parametrize("options", [*LOSSY.values(), {"draft": "lookup"}], ids=[*LOSSY, "drafts"])
@@ -112,8 +114,8 @@ def test_an_assistant_may_have_another_tokenizer(llama, tmp_path):
         ({"prompt_lookup_num_tokens": 2, "attention_mask": torch.ones(1, 30)}, "whole text"),
     ],
 )
-def test_the_other_forms_are_refused_by_name(llama, options, message):
+def test_the_other_backends_are_refused_by_name(llama, options, message):
     if not options.keys() <= {"attention_mask", *vars(transformers.GenerationConfig())}:
-        pytest.skip("this version of transformers lacks the form")
+        pytest.skip("this version of transformers lacks the variant")
     with pytest.raises(accel.AccelError, match=message):
         generated(accel.load(llama, evict="window", device="cpu"), tiny.ids(1, 20), **options)

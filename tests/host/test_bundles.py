@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 
 import accel
-from accel.bundle import Bundle
+from accel.compression.inspection import describe
 from accel.hf.model import runtime_of
-from accel.inspection import describe
+from accel.io.bundle import Bundle
 from accel.options import KVSettings
 from tests import tiny
 from tests.tiny import decoded_logits, error
@@ -215,8 +215,8 @@ def test_a_failed_write_keeps_the_old_bundle(llama, bundle, monkeypatch, step, f
 def save_rotations(folder, shape=(32, 32), layers=2, version=1, **extra):
     folder.mkdir(exist_ok=True)
     rotations = torch.linalg.qr(torch.randn(2, layers, *shape)).Q
-    for name, side in zip(("k_rotation_qqt.pt", "v_rotation_sst.pt"), rotations, strict=True):
-        entries = {n: {"layer_id": n, "rotation": r} | extra for n, r in enumerate(side)}
+    for name, part in zip(("k_rotation_qqt.pt", "v_rotation_sst.pt"), rotations, strict=True):
+        entries = {n: {"layer_id": n, "rotation": r} | extra for n, r in enumerate(part)}
         torch.save({"format_version": version, "layers": entries}, folder / name)
     return rotations
 

@@ -93,7 +93,7 @@ def test_the_command_stops_at_either_end_token_and_at_stop_strings(llama, tmp_pa
     source = edited(
         source, tmp_path / "b", "generation_config.json", suppress_tokens=[0, *range(94, 300)]
     )
-    ids = torch.tensor([accel.prompts.encode_prompt(tokenizer, "Hi")])
+    ids = torch.tensor([accel.data.prompts.encode_prompt(tokenizer, "Hi")])
     second = int(tiny.plain(source).generate(ids, max_new_tokens=2)[0, -1])
     word = tokenizer.convert_ids_to_tokens(second)
     assert written(source) == 20
@@ -114,7 +114,7 @@ def test_linear_scaling_lengthens_the_context(tmp_path):
         model(tiny.ids(1, 257))
     bundle = accel.compress(source, tmp_path / "b", kv="kv4-rl")
     edit_manifest(bundle, lambda manifest: manifest["base"]["geometry"].update(context=64))
-    assert runtime_of(accel.load(bundle, device="cpu")).geometry.context == 256
+    assert runtime_of(accel.load(bundle, device="cpu")).model_spec.context == 256
 
 
 @pytest.mark.parametrize("wide", ["", "norm"], ids=["all tensors", "the norms"])

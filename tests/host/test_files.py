@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import accel
-from accel import staging
-from accel.bundle import Bundle
+from accel.io import staging
+from accel.io.bundle import Bundle
 from tests.host.test_bundles import edit_manifest
 
 # Runs `compress`, and is killed at the nth call of a function.

@@ -169,10 +169,10 @@ def test_a_later_mask_may_hide_what_followed_a_rows_end(exact, plain):
 def test_a_copied_prefix_is_independent(packed):
     ids, prefix = tiny.ids(1, 140), accel.new_cache(packed)
     prefill(packed, ids[:, :100], prefix)
-    twin = copy.deepcopy(prefix)
+    clone = copy.deepcopy(prefix)
     forward(packed, tiny.ids(1, 300), prefix)
     assert torch.equal(
-        forward(packed, ids[:, 100:108], twin), decoded_logits(packed, ids, 100)[:, :8]
+        forward(packed, ids[:, 100:108], clone), decoded_logits(packed, ids, 100)[:, :8]
     )
 
 
@@ -204,7 +204,7 @@ def test_stats_describe_the_last_generate(llama):
     cache = generated(model, eos_token_id=None, return_dict_in_generate=True)[CACHE_KEYWORD]
     stats = accel.stats(model)
     assert (stats.new_tokens, stats.target_passes) == (30, 30)
-    assert (stats.kv_bytes, stats.kernels) == (cache.nbytes, native.cpu_form())
+    assert (stats.kv_bytes, stats.kernels) == (cache.nbytes, native.cpu_backend())
 
 
 def test_an_interrupted_pass_leaves_the_cache_usable(packed):

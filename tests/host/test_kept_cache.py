@@ -139,7 +139,7 @@ def test_going_far_back_refills_the_residual_window(llama, length, unread):
     with tokens_read(model) as counts:
         generated(model, ids[:, :length], cache, max_new_tokens=1)
     assert counts == [unread]
-    assert cache.store.ring_start(0) <= length - 24
+    assert cache.store.residual_start(0) <= length - 24
 
 
 @pytest.mark.parametrize(
@@ -152,10 +152,10 @@ def test_going_far_back_refills_the_residual_window(llama, length, unread):
 def test_where_it_cannot_go_back_it_says_so_and_stays_whole(checkpoint, name, options, cause):
     model, ids = accel.load(checkpoint(name), device="cpu", **options), tiny.ids(1, 330)
     cache, turn = filled(model, ids)
-    twin = copy.deepcopy(cache)
+    clone = copy.deepcopy(cache)
     with pytest.raises(accel.AccelError, match=f"back to 99 of its 341 tokens, and {cause}"):
         generated(model, ids[:, :100], cache)
-    assert torch.equal(generated(model, turn, cache), generated(model, turn, twin))
+    assert torch.equal(generated(model, turn, cache), generated(model, turn, clone))
     assert torch.equal(generated(model, turn[:, :331], cache, max_new_tokens=11), turn)
     if cause == "eviction":
         # Its last token was read before the eviction that ended the prompt.

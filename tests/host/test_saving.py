@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import accel
-from accel.bundle import Bundle
-from accel.checkpoint import Checkpoint
+from accel.compression.inspection import describe
 from accel.hf.model import runtime_of
-from accel.inspection import describe
+from accel.io.bundle import Bundle
+from accel.io.checkpoint import Checkpoint
 from tests import tiny
 from tests.host.test_bundles import FIXTURES
 from tests.host.test_kept_cache import generated
@@ -20,7 +20,7 @@ from tests.host.test_scoring import LOSSY
 
 def assert_same(saved, model):
     ids = tiny.ids(1, 340)
-    assert runtime_of(saved).origin == runtime_of(model).origin
+    assert runtime_of(saved).identity == runtime_of(model).identity
     assert list(runtime_of(saved).sources) == list(runtime_of(model).sources)
     assert torch.equal(saved(ids).logits, model(ids).logits)
 
@@ -48,8 +48,8 @@ def test_a_bundles_transforms_and_scorers_survive_saving_twice(tmp_path, name):
 def test_settings_come_with_a_checkpoint_from_the_hub(llama, tmp_path):
     tiny.save(model := accel.load(llama, kv="int4", device="cpu"), tmp_path)
     with (
-        mock.patch("accel.checkpoint.hf_hub_download", return_value=tmp_path / "config.json"),
-        mock.patch("accel.checkpoint.snapshot_download", return_value=tmp_path),
+        mock.patch("accel.io.checkpoint.hf_hub_download", return_value=tmp_path / "config.json"),
+        mock.patch("accel.io.checkpoint.snapshot_download", return_value=tmp_path),
     ):
         assert_same(accel.load("somebody/model", device="cpu"), model)
 

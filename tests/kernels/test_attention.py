@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvcache.basis import Transform
-from kvcache.codecs import BFLOAT16, Codec, Format
 from kvcache.kernels import attend, attend_partly, attend_prefill
 from kvcache.layer import LayerSpec
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import BFLOAT16, Codec, Format
 from quant import native
-from tests.forms import TRITON, TRITON_ROUTES, is_triton
+from tests.backends import TRITON, TRITON_ROUTES, is_triton
 from tests.pages import Paged, buffers, dense_attention, random_transform
 from tests.tiny import error
 
@@ -31,42 +31,47 @@ every_format = pytest.mark.parametrize("storage", FORMATS.values(), ids=FORMATS)
 SHAPES = [(64, 3), (80, 7), (96, 1), (128, 4), (192, 2), (256, 8)]
 
 
-def every_form_and_format(shapes, triton_forms):
+def every_backend_and_format(shapes, triton_backends):
     """Triton is slow to interpret and to compile, so a route meets each format in one shape."""
     cases = [
-        (form, name, shape) for form in native.NATIVE_FORMS for name in FORMATS for shape in shapes
+        (backend, name, shape)
+        for backend in native.NATIVE_BACKENDS
+        for name in FORMATS
+        for shape in shapes
     ]
-    for turn, form in enumerate(triton_forms):
-        cases += [(form, name, shapes[(i + turn) % len(shapes)]) for i, name in enumerate(FORMATS)]
+    for turn, backend in enumerate(triton_backends):
+        cases += [
+            (backend, name, shapes[(i + turn) % len(shapes)]) for i, name in enumerate(FORMATS)
+        ]
     return pytest.mark.parametrize(
-        ("fast_form", "storage", "shape"),
+        ("fast_backend", "storage", "shape"),
         [
-            pytest.param(form, FORMATS[name], shape, id=f"{form}-{name}-{shape}")
-            for form, name, shape in cases
+            pytest.param(backend, FORMATS[name], shape, id=f"{backend}-{name}-{shape}")
+            for backend, name, shape in cases
         ],
-        indirect=["fast_form"],
+        indirect=["fast_backend"],
     )
 
 
-def tolerance(storage, form):
+def tolerance(storage, backend):
     """Narrow pages meet 8-bit queries. Wider ones meet float32 on a CPU, and bfloat16 on a GPU."""
     bits = min(storage.keys.bits, storage.values.bits)
-    if is_triton(form) and bits in (8, 16):
+    if is_triton(backend) and bits in (8, 16):
         return 0.02
     return {2: 0.03, 4: 0.03, 8: 1e-4}.get(bits, 2e-5)
 
 
 def reference(*arguments, **keywords):
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         return attend_partly(*arguments, **keywords)
 
 
-@every_form_and_format(SHAPES, TRITON_ROUTES)
-def test_every_form_matches_the_reference(fast_form, storage, shape):
-    (dim, group), limit = shape, tolerance(storage, fast_form)
+@every_backend_and_format(SHAPES, TRITON_ROUTES)
+def test_every_backend_matches_the_reference(fast_backend, storage, shape):
+    (dim, group), limit = shape, tolerance(storage, fast_backend)
     paged = Paged(LayerSpec(2, dim, storage, random_transform(2, dim)), 5, 2300)
-    with native.use_form(native.REFERENCE):
-        paged.append([0, 63, 130, 40, 600 if is_triton(fast_form) else 2200])
+    with native.use_backend(native.REFERENCE):
+        paged.append([0, 63, 130, 40, 600 if is_triton(fast_backend) else 2200])
     blocks, steps = (
         (paged.append(counts), torch.randn(sum(counts), 2 * group, dim))
         for counts in ([3, 1, 32, 0, 2], [1] * 5)
@@ -78,8 +83,8 @@ def test_every_form_matches_the_reference(fast_form, storage, shape):
         assert_close(sums, expected_sums, atol=limit, rtol=0)
 
 
-@every_form_and_format([16, 80, 128], [TRITON])
-def test_every_form_writes_the_same_bytes(fast_form, storage, shape):
+@every_backend_and_format([16, 80, 128], [TRITON])
+def test_every_backend_writes_the_same_bytes(fast_backend, storage, shape):
     dim = shape
 
     def written():
@@ -90,7 +95,7 @@ def test_every_form_writes_the_same_bytes(fast_form, storage, shape):
         return paged.layer
 
     layer = written()
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         expected = written()
     if storage.keys.bits == 32:
         floats = [[data.view(torch.float32) for data in buffers(x)] for x in (layer, expected)]
@@ -105,7 +110,7 @@ def test_every_form_writes_the_same_bytes(fast_form, storage, shape):
     ("name", "limit"), [("exact", 1e-5), ("int8", 0.015), ("int4", 0.2), ("k8v4", 0.13)]
 )
 @pytest.mark.parametrize("window", [None, 150])
-def test_attention_is_close_to_the_dense_model(page_form, name, limit, window):
+def test_attention_is_close_to_the_dense_model(page_backend, name, limit, window):
     paged = Paged(LayerSpec(2, 64, FORMATS[name], random_transform(2, 64), window), 1, 400)
     keys, values = torch.randn(2, 400, 2, 64)
     queries = torch.randn(20, 6, 64)
@@ -115,9 +120,9 @@ def test_attention_is_close_to_the_dense_model(page_form, name, limit, window):
 
 
 @every_format
-def test_a_block_sees_what_single_steps_do(page_form, storage):
+def test_a_block_sees_what_single_steps_do(page_backend, storage):
     spec = LayerSpec(1, 32, storage)
-    block = 8 if is_triton(page_form) else 32
+    block = 8 if is_triton(page_backend) else 32
     keys, values, queries = torch.randn(3, 250 + block, 1, 32)
 
     def in_blocks(size):
@@ -129,14 +134,14 @@ def test_a_block_sees_what_single_steps_do(page_form, storage):
         )
 
     assert_close(
-        in_blocks(block), in_blocks(1), atol=2e-3 if is_triton(page_form) else 1e-5, rtol=0
+        in_blocks(block), in_blocks(1), atol=2e-3 if is_triton(page_backend) else 1e-5, rtol=0
     )
 
 
 @pytest.mark.parametrize(
     ("position", "is_fine"), [(0, True), (3, True), (4, False), (267, False), (268, True)]
 )
-def test_position_decides_between_ring_and_pool(page_form, position, is_fine):
+def test_position_decides_between_residual_and_pool(page_backend, position, is_fine):
     paged = Paged(LayerSpec(1, 64, Format(Codec(2), Codec(2), sinks=4, recent=32)), 1, 300)
     keys, values = torch.randn(2, 300, 1, 64)
     paged.append([299], keys[:299], values[:299])
@@ -148,7 +153,7 @@ def test_position_decides_between_ring_and_pool(page_form, position, is_fine):
 
 @pytest.mark.parametrize("bits", [2, 4])
 @pytest.mark.parametrize("lead", [4.0, 5.0, 6.0, 6.5, 8.0, 60.0])
-def test_a_flat_tail_survives_beside_a_strong_key(fast_form, bits, lead):
+def test_a_flat_tail_survives_beside_a_strong_key(fast_backend, bits, lead):
     """In 8 bits of the largest weight, all the others in its page would round to zero."""
     keys, values = torch.zeros(64, 1, 64), torch.ones(64, 1, 64)
     keys[9], values[9] = lead / 64, -1
@@ -160,12 +165,12 @@ def test_a_flat_tail_survives_beside_a_strong_key(fast_form, bits, lead):
 
 @pytest.mark.parametrize("name", ["int4", "k4v2-no-ring"])
 @pytest.mark.parametrize("lead", [7.0, 20.0])
-def test_a_long_tail_counts_beside_a_strong_sink(fast_form, name, lead):
+def test_a_long_tail_counts_beside_a_strong_sink(fast_backend, name, lead):
     """With so large a value in the tail, it shows even at a weight below float16's range."""
     keys, values = torch.zeros(1000, 1, 64), torch.full((1000, 1, 64), math.exp(lead) / 1000)
     keys[0], values[0] = lead / 64, 0
     paged = Paged(LayerSpec(1, 64, FORMATS[name]), 1, 1000)
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         paged.append([999], keys[:999], values[:999])
     batch = paged.append([1], keys[999:], values[999:])
     arguments = (paged.layer, batch, torch.ones(1, 1, 64), 1.0)
@@ -176,7 +181,7 @@ def test_a_long_tail_counts_beside_a_strong_sink(fast_form, name, lead):
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
-def test_the_largest_codes_overflow_no_sum(fast_form, bits):
+def test_the_largest_codes_overflow_no_sum(fast_backend, bits):
     storage = Format(Codec(bits, affine=True), Codec(bits, affine=True))
     rows = torch.ones(128, 1, 256)
     rows[..., 0] = 0
@@ -189,7 +194,7 @@ def test_the_largest_codes_overflow_no_sum(fast_form, bits):
 
 
 @every_format
-def test_nan_in_a_query_shows_in_its_row_alone(page_form, storage):
+def test_nan_in_a_query_shows_in_its_row_alone(page_backend, storage):
     paged = Paged(LayerSpec(1, 32, storage), 1, 301)
     paged.append([300])
     queries = torch.randn(1, 2, 32)
@@ -199,7 +204,7 @@ def test_nan_in_a_query_shows_in_its_row_alone(page_form, storage):
     assert out[0, 1].isfinite().all()
 
 
-def test_heads_may_differ_in_length(page_form):
+def test_heads_may_differ_in_length(page_backend):
     keys, values = torch.randn(2, 201, 2, 32)
     paged = Paged(LayerSpec(2, 32), 1, 201)
     paged.append([200], keys[:200], values[:200])
@@ -213,10 +218,10 @@ def test_heads_may_differ_in_length(page_form):
 
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("transformed", [False, True])
-def test_prefill_joins_its_own_tokens_with_the_history(page_form, window, transformed):
+def test_prefill_joins_its_own_tokens_with_the_history(page_backend, window, transformed):
     transform = random_transform(2, 48) if transformed else Transform()
     paged = Paged(LayerSpec(2, 48, Format(), transform, window), 3, 90)
-    history, counts = [90, 0, 7], [110, 9, 0] if is_triton(page_form) else [300, 65, 0]
+    history, counts = [90, 0, 7], [110, 9, 0] if is_triton(page_backend) else [300, 65, 0]
     old, new = torch.randn(2, sum(history), 2, 48), torch.randn(2, sum(counts), 2, 48)
     queries = torch.randn(sum(counts), 6, 48)
     paged.append(history, *old)

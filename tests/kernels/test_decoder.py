@@ -35,15 +35,15 @@ def step(decoder, counts=(3, 0, 1)):
 
 
 @pytest.mark.parametrize("head_norms", [False, True])
-def test_one_call_equals_the_separate_operators(native_form, head_norms):
+def test_one_call_equals_the_separate_operators(native_backend, head_norms):
     decoder = random_decoder(head_norms)
     out = step(decoder)
     assert torch.equal(step(copy.deepcopy(decoder)), out)
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         assert_close(out, step(decoder), atol=1e-4, rtol=0)
 
 
-def test_the_operators_checks_reach_the_caller(native_form):
+def test_the_operators_checks_reach_the_caller(native_backend):
     decoder = random_decoder(False)
     with pytest.raises(ValueError, match="keys has"):
         step(decoder, counts=(3, 3, 3))

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from kvcache.codecs import BFLOAT16, Codec, Format
 from kvcache.kernels import compact, select
 from kvcache.layer import LayerSpec
+from kvcache.quantization.codecs import BFLOAT16, Codec, Format
 from tests.pages import Paged, buffers
 
 FORMATS = {
@@ -19,7 +19,7 @@ FORMATS = {
     ("size", "count", "threshold"),
     [(1, 1, 0.0), (77, 0, -torch.inf), (77, 77, -torch.inf), (300, 300, 0.5), (2500, 1111, -1.0)],
 )
-def test_selection_keeps_the_best_and_moves_the_fewest(page_form, size, count, threshold):
+def test_selection_keeps_the_best_and_moves_the_fewest(page_backend, size, count, threshold):
     priorities = torch.randn(2, 2, size)
     priorities[0, 0] = (2 * priorities[0, 0]).round() / 2 + 0.0
     priorities[0, 1] = torch.where(priorities[0, 1] > 0, torch.inf, -torch.inf)
@@ -35,22 +35,24 @@ def test_selection_keeps_the_best_and_moves_the_fewest(page_form, size, count, t
         assert places == [p if p in best or p >= number else next(movers) for p in range(size)]
 
 
-def rows_of(paged, head, positions, in_ring=False):
+def rows_of(paged, head, positions, in_residual=False):
     layer, batch = paged.layer, paged.batch([0, 0])
-    if in_ring:
-        places = layer.ring_places(int(paged.rings[1]), head, positions)
-        return torch.cat([side.get(*places) for side in (layer.ring_keys, layer.ring_values)])
+    if in_residual:
+        places = layer.residual_places(int(paged.residuals[1]), head, positions)
+        return torch.cat(
+            [part.get(*places) for part in (layer.residual_keys, layer.residual_values)]
+        )
     places = batch.pool_places(1, head, positions)
-    return torch.cat([side.get(*places) for side in (layer.keys, layer.values)])
+    return torch.cat([part.get(*places) for part in (layer.keys, layer.values)])
 
 
 @pytest.mark.parametrize(("tail", "moves_tail"), [(140, True), (0, True), (75, False)])
-@pytest.mark.parametrize(("form", "dim"), FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize(("fmt", "dim"), FORMATS.values(), ids=FORMATS)
 def test_compaction_moves_rows_unchanged_and_touches_nothing_else(
-    page_form, form, dim, tail, moves_tail
+    page_backend, fmt, dim, tail, moves_tail
 ):
     """The heads differ in length, and keep some, none and all of their candidates."""
-    paged, size = Paged(LayerSpec(3, dim, form), 2, 384), 90
+    paged, size = Paged(LayerSpec(3, dim, fmt), 2, 384), 90
     paged.append([100, 30])
     paged.lengths[1] -= torch.tensor([0, 7, 13], dtype=torch.int32)
     paged.append([0, size + tail])
@@ -63,15 +65,15 @@ def test_compaction_moves_rows_unchanged_and_touches_nothing_else(
         expected.append((head, every[: len(sources)], False, rows_of(paged, head, sources)))
         if not moves_tail:
             expected.append((head, parts[2], False, rows_of(paged, head, parts[2])))
-        if form.ring_pages:
-            sinks, last = every[: form.sinks], parts[2][-form.ring_capacity :]
+        if fmt.residual_pages:
+            sinks, last = every[: fmt.sinks], parts[2][-fmt.residual_capacity :]
             rows = rows_of(paged, head, torch.cat((sinks, last)), True)
             expected.append((head, torch.cat((sinks, last - size + kept[head])), True, rows))
 
     compact(paged.layer, paged.batch([0, 0]).only(1), order, kept, tail, moves_tail)
     assert 0 < kept[0] < size and kept[1:].tolist() == [0, size]
-    for head, places, in_ring, rows in expected:
-        assert torch.equal(rows_of(paged, head, places, in_ring), rows)
+    for head, places, in_residual, rows in expected:
+        assert torch.equal(rows_of(paged, head, places, in_residual), rows)
     for data, before in zip(buffers(paged.layer), others, strict=False):
         assert torch.equal(data[paged.table[0].flatten()], before)
 
@@ -86,7 +88,7 @@ def test_compaction_moves_rows_unchanged_and_touches_nothing_else(
         (1, 5, -1, "reach the sinks"),
     ],
 )
-def test_a_bad_compaction_is_refused_before_any_move(native_form, place, count, tail, message):
+def test_a_bad_compaction_is_refused_before_any_move(native_backend, place, count, tail, message):
     paged = Paged(LayerSpec(2, 32, FORMATS["int4"][0]), 1, 128)
     paged.append([100])
     order, kept = select(torch.randn(2, 10), 5)

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcache.basis import Basis, Transform
-from kvcache.codecs import Codec, Format
 from kvcache.kernels import attend, write
 from kvcache.layer import LayerSpec
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.codecs import Codec, Format
 from quant import native
 from quant.kernels import RMSNorm, gated_linear, linear, linears, rope_
 from quant.weights import Weight
 from tests.pages import Paged, buffers
 
-pytestmark = pytest.mark.usefixtures("native_form")
+pytestmark = pytest.mark.usefixtures("native_backend")
 SPEC = LayerSpec(2, 32, Format(Codec(4), Codec(2), sinks=4, recent=8))
 
 
@@ -37,9 +37,9 @@ def ints(*rows):
         ({"offsets": ints(0, 2)}, "where its shape needs"),
         ({"offsets": ints(1, 1)}, "start at zero"),
         ({"offsets": ints(0, -1)}, "must not fall"),
-        ({"ring_starts": ints([0, -5])}, "ring start"),
-        ({"rings": ints(1)}, "the ring of a sequence does not exist"),
-        ({"rings": ints(-1)}, "the ring of a sequence does not exist"),
+        ({"residual_starts": ints([0, -5])}, "residual window start"),
+        ({"residuals": ints(1)}, "the residual window of a sequence does not exist"),
+        ({"residuals": ints(-1)}, "the residual window of a sequence does not exist"),
     ],
 )
 def test_a_bad_batch_is_refused_before_any_write(change, message):
@@ -70,9 +70,9 @@ def test_a_bad_layer_is_refused(change, message):
         Paged(replace(SPEC, **change), 1, 64).append([1])
 
 
-def test_a_block_longer_than_the_rings_slack_is_refused():
+def test_a_block_longer_than_the_residuals_slack_is_refused():
     paged = Paged(SPEC, 1, 200)
-    with pytest.raises(ValueError, match="ring's slack"):
+    with pytest.raises(ValueError, match="residual window's slack"):
         attend(paged.layer, paged.append([200]), torch.randn(200, 2, 32), 1.0)
 
 
@@ -98,7 +98,7 @@ def test_bad_shapes_are_refused(call, message):
         call()
 
 
-def test_an_unknown_form_is_refused():
+def test_an_unknown_backend_is_refused():
     call = native.function("accel_checksum", ctypes.c_int64, native.Span, ctypes.c_void_p)
-    with pytest.raises(ValueError, match="cannot run the requested form"):
+    with pytest.raises(ValueError, match="cannot run the requested back end"):
         call(7, native.ABSENT, None)

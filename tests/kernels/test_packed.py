@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from bench.packed import HEAD_GRID, random_head, random_packed
-from quant import archead, native
+from bench.kernels.packed_linears import HEAD_GRID, random_head, random_packed
+from quant import native
 from quant.grids import Grid
 from quant.kernels import RMSNorm, gated_linear, linear, linears
+from quant.methods import archead
 from quant.packed import PackedWeight
 from quant.weights import Weight
-from tests import forms
+from tests import backends
 
 GRIDS = [*map(Grid, (2, 4, 6, 8)), HEAD_GRID, archead.LEFT_GRID]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=["2", "4", "6", "8", "head", "left"])
@@ -43,11 +44,11 @@ def assert_near(actual, expected, tolerance=1e-4):
 @every_grid
 @pytest.mark.parametrize(("outputs", "inputs"), [(64, 16), (100, 77), (70, 592)])
 def test_the_product_and_the_rows_are_those_of_the_codes(
-    page_form, grid, outputs, inputs, monkeypatch
+    page_backend, grid, outputs, inputs, monkeypatch
 ):
     monkeypatch.setattr("quant.packed.SLAB_VALUES", 1)
     weight, dense = packed_and_dense(grid, outputs, inputs)
-    for rows in (0, 1, 17) if forms.is_triton(page_form) else (*range(18), 25, 300):
+    for rows in (0, 1, 17) if backends.is_triton(page_backend) else (*range(18), 25, 300):
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) / 10
         assert_near(linear(x, weight, residual), residual + F.linear(x, dense, weight.bias))
     ids = torch.tensor([[outputs - 1, 0], [16, 33]])
@@ -58,9 +59,9 @@ def test_the_product_and_the_rows_are_those_of_the_codes(
 @every_grid
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_triton_takes_16_bit_rows(grid, dtype):
-    if dtype is torch.bfloat16 and not forms.HAS_GPU:
+    if dtype is torch.bfloat16 and not backends.HAS_GPU:
         pytest.skip("the interpreter computes bfloat16 wrongly")
-    with forms.running_in(forms.TRITON):
+    with backends.running_in(backends.TRITON):
         weight, dense = packed_and_dense(grid, 100, 330)
         weight.bias = None
         for rows in (3, 70):
@@ -68,7 +69,7 @@ def test_triton_takes_16_bit_rows(grid, dtype):
             assert_near(linear(x, weight).float(), x.float() @ dense.T, torch.finfo(dtype).eps)
 
 
-def test_the_norm_and_the_gate_are_fused_in(page_form):
+def test_the_norm_and_the_gate_are_fused_in(page_backend):
     (gate, first), (up, second) = (packed_and_dense(Grid(6), 90, 70) for _ in range(2))
     x, norm = 5 * torch.randn(2, 3, 70), RMSNorm(torch.randn(70), 1e-5)
     outs = [
@@ -79,7 +80,7 @@ def test_the_norm_and_the_gate_are_fused_in(page_form):
 
 
 @pytest.mark.parametrize("size", [0, 1e-20, -1, 1e20])
-def test_the_largest_codes_and_any_activations_stay_in_range(form, size):
+def test_the_largest_codes_and_any_activations_stay_in_range(backend, size):
     weight, dense = packed_and_dense(
         Grid(8), 64, 128, torch.full((64, 2, 64), 255, dtype=torch.uint8)
     )
@@ -87,7 +88,7 @@ def test_the_largest_codes_and_any_activations_stay_in_range(form, size):
     assert_close(linear(x, weight), x @ dense.T, atol=1e-4 * abs(size), rtol=1e-4)
 
 
-def test_a_row_does_not_depend_on_its_neighbours(native_form):
+def test_a_row_does_not_depend_on_its_neighbours(native_backend):
     weight, x = random_packed(Grid(4), 200, 300, torch.float32), torch.randn(40, 300)
     x[7, 5], x[9, 299] = torch.nan, torch.inf
     alone = torch.cat([linear(row[None], weight) for row in x])
@@ -97,11 +98,11 @@ def test_a_row_does_not_depend_on_its_neighbours(native_form):
 
 
 @pytest.mark.parametrize("shortlist", [0, 5, 1000])
-def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_form, shortlist):
+def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_backend, shortlist):
     table, x, ids = torch.randn(130, 72), torch.randn(2, 3, 72), torch.tensor([129, 3])
     head = random_head(130, 72, torch.float32, Weight(table) if shortlist else None)
     head.shortlist, head.bias = shortlist, torch.randn(130)
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         dense = PackedWeight.reference_rows(head, torch.arange(130))
         dense += head.thin.left.dense() @ head.thin.right
     rough = F.linear(x, dense, head.bias)
@@ -111,7 +112,7 @@ def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_form, shortli
     assert_close(head.rows(ids), (table if shortlist else dense)[ids])
 
 
-def test_misfits_are_refused(native_form):
+def test_misfits_are_refused(native_backend):
     packed, x = random_packed(Grid(4), 64, 64, torch.float32), torch.randn(1, 64)
     with pytest.raises(ValueError, match="differ in their groups"):
         linears(x, (packed, Weight(torch.randn(64, 64))))

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from kvcache import planes
 from kvcache.kernels import attend_chosen, read, scan
 from kvcache.kernels.scan import reference_scores
 from kvcache.layer import LayerSpec
-from kvcache.scan.basis import water_fill
-from tests import forms
+from kvcache.quantization import planes
+from kvcache.sparse.basis import water_fill
+from tests import backends
 from tests.kernels.test_eviction import FORMATS
 from tests.pages import Paged
 
@@ -67,8 +67,8 @@ CASES = {
 @pytest.mark.parametrize(
     ("heads", "group", "dim", "tokens", "bits", "count"), CASES.values(), ids=CASES
 )
-def test_the_scan_finds_the_highest_scores(page_form, heads, group, dim, tokens, bits, count):
-    if tokens > 10_000 and forms.is_triton(page_form) and not forms.HAS_GPU:
+def test_the_scan_finds_the_highest_scores(page_backend, heads, group, dim, tokens, bits, count):
+    if tokens > 10_000 and backends.is_triton(page_backend) and not backends.HAS_GPU:
         pytest.skip("it is too long for the interpreter")
     sizes = torch.randn(heads, dim).exp()
     keys = (
@@ -90,7 +90,7 @@ def test_the_scan_finds_the_highest_scores(page_form, heads, group, dim, tokens,
     assert (found >= best[..., -1:] - 1e-3).float().mean() > 0.9
 
 
-def test_equal_and_rising_scores_still_give_distinct_tokens(native_form):
+def test_equal_and_rising_scores_still_give_distinct_tokens(native_backend):
     depths, queries = torch.full((1, 16), 4, dtype=torch.uint8), torch.ones(1, 1, 16)
     for keys in (torch.zeros(4096), 1.2 ** (torch.arange(4096) // 64 - 30)):
         store = store_of(keys[:, None, None].expand(-1, 1, 16))
@@ -99,7 +99,7 @@ def test_equal_and_rising_scores_still_give_distinct_tokens(native_form):
     assert chosen.min() == 4096 - 128
 
 
-def test_attention_to_chosen_rows(page_form):
+def test_attention_to_chosen_rows(page_backend):
     rows, queries = torch.randn(500, 2, 2, 48), 3 * torch.randn(2, 3, 48)
     chosen = torch.rand(2, 3, 500).topk(77).indices
     mask = torch.zeros(2, 3, 500, dtype=torch.bool).scatter(2, chosen, True)
@@ -107,27 +107,27 @@ def test_attention_to_chosen_rows(page_form):
     assert_close(attend_chosen(rows, queries, chosen.int(), 0.2), expected, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("form", "dim"), FORMATS.values(), ids=FORMATS)
-def test_rows_are_read_from_the_pool_and_the_ring(page_form, form, dim):
-    paged = Paged(LayerSpec(2, dim, form), 2, 320)
+@pytest.mark.parametrize(("fmt", "dim"), FORMATS.values(), ids=FORMATS)
+def test_rows_are_read_from_the_pool_and_the_residual(page_backend, fmt, dim):
+    paged = Paged(LayerSpec(2, dim, fmt), 2, 320)
     paged.append([10, 300])
-    layer, batch, fresh = paged.layer, paged.batch([0, 0]), 300 - form.recent
+    layer, batch, fresh = paged.layer, paged.batch([0, 0]), 300 - fmt.recent
     positions = torch.stack([torch.randperm(300) for _ in range(2)])
     rows = read(layer, batch.only(1), positions.int(), fresh)
     for head, own in enumerate(positions):
-        in_ring = (own < form.sinks) | (own >= fresh)
-        for side, (pool, ring) in enumerate(
-            ((layer.keys, layer.ring_keys), (layer.values, layer.ring_values))
+        in_residual = (own < fmt.sinks) | (own >= fresh)
+        for part, (pool, residual) in enumerate(
+            ((layer.keys, layer.residual_keys), (layer.values, layer.residual_values))
         ):
             expected = pool.get(*batch.pool_places(1, head, own))
-            if form.ring_pages:
-                expected[in_ring] = ring.get(
-                    *layer.ring_places(int(paged.rings[1]), head, own[in_ring])
+            if fmt.residual_pages:
+                expected[in_residual] = residual.get(
+                    *layer.residual_places(int(paged.residuals[1]), head, own[in_residual])
                 )
-            assert_close(rows[:, head, side], expected)
+            assert_close(rows[:, head, part], expected)
 
 
-def test_bad_operands_are_refused(native_form):
+def test_bad_operands_are_refused(native_backend):
     store, queries = store_of(torch.randn(64, 1, 16)), torch.randn(1, 2, 16)
     depths, ids = (
         torch.ones(1, 16, dtype=torch.uint8),

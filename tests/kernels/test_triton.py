@@ -1,4 +1,4 @@
-"""What only the Triton forms have. `test_attention.py` has the tests that all forms share."""
+"""What only the Triton back end has. `test_attention.py` has the tests that all share."""
 
 import copy
 import dataclasses
@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import accel
-from accel.geometry import Geometry
 from accel.hf import model as host
+from accel.io.model_spec import ModelSpec
 from accel.options import KVOptions
 from kvcache.kernels import attend, attend_partly
 from kvcache.layer import LayerSpec
 from quant import native
-from quant.kernels import forms
+from quant.kernels import backends
 from tests import tiny
-from tests.forms import HAS_GPU, TRITON, running_in
+from tests.backends import HAS_GPU, TRITON, running_in
 from tests.kernels.test_attention import FORMATS, reference
 from tests.pages import Paged, random_transform
 from tests.tiny import error
@@ -31,7 +31,7 @@ def in_triton():
 
 def filled(name, tokens, heads=1, dim=64):
     paged = Paged(LayerSpec(heads, dim, FORMATS[name], random_transform(heads, dim)), 1, tokens + 9)
-    with native.use_form(native.REFERENCE):
+    with native.use_backend(native.REFERENCE):
         paged.append([tokens])
     return paged
 
@@ -57,7 +57,7 @@ def test_the_launch_does_not_change_the_result(programs, shape):
     paged = filled("int2", 1200)
     arguments = (paged.layer, paged.append([3]), torch.randn(3, 4, 64), 0.125)
     changes = dict(zip(("rows", "warps", "tokens"), shape, strict=True))
-    with forms.use_triton(programs=programs, **changes):
+    with backends.use_triton(programs=programs, **changes):
         actual = attend_partly(*arguments, written=True)
     torch.testing.assert_close(actual, reference(*arguments, written=True), atol=0.02, rtol=0)
 
@@ -80,7 +80,7 @@ def test_pages_beyond_four_gigabytes_are_reached():
     assert paged.layer.keys.data[far:].any()
 
 
-@pytest.mark.parametrize("part", ["table", "lengths", "offsets", "rings"])
+@pytest.mark.parametrize("part", ["table", "lengths", "offsets", "residuals"])
 def test_a_batch_of_the_wrong_type_is_refused(part):
     paged = filled("int4", 10)
     batch = paged.append([1])
@@ -92,7 +92,7 @@ def test_a_batch_of_the_wrong_type_is_refused(part):
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
 def test_the_transformers_host_runs_on_them(name):
     plain = tiny.model(name).to(torch.get_default_device())
-    model = host.adopt(copy.deepcopy(plain), Geometry.of(plain.config))
+    model = host.adopt(copy.deepcopy(plain), ModelSpec.of(plain.config))
     ids = torch.randint(3, 256, (1, 40))
     options = {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(model.generate(ids, **options), plain.generate(ids, **options))
@@ -102,8 +102,8 @@ def test_the_transformers_host_runs_on_them(name):
         options.update(output_logits=True, return_dict_in_generate=True, max_new_tokens=2)
         return torch.cat(model.generate(ids, **options).logits)
 
-    with native.use_form(native.REFERENCE):
-        host.use_probe(model, KVOptions("int4", recent=4).settle(), ids[0].tolist())
+    with native.use_backend(native.REFERENCE):
+        host.use_probe(model, KVOptions("int4", recent=4).resolve(), ids[0].tolist())
         expected = logits()
     assert error(logits(), expected) < 0.02
 

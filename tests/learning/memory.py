@@ -10,15 +10,15 @@ import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel.checkpoint import Checkpoint
-from accel.learning.training import fresh_shape
-from accel.training.onednn import limit_kernel_caches
+from accel.io.checkpoint import Checkpoint
+from accel.train.online.loop import fresh_shape
+from accel.utils.onednn import limit_kernel_caches
 from drafters.dflash.shape import Tables
 from drafters.online.learner import Learner
 from drafters.online.recording import Transcript
 from drafters.online.replay import Replay
-from drafters.training import trainer
-from drafters.training.examples import Example
+from drafters.train import trainer
+from drafters.train.examples import Example
 from quant.weights import Weight
 
 TRAFFIC_BYTES = 12_000_000

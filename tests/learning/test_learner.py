@@ -15,15 +15,15 @@ import pytest
 import torch
 
 import accel
-from accel import drafter_files
-from accel.checkpoint import Checkpoint
-from accel.drafter_files import DrafterFiles
 from accel.hf.answers import answer
 from accel.hf.model import tables_of
-from accel.learning import __main__ as process
-from accel.learning import folder, wire
-from accel.learning.job import Job
-from accel.learning.training import allowance, fresh_shape
+from accel.io import drafter_files
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from accel.train.online import __main__ as process
+from accel.train.online import folder, messages
+from accel.train.online.job import Job
+from accel.train.online.loop import allowance, fresh_shape
 from drafters.dflash.shape import Tables
 from drafters.online import learner
 from drafters.online.learner import Learner, wins
@@ -50,7 +50,7 @@ def traffic(model, shape, spoil=lambda example: example):
 
 
 def first_contest(own):
-    results = [own.step() for _ in range(learner.CONTEST_STEPS)]
+    results = [own.step() for _ in range(learner.EVALUATION_STEPS)]
     assert not any(results[:-1])
     return results[-1]
 
@@ -60,10 +60,10 @@ def test_from_nothing_a_copy_wins_and_it_waits_when_the_traffic_is_used_up(llama
     settings = (shape, Tables(*tables_of(model)), None)
     assert not Learner(*settings, Replay(1 << 30), 200, 0.01, 4).can_step
     own = Learner(*settings, traffic(model, shape), 200, 0.01, 4)
-    contest = first_contest(own)
-    assert contest.is_won
-    assert contest.new > 1.1 > contest.live == 1
-    assert len(contest.candidate.ids) == 200
+    evaluation = first_contest(own)
+    assert evaluation.is_won
+    assert evaluation.new > 1.1 > evaluation.live == 1
+    assert len(evaluation.candidate.ids) == 200
     while own.can_step:
         own.step()
         assert own.steps < 400
@@ -79,9 +79,9 @@ def test_a_copy_that_has_learnt_nonsense_stays_out(model, trained):
         return example._replace(tokens=wrong, teacher_ids=teacher.int())
 
     buffer = traffic(model, files.shape, spoil)
-    contest = first_contest(Learner(files.shape, tables, network, buffer, 64, 0.01, 4))
-    assert contest.new < contest.live
-    assert not contest.is_won
+    evaluation = first_contest(Learner(files.shape, tables, network, buffer, 64, 0.01, 4))
+    assert evaluation.new < evaluation.live
+    assert not evaluation.is_won
 
 
 def test_a_win_must_stand_above_the_noise():
@@ -204,9 +204,9 @@ def test_both_trainers_limit_those_caches_before_they_start(llama, tmp_path, cap
     with (
         mock.patch.dict(os.environ),
         mock.patch.multiple(process, signal=mock.DEFAULT, os=mock.DEFAULT, Path=mock.DEFAULT),
-        mock.patch("accel.learning.training.Training", start),
+        mock.patch("accel.train.online.loop.Training", start),
         mock.patch.multiple(process, Job=mock.DEFAULT, Connection=mock.DEFAULT),
-        mock.patch("accel.training.run.train_drafter", start),
+        mock.patch("accel.train.offline.run.train_drafter", start),
     ):
         os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None)
         process.main("{}", "0", "0")
@@ -225,11 +225,11 @@ def test_the_trainer_ends_with_its_server(llama, model, tmp_path):
     job = Job(str(tmp_path), 0.5, 1 << 30, "cpu", "cpu", str(llama), str(llama), None)
     (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
     arguments = (json.dumps(vars(job)), str(their_in), str(their_out))
-    command = (sys.executable, "-m", "accel.learning", *arguments)
+    command = (sys.executable, "-m", "accel.train.online", *arguments)
     with subprocess.Popen(command, pass_fds=(their_in, their_out)) as trainer:
         os.close(their_in)
         os.close(their_out)
         with Connection(our_out) as traffic, Connection(our_in) as reports:
-            traffic.send_bytes(wire.pack_tables(*tables_of(model)))
-            assert wire.Report.unpacked(reports.recv_bytes()) == wire.Report(0, 0, 0)
+            traffic.send_bytes(messages.pack_tables(*tables_of(model)))
+            assert messages.Report.unpacked(reports.recv_bytes()) == messages.Report(0, 0, 0)
         assert trainer.wait(60) == 0

@@ -7,11 +7,11 @@ import random
 import pytest
 import torch
 
-from accel.learning import wire
+from accel.train.online import messages
 from drafters.online import recording, replay
 from drafters.online.recording import CONTEXT_TOKENS, PART_TOKENS, Row, Transcript
 from drafters.online.replay import Replay
-from drafters.training.examples import TEACHER_TOKENS, Example
+from drafters.train.examples import TEACHER_TOKENS, Example
 
 
 def features_at(start, count):
@@ -48,7 +48,7 @@ def test_transcripts_hold_each_verified_token_once_beside_its_features(case):
     handed, refused = recorded(*case)
     prompt, answer, cached = (*case, 0)[:3]
     anchors = []
-    for transcript in map(wire.unpack_transcript, map(wire.pack_transcript, handed)):
+    for transcript in map(messages.unpack_transcript, map(messages.pack_transcript, handed)):
         example, first = transcript.example, int(transcript.example.tokens[0])
         assert example.tokens.tolist() == list(range(first, first + len(example.tokens)))
         assert example.features.float().equal(features_at(first, len(example.tokens) - 1))

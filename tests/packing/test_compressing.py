@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import accel
 from accel import AccelError, AccelWarning
-from accel.bundle import Bundle
-from accel.inspection import describe
+from accel.compression.inspection import describe
+from accel.io.bundle import Bundle
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* ruins this model")
@@ -104,7 +104,7 @@ def test_shards_in_and_out_give_the_same_model_which_needs_no_base(packed, tmp_p
         tiny.ids(1, 9),
     )
     expected = accel.load(packed(weights="rrq"))(ids).logits
-    monkeypatch.setattr("accel.packed.shards.SHARD_BYTES", 30000)
+    monkeypatch.setattr("accel.io.shards.SHARD_BYTES", 30000)
     folder = accel.compress(source, tmp_path / "out", weights="rrq")
     assert min(len(list(own.glob("model-*"))) for own in (source, folder)) > 3
     shutil.rmtree(source)

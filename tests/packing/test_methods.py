@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from bench.packed import random_head
-from bench.rounding import _rounded
-from quant import archead, rrq
+from bench.core.rounding import _rounded
+from bench.kernels.packed_linears import random_head
 from quant.grids import Grid
+from quant.methods import archead, rrq
 from tests import tiny
 
 

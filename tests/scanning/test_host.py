@@ -16,13 +16,13 @@ import accel
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of
 from bench.scan.plans import ExactScan
-from kvcache import planes
-from kvcache.scan.basis import KeyBasis, moment_of
-from kvcache.scan.index import KeyIndex
-from kvcache.scan.memory import HostMemory
-from kvcache.serving.scanner import Scanner
-from quant.kernels.rope import turn
-from tests import forms, tiny
+from kvcache.quantization import planes
+from kvcache.sparse.basis import KeyBasis, moment_of
+from kvcache.sparse.index import KeyIndex
+from kvcache.sparse.memory import HostMemory
+from kvcache.sparse.scanner import Scanner
+from quant.kernels.rope import rotate
+from tests import backends, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.test_host import generated, in_pieces, prompts_of
 from tests.tiny import error, forward
@@ -71,7 +71,7 @@ def masked_logits(source, ids, made):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3", "gpt2"])
 def test_logits_are_those_of_attention_to_the_chosen_keys(checkpoint, name, monkeypatch):
     """It starts dense, moves to the host within a block, and has a later turn."""
-    monkeypatch.setattr("kvcache.scan.hosted.HISTORY_TOKENS", 150)
+    monkeypatch.setattr("kvcache.sparse.hosted.HISTORY_TOKENS", 150)
     model, ids = scanning(checkpoint(name)), tiny.ids(1, 520)
     with choices() as made:
         logits = in_pieces(model, ids, accel.new_cache(model), [280, 10, 20, *[1] * 50, 140, 20])
@@ -144,14 +144,14 @@ def test_beams_work_and_say_that_they_are_slow(llama):
         )
 
 
-@pytest.mark.skipif(forms.HAS_GPU, reason="it runs a model on the CPU, in the interpreter")
-def test_the_triton_forms_give_the_same_logits(llama):
+@pytest.mark.skipif(backends.HAS_GPU, reason="it runs a model on the CPU, in the interpreter")
+def test_the_triton_backends_give_the_same_logits(llama):
     model, ids = scanning(llama, scan_bits=8), tiny.ids(1, 302)
     cache = accel.new_cache(model)
     forward(model, ids[:, :300], cache)
-    with forms.running_in("reference"):
+    with backends.running_in("reference"):
         expected = forward(model, ids[:, 300:], copy.deepcopy(cache))
-    with forms.running_in(forms.TRITON):
+    with backends.running_in(backends.TRITON):
         assert error(forward(model, ids[:, 300:], cache), expected) < 1e-4
 
 
@@ -181,7 +181,7 @@ def test_too_little_room_is_refused_before_any_layer_runs(llama, tmp_path, is_ma
     forward(model, ids[:, :100], cache)
     expected = forward(model, ids[:, 100:], copy.deepcopy(cache))
     with (
-        mock.patch("kvcache.scan.memory._free_memory", return_value=10**6),
+        mock.patch("kvcache.sparse.memory._free_memory", return_value=10**6),
         mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**6)),
         model.model.layers[0].register_forward_pre_hook(layer),
         pytest.raises(accel.AccelError, match="the disk of" if is_mapped else "memory has 0.001"),
@@ -212,7 +212,7 @@ def test_more_than_the_machine_has_is_refused(tmp_path):
 )
 def test_bad_options_are_refused_before_the_model_loads(llama, given, message):
     with (
-        mock.patch("accel.loading.load_exact") as load,
+        mock.patch("accel.hf.loading.load_exact") as load,
         pytest.raises(accel.AccelError, match=message),
     ):
         scanning(llama, **given)
@@ -231,7 +231,7 @@ def test_a_scan_that_cannot_pay_says_so_and_stays_dense(llama):
 def test_a_basis_from_early_tokens_holds_at_late_positions():
     frequencies, keys = 1e4 ** -(torch.arange(8) / 8), torch.randn(8000, 1, 16) + 3
     angles = torch.outer(torch.arange(8000.0), frequencies).repeat(1, 2)
-    keys = turn(keys, angles.cos(), angles.sin())
+    keys = rotate(keys, angles.cos(), angles.sin())
     errors = []
     for known in (frequencies, None):
         basis = KeyBasis.of(moment_of(keys[:500], torch.arange(500), known, 8000), True)
@@ -276,7 +276,7 @@ def test_a_served_request_without_room_for_planes_stays_dense(llama):
     scanner = Scanner(
         accel.new_cache(accel.load(llama)).store.layers, runtime.scan, refusals.append
     )
-    with mock.patch("kvcache.scan.memory._free_memory", return_value=600_000):
+    with mock.patch("kvcache.sparse.memory._free_memory", return_value=600_000):
         scanner.begin([1, 2], [500, 500], [1, 1])
         assert not scanner.is_dense
         scanner.begin([2], [501], [1])

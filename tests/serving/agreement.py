@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import accel
-from accel.prompts import encode_prompt
+from accel.data.prompts import encode_prompt
 from tests import tiny
 from tests.drafting.scripted import alone
 
@@ -17,8 +17,8 @@ LOGPROBS = {"return_logprob": True, "top_logprobs_num": TOP}
 def host_logprobs(model, prompt, answer, cuts=(), cached=0):
     """`[answer, vocabulary]`, in decode mode.
 
-    The prompt is prefilled in pieces that end at `cuts`. As after a prefix hit, the ring has none
-    of the first `cached` tokens but the sinks.
+    The prompt is prefilled in pieces that end at `cuts`. As after a prefix hit, the residual window
+    has none of the first `cached` tokens but the sinks.
     """
     cache, ids = accel.new_cache(model), torch.tensor([prompt + answer[:-1]])
     ends = sorted({*cuts, cached, len(prompt)} - {0})
@@ -26,7 +26,7 @@ def host_logprobs(model, prompt, answer, cuts=(), cached=0):
         for start, end in zip([0, *ends], ends, strict=False):
             logits = [tiny.forward(model, ids[:, start:end], cache)[0, -1:]]
             if end == cached:
-                cache.store._ring_starts = [cached]
+                cache.store._residual_starts = [cached]
     if len(answer) > 1:
         # Aligned blocks, so that any eviction falls between them.
         for at in range(len(prompt) // 8 * 8, ids.shape[1], 8):
@@ -82,8 +82,8 @@ def drafter_rounds(source, draft, prompt, tokens, **options):
     """The transformers host's passes after the prompt's, if it verifies the drafter's all."""
     model = alone(accel.load(source, draft=draft, **options))
     with (
-        mock.patch("drafters.experience.NEGLIGIBLE_CHANCE", 0),
-        mock.patch("drafters.dflash.choosing.HOPELESS", 0),
+        mock.patch("drafters.control.experience.NEGLIGIBLE_CHANCE", 0),
+        mock.patch("drafters.block_drafter.choosing.HOPELESS", 0),
     ):
         greedy(model, prompt, tokens)
     return accel.stats(model).target_passes - 1

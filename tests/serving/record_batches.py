@@ -18,8 +18,8 @@ def register():
         return
     from accel.sglang.attention import PoolAttention
     from accel.sglang.worker import Worker
-    from kvcache.serving.pool import SharedPool
-    from kvcache.serving.sinks import SinkBank
+    from kvcache.pool.shared import SharedPool
+    from kvcache.pool.sinks import SinkBank
 
     keys = {}
 

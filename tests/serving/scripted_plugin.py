@@ -12,8 +12,8 @@ def register():
     if "ACCEL_SGLANG_PLAN" not in os.environ:
         return
     from accel.sglang.worker import Worker
-    from drafters import experience
-    from drafters.dflash import choosing
+    from drafters.block_drafter import choosing
+    from drafters.control import experience
 
     choosing.HOPELESS = 0
     stock_round, negligible = Worker._round, experience.NEGLIGIBLE_CHANCE

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from accel.sglang.loopback import free_port
+from accel.utils.loopback import free_port
 
 ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".venv-sglang/bin"

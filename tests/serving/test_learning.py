@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import accel
-from accel.drafter_files import DrafterFiles
-from bench.client import Client
+from accel.io.drafter_files import DrafterFiles
+from bench.serving.client import Client
 from tests import tiny
 from tests.commands.running import in_process
 from tests.serving import servers

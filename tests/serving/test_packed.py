@@ -59,7 +59,7 @@ def test_it_agrees_in_a_batch(server, models):
 def test_k11_a_prefix_hit_beside_a_fresh_prompt_has_exact_sinks(server, models):
     prefix = random_ids(64)
     server.generate([*prefix, 7], 1)
-    # Others write their own sinks to the rings that the next two will get.
+    # Others write their own sinks to the residual windows that the next two will get.
     server.generate([random_ids(8) for _ in range(4)], 2)
     prompts = [random_ids(100), prefix + random_ids(10)]
     replies = server.generate(prompts, 100, LOGPROBS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from accel.checkpoint import Checkpoint
+from accel.io.checkpoint import Checkpoint
 from tests import tiny
 from tests.drafting.networks import overfitted
 from tests.serving import servers

@@ -6,8 +6,9 @@ import openai
 import pytest
 
 import accel
-from accel import prompts
-from bench import needles, passages, tasks
+from accel.data import prompts
+from bench.core import passages, tasks
+from bench.quality import needles
 from tests import manual
 from tests.commands.running import in_process
 from tests.serving import servers

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import accel
-from accel.checkpoint import Checkpoint
+from accel.io.checkpoint import Checkpoint
 from tests import tiny
 from tests.drafting.networks import overfitted
 from tests.serving import servers
@@ -56,7 +56,7 @@ def test_each_rank_uses_its_own_heads_transforms(server, models):
 
 @pytest.mark.parametrize(("width", "pads"), [(4, False), (31, False), (4, True)])
 def test_k12_refused_drafts_leave_no_trace_in_packed_pages(server, models, width, pads):
-    """The answer crosses two page ends, and goes round the ring."""
+    """The answer crosses two page ends, and goes round the residual window."""
     prompt = random_ids(300)
     server.flush()
     steps = server.generate(prompt, 120, custom_params={"script": []})["output_ids"]
@@ -68,7 +68,7 @@ def test_k12_refused_drafts_leave_no_trace_in_packed_pages(server, models, width
     assert_agrees(*models, prompt, reply)
 
 
-def test_rings_take_their_share_of_the_bytes_that_were_asked_for(server):
+def test_residuals_take_their_share_of_the_bytes_that_were_asked_for(server):
     lines = re.findall(r"pool of (\d+) bytes for (\d+) tokens.* take ([\d.]+)%", server.log)
     assert len(lines) == 2
     ((held, tokens, share),) = set(lines)

@@ -2,14 +2,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvcache.basis import Transform
 from kvcache.calibration import balanced, hadamard, oscar
 from kvcache.calibration.moments import LayerRecorder, MomentSum
-from kvcache.codecs import Codec, Format
 from kvcache.kernels import attend
 from kvcache.layer import LayerSpec
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import Codec, Format
 from quant import transforms
-from quant.kernels.rope import turn
+from quant.kernels.rope import rotate
 from tests.pages import Paged, dense_attention
 from tests.tiny import error
 
@@ -19,7 +19,7 @@ FREQUENCIES = 1e4 ** -torch.linspace(0, 1, DIM // 2)
 
 def at(rows, first):
     angles = torch.outer(first + torch.arange(len(rows)), FREQUENCIES).repeat(1, 2)
-    return turn(rows, angles.cos(), angles.sin())
+    return rotate(rows, angles.cos(), angles.sin())
 
 
 def moments(rows, frequencies=None, context=1):

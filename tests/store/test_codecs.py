@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kvcache.basis import Basis, Transform
-from kvcache.codecs import BFLOAT16, Codec, Format
+from bench.quality.mismatch import sampler_mismatch
 from kvcache.kernels import attend
 from kvcache.layer import LayerSpec
-from kvcache.mismatch import sampler_mismatch
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.codecs import BFLOAT16, Codec, Format
 from quant.transforms import signed_hadamard
 from tests.pages import Paged
 from tests.tiny import error
@@ -46,7 +46,7 @@ def awkward_rows():
 
 @pytest.mark.parametrize("codec", [*CODECS, BFLOAT16], ids=str)
 @pytest.mark.parametrize("rotated", [False, True])
-def test_constant_tiny_and_huge_float16_rows_come_back(page_form, codec, rotated):
+def test_constant_tiny_and_huge_float16_rows_come_back(page_backend, codec, rotated):
     basis = Basis.of(None, signed_hadamard(64)[None]) if rotated else Basis()
     paged = Paged(LayerSpec(1, 64, Format(codec, codec), Transform(basis, basis)), 5, 1)
     rows = awkward_rows()[:, None]

@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 
-from kvcache.codecs import MAX_DECODE_TOKENS, Codec, Format
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import STEP, Rule
+from kvcache.eviction.rule import EVICT_EVERY, Rule
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec
-from kvcache.scan.index import KeyIndex, Scan
-from kvcache.scan.memory import HostMemory
-from kvcache.scan.store import ScanningStore
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, Codec, Format
+from kvcache.sparse.index import KeyIndex, Scan
+from kvcache.sparse.memory import HostMemory
+from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
 
 CPU, HEADS, DIM, SCALE = torch.device("cpu"), 2, 32, 1 / 8
@@ -77,7 +77,7 @@ class Dense:
 
     def evicted(self, store, sequence):
         """The best scores stay. Only a threshold's counts are taken from the store."""
-        end = len(self) - len(self) % STEP - RECENT
+        end = len(self) - len(self) % EVICT_EVERY - RECENT
         if not isinstance(store, EvictingStore) or end <= self.judged:
             return self
         is_held, is_final = self.is_held.clone(), store.policy.has_threshold
@@ -85,7 +85,7 @@ class Dense:
             judged = torch.arange(self.judged if is_final else SINKS, end)
             judged = judged[is_held[judged, head]]
             ranked = judged[self.scores[judged, head].argsort()]
-            wanted = store.rule.held_at(end + RECENT) + len(self) % STEP
+            wanted = store.rule.held_at(end + RECENT) + len(self) % EVICT_EVERY
             extra = is_held[:, head].sum() - (store.held[0, sequence, head] if is_final else wanted)
             is_held[ranked[: max(0, extra)], head] = False
         return replace(self, is_held=is_held, judged=end)

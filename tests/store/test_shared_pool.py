@@ -4,44 +4,44 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel import formats
-from accel.geometry import Geometry
+from accel.io.model_spec import ModelSpec
 from accel.options import KVOptions
+from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend
 from kvcache.layer import LayerSpec
-from kvcache.serving.capacity import RING_SHARE, Capacity, Sizer
-from kvcache.serving.pool import SharedPool
+from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer
+from kvcache.pool.shared import SharedPool
 from kvcache.store import KVStore
 from tests.pages import buffers, random_transform
 
 CPU = torch.device("cpu")
-SMOL = Geometry("llama", 9, 3, 64, 8192, (None,) * 30)
+SMOL = ModelSpec("llama", 9, 3, 64, 8192, (None,) * 30)
 
 
-def specs_of(kv, geometry=SMOL, **options):
-    return formats.exact_specs(geometry, formats.format_for(KVOptions(kv, **options).settle()))
+def specs_of(kv, model_spec=SMOL, **options):
+    return kv_specs.exact_specs(model_spec, kv_specs.format_for(KVOptions(kv, **options).resolve()))
 
 
 @pytest.mark.parametrize("kv", ["exact", "int8", "k4v2", "kv4-rl"])
 @pytest.mark.parametrize("keeps_prefixes", [True, False])
-def test_the_pool_fills_its_budget_and_rings_take_their_share(kv, keeps_prefixes):
+def test_the_pool_fills_its_budget_and_residuals_take_their_share(kv, keeps_prefixes):
     specs, budget = specs_of(kv), 10**9
     sizer = Sizer(specs, 129, keeps_prefixes)
     capacity = sizer.fit(budget, None, range(1, 2049))
     pool = SharedPool(specs, capacity, 129, CPU)
     assert 0.995 * budget < pool.nbytes == sizer.held_bytes(capacity) <= budget
-    rings = sum(
-        layer.ring_keys.data.nbytes + layer.ring_values.data.nbytes for layer in pool.layers
+    residuals = sum(
+        layer.residual_keys.data.nbytes + layer.residual_values.data.nbytes for layer in pool.layers
     )
-    assert kv == "exact" or RING_SHARE - 0.005 < rings / pool.nbytes <= RING_SHARE
+    assert kv == "exact" or RESIDUAL_SHARE - 0.005 < residuals / pool.nbytes <= RESIDUAL_SHARE
 
 
-def test_a_token_limit_bounds_the_rings_too_and_a_chosen_number_is_kept():
+def test_a_token_limit_bounds_the_residuals_too_and_a_chosen_number_is_kept():
     sizer = Sizer(specs_of("int4"), 129, True)
     limited = sizer.fit(10**10, 1000, range(1, 2049))
     assert limited.pages == 1000
-    assert sizer.ring_bytes(limited) <= RING_SHARE * sizer.held_bytes(limited)
+    assert sizer.residual_bytes(limited) <= RESIDUAL_SHARE * sizer.held_bytes(limited)
     assert sizer.fit(10**9, None, range(200, 201)).requests == 200
     assert sizer.fit(10**9, None, range(300, 301)).pages == 0
 
@@ -56,7 +56,7 @@ def test_requests_of_4000_tokens_fit_as_promised(kv, gain):
 
 
 @pytest.mark.parametrize(("kv", "sinks"), [("int2", 4), ("kv4-rl", 16), ("int4", 70)])
-def test_a_request_on_a_cached_prefix_reads_what_the_store_would(form, kv, sinks):
+def test_a_request_on_a_cached_prefix_reads_what_the_store_would(backend, kv, sinks):
     shape = specs_of(kv, sinks=sinks, recent=8)[0].format
     specs = [LayerSpec(2, 32, shape, random_transform(2, 32)) for _ in range(2)]
     pool, store = SharedPool(specs, Capacity(8, 3, 2), 4, CPU), KVStore(specs, CPU)
@@ -83,7 +83,7 @@ def test_a_request_on_a_cached_prefix_reads_what_the_store_would(form, kv, sinks
     pool.sinks.save("start", 1)
     pool.sinks.save("another", 2)
     pool.admit(3, 128, "start")
-    store._ring_starts = [128]
+    store._residual_starts = [128]
     step(3, 128, 5, "prefill")
     step(3, 133, 4, "decode")
     assert len(addresses) == 1

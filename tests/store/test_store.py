@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from kvcache.codecs import Codec, Format
 from kvcache.layer import LayerSpec
+from kvcache.quantization.codecs import Codec, Format
 from kvcache.store import KVStore, held_bytes
 from tests.pages import buffers, dense_attention
 from tests.tiny import error
@@ -72,7 +72,7 @@ def test_any_run_of_operations_matches_a_dense_cache(data):
 
 
 @pytest.mark.parametrize("order", [[2, 0, 0], [1], [0, 0, 1, 1, 2, 2]])
-def test_selected_rows_equal_a_cache_built_in_that_order(form, order):
+def test_selected_rows_equal_a_cache_built_in_that_order(backend, order):
     rows = [tokens(40) for _ in range(3)]
     store, rebuilt = filled(rows), filled([rows[index] for index in order])
     store.select(order)
@@ -90,7 +90,7 @@ def test_beams_share_their_prompts_pages():
 
 
 @pytest.mark.parametrize("removed", [1, 10, 32])
-def test_a_rollback_within_a_block_leaves_no_trace(form, removed):
+def test_a_rollback_within_a_block_leaves_no_trace(backend, removed):
     storage = Format(Codec(2), Codec(2), sinks=4, recent=28)
     row, new = tokens(100), [tokens(5)]
     store = filled([row], storage)
@@ -99,7 +99,7 @@ def test_a_rollback_within_a_block_leaves_no_trace(form, removed):
     assert_close(feed(store, new), feed(filled([row], storage), new), atol=0, rtol=0)
 
 
-def test_after_a_deep_crop_sinks_stay_and_the_rest_is_read_packed(form):
+def test_after_a_deep_crop_sinks_stay_and_the_rest_is_read_packed(backend):
     row, new = tokens(300), [tokens(1)]
     store = filled([row])
     store.truncate([100])
@@ -107,7 +107,7 @@ def test_after_a_deep_crop_sinks_stay_and_the_rest_is_read_packed(form):
     assert_close(feed(store, new), feed(filled([row[:, :100]], only_own_token), new))
 
 
-def test_a_sliding_layer_stays_bounded_and_never_reads_a_stale_byte(form):
+def test_a_sliding_layer_stays_bounded_and_never_reads_a_stale_byte(backend):
     store, row = new_store(Format(Codec(8), Codec(8), sinks=2, recent=4), None, 32), tokens(400)
     store.begin([400], "prefill")
     for layer in store.layers:

@@ -8,7 +8,7 @@ from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
 from drafters.dflash.network import attend
-from drafters.dflash.shape import Sight
+from drafters.dflash.shape import LayerMask
 
 
 class BlocksBackend(TorchNativeAttnBackend):
@@ -30,7 +30,7 @@ class BlocksBackend(TorchNativeAttnBackend):
         stored = self.kv_layers.read(layer.layer_id)
         # SGLang's window does not count the token itself.
         window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
-        sight = Sight(window, layer.attn_type != AttentionType.ENCODER_ONLY)
+        layer_mask = LayerMask(window, layer.attn_type != AttentionType.ENCODER_ONLY)
         rows, lengths = forward_batch.req_pool_indices, forward_batch.seq_lens.tolist()
         blocks = q.reshape(len(rows), -1, layer.tp_q_head_num, layer.qk_head_dim)
         new_slots = forward_batch.out_cache_loc.view(len(rows), -1)
@@ -38,6 +38,6 @@ class BlocksBackend(TorchNativeAttnBackend):
         for row, length, queries, new in zip(rows, lengths, blocks, new_slots, strict=True):
             slots = torch.cat((self.req_to_token_pool.req_to_token[row, :length], new))
             positions = torch.arange(len(slots))
-            mask = sight.allows(positions[length:, None] - positions)
+            mask = layer_mask.allows(positions[length:, None] - positions)
             outs.append(attend(queries, stored.key()[slots], stored.value()[slots], mask=mask))
         return torch.cat(outs)

@@ -8,10 +8,10 @@ from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 
-from accel.geometry import gate_of
+from accel.io.model_spec import gate_of
 from accel.sglang.backend import Backend
 from accel.sglang.cpu.weights import Tiled
-from accel.sglang.packed import Packed
+from accel.sglang.packed_layers import Packed
 from kvcache.kernels import Decoder, decode_layer, run_layer
 from quant.kernels import RMSNorm
 
@@ -33,8 +33,8 @@ def _obstacle(body: Any) -> str | None:
     if get_parallel().tp_size > 1:
         return "tensor parallelism"
     rotary = body.layers[0].self_attn.rotary_emb
-    turns_by_table = getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
-    if not turns_by_table or not rotary.is_neox_style:
+    uses_table = getattr(type(rotary), "forward_native", None) is RotaryEmbedding.forward_native
+    if not uses_table or not rotary.is_neox_style:
         return "this kind of RoPE"
     methods = [m.quant_method for m in body.modules() if hasattr(m, "output_size")]
     return (
@@ -64,10 +64,10 @@ class _Forward:
             return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
-        taps, notebook = [], backend.evictor.notebook if backend.evictor else None
+        aux_hidden, notebook = [], backend.evictor.notebook if backend.evictor else None
         for index, parts in enumerate(zip(self._decoders, backend.pool.layers, strict=True)):
             if index in self._body.layers_to_capture:
-                taps.append(x)
+                aux_hidden.append(x)
             if backend.mode == "decode":
                 features = notebook.features(index, x.shape[1]) if notebook else None
                 x = decode_layer(*parts, backend.batch, x, cos, sin, features)
@@ -76,7 +76,7 @@ class _Forward:
             x = run_layer(*parts, backend.batch, "prefill", x, cos, sin, features)
             if notebook and features is not None:
                 notebook.add(index, *notebook.split(features))
-        return (self._norm.reference(x), taps) if taps else self._norm.reference(x)
+        return (self._norm.reference(x), aux_hidden) if aux_hidden else self._norm.reference(x)
 
 
 def _decoder(layer: Any, activation: str) -> Decoder:

@@ -29,6 +29,6 @@ class PortableCPU(CpuDeviceMixin, SRTPlatform):
 
     def get_speculative_cache_locs_fn(self) -> Any:
         # SGLang makes its platform while it is still being imported.
-        from accel.sglang.cpu.stand_ins import block_slots
+        from accel.sglang.cpu.fallbacks import block_slots
 
         return block_slots

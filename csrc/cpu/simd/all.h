@@ -12,7 +12,7 @@
 
 static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisForm = {
+constexpr Kernels kThisBackend = {
     interleave,   multiply,         round_row,   multiply_packed, read_packed_row, apply_gate,
     times,        times_transposed, round_query, attend_tile,     read_row,        dots,
     exponentiate, attend_rows,      find_cut,    scan_tile,       attend_chosen,   checksum};

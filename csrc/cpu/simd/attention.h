@@ -19,9 +19,9 @@ void round_query(QueryRow& row, int dim) {
   // A signed 16-bit sum takes half of the channels, times codes up to 15.
   float step = lane_max(peaks) / 127;
   const Ints half = (lane_index() & 2) == 0;
-  const Vec sides[] = {keep(half, above), keep(~half, above), keep(half, below),
+  const Vec parts[] = {keep(half, above), keep(~half, above), keep(half, below),
                        keep(~half, below)};
-  for (const Vec side : sides) step = larger(step, lane_sum(side) / (32767 / 15 - dim / 4));
+  for (const Vec part : parts) step = larger(step, lane_sum(part) / (32767 / 15 - dim / 4));
   const float inverse = step > 1e-32f ? 1 / step : 0;
   Vec total = {}, code_total = {}, squares = {}, products = {};
   for (int c = 0; c < dim; c += kLanes) {

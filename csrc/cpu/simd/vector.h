@@ -1,6 +1,6 @@
 // Vector types of kLanes lanes, on the compiler's vector extensions.
 //
-// The headers in this folder are written once and compiled by each file in forms/, inside that
+// The headers in this folder are written once and compiled by each file in backends/, inside that
 // file's anonymous namespace, after it has set its register counts and its few primitives.
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));

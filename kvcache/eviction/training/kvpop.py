@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from kvcache.eviction.kvpop import CELL, DelayedKVpop, KVpop
-from kvcache.eviction.ledger import delay_of
+from kvcache.eviction.policies.kvpop import CELL, DelayedKVpop, KVpop
 from kvcache.eviction.policy import Tokens
-from kvcache.eviction.rule import STEP, Rule
+from kvcache.eviction.rule import EVICT_EVERY, Rule
+from kvcache.eviction.state import delay_of
 from kvcache.eviction.training.descent import Weights, descend
 
 WIDTH, MIX_WIDTH = 64, 16
@@ -30,18 +30,18 @@ class Example(NamedTuple):
 
 
 def cut_offs(priorities: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """For each token after the first `STEP`, the older one that it must beat to be kept.
+    """For each token after the first `EVICT_EVERY`, the older one that it must beat to be kept.
 
     Args:
         priorities: `[..., tokens]`.
         shares: `[tokens]`, how many of the older tokens are kept.
 
     Returns:
-        Places `[..., tokens - STEP]`.
+        Places `[..., tokens - EVICT_EVERY]`.
     """
     rivals = []
-    for start in range(STEP, priorities.shape[-1], STEP):
-        ranks = (shares[start : start + STEP] * start).long()
+    for start in range(EVICT_EVERY, priorities.shape[-1], EVICT_EVERY):
+        ranks = (shares[start : start + EVICT_EVERY] * start).long()
         rivals.append(priorities[..., :start].topk(int(ranks.max()) + 1).indices[..., ranks])
     return torch.cat(rivals, -1)
 
@@ -50,8 +50,8 @@ def keep_or_drop_loss(
     guessed: torch.Tensor, wanted: torch.Tensor, rivals: torch.Tensor
 ) -> torch.Tensor:
     """For priorities `[..., tokens]` and their `cut_offs`. Both labels weigh the same in a head."""
-    is_kept = wanted[..., STEP:] > wanted.gather(-1, rivals)
-    margins = guessed[..., STEP:] - guessed.gather(-1, rivals)
+    is_kept = wanted[..., EVICT_EVERY:] > wanted.gather(-1, rivals)
+    margins = guessed[..., EVICT_EVERY:] - guessed.gather(-1, rivals)
     share = is_kept.float().mean(-1, keepdim=True).clamp(0.01, 0.99)
     weights = torch.where(is_kept, 1 / share, 1 / (1 - share)) / 2
     return (weights * F.softplus(torch.where(is_kept, -margins, margins))).mean()
@@ -79,7 +79,7 @@ def fit(
     def loss(weights: Weights, index: int) -> torch.Tensor:
         (wanted, rivals), policy = teachers[index], kind(weights)
         own = slice(rule.sinks, rule.sinks + wanted.shape[-1] + delay)
-        rows = torch.cat([side[:, own] for side in examples[index][:2]], -1).to(device)
+        rows = torch.cat([part[:, own] for part in examples[index][:2]], -1).to(device)
         keys, values = (rows - mean).div_(spread).chunk(2, -1)
         guessed, _ = policy.score(policy.note(Tokens(keys, keys, values)), None, delay)
         return keep_or_drop_loss(guessed, wanted, rivals)
@@ -87,7 +87,7 @@ def fit(
     teachers = [teacher(example) for example in examples]
     order = [index for _ in range(EPOCHS) for index in torch.randperm(len(examples)).tolist()]
     layers, _, heads, inputs = sample.shape
-    start = _start(layers, heads, inputs, kind.note_size, rule.window)
+    start = _start(layers, heads, inputs, kind.feature_size, rule.window)
     weights = descend(start, loss, order, RATE, DECAY, device, on_step)
     weights["first"] /= spread[:, 0, ..., None]
     weights["first_bias"] -= mean.transpose(1, 2) @ weights["first"]

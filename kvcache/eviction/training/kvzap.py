@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from kvcache.eviction.kvzap import KVzap
+from kvcache.eviction.policies.kvzap import KVzap
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.training.descent import descend
 

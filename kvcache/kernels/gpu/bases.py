@@ -6,12 +6,12 @@ In the splits, each program would read a matrix as large as eight INT4 pages.
 import triton
 import triton.language as tl
 
-CHUNK = tl.constexpr(16)
+PREFILL_CHUNK = tl.constexpr(16)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def turned(
+def rotated(
     rows: tl.tensor,
     real: tl.tensor,
     mean: tl.tensor,
@@ -32,8 +32,8 @@ def turned(
             result -= tl.load(mean + channel, inside, 0)[None, :]
     else:
         result = tl.zeros((rows.shape[0], channel.shape[0]), tl.float32)
-        for first in range(0, DIM, CHUNK):
-            inner = first + tl.arange(0, CHUNK)
+        for first in range(0, DIM, PREFILL_CHUNK):
+            inner = first + tl.arange(0, PREFILL_CHUNK)
             x = tl.load(rows[:, None] + inner[None, :], real[:, None], 0).to(tl.float32)
             if mean is not None:
                 x -= tl.load(mean + inner)[None, :]
@@ -50,7 +50,7 @@ def _own_rows(count: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tupl
 
 
 @triton.jit(do_not_specialize=["count"])
-def turn_queries(
+def rotate_queries(
     queries: tl.tensor,
     out: tl.tensor,
     matrices: tl.tensor,
@@ -67,7 +67,7 @@ def turn_queries(
     channel = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     if matrices is not None:
         matrices += tl.program_id(1) * matrix_stride
-    result = turned(queries + flat * DIM, real, None, matrices, channel, channel < DIM, DIM)
+    result = rotated(queries + flat * DIM, real, None, matrices, channel, channel < DIM, DIM)
     mask = real[:, None] & (channel < DIM)[None, :]
     tl.store(out + flat[:, None] * DIM + channel[None, :], result * (scale / LN_2), mask)
 
@@ -115,7 +115,7 @@ def merge_splits(
     if log_sums is not None:
         logs = (peak + tl.log2(mass)) * LN_2
         if key_means is not None:
-            rows = turned(queries + flat * DIM, real, None, None, channel, inside, DIM)
+            rows = rotated(queries + flat * DIM, real, None, None, channel, inside, DIM)
             mean = tl.load(key_means + head * DIM + channel, inside, 0)
             logs += scale * tl.sum(rows * mean[None, :], 1)
         tl.store(log_sums + flat, logs, real)
@@ -126,8 +126,8 @@ def merge_splits(
     if matrices is None:
         _store(target, sums, channel, inside)
     else:
-        for first in range(0, DIM, 2 * CHUNK):
-            outer = first + tl.arange(0, 2 * CHUNK)
+        for first in range(0, DIM, 2 * PREFILL_CHUNK):
+            outer = first + tl.arange(0, 2 * PREFILL_CHUNK)
             at = matrices + head * matrix_stride + outer[None, :] * DIM + channel[:, None]
             part = tl.load(at, inside[:, None] & (outer < DIM)[None, :], 0)
             if ROWS == 1:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvcache import planes
+from kvcache.quantization import planes
 
 UNIT_BYTES, PLANE_THREADS, ROW_THREADS = 16, 128, 256
 

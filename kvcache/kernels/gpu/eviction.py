@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from kvcache.codecs import PAGE_TOKENS
 from kvcache.layer import Batch, Layer
-from kvcache.layout import Pages
+from kvcache.quantization.codecs import PAGE_TOKENS
+from kvcache.quantization.layout import Pages
 from quant.kernels.gpu.launch import Launch
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -136,16 +136,16 @@ def compact_pool(
 
 
 @triton.jit(do_not_specialize=["size", "tail"])
-def turn_ring(
+def shift_residual(
     data: tl.tensor,
     before: tl.tensor,
-    rings: tl.tensor,
+    residuals: tl.tensor,
     lengths: tl.tensor,
     all_kept: tl.tensor,
     size: tl.tensor,
     tail: tl.tensor,
     sinks: tl.constexpr,
-    ring_pages: tl.constexpr,
+    residual_pages: tl.constexpr,
     CODES: tl.constexpr,
     ROW: tl.constexpr,
     PIECE: tl.constexpr,
@@ -153,15 +153,15 @@ def turn_ring(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`before` is a copy of this sequence's ring."""
+    """`before` is a copy of this sequence's residual window."""
     head, ages = tl.program_id(1), tl.program_id(0) * TILE + tl.arange(0, TILE)
     mask = (ages < tail)[:, None] & (tl.arange(0, WIDTH) < ROW)[None, :]
     place = tl.load(lengths + head) - 1 - ages - sinks
-    sources = sinks + place % (ring_pages * PAGE - sinks)
-    targets = sinks + (place - size + tl.load(all_kept + head)) % (ring_pages * PAGE - sinks)
-    pages = head * ring_pages + sources // PAGE
+    sources = sinks + place % (residual_pages * PAGE - sinks)
+    targets = sinks + (place - size + tl.load(all_kept + head)) % (residual_pages * PAGE - sinks)
+    pages = head * residual_pages + sources // PAGE
     rows = tl.load(_addresses(before, pages, sources, CODES, ROW, PIECE, TOGETHER, WIDTH), mask)
-    pages = (tl.load(rings) * tl.num_programs(1) + head) * ring_pages + targets // PAGE
+    pages = (tl.load(residuals) * tl.num_programs(1) + head) * residual_pages + targets // PAGE
     tl.store(_addresses(data, pages, targets, CODES, ROW, PIECE, TOGETHER, WIDTH), rows, mask)
 
 
@@ -180,7 +180,7 @@ def plan_compact(
     layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
 ) -> list[Launch]:
     """For `kvcache.kernels.compact`, whose docstring gives the shapes."""
-    (heads, size), form, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
+    (heads, size), fmt, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
     tables = (batch.table, batch.lengths, order, kept, batch.table.shape[2])
     launches = [
         Launch(
@@ -191,19 +191,21 @@ def plan_compact(
         )
         for pool in (layer.keys, layer.values)
     ]
-    for ring in (layer.ring_keys, layer.ring_values) if form.ring_pages else ():
-        before = ring.data.unflatten(0, (-1, heads * form.ring_pages)).index_select(0, batch.rings)
-        layout, held = _row_layout(ring), min(tail, form.ring_capacity)
-        tensors = (ring.data, before, batch.rings, batch.lengths, kept)
-        arguments = (*tensors, size, held, form.sinks, form.ring_pages, *layout)
+    for residual in (layer.residual_keys, layer.residual_values) if fmt.residual_pages else ():
+        before = residual.data.unflatten(0, (-1, heads * fmt.residual_pages)).index_select(
+            0, batch.residuals
+        )
+        layout, held = _row_layout(residual), min(tail, fmt.residual_capacity)
+        tensors = (residual.data, before, batch.residuals, batch.lengths, kept)
+        arguments = (*tensors, size, held, fmt.sinks, fmt.residual_pages, *layout)
         launches.append(
-            Launch(turn_ring, (triton.cdiv(held, layout[-1]), heads), arguments, options)
+            Launch(shift_residual, (triton.cdiv(held, layout[-1]), heads), arguments, options)
         )
     return launches
 
 
 def _row_layout(pages: Pages) -> tuple[int, ...]:
-    """A row's codes are in pieces, and several tokens' lie together. See `kvcache.layout`."""
+    """Where a row's codes lie, as `kvcache.quantization.layout` interleaves them."""
     bits, row = pages.codec.bits, pages.codec.row_bytes(pages.dim)
     codes, width = pages.dim * bits // 8, triton.next_power_of_2(row)
     if pages.holds_keys:

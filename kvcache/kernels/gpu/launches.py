@@ -5,19 +5,19 @@ from typing import Any
 import torch
 import triton
 
-from kvcache.basis import Basis
-from kvcache.codecs import PAGE_TOKENS
 from kvcache.kernels.gpu import bases, packing, splits
-from kvcache.kernels.gpu.sides import side_of
+from kvcache.kernels.gpu.page_layout import layout_of
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer
+from kvcache.quantization.basis import Basis
+from kvcache.quantization.codecs import PAGE_TOKENS
 from quant.kernels.gpu.launch import Launch
 
 # The tensor cores' fewest rows, for the products with a basis.
 BASIS_ROWS = 16
 QUERY_CHANNELS = 32
-RING_TILE_TOKENS = 16
-MAX_RING_SPLITS = 6
+RESIDUAL_TILE_TOKENS = 16
+MAX_RESIDUAL_SPLITS = 6
 # With more splits there are few rows, and each is merged by a program of its own.
 MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
@@ -30,10 +30,10 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
     spec, on_keys, on_values = layer.spec, layer.spec.transform.keys, layer.spec.transform.values
     arguments = (
         *(keys, values, *_pages(layer)),
-        *(batch.table, batch.lengths, batch.offsets, batch.rings),
+        *(batch.table, batch.lengths, batch.offsets, batch.residuals),
         *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
         *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
-        *(spec.format.sinks, spec.format.ring_pages, *_sides(layer), BASIS_ROWS),
+        *(spec.format.sinks, spec.format.residual_pages, *_kv(layer), BASIS_ROWS),
     )
     grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, 2)
     return Launch(packing.write_rows, grid, arguments, {"num_warps": 4 if spec.dim <= 128 else 8})
@@ -51,24 +51,24 @@ def attend(
     processors: int,
 ) -> list[Launch]:
     """For `kvcache.kernels.attend_partly`, whose docstring gives the shapes."""
-    spec, form, transform = layer.spec, layer.spec.format, layer.spec.transform
+    spec, fmt, transform = layer.spec, layer.spec.format, layer.spec.transform
     (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
     group = query_heads // heads
     count, blocks = tokens * group, triton.cdiv(batch.most_tokens * group, config.rows)
     # The lengths are not known here. Splits that they leave without pages end at once.
     wanted = processors * config.programs // max(1, heads * max(sequences, count // config.rows))
     most = triton.cdiv(columns * PAGE_TOKENS, splits.MIN_TOKENS.value)
-    ring_splits = min(form.ring_pages * 2, MAX_RING_SPLITS, max(1, wanted // 4))
-    parts = ring_splits + max(1, min(wanted - ring_splits, most))
+    residual_splits = min(fmt.residual_pages * 2, MAX_RESIDUAL_SPLITS, max(1, wanted // 4))
+    parts = residual_splits + max(1, min(wanted - residual_splits, most))
 
-    turned = torch.empty_like(queries, dtype=torch.float32)
-    outputs = turned.new_empty(tokens, query_heads, parts, dim)
-    log_masses = turned.new_empty(tokens, query_heads, parts)
-    turn = Launch(
-        bases.turn_queries,
+    rotated = torch.empty_like(queries, dtype=torch.float32)
+    outputs = rotated.new_empty(tokens, query_heads, parts, dim)
+    log_masses = rotated.new_empty(tokens, query_heads, parts)
+    rotate = Launch(
+        bases.rotate_queries,
         (triton.cdiv(count, BASIS_ROWS), heads, triton.cdiv(dim, QUERY_CHANNELS)),
         (
-            *(queries, turned, transform.keys.decode, _stride(transform.keys), scale),
+            *(queries, rotated, transform.keys.decode, _stride(transform.keys), scale),
             *(count, group, dim, QUERY_CHANNELS, BASIS_ROWS),
         ),
         {"num_warps": 2},
@@ -77,11 +77,17 @@ def attend(
         splits.attend_in_splits,
         (parts * blocks, heads, sequences),
         (
-            *(turned, outputs, log_masses, *_pages(layer)),
-            *(batch.table, batch.lengths, batch.offsets, batch.ring_starts, batch.rings),
-            *(columns, form.sinks, form.recent, form.ring_pages, spec.window or 0, int(written)),
-            *(ring_splits, parts, blocks, group, *_sides(layer), spec.window is not None),
-            *(config.route == "int8", config.rows, config.tokens, RING_TILE_TOKENS, config.stages),
+            *(rotated, outputs, log_masses, *_pages(layer)),
+            *(batch.table, batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
+            *(columns, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),
+            *(residual_splits, parts, blocks, group, *_kv(layer), spec.window is not None),
+            *(
+                config.route == "int8",
+                config.rows,
+                config.tokens,
+                RESIDUAL_TILE_TOKENS,
+                config.stages,
+            ),
         ),
         {"num_warps": config.warps, "maxnreg": MOST_REGISTERS},
     )
@@ -97,19 +103,25 @@ def attend(
         ),
         {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2, "maxnreg": MOST_REGISTERS},
     )
-    return [turn, read, merge]
+    return [rotate, read, merge]
 
 
 def _pages(layer: Layer) -> list[torch.Tensor | None]:
-    rings = (layer.ring_keys, layer.ring_values)
-    has_ring = layer.spec.format.ring_pages
-    return [layer.keys.data, layer.values.data, *(r.data if has_ring else None for r in rings)]
+    residuals = (layer.residual_keys, layer.residual_values)
+    has_residual = layer.spec.format.residual_pages
+    return [
+        layer.keys.data,
+        layer.values.data,
+        *(r.data if has_residual else None for r in residuals),
+    ]
 
 
-def _sides(layer: Layer) -> list[Any]:
-    form, dim = layer.spec.format, layer.spec.dim
-    rings = [side_of(form.ring, dim, keys) if form.ring_pages else None for keys in (True, False)]
-    return [side_of(form.keys, dim, True), side_of(form.values, dim, False), *rings]
+def _kv(layer: Layer) -> list[Any]:
+    fmt, dim = layer.spec.format, layer.spec.dim
+    residuals = [
+        layout_of(fmt.residual, dim, keys) if fmt.residual_pages else None for keys in (True, False)
+    ]
+    return [layout_of(fmt.keys, dim, True), layout_of(fmt.values, dim, False), *residuals]
 
 
 def _stride(basis: Basis) -> int:

@@ -7,7 +7,7 @@ import torch
 
 from kvcache.kernels.gpu import eviction, launches, tuning
 from kvcache.layer import Batch, Layer
-from quant.kernels import forms
+from quant.kernels import backends
 
 # Enough for long sequences to be split, and few enough for the interpreter.
 INTERPRETED_PROCESSORS = 4
@@ -29,13 +29,13 @@ def attend(
 ) -> torch.Tensor:
     """See `kvcache.kernels.attend_partly`."""
     _check(layer, batch, queries)
-    form = layer.spec.format
-    if written and form.recent and batch.most_tokens + form.recent - 1 > form.ring_capacity:
-        raise ValueError("the block of new tokens is longer than the ring's slack")
+    fmt = layer.spec.format
+    if written and fmt.recent and batch.most_tokens + fmt.recent - 1 > fmt.residual_capacity:
+        raise ValueError("the block of new tokens is longer than the residual window's slack")
     chip, processors = _chip(queries.device)
     rows = batch.most_tokens * queries.shape[1] // layer.spec.heads
     config = tuning.config_for(chip, tuning.key_of(layer.spec, rows))
-    if changes := forms.config_changes():
+    if changes := backends.config_changes():
         config = replace(config, **changes)
     out = torch.empty_like(queries)
     operands = (layer, batch, queries, scale, written, out, log_sums)
@@ -67,8 +67,8 @@ def _check(layer: Layer, batch: Batch, *rows: torch.Tensor) -> None:
         (batch.table, (sequences, heads, batch.table.shape[-1])),
         (batch.lengths, (sequences, heads)),
         (batch.offsets, (sequences + 1,)),
-        (batch.ring_starts, (sequences, heads)),
-        (batch.rings, (sequences,)),
+        (batch.residual_starts, (sequences, heads)),
+        (batch.residuals, (sequences,)),
     )
     if any(part.shape != shape or part.dtype is not torch.int32 for part, shape in shapes):
         raise ValueError(

@@ -9,47 +9,47 @@ import triton
 import triton.language as tl
 
 from kvcache.kernels.gpu import numbers
-from kvcache.kernels.gpu.sides import Side
+from kvcache.kernels.gpu.page_layout import PageLayout
 
 TINY = tl.constexpr(1e-30)
 TWO_DIGITS = tl.constexpr(127.0 * 256)
 
 
 @triton.jit
-def channels(SIDE: tl.constexpr, FIELD: tl.constexpr) -> tl.tensor:
+def channels(LAYOUT: tl.constexpr, FIELD: tl.constexpr) -> tl.tensor:
     """The channel `[width]` that this field holds in each of a row's bytes."""
-    column = tl.arange(0, SIDE.width)
-    if SIDE.holds_keys:
-        return (column // 4 * SIDE.fields + FIELD) * 4 + column % 4
+    column = tl.arange(0, LAYOUT.width)
+    if LAYOUT.holds_keys:
+        return (column // 4 * LAYOUT.fields + FIELD) * 4 + column % 4
     else:
-        return FIELD * SIDE.columns + column
+        return FIELD * LAYOUT.columns + column
 
 
 @triton.jit
 def _load(
-    page: tl.tensor, slot: tl.tensor, stored: tl.tensor, SIDE: tl.constexpr, TOKENS: tl.constexpr
+    page: tl.tensor, slot: tl.tensor, stored: tl.tensor, LAYOUT: tl.constexpr, TOKENS: tl.constexpr
 ) -> tl.tensor:
     """Keys `[TOKENS, width]` or values `[width, TOKENS]`.
 
     Any byte is a valid code, so only floats are masked by `stored` `[TOKENS]`.
     """
-    WIDTH: tl.constexpr = SIDE.width
-    if SIDE.bits >= 8:
+    WIDTH: tl.constexpr = LAYOUT.width
+    if LAYOUT.bits >= 8:
         column, token = tl.arange(0, WIDTH), slot + tl.arange(0, TOKENS)
-        if SIDE.holds_keys:
-            at, mask = token[:, None] + column[None, :] * 64, column[None, :] < SIDE.dim
+        if LAYOUT.holds_keys:
+            at, mask = token[:, None] + column[None, :] * 64, column[None, :] < LAYOUT.dim
         else:
-            at, mask = column[:, None] + token[None, :] * SIDE.dim, column[:, None] < SIDE.dim
-            if SIDE.bits > 8:
+            at, mask = column[:, None] + token[None, :] * LAYOUT.dim, column[:, None] < LAYOUT.dim
+            if LAYOUT.bits > 8:
                 mask &= stored[None, :]
-        if SIDE.bits == 8:
+        if LAYOUT.bits == 8:
             tile = tl.load(page + at, mask)
         else:
-            tile = numbers.load_floats(page, at, mask, SIDE.bits)
-    elif SIDE.holds_keys:
-        tile = _load_words(page + slot * 4, WIDTH // 4, SIDE.columns // 4, TOKENS, 64)
+            tile = numbers.load_floats(page, at, mask, LAYOUT.bits)
+    elif LAYOUT.holds_keys:
+        tile = _load_words(page + slot * 4, WIDTH // 4, LAYOUT.columns // 4, TOKENS, 64)
     else:
-        tile = _load_words(page + slot * SIDE.columns, TOKENS // 4, 16, WIDTH, SIDE.columns)
+        tile = _load_words(page + slot * LAYOUT.columns, TOKENS // 4, 16, WIDTH, LAYOUT.columns)
     return tile
 
 
@@ -79,22 +79,22 @@ def _load_words(
 def _scales(
     page: tl.tensor,
     slot: tl.tensor,
-    SIDE: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TOKENS: tl.constexpr,
     INTEGER: tl.constexpr,
 ) -> tl.tuple:
     """A stored row is `scale * level * unit + shift`. Both are `[TOKENS, 1]`, and may be NaN."""
-    at = (page + SIDE.code_bytes).to(tl.pointer_type(tl.int16)) + slot + tl.arange(0, TOKENS)
+    at = (page + LAYOUT.code_bytes).to(tl.pointer_type(tl.int16)) + slot + tl.arange(0, TOKENS)
     scale = numbers.from_bfloat16_bits(tl.load(at))
-    shift = scale * (0.0 if INTEGER and SIDE.bits < 8 else 0.5)
-    if SIDE.affine:
-        shift += scale * ((2**SIDE.bits - 1) / 2) + numbers.from_bfloat16_bits(tl.load(at + 64))
+    shift = scale * (0.0 if INTEGER and LAYOUT.bits < 8 else 0.5)
+    if LAYOUT.affine:
+        shift += scale * ((2**LAYOUT.bits - 1) / 2) + numbers.from_bfloat16_bits(tl.load(at + 64))
     return scale[:, None], shift[:, None]
 
 
 @triton.constexpr_function
-def _has_shift(side: Side, integer: bool) -> bool:
-    return bool(side.affine or side.bits == 8 or not integer)
+def _has_shift(part: PageLayout, integer: bool) -> bool:
+    return bool(part.affine or part.bits == 8 or not integer)
 
 
 @triton.constexpr_function

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvcache import planes
+from kvcache.quantization import planes
 from quant.kernels.gpu.launch import Launch
 
 SEGMENT_BLOCKS, PLANES = tl.constexpr(planes.SEGMENT_BLOCKS), tl.constexpr(planes.PLANES)

@@ -1,8 +1,8 @@
 """Attention in splits. A program takes one KV head, a block of its query rows and some pages.
 
 A row is one query head of one new token, so a page is read once for a whole group and a whole
-draft. The first splits read the ring and the others the pool. Each leaves a normalised output and
-the base-2 logarithm of its mass, which is minus infinity if it saw no token.
+draft. The first splits read the residual window and the others the pool. Each leaves a normalised
+output and the base-2 logarithm of its mass, which is minus infinity if it saw no token.
 """
 
 import triton
@@ -19,10 +19,10 @@ MIN_TOKENS = tl.constexpr(128)
         "columns",
         "sinks",
         "recent",
-        "ring_pages",
+        "residual_pages",
         "window",
         "written",
-        "ring_splits",
+        "residual_splits",
         "splits",
         "blocks",
     ]
@@ -33,32 +33,32 @@ def attend_in_splits(
     log_masses: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    ring_keys: tl.tensor,
-    ring_values: tl.tensor,
+    residual_keys: tl.tensor,
+    residual_values: tl.tensor,
     table: tl.tensor,
     lengths: tl.tensor,
     offsets: tl.tensor,
-    ring_starts: tl.tensor,
-    rings: tl.tensor,
+    residual_starts: tl.tensor,
+    residuals: tl.tensor,
     columns: int,
     sinks: int,
     recent: int,
-    ring_pages: int,
+    residual_pages: int,
     window: int,
     written: int,
-    ring_splits: int,
+    residual_splits: int,
     splits: int,
     blocks: int,
     group: int,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    RING_KEYS: tl.constexpr,
-    RING_VALUES: tl.constexpr,
+    RESIDUAL_KEYS: tl.constexpr,
+    RESIDUAL_VALUES: tl.constexpr,
     WRAPS: tl.constexpr,
     INTEGER: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    RING_TOKENS: tl.constexpr,
+    RESIDUAL_TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """The grid is `(splits * blocks, heads, sequences)`.
@@ -82,16 +82,17 @@ def attend_in_splits(
     length = tl.load(lengths + sequence * heads + head)
     stored = length + count * written
     position = length + tl.minimum(row // group, count - 1)
-    # A row sees the positions from `oldest` to `end`, and those from `fresh` on in the ring.
+    # A row sees the positions from `oldest` to `end`, and those from `fresh` on in the residual
+    # window.
     oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     end = tl.minimum(position + 1, stored)
-    fresh = tl.maximum(position + 1 - recent, tl.load(ring_starts + sequence * heads + head))
+    fresh = tl.maximum(position + 1 - recent, tl.load(residual_starts + sequence * heads + head))
     rows = (queries + flat * KEYS.dim, real, outputs, log_masses, flat * splits + split)
 
-    if split >= ring_splits:
+    if split >= residual_splits:
         pages = table + (sequence * heads + head).to(tl.int64) * columns
         seen = (tl.maximum(oldest, sinks), tl.minimum(end, fresh))
-        part = (split - ring_splits, splits - ring_splits)
+        part = (split - residual_splits, splits - residual_splits)
         _read_pool(
             rows,
             keys,
@@ -107,22 +108,22 @@ def attend_in_splits(
             TOKENS,
             STAGES,
         )
-    elif RING_KEYS is not None:
-        page = (tl.load(rings + sequence).to(tl.int64) * heads + head) * ring_pages
-        ring = (
-            ring_keys + page * RING_KEYS.page_bytes,
-            ring_values + page * RING_VALUES.page_bytes,
+    elif RESIDUAL_KEYS is not None:
+        page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
+        residual = (
+            residual_keys + page * RESIDUAL_KEYS.page_bytes,
+            residual_values + page * RESIDUAL_VALUES.page_bytes,
         )
-        shape = (sinks, ring_pages * 64, stored)
-        _read_ring(
+        shape = (sinks, residual_pages * 64, stored)
+        _read_residual(
             rows,
-            ring,
+            residual,
             shape,
             (oldest, fresh, end),
-            (split, ring_splits),
-            RING_KEYS,
-            RING_VALUES,
-            RING_TOKENS,
+            (split, residual_splits),
+            RESIDUAL_KEYS,
+            RESIDUAL_VALUES,
+            RESIDUAL_TOKENS,
         )
 
 
@@ -168,9 +169,9 @@ def _read_pool(
 
 
 @triton.jit
-def _read_ring(
+def _read_residual(
     rows: tl.tuple,
-    ring: tl.tuple,
+    residual: tl.tuple,
     shape: tl.tuple,
     seen: tl.tuple,
     part: tl.tuple,
@@ -178,7 +179,7 @@ def _read_ring(
     VALUES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Goes through the ring's slots in their own order, and works out each one's position."""
+    """Reads the residual window in slot order, and computes each slot's position."""
     sinks, slots, length = shape
     oldest, fresh, end = seen
     queries = products.load_queries(rows[0], rows[1], KEYS, False)
@@ -197,8 +198,8 @@ def _read_ring(
         )
         page = tl.cast(first // 64, tl.int64)
         places = (
-            ring[0] + page * KEYS.page_bytes,
-            ring[1] + page * VALUES.page_bytes,
+            residual[0] + page * KEYS.page_bytes,
+            residual[1] + page * VALUES.page_bytes,
             first // TOKENS % (64 // TOKENS) * TOKENS,
         )
         state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, False)

@@ -1,1 +1,1 @@
-"""The Triton forms. Importing this package imports nothing."""
+"""The Triton back ends. Importing this package imports nothing."""

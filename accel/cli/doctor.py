@@ -1,0 +1,135 @@
+"""`accel doctor`: runs a small random model on every back end, against plain transformers."""
+
+import copy
+import importlib.util
+import platform
+import subprocess
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import accel
+from accel.errors import first_line
+from accel.hf import model as host
+from accel.hf.cache import CACHE_KEYWORD
+from accel.io.model_spec import ModelSpec
+from accel.options import KVOptions
+from accel.sglang import TESTED_VERSION
+from quant import native
+from quant.grids import Grid
+from quant.kernels import backends, linear
+from quant.methods import rrq
+from quant.packed import PackedWeight
+
+WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
+# The largest error of the logits, as a share of their size.
+TOLERANCES = {"exact": 1e-3, "int4": 0.2, "rrq": 1e-3}
+_NEEDS = {"avx2": "AVX2 and FMA", "avx512": "AVX-512 with VNNI"}
+
+
+class Finding(NamedTuple):
+    part: str
+    state: str
+    detail: str
+
+
+def examine() -> list[Finding]:
+    versions = (
+        f"accel {accel.__version__}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
+    )
+    return [
+        Finding("versions", WORKS, versions),
+        Finding("CPU", WORKS, f"{platform.machine()}, {torch.get_num_threads()} threads"),
+        *(
+            _try_backend(backend)
+            for backend in (*reversed(native.NATIVE_BACKENDS), native.REFERENCE)
+        ),
+        _try_gpu(),
+        _try_sglang(),
+    ]
+
+
+def _try_sglang() -> Finding:
+    part = "SGLang plugin"
+    if importlib.util.find_spec("sglang") is None:
+        return Finding(part, ABSENT, "SGLang is not installed here; scripts/serve installs it")
+    command = [sys.executable, "-P", "-m", "accel.sglang.self_check"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        return Finding(part, FAILED, done.stderr.strip().rpartition("\n")[2])
+    return Finding(part, WORKS, f"every hook applies to SGLang {TESTED_VERSION}")
+
+
+def _try_backend(backend: str) -> Finding:
+    part = f"{backend} kernels"
+    if backend not in native.available_backends():
+        return Finding(part, ABSENT, native.missing_reason() or f"this CPU lacks {_NEEDS[backend]}")
+    with native.use_backend(backend):
+        finding = _try_model(part, torch.device("cpu"))
+    return finding._replace(detail=finding.detail + " (in use)" * (backend == native.cpu_backend()))
+
+
+def _try_gpu() -> Finding:
+    part, device = "GPU kernels", torch.device("cuda")
+    if not torch.cuda.is_available():
+        return Finding(part, ABSENT, "no CUDA device")
+    if backends.backend_on(device) != backends.TRITON:
+        return Finding(
+            part, ABSENT, backends.missing_reason(device) or "ACCEL_KERNELS turns them off"
+        )
+    finding = _try_model(part, device)
+    return finding._replace(detail=f"{finding.detail} ({torch.cuda.get_device_name()})")
+
+
+def _try_model(part: str, device: torch.device) -> Finding:
+    try:
+        errors = _logit_errors(device)
+    except Exception as error:  # finding these is the point
+        return Finding(part, FAILED, first_line(error))
+    state = WORKS if all(errors[kv] < limit for kv, limit in TOLERANCES.items()) else FAILED
+    measured = ", ".join(f"{kv} {error:.0e}" for kv, error in errors.items())
+    return Finding(part, state, f"transformers host, relative errors: {measured}")
+
+
+@torch.no_grad()
+def _logit_errors(device: torch.device) -> dict[str, float]:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    plain = transformers.LlamaForCausalLM(config).to(device)
+    ids = torch.randint(256, (1, 200), device=device)
+    expected = plain(ids).logits[:, -8:]
+
+    def error(model: Any) -> float:
+        cache = {CACHE_KEYWORD: accel.new_cache(model)}
+        model(ids[:, :-8], **cache)
+        return float((model(ids[:, -8:], **cache).logits - expected).norm() / expected.norm())
+
+    model = host.adopt(copy.deepcopy(plain), ModelSpec.of(config))
+    exact = error(model)
+    host.use_probe(model, KVOptions("int4", recent=16).resolve(), ids[0].tolist())
+    return {
+        "exact": exact,
+        "int4": error(model),
+        "rrq": max(map(partial(_rrq_error, device), (2, 4, 6, 8))),
+    }
+
+
+def _rrq_error(device: torch.device, bits: int) -> float:
+    planes, scales = rrq.encode(torch.randn(100, 192))
+    grid, codes, x = Grid(bits), rrq.joined(planes[: bits // 2]), torch.randn(9, 192)
+    weight = PackedWeight(
+        grid, (100, 192), lambda rows: (codes[rows], scales[rows]), device, x.dtype
+    )
+    expected = x @ grid.decode(codes, scales).T
+    return float((linear(x.to(device), weight).cpu() - expected).norm() / expected.norm())

@@ -1,0 +1,185 @@
+"""What the two commands share: option types, progress bars, and errors as one line."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer.core import TyperCommand
+
+from accel.errors import first_line
+from accel.options import HELP
+from accel.utils.escapes import PrintableStream, escape_logs, printable
+from accel.utils.progress import Progress
+
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL_OR_DIR", help="A hub id, a checkpoint folder or a bundle.")
+]
+KV = Annotated[str | None, typer.Option(help=HELP["kv"])]
+KVTransform = Annotated[str | None, typer.Option(help=HELP["kv_transform"])]
+Sinks = Annotated[int | None, typer.Option(help=HELP["sinks"])]
+Recent = Annotated[int | None, typer.Option(help=HELP["recent"])]
+Draft = Annotated[str | None, typer.Option(help=HELP["draft"])]
+Evict = Annotated[str | None, typer.Option(help=HELP["evict"])]
+Keep = Annotated[float | None, typer.Option(help=HELP["keep"])]
+KVBudget = Annotated[int | None, typer.Option(help=HELP["kv_budget"])]
+Scan = Annotated[str | None, typer.Option(help=HELP["scan"])]
+ScanBits = Annotated[int | None, typer.Option(help=HELP["scan_bits"])]
+ScanKeys = Annotated[int | None, typer.Option(help=HELP["scan_keys"])]
+ScanFrom = Annotated[int | None, typer.Option(help=HELP["scan_from"])]
+ScanDir = Annotated[str | None, typer.Option(metavar="DIR", help=HELP["scan_dir"])]
+WeightBits = Annotated[int | None, typer.Option(help=HELP["weight_bits"])]
+Shortlist = Annotated[int | None, typer.Option(help=HELP["shortlist"])]
+Device = Annotated[str | None, typer.Option(help=HELP["device"])]
+DType = Annotated[str | None, typer.Option(help=HELP["dtype"])]
+Base = Annotated[str | None, typer.Option(help=HELP["base"])]
+Data = Annotated[str | None, typer.Option(metavar="FILE", help=HELP["data"])]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+
+
+class _Console(Console):
+    def render_str(self, text: str, **style: Any) -> Text:
+        """Every string comes through here, a table's cells and headings too."""
+        return super().render_str(printable(text), **style)
+
+
+class _Command(TyperCommand):
+    def invoke(self, call: Any) -> Any:
+        """Guards whatever else is printed, such as a streamed answer. A pipe gets it unchanged."""
+        if not sys.stdout.isatty():
+            return super().invoke(call)
+        with redirect_stdout(PrintableStream(sys.stdout)):
+            return super().invoke(call)
+
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **keywords: Any) -> Any:
+        keywords.setdefault("cls", _Command)
+        return super().command(*arguments, **keywords)
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and model output are never read as markup or escapes, and a pipe gets whole lines."""
+    stream = sys.stderr if stderr else sys.stdout
+    is_terminal = stream.isatty()
+    return _Console(
+        # The console's own styles are escapes.
+        file=stream.raw_stream if isinstance(stream, PrintableStream) else stream,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        width=None if is_terminal else 160,
+    )
+
+
+def note(message: str) -> None:
+    console(stderr=True).print(message, soft_wrap=True)
+
+
+def echo(message: str) -> None:
+    console().print(message, soft_wrap=True)
+
+
+def print_rows(rows: Any, *headings: str) -> None:
+    table = Table(*headings, show_header=bool(headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    for column in table.columns:
+        column.overflow = "fold"
+    console().print(table)
+
+
+def new_app(description: str) -> typer.Typer:
+    return _App(
+        help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+def run(app: typer.Typer, name: str) -> None:
+    """Runs a command. ACCEL_DEBUG=1 shows the traceback behind an error."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer must not end at the first character that the locale lacks.
+        sys.stdout.reconfigure(errors="replace")
+
+    def show_warning(message: Any, *place: Any, **more: Any) -> None:
+        note(f"{name}: warning: {message}")
+
+    def stop(number: int, frame: Any) -> NoReturn:
+        # As an exception, so that half-written output is removed on the way out.
+        os.write(2, f"{name}: interrupted\n".encode())
+        raise SystemExit(128 + number)
+
+    warnings.showwarning = show_warning
+    escape_logs()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        app(prog_name=name)
+    except (ValueError, OSError, MemoryError) as error:
+        if os.environ.get("ACCEL_DEBUG"):
+            raise
+        note(f"{name}: error: {first_line(error)}")
+        raise SystemExit(1) from None
+    finally:
+        # Last, since typer sets a hook of its own.
+        sys.excepthook = _show_traceback
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+    sys.stderr.write(printable("".join(traceback.format_exception(error))))
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar for each label on a terminal, and a line for each elsewhere.
+
+    Bars are drawn only when a step ends, so that no thread disturbs a benchmark.
+    """
+    screen = console(stderr=True)
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = (label, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    display = bars.Progress(
+        *columns,
+        console=screen,
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not screen.is_terminal,
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def report(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = display.add_task(printable(label))
+            display.start()
+            if display.disable:
+                note(f"{label} ...")
+        display.update(tasks[label], completed=done, total=total, refresh=True)
+
+    try:
+        yield report
+    finally:
+        if tasks and not display.disable:
+            display.stop()
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"

@@ -1,0 +1,152 @@
+"""Tokens to calibrate and train on: from the user's samples, or written by the model itself."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from accel.data import built_in, prompts
+from accel.data.samples import Sample
+from accel.errors import warn
+from accel.utils.progress import Progress
+
+MAX_TOKENS = 8192
+# With fewer tokens than this, a head's covariance is close to singular.
+MIN_TOKENS = 1024
+SEQUENCE_TOKENS = 1024
+ANSWER_TOKENS = 256
+PIECE_CHARACTERS = 2000
+ANSWER_BATCH = 16
+TRAINING_ANSWER_TOKENS, TRAINING_BATCH = 224, 48
+# The other prompts go without the chat template, whose system prompt would fill the text.
+CHAT_EVERY = 4
+
+
+def calibration_sequences(
+    model: Any, tokenizer: Any, samples: Sequence[Sample], context: int, progress: Progress
+) -> list[list[int]]:
+    """Token ids to calibrate on. The model answers every prompt that has no answer."""
+    limit = min(SEQUENCE_TOKENS, context)
+    answer_tokens = min(ANSWER_TOKENS, limit // 2)
+    finished, questions = _choose(tokenizer, samples, limit, answer_tokens)
+    if sum(map(len, finished)) + len(questions) * answer_tokens < MIN_TOKENS:
+        if samples:
+            warn(f"the data has under {MIN_TOKENS} tokens, so the model's own text is added")
+        questions += [
+            prompts.encode_prompt(tokenizer, prompt)
+            if tokenizer
+            else prompts.arbitrary_ids(8, model.config.vocab_size, 8 * index)
+            for index, prompt in enumerate(prompts.PROMPTS)
+        ]
+    questions = [question[: limit - answer_tokens] for question in questions]
+
+    return finished + _answers(model, questions, answer_tokens, ANSWER_BATCH, progress)
+
+
+def training_sequences(
+    model: Any, tokenizer: Any, samples: Sequence[Sample], tokens: int, progress: Progress
+) -> list[list[int]]:
+    """About so many tokens, for a scorer. The model writes what the samples lack."""
+    limit = min(SEQUENCE_TOKENS, model._accel.model_spec.context)
+    answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
+    finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens)
+    lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
+    if samples and lacking > 0:
+        warn(f"the data has under {tokens} tokens, so the model's own text is added")
+    texts = itertools.chain(prompts.PROMPTS, built_in.prompts(0))
+    while lacking > 0:
+        if not tokenizer:
+            question = prompts.arbitrary_ids(8, model.config.vocab_size, 8 * len(questions))
+        elif len(questions) % CHAT_EVERY:
+            question = tokenizer(next(texts)).input_ids
+        else:
+            question = prompts.encode_prompt(tokenizer, next(texts))
+        questions.append(question)
+        lacking -= len(question) + answer_tokens
+    questions = [question[: limit - answer_tokens] for question in questions]
+    sequences = finished + _answers(model, questions, answer_tokens, TRAINING_BATCH, progress)
+    return random.Random(0).sample(sequences, len(sequences))
+
+
+def record_of(sequences: Sequence[Sequence[int]], source: str) -> dict[str, Any]:
+    """What a manifest says of the text."""
+    digest = hashlib.sha256(str(sequences).encode()).hexdigest()
+    return {"source": source, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}
+
+
+def _answers(
+    model: Any, questions: list[list[int]], tokens: int, batch: int, progress: Progress
+) -> list[list[int]]:
+    steps, done = -(-len(questions) // batch) * tokens, 0
+
+    def count_step(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        nonlocal done
+        progress("Writing text", done := done + 1, steps)
+        return scores
+
+    return [
+        sequence
+        for first in range(0, len(questions), batch)
+        for sequence in _answer(model, questions[first : first + batch], tokens, count_step)
+    ]
+
+
+def _choose(
+    tokenizer: Any,
+    samples: Sequence[Sample],
+    limit: int,
+    answer_tokens: int,
+    most: int = MAX_TOKENS,
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Finished sequences and open questions, drawn from all over the data."""
+    pieces = [
+        (sample, start)
+        for sample in samples
+        for start in range(0, len(sample.text) or 1, PIECE_CHARACTERS)
+    ]
+    random.Random(0).shuffle(pieces)
+    finished, questions, tokens = [], [], 0
+    for sample, start in pieces:
+        if tokens >= most:
+            break
+        if sample.messages:
+            ids = prompts.encode_chat(tokenizer, sample.messages, sample.tools)[:limit]
+        else:
+            ids = tokenizer(sample.text[start : start + PIECE_CHARACTERS], verbose=False).input_ids[
+                :limit
+            ]
+        if sample.messages and sample.messages[-1]["role"] != "assistant":
+            questions.append(ids)
+            tokens += len(ids) + answer_tokens
+        elif len(ids) > 8:
+            finished.append(ids)
+            tokens += len(ids)
+    return finished, questions
+
+
+def _answer(
+    model: Any, questions: list[list[int]], tokens: int, count_step: Any
+) -> list[list[int]]:
+    width = max(map(len, questions))
+    ids = torch.tensor([[0] * (width - len(q)) + q for q in questions], device=model.device)
+    mask = torch.tensor(
+        [[0] * (width - len(q)) + [1] * len(q) for q in questions], device=model.device
+    )
+    # Sampling gives more varied text than greedy decoding, which soon repeats itself.
+    config = GenerationConfig(
+        do_sample=True,
+        temperature=1.0,
+        top_k=50,
+        top_p=1.0,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        pad_token_id=0,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        out = model.generate(ids, config, attention_mask=mask, logits_processor=[count_step])
+    return [q + answer for q, answer in zip(questions, out[:, width:].tolist(), strict=True)]

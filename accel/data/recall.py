@@ -1,0 +1,121 @@
+"""Training text with long-range recall. Without it, a scorer never learns to keep a fact."""
+
+import random
+import string
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from accel.data import prompts
+
+# A statement and its question. `accel-bench` asks for other kinds of fact, in other words.
+FACTS = (
+    ("{owner} paid {price} for the {thing}.", "How much did {owner} spend on the {thing}?"),
+    ("The {thing} was delivered on {date}.", "When did the {thing} arrive?"),
+    ("{owner}'s {thing} has the serial {serial}.", "Which serial is on the {thing}?"),
+    ("Write to {owner} at {address}.", "Give me the address of {owner}."),
+    ("The {thing} weighs {weight} kg.", "How heavy is the {thing}?"),
+    ("We keep the manual of the {thing} in {path}.", "Where is the manual of the {thing}?"),
+    ("{owner} calls the {thing} {word} {word}.", "What does {owner} call the {thing}?"),
+    ("{owner} leaves at {time} with the {thing}.", "At what time does {owner} leave?"),
+)
+THINGS = (
+    "boiler", "tractor", "violin", "printer", "canoe", "telescope", "oven", "ladder", "drone",
+    "carpet", "generator", "piano", "tent", "camera", "kiln", "bicycle", "freezer", "loom",
+)  # fmt: skip
+MONTHS = ("January", "March", "April", "June", "August", "October", "November")
+SYLLABLES = [first + second for first in "bdfghklmnprstvz" for second in "aeiou"]
+REPEAT = "Repeat the text above exactly."
+TOKENS_PER_FACT = 96
+QUOTED_TOKENS, RANDOM_FACT_TOKENS = 3, 12
+
+
+class Fact(NamedTuple):
+    statement: list[int]
+    question: list[int]
+
+
+class Writer:
+    """Makes documents of `pieces`, which are token ids. Without a tokenizer, facts are random."""
+
+    def __init__(self, tokenizer: Any, pieces: Sequence[Sequence[int]]) -> None:
+        self._tokenizer, self._chance = tokenizer, random.Random(0)
+        special = set(tokenizer.all_special_ids if tokenizer else ())
+        self._chats = [token for piece in pieces for token in piece]
+        self._plain = [token for token in self._chats if token not in special]
+
+    def repeated(self, length: int) -> list[tuple[list[int], range, range]]:
+        """Chats that repeat a text of about this length, with the places of its two copies."""
+        mark = "<<the text>>"
+        start: list[int] = []
+        middle: list[int] = []
+        if self._tokenizer:
+            messages = [{"role": "user", "content": f"{mark}\n\n{REPEAT}"}]
+            chat = self._tokenizer.decode(prompts.encode_chat(self._tokenizer, messages))
+            start, middle = (self._encode(part) for part in chat.split(mark))
+        chats = []
+        for text, _ in self._documents(length):
+            ids = [*start, *text, *middle, *text]
+            first = range(len(start), len(start) + len(text))
+            chats.append((ids, first, range(len(ids) - len(text), len(ids))))
+        return chats
+
+    def questioned(self, length: int) -> list[list[int]]:
+        """Documents of up to this length, whose last quarter asks for facts and quotes the rest."""
+        documents = []
+        for text, facts in self._documents(length * 3 // 4):
+            ending: list[int] = []
+            self._chance.shuffle(facts)
+            while len(text) + len(ending) < min(length, len(text) * 4 // 3):
+                if facts:
+                    fact = facts.pop()
+                    ending += fact.question + fact.statement
+                at = self._chance.randrange(len(text))
+                ending += self._encode("\nIt said:") + text[at : at + QUOTED_TOKENS]
+            documents.append((text + ending)[:length])
+        return documents
+
+    def _documents(self, length: int) -> list[tuple[list[int], list[Fact]]]:
+        documents, source, at = [], self._chats, 0
+        while at < len(source):
+            facts = [self._fact() for _ in range(max(1, length // TOKENS_PER_FACT))]
+            room = max(1, length - sum(len(fact.statement) for fact in facts))
+            text = source[max(0, min(at, len(source) - room)) :][:room]
+            places = sorted((self._chance.randint(1, len(text)) for _ in facts), reverse=True)
+            for place, fact in zip(places, facts, strict=True):
+                text[place:place] = fact.statement
+            documents.append((text[:length], facts))
+            at += room
+        return documents
+
+    def _fact(self) -> Fact:
+        chance = self._chance
+        if not self._tokenizer:
+            return Fact(chance.choices(self._plain, k=RANDOM_FACT_TOKENS), [])
+
+        def word() -> str:
+            return "".join(chance.choices(SYLLABLES, k=chance.randint(2, 3)))
+
+        blanks = {
+            "owner": word().title(),
+            "thing": chance.choice(THINGS),
+            "price": f"${chance.randrange(10, 9000)}.{chance.randrange(100):02}",
+            "date": f"{chance.randint(1, 28)} {chance.choice(MONTHS)} {chance.randint(1950, 2030)}",
+            "serial": "".join(chance.choices(string.ascii_uppercase + string.digits, k=8)),
+            "address": f"{word()}@{word()}.example",
+            "weight": f"{chance.uniform(1, 900):.1f}",
+            "path": f"{word()}/{word()}.pdf",
+            "time": f"{chance.randrange(24)}:{chance.randrange(60):02}",
+        }
+        statement, question = chance.choice(FACTS)
+        while "{word}" in statement:
+            other = self._tokenizer.decode(chance.choices(self._plain)).strip()
+            statement = statement.replace("{word}", other if other.isalpha() else word(), 1)
+        return Fact(
+            self._encode(f" {statement.format(**blanks)}"),
+            self._encode(f"\n{question.format(**blanks)}"),
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        if not self._tokenizer:
+            return []
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)

@@ -1,0 +1,45 @@
+"""Collects what some layers put out, which is what a block drafter reads."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel.hf.cache import PagedCache
+from accel.hf.convert import decoder_layers
+
+
+class AuxHiddenStates:
+    """Id i is the output of layer i, which transformers calls `hidden_states[i + 1]`."""
+
+    def __init__(self, layer_ids: Sequence[int], cache: PagedCache) -> None:
+        self._layer_ids, self._cache = layer_ids, cache
+        self._outputs: dict[int, torch.Tensor] = {}
+        self._passes: list[tuple[torch.Tensor, ...]] = []
+
+    @contextmanager
+    def on(self, model: Any) -> Iterator["AuxHiddenStates"]:
+        layers = decoder_layers(model)
+        with ExitStack() as hooks:
+            for index in set(self._layer_ids):
+                hook = partial(self._keep, index)
+                hooks.enter_context(layers[index].register_forward_hook(hook, with_kwargs=True))
+            yield self
+
+    def take(self) -> Sequence[torch.Tensor]:
+        """Each row's `[tokens, aux_layers, hidden]` since the last call, without padding."""
+        passes, self._passes = self._passes, []
+        return passes[0] if len(passes) == 1 else [*map(torch.cat, zip(*passes, strict=True))]
+
+    def _keep(self, index: int, layer: Any, given: Any, named: dict[str, Any], out: Any) -> None:
+        step = named["accel_batch"]
+        # Another thread may be decoding with the same model.
+        if step.cache is not self._cache:
+            return
+        self._outputs[index] = out[0] if isinstance(out, tuple) else out
+        if index == max(self._layer_ids):
+            joined = torch.stack([self._outputs[i] for i in self._layer_ids], 2)
+            real = joined.flatten(0, 1) if step.real is None else joined[step.real]
+            self._passes.append(real.split(self._cache.store.counts))

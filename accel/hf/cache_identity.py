@@ -1,0 +1,86 @@
+"""The weights and settings that a cache was made with."""
+
+import hashlib
+import itertools
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel.errors import AccelError
+from accel.io.model_spec import ModelSpec
+from accel.options import EvictSettings, KVSettings
+
+_BLOCK_BYTES = 4096
+# Fields of a config that change no key or value.
+_INCIDENTAL = re.compile(r"name_or_path|use_cache|dtype|version|architectures|token_id|^output_")
+
+
+@dataclass(frozen=True)
+class CacheIdentity:
+    """`weights` is their `Checksum`. `scan` has its bits, its keys and where it starts."""
+
+    weights: str
+    model_spec: ModelSpec
+    kv: KVSettings
+    eviction: EvictSettings | None
+    scan: tuple[float, int, int] | None
+    device: torch.device
+    dtype: torch.dtype
+
+    def check_settings(self, model: "CacheIdentity") -> None:
+        """Refuses a model that would store or read tokens in another way."""
+        if self.model_spec != model.model_spec:
+            raise AccelError("the cache was made for a model of another shape")
+        wanted = model._options()
+        for name, value in self._options().items():
+            if value != wanted[name]:
+                raise AccelError(
+                    f"the cache was made with {name}={value}, and this model has "
+                    f"{name}={wanted[name]}; use accel.new_cache(model)"
+                )
+
+    def _options(self) -> dict[str, Any]:
+        """By the names that `accel.load` gives them."""
+        eviction = asdict(self.eviction) if self.eviction else {}
+        scan = dict(zip(("scan_bits", "scan_keys", "scan_from"), self.scan or (), strict=False))
+        methods = {"kv": None, "evict": "none", "scan": "fathom" if scan else "none"}
+        place = {"device": self.device, "dtype": self.dtype}
+        return methods | asdict(self.kv) | eviction | scan | place
+
+
+class Checksum:
+    """Of a base model's config and weights. It follows `load_state_dict` on any of its modules."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        config = {k: v for k, v in base.config.to_dict().items() if not _INCIDENTAL.search(k)}
+        self._config = json.dumps(config, sort_keys=True, default=str).encode()
+        self._value: str | None = _digest(base, self._config)
+        for module in base.modules():
+            module.register_load_state_dict_post_hook(self._forget)
+
+    @property
+    def value(self) -> str:
+        self._value = self._value or _digest(self._base, self._config)
+        return self._value
+
+    def _forget(self, *unused: Any) -> None:
+        self._value = None
+
+
+def _digest(module: nn.Module, config: bytes) -> str:
+    """Covers every byte of the weights, and sums them first so as to run at the speed of memory."""
+    digest = hashlib.sha256(config)
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        data = tensor.detach().reshape(-1).view(torch.uint8)
+        data = data.clone() if data.storage_offset() % 8 else data
+        whole = len(data) - len(data) % _BLOCK_BYTES
+        if whole:
+            sums = data[:whole].view(torch.int64).view(-1, _BLOCK_BYTES // 8).sum(1)
+            digest.update(sums.cpu().numpy().data)
+        digest.update(data[whole:].cpu().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,70 @@
+"""What a `generate` did."""
+
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from accel.hf.cache import PagedCache
+from drafters.control.stats import DraftStats
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What the last `generate` did.
+
+    Attributes:
+        new_tokens: tokens added to the longest row.
+        target_passes: forward passes of the model, the prompt's among them.
+        kv_bytes: bytes that the cache held at the end.
+        kernels: "avx512", "avx2", "portable", "triton" or "reference".
+        prompt_seconds: the time until the first pass ended.
+        decode_seconds: the time after that.
+        drafted_tokens: drafted tokens that were verified, in all rows.
+        accepted_tokens: how many of those saved a step.
+        drafts: the same by source and slot, and the time that drafting and verifying took.
+    """
+
+    new_tokens: int
+    target_passes: int
+    kv_bytes: int
+    kernels: str
+    prompt_seconds: float
+    decode_seconds: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    drafts: DraftStats = field(default_factory=DraftStats, repr=False, compare=False)
+
+
+class StatsCollector:
+    def __init__(self) -> None:
+        self.passes, self.drafts = 0, DraftStats()
+        self._cache: PagedCache | None = None
+        self._started = self._prompt_read = time.perf_counter()
+
+    def count_pass(self, cache: PagedCache) -> None:
+        self._prompt_read = self._prompt_read if self.passes else time.perf_counter()
+        self.passes, self._cache = self.passes + 1, cache
+
+    def stats(self, new_tokens: int, kernels: str) -> Stats:
+        return Stats(
+            new_tokens=new_tokens,
+            target_passes=self.passes,
+            kv_bytes=0 if self._cache is None else self._cache.nbytes,
+            kernels=kernels,
+            prompt_seconds=self._prompt_read - self._started,
+            decode_seconds=time.perf_counter() - self._prompt_read,
+            drafted_tokens=self.drafts.verified.total(),
+            accepted_tokens=self.drafts.accepted.total(),
+            drafts=self.drafts,
+        )
+
+
+# The `generate` that is running in this thread: its model's runtime, and its tally.
+running: ContextVar[tuple[object, StatsCollector | None]] = ContextVar(
+    "running", default=(None, None)
+)
+
+
+def collector_of(runtime: object) -> StatsCollector | None:
+    owner, collector = running.get()
+    return collector if owner is runtime else None

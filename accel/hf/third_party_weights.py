@@ -1,0 +1,50 @@
+"""A linear layer that another tool has quantized, behind the interface of our weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from quant.weights import Weight
+
+
+def is_third_party(module: nn.Module) -> bool:
+    is_stock = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+    return not is_stock or not holds_only(module, "weight", "bias")
+
+
+def holds_only(module: nn.Module, *names: str) -> bool:
+    """Whether all that it stores has one of these names, and is floats of 16 bits or more."""
+    return all(
+        name in names
+        and type(own) is nn.Parameter
+        and own.is_floating_point()
+        and own.element_size() > 1
+        for name, own in module.state_dict(keep_vars=True).items()
+    )
+
+
+class ThirdPartyWeight(Weight):
+    """The module multiplies by itself, bias and all, so its layer runs operator by operator."""
+
+    tiled, bias = False, None
+
+    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self._module, self.dtype, self._device = module, dtype, device
+        self.outputs, self.inputs = module.out_features, module.in_features
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = self._module(x.to(self.dtype))
+        return out.to(x.dtype)
+
+    def dense(self) -> torch.Tensor:
+        probes = torch.eye(self.inputs + 1, self.inputs, device=self._device)
+        outs = self.multiply(probes)
+        return (outs[:-1] - outs[-1]).T.to(self.dtype)
+
+    def assign(self, dense: torch.Tensor) -> None:
+        raise ValueError("weights that another tool has quantized cannot be overwritten")
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [own.data for name, own in self._module.named_parameters() if name != "bias"]

@@ -1,0 +1,225 @@
+"""Finds a model's files, on disk or on the Hugging Face Hub. It never runs code from them."""
+
+import functools
+import hashlib
+import json
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from accel.errors import AccelError, first_line
+from accel.io import third_party
+from accel.io.hub import from_hub
+from accel.io.json_files import read_json
+from accel.io.model_spec import ModelSpec, check_model_type
+from accel.io.packing_config import PackingConfig, check_options, is_packed
+from accel.io.shards import Shards
+from accel.options import WeightOptions
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+BUNDLE_FILES = ("accel.json", "kv.safetensors", "evict.safetensors", "scan.safetensors")
+MANIFEST, KV_FILE, SCORER_FILE, SCAN_FILE = BUNDLE_FILES
+FINGERPRINT_ROWS = 8
+_FLOATS = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+# Whether it is accel that has called `from_pretrained`, and so sees to a bundle's settings.
+is_own_load = ContextVar("is_own_load", default=False)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is a hub id, which has a `revision`, or the absolute path of a folder."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+    chosen: WeightOptions = field(default_factory=WeightOptions)
+
+    @classmethod
+    def find(
+        cls, source: str | Path, revision: str | None = None, is_checked: bool = False
+    ) -> "Checkpoint":
+        """Downloads the model if need be. An unsupported one is refused before its weights are.
+
+        SGLang runs more than we do, so its plugin has its own check and sets `is_checked`.
+        """
+        check = (lambda path: None) if is_checked else _check_config
+        name, path = str(source), Path(source).expanduser()
+        if path.is_dir():
+            check(path / "config.json")
+            return cls(str(path.resolve()), path.resolve())
+        if path.exists():
+            raise AccelError(f"{name} is a file; give the folder of a model or bundle")
+        if name.startswith((".", "/", "~")):
+            raise AccelError(f"there is no folder {name}")
+        config = Path(from_hub(hf_hub_download, name, filename="config.json", revision=revision))
+        check(config)
+        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, *BUNDLE_FILES]
+        folder = Path(from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns))
+        return cls(name, folder, folder.name)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return _read_config(self.folder)
+
+    @functools.cached_property
+    def packing(self) -> PackingConfig | None:
+        """What is packed and how it will be read, if this is a packed checkpoint."""
+        stored: Any = read_json(self.folder / "config.json").get("quantization_config")
+        return PackingConfig.read(stored).resolved(self.chosen) if is_packed(stored) else None
+
+    def read_as(self, chosen: WeightOptions) -> "Checkpoint":
+        check_options(self.packing, chosen, self.name)
+        return replace(self, chosen=chosen)
+
+    @functools.cached_property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec.of(self.config)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, or None if it comes without one."""
+        if not any((self.folder / name).exists() for name in TOKENIZER_FILES[:3]):
+            return None
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise AccelError(f"cannot read {self.name}'s tokenizer: {first_line(error)}") from error
+
+    def require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise AccelError(f"{self.name} has no tokenizer, so it cannot read text")
+        return self.tokenizer
+
+    def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
+        """The model as transformers builds it, without a vision tower."""
+        self.weight_files()
+        config = _read_config(self.folder)
+        if self.packing:
+            config.quantization_config = self.packing.as_config()
+        body = self.packing.body if self.packing else getattr(config, "quantization_config", None)
+        outer = is_own_load.set(True)
+        try:
+            # Transformers would only warn, and take the codes for weights.
+            if body and not AutoHfQuantizer.supports_quant_method(body):
+                raise ValueError(
+                    f"its quantization_config has the unknown {body['quant_method']!r}"
+                )
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                config=config,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **third_party.loading_options(body),
+            )
+            third_party.check_scales_are_used(report["unexpected_keys"])
+            third_party.decompress(model)
+        except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
+            raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
+        finally:
+            is_own_load.reset(outer)
+        if missing := sorted(report["missing_keys"]):
+            raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
+        if model.config.model_type == "gemma3":
+            model = _language_model_of(model)
+        model.name_or_path = model.config.name_or_path = self.name
+        return model
+
+    def fingerprint(self) -> str:
+        """A hash of each tensor's name and shape and a few of its rows, however it is sharded.
+
+        A packed checkpoint has that of its source, whose drafters fit it.
+        """
+        if self.packing:
+            return self.packing.fingerprint
+        digests = {}
+        try:
+            for path in self.weight_files():
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                        digests[name] = _sample_digest(file.get_tensor(name))
+        except (OSError, SafetensorError) as error:
+            raise AccelError(f"cannot read {path}: {first_line(error)}") from error
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+    def lossless_dtype(self) -> torch.dtype:
+        """The narrowest that holds its unpacked tensors, whatever its config says."""
+        if self.packing.body if self.packing else getattr(self.config, "quantization_config", None):
+            # Another tool's codes times their scales need not fit the type of either.
+            return torch.float32
+        packed = tuple(f"{name}.weight" for name in self.packing.modules) if self.packing else ()
+        kinds = Shards(self.weight_files()).dtypes
+        found = {_FLOATS.get(kind) for name, kind in kinds.items() if not name.startswith(packed)}
+        floats = [dtype for dtype in found if dtype]
+        return floats[0] if len(floats) == 1 else torch.float32
+
+    def tokenizer_files(self) -> list[str]:
+        paths = (path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern))
+        return [path.relative_to(self.folder).as_posix() for path in paths]
+
+    def weight_files(self) -> list[Path]:
+        whole, index = (
+            self.folder / "model.safetensors",
+            self.folder / "model.safetensors.index.json",
+        )
+        if whole.exists():
+            return [whole]
+        if not index.exists():
+            raise AccelError(f"{self.name} has no model.safetensors, and accel reads no pickles")
+        shards = set(read_json(index).get("weight_map", {}).values())
+        return [self.folder / name for name in sorted(shards)]
+
+
+def _language_model_of(multimodal: Any) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(multimodal.config.text_config)
+    model.model, model.lm_head = multimodal.model.language_model, multimodal.lm_head
+    model.generation_config = multimodal.generation_config
+    return model.eval()
+
+
+def _sample_digest(tensor: torch.Tensor) -> str:
+    rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, -1)
+    chosen = [
+        index * (len(rows) - 1) // (FINGERPRINT_ROWS - 1) for index in range(FINGERPRINT_ROWS)
+    ]
+    values = rows[chosen].float().numpy().tobytes()
+    return hashlib.sha256(str(list(tensor.shape)).encode() + values).hexdigest()
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # validation errors have no common base
+        raise AccelError(
+            f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _check_config(path: Path) -> None:
+    if not path.exists():
+        raise AccelError(
+            f"{path.parent} has no config.json or accel.json: it is not a model or bundle"
+        )
+    check_model_type(read_json(path).get("model_type"))
+    ModelSpec.of(_read_config(path.parent))

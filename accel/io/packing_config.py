@@ -1,0 +1,142 @@
+"""What a packed checkpoint's `quantization_config` says."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from accel import options
+from accel.errors import AccelError, warn
+from accel.options import WeightOptions
+from quant.grids import GROUP
+
+METHOD, FORMAT_VERSION = "accel", 1
+HEAD = "lm_head"
+DENSE, TIED = "dense", "tied"
+SHORTLIST = 32
+# A KL in nats that raises the perplexity by about two thirds.
+RUINOUS_KL = 0.5
+
+
+@dataclass(frozen=True)
+class MatrixConfig:
+    """One module's matrix.
+
+    Attributes:
+        method: how it is stored. A tied one is the head's.
+        unit, centre: a head's grid.
+        exact: the module that holds a tied head's table too.
+        bits: the width at which RRQ is read, whatever `weight_bits` says.
+    """
+
+    method: str
+    outputs: int
+    inputs: int
+    group: int = GROUP
+    unit: float | None = None
+    centre: float | None = None
+    exact: str | None = None
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in (options.RRQ, *options.HEADS, DENSE, TIED) or self.group != GROUP:
+            raise ValueError(f"{self.method!r} in groups of {self.group} may need a newer accel")
+        if not all(type(size) is int and size > 0 for size in (self.outputs, self.inputs)):
+            raise ValueError("a matrix has no valid shape")
+        numbers = (self.unit, self.centre) if self.method in options.HEADS else ()
+        if not all(isinstance(n, int | float) and 0 < n < math.inf for n in numbers):
+            raise ValueError("the head has no valid unit and centre")
+        WeightOptions(self.bits)
+
+
+@dataclass(frozen=True)
+class PackingConfig:
+    """`weight_bits` and `shortlist` are None where they do not apply.
+
+    Attributes:
+        fingerprint: that of the checkpoint it was made from.
+        kl: a probe's KL at each `weight_bits`, or under "all" for a head alone.
+        body: the `quantization_config` of another tool that has quantized the layers.
+    """
+
+    modules: dict[str, MatrixConfig]
+    fingerprint: str
+    weight_bits: int | None = None
+    shortlist: int | None = None
+    kl: dict[str, float] = field(default_factory=dict)
+    body: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "PackingConfig":
+        fields = {k: v for k, v in stored.items() if k not in ("quant_method", "format_version")}
+        if (version := stored.get("format_version")) != FORMAT_VERSION:
+            raise AccelError(
+                f"the quantization_config has format version {version!r}, and this accel reads "
+                f"{FORMAT_VERSION}; upgrade accel-llm"
+            )
+        try:
+            modules = {name: MatrixConfig(**entry) for name, entry in fields["modules"].items()}
+            fields["modules"] = modules
+            found = cls(**fields)
+            found._check()
+        except KeyError as error:
+            raise AccelError(f"the quantization_config is damaged: it lacks {error}") from error
+        except (TypeError, ValueError, AttributeError) as error:
+            raise AccelError(f"the quantization_config is damaged: {error}") from error
+        return found
+
+    def _check(self) -> None:
+        WeightOptions(self.weight_bits, self.shortlist)
+        head = self.modules[HEAD]
+        is_sound = (
+            head.method not in (DENSE, TIED)
+            and (not head.exact or self.modules[head.exact].method in (DENSE, options.RRQ))
+            and (not head.exact or self.shortlist is not None)
+            and all(
+                e.bits or self.weight_bits for e in self.modules.values() if e.method == options.RRQ
+            )
+            and all(isinstance(kl, int | float) for kl in self.kl.values())
+            and isinstance(self.body, dict | None)
+        )
+        if not is_sound:
+            raise ValueError("its fields do not fit together")
+
+    def as_config(self) -> dict[str, Any]:
+        fields = asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+        return {"quant_method": METHOD, "format_version": FORMAT_VERSION, **fields}
+
+    def resolved(self, chosen: WeightOptions) -> "PackingConfig":
+        return replace(self, **{k: v for k, v in asdict(chosen).items() if v is not None})
+
+    def warn_if_ruined(self, settings: list[str]) -> None:
+        """`settings` are keys of `kl`."""
+        for setting in settings:
+            if not (kl := self.kl.get(setting, 0)) < RUINOUS_KL:
+                subject = "the packed head" if setting == "all" else f"weight_bits={setting}"
+                warn(f"{subject} ruins this model: its KL on a short probe is {kl:.2f} nats")
+
+    @property
+    def setting(self) -> str:
+        return str(self.weight_bits or "all")
+
+    def __str__(self) -> str:
+        head = self.modules[HEAD].method
+        parts = [f"rrq{self.weight_bits}"] * bool(self.weight_bits)
+        if head != options.RRQ:
+            is_tied = any(entry.method == TIED for entry in self.modules.values())
+            parts.append(head + " shortlist" * bool(self.shortlist) + " lookups" * is_tied)
+        return " ".join(parts)
+
+
+def is_packed(quantization_config: Any) -> bool:
+    return (
+        isinstance(quantization_config, dict) and quantization_config.get("quant_method") == METHOD
+    )
+
+
+def check_options(description: PackingConfig | None, chosen: WeightOptions, name: str) -> None:
+    if chosen.weight_bits and not (description and description.weight_bits):
+        raise AccelError(f"weight_bits applies to RRQ weights, and {name} has none")
+    if chosen.shortlist and (description is None or description.shortlist is None):
+        raise AccelError(
+            f"shortlist needs a packed head beside its tied table, and {name} has none"
+        )

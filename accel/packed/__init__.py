@@ -1,1 +1,0 @@
-"""Checkpoints with a packed head or packed weights. docs/weights.md describes the format."""

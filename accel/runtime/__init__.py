@@ -1,0 +1,1 @@
+"""Turns settings into what a model runs with. Both hosts use it."""

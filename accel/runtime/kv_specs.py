@@ -1,0 +1,78 @@
+"""Turns the user's settings into each layer's storage, for any host."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from accel import options
+from accel.errors import warn
+from accel.io.model_spec import ModelSpec
+from accel.options import KVSettings
+from kvcache.calibration import oscar
+from kvcache.layer import LayerSpec
+from kvcache.quantization.basis import Transform
+from kvcache.quantization.codecs import BFLOAT16, Codec, Format
+
+# The rms rounding error of a Gaussian row, as a share of the row, by bits.
+ROUNDING_NOISE = {2: 0.37, 4: 0.11, 8: 0.006, 16: 0.0}
+# Nats of logit noise past which attention is lost. SmolLM2 has at most 1.8, at 2 bits.
+MAX_LOGIT_NOISE = 3.0
+
+
+def format_for(settings: KVSettings) -> Format:
+    if settings.kv == options.EXACT:
+        return Format()
+    key_bits, value_bits = options.widths(settings.kv)
+    keys, values, residual = Codec(key_bits), Codec(value_bits), BFLOAT16
+    if settings.kv == options.KV4_RL:
+        keys, values, residual = Codec(4, affine=True), Codec(4, affine=True), Codec(8, affine=True)
+    elif settings.kv_transform == options.OSCAR:
+        keys = Codec(key_bits, True, oscar.KEY_CLIP if key_bits == 2 else 1.0)
+        values = Codec(value_bits, True, oscar.VALUE_CLIP if value_bits == 2 else 1.0)
+    return Format(keys, values, residual, settings.sinks, settings.recent)
+
+
+def exact_specs(model_spec: ModelSpec, fmt: Format | None = None) -> list[LayerSpec]:
+    return [
+        LayerSpec(model_spec.kv_heads, model_spec.head_dim, fmt or Format(), window=window)
+        for window in model_spec.windows
+    ]
+
+
+def packed_specs(
+    model_spec: ModelSpec, settings: KVSettings, transforms: Sequence[Transform]
+) -> list[LayerSpec]:
+    """Layers whose keys would not survive the chosen width get a wider one, with a warning."""
+    fmt = format_for(settings)
+    specs = [
+        replace(spec, format=_wide_enough(fmt, transform), transform=transform)
+        for spec, transform in zip(exact_specs(model_spec), transforms, strict=True)
+    ]
+    if widened := [
+        f"{index} ({spec.format.keys.bits} bits)"
+        for index, spec in enumerate(specs)
+        if spec.format != fmt
+    ]:
+        warn(
+            f"{fmt.keys.bits}-bit keys would ruin attention in some layers, which keep wider "
+            f"ones: {', '.join(widened)}"
+        )
+    return specs
+
+
+def warn_if_poor(settings: KVSettings) -> None:
+    if (
+        settings.kv != options.EXACT
+        and 2 in options.widths(settings.kv)
+        and not settings.is_calibrated
+    ):
+        warn(
+            f"{settings.kv} without calibration gives poor answers; "
+            f"make a bundle with: accel compress MODEL -o DIR --kv {settings.kv}"
+        )
+
+
+def _wide_enough(fmt: Format, transform: Transform) -> Format:
+    for bits, noise in ROUNDING_NOISE.items():
+        if bits >= fmt.keys.bits and noise * transform.sensitivity <= MAX_LOGIT_NOISE:
+            return fmt if bits == fmt.keys.bits else replace(fmt, keys=Codec(bits))
+    raise ValueError(f"the keys' sensitivity is {transform.sensitivity}")

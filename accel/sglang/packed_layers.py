@@ -1,0 +1,136 @@
+"""A packed checkpoint's layers in SGLang's model, on any device.
+
+SGLang is shown the config of the body alone, and never sees the packed tensors. So the layers of
+another tool's body keep that tool's method.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.layers.linear import ColumnParallelLinear, RowParallelLinear
+from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.managers import io_struct
+from sglang.srt.runtime_context import get_parallel
+
+from accel.errors import AccelError
+from accel.io.checkpoint import Checkpoint
+from accel.options import WeightOptions
+from accel.runtime.packed_weights import PackedFiles
+from quant import kernels
+from quant.grids import GROUP
+from quant.weights import Weight
+
+EMBEDDING = "model.embed_tokens"
+# The scheduler's requests that write weights, and their replies.
+UPDATES = {
+    "update_weights_from_disk": "UpdateWeightFromDiskReqOutput",
+    "update_weights_from_distributed": "UpdateWeightsFromDistributedReqOutput",
+    "update_weights_from_tensor": "UpdateWeightsFromTensorReqOutput",
+    "update_weights_from_ipc": "UpdateWeightsFromIPCReqOutput",
+    "begin_weight_update": "BeginWeightUpdateReqOutput",
+}
+_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+class Packed(QuantizeMethodBase):
+    """`parts` has a matrix for each projection that SGLang has joined in the layer.
+
+    A rank's columns may start `lead` inputs into a group. `width` has the vocabulary's padding.
+    """
+
+    def __init__(self, parts: list[Weight], lead: int = 0, width: int = 0) -> None:
+        self.parts, self._lead, self._width = parts, lead, width
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """`x` is `[tokens, inputs]`. The parts hold the bias already."""
+        outs = kernels.linears(F.pad(x, (self._lead, 0)) if self._lead else x, self.parts)
+        out = torch.cat(outs, -1) if len(outs) > 1 else outs[0]
+        return F.pad(out, (0, self._width - out.shape[-1])) if self._width > out.shape[-1] else out
+
+    def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
+        """`ids` is `[tokens]`."""
+        return self.parts[0].rows(ids)
+
+
+class Loading:
+    """The methods are hooks."""
+
+    def __init__(self, folder: str, chosen: WeightOptions) -> None:
+        self._checkpoint = Checkpoint(folder, Path(folder), chosen=chosen)
+
+    @functools.cached_property
+    def files(self) -> PackedFiles:
+        if self._checkpoint.packing is None:
+            raise AccelError(f"{self._checkpoint.name} is no longer a packed checkpoint")
+        return PackedFiles(self._checkpoint.weight_files(), self._checkpoint.packing)
+
+    def create_nothing(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        """Around `create_weights`: a packed layer must not take a dense one's memory first."""
+        layer, description = named.get("layer") or given[1], self.files.description
+        if isinstance(layer, VocabParallelEmbedding):
+            is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in description.modules
+        else:
+            is_packed = bool(description.weight_bits)
+        with torch.device("meta" if is_packed else torch.get_default_device()):
+            return original(*given, **named)
+
+    def read(
+        self,
+        tensors: Iterable[tuple[str, torch.Tensor]],
+        loader: Any,
+        model_config: Any,
+        model: Any,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """After SGLang has listed the checkpoint's tensors. It gets the others."""
+        norm = model.model.norm.weight
+        for name, layer in model.named_modules():
+            parent, dot, own = name.rpartition(".")
+            names = [parent + dot + part for part in _JOINED.get(own, (own,))]
+            if names[0] in self.files.description.modules:
+                layer.quant_method = self._method(layer, names, (norm.device, norm.dtype))
+                del layer.weight
+        model.accel_files = self.files
+        return ((name, tensor) for name, tensor in tensors if not self.files.owns(name))
+
+    def _method(self, layer: Any, names: list[str], place: tuple[Any, Any]) -> Packed:
+        rank, ranks = get_parallel().tp_rank, get_parallel().tp_size
+        if isinstance(layer, VocabParallelEmbedding):
+            shard = layer.shard_indices
+            if not (rows := range(shard.org_vocab_start_index, shard.org_vocab_end_index)):
+                raise AccelError(f"the vocabulary is too small for {ranks} ranks")
+            return Packed([self.files.weight(names[0], *place, rows)], width=len(layer.weight))
+        lead, sizes = 0, [layer.output_size]
+        if isinstance(layer, RowParallelLinear):
+            start = rank * layer.input_size_per_partition
+            lead = start % GROUP
+            columns = range(start - lead, start + layer.input_size_per_partition)
+            parts = [self.files.weight(names[0], *place, columns=columns)]
+        else:
+            parts, sizes = [], layer.output_partition_sizes
+            for name, size in zip(names, sizes, strict=True):
+                # With fewer KV heads than ranks, neighbours share one.
+                first = (
+                    rank * (self.files.description.modules[name].outputs // size) // ranks * size
+                )
+                parts.append(self.files.weight(name, *place, range(first, first + size)))
+        # A sum over ranks must hold the bias once. SGLang fills these views later.
+        if layer.bias is not None and (isinstance(layer, ColumnParallelLinear) or rank == 0):
+            for part, bias in zip(parts, layer.bias.data.split(sizes), strict=True):
+                part.bias = bias
+        return Packed(parts, lead)
+
+
+def unpadded(model_config: Any, *unused: Any) -> Any:
+    """A hook. On a CPU, SGLang would add heads and channels of zeros for its own kernels' sake."""
+    return model_config
+
+
+def refusal(update: str) -> Callable[..., Any]:
+    """A hook in the place of one of `UPDATES`."""
+    reply = getattr(io_struct, UPDATES[update])
+    return lambda *unused: reply(success=False, message="accel: packed weights cannot be updated")

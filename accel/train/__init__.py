@@ -1,0 +1,1 @@
+"""Trains drafters, ahead of time or while serving."""

@@ -1,0 +1,234 @@
+"""From a model to a drafter's folder: write answers, train, export."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel.config.recipe import WRITING_SHARE, Recipe
+from accel.data.samples import Sample, read_samples
+from accel.errors import AccelError
+from accel.hf.generation import with_plain_generation
+from accel.hf.loading import load_exact
+from accel.hf.model import tables_of
+from accel.hf.target_kv import target_kv_after
+from accel.io import bundle, drafter_files, staging
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from accel.train import design
+from accel.train.offline import questions, speed_up, writing
+from accel.train.offline.ranks import joined
+from accel.train.offline.workspace import Saved, Workspace, digest, locked
+from accel.utils.progress import Progress, silent
+from drafters.dflash.shape import Tables
+from drafters.train.metrics import DraftMetrics, draft_metrics
+from drafters.train.trainer import PIECE_ANCHORS, Trainer, frequent_tokens, from_first_rank
+
+MAX_PROMPT_TOKENS = 1024
+# With a budget of steps, each anchor is trained on about this often.
+EPOCHS = 2
+SAVE_SECONDS = 60.0
+# Progress is scored on few of the held-out answers, since that takes from the training time.
+REPORTS, REPORTED_ANSWERS = 5, 12
+
+Note = Callable[[str], None]
+
+
+def _say_nothing(message: str) -> None:
+    pass
+
+
+def train_drafter(
+    source: str,
+    output: Path,
+    recipe: Recipe,
+    data: str | None = None,
+    work: Path | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+    dtype: str | None = None,
+    progress: Progress = silent,
+    note: Note = _say_nothing,
+) -> speed_up.Comparison | None:
+    """Under torchrun, only the first rank writes the folder and returns the speed-up."""
+    output = output.expanduser().resolve()
+    _check_destination(output, overwrite)
+    folder = work.expanduser().resolve() if work else output.with_name(output.name + ".work")
+    if folder.is_relative_to(output):
+        raise AccelError("--work must lie outside the drafter's folder")
+    samples = read_samples(data) if data else []
+    target, _ = bundle.locate(source)
+    target.require_tokenizer()
+    start = design.find_start(recipe, target)
+
+    with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
+        if rank:
+            progress, note = silent, _say_nothing
+        model = with_plain_generation(load_exact(target, place, dtype), target.tokenizer)
+        run = _Run(target, model, recipe, start, rank, ranks, progress, note)
+        workspace = run.write_answers(samples, folder)
+        trainer, origin = run.train(workspace)
+        if not rank:
+            origin["data"] = Path(data).name if data else None
+            is_private = bool(data or (start and start.is_private))
+            old = partial(_replaceable, output, overwrite)
+            with staging.staged_folder(output, old, drafter_files.CONFIG, is_private) as stage:
+                ids = trainer.scorer.tables.ids
+                drafter_files.write(stage, trainer.trained(), ids, target, origin)
+            if is_private:
+                staging.make_private(output)
+        held_out = [e.tokens[: e.prompt_length].tolist() for e in workspace.held_out.examples]
+        workspace.clear(keep_answers=work is not None)
+    return None if rank else speed_up.measure(model, output, held_out, run.answer_tokens, progress)
+
+
+def _check_destination(output: Path, overwrite: bool) -> None:
+    staging.clear_leftovers(output)
+    if output.is_file() or staging.names_in(output):
+        if not drafter_files.is_ours(output):
+            raise AccelError(f"{output} exists and is not a drafter of accel's, so it is kept")
+        if not overwrite:
+            raise AccelError(f"{output} already holds a drafter; pass --overwrite to replace it")
+    staging.check_writable(output)
+
+
+def _replaceable(output: Path, overwrite: bool) -> tuple[str, ...]:
+    return drafter_files.FILES if overwrite and drafter_files.is_ours(output) else ()
+
+
+class _Run:
+    def __init__(
+        self,
+        target: Checkpoint,
+        model: Any,
+        recipe: Recipe,
+        start: DrafterFiles | None,
+        rank: int,
+        ranks: int,
+        progress: Progress,
+        note: Note,
+    ) -> None:
+        self._target, self._model, self._rank, self._ranks = target, model, rank, ranks
+        self._progress, self._note = progress, note
+        self._start, first = start, start.shape if start else None
+        self._recipe = design.resolved(recipe, model.device, first)
+        self._shape = design.shape_for(target, self._recipe, model.device, first)
+        self.answer_tokens = min(recipe.answer_tokens, target.model_spec.context // 2)
+
+    def write_answers(self, samples: Sequence[Sample], folder: Path) -> Workspace:
+        recipe, target, layer_ids = self._recipe, self._target, self._shape.layer_ids
+        most = min(MAX_PROMPT_TOKENS, target.model_spec.context - self.answer_tokens)
+        seed = recipe.answer_seed or 0
+        held_out, others = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
+        size = writing.batch_size(self._model, 2 * self.answer_tokens)
+        answers = {
+            "model": (target.fingerprint(), str(self._model.dtype), layer_ids, size),
+            "chat template": drafter_files.template_fingerprint(target),
+            "data": (digest([asdict(sample) for sample in samples]), recipe.built_in),
+            "seed": seed,
+            "answer length": self.answer_tokens,
+            "number of processes": self._ranks,
+        }
+        workspace = Workspace(folder, self._rank, answers, asdict(recipe))
+        if workspace.answers.files:
+            self._note(f"Going on from {workspace.answers.tokens:,} tokens of answers in {folder}")
+        # A resumed training must find the very examples that it began with.
+        if from_first_rank(workspace.has_state):
+            return workspace
+
+        sizes = (layer_ids, self.answer_tokens)
+        if not self._rank:
+            batches = iter([held_out[at : at + size] for at in range(0, len(held_out), size)])
+            whole = writing.Budget(math.inf, math.inf, math.inf)
+            writing.fill(workspace.held_out, self._model, batches, *sizes, whole, 0, silent)
+        batches = itertools.islice(writing.batches_of(others, size), self._rank, None, self._ranks)
+        budget = self._writing_budget(workspace)
+        writing.fill(workspace.answers, self._model, batches, *sizes, budget, seed, self._progress)
+        return workspace
+
+    def _writing_budget(self, workspace: Workspace) -> writing.Budget:
+        recipe, tokens, seconds = self._recipe, math.inf, math.inf
+        if recipe.tokens:
+            tokens = recipe.tokens / self._ranks
+        elif recipe.steps:
+            tokens = recipe.steps * (recipe.batch or 1) * PIECE_ANCHORS / EPOCHS
+        else:
+            seconds = max(1e-3, WRITING_SHARE * recipe.seconds - workspace.held_out.seconds)
+        room = recipe.store_gb * 1e9 - workspace.held_out.nbytes * self._ranks
+        if room <= 0:
+            raise AccelError(f"--store-gb {recipe.store_gb} is too little for the held-out answers")
+        return writing.Budget(tokens, seconds, room / self._ranks)
+
+    def train(self, workspace: Workspace) -> tuple[Trainer, dict[str, Any]]:
+        recipe, trainer = self._recipe, self._trainer(workspace)
+        spent = 0.0
+        if saved := from_first_rank(workspace.load()):
+            trainer.resume(saved.state, saved.steps)
+            spent = saved.seconds
+            self._note(f"Going on from step {saved.steps:,}")
+        seconds = recipe.training_seconds(workspace.answers.seconds + workspace.held_out.seconds)
+        started, saved_at, reports = time.perf_counter() - spent, spent, None
+        losses: list[float] = []
+        while True:
+            spent = time.perf_counter() - started
+            done = trainer.steps / recipe.steps if recipe.steps else spent / seconds
+            done = from_first_rank(done)
+            self._progress("Training", min(100, int(100 * done)), 100)
+            if done >= 1 and trainer.steps:
+                break
+            is_due, reports = reports != int(done * REPORTS), int(done * REPORTS)
+            if not self._rank and (is_due or spent - saved_at > SAVE_SECONDS):
+                workspace.save(Saved(trainer.state(), trainer.steps, saved_at := spent))
+            if is_due and losses:
+                self._report(trainer, workspace, losses)
+            losses.append(trainer.step(min(done, 0.999)))
+        origin: dict[str, Any] = {"recipe": asdict(recipe), "steps": trainer.steps}
+        origin["processes"] = self._ranks
+        origin["answer_tokens"] = workspace.answers.tokens
+        origin["recipe"]["init"] = self._start and self._start.folder.name
+        self._report(trainer, workspace, losses)
+        found = draft_metrics(trainer.scorer, workspace.held_out.examples)
+        origin["held_out_tokens_per_pass"] = round(found.tokens_per_pass, 3)
+        self._note(_details(found))
+        return trainer, origin
+
+    def _trainer(self, workspace: Workspace) -> Trainer:
+        recipe, shape, examples = self._recipe, self._shape, workspace.answers.examples
+        assert recipe.learning_rate and recipe.batch
+        if not examples:
+            raise AccelError(f"--store-gb {recipe.store_gb} leaves no room for any answer")
+        ids = None
+        if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
+            ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
+            ids = ids.to(self._model.device)
+        frozen = tables_of(self._model)
+        tables = Tables(*frozen, ids, cached=target_kv_after(self._model, shape.layer_ids))
+        settings = (recipe.loss, recipe.learning_rate, recipe.batch, recipe.seed)
+        start = self._start.load(*frozen)[0] if self._start else None
+        return Trainer(shape, tables, examples, *settings, start)
+
+    def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> None:
+        examples = workspace.held_out.examples
+        tokens = trainer.scorer.tokens_per_pass(
+            examples[:: 1 + len(examples) // (REPORTED_ANSWERS + 1)]
+        )
+        loss = f"loss {sum(losses) / len(losses):.2f}, " if losses else ""
+        self._note(
+            f"Step {trainer.steps:,}: {loss}{tokens:.2f} tokens per pass on held-out prompts"
+        )
+        losses.clear()
+
+
+def _details(found: DraftMetrics) -> str:
+    slots = ", ".join(f"{share:.0%}" for share in found.slots)
+    text = f"On all held-out prompts, {found.tokens_per_pass:.2f} tokens per pass. "
+    text += f"Each slot is right, if the earlier ones are, in {slots} of the drafts"
+    if found.harmful_edits is not None:
+        text += f"; {found.harmful_edits:.0%} of the edits harm, and {found.helpful_edits:.0%} help"
+    if found.gates:
+        text += f"; the gates are {', '.join(f'{gate:.0%}' for gate in found.gates)} open"
+    return text

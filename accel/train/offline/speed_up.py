@@ -1,0 +1,63 @@
+"""Times the exported drafter on held-out prompts, against the same model without it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from accel.hf.drafting import sources_for
+from accel.hf.model import runtime_of, stats
+from accel.io.drafter_files import DrafterFiles
+from accel.utils.progress import Progress
+from drafters.control.experience import Experience
+
+PROMPTS = 6
+PLAIN = "plain"
+
+
+class Result(NamedTuple):
+    """`speed_ups` has one ratio for each prompt."""
+
+    tokens_per_second: float
+    tokens_per_pass: float
+    speed_ups: list[float]
+    is_identical: bool
+
+
+Comparison = dict[str, Result]
+
+
+def measure(
+    model: Any, folder: Path, prompts: Sequence[list[int]], tokens: int, progress: Progress
+) -> Comparison:
+    """The ways take turns at each prompt. The prompt's own pass is not timed."""
+    runtime = runtime_of(model)
+    ways = {
+        PLAIN: {},
+        "lookup": sources_for(None, model),
+        "drafter and lookup": sources_for(DrafterFiles.find(folder), model),
+    }
+    experience = {name: Experience() for name in ways}
+    runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in ways}
+    chosen = prompts[:: max(1, len(prompts) // PROMPTS)][:PROMPTS]
+    for index, prompt in enumerate(chosen):
+        ids = torch.tensor([prompt], device=model.device)
+        options = {"max_new_tokens": tokens, "do_sample": False}
+        for name in list(ways)[:: -1 if index % 2 else 1]:
+            runtime.sources, runtime.experience = ways[name], experience[name]
+            out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+            runs[name].append((stats(model), out[0].tolist()))
+        progress("Timing", index + 1, len(chosen))
+
+    def result(own: list[tuple[Any, list[int]]]) -> Result:
+        pairs = list(zip(runs[PLAIN], own, strict=True))
+        written = sum(done.new_tokens - 1 for done, _ in own)
+        return Result(
+            written / sum(done.decode_seconds for done, _ in own),
+            written / max(1, sum(done.target_passes - 1 for done, _ in own)),
+            [plain.decode_seconds / done.decode_seconds for (plain, _), (done, _) in pairs],
+            all(expected == actual for (_, expected), (_, actual) in pairs),
+        )
+
+    return {name: result(own) for name, own in runs.items()}

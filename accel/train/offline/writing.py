@@ -1,0 +1,85 @@
+"""Fills the store with the target's answers, a batch at a time, until a budget is spent."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from accel.errors import warn
+from accel.hf.answers import answer
+from accel.hf.model import runtime_of
+from accel.train.offline.questions import Question
+from accel.train.offline.store import Store
+from accel.utils.progress import Progress
+
+LABEL = "Writing answers"
+# A CPU is bound by arithmetic long before this, and more rows only make the last batch longer.
+CPU_BATCH, GPU_BATCH = 64, 256
+CACHE_BYTES = 8 << 30
+
+
+class Budget(NamedTuple):
+    """Writing ends at the first of these. `tokens` counts those of the answers."""
+
+    tokens: float
+    seconds: float
+    nbytes: float
+
+
+def batch_size(model: Any, sequence_tokens: int) -> int:
+    row_bytes = 2 * runtime_of(model).model_spec.bfloat16_bytes(sequence_tokens)
+    most = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
+    return max(1, min(most, CACHE_BYTES // row_bytes))
+
+
+def batches_of(questions: Iterator[Question], size: int) -> Iterator[list[Question]]:
+    while True:
+        yield list(itertools.islice(questions, size))
+
+
+def fill(
+    store: Store,
+    model: Any,
+    batches: Iterator[Sequence[Question]],
+    layer_ids: Sequence[int],
+    answer_tokens: int,
+    budget: Budget,
+    seed: int,
+    progress: Progress,
+) -> None:
+    """Goes on where the store ends. It writes at least one batch, if that fits the disk."""
+
+    def report(written: int, started: float) -> float:
+        tokens, seconds = store.tokens + written, store.seconds + time.perf_counter() - started
+        share = max(tokens / budget.tokens, seconds / budget.seconds, store.nbytes / budget.nbytes)
+        progress(LABEL, min(99, int(100 * share)), 100)
+        return share
+
+    for batch in itertools.islice(batches, store.files, None):
+        started = time.perf_counter()
+        if report(0, started) >= 1 and store.files:
+            break
+        randomness = torch.Generator().manual_seed(seed + store.files)
+        draws = [randomness if question.is_repeat else None for question in batch]
+        prompts, on_step = [q.ids for q in batch], partial(report, started=started)
+        examples = answer(model, prompts, layer_ids, answer_tokens, draws, on_step)
+        sizes = itertools.accumulate(example.nbytes for example in examples)
+        fitting = sum(size <= budget.nbytes - store.nbytes for size in sizes)
+        if fitting:
+            store.add(examples[:fitting], time.perf_counter() - started)
+        if fitting < len(examples):
+            warn("the store is full; a larger --store-gb would give the drafter more to learn from")
+            break
+        del examples
+        _return_freed_memory()
+    progress(LABEL, 100, 100)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a batch has freed, in pieces that the next one does not all reuse."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,110 @@
+"""The server's end of the trainer's process. Only its two threads ever wait for that."""
+
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from accel.errors import first_line
+from accel.io.drafter_files import DrafterFiles
+from accel.train.online import folder, messages
+from accel.train.online.job import Job
+from drafters.base import Source
+from drafters.online.recording import Transcript
+
+logger = logging.getLogger(__name__)
+
+# A trainer that has been silent for this long is taken to use no core.
+SILENT_SECONDS = 30
+
+
+class TrainerClient:
+    """The pipes have no name, so no other process can send traffic or ask for a swap.
+
+    Args:
+        tables: from `wire.pack_tables`.
+        load: makes a source of drafts from the folder's drafter.
+        most_waiting: how many transcripts may wait for the trainer. Further ones are dropped.
+    """
+
+    def __init__(
+        self, job: Job, tables: bytes, load: Callable[[DrafterFiles], Source], most_waiting: int
+    ) -> None:
+        self._folder, self._load = Path(job.folder), load
+        self._lock = folder.lock(self._folder)
+        self.is_alive, self.dropped = True, 0
+        self.report, self._reported_at = messages.Report(0, 0, 0), 0.0
+        self._waiting: queue.Queue[Transcript | bytes] = queue.Queue(most_waiting)
+        self._waiting.put(tables)
+        self._winners: deque[Source] = deque(maxlen=1)
+
+        (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
+        arguments = [json.dumps(asdict(job)), str(their_in), str(their_out)]
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "accel.train.online", *arguments],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(their_in, their_out),
+        )
+        os.close(their_in)
+        os.close(their_out)
+        for work, end in ((self._send, our_out), (self._listen, our_in)):
+            threading.Thread(target=work, args=(Connection(end),), daemon=True).start()
+        logger.info(
+            "accel: learning in %s; the trainer is process %d", job.folder, self.process.pid
+        )
+
+    @property
+    def busy_threads(self) -> int:
+        is_heard = self.is_alive and time.monotonic() - self._reported_at < SILENT_SECONDS
+        return self.report.threads if is_heard else 0
+
+    def offer(self, transcript: Transcript) -> None:
+        try:
+            self._waiting.put_nowait(transcript)
+        except queue.Full:
+            self.dropped += 1
+
+    def take_winner(self) -> Source | None:
+        return self._winners.pop() if self._winners else None
+
+    def _send(self, pipe: Connection) -> None:
+        while True:
+            item = self._waiting.get()
+            # If the trainer is gone, `_listen` says so, and what still waits is let go.
+            with suppress(OSError):
+                pipe.send_bytes(item if isinstance(item, bytes) else messages.pack_transcript(item))
+            del item
+
+    def _listen(self, pipe: Connection) -> None:
+        while True:
+            try:
+                report = messages.Report.unpacked(pipe.recv_bytes())
+            except (EOFError, OSError):
+                break
+            self.report, self._reported_at = report, time.monotonic()
+            if report.note:
+                logger.info("accel: %s", report.note)
+            if report.problem:
+                logger.warning("accel: %s", report.problem)
+            if report.has_saved:
+                self._fetch()
+        self.is_alive, self.report = False, self.report._replace(buffer_bytes=0)
+        code = self.process.wait()
+        cause = f"was ended by signal {-code}" if code < 0 else f"has ended with status {code}"
+        logger.warning("accel: the trainer %s; serving goes on without learning", cause)
+
+    def _fetch(self) -> None:
+        try:
+            self._winners.append(self._load(DrafterFiles.find(self._folder)))
+        except Exception as error:  # whatever it is, serving must go on
+            logger.warning("accel: the new drafter stays out: %s", first_line(error))

@@ -1,0 +1,53 @@
+"""Turns `--learn` and its options into a job, or refuses them before a server starts."""
+
+from pathlib import Path
+
+from accel.errors import AccelError
+from accel.hf.loading import usable_device
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from accel.options import ServeOptions
+from accel.train.online import folder
+from accel.train.online.job import DEFAULT_GB, DEFAULT_SHARE, SERVER_SHARE, Job
+from drafters.dflash.shape import Shape
+from drafters.online.learner import FEWEST_EXAMPLES
+from drafters.online.recording import row_bytes
+
+
+def resumed(options: ServeOptions, target: Checkpoint) -> DrafterFiles | None:
+    """The drafter in the folder, which takes the place of `draft`."""
+    if files := folder.find(_folder(options)) if options.learn else None:
+        files.check_fits(target.config)
+        files.warn_of_differences(target)
+    return files
+
+
+def resolve(
+    options: ServeOptions,
+    target: Checkpoint,
+    start: DrafterFiles | None,
+    shape: Shape,
+    serving_device: str,
+) -> Job:
+    gb = options.learn_gb or DEFAULT_GB
+    least = row_bytes(len(shape.layer_ids), shape.hidden) * FEWEST_EXAMPLES / (1 - 2 * SERVER_SHARE)
+    if gb * 1e9 < least:
+        raise AccelError(f"learn_gb={gb:g} is too little; this model needs {1.01e-9 * least:.3g}")
+    device = options.learn_device or serving_device
+    if device != serving_device:
+        usable_device(device)
+    folder.lock(_folder(options)).close()
+    return Job(
+        folder=str(_folder(options)),
+        share=DEFAULT_SHARE if options.learn_share is None else options.learn_share,
+        nbytes=int(gb * 1e9),
+        device=device,
+        serving_device=serving_device,
+        target_name=target.name,
+        target_folder=str(target.folder),
+        start=str(start.folder) if start else None,
+    )
+
+
+def _folder(options: ServeOptions) -> Path:
+    return Path(options.learn or "").expanduser().resolve()

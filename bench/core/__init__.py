@@ -1,0 +1,1 @@
+"""What all benchmarks share: their inputs, the settings compared, timing and results."""

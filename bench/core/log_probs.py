@@ -1,0 +1,72 @@
+"""A passage's log-probabilities, from plain transformers or through accel's cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import accel
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`ids` `[tokens]` from `position` on. The first `history` of them are not scored."""
+
+    ids: torch.Tensor
+    history: int
+    position: int = 0
+
+    def inputs(self, start: int, stop: int) -> dict[str, torch.Tensor]:
+        ids = self.ids[None, start:stop]
+        return {
+            "input_ids": ids,
+            "position_ids": self.position + start + torch.arange(ids.shape[1]).to(ids)[None],
+        }
+
+
+@torch.no_grad()
+def plain_log_probs(plain: Any, passage: Passage, cache: Any = None) -> torch.Tensor:
+    """`[scored, vocabulary]`: the predictions that follow each scored token.
+
+    A `cache` holds the beginning of the history.
+    """
+    start, stop = 0 if cache is None else cache.get_seq_length(), len(passage.ids)
+    caching = {"use_cache": False} if cache is None else {CACHE_KEYWORD: cache}
+    output = plain(**passage.inputs(start, stop), logits_to_keep=stop - passage.history, **caching)
+    return output.logits[0].float().log_softmax(-1)
+
+
+def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
+    """The same through accel's cache, in blocks that equal single steps, and the bytes held."""
+    cache = prefilled(model, passage)
+    return continued(model, passage, cache), cache.nbytes
+
+
+@torch.no_grad()
+def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> PagedCache:
+    """A new cache of the history, or `cache` with the rest of it."""
+    cache = accel.new_cache(model) if cache is None else cache
+    if (start := cache.get_seq_length()) < passage.history:
+        inputs = passage.inputs(start, passage.history)
+        with cache.prefilling():
+            model(**inputs, logits_to_keep=1, **{CACHE_KEYWORD: cache})
+    return cache
+
+
+@torch.no_grad()
+def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
+    """`[scored, vocabulary]`, after the history in `cache`."""
+    inputs = passage.inputs(passage.history, len(passage.ids))
+    return model(**inputs, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(-1)
+
+
+def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """KL(expected ‖ actual) in nats, averaged over log-probabilities `[tokens, vocabulary]`."""
+    return max(0.0, float((expected.exp() * (expected - actual)).sum(-1).mean()))
+
+
+def surprise(log_probs: torch.Tensor, passage: Passage) -> float:
+    """The mean loss in nats of `log_probs` `[scored, vocabulary]`, whose last has no next token."""
+    following = passage.ids[passage.history + 1 :, None]
+    return -float(log_probs[:-1].gather(1, following).sum()) / max(1, len(following))

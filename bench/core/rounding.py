@@ -1,0 +1,32 @@
+"""Plain rounding to nearest, the baseline for RRQ. It has the same bytes and the same kernel."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel.compression.dense_checkpoint import Source
+from accel.io.checkpoint import Checkpoint
+from quant.grids import grouped
+from quant.packed import PackedWeight
+
+
+def round_plainly(model: Any, dense: Checkpoint) -> None:
+    """Overwrites the layers of a model with RRQ weights."""
+    source = Source(dense, packs_layers=True)
+    for name in source.linears:
+        own = model.get_submodule(name).matrix
+        read = partial(_rounded, source.matrix(name), own.grid.bits)
+        fresh = PackedWeight(own.grid, (own.outputs, own.inputs), read, own.data.device, own.dtype)
+        own.data.copy_(fresh.data)
+        own.scales.copy_(fresh.scales)
+
+
+def _rounded(dense: torch.Tensor, bits: int, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outermost levels lie on a group's smallest and largest value."""
+    groups, levels = grouped(dense[rows]), 1 << bits
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    step = (high - low) / (levels - 1)
+    scales = torch.cat((low - step / 2, step * levels), 2).half()
+    places = (groups - scales[..., :1]) / scales[..., 1:].float().clamp(min=1e-30) * levels
+    return places.clamp(0, levels - 1).to(torch.uint8).flatten(1), scales

@@ -1,0 +1,1 @@
+"""accel, transformers and llama.cpp behind the same interfaces."""

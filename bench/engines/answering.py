@@ -1,0 +1,122 @@
+"""Ways to answer a batch of prompts, as a rule greedily, timed from the first token to the last."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from accel.hf.model import runtime_of, stats
+from bench.core.log_probs import Passage, decoded_log_probs, plain_log_probs
+from drafters.base import Draft, Request, Source
+from drafters.control.experience import Experience
+from drafters.control.stats import DraftStats
+
+Prompts = Sequence[Sequence[int]]
+
+
+class AlwaysWrong:
+    """The worst case: sure of a token that no answer holds."""
+
+    def __init__(self, token: int) -> None:
+        self._token = token
+
+    def forget(self, row: int) -> None:
+        pass
+
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, Draft]:
+        return {row: Draft([self._token] * r.limit, [0.9] * r.limit) for row, r in requests.items()}
+
+
+@dataclass(frozen=True)
+class Answers:
+    """`rows` end with their end token, if they reached one. `passes` has the prompt's too."""
+
+    rows: list[list[int]]
+    passes: int
+    seconds_per_token: float
+    seconds: float = 0.0
+    drafts: DraftStats = field(default_factory=DraftStats)
+
+
+class Answering(Protocol):
+    def answer(self, prompts: Prompts, tokens: int) -> Answers: ...
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """`reference` names the answerer whose output this one should give.
+
+    Attributes:
+        sources: accel's drafters; None for a model of transformers' own.
+        options: for `generate`.
+        ignores_cost: whether whole drafts are verified, whatever that does to the speed.
+    """
+
+    model: Any
+    reference: str | None = None
+    sources: dict[str, Source] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    ignores_cost: bool = False
+
+    def answer(self, prompts: Prompts, tokens: int) -> Answers:
+        if self.sources is not None:
+            # Each run starts as a new process would, knowing neither the costs nor the hit rates.
+            runtime = runtime_of(self.model)
+            runtime.sources = self.sources
+            runtime.experience = Experience(ignores_cost=self.ignores_cost)
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        watch = _Stopwatch()
+        with self.model.register_forward_hook(watch.count_pass):
+            out = self.model.generate(
+                ids.to(self.model.device),
+                attention_mask=mask.to(self.model.device),
+                max_new_tokens=tokens,
+                streamer=watch,
+                **{"do_sample": False} | self.options,
+            )
+        rows = [_up_to_end(row, end_tokens(self.model)) for row in out[:, width:].tolist()]
+        timed = max(1, sum(map(len, rows)) - watch.first_tokens)
+        seconds = watch.ended - watch.started
+        drafts = stats(self.model).drafts if self.sources else DraftStats()
+        return Answers(rows, watch.passes, seconds / timed, seconds, drafts)
+
+    def logit_gap(self, prompt: Sequence[int], answer: Sequence[int], rival: int) -> float:
+        """How far this model prefers the answer's last token to `rival`."""
+        passage = Passage(torch.tensor([*prompt, *answer[:-1]]), max(1, len(prompt) - 1))
+        if self.sources is None:
+            scores = plain_log_probs(self.model, passage)[-1]
+        else:
+            scores = decoded_log_probs(self.model, passage)[0][-1]
+        return float(scores[answer[-1]] - scores[rival])
+
+
+class _Stopwatch:
+    """A streamer, which gets the prompt first and then the tokens of each step."""
+
+    def __init__(self) -> None:
+        self.passes = self.first_tokens = self._puts = 0
+        self.started = self.ended = 0.0
+
+    def count_pass(self, *unused: Any) -> None:
+        self.passes += 1
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._puts += 1
+        if self._puts == 2:
+            self.started, self.first_tokens = time.perf_counter(), tokens.numel()
+
+    def end(self) -> None:
+        self.ended = time.perf_counter()
+
+
+def end_tokens(model: Any) -> frozenset[int]:
+    ends = model.generation_config.eos_token_id
+    return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+
+def _up_to_end(row: list[int], ends: frozenset[int]) -> list[int]:
+    return next((row[: n + 1] for n, token in enumerate(row) if token in ends), row)

@@ -1,0 +1,1 @@
+"""`accel-bench serve` and `learn`, which measure a running server."""

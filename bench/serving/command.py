@@ -1,0 +1,99 @@
+"""The commands of `accel-bench` that measure a running server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel.cli import terminal
+from accel.cli.terminal import AsJson
+from bench.core.reporting import Output, Rounds, Texts, check_output, report
+
+ServedModel = Annotated[str | None, typer.Option(help="The first one listed, by default.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="ACCEL_API_KEY", help="Sent to every URL.")]
+Timeout = Annotated[float, typer.Option(min=1, help="Seconds allowed for a request.")]
+
+
+def serve(
+    call: typer.Context,
+    urls: Annotated[
+        list[str], typer.Argument(metavar="URL...", help="Servers that speak OpenAI's API.")
+    ],
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=1024, help="Requests at once (default 1, 4 and 16). Repeatable."),
+    ] = None,
+    context: Annotated[
+        int, typer.Option(min=1, max=1 << 22, help="About how many tokens a prompt has.")
+    ] = 256,
+    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
+    rounds: Rounds = 3,
+    shared_prefix: Annotated[
+        bool, typer.Option("--shared-prefix", help="Prompts differ only at their ends.")
+    ] = False,
+    data: Texts = None,
+    model: ServedModel = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = 600,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Throughput and latency of running servers. Several take turns, against the first."""
+    from bench.core import passages
+    from bench.serving.client import Client
+    from bench.serving.load import serving
+
+    text = "\n\n".join(passages.texts(data or ()).values())
+    clients = [Client(url, model, api_key, timeout) for url in urls]
+    with terminal.progress_bars() as progress:
+        sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
+        section = serving(clients, text, *sizes, shared_prefix, progress)
+    del call.params["api_key"]
+    report(call, [section], as_json, output)
+
+
+def learn(
+    call: typer.Context,
+    url: Annotated[
+        str, typer.Argument(metavar="URL", help="A server with --learn and --enable-metrics.")
+    ],
+    prompts: Annotated[
+        list[str],
+        typer.Option(
+            metavar="FILE",
+            help="A stream of prompts, or python for functions to complete. Repeatable.",
+        ),
+    ],
+    minutes: Annotated[
+        float, typer.Option(min=0.01, max=1440, help="How long each stream lasts.")
+    ] = 20,
+    probes: Annotated[int, typer.Option(min=1, help="Measurements during each stream.")] = 5,
+    held_out: Annotated[int, typer.Option(min=1, help="Held-out prompts of each stream.")] = 12,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 8,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 192,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=check_output, help="Draw acceptance against time."),
+    ] = None,
+    model: ServedModel = None,
+    api_key: ApiKey = None,
+    timeout: Timeout = 600,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Tokens per pass on held-out prompts, while a server learns from streams of others."""
+    from bench.core import tasks
+    from bench.core.plots import check_plot, plot_learning
+    from bench.serving.client import Client
+    from bench.serving.learning import Settings, learning
+
+    if plot:
+        check_plot(plot)
+    streams, client = tasks.streams(prompts), Client(url, model, api_key, timeout)
+    with terminal.progress_bars() as progress:
+        settings = Settings(minutes, probes, held_out, concurrency, answer_tokens)
+        section = learning(client, streams, settings, progress)
+    del call.params["api_key"]
+    report(call, [section], as_json, output)
+    if plot:
+        plot_learning(section.rows, list(streams), plot)

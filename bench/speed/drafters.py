@@ -1,0 +1,151 @@
+"""Several drafters for one model, side by side on the same prompts."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from accel.errors import AccelError
+from accel.hf.answers import answer
+from accel.hf.drafting import scorer_for, sources_for
+from accel.hf.generation import with_plain_generation
+from accel.hf.loading import load_exact
+from accel.io.checkpoint import Checkpoint
+from accel.io.drafter_files import DrafterFiles
+from accel.options import LOOKUP
+from accel.runtime.draft_sources import DRAFTER, find_drafter
+from accel.utils.progress import Progress
+from bench.core import timing
+from bench.core.candidates import check_length
+from bench.core.results import Row, Section
+from bench.core.tasks import in_turn
+from bench.engines.answering import Answerer, Answers, Prompts
+from bench.speed import acceptance
+from bench.speed.speculation import batches_of, compare, take_turns
+from drafters.base import Source
+from drafters.train.examples import Example
+from drafters.train.metrics import draft_metrics
+
+PLAIN = "plain"
+BATCH = 32
+COST_TOKENS = 32
+GREEDY: dict[str, Any] = {}
+SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
+
+class Settings(NamedTuple):
+    """Acceptance is counted on `answers` prompts, and the first `rounds` are timed one by one."""
+
+    answers: int
+    rounds: int
+    tokens: int
+
+
+def comparison(
+    target: Checkpoint,
+    drafts: Sequence[str],
+    tasks: Mapping[str, Prompts],
+    settings: Settings,
+    progress: Progress,
+) -> list[Section]:
+    drafters = _named(drafts, target)
+    prompts = in_turn(tasks)
+    counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
+    check_length(target, max(map(len, prompts[: max(settings[:2])])) + settings.tokens)
+    model = with_plain_generation(load_exact(target, "cpu", None), target.tokenizer)
+    both = {name: sources_for(files, model) for name, files in drafters.items()}
+    alone = {LOOKUP: sources_for(None, model)}
+    alone |= {name: {DRAFTER: own[DRAFTER]} for name, own in both.items()}
+
+    ways: dict[str, dict[str, Source]] = {PLAIN: {}, **alone}
+    ways |= {f"{name} and {LOOKUP}": own for name, own in both.items()}
+    answerers = {name: Answerer(model, PLAIN, own) for name, own in ways.items()}
+    answers = take_turns(answerers, timed, settings.tokens, "Timing", progress)
+    costs = _ms_per_draft(model, alone, timed, min(settings.tokens, COST_TOKENS), progress)
+    rows: list[Row] = []
+    for name, sources in alone.items():
+        row: Row = {"drafts": name}
+        for column, options in (("tokens_per_pass", GREEDY), ("at_temperature_1", SAMPLED)):
+            row[column] = _tokens_per_pass(model, sources, counted, settings.tokens, options)
+        row["ms_per_draft"] = costs[name]
+        record = acceptance.pooled(answers[name])
+        row["drafting_ms"] = 1e3 * record.draft_seconds / max(1, record.rounds)
+        row["over_plain"] = _speed_up(answers[PLAIN], answers[name])
+        if name in both:
+            row["with_lookup"] = _speed_up(answers[PLAIN], answers[f"{name} and {LOOKUP}"])
+        row["output"] = compare(PLAIN, answerers[PLAIN], timed, answers[PLAIN], answers[name])
+        rows.append(row)
+        progress("Counting accepted drafts", len(rows), len(alone))
+    title = (
+        f"Drafters for {target.name}: whole drafts on {len(counted)} answers of up to "
+        f"{settings.tokens} tokens; speeds are the median (lowest–highest) of {len(timed)}"
+    )
+    slots = _slots(model, drafters, counted, settings.tokens)
+    return [
+        Section("drafters", title, rows),
+        Section("slots", "Greedy drafts: each slot is right, if the earlier ones are", slots),
+    ]
+
+
+def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]:
+    """By the last part of each one's name, if that tells them apart."""
+    names = [Path(draft).name for draft in drafts]
+    is_clear = len({*names, PLAIN, LOOKUP}) == len(names) + 2
+    found = {}
+    for name, draft in zip(names if is_clear else drafts, drafts, strict=True):
+        if not (files := find_drafter(draft, target)):
+            raise AccelError(f"{draft!r} gives no block drafter for {target.name}")
+        found[name] = files
+    return found
+
+
+def _ms_per_draft(
+    model: Any,
+    ways: Mapping[str, dict[str, Source]],
+    batches: Sequence[Prompts],
+    tokens: int,
+    progress: Progress,
+) -> dict[str, float]:
+    """With a draft in every pass: the controller rests a poor drafter, which hides its cost."""
+    answerers = {name: Answerer(model, None, own, ignores_cost=True) for name, own in ways.items()}
+    answers = take_turns(answerers, batches, tokens, "Timing drafts", progress)
+    records = {name: acceptance.pooled(own) for name, own in answers.items()}
+    return {name: 1e3 * own.draft_seconds / max(1, own.rounds) for name, own in records.items()}
+
+
+def _tokens_per_pass(
+    model: Any, sources: dict[str, Source], prompts: Prompts, tokens: int, options: dict[str, Any]
+) -> float:
+    """One seed gives all drafters the same sampled answers."""
+    answerer = Answerer(model, None, sources, options, ignores_cost=True)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))
+        record = acceptance.pooled([answerer.answer(batch, tokens) for batch in batches])
+    return record.tokens / record.rounds if record.rounds else 1.0
+
+
+def _speed_up(plain: Sequence[Answers], own: Sequence[Answers]) -> Any:
+    return timing.ratio(*([a.seconds_per_token for a in answers] for answers in (plain, own)))
+
+
+def _slots(
+    model: Any, drafters: Mapping[str, DrafterFiles], prompts: Prompts, tokens: int
+) -> list[Row]:
+    examples: dict[tuple[int, ...], list[Example]] = {}
+    rows: list[Row] = []
+    for name, files in drafters.items():
+        if (taps := files.shape.layer_ids) not in examples:
+            batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))
+            examples[taps] = [e for batch in batches for e in answer(model, batch, taps, tokens)]
+        found = draft_metrics(scorer_for(files, model), examples[taps])
+        row: Row = {"drafts": name}
+        row |= {f"slot_{n}": x for n, x in enumerate(found.slots[: acceptance.SLOTS_SHOWN], 1)}
+        row["last_over_first"] = found.last_over_first
+        if found.harmful_edits is not None:
+            row |= {"harmful_edits": found.harmful_edits, "helpful_edits": found.helpful_edits}
+        if found.gates:
+            row["gate"] = sum(found.gates) / len(found.gates)
+        rows.append(row)
+    return rows

@@ -1,0 +1,84 @@
+"""The `accel-bench tune` command."""
+
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel.cli import terminal
+from accel.cli.terminal import AsJson, Device
+from accel.errors import AccelError
+from bench.core.reporting import Texts, check_result, report
+
+_UNITS = ("", "k", "m", "g", "t")
+
+
+def tune(
+    call: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The bundle to write.")
+    ],
+    context: Annotated[int, typer.Option(min=1, help="Tokens of a prompt and its answer.")],
+    data: Texts = None,
+    max_kl: Annotated[
+        float, typer.Option(help="The most KL to the plain model, in nats; 0 allows only drafts.")
+    ] = 0.02,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="BYTES", help="For the weights and one sequence's cache, as in 4GB."),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="With less time, it measures less.")] = 15,
+    evict: Annotated[
+        str | None,
+        typer.Option(
+            help="Also try this policy, or a scorer's folder. By default kvzap is trained only if "
+            "nothing else fits the memory; none forbids that."
+        ),
+    ] = None,
+    sweep: Annotated[
+        bool,
+        typer.Option("--sweep", help="Then try every other mix too, beyond --minutes."),
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", "--force", help="Replace an existing bundle.")
+    ] = False,
+    device: Device = None,
+    as_json: AsJson = False,
+    results: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=check_result, help="Also save the JSON here."),
+    ] = None,
+) -> None:
+    """Find the fastest mix of features inside your limits, and write it as a bundle."""
+    if not 0 <= max_kl < math.inf:
+        raise AccelError(f"--max-kl must be a number from 0 on, not {max_kl}")
+    if not 0 < minutes < math.inf:
+        raise AccelError(f"--minutes must be a number above 0, not {minutes}")
+    limits = (max_kl, math.inf if memory is None else bytes_in(memory), minutes)
+    from bench.tune import run
+
+    wanted = (model, output, context, data or (), *limits)
+    request = run.Request(*wanted, evict, overwrite, device, sweep)
+    with terminal.progress_bars() as progress:
+        sections = run.tune(request, progress, terminal.note)
+    report(call, sections, as_json, results)
+    if sections[-1].rows[0]["bundle"]:
+        terminal.note(f"\nWrote {output}. Serve it with: accel serve {shlex.quote(str(output))}")
+    else:
+        terminal.note(
+            "\nNothing helps here: inside these limits no mix is faster than the plain model, so "
+            f"no bundle is written. Serve that with: accel serve {shlex.quote(model)}"
+        )
+
+
+def bytes_in(text: str) -> int:
+    """GB is a power of ten, and GiB one of two."""
+    match = re.fullmatch(r"([\d_]*\.?\d+(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match or not float(match[1].replace("_", "")):
+        raise AccelError(f"--memory takes a size such as 4GB, 512MiB or 2000000000, not {text!r}")
+    unit = (1024 if match[3] else 1000) ** _UNITS.index(match[2] or "")
+    return int(float(match[1].replace("_", "")) * unit)

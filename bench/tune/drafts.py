@@ -1,0 +1,69 @@
+"""Chooses the source of drafts. They change no output, so only speed and memory decide."""
+
+from typing import Any, NamedTuple
+
+from accel.hf.drafting import sources_for
+from accel.io.checkpoint import Checkpoint
+from accel.options import AUTO, LOOKUP, NONE
+from accel.runtime.draft_sources import find_drafter
+from accel.utils.progress import Progress
+from bench.core import timing
+from bench.core.results import Row
+from bench.engines.answering import Answerer, Answers, Prompts
+from bench.speed import acceptance
+from bench.speed.speculation import batches_of, take_turns
+from bench.tune.mixes import MARGIN
+from bench.tune.text import Text
+
+ANSWER_TOKENS = 96
+
+
+class Choice(NamedTuple):
+    draft: str | None
+    rows: list[Row]
+
+
+def choose(
+    model: Any, target: Checkpoint, text: Text, spare_bytes: float, progress: Progress
+) -> Choice:
+    ways = {NONE: {}, LOOKUP: sources_for(None, model)}
+    files = find_drafter(AUTO, target)
+    if files and sum(path.stat().st_size for path in files.folder.iterdir()) <= spare_bytes:
+        ways[AUTO] = sources_for(files, model)
+    answerers = {name: Answerer(model, sources=own) for name, own in ways.items()}
+    answers = answered(answerers, text.prompts, "Timing drafts", progress)
+    best = NONE
+    for name, own in answers.items():
+        best = name if _pace(answers[best]) > MARGIN * _pace(own) else best
+    rows = _rows("choosing", answers)
+    if best != NONE:
+        pair = {name: answerers[name] for name in (NONE, best)}
+        answers = answered(pair, text.held_out_prompts, "Confirming drafts", progress)
+        rows += _rows("held out", answers)
+        best = best if _pace(answers[NONE]) > _pace(answers[best]) else NONE
+    return Choice(None if best == NONE else best, rows)
+
+
+def answered(
+    answerers: dict[str, Answerer], prompts: Prompts, label: str, progress: Progress
+) -> dict[str, list[Answers]]:
+    batches = batches_of(prompts, 1, len(prompts))
+    return take_turns(answerers, batches, ANSWER_TOKENS, label, progress)
+
+
+def _pace(answers: list[Answers]) -> float:
+    """Seconds for a token, with each prompt counting alike."""
+    return sum(answer.seconds_per_token for answer in answers) / len(answers)
+
+
+def _rows(prompts: str, answers: dict[str, list[Answers]]) -> list[Row]:
+    seconds = {name: [a.seconds_per_token for a in own] for name, own in answers.items()}
+    return [
+        {
+            "prompts": prompts,
+            "draft": name,
+            "over_no_drafts": timing.ratio(seconds[NONE], seconds[name]),
+            "repetition": acceptance.repetition(own),
+        }
+        for name, own in answers.items()
+    ]

@@ -1,0 +1,172 @@
+"""Calibrates and packs once, and then loads or writes any mix of those parts."""
+
+import json
+import shutil
+import warnings
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import accel
+from accel import options
+from accel.compression.dense_checkpoint import Source
+from accel.errors import AccelError
+from accel.eviction import choice
+from accel.hf.generation import with_plain_generation
+from accel.hf.loading import load_located
+from accel.io import bundle
+from accel.io.bundle import Bundle
+from accel.io.checkpoint import MODEL_FILES, Checkpoint
+from accel.io.json_files import read_json
+from accel.options import EXACT, NONE, EvictOptions, KVOptions, ScanOptions, WeightOptions
+from accel.runtime import kv_specs, scanning
+from accel.utils.progress import Progress
+from bench.tune.mixes import FORMATS, KEEPS, WIDTHS, Mix
+from kvcache.quantization.codecs import exact_format
+from kvcache.store import held_bytes
+
+# Packing a head that is less of the weights than this gains less than a trial can tell.
+HEAD_SHARE = 0.1
+
+
+class Parts:
+    """They are fitted to the model's own text, so all of the user's is held out.
+
+    Attributes:
+        weights: the ways to pack the weights, each from the most bits to the fewest.
+        left_out: why any was not made.
+    """
+
+    def __init__(
+        self, base: Checkpoint, context: int, folder: Path, device: torch.device, progress: Progress
+    ) -> None:
+        self.base, self.context, self.device = base, context, device
+        self._folder, self._progress = folder, progress
+        self.left_out: list[str] = []
+        self._scorer: Bundle | None = None
+        has_rrq = self._can_pack(with_layers=True)
+        rrq = options.RRQ if has_rrq else None
+        has_head = self._head_share() >= HEAD_SHARE and (has_rrq or self._can_pack(False))
+        self._calibrated = self._compress(
+            "calibrated",
+            kv="int4",
+            scan=options.FATHOM if self.scan_pays(EXACT) else None,
+            **({"head": options.ARCHEAD, "weights": rrq} if has_head else {}),
+        )
+        self._packed = {False: self._compress("rrq", weights=rrq)} if has_rrq else {}
+        self._packed |= {True: self._calibrated} if has_head else {}
+        widths = WIDTHS if has_rrq else (None,)
+        self.weights = [[Mix(bits, head) for bits in widths] for head in self._packed]
+
+    def add_eviction(self, policy: str) -> None:
+        """Trains a scorer, if the policy has one that is not yet stored anywhere."""
+        self._scorer = self._compress("scorer", evict=policy)
+
+    def scan_pays(self, kv: str) -> bool:
+        model_spec = self.base.model_spec
+        start = scanning.start_of(options.ScanSettings(), model_spec, is_hosted=kv == EXACT)
+        return None in model_spec.windows and start < self.context
+
+    def all_mixes(self) -> list[Mix]:
+        keeps = (None, *KEEPS) if self._scorer else (None,)
+        mixes = [
+            replace(weights, kv=kv, keep=keep)
+            for ladder in ([Mix()], *self.weights)
+            for weights in ladder
+            for kv in (EXACT, *FORMATS)
+            for keep in keeps
+        ]
+        return mixes + [
+            replace(m, scans=True) for m in mixes if not m.keep and self.scan_pays(m.kv)
+        ]
+
+    def load(self, mix: Mix) -> Any:
+        evicting = EvictOptions(NONE)
+        if mix.keep and (own := self._scorer) and own.eviction:
+            evicting = EvictOptions(own.folder if own.scorer else own.eviction.evict, mix.keep)
+        sparse = ScanOptions(options.FATHOM if mix.scans else NONE)
+        chosen = (KVOptions(mix.kv), self.device, None, None, evicting, sparse)
+        model = load_located(self._checkpoint(mix), self._calibrated, *chosen)
+        return with_plain_generation(model, self.base.tokenizer)
+
+    def cache_bytes(self, mix: Mix, dtype: torch.dtype) -> int:
+        """Without eviction's notes and the scan's planes, which only a trial counts."""
+        model_spec, tokens = self.base.model_spec, self.context
+        specs = kv_specs.exact_specs(model_spec, exact_format(dtype))
+        if mix.kv != EXACT:
+            specs = kv_specs.packed_specs(
+                model_spec, self._settings(mix), self._calibrated.transforms
+            )
+        if mix.keep:
+            tokens = self._eviction(mix).rule.most_held(tokens)
+        return held_bytes(specs, tokens)
+
+    def write(self, mix: Mix, draft: str | None, folder: Path, overwrite: bool) -> None:
+        parts = self._calibrated.manifest["parts"]
+        eviction = None
+        if mix.keep and self._scorer:
+            own, training = self._eviction(mix), self._scorer.manifest["parts"]["evict"]["training"]
+            eviction = {"settings": asdict(own.settings), "training": training}, own.policy
+        bundle.write(
+            folder,
+            self.base,
+            self._settings(mix),
+            [] if mix.kv == EXACT else self._calibrated.transforms,
+            parts["kv"]["calibration"],
+            partial(self._copy_weights, mix) if mix.weights != Mix() else None,
+            overwrite,
+            eviction,
+            (parts["scan"], self._calibrated.scan_bases) if mix.scans else None,
+            draft,
+        )
+
+    def _compress(self, name: str, **wanted: Any) -> Bundle:
+        with warnings.catch_warnings():
+            # Of widths that are then never chosen.
+            warnings.filterwarnings("ignore", ".* ruins this model")
+            places = (self.base.name, self._folder / name)
+            accel.compress(*places, device=self.device, progress=self._progress, **wanted)
+        return Bundle.open(self._folder / name)
+
+    def _can_pack(self, with_layers: bool) -> bool:
+        try:
+            Source(self.base, with_layers)
+        except AccelError as refusal:
+            self.left_out.append(str(refusal))
+            return False
+        return True
+
+    def _head_share(self) -> float:
+        config = self.base.config.get_text_config()
+        stored = sum(path.stat().st_size for path in self.base.weight_files())
+        return float(2 * config.vocab_size * config.hidden_size / stored)
+
+    def _settings(self, mix: Mix) -> options.KVSettings:
+        return KVOptions(mix.kv).resolve(self._calibrated.settings)
+
+    def _eviction(self, mix: Mix) -> choice.Eviction:
+        assert self._scorer and self._scorer.eviction
+        settings = replace(self._scorer.eviction, keep=mix.keep)
+        return choice.find(settings, self.base, self._scorer)
+
+    def _checkpoint(self, mix: Mix) -> Checkpoint:
+        if mix.weights == Mix():
+            return self.base
+        packed = Checkpoint.find(self._packed[mix.has_packed_head].folder)
+        return packed.read_as(WeightOptions(mix.weight_bits))
+
+    def _copy_weights(self, mix: Mix, stage: Path) -> dict[str, Any]:
+        """Returns what the manifest says of them. The mix's width becomes the default."""
+        source = self._checkpoint(mix)
+        assert source.packing
+        for path in (path for name in MODEL_FILES for path in source.folder.glob(name)):
+            shutil.copyfile(path, stage / path.name)
+        config = read_json(source.folder / "config.json")
+        config["quantization_config"] = source.packing.as_config()
+        (stage / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        part: dict[str, Any] = self._packed[mix.has_packed_head].manifest["parts"]["packed"]
+        width = {"weight_bits": mix.weight_bits} if mix.weight_bits else {}
+        return part | {"settings": part["settings"] | width}

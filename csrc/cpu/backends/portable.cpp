@@ -1,0 +1,72 @@
+// Any little-endian CPU: four lanes, which compilers map to SSE2 or NEON.
+#include "../kernels.h"
+
+namespace {
+
+constexpr int kLanes = 4;
+constexpr int kLinearSums = 8, kPackedRows = 2;
+constexpr int kPageRows = 4, kPageVectors = 2;
+constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits
+
+#include "../simd/vector.h"
+
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t HalfWords __attribute__((vector_size(4 * kLanes)));
+
+ACCEL_INLINE Vec maximum(Vec a, Vec b) { return (Vec)(((a > b) & (Ints)a) | (~(a > b) & (Ints)b)); }
+ACCEL_INLINE float lane_sum(Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+ACCEL_INLINE float lane_max(Vec x) {
+  const Vec pairs = maximum(x, Vec{x[2], x[3], x[0], x[1]});
+  return pairs[0] > pairs[1] ? pairs[0] : pairs[1];
+}
+
+ACCEL_INLINE unsigned lanes_above(Vec x, float limit) {
+  const Ints bits = (x > limit) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+ACCEL_INLINE Words load_uint16(const void* from) {
+  typedef uint16_t Four __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Four>(from), Words);
+}
+
+ACCEL_INLINE Words load_uint8(const void* from) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(from);
+  return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+ACCEL_INLINE Vec load_float16(const void* from) {
+  // In float32's bit positions the exponent is 112 too low, for subnormal numbers too.
+  const Words half = load_uint16(from), size = half & 0x7fff;
+  const Words not_finite = (Words)((Ints)size >= 0x7c00) & 0x7f800000;
+  return (Vec)((Words)((Vec)(size << 13) * 0x1p112f) | not_finite | (half & 0x8000) << 16);
+}
+
+ACCEL_INLINE void store_bytes(uint8_t* to, const Ints (&x)[4]) {
+  for (int i = 0; i < 4 * kLanes; ++i) to[i] = x[i / kLanes][i % kLanes];
+}
+
+// A lane holds two 16-bit sums, each gaining two products a step.
+ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
+  const HalfWords a = (HalfWords)unsigned_bytes, b = (HalfWords)signed_bytes;
+  const HalfWords low = (HalfWords)((Shorts)(b << 8) >> 8), high = (HalfWords)((Shorts)b >> 8);
+  return (Ints)((HalfWords)sums + (a & 0xff) * low + (a >> 8) * high);
+}
+
+// A lane's sum gains the products of two pairs of 16-bit numbers.
+ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
+  return sums + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) +
+         ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+
+ACCEL_INLINE Ints signed_dot(Ints sums) { return ((Ints)((Words)sums << 16) >> 16) + (sums >> 16); }
+ACCEL_INLINE Ints unsigned_dot(Ints sums) {
+  return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16));
+}
+
+#include "../simd/all.h"
+
+}  // namespace
+
+const Kernels kPortableKernels = kThisBackend;

@@ -1,0 +1,1 @@
+"""Runs a trained block drafter as a source of drafts."""

@@ -1,0 +1,156 @@
+"""From a block's final states to its tokens, one slot after another."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from drafters.base import Draft, Request
+from drafters.dflash.blocks import Blocks
+from drafters.dflash.network import MLPHead, Network, TableHead
+from drafters.dflash.shape import Tables
+from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
+from drafters.kernels.weights import FastMLP, fast_linear
+from drafters.methods.base import Method, likeliest
+from quant import native
+from quant.kernels import linear
+from quant.weights import Weight
+
+# A draft ends where the drafter itself gives it less of a chance than this.
+HOPELESS = 0.05
+MAX_CONTEXT_TOKENS = 1024
+
+
+class ContextTokens:
+    """The tokens of a row's context that the draft vocabulary lacks: names and terms come back."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.tensor: torch.Tensor | None = None
+        self.rows: torch.Tensor | None = None
+        self._seen = 0
+
+    def catch_up(self, context: Sequence[int], known: set[int], head: Weight) -> None:
+        fresh = dict.fromkeys(context[max(self._seen, len(context) - 4 * MAX_CONTEXT_TOKENS) :])
+        self._seen = len(context)
+        if new := [token for token in fresh if token not in known and token not in self.ids]:
+            rows = head.rows(torch.tensor(new, device=head.data.device))
+            rows = rows if self.rows is None else torch.cat((self.rows, rows))
+            self.ids, self.rows = (self.ids + new)[-MAX_CONTEXT_TOKENS:], rows[-MAX_CONTEXT_TOKENS:]
+            self.tensor = torch.tensor(self.ids, device=rows.device)
+
+
+class Chooser:
+    """`head` has the rows of the draft vocabulary, `ids` `[n]`."""
+
+    def __init__(
+        self, network: Network, tables: Tables, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._shape, self._tables, self._device = network.shape, tables, device
+        self.head, self._ids = tables.head, [] if tables.ids is None else tables.ids.tolist()
+        self._known = set(self._ids)
+        everything = torch.arange(self._shape.vocabulary, device=device)
+        self.ids = everything if tables.ids is None else tables.ids.long()
+        self._grows = tables.ids is not None and not tables.is_cut
+        if tables.ids is not None and self._grows:
+            self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
+        head, place = network.markov_head, (device, dtype)
+        self._mlp = FastMLP.of(head.mlp, head.norm, *place) if isinstance(head, MLPHead) else None
+        parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
+        self._bigrams = [fast_linear(part, *place) for part in parts]
+        self._markov = None
+        if self._mlp and self.head.tiled:
+            scale = self._shape.embedding_scale
+            self._markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, scale)
+
+    def embed(self, tokens: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        """`[..., hidden]`."""
+        rows = self._tables.embedding.rows(torch.as_tensor(tokens, device=self._device))
+        return rows if self._shape.embedding_scale == 1 else rows * self._shape.embedding_scale
+
+    def catch_up(self, requests: Sequence[Request], extras: Sequence[ContextTokens]) -> None:
+        for request, extra in zip(requests, extras, strict=True) if self._grows else ():
+            extra.catch_up(request.context, self._known, self._tables.head)
+
+    def choose(
+        self, states: torch.Tensor, requests: Sequence[Request], extras: Sequence[ContextTokens]
+    ) -> list[Draft]:
+        """`states` is `[requests, drafts, hidden]`."""
+        self.catch_up(requests, extras)
+        if self._markov and not native.wants_reference() and not any(r.pick for r in requests):
+            pairs = zip(extras, requests, strict=True)
+            chains = [Chain(own.tensor, own.rows, r.context[-1], r.limit) for own, r in pairs]
+            return greedy_drafts(self._markov, states, chains, HOPELESS)
+        return self._slot_by_slot(states, requests, extras)
+
+    def _slot_by_slot(
+        self, states: torch.Tensor, requests: Sequence[Request], extras: Sequence[ContextTokens]
+    ) -> list[Draft]:
+        tokens = [[request.context[-1]] for request in requests]
+        confidences: list[list[float]] = [[] for _ in requests]
+        # Without an MLP head, one read of the output head serves all the slots.
+        shared = None if self._mlp else linear(states, self.head)
+        for slot, own in enumerate(states.unbind(1)):
+            open_rows = [
+                row
+                for row, chances in enumerate(confidences)
+                if len(chances) == slot < requests[row].limit and math.prod(chances) > HOPELESS
+            ]
+            if not open_rows:
+                break
+            previous = [row[-1] for row in tokens]
+            if self._mlp:
+                own = self._mlp.add_to(own, torch.cat((own, self.embed(previous)), 1))
+            logits = linear(own, self.head) if shared is None else shared[:, slot]
+            if self._bigrams:
+                codes = self._bigrams[0].rows(torch.tensor(previous, device=self._device))
+                logits = linear(codes, self._bigrams[1], logits)
+            for row in open_rows:
+                # A server pads its head with rows that are no tokens.
+                scores, extra = logits[row, : self._shape.vocabulary], extras[row]
+                if extra.rows is not None:
+                    scores = torch.cat((scores, extra.rows @ own[row]))
+                token, confidence = self._pick(scores.float(), extra.ids, requests[row], slot)
+                tokens[row].append(token)
+                confidences[row].append(confidence)
+        return [Draft(row[1:], own) for row, own in zip(tokens, confidences, strict=True)]
+
+    def _pick(
+        self, scores: torch.Tensor, extra_ids: list[int], request: Request, slot: int
+    ) -> tuple[int, float]:
+        """`scores` `[n]` are those of the draft vocabulary, and then of `extra_ids`."""
+        if request.pick is None:
+            best, place = scores.softmax(0).max(0)
+            chance, index = float(best), int(place)
+            if self._ids:
+                index -= len(self._ids)
+                index = self._ids[index] if index < 0 else extra_ids[index]
+            return index, 0.0 if math.isnan(chance) else chance
+        scores = scores.nan_to_num()
+        if (ids := self._tables.ids) is not None:
+            ids = torch.cat((ids, ids.new_tensor(extra_ids)))
+            whole = scores.new_full((self._shape.vocabulary,), -torch.inf)
+            total, scores = scores.logsumexp(0), whole.index_copy_(0, ids, scores)
+        else:
+            total = scores.logsumexp(0)
+        token = request.pick(slot, scores)
+        return token, math.exp(min(0.0, float(scores[token] - total)))
+
+
+def method_drafts(method: Method, blocks: Blocks, requests: Sequence[Request]) -> list[Draft]:
+    """A method's drafts, each cut at its request's limit."""
+
+    def choose(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
+        places = likeliest(logits, ids, first)
+        for row, request in enumerate(requests):
+            for at in range(min(logits.shape[1], request.limit - first) if request.pick else 0):
+                assert request.pick
+                scores, own = logits[row, at].float().nan_to_num(), ids[row, at]
+                whole = scores.new_full((blocks.shape.vocabulary,), -torch.inf)
+                token = request.pick(first + at, whole.scatter_reduce_(0, own, scores, "amax"))
+                places[row, at] = (own == token).nonzero()[0, 0]
+        return places
+
+    last = method.draft(blocks, choose)[-1]
+    found = zip(requests, last.tokens.tolist(), last.confidences().tolist(), strict=True)
+    return [Draft(tokens[: r.limit], chances[: r.limit]) for r, tokens, chances in found]

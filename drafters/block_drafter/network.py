@@ -1,0 +1,114 @@
+"""A trained network on the linear kernels, and its cache of one row."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from drafters.block_drafter.choosing import Chooser, ContextTokens
+from drafters.dflash.blocks import TokenTable
+from drafters.dflash.network import Network
+from drafters.dflash.shape import HYBRID_CONTEXT, KV_CONTEXT, Shape, Tables
+from drafters.kernels.block_layer import BlockLayer
+from drafters.kernels.weights import FastMLP, fast_linear, fast_module, fast_norm
+from drafters.methods import method_of, reader_of
+from quant.kernels import RMSNorm
+from quant.kernels.decoder import Decoder
+from quant.weights import Weight
+
+# Even a layer without a window keeps only this many tokens. Drafters are trained on fewer.
+MAX_CONTEXT = 4096
+# A row's keys and values get room for this many more tokens whenever they are moved.
+SLACK = 128
+
+
+class FastNetwork:
+    """The weights, which all batches share. They are stored in `dtype`, on the tables' device."""
+
+    def __init__(self, network: Network, tables: Tables, dtype: torch.dtype) -> None:
+        self.network_shape, self.tables = network.shape, tables
+        self.device = tables.head.data.device
+        self.dtype = torch.float32 if self.device.type == "cpu" else dtype
+        place, self._stored_dtype = (self.device, dtype), dtype
+        has_aux_hidden = network.shape.context != KV_CONTEXT
+        self.fuse = fast_linear(network.fc, *place) if has_aux_hidden else None
+        self.final_norm = fast_norm(network.norm, *place)
+        self.chooser = Chooser(network, tables, *place)
+        self.method = (method := method_of(network)) and fast_module(method, *place)
+        self.reader = (reader := reader_of(network)) and fast_module(reader, *place)
+        self.constants: dict[str, object] = {}
+        self._cuts: dict[TokenTable, Weight] = {}
+        # Without aux hidden states, the layers get no context to normalise.
+        norm = fast_norm(network.hidden_norm, *place) if has_aux_hidden else self.final_norm
+        self.layers = [_fast_layer(own, norm, network.shape, *place) for own in network.layers]
+        self.reach = max(layer.window for layer in self.layers)
+
+    def cut(self, table: TokenTable) -> Weight:
+        """The table's rows for the draft vocabulary."""
+        if table not in self._cuts:
+            self._cuts[table] = Weight(table(self.chooser.ids).to(self._stored_dtype))
+        return self._cuts[table]
+
+    @functools.cached_property
+    def blending(self) -> Weight:
+        return Weight(self.chooser.embed(self.chooser.ids).T.to(self._stored_dtype))
+
+
+def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, *place: Any) -> BlockLayer:
+    own, mlp = layer.self_attn, FastMLP.of(layer.mlp, layer.post_attention_layernorm, *place)
+    first, query_norm, key_norm = (
+        fast_norm(norm, *place) for norm in (layer.input_layernorm, own.q_norm, own.k_norm)
+    )
+    q, k, v, o = (fast_linear(p, *place) for p in (own.q_proj, own.k_proj, own.v_proj, own.o_proj))
+    weights = Decoder(
+        first,
+        query_norm,
+        key_norm,
+        mlp.norm,
+        q,
+        k,
+        v,
+        o,
+        mlp.gate,
+        mlp.up,
+        mlp.down,
+        "silu",
+        shape.dim**-0.5,
+    )
+    window = min(own.layer_mask.window or MAX_CONTEXT, MAX_CONTEXT)
+    return BlockLayer(
+        weights, context_norm, shape.dim, shape.block, window, own.layer_mask.is_causal
+    )
+
+
+class RowState:
+    """The drafter has the context before `end`. The last `waiting` of it are still features.
+
+    Only verified tokens come here, so nothing is ever rolled back.
+    """
+
+    def __init__(self) -> None:
+        self.end = self.waiting = 0
+        self.features: list[torch.Tensor] = []
+        self.tokens = ContextTokens()
+        self._stored, self._kv = 0, torch.empty(0, 0)
+
+    def take_room(self, source: FastNetwork) -> Sequence[torch.Tensor]:
+        """Each layer's keys and values in turn, up to the end of the waiting tokens and a block.
+
+        A hybrid has as many again, for the target's cache. No token waits afterwards.
+        """
+        shape = source.network_shape
+        if self._stored + self.waiting + shape.block > self._kv.shape[1]:
+            kept = min(self._stored, source.reach)
+            room = kept + self.waiting + shape.block + SLACK
+            kv = (4 if shape.context == HYBRID_CONTEXT else 2) * len(source.layers)
+            size = (kv, room, shape.kv_heads, shape.dim)
+            moved = torch.empty(size, dtype=source.dtype, device=source.device)
+            if kept:
+                moved[:, :kept] = self._kv[:, self._stored - kept : self._stored]
+            self._stored, self._kv = kept, moved
+        self._stored += self.waiting
+        self.features, self.waiting = [], 0
+        return self._kv[:, : self._stored + shape.block].unbind()

@@ -1,0 +1,1 @@
+"""Chooses how many drafted tokens each pass verifies."""

@@ -1,0 +1,153 @@
+"""Decides how many drafted tokens each row verifies, down to none.
+
+It weighs what a wider pass costs on this machine against how often such drafts have been right.
+Its choices change the speed alone: see `drafters.verify`.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from drafters.base import Draft, Reader, Request, Source
+from drafters.control.accounts import FIRST_CREDIT, Account
+from drafters.control.costs import CostCurve
+from drafters.control.experience import Experience
+from drafters.control.stats import DraftStats
+
+# A hit rate follows about this many outcomes for each row.
+MEMORY = 48
+# Later sources are not asked for a row whose draft already promises this many tokens.
+ENOUGH_TOKENS = 4.0
+
+
+class Controller:
+    """Runs one batch's rounds: `plan`, then the host verifies, then `learn`.
+
+    If there is a `reader`, the host shows it the features of every token that is committed.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        experience: Experience,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.record = DraftStats()
+        self._drafters = {name: source() for name, source in sources.items()}
+        self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
+        self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
+        self._experience, self._clock = experience, clock
+        self._offers: dict[str, Mapping[int, Draft]] = {}
+        self._chosen: dict[int, tuple[str, list[float]]] = {}
+        self._displaced: dict[int, list[float]] = {}
+        self._widths: dict[int, int] = {}
+        self._lengths: dict[int, int] = {}
+        self._started = 0.0
+        self._previous: tuple[CostCurve, int, float] | None = None
+
+    def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
+        """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
+        asked = self._clock()
+        self._ask({row: own for row, own in requests.items() if own.limit}, len(requests))
+        self._chosen, self._displaced = {}, {}
+        self._lengths = {row: len(request.context) for row, request in requests.items()}
+        for name, drafts in self._offers.items():
+            for row, draft in drafts.items():
+                every = self._experience.chances(name, draft, self._rival(name, row))
+                own = list(every)[: requests[row].limit]
+                if row not in self._chosen or sum(own) > sum(self._chosen[row][1]):
+                    self._displaced[row] = self._chosen.get(row, ("", []))[1]
+                    self._chosen[row] = (name, own)
+
+        chances = {row: own for row, (_, own) in self._chosen.items()}
+        if self._experience.ignores_cost:
+            widths = Counter({row: len(own) for row, own in chances.items()})
+        else:
+            widths = self._experience.picker(len(requests)).pick(chances, len(requests))
+        self._widths = {row: widths[row] for row in requests}
+        self._started = self._clock()
+        self.record.draft_seconds += self._started - asked
+        return {
+            row: self._offers[self._chosen[row][0]][row].tokens[:width] if width else ()
+            for row, width in self._widths.items()
+        }
+
+    def learn(self, written: Mapping[int, Sequence[int]], pass_ended: float) -> None:
+        """Takes each row's new tokens, and the clock's reading when the logits were ready."""
+        seconds, rows = max(pass_ended - self._started, 1e-9), len(self._widths)
+        tokens = rows + sum(self._widths.values())
+        curve = self._experience.picker(rows).costs
+        if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
+            curve.learn(tokens, self._previous[1], seconds / self._previous[2])
+        self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
+        self._previous = (curve, tokens, seconds)
+        self._score_offers(written)
+        self.record.verify_seconds += seconds
+        for row, width in self._widths.items():
+            if written[row]:
+                source = self._chosen[row][0] if width else ""
+                self.record.count(self._lengths[row], source, width, len(written[row]))
+
+    def forget(self, row: int) -> None:
+        """For a batch that sequences join and leave, as in a server."""
+        for drafter in self._drafters.values():
+            drafter.forget(row)
+
+    def swap(self, name: str, source: Source) -> Reader:
+        """Between rounds, puts in a block drafter or replaces it. It has observed nothing yet."""
+        drafter = source()
+        assert isinstance(drafter, Reader)
+        self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
+        return drafter
+
+    def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
+        """Drafts that were not verified are scored too, so a width of zero still teaches."""
+        memory = MEMORY * len(written)
+        for name, drafts in self._offers.items():
+            for row, draft in drafts.items():
+                rates = self._experience.rates(name, draft, self._rival(name, row))
+                for token, drafted, rate in zip(written[row], draft.tokens, rates, strict=False):
+                    rate.add(token == drafted, memory)
+                    if token != drafted:
+                        break
+
+    def _rival(self, source: str, row: int) -> Sequence[int]:
+        others = (d[row].tokens for name, d in self._offers.items() if name != source and row in d)
+        return next(others, ())
+
+    def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
+        """Credits the expected saving, so that one unlucky round does not silence a source.
+
+        What an earlier source's draft would have saved does not count.
+        """
+        rows, earned = len(self._widths), dict.fromkeys(self._drafters, 0.0)
+        worth = plain_seconds / rows
+        cost = (seconds - plain_seconds) / max(1, sum(self._widths.values()))
+        for row, (name, chances) in self._chosen.items():
+            saved = sum(chance * worth - cost for chance in chances[: self._widths[row]])
+            anyway = sum(max(0.0, chance * worth - cost) for chance in self._displaced[row])
+            earned[name] += max(0.0, saved - anyway)
+        for name, own in earned.items():
+            self._account(name, rows).earn(own, plain_seconds)
+
+    def _account(self, source: str, rows: int) -> Account:
+        """Batch sizes within a factor of two share one, since a source may pay at some alone."""
+        accounts = self._accounts[source]
+        if (size := rows.bit_length()) not in accounts:
+            # A batch whose rows end one by one must not pay for a trial at every size.
+            accounts[size] = Account(0 if accounts else FIRST_CREDIT)
+        return accounts[size]
+
+    def _ask(self, requests: Mapping[int, Request], rows: int) -> None:
+        self._offers = {}
+        for name, drafter in self._drafters.items():
+            requests = {row: own for row, own in requests.items() if not self._has_enough(row)}
+            account = self._account(name, rows)
+            if requests and (account.can_pay or self._experience.ignores_cost):
+                started = self._clock()
+                self._offers[name] = drafter.propose(requests)
+                account.charge(self._clock() - started)
+
+    def _has_enough(self, row: int) -> bool:
+        offers = ((name, drafts[row]) for name, drafts in self._offers.items() if row in drafts)
+        return any(sum(self._experience.chances(*offer)) >= ENOUGH_TOKENS for offer in offers)

@@ -1,0 +1,94 @@
+"""What is learnt about one model and machine, and kept from one batch to the next."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from drafters.base import Draft
+from drafters.control.widths import WidthPicker
+
+# A source's own guess counts as this many outcomes.
+GUESS_WEIGHT = 2
+# A source starts as if it had promised and made this many hits.
+FIRST_TRUST = 1.0
+NEGLIGIBLE_CHANCE = 0.08
+# The first guess at how another source's view of a token changes its odds: none, for, against.
+FIRST_ODDS = {None: 1.0, True: 4.0, False: 0.4}
+
+
+@dataclass
+class Trust:
+    """A source's hits against those that it promised, over all its grades of confidence.
+
+    One that overrates itself is thus found out once, and not at each grade anew.
+    """
+
+    hits: float = FIRST_TRUST
+    promised: float = FIRST_TRUST
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self.hits / self.promised)
+
+
+@dataclass
+class HitRate:
+    """A running mean of outcomes, which starts from the source's guess as far as it is trusted."""
+
+    guess: float
+    trust: Trust
+    _weight: int = GUESS_WEIGHT
+    _guess_share: float = 1.0
+    _hit_share: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self._hit_share + self._guess_share * self.guess * self.trust.share
+
+    def add(self, hit: bool, memory: int) -> None:
+        self._weight = min(self._weight + 1, memory)
+        self._hit_share += (hit - self._hit_share) / self._weight
+        self._guess_share -= self._guess_share / self._weight
+        self.trust.hits += hit
+        self.trust.promised += self.guess
+
+
+@dataclass
+class Experience:
+    """With `ignores_cost`, every draft is verified as far as it has a chance, for measuring."""
+
+    pickers: dict[int, WidthPicker] = field(default_factory=dict)
+    hit_rates: dict[tuple[str, int, bool | None], HitRate] = field(default_factory=dict)
+    ignores_cost: bool = False
+    _trust: defaultdict[str, Trust] = field(default_factory=lambda: defaultdict(Trust))
+
+    def picker(self, rows: int) -> WidthPicker:
+        """Batch sizes within a factor of two share one."""
+        if (size := rows.bit_length()) not in self.pickers:
+            self.pickers[size] = WidthPicker()
+        return self.pickers[size]
+
+    def hit_rate(self, source: str, confidence: float, is_seconded: bool | None = None) -> HitRate:
+        # Grades are finer near certainty, where a small difference decides a long draft.
+        key = (source, int(-2.5 * math.log2(max(1 - confidence, 0.03))), is_seconded)
+        if key not in self.hit_rates:
+            weight = confidence * FIRST_ODDS[is_seconded]
+            self.hit_rates[key] = HitRate(weight / (weight + 1 - confidence), self._trust[source])
+        return self.hit_rates[key]
+
+    def rates(self, source: str, draft: Draft, rival: Sequence[int]) -> Iterator[HitRate]:
+        """Each slot's. Another source's draft, `rival`, has a say until the two part."""
+        votes = iter(rival)
+        for token, confidence in zip(*draft, strict=True):
+            vote = next(votes, None)
+            yield self.hit_rate(source, confidence, None if vote is None else vote == token)
+            votes = votes if vote == token else iter(())
+
+    def chances(self, source: str, draft: Draft, rival: Sequence[int] = ()) -> Iterator[float]:
+        """The chance that the draft is right up to each slot, while that is worth knowing."""
+        chance = 1.0
+        for hit_rate in self.rates(source, draft, rival):
+            if (chance := chance * hit_rate.rate) < NEGLIGIBLE_CHANCE:
+                return
+            yield chance

@@ -1,0 +1,42 @@
+"""What became of the drafts."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+SHORT_CONTEXT = 256
+
+
+@dataclass
+class DraftStats:
+    """A round is one row's part in one pass after the prompt's.
+
+    Attributes:
+        rounds_at, tokens_at: rounds and the tokens that they wrote, the target's own included, by
+            the context's length, rounded up to a power of two.
+        verified, accepted: drafted tokens, by their source and their slot, from 0.
+    """
+
+    rounds_at: Counter[int] = field(default_factory=Counter)
+    tokens_at: Counter[int] = field(default_factory=Counter)
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    verified: Counter[tuple[str, int]] = field(default_factory=Counter)
+    accepted: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+    @property
+    def rounds(self) -> int:
+        return self.rounds_at.total()
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_at.total()
+
+    def count(self, context: int, source: str, width: int, written: int) -> None:
+        length = max(SHORT_CONTEXT, 1 << (context - 1).bit_length())
+        self.rounds_at[length] += 1
+        self.tokens_at[length] += written
+        self.verified.update((source, slot) for slot in range(width))
+        self.accepted.update((source, slot) for slot in range(written - 1))
+
+    def __add__(self, other: "DraftStats") -> "DraftStats":
+        return DraftStats(**{name: own + vars(other)[name] for name, own in vars(self).items()})

@@ -1,0 +1,107 @@
+"""Many blocks of stored answers at once, with gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from drafters.dflash.blocks import Blocks, TokenTable
+from drafters.dflash.network import Network, attend
+from drafters.dflash.shape import KV_CONTEXT, Tables
+from drafters.methods import reader_of
+from drafters.train.examples import Example
+
+
+class Piece(NamedTuple):
+    """Some of an example's anchors, `[n]`."""
+
+    example: Example
+    anchors: torch.Tensor
+
+
+class Columns(NamedTuple):
+    """The tokens `[columns]` that are scored, and the head's `rows` `[columns, hidden]` for them.
+
+    Attributes:
+        fixed: how many of them, the first, are the draft vocabulary.
+        is_hidden: `[anchors, 1, columns]`, those that a block may not draft.
+    """
+
+    ids: torch.Tensor
+    rows: torch.Tensor
+    fixed: int
+    is_hidden: torch.Tensor | None = None
+
+
+class StoredBlocks(Blocks):
+    """`scales` `[aux_layers * hidden]` multiply the features, if they are given."""
+
+    def __init__(
+        self,
+        network: Network,
+        tables: Tables,
+        scales: torch.Tensor | None,
+        pieces: Sequence[Piece],
+        columns: Columns,
+    ) -> None:
+        self._network, self._tables, self._columns = network, tables, columns
+        self.shape, self.fixed_columns = network.shape, columns.fixed
+        self.anchors = torch.cat([piece.example.tokens[piece.anchors] for piece in pieces])
+        self._heads: dict[tuple[TokenTable, bool], torch.Tensor] = {}
+        features = [piece.example.features[: piece.anchors.max()] for piece in pieces]
+        joined, starts = torch.cat(features).float(), [piece.anchors for piece in pieces]
+        self._whole = self._places = network.places([*map(len, features)], starts, joined.dtype)
+        self._reader = reader_of(network)
+        if self._reader:
+            assert tables.cached
+            self._cached = tables.cached(joined).float()
+        if self.shape.context == KV_CONTEXT:
+            self._places = network.places([0] * len(pieces), starts, joined.dtype)
+            self._context = joined.new_empty(0, self.shape.hidden)
+        else:
+            joined = joined.flatten(1)
+            self._context = network.context(joined if scales is None else joined * scales)
+
+    @property
+    def ids(self) -> torch.Tensor:
+        return self._columns.ids.expand(len(self.anchors), self.shape.drafts, -1)
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self._tables.embedding.rows(tokens).float() * self.shape.embedding_scale
+
+    def blend(self, weights: torch.Tensor) -> torch.Tensor:
+        return (weights @ self._rows_of(self.embed)[: self.fixed_columns]).float()
+
+    def layer(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        rows = self._read_cache(index, x.flatten(0, 1)) if self._reader else x.flatten(0, 1)
+        return self._network.layers[index](rows, self._context, self._places).view(x.shape)
+
+    def norm(self, x: torch.Tensor) -> torch.Tensor:
+        return self._network.norm(x)
+
+    def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
+        logits = states @ (self._columns.rows if head is None else self._rows_of(head)).T
+        is_hidden = self._columns.is_hidden
+        return logits if is_hidden is None else logits.masked_fill(is_hidden, -torch.inf)
+
+    def head_rows(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self._tables.head.rows(tokens).float()
+
+    def _rows_of(self, table: TokenTable) -> torch.Tensor:
+        if (key := (table, torch.is_grad_enabled())) not in self._heads:
+            self._heads[key] = table(self._columns.ids)
+        return self._heads[key]
+
+    def _read_cache(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        assert self._reader
+        cross, (sizes, row_sizes, angles, masks) = self._reader.before(index), self._whole
+        kv = cross.kv(self._cached, *(part[: -len(x)] for part in angles))
+        queries = cross.queries(x, *(part[-len(x) :] for part in angles)).split(row_sizes)
+        keys, values = (part.split(sizes) for part in kv)
+        outs = [
+            attend(*parts, mask=mask[:, : len(parts[1])])
+            for *parts, mask in zip(
+                queries, keys, values, masks[self.shape.layer_masks[index]], strict=True
+            )
+        ]
+        return cross.add(x, torch.cat(outs))

@@ -1,0 +1,159 @@
+"""A network's logits and drafts on stored answers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from drafters.dflash.network import MLPHead, Network, TableHead
+from drafters.dflash.shape import Tables
+from drafters.methods import method_of
+from drafters.methods.base import likeliest
+from drafters.train.blocks import Columns, Piece, StoredBlocks
+from drafters.train.examples import Example
+
+__all__ = ["Piece", "Scorer", "Scores", "Truth"]
+
+SCORED_ANCHORS = 64
+
+
+class Scores(NamedTuple):
+    """Tokens are given as columns of the logits, and as -1 if they have none.
+
+    Attributes:
+        logits: `[anchors, drafts, columns]`.
+        labels: `[anchors, drafts]`, also -1 past the answer's end.
+        teacher_columns, teacher_logits: `[anchors, drafts, k]`.
+    """
+
+    logits: torch.Tensor
+    labels: torch.Tensor
+    teacher_columns: torch.Tensor
+    teacher_logits: torch.Tensor
+
+
+class Truth(NamedTuple):
+    """`tokens` `[anchors, drafts]` follow the anchors. The others are as in `Scores`."""
+
+    tokens: torch.Tensor
+    labels: torch.Tensor
+    teacher_columns: torch.Tensor
+    teacher_logits: torch.Tensor
+
+
+class Scorer(nn.Module):
+    """`scales` `[aux_layers * hidden]` multiply the features, if they are given."""
+
+    def __init__(
+        self, network: Network, tables: Tables, scales: torch.Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.network, self.scales, self.device = network, scales, tables.head.data.device
+        self.use_tables(tables)
+
+    def use_tables(self, tables: Tables) -> None:
+        self.tables = tables
+        everything = torch.arange(tables.head.outputs, device=self.device)
+        self._ids = everything if tables.ids is None else tables.ids
+        self._rows = tables.head.rows(everything if tables.is_cut else self._ids).float()
+
+    def forward(self, pieces: Sequence[Piece], rivals: torch.Tensor | None = None) -> Scores:
+        """The backbone's and its Markov head's, with every earlier slot given its true token."""
+        blocks, truth = self.blocks(pieces, rivals)
+        return Scores(self.forced_logits(blocks, truth).float(), *truth[1:])
+
+    def blocks(
+        self, pieces: Sequence[Piece], rivals: torch.Tensor | None = None, is_blind: bool = False
+    ) -> tuple[StoredBlocks, Truth]:
+        """`rivals` `[n]` are scored beside the draft vocabulary and the pieces' own tokens.
+
+        Blind blocks know only those of their own tokens that have come up, as in decoding.
+        """
+        shape = self.network.shape
+        pieces = [Piece(p.example.to(self.device), p.anchors.to(self.device)) for p in pieces]
+        columns = self._columns(pieces, rivals, is_blind)
+        tokens, is_real, teacher_ids, teacher_logits = map(
+            torch.cat, zip(*(_ahead(piece, shape.drafts) for piece in pieces), strict=True)
+        )
+        column_of = columns.ids.new_full((shape.vocabulary,), -1)
+        column_of[columns.ids] = torch.arange(len(columns.ids), device=self.device)
+        labels = column_of[tokens].where(is_real, -1)
+        blocks = StoredBlocks(self.network, self.tables, self.scales, pieces, columns)
+        return blocks, Truth(tokens, labels, column_of[teacher_ids], teacher_logits)
+
+    def forced_logits(self, blocks: StoredBlocks, truth: Truth) -> torch.Tensor:
+        """`forward`'s `[anchors, drafts, columns]`."""
+        head, previous = self.network.markov_head, blocks.after_anchor(truth.tokens[:, :-1])
+        states = blocks.states(blocks.masked())[:, -blocks.shape.drafts :]
+        if isinstance(head, MLPHead):
+            states = head(states, blocks.embed(previous))
+        logits = blocks.logits(states)
+        if isinstance(head, TableHead):
+            logits = logits + head.markov_w2(head.markov_w1(previous))
+        return logits
+
+    @torch.no_grad()
+    def right_prefixes(self, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
+        """How many tokens of each anchor's greedy draft are right, and whether it has changed.
+
+        Both are `[anchors, passes]`. A pass that was not needed repeats the one before.
+        """
+        method, found = method_of(self.network), []
+        anchors = torch.tensor(example.anchors, dtype=torch.long)
+        for part in anchors.split(SCORED_ANCHORS):
+            blocks, truth = self.blocks([Piece(example, part)], is_blind=True)
+            if method:
+                drafts = [guess.tokens for guess in method.draft(blocks, likeliest)]
+                drafts += drafts[-1:] * (method.settings.passes + 1 - len(drafts))
+            else:
+                places = self.forced_logits(blocks, truth).argmax(2, keepdim=True)
+                drafts = [blocks.ids.gather(2, places)[..., 0]]
+            tokens = torch.stack(drafts, 1)
+            is_right = (tokens == truth.tokens[:, None]) & (truth.labels[:, None] >= 0)
+            has_changed = tokens.diff(dim=1, prepend=tokens[:, :1]).any(2)
+            found.append((is_right.cumprod(2).sum(2), has_changed))
+        lengths, changes = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+        return lengths, changes
+
+    def accepted(self, example: Example) -> list[int]:
+        """How many drafted tokens greedy decoding accepts in each round of the whole answer."""
+        return rounds_of(self.right_prefixes(example)[0][:, -1].tolist()) if example.anchors else []
+
+    def tokens_per_pass(self, examples: Sequence[Example]) -> float:
+        """Pooled over all rounds, with the target's own token."""
+        rounds = [length for example in examples for length in self.accepted(example)]
+        return 1 + sum(rounds) / max(1, len(rounds))
+
+    def _columns(
+        self, pieces: Sequence[Piece], rivals: torch.Tensor | None, is_blind: bool
+    ) -> Columns:
+        ids, fixed = self._ids, len(self._ids)
+        if self.tables.ids is None or self.tables.is_cut:
+            return Columns(ids, self._rows, fixed)
+        others = [p.example.tokens for p in pieces] + ([] if rivals is None else [rivals])
+        extra = torch.cat([part.to(self.device) for part in others]).unique()
+        extra, is_hidden = extra[~torch.isin(extra, ids)], None
+        if is_blind:
+            seen = [(p.example.tokens[:, None] == extra).cumsum(0)[p.anchors] for p in pieces]
+            is_hidden = nn.functional.pad(torch.cat(seen) == 0, (fixed, 0))[:, None]
+        rows = torch.cat((self._rows, self.tables.head.rows(extra)))
+        return Columns(torch.cat((ids, extra)), rows, fixed, is_hidden)
+
+
+def rounds_of(lengths: Sequence[int]) -> list[int]:
+    """The drafts accepted in each round, from the right prefix at each of an answer's anchors."""
+    rounds, at = [], 0
+    while at < len(lengths):
+        rounds.append(min(lengths[at], len(lengths) - at - 1))
+        at += rounds[-1] + 1
+    return rounds
+
+
+def _ahead(piece: Piece, drafts: int) -> tuple[torch.Tensor, ...]:
+    """The tokens after each anchor, which of those exist, and the teacher's choices."""
+    example, last = piece.example, len(piece.example.tokens) - 1
+    places = piece.anchors[:, None] + torch.arange(1, drafts + 1, device=piece.anchors.device)
+    in_answer = places.clamp(max=last) - example.prompt_length
+    teacher = example.teacher_ids[in_answer].long(), example.teacher_logits[in_answer]
+    return example.tokens[places.clamp(max=last)], places <= last, *teacher

@@ -1,0 +1,85 @@
+"""One step's loss, for the backbone alone or for a method."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import nn
+
+from drafters.dflash.blocks import Blocks
+from drafters.methods import method_of
+from drafters.methods.base import Method
+from drafters.train.blocks import Piece
+from drafters.train.losses import decay, loss_of
+from drafters.train.scoring import Scorer, Scores
+
+# Random tokens that each step also scores, or an engine with the whole head would draft them.
+RIVALS = 128
+
+
+class Objective(nn.Module):
+    """`frozen` follows the network until its method's `FREEZES_AT`, if that has one."""
+
+    def __init__(self, scorer: Scorer, loss: str, seed: int) -> None:
+        super().__init__()
+        self.scorer, self.kind, self.seed = scorer, loss, seed
+        self.frozen = None
+        if (method := method_of(scorer.network)) and method.FREEZES_AT:
+            network = copy.deepcopy(scorer.network).requires_grad_(False)
+            self.frozen = Scorer(network, scorer.tables, scorer.scales)
+
+    def forward(self, pieces: Sequence[Piece], step: int, progress: float) -> torch.Tensor:
+        method = method_of(self.scorer.network)
+        if self.frozen and method and progress < (method.FREEZES_AT or 0):
+            self.frozen.load_state_dict(self.scorer.state_dict())
+        inputs = StepLossInputs(self, pieces, step, progress)
+        if method:
+            return method.loss(inputs.blocks, inputs)
+        return inputs.loss(self.scorer.forced_logits(inputs.blocks, inputs.truth))
+
+
+class StepLossInputs:
+    """See `drafters.methods.base.LossInputs`."""
+
+    def __init__(
+        self, objective: Objective, pieces: Sequence[Piece], step: int, progress: float
+    ) -> None:
+        self._objective, self.step, self.progress = objective, step, progress
+        self._chance = torch.Generator().manual_seed(objective.seed + step)
+        vocabulary = objective.scorer.network.shape.vocabulary
+        rivals = torch.randint(vocabulary, (RIVALS,), generator=self._chance)
+        self._blocks_of = partial(Scorer.blocks, pieces=pieces, rivals=rivals)
+        self.blocks, self.truth = self._blocks_of(objective.scorer)
+        self.tokens, self.labels = self.truth.tokens, self.truth.labels
+
+    def loss(self, logits: torch.Tensor, among: torch.Tensor | None = None) -> torch.Tensor:
+        labels, teacher_columns = self.labels, self.truth.teacher_columns
+        if among is not None:
+            labels = _places_in(among, labels[..., None])[..., 0]
+            teacher_columns = _places_in(among, teacher_columns)
+        scores = Scores(logits, labels, teacher_columns, self.truth.teacher_logits)
+        return loss_of(scores, self._objective.kind, self.progress)
+
+    def mean(self, losses: torch.Tensor) -> torch.Tensor:
+        weights = decay(self.labels) * (self.labels >= 0)
+        return (losses * weights).sum() / weights.sum().clamp(min=1e-9)
+
+    def uniform(self, *size: int) -> torch.Tensor:
+        return torch.rand(size, generator=self._chance).to(self.tokens.device)
+
+    def normal(self, *size: int) -> torch.Tensor:
+        seed, device = int(torch.randint(2**62, (), generator=self._chance)), self.tokens.device
+        return torch.randn(size, generator=torch.Generator(device).manual_seed(seed), device=device)
+
+    def frozen(self) -> tuple[Method, Blocks]:
+        scorer = self._objective.frozen
+        method = method_of(scorer.network) if scorer else None
+        assert scorer and method
+        return method, self._blocks_of(scorer)[0]
+
+
+def _places_in(among: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Where each of `columns` `[..., m]` stands in `among` `[..., k]`, or -1."""
+    is_found, places = (columns[..., None] == among[..., None, :]).max(-1)
+    return places.where(is_found, -1)

@@ -1,0 +1,204 @@
+"""The training loop. Each step depends only on the seed, the examples and the steps before it."""
+
+import copy
+import itertools
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from drafters.dflash.network import MLPHead, Network
+from drafters.dflash.shape import KV_CONTEXT, Shape, Tables
+from drafters.methods import assemble, method_of
+from drafters.train.examples import Example
+from drafters.train.optimizer import Soap
+from drafters.train.scoring import Piece, Scorer
+from drafters.train.step_loss import Objective
+
+PIECE_ANCHORS = 48
+WARM_UP = 0.02
+SCALE_EXAMPLES = 64
+OLD_TOKEN_WEIGHT = 0.05
+# With the target's own last norm, the first steps would go to unlearning sure, wrong guesses.
+FIRST_LOGIT_SPREAD = 1.5
+
+T = TypeVar("T")
+
+
+def from_first_rank(value: T) -> T:
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def frequent_tokens(
+    examples: Sequence[Example], count: int, vocabulary: int, old: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The `[count]` ids that the teacher gives the most weight, in their own order.
+
+    The ids `old` `[n]` have a small lead, so that little text does not push them out.
+    """
+    weights = torch.zeros(vocabulary, dtype=torch.float64)
+    if old is not None:
+        weights[old.cpu()] = OLD_TOKEN_WEIGHT
+    for example in examples:
+        chances = example.teacher_logits.double().softmax(1)
+        weights.index_add_(0, example.teacher_ids.flatten(), chances.flatten())
+    return weights.argsort(descending=True, stable=True)[:count].sort().values
+
+
+class Trainer:
+    """With a process group, each rank gives its own examples.
+
+    Args:
+        pieces: how many sequences a step takes its anchors from.
+        start: a trained network. Each of its parts that this one has too is taken over.
+        order: gives each piece's example and anchors, in place of epochs over `examples`.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        tables: Tables,
+        examples: Sequence[Example],
+        loss: str,
+        rate: float,
+        pieces: int,
+        seed: int,
+        start: Network | None = None,
+        order: Iterator[tuple[Example, list[int]]] | None = None,
+    ) -> None:
+        if not any(example.anchors for example in examples):
+            raise ValueError("there is nothing to learn from: every answer ended at once")
+        self.steps = 0
+        self._rate, self._pieces = rate, pieces
+        device, scales = tables.head.data.device, from_first_rank(_scales(examples))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self._network = _first_network(shape, tables, start, scales).to(device)
+        self.scorer = Scorer(self._network, tables, scales.to(device))
+        self._objective = Objective(self.scorer, loss, seed)
+        self._model: nn.Module = self._objective
+        if dist.is_initialized():
+            self._model = nn.parallel.DistributedDataParallel(self._model, broadcast_buffers=False)
+        self._optimizer = Soap(dict(self._network.named_parameters()))
+        self._order = order or _endless_pieces(examples, seed)
+
+    def step(self, progress: float, pace: float | None = None) -> float:
+        """Returns the loss.
+
+        Args:
+            progress: the share of the budget that is spent.
+            pace: the share of the rate to use. By default it rises and then falls with `progress`.
+        """
+        self.steps += 1
+        pieces = [
+            Piece(example, torch.tensor(anchors))
+            for example, anchors in itertools.islice(self._order, self._pieces)
+        ]
+        device = self.scorer.device
+        quickly = partial(torch.autocast, device.type, torch.bfloat16, _multiplies_bfloat16(device))
+        with quickly():
+            loss = self._model(pieces, self.steps, progress)
+        loss.backward()
+        if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
+            raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
+        if pace is None:
+            pace = min(1, max(progress / WARM_UP, self.steps / 1000)) * (1 - progress)
+        with quickly(cache_enabled=False):
+            self._optimizer.step(self.steps, self._rate * pace)
+        return float(loss.detach())
+
+    def use_vocabulary(self, ids: torch.Tensor) -> None:
+        """From now on, the tokens `ids` `[n]` may be drafted."""
+        for scorer in filter(None, (self.scorer, self._objective.frozen)):
+            scorer.use_tables(scorer.tables._replace(ids=ids.to(scorer.device)))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        frozen = self._objective.frozen
+        parts = [*self._network.named_parameters(), *(frozen.named_parameters() if frozen else ())]
+        return {name: parameter.data for name, parameter in parts} | self._optimizer.state
+
+    def resume(self, state: dict[str, torch.Tensor], steps: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.steps = steps
+        self._order = itertools.islice(self._order, steps * self._pieces, None)
+
+    def trained(self) -> Network:
+        """A copy that takes the target's features as they are."""
+        network = copy.deepcopy(self._network).requires_grad_(False)
+        assert self.scorer.scales is not None
+        if network.shape.context != KV_CONTEXT:
+            network.fc.weight.mul_(self.scorer.scales)
+        if method := method_of(network):
+            method.end_training()
+        return network
+
+
+def _multiplies_bfloat16(device: torch.device) -> bool:
+    """Other CPUs only emulate it, more slowly than they multiply float32."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
+@torch.no_grad()
+def _first_network(
+    shape: Shape, tables: Tables, start: Network | None, scales: torch.Tensor
+) -> Network:
+    network, taken = _fresh(shape, tables), set()
+    theirs = dict(start.named_children()) if start else {}
+    for name, part in network.named_children():
+        if name in theirs and _sizes(part) == _sizes(theirs[name]):
+            part.load_state_dict(theirs[name].state_dict())
+            taken.add(name)
+    if "fc" in taken:
+        network.fc.weight.div_(scales)
+    if method := method_of(network):
+        method.begin_training(tables, is_fresh=method.PREFIX not in taken)
+    return network
+
+
+def _sizes(part: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in part.state_dict().items()}
+
+
+def _fresh(shape: Shape, tables: Tables) -> Network:
+    network = assemble(shape)
+    sample = torch.arange(0, shape.vocabulary, 7, device=tables.head.data.device)
+    embedding_size, head_size = (
+        float(table.rows(sample[sample < table.outputs]).float().square().mean().sqrt())
+        for table in (tables.embedding, tables.head)
+    )
+    network.norm.weight.fill_(size := FIRST_LOGIT_SPREAD / head_size / shape.hidden**0.5)
+    if isinstance(head := network.markov_head, MLPHead):
+        head.mlp.down_proj.weight.zero_()
+        # Embeddings are smaller than the states that they are joined with.
+        head.norm.weight[shape.hidden :] = size / embedding_size
+    return network
+
+
+def _scales(examples: Sequence[Example]) -> torch.Tensor:
+    """Brings each channel of each tap to size 1. Prompts have the outliers, and are left out."""
+    chosen = [example for example in examples if example.anchors][:SCALE_EXAMPLES]
+    rows = torch.cat([e.features[e.prompt_length :] for e in chosen]).flatten(1).float()
+    return 1 / rows.square().mean(0).sqrt().clamp(min=1e-6)
+
+
+def _endless_pieces(examples: Sequence[Example], seed: int) -> Iterator[tuple[Example, Any]]:
+    """Every anchor comes once in each epoch."""
+    chance = random.Random(seed)
+    while True:
+        pieces = []
+        for example in examples:
+            # In a list, each anchor of the epoch would take ten times the memory.
+            anchors = array("i", chance.sample(example.anchors, len(example.anchors)))
+            count = -(-len(anchors) // PIECE_ANCHORS)
+            pieces += [(example, anchors[first::count]) for first in range(count)]
+        chance.shuffle(pieces)
+        yield from ((example, list(anchors)) for example, anchors in pieces)

@@ -1,0 +1,102 @@
+"""Small runs of the operators beside their references. Each gives the worst relative error."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from kvcache import kernels
+from kvcache.kernels.gather import gather_rows
+from kvcache.kernels.scan import reference_scores
+from kvcache.layer import LayerSpec, Mode
+from kvcache.quantization import planes
+from kvcache.quantization.basis import Basis, Transform
+from kvcache.sparse.basis import water_fill
+from kvcache.store import KVStore
+from quant import native
+from quant.kernels.check import seeded_normal, worst_error
+from quant.transforms import signed_hadamard
+
+# A prompt past the residual window, a later one, a step and a block.
+PASSES: tuple[tuple[Mode, int], ...] = (
+    ("prefill", 256),
+    ("prefill", 16),
+    ("decode", 1),
+    ("decode", 8),
+)
+
+
+def small_spec(spec: LayerSpec) -> LayerSpec:
+    """The same kernels run it, on windows that a short text outgrows, and without a transform."""
+    fmt = replace(
+        spec.format, sinks=min(spec.format.sinks, 16), recent=min(spec.format.recent, 128)
+    )
+    return LayerSpec(spec.heads, spec.dim, fmt, window=spec.window and min(spec.window, 200))
+
+
+def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: torch.device) -> float:
+    """Of the write and of attention, for `group` query heads to each of a `small_spec`'s."""
+    normal = seeded_normal(device)
+    if spec.format.values.has_codes:
+        basis = Basis.of(
+            0.1 * normal(spec.heads, spec.dim), signed_hadamard(spec.dim, device)[None]
+        )
+        spec = replace(spec, transform=Transform(basis, basis))
+    inputs = [
+        [normal(count, n * spec.heads, spec.dim).to(dtype) for n in (group, 1, 1)]
+        for _, count in PASSES
+    ]
+
+    def run() -> torch.Tensor:
+        store, outs = KVStore([spec], device), []
+        for (mode, count), (queries, keys, values) in zip(PASSES, inputs, strict=True):
+            store.begin([count], mode)
+            outs.append(store.attend(0, queries, keys, values, spec.dim**-0.5))
+            store.commit()
+        return torch.cat(outs)
+
+    return _against_reference(run)
+
+
+def eviction_error(spec: LayerSpec, device: torch.device) -> float:
+    """Of the selection and the compaction."""
+    normal, (candidates, count, tail) = seeded_normal(device), (128, 50, 64)
+    filled, priorities = KVStore([spec], device), normal(spec.heads, candidates)
+    filled.begin([length := spec.format.sinks + candidates + tail], "prefill")
+    with native.use_backend(native.REFERENCE):
+        filled.write(0, *normal(2, length, spec.heads, spec.dim))
+    filled.commit()
+    left = torch.arange(length - candidates + count, dtype=torch.int32, device=device)
+
+    def run() -> torch.Tensor:
+        (store := copy.deepcopy(filled)).begin([0], "decode")
+        kernels.compact(*store.operands(0), *kernels.select(priorities, count), tail)
+        return kernels.read(*store.operands(0), left.repeat(spec.heads, 1), len(left) - tail // 2)
+
+    return _against_reference(run)
+
+
+def scan_error(spec: LayerSpec, group: int, bits: float, device: torch.device) -> float:
+    """Of the gathers from host memory and of the scores."""
+    normal, (tokens, count) = seeded_normal(device), (512, 32)
+    rows, queries = (
+        normal(tokens, spec.heads, 2, spec.dim).cpu(),
+        normal(spec.heads, group, spec.dim),
+    )
+    store = rows.new_zeros(1, spec.heads, spec.dim, planes.RECORD_BYTES, dtype=torch.uint8)
+    planes.put(store, 0, rows[:, :, 0])
+    if device.type == "cuda":
+        store, rows = store.pin_memory(), rows.pin_memory()
+    depths = water_fill(queries, torch.ones_like(queries[:, 0]), bits)
+    chosen = kernels.scan(store, queries, depths, bits, range(tokens), count)
+    scores = reference_scores(store, queries, depths)[..., :tokens]
+    found = scores.gather(2, chosen.long()).sort(descending=True).values
+    fetched, wanted = (gather_rows(rows, own.flatten(1)) for own in (chosen, chosen.cpu()))
+    return max(worst_error(found, scores.topk(count).values), worst_error(fetched.cpu(), wanted))
+
+
+def _against_reference(run: Callable[[], torch.Tensor]) -> float:
+    with native.use_backend(native.REFERENCE):
+        expected = run()
+    return worst_error(run(), expected)

@@ -1,0 +1,88 @@
+"""Shares a budget of bytes out among pages, residual windows and the sinks of cached prefixes."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvcache.layer import LayerSpec
+from kvcache.quantization.codecs import PAGE_TOKENS
+
+RESIDUAL_SHARE = 0.15
+# Chats mostly start alike, so few sets of sinks are needed. This many cost 0.7% of an INT4 pool.
+PAGES_PER_SINK_SLOT = 32
+MIN_SINK_SLOTS = 16
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a server can hand out. The pool holds one more page and row, both 0, for padding."""
+
+    pages: int
+    requests: int
+    sink_slots: int
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * PAGE_TOKENS
+
+
+class Sizer:
+    """Counts every byte of a `SharedPool` whose tables have this many columns.
+
+    `extras` are further bytes for each page and for each request.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[LayerSpec],
+        columns: int,
+        keeps_prefixes: bool,
+        extras: tuple[int, int] = (0, 0),
+    ) -> None:
+        self._page = sum(spec.page_bytes for spec in specs) + extras[0]
+        self._residual = sum(
+            s.format.residual_pages * PAGE_TOKENS * s.residual_row_bytes for s in specs
+        )
+        self._sinks = sum(s.format.sinks * s.residual_row_bytes for s in specs) * keeps_prefixes
+        # A row's int32 entries in `Batch`, and its residual window's start between batches.
+        self._tables = 4 * (specs[0].heads * (columns + 3) + 2) + extras[1]
+
+    def residual_bytes(self, capacity: Capacity) -> int:
+        return (capacity.requests + 1) * self._residual
+
+    def requests_within(self, budget: int, most_pages: int | None, pages: int) -> int:
+        """How many requests of this many pages fit, each with its residual window."""
+        count = budget // (pages * self._page + self._residual + self._tables)
+        return count if most_pages is None else min(count, most_pages // pages)
+
+    def held_bytes(self, capacity: Capacity) -> int:
+        pages = (capacity.pages + 1) * self._page + capacity.sink_slots * self._sinks
+        return pages + self.residual_bytes(capacity) + (capacity.requests + 1) * self._tables + 4
+
+    def fit(self, budget: int, most_pages: int | None, requests: range) -> Capacity:
+        """The most pages within the budget, which may be none.
+
+        Args:
+            requests: the allowed numbers of requests. It takes the highest whose residual windows
+                stay within `RESIDUAL_SHARE` of the pool, or else the lowest.
+        """
+
+        def with_most_pages(count: int) -> Capacity:
+            limit = budget // self._page if most_pages is None else most_pages
+            too_many = bisect.bisect_right(
+                range(limit + 1), budget, key=lambda n: self.held_bytes(self._capacity(n, count))
+            )
+            return self._capacity(max(0, too_many - 1), count)
+
+        def residual_share(count: int) -> float:
+            capacity = with_most_pages(count)
+            # A running request holds at least one page.
+            is_idle = count > capacity.pages
+            return 1 if is_idle else self.residual_bytes(capacity) / self.held_bytes(capacity)
+
+        allowed = bisect.bisect_right(requests, RESIDUAL_SHARE, key=residual_share)
+        return with_most_pages(requests[max(0, allowed - 1)])
+
+    def _capacity(self, pages: int, requests: int) -> Capacity:
+        slots = max(MIN_SINK_SLOTS, pages // PAGES_PER_SINK_SLOT) if self._sinks else 0
+        return Capacity(pages, requests, slots)

@@ -1,0 +1,76 @@
+"""Keeps the sinks of cached prefixes after their request has given up its residual window."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from kvcache.quantization.codecs import PAGE_TOKENS
+from kvcache.quantization.layout import Pages, Part
+
+# Gives a context in which tensors are allocated.
+Region = Callable[[], AbstractContextManager[object]]
+
+
+class SinkBank:
+    """Copies of sinks, by a key that stands for their tokens. The least recently used one goes.
+
+    A copy beside every page that could come first would add a quarter to an INT4 pool.
+
+    Args:
+        residuals: the keys' and the values' residual window pages of all layers.
+        first_pages: `[layers * heads]`, where residual window 0 of each layer and head starts in
+            those.
+        stride: the pages from one residual window to the next.
+        discardable: where the copies are allocated. `clear` must follow any loss of them.
+    """
+
+    def __init__(
+        self,
+        residuals: Sequence[Pages],
+        first_pages: torch.Tensor,
+        stride: int,
+        sinks: int,
+        slots: int,
+        discardable: Region,
+    ) -> None:
+        self._residuals, self._stride, self.slots = residuals, stride, slots
+        positions = torch.arange(sinks, device=first_pages.device)
+        self._pages = (first_pages[:, None] + positions // PAGE_TOKENS).flatten()
+        self._places = (positions % PAGE_TOKENS).repeat(len(first_pages))
+        one_set = [view[index] for view, index in self._parts(0)]
+        with discardable():
+            self._copies = [part.new_empty(slots, *part.shape) for part in one_set]
+        self._slot_of: OrderedDict[Hashable, int] = OrderedDict()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._slot_of) == self.slots
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slot_of
+
+    def save(self, key: Hashable, residual: int) -> None:
+        if key not in self._slot_of:
+            slot = self._slot_of.popitem(last=False)[1] if self.is_full else len(self._slot_of)
+            for copy, (view, index) in zip(self._copies, self._parts(residual), strict=True):
+                copy[slot] = view[index]
+            self._slot_of[key] = slot
+        self._slot_of.move_to_end(key)
+
+    def load(self, key: Hashable, residual: int) -> None:
+        self._slot_of.move_to_end(key)
+        for copy, (view, index) in zip(self._copies, self._parts(residual), strict=True):
+            view[index] = copy[self._slot_of[key]]
+
+    def clear(self) -> None:
+        self._slot_of.clear()
+
+    def _parts(self, residual: int) -> list[Part]:
+        pages = self._pages + residual * self._stride
+        return [part for own in self._residuals for part in own.token_parts(pages, self._places)]

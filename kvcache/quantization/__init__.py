@@ -1,0 +1,1 @@
+"""How keys and values become bytes: bases, codecs, the page layout and bit planes."""

@@ -1,0 +1,99 @@
+"""Where a token's bytes lie in a page of 64 tokens of one head. No byte holds two tokens' codes.
+
+With F = 8 / bits codes to a byte, lowest bits first:
+
+    keys, 8 bits or more    [channel][token]
+    values, 8 bits or more  [token][channel]
+    keys, 4 or 2 bits       [word][token][4]; field f of byte i is channel (word·F + f)·4 + i
+    values, 4 or 2 bits     [token / 4][column][token % 4]; field f is channel f·dim/F + column
+
+So four adjacent bytes are always four terms of one sum, which is what integer dot-product
+instructions add. Codes are followed by 64 bfloat16 scales and, if affine, 64 offsets.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvcache.quantization.codecs import PAGE_TOKENS, Codec
+
+_WIDE_DTYPES = {32: torch.float32, 16: torch.bfloat16, 8: torch.uint8}
+
+# A view of the pages, and the index of some tokens' elements in it.
+Part = tuple[torch.Tensor, tuple[torch.Tensor | slice, ...]]
+
+
+@dataclass
+class Pages:
+    """Pages of keys or of values. `data` is uint8 `[pages, page_bytes]`."""
+
+    data: torch.Tensor
+    codec: Codec
+    dim: int
+    holds_keys: bool
+
+    @classmethod
+    def empty(cls, codec: Codec, dim: int, holds_keys: bool, device: torch.device) -> "Pages":
+        data = torch.empty(0, PAGE_TOKENS * codec.row_bytes(dim), dtype=torch.uint8, device=device)
+        return cls(data, codec, dim, holds_keys)
+
+    def grow(self, pages: int) -> None:
+        """Makes room for at least this many pages. New ones are left uninitialised."""
+        if pages > len(self.data):
+            grown = self.data.new_empty(pages, self.data.shape[1])
+            grown[: len(self.data)] = self.data
+            self.data = grown
+
+    def put(self, pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        """Stores float32 `rows` `[n, dim]` at `pages` `[n]` and `slots` `[n]`."""
+        if self.codec.has_codes:
+            rows, scales = self.codec.encode(rows)
+            self._scales()[pages, :, slots] = scales
+        if self.codec.bits < 8:
+            grouped = rows.view(len(rows), *self._field_shape())
+            rows = (grouped << self._shifts()).sum(-2, dtype=torch.uint8)
+        elements, index = self._locate(pages, slots)
+        elements[index] = rows.to(elements.dtype)
+
+    def get(self, pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """The rows at `pages` `[n]` and `slots` `[n]`, as float32 `[n, dim]`."""
+        elements, index = self._locate(pages, slots)
+        rows = elements[index]
+        if self.codec.bits < 8:
+            rows = ((rows.unsqueeze(-2) >> self._shifts()) & (2**self.codec.bits - 1)).flatten(1)
+        if self.codec.has_codes:
+            return self.codec.decode(rows, self._scales()[pages, :, slots])
+        return rows.float()
+
+    def token_parts(self, pages: torch.Tensor, slots: torch.Tensor) -> list[Part]:
+        """Where the stored form of the rows at `pages` `[n]` and `slots` `[n]` lies."""
+        scales = [(self._scales(), (pages, slice(None), slots))] if self.codec.has_codes else []
+        return [self._locate(pages, slots), *scales]
+
+    @property
+    def _code_bytes(self) -> int:
+        return PAGE_TOKENS * self.dim * self.codec.bits // 8
+
+    def _locate(self, pages: torch.Tensor, slots: torch.Tensor) -> Part:
+        codes, every = self.data[:, : self._code_bytes], slice(None)
+        if self.codec.bits >= 8:
+            codes = codes.view(_WIDE_DTYPES[self.codec.bits])
+            if self.holds_keys:
+                return codes.unflatten(1, (self.dim, PAGE_TOKENS)), (pages, every, slots)
+            return codes.unflatten(1, (PAGE_TOKENS, self.dim)), (pages, slots)
+        if self.holds_keys:
+            return codes.unflatten(1, (-1, PAGE_TOKENS, 4)), (pages, every, slots)
+        return codes.unflatten(1, (PAGE_TOKENS // 4, -1, 4)), (pages, slots // 4, every, slots % 4)
+
+    def _field_shape(self) -> tuple[int, ...]:
+        """A row's channels, arranged with a byte's fields on the last axis but one."""
+        fields = 8 // self.codec.bits
+        columns = self.dim // fields
+        return (columns // 4, fields, 4) if self.holds_keys else (fields, columns)
+
+    def _shifts(self) -> torch.Tensor:
+        bits = self.codec.bits
+        return torch.arange(0, 8, bits, dtype=torch.uint8, device=self.data.device)[:, None]
+
+    def _scales(self) -> torch.Tensor:
+        return self.data[:, self._code_bytes :].view(torch.bfloat16).unflatten(1, (-1, PAGE_TOKENS))

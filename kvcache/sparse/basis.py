@@ -1,0 +1,79 @@
+"""The basis in which keys are scanned, and each query's share of bits for its channels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvcache.calibration.moments import Moment, MomentSum
+from kvcache.quantization import planes
+from quant.kernels.rope import rotate
+
+
+@dataclass(frozen=True)
+class KeyBasis:
+    """A key is scanned as `(key - mean) @ axes`. All tensors are float32.
+
+    Attributes:
+        mean, variances: `[heads, dim]`.
+        axes: `[heads, dim, dim]`, a rotation, or None for the model's own channels.
+    """
+
+    mean: torch.Tensor
+    variances: torch.Tensor
+    axes: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, keys: Moment, rotates: bool) -> "KeyBasis":
+        """If it `rotates`, the axes are the principal ones."""
+        covariance, mean = keys.about(keys.mean).nan_to_num(), keys.mean.float().contiguous()
+        if not rotates:
+            return cls(mean, covariance.diagonal(0, 1, 2).float().clamp(min=0))
+        variances, axes = torch.linalg.eigh(covariance)
+        return cls(mean, variances.float().clamp(min=0), axes.float().contiguous())
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def to(self, device: torch.device, heads: slice = slice(None)) -> "KeyBasis":
+        return KeyBasis(**{name: x[heads].to(device) for name, x in self.tensors().items()})
+
+    def keys(self, keys: torch.Tensor) -> torch.Tensor:
+        """`[tokens, heads, dim]` in this basis."""
+        return self.queries((keys - self.mean).transpose(0, 1)).transpose(0, 1)
+
+    def queries(self, queries: torch.Tensor) -> torch.Tensor:
+        """`[heads, group, dim]` in this basis."""
+        return queries if self.axes is None else queries @ self.axes
+
+
+def moment_of(
+    keys: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor | None, context: int
+) -> Moment:
+    """Of `keys` `[n, heads, dim]` at `positions` `[n]`, averaged over the whole context.
+
+    RoPE's `frequencies` are `[dim / 2]`. A basis of the positions so far would be wrong later on.
+    """
+    total, keys = MomentSum(), keys.float().cpu()
+    if frequencies is None:
+        total.add(keys)
+        return total.result()
+    angles = torch.outer(positions.cpu().float(), frequencies.cpu()).repeat(1, 2)
+    total.add(rotate(keys, angles.cos(), -angles.sin()))
+    return total.result().over_positions(frequencies.cpu(), context)
+
+
+def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:
+    """Uint8 `[heads, dim]`: how many planes of each channel a head's queries read.
+
+    A plane leaves a quarter of its channel's error, so reverse water-filling takes the planes in
+    the order of the error that they meet. It stops at `bits`, which count the scales too.
+
+    Args:
+        queries: `[heads, group, dim]`, in the basis of `variances` `[heads, dim]`.
+    """
+    errors = (queries.square().sum(1) * variances).nan_to_num()
+    left = 0.25 ** torch.arange(planes.PLANES, device=errors.device)
+    order = (errors[:, None] * left[:, None]).flatten(1).argsort(descending=True, stable=True)
+    is_read = (1 + planes.SCALE_BITS * (order < errors.shape[1])).cumsum(1) <= bits
+    depths = torch.zeros_like(errors, dtype=torch.uint8)
+    return depths.scatter_add_(1, order % errors.shape[1], is_read.byte())

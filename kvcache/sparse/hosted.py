@@ -1,0 +1,106 @@
+"""One sequence's exact rows in host memory, and attention to them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from kvcache import kernels
+from kvcache.kernels.attend import merge_
+from kvcache.kernels.gather import gather_rows
+from kvcache.kernels.prefill import attend_to_own, exact_pages
+from kvcache.layer import Batch, LayerSpec
+from kvcache.sparse.index import KeyIndex, Scan
+
+# A prefill brings this many tokens of its history to the device at a time.
+HISTORY_TOKENS = 4096
+
+
+class HostedRows:
+    """A layer's are `[tokens, heads, 2, dim]`: a fetch finds a key and its value side by side."""
+
+    def __init__(self, scan: Scan, specs: Sequence[LayerSpec]) -> None:
+        self._specs = {index: spec for index, spec in enumerate(specs) if spec.window is None}
+        self.token_bytes = token_bytes(specs[0])
+        regions = scan.memory.reserve(len(self._specs), scan.capacity * self.token_bytes)
+        self._regions = dict(zip(self._specs, regions, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.nbytes for region in self._regions.values())
+
+    def rows(self, layer: int, length: int) -> torch.Tensor:
+        """The first `length`. The store grows to hold them."""
+        spec, region, size = self._specs[layer], self._regions[layer], length * self.token_bytes
+        region.grow(size)
+        dtype = torch.bfloat16 if spec.format.keys.bits == 16 else torch.float32
+        return region.data[:size].view(dtype).view(length, spec.heads, 2, spec.dim)
+
+    def append(
+        self, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        """Puts new tokens, each `[tokens, heads, dim]`, after the first `length`. Returns all."""
+        rows = self.rows(layer, length + len(keys))
+        # A copy from the GPU could not span two pinned ranges.
+        rows[length:] = torch.stack((keys, values), 2).cpu()
+        return rows
+
+
+def token_bytes(spec: LayerSpec) -> int:
+    return spec.heads * 2 * spec.format.keys.row_bytes(spec.dim)
+
+
+def keys_at(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """A `KeyReader` for these rows."""
+    return _fetched(rows, positions)[:, :, 0].float()
+
+
+def attend_decoding(
+    rows: torch.Tensor, index: KeyIndex | None, queries: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """For the last tokens of `rows`, whose `queries` are `[tokens, query_heads, dim]`."""
+    outs = []
+    for position, query in enumerate(queries.float(), len(rows) - len(queries)):
+        own = query.unflatten(0, (rows.shape[1], -1))
+        if index and position + 1 >= index.scan.start:
+            chosen = index.choose(own, position, partial(keys_at, rows))
+        else:
+            every = torch.arange(position + 1, dtype=torch.int32, device=own.device)
+            chosen = every.repeat(*own.shape[:2], 1)
+        outs.append(kernels.attend_chosen(rows, own, chosen, scale))
+    return torch.stack(outs).view_as(queries).to(queries.dtype)
+
+
+def attend_prefilling(
+    spec: LayerSpec,
+    history: torch.Tensor,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """Dense attention to the rows `history` and the new tokens, shaped as in `attend_prefill`."""
+    device = queries.device
+    own = _lone_batch(spec.heads, len(queries), device)
+    out, log_sums = attend_to_own(spec, own, queries, keys, values, scale)
+    for start in range(0, len(history), HISTORY_TOKENS):
+        positions = torch.arange(start, min(len(history), start + HISTORY_TOKENS), device=device)
+        kv = _fetched(history, positions.int()).to(keys.dtype).permute(2, 0, 1, 3).contiguous()
+        layer, part = exact_pages(spec, _lone_batch(spec.heads, len(positions), device), kv[0])
+        kernels.write(layer, part, kv[0], kv[1])
+        past = replace(own, table=part.table, lengths=part.lengths + len(positions))
+        merge_(out, log_sums, *kernels.attend_partly(layer, past, queries, scale, written=False))
+    return out
+
+
+def _fetched(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """`rows[positions]`, on the device of `positions` `[n]`."""
+    if positions.is_cpu:
+        return rows.index_select(0, positions)
+    return gather_rows(rows, positions.expand(rows.shape[1], -1)).transpose(0, 1)
+
+
+def _lone_batch(heads: int, count: int, device: torch.device) -> Batch:
+    zeros = torch.zeros(1, heads, dtype=torch.int32, device=device)
+    return Batch(zeros[..., None], zeros, zeros.new_tensor([0, count]), zeros, zeros[0, :1], count)

@@ -1,0 +1,181 @@
+"""ARCHead (arXiv 2608.02703): a low-rank core, an INT4 residual, and a low-rank correction of the
+error in the metric of the head's inputs.
+
+The head is only ever read a slab of rows at a time, through `Rows`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from quant import bits
+from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, scale_of
+from quant.methods.feedback import Feedback
+from quant.packed import slabs
+
+# The core and the correction share this rank. On SmolLM2-135M, our core of 4 has a little less KL.
+RANK, PUBLISHED_CORE_RANK, CORE_RANK = 16, 10, 4
+LEFT_GRID = Grid(8, RANK)
+EXTRA_COLUMNS = 10
+METRIC_POWER = 0.75
+# Shares of the mean diagonal that are added to the second moment.
+METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 0.1
+
+# Gives float32 `[n, inputs]` on the CPU, where a head is packed.
+Rows = Callable[[slice], torch.Tensor]
+
+
+class Source(NamedTuple):
+    rows: Rows
+    outputs: int
+    inputs: int
+
+    def slabs(self) -> list[slice]:
+        return list(slabs(self.outputs, self.inputs))
+
+    def times(self, matrix: torch.Tensor) -> torch.Tensor:
+        """`[outputs, k]` for `matrix` `[inputs, k]`."""
+        return torch.cat([self.rows(own) @ matrix for own in self.slabs()])
+
+    def after(self, matrix: torch.Tensor) -> torch.Tensor:
+        """`[k, inputs]` for `matrix` `[k, outputs]`."""
+        return torch.stack([matrix[:, own] @ self.rows(own) for own in self.slabs()]).sum(0)
+
+    def less(self, other: Rows) -> "Source":
+        return self._replace(rows=lambda own: self.rows(own) - other(own))
+
+    def largest(self) -> float:
+        return max(float(self.rows(own).abs().max()) for own in self.slabs()) or 1.0
+
+
+class Packed(NamedTuple):
+    """The matrix is the nibbles' values plus `left @ right`.
+
+    Attributes:
+        nibbles: uint8 `[outputs, groups * 32]`, and `scales` `[outputs, groups, 1]`, on `grid`.
+        left: `[outputs, 16]`, float16, or uint8 on `LEFT_GRID` with `left_scales`.
+        right: float32 `[16, inputs]`.
+    """
+
+    grid: Grid
+    nibbles: torch.Tensor
+    scales: torch.Tensor
+    left: torch.Tensor | None = None
+    left_scales: torch.Tensor | None = None
+    right: torch.Tensor | None = None
+
+    def residual(self, inputs: int) -> Rows:
+        def rows(own: slice) -> torch.Tensor:
+            return self.grid.decode(bits.unpack(self.nibbles[own], 4), self.scales[own])[:, :inputs]
+
+        return rows
+
+
+def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
+    """Our recipe, for the second moment `[inputs, inputs]` of the head's inputs.
+
+    Each column's rounding error is passed on to the later ones, as in GPTQ (arXiv 2210.17323). The
+    correction's directions are chosen first, so that the rounding can leave its errors in them.
+    """
+    core_left, core = _low_rank(head, CORE_RANK, iterations=2)
+    residual = head.less(lambda own: core_left[own] @ core)
+    metric, right = _damped(moment, FEEDBACK_DAMPING), core.double()
+    strongest = torch.linalg.eigh(metric - _fit(metric, right) @ right @ metric).eigenvectors
+    right = torch.cat((right, strongest[:, CORE_RANK - RANK :].T))
+    fit = _fit(metric, right)
+    feedback = Feedback(metric - fit @ right @ metric, moment.diagonal())
+
+    grid = Grid(4, GROUP, residual.largest() / 7.5 / LARGEST_SCALE, 7.5)
+    packed = _assembled(grid, residual, lambda rows: feedback.round(rows, grid))
+    left, right = head.less(packed.residual(head.inputs)).times(fit.float()), right.float()
+    # A row's columns share one scale, so they are given one spread about zero.
+    sizes = left.square().mean(0).sqrt().clamp(min=1e-20)
+    codes, scales = cells(grouped(left / sizes, RANK))
+    return packed._replace(left=codes, left_scales=scales, right=right * sizes[:, None])
+
+
+def as_published(head: Source, moment: torch.Tensor) -> Packed:
+    """The paper's recipe, for comparison. Its rounded left factors are kept in float16."""
+    core_left, core = _low_rank(head, PUBLISHED_CORE_RANK, iterations=0)
+    residual = head.less(lambda own: core_left[own] @ core)
+    grid = Grid(4, GROUP, residual.largest() / 7 / 15, 8)
+    packed = _assembled(grid, residual, lambda rows: _round(rows, grid, whole_scales=True))
+    first_left, first = _symmetric(core_left.T, 5, GROUP).T, _symmetric(core, 8, 32)
+    error = head.less(packed.residual(head.inputs)).less(lambda own: first_left[own] @ first)
+    second_left, second = _correction(error, moment)
+
+    steps = second_left.abs().amax(1, keepdim=True) / 127
+    unit = float(steps.max()) / 127 or 1.0
+    steps = (steps / unit).round().clamp(1, 127) * unit
+    second_left = (second_left / steps).round().clamp(-127, 127) * steps
+    left = torch.cat((first_left, second_left), 1)
+    right = torch.cat((first, _symmetric(second, 8, head.inputs)))
+    sizes = left.abs().amax(0).clamp(min=1e-20)
+    return packed._replace(left=(left / sizes).half(), right=right * sizes[:, None])
+
+
+def plain_int4(head: Source) -> Packed:
+    """Symmetric rounding to nearest and nothing else, for comparison."""
+    grid = Grid(4, GROUP, head.largest() / 7 / LARGEST_SCALE, 8)
+    return _assembled(grid, head, lambda rows: _round(rows, grid, whole_scales=False))
+
+
+def _assembled(
+    grid: Grid, source: Source, rounded: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+) -> Packed:
+    groups = -(-source.inputs // GROUP)
+    nibbles = torch.empty(source.outputs, groups * GROUP // 2, dtype=torch.uint8, device="cpu")
+    scales = nibbles.new_empty(source.outputs, groups, 1)
+    for own in source.slabs():
+        codes, scales[own, :, 0] = rounded(grouped(source.rows(own)))
+        nibbles[own] = bits.pack(codes.to(torch.uint8), 4)
+    return Packed(grid, nibbles, scales)
+
+
+def _round(
+    groups: torch.Tensor, grid: Grid, whole_scales: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    unit = grid.unit or 1.0
+    wanted = groups.abs().amax(2) / 7 / unit
+    scales = scale_code(wanted.round() if whole_scales else wanted)
+    codes = (groups / (scale_of(scales) * unit)[..., None]).round().clamp(-7, 7) + grid.centre
+    return codes.flatten(1), scales
+
+
+def _fit(metric: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`[inputs, rank]`, which takes a row to its least-squares mix of `right` `[rank, inputs]`."""
+    weighted = metric @ right.T
+    return weighted @ torch.linalg.pinv(right @ weighted, hermitian=True)
+
+
+def _damped(moment: torch.Tensor, share: float) -> torch.Tensor:
+    unit = moment.double() / moment.diagonal().mean().clamp(min=1e-30)
+    return unit + share * torch.eye(len(moment), device=moment.device)
+
+
+def _correction(error: Source, moment: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values, vectors = torch.linalg.eigh(_damped(moment, METRIC_DAMPING))
+    metric = ((vectors * values**METRIC_POWER) @ vectors.T).float()
+    left, right = _low_rank(error, RANK - PUBLISHED_CORE_RANK, 0, metric)
+    return left, ((right.double() @ vectors * values**-METRIC_POWER) @ vectors.T).float()
+
+
+def _low_rank(
+    source: Source, rank: int, iterations: int, metric: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A randomised SVD of the matrix times `metric`, with the singular values on the left."""
+    metric = torch.eye(source.inputs, device="cpu") if metric is None else metric
+    seeded = torch.Generator().manual_seed(0)
+    probe = torch.randn(source.inputs, rank + EXTRA_COLUMNS, generator=seeded, device="cpu")
+    for _ in range(iterations + 1):
+        basis = torch.linalg.qr(source.times(metric @ probe)).Q
+        small, values, right = torch.linalg.svd(source.after(basis.T) @ metric, False)
+        probe = right.T
+    return basis @ (small * values)[:, :rank], right[:rank]
+
+
+def _symmetric(rows: torch.Tensor, width: int, group: int) -> torch.Tensor:
+    groups, top = grouped(rows, group), (1 << width - 1) - 1
+    step = (groups.abs().amax(2, keepdim=True) / top).half().float().clamp(min=2**-24)
+    return ((groups / step).round().clamp(-top, top) * step).flatten(1)[:, : rows.shape[1]]

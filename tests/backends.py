@@ -1,0 +1,69 @@
+"""The forms in which a test can run an operator. Triton's run on the GPU, or else interpreted."""
+
+import dataclasses
+import functools
+import importlib.util
+import warnings
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from quant import native
+from quant.kernels import backends
+
+HAS_GPU = torch.cuda.is_available()
+
+# As tuned, and with each route forced.
+TRITON = "triton"
+TRITON_ROUTES = ("triton-int8", "triton-float")
+FAST_BACKENDS = (*native.NATIVE_BACKENDS, *TRITON_ROUTES)
+
+
+needs_triton = pytest.mark.skipif(
+    importlib.util.find_spec("triton") is None, reason="Triton is not installed"
+)
+
+
+def is_triton(name):
+    return name.startswith(TRITON)
+
+
+@contextmanager
+def running_in(name):
+    if not is_triton(name):
+        if name not in native.available_backends():
+            pytest.skip(native.missing_reason() or f"this CPU cannot run the {name} kernels")
+        with native.use_backend(name):
+            yield
+        return
+    pytest.importorskip("triton")
+    if not HAS_GPU:
+        _hurry_interpreter()
+    changes = {} if name == TRITON else {"route": name.removeprefix("triton-")}
+    with (
+        backends.use_triton(**changes),
+        torch.device("cuda" if HAS_GPU else "cpu"),
+        warnings.catch_warnings(),
+    ):
+        # The interpreter computes masked elements too, in NumPy.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+@functools.cache
+def _hurry_interpreter():
+    """Halves its time: it need not prepare unused assertions, nor patch Triton in each call."""
+    from triton.runtime import interpreter
+
+    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patched = set()
+
+    def call_and_patch_once(function, *given, **named):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*given, **named)
+        patched.add(function.fn.__module__)
+        return call(function, *given, **named)
+
+    interpreter.InterpretedFunction.__call__ = call_and_patch_once
