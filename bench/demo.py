@@ -9,10 +9,10 @@ import typer
 
 import accel
 from accel.cli import terminal
+from accel.config.draft import AUTO
 from accel.data import prompts
 from accel.hf.generation import with_plain_generation
 from accel.io.checkpoint import Checkpoint
-from accel.options import AUTO, KVOptions
 from accel.utils.progress import Progress
 from bench.core import passages, results, tasks
 from bench.core.candidates import BFLOAT16, FLOAT32, candidates, check_length, load_peer
@@ -67,7 +67,7 @@ def demo(
             {BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress
         )
         divergences = _divergences(models, tokenizer, progress)
-        exact = candidates([model], ["exact"], KVOptions(), ())
+        exact = candidates([model], {"kv": "exact"})
         work = tasks.tasks(tokenizer, (), ["edit", "maths"])
         settings = Settings(AUTO, 1, TASK_TOKENS, TASK_ROUNDS)
         drafting = speculation(exact, work, settings, progress)[0]

@@ -5,7 +5,6 @@ import torch
 
 import accel
 from accel.data import prompts
-from accel.options import KVOptions
 from accel.utils.progress import silent
 from bench.core import passages, tasks
 from bench.core.candidates import candidates
@@ -16,7 +15,7 @@ from tests.conftest import SMOL
 @pytest.fixture(scope="module")
 def packed(smol_int2):
     """INT4 and INT2, on the transforms that `accel compress` makes by default."""
-    return candidates([str(smol_int2)], ["int4", "int2"], KVOptions(sinks=4, recent=32), ())
+    return candidates([str(smol_int2)], {"kv": ["int4", "int2"], "sinks": 4, "recent": 32})
 
 
 def test_exact_greedy_tokens_equal_transformers_float32(smol):

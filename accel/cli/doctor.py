@@ -12,11 +12,13 @@ import torch
 import transformers
 
 import accel
+from accel.compression.stages.kv import KVPart
+from accel.config.kv import KVSettings
 from accel.errors import first_line
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.io.model_spec import ModelSpec
-from accel.options import KVOptions
+from accel.resolve import Parts
 from accel.sglang import TESTED_VERSION
 from quant import native
 from quant.grids import Grid
@@ -117,7 +119,8 @@ def _logit_errors(device: torch.device) -> dict[str, float]:
 
     model = host.adopt(copy.deepcopy(plain), ModelSpec.of(config))
     exact = error(model)
-    host.use_probe(model, KVOptions("int4", recent=16).resolve(), ids[0].tolist())
+    settings = KVSettings.resolve({"kv": "int4", "recent": 16})
+    host.use_parts(model, Parts(KVPart(settings, probe=ids[0].tolist())))
     return {
         "exact": exact,
         "int4": error(model),

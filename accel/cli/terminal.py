@@ -1,4 +1,4 @@
-"""What the two commands share: option types, progress bars, and errors as one line."""
+"""What the two commands share: the console, progress bars, and errors as one line."""
 
 import io
 import os
@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
 import typer
 from rich import progress as bars
@@ -18,33 +18,8 @@ from rich.text import Text
 from typer.core import TyperCommand
 
 from accel.errors import first_line
-from accel.options import HELP
 from accel.utils.escapes import PrintableStream, escape_logs, printable
 from accel.utils.progress import Progress
-
-Source = Annotated[
-    str, typer.Argument(metavar="MODEL_OR_DIR", help="A hub id, a checkpoint folder or a bundle.")
-]
-KV = Annotated[str | None, typer.Option(help=HELP["kv"])]
-KVTransform = Annotated[str | None, typer.Option(help=HELP["kv_transform"])]
-Sinks = Annotated[int | None, typer.Option(help=HELP["sinks"])]
-Recent = Annotated[int | None, typer.Option(help=HELP["recent"])]
-Draft = Annotated[str | None, typer.Option(help=HELP["draft"])]
-Evict = Annotated[str | None, typer.Option(help=HELP["evict"])]
-Keep = Annotated[float | None, typer.Option(help=HELP["keep"])]
-KVBudget = Annotated[int | None, typer.Option(help=HELP["kv_budget"])]
-Scan = Annotated[str | None, typer.Option(help=HELP["scan"])]
-ScanBits = Annotated[int | None, typer.Option(help=HELP["scan_bits"])]
-ScanKeys = Annotated[int | None, typer.Option(help=HELP["scan_keys"])]
-ScanFrom = Annotated[int | None, typer.Option(help=HELP["scan_from"])]
-ScanDir = Annotated[str | None, typer.Option(metavar="DIR", help=HELP["scan_dir"])]
-WeightBits = Annotated[int | None, typer.Option(help=HELP["weight_bits"])]
-Shortlist = Annotated[int | None, typer.Option(help=HELP["shortlist"])]
-Device = Annotated[str | None, typer.Option(help=HELP["device"])]
-DType = Annotated[str | None, typer.Option(help=HELP["dtype"])]
-Base = Annotated[str | None, typer.Option(help=HELP["base"])]
-Data = Annotated[str | None, typer.Option(metavar="FILE", help=HELP["data"])]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 
 
 class _Console(Console):
@@ -175,11 +150,3 @@ def progress_bars() -> Iterator[Progress]:
     finally:
         if tasks and not display.disable:
             display.stop()
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"

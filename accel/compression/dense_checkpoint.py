@@ -14,7 +14,7 @@ from accel.io.shards import Shards
 from quant.weights import TILE_DTYPES
 
 
-class Source:
+class DenseCheckpoint:
     """`linears` names the layers' matrices, and `embedding` the table."""
 
     def __init__(self, checkpoint: Checkpoint, packs_layers: bool) -> None:

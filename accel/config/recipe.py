@@ -1,76 +1,113 @@
-"""What `accel train-drafter` can be asked for. It imports no torch, so that help is quick."""
+"""The options of `accel train-drafter`. None leaves the choice to the device or the budget."""
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
+from pydantic import Field, with_config
+
+from accel.config.schema import CONFIG, FOLDER, Choice
 from accel.errors import AccelError
+from drafters.methods import METHODS
 
-METHODS = ("dflash", "xpress", "dspine", "dedit", "flashmap")
-CONTEXTS = ("hidden", "kv", "hybrid")
-PROPOSAL_MIXES = ("sure", "unsure", "none")
-LOSSES = ("ce", "distill", "auf", "distill+auf")
 DEFAULT_MINUTES = 30.0
 # Of a time budget, writing the answers gets this share.
 WRITING_SHARE = 0.45
-_LEAST = {"steps": 1, "tokens": 1, "answer_tokens": 2, "layers": 1, "drafts": 1, "batch": 1}
-_FROM_ZERO = ("window", "vocabulary", "seed", "answer_seed")
-_MOST_PASSES = {"xpress": 31, "dedit": 31, "flashmap": 2}
+
+Count = Annotated[int | None, Field(ge=1, lt=2**62)]
+Positive = Annotated[float | None, Field(gt=0)]
+
+
+@with_config(CONFIG)
+@dataclass(frozen=True)
+class _Budget:
+    """Budget."""
+
+    minutes: Positive = None
+    """For writing the answers and training (default 30)."""
+    training_minutes: Positive = None
+    """In place of minutes: for the training alone."""
+    steps: Count = None
+    """In place of minutes. A seed then gives one result."""
+    tokens: Count = None
+    """Tokens of answers to write (default: by the budget)."""
+    answer_tokens: Annotated[int, Field(ge=2, lt=2**62)] = 256
+    """The longest answer."""
+    store_gb: Annotated[float, Field(gt=0)] = 8.0
+    """The most that answers take on disk."""
+
+
+@with_config(CONFIG)
+@dataclass(frozen=True)
+class _Network:
+    """Network."""
+
+    layers: Count = None
+    """Default: 2 on a CPU, 3 on a GPU."""
+    drafts: Count = None
+    """Tokens in a draft (5 on a CPU, 7 on a GPU)."""
+    window: Annotated[int, Field(ge=0, lt=2**62)] = 512
+    """Tokens that it looks back; 0 is all."""
+    markov: bool = True
+    """Give dflash a Markov head. Without one, stock SGLang runs the drafter."""
+    vocabulary: Annotated[int | None, Field(ge=0)] = None
+    """Tokens that it can draft (4096 on a CPU, 32768 on a GPU); 0 is all."""
+
+
+@with_config(CONFIG)
+@dataclass(frozen=True)
+class _Training:
+    """Training."""
+
+    loss: Annotated[str, Choice(["ce", "distill", "auf", "distill+auf"])] = "distill"
+    """What each slot learns from."""
+    learning_rate: Positive = None
+    """Its peak."""
+    batch: Count = None
+    """Sequences in a step of each process."""
+    built_in: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """With --data, the share of built-in prompts to mix in."""
+    seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
+    """For the initial weights and the order of the examples."""
+    answer_seed: Annotated[int | None, Field(ge=0, lt=2**62)] = None
+    """For the answers (default: the seed)."""
+    init: Annotated[str | None, FOLDER] = None
+    """A drafter to start from."""
+
+
+@with_config(CONFIG)
+@dataclass(frozen=True)
+class _Method:
+    """Methods."""
+
+    method: Annotated[str, Choice(["dflash"], METHODS)] = "dflash"
+    """What is added to the DFlash backbone."""
+    draft_context: Annotated[str, Choice(["hidden", "kv", "hybrid"])] = "hidden"
+    """What the drafter reads of the model."""
+    passes: int | None = None
+    """For xpress (4), dedit (3) and flashmap (1)."""
+    proposal_mix: Annotated[str, Choice(["sure", "unsure", "none"])] = "sure"
+    """The slots that dedit's training corrects."""
+    causal_editor: bool = False
+    """Hide later slots in dedit."""
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """None leaves the choice to the device or the budget. `accel train-drafter --help` has all."""
-
-    method: str = METHODS[0]
-    minutes: float | None = None
-    steps: int | None = None
-    tokens: int | None = None
-    answer_tokens: int = 256
-    built_in: float = 0.0
-    store_gb: float = 8.0
-    layers: int | None = None
-    drafts: int | None = None
-    window: int = 512
-    markov: bool = True
-    vocabulary: int | None = None
-    loss: str = "distill"
-    learning_rate: float | None = None
-    batch: int | None = None
-    seed: int = 0
-    answer_seed: int | None = None
-    training_minutes: float | None = None
-    init: str | None = None
-    draft_context: str = CONTEXTS[0]
-    passes: int | None = None
-    proposal_mix: str = PROPOSAL_MIXES[0]
-    causal_editor: bool = False
-
+class Recipe(_Budget, _Network, _Training, _Method):
     def __post_init__(self) -> None:
-        choices = {"draft_context": CONTEXTS, "proposal_mix": PROPOSAL_MIXES}
-        for name, known in ({"method": METHODS, "loss": LOSSES} | choices).items():
-            if (value := getattr(self, name)) not in known:
-                raise AccelError(f"unknown {name} {value!r}; choose from {', '.join(known)}")
         if self.minutes is not None and self.steps is not None:
             raise AccelError("give --minutes or --steps, not both")
         if self.training_minutes is not None and (self.minutes or self.steps):
             raise AccelError("give --training-minutes in place of --minutes or --steps")
-        for name in ("minutes", "training_minutes", "store_gb", "learning_rate"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise AccelError(f"{name} must be a number above 0, not {value}")
-        for name, least in (_LEAST | dict.fromkeys(_FROM_ZERO, 0)).items():
-            if (value := getattr(self, name)) is not None and not least <= value < 2**62:
-                raise AccelError(f"{name} must be at least {least}, not {value}")
-        if not 0 <= self.built_in <= 1:
-            raise AccelError(f"built_in is a share from 0 to 1, not {self.built_in}")
         if (self.drafts or 0) > 31 or self.window == 1:
             raise AccelError("a drafter has at most 31 drafts, and a window of 0 or at least 2")
         if self.passes is not None:
-            if not (most := _MOST_PASSES.get(self.method)):
-                raise AccelError(f"--passes is for {', '.join(_MOST_PASSES)}, not {self.method}")
+            limits = {name: kind.MAX_PASSES for name, kind in METHODS.items() if kind.MAX_PASSES}
+            if not (most := limits.get(self.method)):
+                raise AccelError(f"--passes is for {', '.join(limits)}, not {self.method}")
             if not 1 <= self.passes <= most:
                 raise AccelError(f"{self.method} takes 1 to {most} passes, not {self.passes}")
-        is_editing = self.causal_editor or self.proposal_mix != PROPOSAL_MIXES[0]
-        if is_editing and self.method != "dedit":
+        if (self.causal_editor or self.proposal_mix != "sure") and self.method != "dedit":
             raise AccelError(f"--proposal-mix and --causal-editor are for dedit, not {self.method}")
 
     @property

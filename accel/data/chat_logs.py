@@ -1,6 +1,7 @@
 """Turns logged chats into the messages and tools that transformers' chat templates take.
 
-Logs follow OpenAI's chat API, old or new, or Anthropic's. Each `place` is for error messages.
+Logs follow OpenAI's chat API, old or new, Anthropic's, or ShareGPT's format. Each `place` is for
+error messages.
 """
 
 import ast
@@ -18,8 +19,8 @@ Tool = dict[str, Any]
 ROLES = {
     "human": "user",
     "developer": "system",
-    "function": "tool",
-    **dict.fromkeys(("ai", "bot", "gpt", "model"), "assistant"),
+    **dict.fromkeys(("function", "observation"), "tool"),
+    **dict.fromkeys(("ai", "bard", "bing", "bot", "chatgpt", "gpt", "model"), "assistant"),
 }
 MEDIA = ("image", "audio", "video", "file", "document")
 
@@ -31,7 +32,9 @@ def folded(record: dict[str, Any]) -> dict[str, Any]:
 
 def is_chat(value: Any) -> bool:
     items = value if isinstance(value, list) else []
-    return bool(items) and all(isinstance(item, dict) and "role" in folded(item) for item in items)
+    return bool(items) and all(
+        isinstance(item, dict) and "role" in _with_role(item) for item in items
+    )
 
 
 def are_schemas(tools: Any) -> bool:
@@ -63,7 +66,7 @@ def read_messages(value: Any, place: str, system: Any = None) -> tuple[Message, 
         raise AccelError(f"{place}: messages is not valid JSON")
     if not is_chat(value):
         raise AccelError(f"{place}: messages must be a list of objects with a role and content")
-    messages = [message for logged in value for message in _messages(folded(logged), place)]
+    messages = [message for logged in value for message in _messages(_with_role(logged), place)]
     if system and messages[0]["role"] != "system":
         messages[:0] = _messages({"role": "system", "content": system}, place)
     return tuple(_encodable(messages))
@@ -91,6 +94,16 @@ def as_request(message: Message) -> Message:
         arguments = _spelled(call["function"]["arguments"])
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls} if calls else message
+
+
+def _with_role(logged: dict[str, Any]) -> dict[str, Any]:
+    """A logged message under OpenAI's names, where it has ShareGPT's."""
+    message = folded(logged)
+    if "role" in message or not {"from", "value"} <= message.keys():
+        return message
+    if message["from"] == "function_call":
+        return {"role": "assistant", "tool_calls": message["value"]}
+    return {"role": message["from"], "content": message["value"]}
 
 
 def _messages(logged: dict[str, Any], place: str) -> Iterator[Message]:
@@ -185,7 +198,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _encodable(value: list[Any]) -> list[Any]:

@@ -48,10 +48,15 @@ def calibration_sequences(
 
 
 def training_sequences(
-    model: Any, tokenizer: Any, samples: Sequence[Sample], tokens: int, progress: Progress
+    model: Any,
+    tokenizer: Any,
+    samples: Sequence[Sample],
+    context: int,
+    tokens: int,
+    progress: Progress,
 ) -> list[list[int]]:
     """About so many tokens, for a scorer. The model writes what the samples lack."""
-    limit = min(SEQUENCE_TOKENS, model._accel.model_spec.context)
+    limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
     finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens)
     lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)

@@ -86,10 +86,9 @@ def _find_header(text: str, path: Path, names: Sequence[str]) -> _Row:
     heads = {delimiter: _head(text, delimiter) for delimiter in DELIMITERS}
     rows = sorted(itertools.chain(*heads.values()), key=lambda r: (r.first_line, -len(r.cells)))
     named = [row for row in rows if row.columns(names)]
-    wanted = f"no column is named {', '.join(names[:-1])} or {names[-1]}"
     if not named:
         widest = max(rows, key=lambda row: row.width * (not row.has_values), default=None)
-        raise AccelError(f"{path}, {_lacks(widest, wanted)}")
+        raise AccelError(f"{path}, {_lacks(widest, names)}")
 
     header, titles = named[0], 0
     for row in named[1:]:
@@ -100,7 +99,7 @@ def _find_header(text: str, path: Path, names: Sequence[str]) -> _Row:
     if _is_record(header, above, below, names):
         real = max(above, key=lambda row: row.width, default=header)
         hint = f"; if line {header.first_line} is the header, delete the lines above it"
-        raise AccelError(f"{path}, {_lacks(real, wanted)}{hint * (not header.has_values)}")
+        raise AccelError(f"{path}, {_lacks(real, names)}{hint * (not header.has_values)}")
     if header.width == 1 < len(header.cells) and below and below[0].width > 1:
         raise AccelError(
             f"{path}, line {header.first_line}: this may be a title or a header, since line "
@@ -163,13 +162,22 @@ def _heads_prose(row: _Row, below: list[_Row], names: Sequence[str]) -> bool:
     return any(map(_PROSE.fullmatch, cells))
 
 
-def _lacks(row: _Row | None, wanted: str) -> str:
+def lacks_column(names: Sequence[str], found: Sequence[str]) -> str:
+    listed = ", ".join(cell[:30] for cell in found[:40] if cell).replace("\n", " ")
+    return f"{_no_column(names)} (it has {listed}); name one with --data-field"
+
+
+def _no_column(names: Sequence[str]) -> str:
+    return "no column is named " + " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _lacks(row: _Row | None, names: Sequence[str]) -> str:
     if row is None:
-        return f"line 1: {wanted}"
+        return f"line 1: {_no_column(names)}"
+    if not row.has_values:
+        return f"line {row.first_line}: {lacks_column(names, row.cells)}"
     found = ", ".join(cell[:30] for cell in row.cells[:12] if cell).replace("\n", " ")
-    if row.has_values:
-        return f"line {row.first_line}: {wanted}, as this is no header ({found}); add one"
-    return f"line {row.first_line}: {wanted} (it has {found})"
+    return f"line {row.first_line}: {_no_column(names)}, as this is no header ({found}); add one"
 
 
 def _folded(cells: list[str]) -> list[str]:

@@ -32,12 +32,9 @@ def limit_candidates(generator: Any, cache: PagedCache, has_embeddings: bool) ->
     def get_candidates(ids: torch.Tensor, **keywords: Any) -> tuple[torch.Tensor, Any]:
         nonlocal is_first
         candidates, logits = propose(ids, **keywords)
-        most = MAX_DECODE_TOKENS - 1
-        # The first drafts share the prompt's pass, where they would read it exactly.
-        if is_first and (has_embeddings or not cache.store.is_lossless):
-            most = 0
-        elif store := cache.evicting:
-            most = min(most, store.until_eviction(0) - 1)
+        # The first drafts share the prompt's forward, where they would read it exactly.
+        is_barred = is_first and (has_embeddings or not cache.store.is_lossless)
+        most = 0 if is_barred else cache.draft_limit(0, MAX_DECODE_TOKENS, candidates.shape[1])
         is_first = False
         logits = logits[:, :most] if most and logits is not None else None
         return candidates[:, : ids.shape[1] + most], logits

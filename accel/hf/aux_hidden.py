@@ -34,12 +34,12 @@ class AuxHiddenStates:
         return passes[0] if len(passes) == 1 else [*map(torch.cat, zip(*passes, strict=True))]
 
     def _keep(self, index: int, layer: Any, given: Any, named: dict[str, Any], out: Any) -> None:
-        step = named["accel_batch"]
+        batch = named["accel_batch"]
         # Another thread may be decoding with the same model.
-        if step.cache is not self._cache:
+        if batch.cache is not self._cache:
             return
         self._outputs[index] = out[0] if isinstance(out, tuple) else out
         if index == max(self._layer_ids):
             joined = torch.stack([self._outputs[i] for i in self._layer_ids], 2)
-            real = joined.flatten(0, 1) if step.real is None else joined[step.real]
+            real = joined.flatten(0, 1) if batch.real is None else joined[batch.real]
             self._passes.append(real.split(self._cache.store.counts))

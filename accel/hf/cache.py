@@ -12,6 +12,7 @@ from transformers import Cache, LlamaModel
 from accel.errors import AccelError
 from accel.hf.cache_identity import CacheIdentity
 from accel.hf.token_log import TokenLog
+from accel.runtime.draft_sources import draft_limit
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
 
@@ -25,7 +26,7 @@ class PagedCache(Cache):
     """Transformers counts columns of a padded batch, while the store holds only real tokens.
 
     Attributes:
-        origin: what made it. Only accel's own passes, on a store of their choice, go without.
+        identity: what made it. Only accel's own passes, on a store of their choice, go without.
         is_disposable: whether it is an assistant's, and starts again where it cannot go back.
     """
 
@@ -48,6 +49,10 @@ class PagedCache(Cache):
     def evicting(self) -> EvictingStore | None:
         """The store, if it evicts."""
         return self.store if isinstance(self.store, EvictingStore) else None
+
+    def draft_limit(self, row: int, width: int, room: int) -> int:
+        """As `draft_sources.draft_limit`, for one of its rows."""
+        return draft_limit(width, room, store.counted[row] if (store := self.evicting) else None)
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:
@@ -75,9 +80,8 @@ class PagedCache(Cache):
         rows = range(len(self.store.lengths))
         return len(lengths) == len(rows) and all(map(self.store.reaches, rows, lengths))
 
-    def commit(self, columns: int, real: torch.Tensor | None) -> None:
-        """Ends a pass of `columns` new columns. `real` `[batch, columns]` is false on padding."""
-        self.store.commit()
+    def add_columns(self, columns: int, real: torch.Tensor | None) -> None:
+        """Counts a forward's columns. `real` `[batch, columns]` is false on padding."""
         self._pad_columns = self._pad_columns or [[] for _ in self.store.lengths]
         if real is not None:
             for row, column in (~real).nonzero().tolist():

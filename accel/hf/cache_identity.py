@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel.config.eviction import EvictSettings
+from accel.config.kv import KVSettings
+from accel.config.scan import ScanSettings
 from accel.errors import AccelError
 from accel.io.model_spec import ModelSpec
-from accel.options import EvictSettings, KVSettings
 
 _BLOCK_BYTES = 4096
 # Fields of a config that change no key or value.
@@ -21,13 +23,13 @@ _INCIDENTAL = re.compile(r"name_or_path|use_cache|dtype|version|architectures|to
 
 @dataclass(frozen=True)
 class CacheIdentity:
-    """`weights` is their `Checksum`. `scan` has its bits, its keys and where it starts."""
+    """`weights` is their `Checksum`."""
 
     weights: str
     model_spec: ModelSpec
     kv: KVSettings
     eviction: EvictSettings | None
-    scan: tuple[float, int, int] | None
+    scan: ScanSettings | None
     device: torch.device
     dtype: torch.dtype
 
@@ -45,11 +47,10 @@ class CacheIdentity:
 
     def _options(self) -> dict[str, Any]:
         """By the names that `accel.load` gives them."""
-        eviction = asdict(self.eviction) if self.eviction else {}
-        scan = dict(zip(("scan_bits", "scan_keys", "scan_from"), self.scan or (), strict=False))
-        methods = {"kv": None, "evict": "none", "scan": "fathom" if scan else "none"}
-        place = {"device": self.device, "dtype": self.dtype}
-        return methods | asdict(self.kv) | eviction | scan | place
+        options: dict[str, Any] = {"kv": None, "evict": "none", "scan": "none"}
+        for settings in (self.kv, self.eviction, self.scan):
+            options |= asdict(settings) if settings else {}
+        return options | {"device": self.device, "dtype": self.dtype}
 
 
 class Checksum:

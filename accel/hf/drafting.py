@@ -10,9 +10,15 @@ from drafters.base import Source
 from drafters.train.scoring import Scorer
 
 
-def sources_for(files: DrafterFiles | None, model: Any) -> dict[str, Source]:
-    cached = target_kv_after(model, files.shape.layer_ids) if files else None
-    return draft_sources.sources(files, *tables_of(model), cached=cached)
+def sources_for(
+    files: DrafterFiles | None, model: Any, draft: str | None = None
+) -> dict[str, Source]:
+    if not files:
+        return draft_sources.sources(draft)
+    cached = target_kv_after(model, files.shape.layer_ids)
+    return draft_sources.sources(
+        draft, draft_sources.load_drafter(files, *tables_of(model), cached)
+    )
 
 
 def scorer_for(files: DrafterFiles, model: Any) -> Scorer:

@@ -22,7 +22,7 @@ def sparing_finished_rows(cache: Any, criteria: Any) -> Iterator[Any]:
     try:
         yield _Watching(criteria, store)
     finally:
-        store.last_lengths.clear()
+        store.resume()
 
 
 class _Watching(StoppingCriteriaList):
@@ -34,5 +34,5 @@ class _Watching(StoppingCriteriaList):
         stops: torch.Tensor = super().__call__(input_ids, scores, **keywords)
         for row in stops.nonzero()[:, 0].tolist() if len(stops) > 1 else ():
             # The token that ends the row is not in the cache yet.
-            self._store.last_lengths.setdefault(row, self._store.lengths[row] + 1)
+            self._store.finish(row, self._store.lengths[row] + 1)
         return stops

@@ -1,6 +1,6 @@
 """The base model's forward, on our cache.
 
-It opens a `ForwardBatch`, which reaches our layers as the keyword `accel_batch`. It takes these
+It makes a `ForwardBatch`, which reaches our layers as the keyword `accel_batch`. It takes these
 keywords:
 
 - `accel_counts`: the input's one row holds that many new tokens of each cached sequence.
@@ -86,12 +86,11 @@ class PagedForward(_Stock):
         whole = ForwardBatch(cache, rows, columns, real, keywords.pop("accel_observer", None), mode)
         keywords["attention_mask"] = _NO_MASK
         if chunk == counts:
-            _begin(cache, counts, whole.mode)
-            output = stock(**keywords, accel_batch=whole)
+            output = _run_batch(stock, whole, counts, keywords)
         else:
             with cache.all_or_nothing():
                 output = _in_chunks(stock, whole, counts, is_prompt, keywords)
-        cache.commit(0 if ragged else columns, real)
+        cache.add_columns(0 if ragged else columns, real)
         if collector := collector_of(runtime):
             collector.count_pass(cache)
         return output
@@ -116,11 +115,21 @@ def _inputs_of(keywords: dict[str, Any]) -> torch.Tensor:
     return inputs
 
 
-def _begin(cache: PagedCache, counts: list[int], mode: Mode) -> None:
+def _run_batch(
+    stock: Callable[..., Any],
+    batch: ForwardBatch,
+    counts: list[int],
+    keywords: dict[str, Any],
+    is_last_chunk: bool = True,
+) -> Any:
+    """Makes room for `counts` tokens in the store, runs the layers, and commits the tokens."""
     try:
-        cache.store.begin(counts, mode)
+        batch.cache.store.begin(counts, batch.mode)
     except NoRoomError as error:
         raise AccelError(str(error)) from error
+    output = stock(**keywords, accel_batch=batch)
+    batch.cache.store.commit(is_last_chunk)
+    return output
 
 
 def _in_chunks(
@@ -130,7 +139,7 @@ def _in_chunks(
     is_prompt: bool,
     keywords: dict[str, Any],
 ) -> Any:
-    """Each chunk has the rows' real tokens end to end. The caller commits the last one."""
+    """Splits the input into the chunks that the store asks for, and joins their outputs."""
     cache, store, shape = whole.cache, whole.cache.store, (whole.rows, whole.columns)
     inputs = {
         name: keywords[name].expand(whole.rows, *keywords[name].shape[1:]).flatten(0, 1)
@@ -143,15 +152,13 @@ def _in_chunks(
     wants_tuple, keywords["return_dict"] = keywords.get("return_dict") is False, True
     gathered: dict[tuple[str, int], torch.Tensor] = {}
     while any(left):
-        if gathered:
-            store.commit(is_last_chunk=False)
         chunk, mode = store.next_chunk(left, is_prompt)
         own = torch.cat([cells[at : at + n] for at, n in zip(starts, chunk, strict=True)])
         left = [n - taken for n, taken in zip(left, chunk, strict=True)]
         starts = [at + taken for at, taken in zip(starts, chunk, strict=True)]
-        _begin(cache, chunk, mode)
-        step = ForwardBatch(cache, 1, len(own), None, whole.observer, mode)
-        output = stock(**keywords | {k: x[own][None] for k, x in inputs.items()}, accel_batch=step)
+        batch = ForwardBatch(cache, 1, len(own), None, whole.observer, mode)
+        own_inputs = {name: x[own][None] for name, x in inputs.items()}
+        output = _run_batch(stock, batch, chunk, keywords | own_inputs, not any(left))
         for key, part in _per_token_outputs(output).items():
             if key not in gathered:
                 gathered[key] = part.new_zeros(shape[0] * shape[1], part.shape[-1])

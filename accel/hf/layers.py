@@ -45,22 +45,22 @@ class RotaryAttention(Attention):
         hidden: torch.Tensor,
         norm: RMSNorm,
         angles: tuple[torch.Tensor, torch.Tensor],
-        step: ForwardBatch,
+        batch: ForwardBatch,
         residual: torch.Tensor | None,
     ) -> torch.Tensor:
         """`residual + attention(norm(hidden))`, all `[batch, columns, hidden]`."""
         parts: Any = self._modules
         matrices = (parts["q_proj"].matrix, parts["k_proj"].matrix, parts["v_proj"].matrix)
-        heads = (step.rows * step.columns, -1, self.head_dim)
+        heads = (batch.rows * batch.columns, -1, self.head_dim)
         queries, keys, values = (x.view(heads) for x in kernels.linears(hidden, matrices, norm))
-        cos, sin = step.angles(*angles)
+        cos, sin = batch.angles(*angles)
         query_norm, key_norm = self.head_norms()
         kernels.rope_(queries, cos, sin, query_norm)
         kernels.rope_(keys, cos, sin, key_norm)
         normalised = partial(norm.reference, hidden)
-        out = step.attend(self.layer_idx, queries, keys, values, self.scaling, normalised)
+        out = batch.attend(self.layer_idx, queries, keys, values, self.scaling, normalised)
         return kernels.linear(
-            out.view(step.rows, step.columns, -1), parts["o_proj"].matrix, residual
+            out.view(batch.rows, batch.columns, -1), parts["o_proj"].matrix, residual
         )
 
 
@@ -123,9 +123,10 @@ class FusedLayer(nn.Module):
         if self.decoder and accel_batch.is_plain_decode:
             operands = accel_batch.cache.store.operands(self.index)
             cos, sin = accel_batch.angles(*position_embeddings)
-            notebook, width = accel_batch.notebook, hidden_states.shape[-1]
-            features = notebook.features(self.index, width) if notebook else None
-            return decode_layer(self.decoder, *operands, hidden_states, cos, sin, features)
+            buffer = accel_batch.score_buffer
+            inputs = buffer.inputs_for(self.index, self.decoder) if buffer else None
+            return decode_layer(self.decoder, *operands, hidden_states, cos, sin, inputs)
+
         parts: Any = self._modules
         attention, hidden = parts["self_attn"], hidden_states
         first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]

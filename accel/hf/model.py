@@ -1,44 +1,33 @@
 """The model that `accel.load` returns, and the functions that take one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accel import options
 from accel.errors import AccelError, warn
-from accel.eviction.choice import Eviction
-from accel.hf import assisted, calibrate, prefix, saving, speculation
+from accel.hf import assisted, prefix, saving, speculation
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.cache_identity import Checksum
 from accel.hf.convert import convert, mix_in
 from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import PagedForward, check_outputs, mark_prompt
+from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import Runtime
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
 from accel.io.model_spec import ModelSpec
-from accel.options import KVSettings, ScanSettings
+from accel.resolve import Parts
 from accel.runtime import kv_specs, scanning
 from drafters.control.controller import Controller
-from kvcache.quantization.basis import Transform
+from kvcache.calibration.fit import fit_hadamard
 from kvcache.quantization.codecs import exact_format
-from kvcache.sparse.basis import KeyBasis
 from quant.kernels import backends
 from quant.weights import Weight
 
-__all__ = [
-    "Stats",
-    "adopt",
-    "new_cache",
-    "stats",
-    "use_eviction",
-    "use_probe",
-    "use_scan",
-    "use_transforms",
-]
+__all__ = ["Stats", "adopt", "new_cache", "stats", "use_parts"]
 
 
 def new_cache(model: Any) -> PagedCache:
@@ -80,35 +69,23 @@ def adopt(model: Any, model_spec: ModelSpec) -> Any:
     return model.eval()
 
 
-def use_transforms(model: Any, settings: KVSettings, transforms: Sequence[Transform]) -> None:
-    runtime = runtime_of(model)
-    placed = [transform.to(runtime.device) for transform in transforms]
-    runtime.specs = kv_specs.packed_specs(runtime.model_spec, settings, placed)
-    runtime.settings = settings
-
-
-def use_probe(model: Any, settings: KVSettings, ids: list[int]) -> None:
-    """Packs without calibration, taking each layer's means from one pass over `ids`."""
-    runtime_of(model).probe = ids
-    use_transforms(model, settings, calibrate.fit(model, options.HADAMARD, [ids]))
-
-
-def use_eviction(model: Any, eviction: Eviction) -> None:
-    runtime = runtime_of(model)
-    runtime.eviction = replace(eviction, policy=eviction.policy.to(runtime.device))
-
-
-def use_scan(model: Any, settings: ScanSettings, bases: Sequence[KeyBasis] = ()) -> None:
-    """Call this once the cache's format is set."""
-    runtime = runtime_of(model)
-    model_spec, is_hosted = runtime.model_spec, runtime.settings.kv == options.EXACT
-    if not scanning.can_start(settings, model_spec, is_hosted):
-        return
-    frequencies = [calibrate.frequencies_of(model, layer) for layer in range(model_spec.layers)]
-    runtime.scan = scanning.build(
-        settings, model_spec, frequencies, bases, runtime.device, is_hosted
-    )
-    runtime.scan_settings = settings
+def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
+    """Gives a model the cache that these parts describe. A probe's text needs the `tokenizer`."""
+    runtime, observed, kv = runtime_of(model), ObservedTransformer(model), parts.kv
+    spec, device = runtime.model_spec, runtime.device
+    if not kv.settings.is_exact:
+        if not (transforms := kv.transforms):
+            ids = kv.probe or observed.probe_ids(tokenizer)
+            transforms, kv = fit_hadamard(observed, ids), replace(kv, probe=ids)
+        runtime.specs = kv_specs.packed_specs(spec, kv.settings, [t.to(device) for t in transforms])
+    if eviction := parts.eviction:
+        eviction = replace(eviction, policy=eviction.policy.to(device))
+    # Exact rows move to host memory when the scan starts, and quantized ones stay in their pages.
+    scan, is_hosted = parts.scan, kv.settings.is_exact
+    scan = scan if scan and scanning.can_start(scan.settings, spec, is_hosted) else None
+    if scan:
+        runtime.scan = scanning.build(scan.settings, spec, observed, scan.bases, is_hosted)
+    runtime.parts = Parts(kv, eviction, scan, parts.draft)
 
 
 _Stock: Any = object
@@ -273,8 +250,8 @@ class AccelModel(_Stock):
         """Copies new weights in, whatever `assign` says, and renews uncalibrated means."""
         self._refuse_if_quantized("given new weights; compress those")
         result = super().load_state_dict(state_dict, strict)
-        if self._accel.probe is not None:
-            use_probe(self, self._accel.settings, self._accel.probe)
+        if self._accel.parts.kv.probe:
+            use_parts(self, self._accel.parts)
         return result
 
     def save_pretrained(

@@ -57,19 +57,19 @@ class PackedModule(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        entry = self._files.description.modules[self._name]
+        entry = self._files.packing.modules[self._name]
         return f"{entry.inputs}, {entry.outputs}, {entry.method}"
 
 
 class Opening:
     """Takes the packed modules from transformers' loader, and reads them after it."""
 
-    def __init__(self, model: Any, paths: Sequence[str] | None, description: PackingConfig) -> None:
+    def __init__(self, model: Any, paths: Sequence[str] | None, packing: PackingConfig) -> None:
         if not paths:
             raise AccelError("a packed checkpoint loads only from its safetensors files")
-        files, modules = PackedFiles(paths, description), dict(model.named_modules())
-        self._description, self._folder = description, Path(paths[0]).parent
-        for name, entry in description.modules.items():
+        files, modules = PackedFiles(paths, packing), dict(model.named_modules())
+        self._packing, self._folder = packing, Path(paths[0]).parent
+        for name, entry in packing.modules.items():
             stock: Any = modules.get(name)
             shape = tuple(stock.weight.shape) if hasattr(stock, "weight") else ()
             if (shape[::-1] if isinstance(stock, Conv1D) else shape) != (
@@ -82,7 +82,7 @@ class Opening:
             model.set_submodule(name, PackedModule(stock, name, files))
             # GPT-2's blocks would reach into their children to initialise a weight.
             model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
-        names = "|".join(map(re.escape, description.modules))
+        names = "|".join(map(re.escape, packing.modules))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, rf"^({names})\.weight"}
 
@@ -90,7 +90,7 @@ class Opening:
         if len({parameter.device for parameter in model.parameters()}) > 1:
             raise AccelError("a packed model cannot be split among devices by a device_map")
         warn_if_slow(model.device)
-        self._description.warn_if_ruined([self._description.setting])
+        self._packing.warn_if_ruined([self._packing.setting])
         if not is_own_load.get():
             _warn_of_settings(self._folder)
         for module in model.modules():

@@ -34,14 +34,14 @@ class AccelQuantizer(HfQuantizer):
     def __new__(cls, config: AccelConfig, **keywords: Any) -> Any:
         from accel.io.packing_config import PackingConfig
 
-        description = PackingConfig.read(config.to_dict())
+        packing = PackingConfig.read(config.to_dict())
         kind: Any = _PlainBody
         own = config
-        if description.body:
-            other = AutoHfQuantizer.from_config(dict(description.body), **keywords)
+        if packing.body:
+            other = AutoHfQuantizer.from_config(dict(packing.body), **keywords)
             kind, own = type(other), other.quantization_config
         quantizer = _combined(kind)(own, **keywords)
-        quantizer.accel_config, quantizer.accel_description = config, description
+        quantizer.accel_config, quantizer.accel_packing = config, packing
         return quantizer
 
 
@@ -65,7 +65,7 @@ class _Packed(_Body):
 
         super().preprocess_model(model, **keywords)
         self._opening = packed_modules.Opening(
-            model, keywords["checkpoint_files"], self.accel_description
+            model, keywords["checkpoint_files"], self.accel_packing
         )
 
     def postprocess_model(self, model: Any, **keywords: Any) -> Any:

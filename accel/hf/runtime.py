@@ -1,32 +1,29 @@
-"""What accel keeps for a model, and for one pass through it."""
+"""What accel keeps for a model, and for one forward through it."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from accel.compression.stages.kv import KVPart
+from accel.config.kv import KVSettings
 from accel.errors import AccelError
-from accel.eviction.choice import Eviction
 from accel.hf.cache import PagedCache
 from accel.hf.cache_identity import CacheIdentity, Checksum
 from accel.hf.stats import Stats
-from accel.io.bundle import Bundle
 from accel.io.model_spec import ModelSpec
-from accel.options import KVSettings, ScanSettings
+from accel.resolve import Parts
 from drafters.base import Source
 from drafters.control.experience import Experience
+from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec, Mode
 from kvcache.sparse.index import Scan
 from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
-
-# Sees a layer's index, its queries, keys and values `[tokens, heads, dim]` after RoPE, and
-# attention's input `[tokens, hidden]`.
-Observer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
 @dataclass
@@ -48,8 +45,8 @@ class ForwardBatch:
         return self.mode == "decode" and is_plain
 
     @functools.cached_property
-    def notebook(self) -> ScoreBuffer | None:
-        return store.notebook if (store := self.cache.evicting) else None
+    def score_buffer(self) -> ScoreBuffer | None:
+        return store.score_buffer if (store := self.cache.evicting) else None
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, made once a pass."""
@@ -73,10 +70,11 @@ class ForwardBatch:
         `hidden` gives attention's input `[batch, columns, hidden]`, which is seldom needed.
         """
         if self.observer:
-            self.observer(layer, queries, keys, values, hidden().flatten(0, 1))
+            self.observer(layer, AttentionInputs(queries, keys, values, hidden().flatten(0, 1)))
         real = slice(None) if self.real is None else self.real.flatten()
-        if self.notebook:
-            self.notebook.add(layer, hidden().flatten(0, 1)[real], keys[real], values[real])
+        if self.score_buffer:
+            inputs = (hidden().flatten(0, 1)[real], queries[real], keys[real], values[real])
+            self.score_buffer.add(layer, *inputs, scale)
         if self.real is None:
             return self.cache.store.attend(layer, queries, keys, values, scale)
         out = torch.zeros_like(queries)
@@ -90,8 +88,8 @@ class Runtime:
 
     Attributes:
         dtype: that of the activations.
-        bundle, draft: the bundle and the option that it was loaded with.
-        probe: the ids that uncalibrated means are taken from, if they are in use.
+        parts: its settings, with their transforms and scorer.
+        is_private: whether it comes from a bundle that only its owner may read.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
 
@@ -101,25 +99,24 @@ class Runtime:
     dtype: torch.dtype
     weight_dtype: torch.dtype
     weights: Checksum
-    settings: KVSettings = field(default_factory=KVSettings)
-    eviction: Eviction | None = None
+    parts: Parts = field(default_factory=lambda: Parts(KVPart(KVSettings())))
     scan: Scan | None = None
-    scan_settings: ScanSettings | None = None
-    bundle: Bundle | None = None
-    draft: str | None = None
-    probe: list[int] | None = None
+    is_private: bool = False
     sources: dict[str, Source] = field(default_factory=dict)
     experience: Experience = field(default_factory=Experience)
     stats: Stats | None = None
 
     @property
     def identity(self) -> CacheIdentity:
-        eviction = self.eviction.settings if self.eviction else None
-        scan = (self.scan.bits, self.scan.keys, self.scan.start) if self.scan else None
+        eviction = self.parts.eviction.settings if self.parts.eviction else None
+        scan = None
+        if self.parts.scan and self.scan:
+            # Where the store is mapped from changes no result.
+            scan = replace(self.parts.scan.settings, scan_from=self.scan.start, scan_dir=None)
         return CacheIdentity(
             self.weights.value,
             self.model_spec,
-            self.settings,
+            self.parts.kv.settings,
             eviction,
             scan,
             self.device,
@@ -155,8 +152,9 @@ class Runtime:
             )
 
     def _empty_store(self) -> KVStore:
-        if own := self.eviction:
-            return EvictingStore(self.specs, self.device, own.policy, own.rule)
+        if own := self.parts.eviction:
+            heads = self.model_spec.query_heads
+            return EvictingStore(self.specs, self.device, own.policy, own.rule, heads)
         if self.scan:
             return ScanningStore(self.specs, self.device, self.scan)
         return KVStore(self.specs, self.device)

@@ -1,13 +1,12 @@
 """Stores a loaded model's settings beside the weights that `save_pretrained` has written."""
 
 import logging
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from accel import options
+from accel.compression.parts import write_bundle
+from accel.compression.stages.draft import is_storable
 from accel.hf.runtime import Runtime
-from accel.io import bundle, staging
+from accel.io import bundle
 from accel.io.checkpoint import MANIFEST, Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -18,39 +17,13 @@ def save_settings(runtime: Runtime, folder: Path, variant: str | None) -> None:
     if variant:
         logger.warning("accel: settings are not saved with a variant, which accel.load never reads")
         return
-    draft = runtime.draft if runtime.draft in (options.LOOKUP, options.AUTO) else None
-    if runtime.draft and not draft:
-        logger.warning("accel: draft=%s is not saved; give it again when loading", runtime.draft)
-    if runtime.settings.kv == options.EXACT and not (runtime.eviction or runtime.scan or draft):
+    if (draft := runtime.parts.draft) and not is_storable(draft):
+        logger.warning("accel: draft=%s is not saved; give it again when loading", draft)
+    if not (parts := runtime.parts.storable()):
         for name in bundle.settings_files(folder):
             (folder / name).unlink()
         return
-
-    source = runtime.bundle
-    stored: dict[str, Any] = source.manifest["parts"] if source else {}
-    transforms = source.transforms if source and runtime.settings.is_calibrated else []
-    eviction = scan = None
-    if own := runtime.eviction:
-        is_stored = source and source.eviction and source.eviction.evict == own.settings.evict
-        training = stored["evict"].get("training") if is_stored else None
-        eviction = {"settings": asdict(own.settings), "training": training}, own.policy
-    if runtime.scan and runtime.scan_settings:
-        settings = asdict(runtime.scan_settings) | {"scan_dir": None}
-        calibration = stored.get("scan", {}).get("calibration")
-        scan = {"settings": settings, "calibration": calibration}, runtime.scan.bases
-    bundle.write(
-        folder,
-        Checkpoint.find(folder),
-        runtime.settings,
-        transforms,
-        stored["kv"].get("calibration") if transforms else None,
-        eviction=eviction,
-        scan=scan,
-        draft=draft,
-        probe=runtime.probe,
-        is_private=bool(source and staging.is_private_file(source.folder / MANIFEST))
-        or bool(own and own.is_private),
-    )
+    write_bundle(folder, Checkpoint.find(folder), parts, is_private=runtime.is_private)
     logger.warning(
         "accel: the cache and draft settings are in %s. accel.load and accel serve apply them; "
         "from_pretrained reads only the weights.",

@@ -96,14 +96,14 @@ class Speculation:
             while not self._transcript.is_done:
                 self._round()
             if self._config.return_dict_in_generate or self._cache.is_users:
-                self._level_cache()
+                self._align_cache()
         except BaseException:
             self._drop_unreleased()
             raise
         finally:
             self._cache.pad_rows_to_longest()
             if store := self._cache.evicting:
-                store.last_lengths.clear()
+                store.resume()
         if self._streamer is not None:
             self._streamer.end()
         sequences = self._transcript.sequences().clone()
@@ -121,10 +121,10 @@ class Speculation:
             self._first_positions = (positions[:, -1] + 1).expand(len(self._rows)).tolist()
         for row in self._rows:
             self._write(row, output.logits[row, -1:], 0)
-        self._show_features(dict.fromkeys(self._rows))
+        self._send_hidden_states(dict.fromkeys(self._rows))
 
-    def _show_features(self, committed: Mapping[int, int | None]) -> None:
-        """Of the last pass, so many of each row's first tokens, or all. They end at its anchor."""
+    def _send_hidden_states(self, committed: Mapping[int, int | None]) -> None:
+        """Sends the accepted tokens' hidden states to the drafter. None is a whole prompt."""
         if reader := self._controller.reader:
             features = self._aux_hidden.take()
             for row, count in committed.items():
@@ -149,7 +149,7 @@ class Speculation:
             while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
                 written[row].append(token)
         self._controller.learn(written, pass_ended)
-        self._show_features({row: len(tokens) for row, tokens in written.items()})
+        self._send_hidden_states({row: len(tokens) for row, tokens in written.items()})
         self._sampler.forget(self._transcript.released)
         self._keep_stored([count - 1 for count in self._transcript.written])
 
@@ -162,11 +162,10 @@ class Speculation:
         lead = 0 if is_free else written - transcript.released
         to_context = self._model._accel.model_spec.context - self._first_positions[row] - written
         to_end = transcript.most_steps - written - 1
-        limit = min(MAX_DECODE_TOKENS - 1 - lead, to_end, max(0, to_context))
-        if store := self._cache.evicting:
-            # An eviction falls between blocks, and waits until no token can be taken back.
-            return -1 if lead and store.is_due(row) else min(limit, store.until_eviction(row) - 1)
-        return limit
+        # An eviction waits until no token of the row can be rolled back.
+        if lead and (store := self._cache.evicting) and store.is_due(row):
+            return -1
+        return self._cache.draft_limit(row, MAX_DECODE_TOKENS - lead, min(to_end, to_context))
 
     def _write(self, row: int, block_logits: torch.Tensor, slot: int) -> int:
         """Commits the target's own token for a slot of `block_logits` `[slots, vocabulary]`."""
@@ -219,13 +218,14 @@ class Speculation:
             **{CACHE_KEYWORD: self._cache},
         )
 
-    def _level_cache(self) -> None:
+    def _align_cache(self) -> None:
         """Leaves what plain decoding would: every column but the last, finished rows' pads too."""
         wanted = self._transcript.sequences()[:, self._transcript.start : -1].tolist()
         self._keep_stored([len(tokens) for tokens in wanted])
         if store := self._cache.evicting:
             ends = zip(self._prompt_lengths, self._transcript.written, strict=True)
-            store.last_lengths = dict(enumerate(map(sum, ends)))
+            for row, (prompt, written) in enumerate(ends):
+                store.finish(row, prompt + written)
         while blocks := {
             row: block
             for row, stored in enumerate(self._stored())

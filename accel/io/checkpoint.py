@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from accel.config.weights import WeightSettings
 from accel.errors import AccelError, first_line
 from accel.io import third_party
 from accel.io.hub import from_hub
@@ -21,7 +22,6 @@ from accel.io.json_files import read_json
 from accel.io.model_spec import ModelSpec, check_model_type
 from accel.io.packing_config import PackingConfig, check_options, is_packed
 from accel.io.shards import Shards
-from accel.options import WeightOptions
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -35,8 +35,9 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
-BUNDLE_FILES = ("accel.json", "kv.safetensors", "evict.safetensors", "scan.safetensors")
-MANIFEST, KV_FILE, SCORER_FILE, SCAN_FILE = BUNDLE_FILES
+MANIFEST = "accel.json"
+# A part's tensors are in accel.NAME.safetensors. The first three parts' files have no prefix.
+BUNDLE_FILES = (MANIFEST, *(f"{name}.safetensors" for name in ("accel.*", "kv", "evict", "scan")))
 FINGERPRINT_ROWS = 8
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -51,7 +52,7 @@ class Checkpoint:
     name: str
     folder: Path
     revision: str | None = None
-    chosen: WeightOptions = field(default_factory=WeightOptions)
+    chosen: WeightSettings = field(default_factory=WeightSettings)
 
     @classmethod
     def find(
@@ -86,7 +87,7 @@ class Checkpoint:
         stored: Any = read_json(self.folder / "config.json").get("quantization_config")
         return PackingConfig.read(stored).resolved(self.chosen) if is_packed(stored) else None
 
-    def read_as(self, chosen: WeightOptions) -> "Checkpoint":
+    def read_as(self, chosen: WeightSettings) -> "Checkpoint":
         check_options(self.packing, chosen, self.name)
         return replace(self, chosen=chosen)
 

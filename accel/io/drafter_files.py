@@ -18,7 +18,7 @@ from accel.io.hub import from_hub
 from accel.io.json_files import read_json
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
-from drafters.methods import assemble
+from drafters.methods.assembly import assemble
 from quant.weights import Weight
 
 FORMAT_VERSION = 1

@@ -4,10 +4,12 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from accel import options
+from accel.config.schema import validate
+from accel.config.weights import WeightOptions, WeightSettings
 from accel.errors import AccelError, warn
-from accel.options import WeightOptions
 from quant.grids import GROUP
+from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
+from quant.methods.base import WeightFormat
 
 METHOD, FORMAT_VERSION = "accel", 1
 HEAD = "lm_head"
@@ -25,7 +27,7 @@ class MatrixConfig:
         method: how it is stored. A tied one is the head's.
         unit, centre: a head's grid.
         exact: the module that holds a tied head's table too.
-        bits: the width at which RRQ is read, whatever `weight_bits` says.
+        bits: the width at which a nested format is read, whatever `weight_bits` says.
     """
 
     method: str
@@ -38,14 +40,25 @@ class MatrixConfig:
     bits: int | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in (options.RRQ, *options.HEADS, DENSE, TIED) or self.group != GROUP:
+        if self.method not in (*WEIGHT_FORMATS, *HEAD_FORMATS, DENSE, TIED) or self.group != GROUP:
             raise ValueError(f"{self.method!r} in groups of {self.group} may need a newer accel")
         if not all(type(size) is int and size > 0 for size in (self.outputs, self.inputs)):
             raise ValueError("a matrix has no valid shape")
-        numbers = (self.unit, self.centre) if self.method in options.HEADS else ()
+        numbers = (self.unit, self.centre) if self.method in HEAD_FORMATS else ()
         if not all(isinstance(n, int | float) and 0 < n < math.inf for n in numbers):
             raise ValueError("the head has no valid unit and centre")
-        WeightOptions(self.bits)
+        validate(WeightOptions, {"weight_bits": self.bits})
+
+    @property
+    def format(self) -> WeightFormat | None:
+        """None for a dense or tied table."""
+        kind = WEIGHT_FORMATS.get(self.method) or HEAD_FORMATS.get(self.method)
+        return kind() if kind else None
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether `weight_bits` chooses its width."""
+        return bool(self.format and self.format.widths and not self.bits)
 
 
 @dataclass(frozen=True)
@@ -85,15 +98,13 @@ class PackingConfig:
         return found
 
     def _check(self) -> None:
-        WeightOptions(self.weight_bits, self.shortlist)
+        validate(WeightOptions, {"weight_bits": self.weight_bits, "shortlist": self.shortlist})
         head = self.modules[HEAD]
         is_sound = (
             head.method not in (DENSE, TIED)
-            and (not head.exact or self.modules[head.exact].method in (DENSE, options.RRQ))
+            and (not head.exact or self.modules[head.exact].method in (DENSE, *WEIGHT_FORMATS))
             and (not head.exact or self.shortlist is not None)
-            and all(
-                e.bits or self.weight_bits for e in self.modules.values() if e.method == options.RRQ
-            )
+            and (self.weight_bits or not any(own.is_nested for own in self.modules.values()))
             and all(isinstance(kl, int | float) for kl in self.kl.values())
             and isinstance(self.body, dict | None)
         )
@@ -104,7 +115,7 @@ class PackingConfig:
         fields = asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
         return {"quant_method": METHOD, "format_version": FORMAT_VERSION, **fields}
 
-    def resolved(self, chosen: WeightOptions) -> "PackingConfig":
+    def resolved(self, chosen: WeightSettings) -> "PackingConfig":
         return replace(self, **{k: v for k, v in asdict(chosen).items() if v is not None})
 
     def warn_if_ruined(self, settings: list[str]) -> None:
@@ -118,10 +129,15 @@ class PackingConfig:
     def setting(self) -> str:
         return str(self.weight_bits or "all")
 
+    @property
+    def weights(self) -> str | None:
+        """The format of the layers, if they are packed."""
+        return next((m.method for m in self.modules.values() if m.method in WEIGHT_FORMATS), None)
+
     def __str__(self) -> str:
         head = self.modules[HEAD].method
-        parts = [f"rrq{self.weight_bits}"] * bool(self.weight_bits)
-        if head != options.RRQ:
+        parts = [f"{self.weights}{self.weight_bits or ''}"] * bool(self.weights)
+        if head in HEAD_FORMATS:
             is_tied = any(entry.method == TIED for entry in self.modules.values())
             parts.append(head + " shortlist" * bool(self.shortlist) + " lookups" * is_tied)
         return " ".join(parts)
@@ -133,10 +149,10 @@ def is_packed(quantization_config: Any) -> bool:
     )
 
 
-def check_options(description: PackingConfig | None, chosen: WeightOptions, name: str) -> None:
-    if chosen.weight_bits and not (description and description.weight_bits):
+def check_options(packing: PackingConfig | None, chosen: WeightSettings, name: str) -> None:
+    if chosen.weight_bits and not (packing and packing.weight_bits):
         raise AccelError(f"weight_bits applies to RRQ weights, and {name} has none")
-    if chosen.shortlist and (description is None or description.shortlist is None):
+    if chosen.shortlist and (packing is None or packing.shortlist is None):
         raise AccelError(
             f"shortlist needs a packed head beside its tied table, and {name} has none"
         )

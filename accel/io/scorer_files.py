@@ -1,4 +1,4 @@
-"""Policies by name, and the scorers of the learned ones as tensors."""
+"""Reads published scorers, and checks that a scorer fits its model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,36 +7,14 @@ import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 
-from accel import options
 from accel.errors import AccelError, first_line
 from accel.io.checkpoint import Checkpoint
 from accel.io.hub import from_hub
 from accel.io.json_files import read_json
-from kvcache.eviction.policies.kvpop import DelayedKVpop, KVpop
 from kvcache.eviction.policies.kvzap import KVzap
-from kvcache.eviction.policy import KeyNorm, Policy, Tokens, Window
+from kvcache.eviction.policy import Policy, Tokens
 
-POLICIES: dict[str, type[Policy]] = {
-    options.WINDOW: Window,
-    options.KEY_NORM: KeyNorm,
-    options.KVZAP: KVzap,
-    options.LINEAR_KVZAP: KVzap,
-    options.KVPOP: KVpop,
-    options.DELAYED_KVPOP: DelayedKVpop,
-}
 _PUBLISHED_FILES = ("config.json", "model.safetensors")
-
-
-def tensors_of(policy: Policy) -> dict[str, torch.Tensor]:
-    named = {**policy.weights, "quantiles": policy.quantiles}
-    return {name: x.cpu().contiguous() for name, x in named.items() if x is not None}
-
-
-def from_tensors(name: str, tensors: Mapping[str, torch.Tensor]) -> Policy:
-    _check_finite(tensors)
-    weights = {key: x.float() for key, x in tensors.items()}
-    quantiles = weights.pop("quantiles", None)
-    return POLICIES[name](weights, quantiles)
 
 
 def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:
@@ -64,14 +42,14 @@ def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:
             )
     try:
         tensors = safetensors.torch.load_file(folder / "model.safetensors")
-        _check_finite(tensors)
+        check_finite(tensors)
         full = [index for index, window in enumerate(model_spec.windows) if window is None]
         policy = KVzap.from_published(tensors, full)
     except KeyError as error:
         raise AccelError(f"the scorer {source} lacks the tensor {error}") from error
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise AccelError(f"cannot read the scorer {source}: {first_line(error)}") from error
-    return options.KVZAP if "first" in policy.weights else options.LINEAR_KVZAP, policy
+    return "kvzap" if "first" in policy.weights else "kvzap-linear", policy
 
 
 def check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
@@ -81,10 +59,10 @@ def check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
     hidden = torch.zeros(layers, 1, checkpoint.config.get_text_config().hidden_size)
     rows = torch.zeros(layers, 1, heads, model_spec.head_dim)
     try:
-        notes = policy.note(Tokens(hidden, rows, rows))
-        policy.score(notes, None, 0)
+        features = policy.features(Tokens(hidden, rows, rows))
+        policy.score(features, None, 0)
         is_whole = all(len(weight) == layers for weight in policy.weights.values())
-        if not is_whole or notes.shape != (layers, heads, 1, policy.feature_size):
+        if not is_whole or features.shape != (layers, heads, 1, policy.feature_size):
             raise ValueError("it has another number of layers or heads")
     except (KeyError, IndexError, ValueError, RuntimeError) as error:
         raise AccelError(
@@ -92,7 +70,7 @@ def check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
         ) from error
 
 
-def _check_finite(tensors: Mapping[str, torch.Tensor]) -> None:
+def check_finite(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if not tensor.numel() or not tensor.float().isfinite().all():
             raise ValueError(f"its tensor {name} is empty or not finite")

@@ -4,7 +4,6 @@ A failure leaves what was there before. Only files that the caller names as acce
 replaced. What a killed process leaves behind is cleared by the next one that writes nearby.
 """
 
-import fcntl
 import json
 import os
 import shutil
@@ -12,6 +11,8 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from accel.errors import AccelError
 
@@ -79,11 +80,10 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     """A private folder on the file system of `target`, which lasts as long as the block."""
     clear_leftovers(target)
     scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=_nearest_folder(target)))
-    with (scratch / "unlocked").open("w") as lock:
+    with FileLock(scratch / "unlocked") as lock:
         try:
             # It gets its name once it is locked, so no other process takes it for a dead one's.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            os.rename(lock.name, scratch / _LOCK)
+            os.rename(lock.lock_file, scratch / _LOCK)
             yield scratch
         finally:
             try:
@@ -99,9 +99,9 @@ def clear_leftovers(target: Path) -> None:
     for place in {_nearest_folder(target), _nearest_folder(target.parent)}:
         for scratch in place.glob(f"{PREFIX}*"):
             with suppress(OSError):
-                if scratch.lstat().st_uid == os.getuid() and not scratch.is_symlink():
-                    with (scratch / _LOCK).open("r+") as lock:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = scratch.lstat().st_uid == os.getuid() and not scratch.is_symlink()
+                if is_ours and (scratch / _LOCK).is_file():
+                    with FileLock(scratch / _LOCK, blocking=False):
                         _finish(scratch)
 
 

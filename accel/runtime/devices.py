@@ -1,8 +1,8 @@
-"""Announces kernels that are slower than a user would expect."""
+"""Picks the device, and announces kernels that are slower than a user would expect."""
 
 import torch
 
-from accel.errors import warn
+from accel.errors import AccelError, first_line, warn
 from quant import native
 from quant.kernels import backends
 
@@ -17,3 +17,12 @@ def warn_if_slow(device: torch.device) -> None:
         warn(f"running on the slow PyTorch references: {missing or 'they were asked for'}")
     elif backend == "portable":
         warn("running on the portable kernels, which are slower than the AVX2 ones")
+
+
+def usable_device(device: str | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AccelError(f"cannot use the device '{device}': {first_line(error)[:200]}") from error

@@ -1,59 +1,74 @@
-"""Turns the `draft` option into sources of drafts, for any host."""
+"""The sources of drafts that the `draft` option names, and how long a draft may be."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from accel import options
+from accel.config.draft import AUTO, LOOKUP, PREFIX_DRAFTS
 from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from drafters.base import Source
 from drafters.block_drafter.drafting import BlockSource
-from drafters.lookup import Lookup
+from drafters.sources import SOURCES
+from kvcache.eviction.rule import EVICT_EVERY
 from quant.weights import Weight
 
 DRAFTER = "drafter"
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
 
-def find_drafter(draft: str | Path | None, target: Checkpoint) -> DrafterFiles | None:
-    """The drafter that the option names, checked against the target. Lookup needs none."""
-    bits = options.PREFIX_DRAFTS.get(draft) if isinstance(draft, str) else None
+def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
+    """The block drafter that the option names, if any, checked against the model."""
+    bits = PREFIX_DRAFTS.get(draft or "")
     if bits and bits >= ((target.packing and target.packing.weight_bits) or 0):
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if bits or draft in (None, options.LOOKUP, options.NONE):
+    if bits or draft is None or draft in SOURCES:
         return None
-    if draft == options.AUTO:
+    if draft == AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))
         fingerprint = target.fingerprint()
         files = next((own for own in shipped if own.origin["fingerprint"] == fingerprint), None)
     else:
-        files = DrafterFiles.find(str(draft))
+        files = DrafterFiles.find(draft)
     if files:
         files.check_fits(target.config)
         files.warn_of_differences(target)
     return files
 
 
-def sources(
-    files: DrafterFiles | None,
+def sources(draft: str | None, drafter: Source | None = None) -> dict[str, Source]:
+    """Lookup is always one. It comes first, since a long match saves asking the others."""
+    named = {name: SOURCES[name] for name in (LOOKUP, draft) if name and name in SOURCES}
+    return named | ({DRAFTER: drafter} if drafter else {})
+
+
+def load_drafter(
+    files: DrafterFiles,
     embedding: Weight,
     head: Weight,
-    *,
     cached: Callable[[torch.Tensor], torch.Tensor] | None = None,
-) -> dict[str, Source]:
-    """Lookup comes first, since a long match saves asking the drafter.
-
-    `cached` is that of `Tables`, for a drafter that reads the target's keys and values.
-    """
-    if files is None:
-        return {options.LOOKUP: Lookup}
+) -> Source:
+    """`cached` is that of `Tables`, for a drafter that reads the target's keys and values."""
     network, tables = files.load(embedding, head)
     dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype
     dtype = torch.float32 if dtype is torch.float64 else dtype
-    source = BlockSource(network, tables._replace(cached=cached), dtype)
-    return {options.LOOKUP: Lookup, DRAFTER: source}
+    return BlockSource(network, tables._replace(cached=cached), dtype)
+
+
+def draft_limit(width: int, room: int, evicting_length: int | None) -> int:
+    """The most tokens to draft for one sequence. A block is its latest token and the draft.
+
+    Args:
+        width: the longest block.
+        room: how many more tokens the answer and the context allow, beyond the one that any round
+            writes.
+        evicting_length: the tokens before the block, if the sequence evicts. A block ends where
+            the next eviction is due, so that its tokens see what single steps would.
+    """
+    if evicting_length is not None:
+        width = min(width, EVICT_EVERY - evicting_length % EVICT_EVERY)
+    return min(width - 1, max(0, room))

@@ -1,12 +1,11 @@
-"""Turns the user's settings into each layer's storage, for any host."""
+"""Each layer's storage format, from the cache settings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from accel import options
+from accel.config.kv import KV4_RL, OSCAR, KVSettings, widths
 from accel.errors import warn
 from accel.io.model_spec import ModelSpec
-from accel.options import KVSettings
 from kvcache.calibration import oscar
 from kvcache.layer import LayerSpec
 from kvcache.quantization.basis import Transform
@@ -19,13 +18,13 @@ MAX_LOGIT_NOISE = 3.0
 
 
 def format_for(settings: KVSettings) -> Format:
-    if settings.kv == options.EXACT:
+    if settings.is_exact:
         return Format()
-    key_bits, value_bits = options.widths(settings.kv)
+    key_bits, value_bits = widths(settings.kv)
     keys, values, residual = Codec(key_bits), Codec(value_bits), BFLOAT16
-    if settings.kv == options.KV4_RL:
+    if settings.kv == KV4_RL:
         keys, values, residual = Codec(4, affine=True), Codec(4, affine=True), Codec(8, affine=True)
-    elif settings.kv_transform == options.OSCAR:
+    elif settings.kv_transform == OSCAR:
         keys = Codec(key_bits, True, oscar.KEY_CLIP if key_bits == 2 else 1.0)
         values = Codec(value_bits, True, oscar.VALUE_CLIP if value_bits == 2 else 1.0)
     return Format(keys, values, residual, settings.sinks, settings.recent)
@@ -60,11 +59,7 @@ def packed_specs(
 
 
 def warn_if_poor(settings: KVSettings) -> None:
-    if (
-        settings.kv != options.EXACT
-        and 2 in options.widths(settings.kv)
-        and not settings.is_calibrated
-    ):
+    if not settings.is_exact and 2 in widths(settings.kv) and not settings.is_calibrated:
         warn(
             f"{settings.kv} without calibration gives poor answers; "
             f"make a bundle with: accel compress MODEL -o DIR --kv {settings.kv}"

@@ -1,19 +1,18 @@
-"""Resolves the key scan for a model, in either host."""
+"""Builds the key scan for a model, and says from which length it is faster."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
+from accel.config.scan import ScanSettings
 from accel.errors import AccelError, warn
 from accel.io.model_spec import ModelSpec
-from accel.options import EvictSettings, ScanSettings
+from kvcache.calibration.observed import ObservedModel
 from kvcache.kernels.gather import has_cupy
-from kvcache.quantization import planes
 from kvcache.sparse.basis import KeyBasis
 from kvcache.sparse.index import Scan
 from kvcache.sparse.memory import HostMemory
+from kvcache.sparse.methods import SCANS
 
 # With a norm on their heads, these models' own channels serve better than principal ones.
 NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
@@ -23,9 +22,9 @@ NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
 
 
-def check(settings: ScanSettings, model_spec: ModelSpec, eviction: EvictSettings | None) -> None:
+def check(settings: ScanSettings, model_spec: ModelSpec) -> None:
     """Refuses what cannot work, before the model is loaded."""
-    most = model_spec.head_dim * (planes.PLANES + planes.SCALE_BITS)
+    most = SCANS[settings.scan].max_bits(model_spec.head_dim)
     if settings.scan_bits > most:
         raise AccelError(
             f"scan_bits={settings.scan_bits} is more than the {most:g} bits that a key of "
@@ -33,8 +32,6 @@ def check(settings: ScanSettings, model_spec: ModelSpec, eviction: EvictSettings
         )
     if None not in model_spec.windows:
         raise AccelError("scan applies to full attention, and every layer has a sliding window")
-    if eviction:
-        raise AccelError("scan and evict do not go together; turn one off with 'none'")
     if settings.scan_dir and not (
         os.path.isdir(settings.scan_dir) and os.access(settings.scan_dir, os.W_OK)
     ):
@@ -60,37 +57,27 @@ def can_start(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) ->
 def build(
     settings: ScanSettings,
     model_spec: ModelSpec,
-    frequencies: Sequence[torch.Tensor | None],
+    model: ObservedModel,
     bases: Sequence[KeyBasis],
-    device: torch.device,
     is_hosted: bool,
 ) -> Scan:
     """`is_hosted` says whether the rows go to host memory, and do not stay in pages."""
     start, folder = start_of(settings, model_spec, is_hosted), settings.scan_dir
+    device, frequencies = model.device, [layer.frequencies for layer in model.layers]
     is_pinned = device.type == "cuda" and not folder and has_cupy()
     if device.type != "cpu" and not is_pinned:
         cause = "for scan_dir" if folder else "without CuPy"
         warn(f"the CPU scans and fetches, which is slower, {cause}")
     memory = HostMemory(Path(folder) if folder else None, is_pinned)
-    sizes = (settings.scan_bits, settings.scan_keys, start, model_spec.context)
+    sizes = (
+        SCANS[settings.scan],
+        settings.scan_bits,
+        settings.scan_keys,
+        start,
+        model_spec.context,
+    )
     return Scan(*sizes, frequencies, rotates(model_spec), memory, [b.to(device) for b in bases])
 
 
 def rotates(model_spec: ModelSpec) -> bool:
     return model_spec.model_type not in NORMED_KEYS
-
-
-def tensors_of(bases: Sequence[KeyBasis]) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.stack([own.tensors()[name].cpu() for own in bases])
-        for name in bases[0].tensors()
-    }
-
-
-def bases_from(tensors: Mapping[str, torch.Tensor], model_spec: ModelSpec) -> list[KeyBasis]:
-    shape = (model_spec.layers, model_spec.kv_heads, model_spec.head_dim)
-    for name, tensor in tensors.items():
-        wanted = (*shape, shape[2]) if name == "axes" else shape
-        if tensor.shape != wanted or not tensor.isfinite().all():
-            raise ValueError(f"the scan's {name} does not fit the geometry, or is not finite")
-    return [KeyBasis(**{k: x[n].float() for k, x in tensors.items()}) for n in range(shape[0])]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +13,18 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
+from accel.config.draft import LOOKUP
+from accel.config.model import DTYPES
+from accel.config.serve import ServeOptions
 from accel.errors import AccelError
-from accel.eviction import choice
 from accel.io import bundle, hub
 from accel.io.checkpoint import MANIFEST, Checkpoint
 from accel.io.model_spec import ModelSpec
 from accel.io.packing_config import check_options, is_packed
-from accel.options import DTYPES, LOOKUP, EvictOptions, ServeOptions, WeightOptions
+from accel.resolve import Parts, locate
+from accel.resolve import resolve as resolve_settings
 from accel.runtime import scanning
+from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
 from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, flags, hooks, support
@@ -28,6 +33,7 @@ from accel.train.online import resolve as learning
 from accel.train.online.loop import fresh_shape
 from accel.utils import loopback
 from drafters.dflash.shape import HIDDEN_CONTEXT
+from drafters.sources import SOURCES
 from kvcache.eviction.rule import PREFILL_CHUNK
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from quant.kernels import backends
@@ -47,8 +53,8 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
     while _exported:
         os.environ.pop(_exported.pop(), None)
     try:
-        options = flags.options_of(server_args)
-        is_asked = options != ServeOptions() or bundle.is_bundle(server_args.model_path)
+        options = flags.given_options(server_args)
+        is_asked = bool(options) or bundle.is_bundle(server_args.model_path)
         is_asked = is_asked or ASKED in os.environ
         if is_asked or os.environ.get("SGLANG_PLATFORM") == NAME:
             _prepare(server_args, options if is_asked else None)
@@ -77,7 +83,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
         backend = server_args.attention_backend or plain
         # An idle scheduler would spin on a core that the user's other work needs.
         settings |= {"device": "cpu", "attention_backend": backend, "sleep_on_idle": True}
-    if options:
+    if options is not None:
         support.check_settings(server_args)
         plan = _with_options(plan, server_args, options, settings)
     hooks.check(plan)
@@ -94,49 +100,49 @@ def _with_options(
     plan: Plan, server_args: Any, options: ServeOptions, settings: dict[str, Any]
 ) -> Plan:
     """Completes the plan, and adds to `settings` what it needs of SGLang."""
-    model, opened, checkpoint = server_args.model_path, None, None
-    revision = server_args.revision
-    is_located = bundle.is_bundle(model) or options.base or hub.has_file(model, MANIFEST, revision)
+    model, revision, base = server_args.model_path, server_args.revision, options.get("base")
+    opened, checkpoint = None, None
+    is_located = bundle.is_bundle(model) or base or hub.has_file(model, MANIFEST, revision)
     if is_located or is_packed(getattr(_config(server_args, model), "quantization_config", None)):
-        checkpoint, opened = bundle.locate(model, options.base, revision)
+        checkpoint, opened = locate(model, base, revision)
         settings["served_model_name"] = server_args.served_model_name or model
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
     support.check_model(config, server_args.tp_size)
-    reading = WeightOptions(options.weight_bits, options.shortlist)
-    check_options(checkpoint.packing if checkpoint else None, reading, model)
-    if checkpoint and (packing := checkpoint.read_as(reading).packing):
+
+    methods, spec = resolve_settings(options, opened), ModelSpec.of(config)
+    check_settings(methods, spec, model)
+    check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
+    if methods.eviction:
+        # Otherwise only SGLang fetches a plain model, which may be in a format that we do not read.
+        checkpoint = checkpoint or Checkpoint.find(model, revision, is_checked=True)
+    Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
+    if methods.scan and not scanning.can_start(methods.scan, spec, is_hosted=False):
+        methods = replace(methods, scan=None)
+    if "learn" in options:
+        methods = replace(methods, draft=methods.draft or LOOKUP)
+    plan = replace(
+        plan,
+        settings=methods,
+        model=str(checkpoint.folder) if checkpoint else model,
+        bundle=str(opened.folder.resolve()) if opened else None,
+        is_packed=bool(checkpoint and checkpoint.packing),
+        weight_dtype=_weight_dtype(server_args, model, config),
+        pool_bytes=int(gb * 1e9) if (gb := options.get("pool_gb")) else None,
+    )
+
+    if checkpoint and (packing := checkpoint.read_as(methods.weights).packing):
         support.check_packed(server_args, config)
         packing.warn_if_ruined([packing.setting])
         overrides = json.loads(server_args.json_model_override_args)
         settings["json_model_override_args"] = json.dumps(
             overrides | {"quantization_config": packing.body}
         )
-        plan = replace(plan, packed=model, **vars(reading))
-    kv = bundle.resolve(options, opened, model)
-    options = replace(options, draft=bundle.resolve_draft(options.draft, opened))
-    plan = replace(
-        plan,
-        settings=kv,
-        bundle=str(opened.folder.resolve()) if opened and kv.is_calibrated else None,
-        parts=str(opened.folder.resolve()) if opened else None,
-        draft=str(options.draft) if options.draft else options.learn and LOOKUP,
-        pool_bytes=int(options.pool_gb * 1e9) if options.pool_gb else None,
-        weight_dtype=_weight_dtype(server_args, model, config),
-    )
-    evicting = EvictOptions(options.evict, options.keep, options.kv_budget)
-    if evicting != EvictOptions() or (opened and opened.eviction):
-        checkpoint = checkpoint or Checkpoint.find(model, server_args.revision, is_checked=True)
-        if eviction := choice.resolve(evicting, options, kv, checkpoint, opened):
-            choice.find(eviction, checkpoint, opened)
-            plan = replace(plan, eviction=eviction, model=str(checkpoint.folder))
-            settings |= _eviction_settings(server_args, plan)
-    if scan := options.scan_options().resolve(opened.scan if opened else None):
-        scanning.check(scan, ModelSpec.of(config), plan.eviction)
-        if scanning.can_start(scan, ModelSpec.of(config), is_hosted=False):
-            plan = replace(plan, scan=scan)
-            # Each request has a store of its own, and its launches depend on its length.
-            settings["disable_decode_cuda_graph"] = True
+    if methods.eviction:
+        settings |= _eviction_settings(server_args, plan)
+    if methods.scan:
+        # Each request has an index of its own, and its launches depend on its length.
+        settings["disable_decode_cuda_graph"] = True
     if plan.has_own_pool:
         _check_kept(server_args, _pool_settings(), "the flags ask for")
         warn_if_slow(device := torch.device(_device(server_args)))
@@ -149,9 +155,9 @@ def _with_options(
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
     if plan.is_cpu:
         settings["dtype"] = "float32"
-    if plan.draft:
+    if plan.methods.draft:
         settings |= _draft_settings(server_args, plan)
-    if options.learn or options.draft not in (None, LOOKUP):
+    if "learn" in options or methods.draft not in (None, *SOURCES):
         target = Checkpoint.find(model, server_args.revision, is_checked=True)
         plan = _with_drafter(plan, server_args, options, target, config)
     return plan
@@ -160,20 +166,20 @@ def _with_options(
 def _with_drafter(
     plan: Plan, server_args: Any, options: ServeOptions, target: Checkpoint, config: Any
 ) -> Plan:
-    files = learning.resumed(options, target) or find_drafter(options.draft, target)
+    files = learning.resumed(options, target) or find_drafter(plan.methods.draft, target)
     if files and files.shape.context != HIDDEN_CONTEXT:
         raise AccelError(
             f"the drafter {files.name} has the {files.shape.context} context, which runs in the "
             "transformers host only; train one with --draft-context hidden"
         )
-    if not (files or options.learn):
+    if not (files or "learn" in options):
         return plan
-    if options.learn and server_args.dp_size > 1:
+    if "learn" in options and server_args.dp_size > 1:
         raise AccelError("--learn does not go with --dp-size; give each server its own folder")
     device = _device(server_args)
     shape = files.shape if files else fresh_shape(target, device)
     support.check_aux_layers(shape.layer_ids, config)
-    job = learning.resolve(options, target, files, shape, device) if options.learn else None
+    job = learning.resolve(options, target, files, shape, device) if "learn" in options else None
     drafter = str(files.folder) if files else None
     return replace(plan, drafter=drafter, aux_layers=list(shape.layer_ids), learning=job)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from kvcache import kernels
-from kvcache.eviction.pooled import Evictor
+from kvcache.eviction.evictor import Evictor
+from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.layer import Batch, Mode
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
@@ -37,6 +38,10 @@ class PoolAttention:
     def is_scanning(self) -> bool:
         return bool(self.scanner and self.mode == "decode" and not self.scanner.is_dense)
 
+    @property
+    def score_buffer(self) -> ScoreBuffer | None:
+        return self.evictor.buffer if self.evictor else None
+
     def keep_input(self, attention: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         """A hook on each attention module. A policy may read what the backend never gets."""
         hidden = named["hidden_states"]
@@ -61,9 +66,9 @@ class PoolAttention:
         rows = forward_batch.req_pool_indices
         self.batch = self.pool.batch(self._slots, rows, lengths, counts, most)
         if self.evictor:
+            # On a GPU, a decode step's blocks are padded, and reading their sizes would sync.
             is_even = self.mode == "decode" and not counts.is_cpu
-            tokens = len(rows) * most if is_even else int(counts.sum())
-            self.evictor.begin(tokens, self.mode)
+            self.evictor.begin([most] * len(rows) if is_even else counts.tolist(), self.mode)
         if self.scanner and self.mode == "decode":
             self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
 
@@ -75,7 +80,7 @@ class PoolAttention:
         self.mode = mode
         self.batch = self.pool.batch(self._slots, own_rows, starts, new, max(counts))
         if self.evictor:
-            self.evictor.begin(sum(counts), mode)
+            self.evictor.begin(counts, mode)
         if self.scanner and mode == "decode":
             self.scanner.begin(rows, lengths, counts)
 
@@ -94,12 +99,12 @@ class PoolAttention:
         queries, keys, values = (
             x.reshape(len(x), -1, layer.head_dim).contiguous() for x in (q, k, v)
         )
-        if self.evictor:
-            self.evictor.notebook.add(layer.layer_id, self._inputs.pop(), keys, values)
+        index, pages = layer.layer_id, self.pool.layers[layer.layer_id]
+        if buffer := self.score_buffer:
+            buffer.add(index, self._inputs.pop(), queries, keys, values, layer.scaling)
         if self.scanner and self.is_scanning:
-            new = (queries, keys, values, layer.scaling)
-            return self.scanner.write_and_attend(layer.layer_id, self.batch, *new).flatten(1)
-        pages = self.pool.layers[layer.layer_id]
+            kernels.write(pages, self.batch, keys, values)
+            return self.scanner.attend(index, pages, self.batch, queries, layer.scaling).flatten(1)
         return kernels.write_and_attend(
             pages, self.batch, self.mode, queries, keys, values, layer.scaling
         ).flatten(1)

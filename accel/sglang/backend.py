@@ -5,7 +5,7 @@ from typing import Any
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 
 from accel.sglang.attention import PoolAttention
-from accel.sglang.layers import attentions_of
+from accel.sglang.observed import attentions_of
 
 
 class Backend(PoolAttention, AttentionBackend):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
+from accel.runtime.draft_sources import draft_limit
 from drafters.base import Request, Source
 from drafters.control.controller import Controller
 from drafters.control.experience import Experience
-from kvcache.eviction.rule import EVICT_EVERY
 
 
 class Drafting:
@@ -82,11 +82,9 @@ class Drafting:
             end = len(request.origin_input_ids) + request.sampling_params.max_new_tokens
             # A round writes one token more than it drafts, after the one that is not stored yet.
             room = min(end, self._context) - length - 2
-            if self._evicts:
-                # An eviction falls between blocks.
-                room = min(room, EVICT_EVERY - 1 - length % EVICT_EVERY)
+            limit = draft_limit(self._width, room, length if self._evicts else None)
             # SGLang draws its noise afresh, so the likeliest token is the best guess.
-            asked[row] = Request(self._texts[row], max(0, min(room, self._width - 1)), None)
+            asked[row] = Request(self._texts[row], limit, None)
         drafts = self.controller.plan(asked)
         return [drafts[row] for row in rows]
 

@@ -6,39 +6,28 @@ The public methods that take `result`, or return arguments, are hooks.
 import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_schedule, get_spec
 
-from accel.eviction import choice
-from accel.io.bundle import Bundle
-from accel.io.checkpoint import Checkpoint
+from accel.compression.stages.eviction import rule_of
 from accel.sglang.plan import Plan
-from kvcache.eviction.policy import Policy
-from kvcache.eviction.pooled import Evictor, in_whole_pages
+from kvcache.eviction.pooled import PoolEvictor, in_whole_pages
 from kvcache.eviction.rule import EVICT_EVERY, Rule
 from kvcache.quantization.codecs import PAGE_TOKENS
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def policy_of(plan: Plan) -> Policy | None:
-    """For all heads. The launcher has checked that it fits."""
-    if not (plan.eviction and plan.model):
-        return None
-    opened = Bundle.open(plan.parts) if plan.parts else None
-    return choice.find(plan.eviction, Checkpoint(plan.model, Path(plan.model)), opened).policy
-
-
-def rule_of(plan: Plan) -> Rule:
+def pool_rule(plan: Plan) -> Rule:
     """Without eviction, one that keeps everything."""
-    return in_whole_pages(choice.rule_of(plan.eviction) if plan.eviction else Rule(0, 0, keep=1))
+    settings = plan.methods.eviction
+    return in_whole_pages(rule_of(settings) if settings else Rule(0, 0, keep=1))
 
 
 class Scheduling:
-    evictor: Evictor
+    evictor: PoolEvictor
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
@@ -123,7 +112,7 @@ class Scheduling:
         for row, length in zip(rows, lengths, strict=True):
             if row not in self._running:
                 continue
-            if (pages := self.evictor.evict(row, length, self._slots)) is not None:
+            if (pages := self.evictor.free_pages(row, length, self._slots)) is not None:
                 self._allocator.free_page_ids(pages)
                 self._running[row].skip_radix_cache_insert = True
 

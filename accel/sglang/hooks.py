@@ -10,7 +10,6 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from accel.errors import AccelError, first_line
-from accel.options import WeightOptions
 from accel.sglang import BLOCKS_BACKEND, NAME, flags
 from accel.sglang.plan import Plan
 from accel.utils import loopback
@@ -42,9 +41,7 @@ def table(plan: Plan | None) -> list[Hook]:
     meet = functools.partial(loopback.meet_in_file, plan.rendezvous or "")
     narrow = functools.partial(weights.create_narrow, plan.weight_dtype)
     capture = functools.partial(aux_hidden.capture, plan.aux_layers or [])
-    loading = packed_layers.Loading(
-        plan.packed or "", WeightOptions(plan.weight_bits, plan.shortlist)
-    )
+    loading = packed_layers.Loading(plan.model, plan.methods.weights)
     sizing = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
     updates = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
     parts = "model_executor.model_runner_components"
@@ -86,8 +83,8 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{exporter}.send_weights_to_remote_instance", AROUND, host.with_dense_weights),
             Hook(f"{updates}.update_weights_from_ipc", AROUND, host.with_dense_weights),
         ]),
-        (plan.is_cpu and not plan.packed, [Hook(cpu_padding, AFTER, fallbacks.restore_heads)]),
-        (plan.packed, [
+        (plan.is_cpu and not plan.is_packed, [Hook(cpu_padding, AFTER, fallbacks.restore_heads)]),
+        (plan.is_packed, [
             Hook(cpu_padding, REPLACE, packed_layers.unpadded),
             Hook(f"{unquantized}LinearMethod.create_weights", AROUND, loading.create_nothing),
             Hook(f"{unquantized}EmbeddingMethod.create_weights", AROUND, loading.create_nothing),
@@ -109,7 +106,7 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook(f"{updates}.record_weight_version_after_update", AFTER, host.note_new_weights),
             Hook(f"{updates}.end_weight_update", AFTER, host.note_new_weights),
         ]),
-        (plan.eviction, [
+        (plan.methods.eviction, [
             Hook(f"{adder}._prefill_charge", AFTER, scheduling.charge_prompt),
             Hook(f"{adder}._update_prefill_budget", BEFORE, scheduling.charge_admitted),
             Hook(running, AFTER, scheduling.charge_running),
@@ -119,8 +116,10 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("mem_cache.common:release_kv_cache", BEFORE, scheduling.release),
             Hook(f"{paged}._release_page_ids", BEFORE, eviction.skip_gaps),
         ]),
-        (plan.scan, [Hook("mem_cache.common:release_kv_cache", BEFORE, host.release_planes)]),
-        (plan.draft, [
+        (plan.methods.scan, [
+            Hook("mem_cache.common:release_kv_cache", BEFORE, host.release_indexes),
+        ]),
+        (plan.methods.draft, [
             Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, worker.has_seeds),
         ]),
         (plan.aux_layers, [Hook(f"{runner}.init_attention_backends", BEFORE, capture)]),
@@ -132,12 +131,11 @@ def table(plan: Plan | None) -> list[Hook]:
     return [hook for is_needed, hooks in groups if is_needed for hook in hooks]
 
 
-def add_flags() -> None:
-    from accel.sglang import arguments
-
+def add_flags(resolve: Callable[..., None], confirm: Callable[..., None]) -> None:
+    """The two functions run early and late in SGLang's resolution of its arguments."""
     _apply(table(None))
-    register_resolution_hook("validate_removed_options")(arguments.resolve)
-    register_resolution_hook("handle_other_validations")(arguments.confirm)
+    register_resolution_hook("validate_removed_options")(resolve)
+    register_resolution_hook("handle_other_validations")(confirm)
 
 
 def check(plan: Plan) -> None:

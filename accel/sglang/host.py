@@ -7,14 +7,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from sglang.srt.model_executor.model_runner_components.cuda_graph_setup import GraphCapture
-from sglang.srt.runtime_context import get_parallel
 
 from accel.errors import warn
-from accel.io.model_spec import ModelSpec
-from accel.options import EXACT
 from accel.runtime.kernel_checks import check_pages
-from accel.sglang import eviction, layers, scoring, sizing
+from accel.sglang import eviction, scoring, sizing
 from accel.sglang.cpu import fused, weights
+from accel.sglang.layers import RankLayers
+from accel.sglang.observed import body_of
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
 from kvcache.pool.shared import SharedPool
@@ -33,7 +32,7 @@ def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **
 
 class Host:
     _model: Any
-    _model_config: Any
+    _layers: RankLayers
     _layout: sizing.Layout
     _pool: SharedPool
     _scanner: Scanner | None
@@ -41,7 +40,7 @@ class Host:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._generations: dict[int, int] = {}
-        self.scheduling = eviction.Scheduling(eviction.rule_of(plan))
+        self.scheduling = eviction.Scheduling(eviction.pool_rule(plan))
         self._is_empty = True
         self._has_old_means = self._has_old_tiles = self._has_missed_sinks = False
 
@@ -55,13 +54,11 @@ class Host:
             return original(*given, **named)
 
     def size_pool(self, configurator: Any, memory_before_load: int) -> tuple[Any, None]:
-        self._model, self._model_config = configurator.model, configurator.model_config
-        specs = layers.specs(self._plan, self._model, self._model_config)
-        self._layout = sizing.layout(self._plan, specs, configurator, memory_before_load)
-        device, config = next(self._model.parameters()).device, self._model_config
-        own = ModelSpec.of(config.hf_config).query_heads // get_parallel().tp_size
-        extras = (bool(self._plan.eviction), self._layout.scan)
-        check_pages(specs, own // specs[0].heads, config.dtype, device, *extras)
+        self._model, config = configurator.model, configurator.model_config
+        self._layers = own = RankLayers(self._plan, self._model, config)
+        self._layout = sizing.layout(self._plan, own, configurator, memory_before_load)
+        group = own.query_heads // own.specs[0].heads
+        check_pages(own.specs, group, config.dtype, own.device, bool(own.policy), own.scan)
         return self._layout.pool_config(), None
 
     def build_pool(self, configurator: Any, **unused: Any) -> Pool:
@@ -97,8 +94,8 @@ class Host:
         context: AbstractContextManager[None] = nullcontext()
         if is_prefill and (steps := self._scoring_steps(batch)):
             around = functools.partial(self._around_step, worker.model_runner.attn_backend)
-            context = scoring.in_steps(layers.body_of(self._model), steps, around)
-        elif self._plan.eviction:
+            context = scoring.in_steps(body_of(self._model), steps, around)
+        elif self._plan.methods.eviction:
             context = self.scheduling.around(batch, *given[:1])
         with context:
             result = original(worker, batch, *given, **named)
@@ -119,7 +116,7 @@ class Host:
         original(request, tree_cache)
         request.skip_radix_cache_insert = was_barred
 
-    def release_planes(self, request: Any, *unused: Any, **more: Any) -> None:
+    def release_indexes(self, request: Any, *unused: Any, **more: Any) -> None:
         if self._scanner:
             self._scanner.forget(request.kv.req_pool_idx)
 
@@ -131,14 +128,14 @@ class Host:
     def note_new_weights(self, *unused: Any, **more: Any) -> None:
         self._forget_sinks()
         self._has_old_tiles = self._plan.is_cpu
-        self._has_old_means = layers.needs_probe(self._plan)
-        if self._plan.bundle:
+        self._has_old_means = self._layers.is_probed
+        if self._plan.methods.kv.is_calibrated:
             warn("the bundle was calibrated on the old weights; kv4-rl needs no calibration")
 
     def _admit(self, batch: Any) -> list[Any]:
         """Sets up the rows that have changed hands. Returns the requests that now write sinks."""
         generations = batch.req_to_token_pool.req_generation
-        sinks, starting = self._layout.specs[0].format.sinks, []
+        sinks, starting = self._layers.specs[0].format.sinks, []
         for request, cached, count in zip(
             batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True
         ):
@@ -156,10 +153,9 @@ class Host:
         """From where on a prefill would give this request other logits than decoding does."""
         if (first := scoring.first_scored(request)) is None:
             return None
-        is_packed = self._plan.settings is not None and self._plan.settings.kv != EXACT
-        if is_packed or self.scheduling.may_evict(request):
+        if not self._plan.methods.kv.is_exact or self.scheduling.may_evict(request):
             return first
-        return max(first, self._layout.scan.start - 1) if self._layout.scan else None
+        return max(first, self._layers.scan.start - 1) if self._layers.scan else None
 
     def _scoring_steps(self, batch: Any) -> list[scoring.Step]:
         """Empty, if one prefill will do."""
@@ -171,12 +167,16 @@ class Host:
     @contextmanager
     def _around_step(self, backend: Any, step: scoring.Step) -> Iterator[None]:
         sizes = (step.rows, step.lengths, step.counts)
-        with self.scheduling.around_step(*sizes, True) if self._plan.eviction else nullcontext():
+        with (
+            self.scheduling.around_step(*sizes, True)
+            if self._plan.methods.eviction
+            else nullcontext()
+        ):
             backend.begin_step(step.mode, *sizes)
             yield
 
     def _sink_key(self, request: Any) -> Hashable:
-        sinks = self._layout.specs[0].format.sinks
+        sinks = self._layers.specs[0].format.sinks
         return request.extra_key, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
 
     def _forget_sinks(self) -> None:
@@ -190,5 +190,5 @@ class Host:
             self._has_old_tiles = False
         # Stored rows are relative to the old means, which stay right for them.
         if self._has_old_means and self._is_empty:
-            layers.renew_means(self._layout.specs, self._model, self._model_config)
+            self._layers.renew_means()
             self._has_old_means = False

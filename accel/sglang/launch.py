@@ -4,13 +4,13 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from accel.config.kv import EXACT
+from accel.config.serve import ServeOptions, flag_of
 from accel.errors import AccelError
 from accel.io import hub
-from accel.options import EXACT, ServeOptions
 from accel.sglang import ASKED
 
 
@@ -22,12 +22,16 @@ def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> No
     if source.startswith("~"):
         source = os.path.expanduser(source)
     # Any option turns the plugin on, and so does a bundle's folder.
-    if options == ServeOptions() and not Path(source, "accel.json").exists():
+    if not options and not Path(source, "accel.json").exists():
         if hub.has_file(source, "accel.json", None):
             os.environ[ASKED] = "1"
         else:
-            options = replace(options, kv=EXACT)
+            options = {"kv": EXACT}
     # -P keeps the user's own files from shadowing packages; the warning is about this module name.
     python = [sys.executable, "-P", "-W", "ignore:'python -m sglang.launch_server'"]
-    flags = [f"--model-path={source}", *options.as_flags(), *sglang_flags]
+    flags = [
+        f"--model-path={source}",
+        *(f"{flag_of(k)}={value}" for k, value in options.items()),
+        *sglang_flags,
+    ]
     os.execv(sys.executable, [*python, "-m", "sglang.launch_server", *flags])

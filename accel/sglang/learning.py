@@ -113,7 +113,7 @@ class Learning:
         files.check_fits(self._config)
         if files.shape.layer_ids != self._aux_layers:
             raise AccelError(f"it reads the layers {files.shape.layer_ids}, not {self._aux_layers}")
-        return draft_sources.sources(files, *self._tables)[draft_sources.DRAFTER]
+        return draft_sources.load_drafter(files, *self._tables)
 
 
 def _is_held_out(request: Any) -> bool:

@@ -17,9 +17,9 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
 
+from accel.config.weights import WeightSettings
 from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
-from accel.options import WeightOptions
 from accel.runtime.packed_weights import PackedFiles
 from quant import kernels
 from quant.grids import GROUP
@@ -60,7 +60,7 @@ class Packed(QuantizeMethodBase):
 class Loading:
     """The methods are hooks."""
 
-    def __init__(self, folder: str, chosen: WeightOptions) -> None:
+    def __init__(self, folder: str, chosen: WeightSettings) -> None:
         self._checkpoint = Checkpoint(folder, Path(folder), chosen=chosen)
 
     @functools.cached_property
@@ -71,11 +71,11 @@ class Loading:
 
     def create_nothing(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """Around `create_weights`: a packed layer must not take a dense one's memory first."""
-        layer, description = named.get("layer") or given[1], self.files.description
+        layer, packing = named.get("layer") or given[1], self.files.packing
         if isinstance(layer, VocabParallelEmbedding):
-            is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in description.modules
+            is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in packing.modules
         else:
-            is_packed = bool(description.weight_bits)
+            is_packed = bool(packing.weights)
         with torch.device("meta" if is_packed else torch.get_default_device()):
             return original(*given, **named)
 
@@ -91,7 +91,7 @@ class Loading:
         for name, layer in model.named_modules():
             parent, dot, own = name.rpartition(".")
             names = [parent + dot + part for part in _JOINED.get(own, (own,))]
-            if names[0] in self.files.description.modules:
+            if names[0] in self.files.packing.modules:
                 layer.quant_method = self._method(layer, names, (norm.device, norm.dtype))
                 del layer.weight
         model.accel_files = self.files
@@ -114,9 +114,7 @@ class Loading:
             parts, sizes = [], layer.output_partition_sizes
             for name, size in zip(names, sizes, strict=True):
                 # With fewer KV heads than ranks, neighbours share one.
-                first = (
-                    rank * (self.files.description.modules[name].outputs // size) // ranks * size
-                )
+                first = rank * (self.files.packing.modules[name].outputs // size) // ranks * size
                 parts.append(self.files.weight(name, *place, range(first, first + size)))
         # A sum over ranks must hold the bias once. SGLang fills these views later.
         if layer.bias is not None and (isinstance(layer, ColumnParallelLinear) or rank == 0):

@@ -29,7 +29,10 @@ def register() -> None:
     try:
         if is_asked:
             support.check_version()
-        hooks.add_flags()
+        # Its imports may fail on another version, which is named first.
+        from accel.sglang import arguments
+
+        hooks.add_flags(arguments.resolve, arguments.confirm)
         if plan:
             hooks.install(plan)
     except Exception as error:

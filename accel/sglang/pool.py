@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec
 
 from accel.errors import warn
 from accel.sglang.sizing import Layout
-from kvcache.eviction.pooled import Evictor
+from kvcache.eviction.pooled import PoolEvictor
 from kvcache.pool.shared import SharedPool
 from kvcache.quantization.codecs import PAGE_TOKENS
 from kvcache.sparse.scanner import Scanner
@@ -20,8 +20,8 @@ class Pool(KVCache):
     """Only our backend reads and writes it. `dtype` is that of the model's keys."""
 
     def __init__(self, layout: Layout, dtype: torch.dtype, device: str) -> None:
-        tokens, specs = layout.capacity.tokens, layout.specs
-        policy, place = layout.policy, torch.device(device)
+        tokens, specs = layout.capacity.tokens, layout.layers.specs
+        policy, scan, place = layout.layers.policy, layout.layers.scan, torch.device(device)
         saves_memory = get_exec().features.enable_memory_saver
         super().__init__(tokens, PAGE_TOKENS, dtype, len(specs), device, saves_memory)
         self.head_num, self.head_dim = specs[0].heads, specs[0].dim
@@ -29,9 +29,9 @@ class Pool(KVCache):
         self.shared = SharedPool(
             specs, layout.capacity, layout.columns, place, bool(policy), region
         )
-        rows = layout.capacity.requests + 1
-        self.evictor = Evictor(self.shared, policy.to(place), layout.rule, rows) if policy else None
-        self.scanner = Scanner(self.shared.layers, layout.scan, warn) if layout.scan else None
+        sizes = (layout.layers.query_heads, layout.capacity.requests + 1)
+        self.evictor = PoolEvictor(self.shared, policy, layout.rule, *sizes) if policy else None
+        self.scanner = Scanner(specs, scan, warn) if scan else None
         self._finalize_allocation_log(tokens)
 
     def get_kv_size_bytes(self) -> int:

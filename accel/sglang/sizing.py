@@ -9,17 +9,13 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
 from accel.errors import AccelError, warn
-from accel.io.model_spec import ModelSpec
-from accel.sglang import eviction, layers
+from accel.sglang import eviction
+from accel.sglang.layers import RankLayers
 from accel.sglang.plan import Plan
-from kvcache.eviction.policy import Policy
 from kvcache.eviction.pooled import state_bytes
 from kvcache.eviction.rule import Rule
-from kvcache.layer import LayerSpec
 from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer
-from kvcache.quantization import planes
 from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
-from kvcache.sparse.index import Scan
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +27,10 @@ FEWEST_PAGES = 4
 
 @dataclass(frozen=True)
 class Layout:
-    specs: list[LayerSpec]
+    layers: RankLayers
     capacity: Capacity
     columns: int
-    policy: Policy | None
     rule: Rule
-    scan: Scan | None
 
     def pool_config(self) -> Any:
         return MemoryPoolConfig(
@@ -46,17 +40,16 @@ class Layout:
         )
 
 
-def layout(
-    plan: Plan, specs: list[LayerSpec], configurator: Any, memory_before_load: int
-) -> Layout:
+def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load: int) -> Layout:
     columns = pages_for(get_req_to_token_row_width(configurator.model_config.context_len))
-    policy, rule = eviction.policy_of(plan), eviction.rule_of(plan)
-    extras = state_bytes(specs, policy, rule) if policy else (0, 0)
-    scan = layers.scan(plan, configurator.model, configurator.model_config)
+    specs, policy, scan, rule = layers.specs, layers.policy, layers.scan, eviction.pool_rule(plan)
+    extras = (
+        state_bytes(specs, policy, rule, layers.query_heads, layers.device) if policy else (0, 0)
+    )
     if scan and plan.is_cpu and not scan.memory.folder:
-        segment = len(specs) * planes.store_bytes(1, specs[0].heads, specs[0].dim)
-        # A request's last segment is partly empty, and only those past the start have any.
-        extras = (segment // planes.SEGMENT_BLOCKS + segment // pages_for(scan.start), 0)
+        # An index grows in steps. A request's last is partly empty, if it is past the start.
+        page = scan.index_bytes(specs, PAGE_TOKENS << 14) >> 14
+        extras = (page + scan.index_bytes(specs, 1) // pages_for(scan.start), 0)
     sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
     budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
@@ -82,15 +75,13 @@ def layout(
         warn(f"the pool is so small that one residual window takes {residuals / held:.0%} of it")
     logger.info(
         "accel: %s pool of %d bytes for %d tokens and %d requests; residual windows take %.1f%%",
-        *(plan.settings, held, capacity.tokens, capacity.requests, 100 * residuals / held),
+        *(plan.methods.kv, held, capacity.tokens, capacity.requests, 100 * residuals / held),
     )
     if scan:
-        logger.info("accel: scanning by %s from %d tokens on", plan.scan, scan.start)
+        logger.info("accel: scanning by %s from %d tokens on", plan.methods.scan, scan.start)
     if policy:
-        logger.info("accel: evicting by %s, with the overlap scheduler off", plan.eviction)
-        whole = ModelSpec.of(configurator.model_config.hf_config).kv_heads
-        policy = policy.of_heads(layers.own_heads(whole))
-    return Layout(specs, capacity, columns, policy, rule, scan)
+        logger.info("accel: evicting by %s, with the overlap scheduler off", plan.methods.eviction)
+    return Layout(layers, capacity, columns, rule)
 
 
 def _budget(plan: Plan, free: int) -> int:

@@ -15,7 +15,6 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from accel.io.drafter_files import DrafterFiles
-from accel.options import LOOKUP
 from accel.runtime import draft_sources
 from accel.sglang import aux_hidden
 from accel.sglang.blocks import Blocks
@@ -24,8 +23,6 @@ from accel.sglang.learning import Learning
 from accel.sglang.metrics import Metrics
 from accel.sglang.plan import Plan
 from accel.sglang.verify import verify_drafts
-from drafters.base import Source
-from drafters.lookup import Lookup
 from drafters.train.examples import teacher_of
 
 
@@ -61,16 +58,17 @@ class Worker(BaseSpecWorker):
         plan, config = Plan.inherited(), self.model_runner.model_config
         assert plan
         self._is_first = get_parallel().tp_group.is_first_rank
-        sources: dict[str, Source] = {LOOKUP: Lookup}
+        drafter = None
         self._learning: Learning | None = None
         tables = aux_hidden.tables(self.model_runner.model) if plan.aux_layers else None
         if tables and self._is_first and plan.drafter:
-            sources = draft_sources.sources(DrafterFiles.find(plan.drafter), *tables)
+            drafter = draft_sources.load_drafter(DrafterFiles.find(plan.drafter), *tables)
         if tables and self._is_first and plan.learning:
             self._learning = Learning(
                 plan.learning, plan.aux_layers or (), tables, config.hf_config
             )
-        self.drafting = Drafting(sources, width, config.context_len, bool(plan.eviction))
+        sources = draft_sources.sources(plan.methods.draft, drafter)
+        self.drafting = Drafting(sources, width, config.context_len, bool(plan.methods.eviction))
         self._captures = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
         # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.

@@ -22,7 +22,7 @@ def language_reference() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def texts(data: Sequence[str] = ()) -> dict[str, str]:
+def texts(data: Sequence[str] = (), field: str | None = None) -> dict[str, str]:
     """The user's files by name, or else prose and code."""
     if not data:
         code = "\n".join(inspect.getsource(importlib.import_module(name)) for name in CODE_MODULES)
@@ -31,7 +31,7 @@ def texts(data: Sequence[str] = ()) -> dict[str, str]:
     return {
         name if names.count(name) == 1 else path: "\n\n".join(
             sample.text or as_paragraphs(sample.messages, sample.tools)
-            for sample in read_samples(path)
+            for sample in read_samples(path, field)
         )
         for name, path in zip(names, data, strict=True)
     }

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from accel.config.kv import EXACT
 from accel.errors import AccelError
 from accel.io.staging import staged_file
-from accel.options import EXACT
 from bench.core.results import NAME_PARTS, Row
 
 FORMATS = (".svg", ".png", ".pdf")

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from accel.cli.flags import flags
+from accel.config.data import DataOptions
+from accel.config.model import MethodOptions
 from accel.errors import AccelError
 from accel.io import staging
-from accel.options import HELP
 
 
 def check_output(path: Path | None) -> Path | None:
@@ -33,32 +35,27 @@ def check_result(path: Path | None) -> Path | None:
 Sources = Annotated[
     list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
 ]
-Formats = Annotated[list[str] | None, typer.Option("--kv", help=f"{HELP['kv']} Repeatable.")]
-Policies = Annotated[list[str] | None, typer.Option("--evict", help=f"{HELP['evict']} Repeatable.")]
-Keeps = Annotated[list[float] | None, typer.Option("--keep", help=f"{HELP['keep']} Repeatable.")]
-Budgets = Annotated[
-    list[int] | None, typer.Option("--kv-budget", help=f"{HELP['kv_budget']} Repeatable.")
-]
-Scans = Annotated[list[str] | None, typer.Option("--scan", help=f"{HELP['scan']} Repeatable.")]
-Widths = Annotated[
-    list[int] | None, typer.Option("--weight-bits", help=f"{HELP['weight_bits']} Repeatable.")
-]
-Shortlists = Annotated[
-    list[int] | None, typer.Option("--shortlist", help=f"{HELP['shortlist']} Repeatable.")
-]
+# The options of which a benchmark compares several values.
+REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", "weight_bits", "shortlist")
+method_flags = flags(MethodOptions, without=("draft", "scan_dir"), repeatable=REPEATABLE)
+data_flags = flags(DataOptions, repeatable=("data",))
 PlainRounding = Annotated[
     bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
 ]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
 LlamaCpp = Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")]
-Texts = Annotated[
-    list[str] | None, typer.Option("--data", metavar="FILE", help=f"{HELP['data']} Repeatable.")
-]
 Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", callback=check_result, help="Also save the JSON here."),
 ]
+
+
+def take_texts(options: dict[str, Any]) -> dict[str, str]:
+    """Takes `data_flags` out of a command's options, and reads what they name."""
+    from bench.core import passages
+
+    return passages.texts(options.pop("data") or (), options.pop("data_field"))
 
 
 def report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:

@@ -13,8 +13,9 @@ import torch
 from rich import box
 from rich.table import Table
 
-import accel
 from accel.cli import terminal
+from accel.utils.units import size
+from accel.version import __version__
 from quant import native
 
 FORMAT_VERSION = 1
@@ -62,7 +63,7 @@ def machine(gpu: Row | None = None) -> dict[str, Any]:
         "kernels": native.cpu_backend(),
         "python": platform.python_version(),
         # `scripts/gpu-check` runs without being installed.
-        "accel-llm": accel.__version__,
+        "accel-llm": __version__,
         **{package: metadata.version(package) for package in ("torch", "transformers")},
         **(gpu or {}),
     }
@@ -99,7 +100,7 @@ def cell(column: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "NO"
     if column.endswith("bytes"):
-        return terminal.size(value)
+        return size(value)
     return _number(value) if isinstance(value, float) else f"{value:,}"
 
 

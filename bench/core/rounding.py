@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from accel.compression.dense_checkpoint import Source
+from accel.compression.dense_checkpoint import DenseCheckpoint
 from accel.io.checkpoint import Checkpoint
 from quant.grids import grouped
 from quant.packed import PackedWeight
@@ -13,7 +13,7 @@ from quant.packed import PackedWeight
 
 def round_plainly(model: Any, dense: Checkpoint) -> None:
     """Overwrites the layers of a model with RRQ weights."""
-    source = Source(dense, packs_layers=True)
+    source = DenseCheckpoint(dense, packs_layers=True)
     for name in source.linears:
         own = model.get_submodule(name).matrix
         read = partial(_rounded, source.matrix(name), own.grid.bits)

@@ -95,9 +95,11 @@ Tasks = dict[str, list[list[int]]]
 T = TypeVar("T")
 
 
-def tasks(tokenizer: Any, files: Sequence[str], wanted: Sequence[str]) -> Tasks:
+def tasks(
+    tokenizer: Any, files: Sequence[str], wanted: Sequence[str], field: str | None = None
+) -> Tasks:
     """The prompts of the wanted tasks, or of all, as ids."""
-    found = _from_files(tokenizer, files) if files else _built_in(tokenizer)
+    found = _from_files(tokenizer, files, field) if files else _built_in(tokenizer)
     if unknown := set(wanted) - set(found):
         raise AccelError(f"there is no task {min(unknown)!r}; choose from {', '.join(found)}")
     return {name: found[name] for name in wanted or found}
@@ -115,11 +117,11 @@ def _built_in(tokenizer: Any) -> Tasks:
     }
 
 
-def _from_files(tokenizer: Any, files: Sequence[str]) -> Tasks:
+def _from_files(tokenizer: Any, files: Sequence[str], field: str | None) -> Tasks:
     """A record's task is its `task` field, or else its file's name."""
     found: Tasks = {}
     for file in files:
-        for sample in read_samples(file):
+        for sample in read_samples(file, field):
             task = found.setdefault(sample.task or Path(file).stem, [])
             task.append(prompt_of(tokenizer, sample))
     return found
@@ -135,11 +137,11 @@ def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
     return [own[at] for at in range(longest) for own in groups.values() if at < len(own)]
 
 
-def streams(sources: Sequence[str]) -> dict[str, list[Sample]]:
+def streams(sources: Sequence[str], field: str | None = None) -> dict[str, list[Sample]]:
     """Each file's different prompts under its name. `PYTHON` needs no file."""
     found = {}
     for source in sources:
-        samples = _functions() if source == PYTHON else read_samples(source)
+        samples = _functions() if source == PYTHON else read_samples(source, field)
         name = source if Path(source).stem in found else Path(source).stem
         chats = (replace(sample.as_prompt(), task="") for sample in samples)
         found[name] = list({repr(chat): chat for chat in chats}.values())

@@ -1,26 +1,35 @@
 """The `accel-bench document` command."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from accel.cli import terminal
-from accel.cli.terminal import AsJson, Draft
-from accel.options import KVOptions, check_draft
+from accel.cli.flags import AsJson, flags
+from accel.config.draft import DraftOptions
+from accel.config.model import MethodOptions
+from accel.config.schema import validate
 from bench.core import passages
-from bench.core.reporting import Formats, LlamaCpp, Output, Rounds, Sources, Texts, Widths, report
+from bench.core.reporting import (
+    REPEATABLE,
+    LlamaCpp,
+    Output,
+    Rounds,
+    Sources,
+    data_flags,
+    report,
+    take_texts,
+)
 from bench.document.requests import Task, requests
 
 
+@data_flags
+@flags(MethodOptions, only=("kv", "weight_bits", "draft"), repeatable=REPEATABLE)
 def document(
     call: typer.Context,
     sources: Sources,
     task: Annotated[Task, typer.Option(help="What is asked.")] = Task.SUMMARY,
     context: Annotated[int, typer.Option(min=16, help="Tokens of the document.")] = 3000,
-    data: Texts = None,
-    kv: Formats = None,
-    weight_bits: Widths = None,
-    draft: Draft = None,
     answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 192,
     rounds: Rounds = 5,
     transformers: Annotated[
@@ -29,14 +38,15 @@ def document(
     llama_cpp: LlamaCpp = False,
     as_json: AsJson = False,
     output: Output = None,
+    **options: Any,
 ) -> None:
     """Summaries or edits of a long text, with and without drafts, beside the peers."""
-    from bench.core.candidates import Readings, candidates
+    from bench.core.candidates import candidates
     from bench.document.comparison import Settings, compare
 
-    check_draft(draft)
-    text = passages.joined(passages.texts(data or ()))
-    chosen = candidates(sources, kv or (), KVOptions(), ("int4",), Readings(weight_bits or ()))
+    validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
+    text = passages.joined(take_texts(options))
+    chosen = candidates(sources, options, ["int4"])
     asked = requests(chosen[0].checkpoint.require_tokenizer(), task, text, context)
     with terminal.progress_bars() as progress:
         settings = Settings(draft, answer_tokens, rounds, transformers, llama_cpp)

@@ -9,10 +9,12 @@ import torch
 import transformers
 
 import accel
+from accel.compression.stages.kv import KVPart
+from accel.config.kv import EXACT, KVSettings
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.io.model_spec import ModelSpec
-from accel.options import EXACT, KVOptions
+from accel.resolve import Parts
 from bench.core import timing
 from bench.core.results import Row
 from bench.gpu.stage import Stage
@@ -60,7 +62,9 @@ def decode(stage: Stage) -> Iterator[Row]:
     expected = theirs()
     for kv in stage.pick([EXACT, "int4", "int2"], [EXACT, "int4"]):
         if kv != EXACT:
-            host.use_probe(model, KVOptions(kv).resolve(), prompt[0, :128].tolist())
+            host.use_parts(
+                model, Parts(KVPart(KVSettings.resolve({"kv": kv}), probe=prompt[0, :128].tolist()))
+            )
         ours = prefilled(model, accel.new_cache(model))
         actual = ours()
         with native.use_backend(native.REFERENCE):

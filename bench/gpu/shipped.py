@@ -2,7 +2,7 @@
 
 import torch
 
-from accel.options import KVOptions
+from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
@@ -20,7 +20,7 @@ def parse(key: str) -> tuple[Format, int, int]:
     """An entry's usual format, its head size, and its new tokens in each sequence."""
     bits, dim, kind = key.split("/")
     floats = {"16": torch.bfloat16, "32": torch.float32}.get(bits)
-    fmt = exact_format(floats) if floats else format_for(KVOptions(f"int{bits}").resolve())
+    fmt = exact_format(floats) if floats else format_for(KVSettings.resolve({"kv": f"int{bits}"}))
     return fmt, int(dim), TOKENS_OF_KIND[kind]
 
 

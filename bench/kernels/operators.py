@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 
-from accel.options import KVOptions
+from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from accel.utils.progress import Progress
 from bench.core import timing
@@ -55,7 +55,7 @@ def attention_step(
 
 
 def format_of(kv: str) -> Format:
-    return format_for(KVOptions(kv).resolve())
+    return format_for(KVSettings.resolve({"kv": kv}))
 
 
 def attention_steps(

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 
 import torch
 
+from accel.config.kv import KV4_RL
 from accel.data import prompts
-from accel.options import KV4_RL
 from accel.utils.progress import Progress
 from bench.core.candidates import Candidate, check_length
 from bench.core.log_probs import Passage, decoded_log_probs, mean_kl, plain_log_probs
@@ -19,10 +19,10 @@ def mismatch(chosen: Sequence[Candidate], count: int, tokens: int, progress: Pro
     checkpoint = chosen[0].checkpoint
     unprotected = [
         replace(
-            c, name=f"{c.name}, no sinks or window", options=replace(c.options, sinks=0, recent=0)
+            c, name=f"{c.name}, no sinks or window", options={**c.options, "sinks": 0, "recent": 0}
         )
         for c in chosen
-        if c.options.kv == KV4_RL
+        if c.options.get("kv") == KV4_RL
     ]
     rollouts = _sample(chosen[0], count, tokens, progress)
     sampled = torch.cat([passage.ids[passage.history + 1 :] for passage in rollouts])[:, None]

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from accel.hf.calibrate import attentions_of, observe
 from accel.hf.model import runtime_of
-from accel.options import KVOptions, ScanOptions
+from accel.hf.observed import ObservedTransformer
 from accel.utils.progress import Progress
 from bench.core import passages
 from bench.core.candidates import Candidate, candidates, check_length
@@ -20,9 +19,10 @@ from bench.quality.needles import recall
 from bench.scan import plans
 from kvcache import kernels
 from kvcache.calibration.moments import by_kv_head
+from kvcache.calibration.observed import AttentionInputs
 from kvcache.sparse import hosted
 from kvcache.sparse.basis import water_fill
-from kvcache.sparse.index import SINKS, KeyIndex
+from kvcache.sparse.index import SINKS, KeyIndex, Scan
 
 QUERIES, QUERY_STRIDE = 16, 16
 EXACT = "exact top-k"
@@ -32,21 +32,21 @@ EXACT = "exact top-k"
 class ExactTopK(Candidate):
     def load(self) -> Any:
         model = super().load()
-        runtime_of(model).scan = plans.ExactScan(**vars(runtime_of(model).scan))
+        runtime = runtime_of(model)
+        runtime.scan = runtime.scan and replace(runtime.scan, method=plans.ExactIndex)
         return model
 
 
 def on_model(
     source: str,
-    scans: Sequence[ScanOptions],
+    scans: dict[str, Any],
     texts: dict[str, str],
     tokens: int,
     needles: int,
     progress: Progress,
 ) -> list[Section]:
-    chosen = candidates([source], ["exact"], KVOptions(), (), scans=scans)
-    bits = [own.scan_bits for own in scans if own.scan_bits]
-    sections = [attention_errors(chosen[0], texts, tokens, bits, progress)]
+    chosen = candidates([source], scans, ["exact"])
+    sections = [attention_errors(chosen[0], texts, tokens, scans["scan_bits"], progress)]
     if needles:
         chosen.append(replace(ExactTopK(**vars(chosen[0])), name=EXACT))
         sections.append(recall(chosen, *next(iter(texts.items())), tokens, needles, progress, True))
@@ -63,17 +63,18 @@ def attention_errors(
     """Every layer sees the dense model's queries and keys. The basis is the sequence's own."""
     check_length(candidate.checkpoint, tokens)
     model, tokenizer = candidate.load(), candidate.checkpoint.require_tokenizer()
-    runtime, attentions = runtime_of(model), attentions_of(model)
-    settings: dict[str, Any] = vars(runtime.scan) | {"bases": ()}
+    runtime, observed = runtime_of(model), ObservedTransformer(model)
+    assert runtime.scan
+    scan = replace(runtime.scan, method=plans.PlannedIndex, bases=())
     found: defaultdict[tuple[str, float], list[tuple[float, float]]] = defaultdict(list)
-    positions = range(tokens - 1, settings["keys"], -QUERY_STRIDE)[:QUERIES][::-1]
+    positions = range(tokens - 1, scan.keys, -QUERY_STRIDE)[:QUERIES][::-1]
 
-    def measure(layer: int, queries: torch.Tensor, *seen: torch.Tensor) -> None:
+    def measure(layer: int, seen: AttentionInputs) -> None:
         if runtime.specs[layer].window:
             return
-        rows, scale = torch.stack(seen[:2], 2), attentions[layer].scaling
-        grouped = queries.unflatten(1, (rows.shape[1], -1))
-        methods = list(_methods(settings, runtime.specs, layer, queries, seen[0], bits))
+        rows, scale = torch.stack((seen.keys, seen.values), 2), observed.layers[layer].scale
+        grouped = seen.queries.unflatten(1, (rows.shape[1], -1))
+        methods = list(_methods(scan, runtime.specs, layer, seen.queries, seen.keys, bits))
         for position in positions:
             own = grouped[position]
             every = torch.arange(position + 1, dtype=torch.int32).repeat(*own.shape[:2], 1)
@@ -87,7 +88,7 @@ def attention_errors(
                 found[name, budget].append((getattr(index, "read", 0.0), float(gap)))
 
     for done, (name, text) in enumerate(texts.items(), 1):
-        observe(model, passages.cut(tokenizer, name, text, 1, tokens)[0], measure)
+        observed.observe(passages.cut(tokenizer, name, text, 1, tokens)[0], measure)
         progress("Attention errors", done, len(texts))
     table: list[Row] = [
         {
@@ -97,19 +98,18 @@ def attention_errors(
         }
         for (name, _), own in found.items()
     ]
-    title = f"Relative error of attention to {settings['keys']} of {tokens:,} real keys"
+    title = f"Relative error of attention to {scan.keys} of {tokens:,} real keys"
     return Section("scan_errors", title, table)
 
 
 def _methods(
-    settings: dict[str, Any],
+    scan: Scan,
     specs: Any,
     layer: int,
     queries: torch.Tensor,
     keys: torch.Tensor,
     bits: Sequence[int],
 ) -> Iterator[tuple[str, KeyIndex, plans.Plan | None, float]]:
-    scan = plans.PlannedScan(**settings)
     raw, principal = (replace(scan, rotates=own).new_indexes(specs)[layer] for own in (False, True))
     ours, early = principal if scan.rotates else raw, slice(SINKS, len(keys) // 2)
     fixed = plans.double_sparsity(by_kv_head(queries[early], keys.shape[1]), keys[early])
@@ -122,4 +122,4 @@ def _methods(
     ):
         yield from ((name, index, plan, budget) for budget in bits)
     yield "full 4-bit", ours, plans.loki, keys.shape[2] * plans.CHANNEL_BITS
-    yield EXACT, plans.ExactScan(**settings).new_indexes(specs)[layer], None, 0
+    yield EXACT, replace(scan, method=plans.ExactIndex).new_indexes(specs)[layer], None, 0

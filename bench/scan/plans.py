@@ -1,14 +1,14 @@
 """The scans to compare with. Each only chooses other planes, for the same codes and kernel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
 from kvcache import kernels
+from kvcache.layer import LayerSpec
 from kvcache.quantization import planes
-from kvcache.sparse.basis import KeyBasis
-from kvcache.sparse.index import KeyIndex, KeyReader, Scan
+from kvcache.sparse.index import KeyIndex, KeyReader
+from kvcache.sparse.methods.fathom import Fathom
 
 CHANNEL_BITS = planes.PLANES + planes.SCALE_BITS
 
@@ -43,18 +43,18 @@ def bits_read(depths: torch.Tensor) -> float:
     return 8 * float(planes.run_bytes(depths).sum()) / len(depths) / planes.SEGMENT
 
 
-class PlannedIndex(KeyIndex):
-    """Follows `plan` at `bits`, and notes what it has `read`."""
+class PlannedIndex(Fathom):
+    """Follows `plan` at `bits`, and records how many bits it has `read`."""
 
     plan: Plan
     bits: float
     read: float
 
     def best(
-        self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
+        self, queries: torch.Tensor, tokens: range, count: int, read: KeyReader
     ) -> torch.Tensor:
-        rotated = basis.queries(queries)
-        depths = self.plan(rotated, basis.variances, self.bits)
+        rotated = self.basis.queries(queries)
+        depths = self.plan(rotated, self.basis.variances, self.bits)
         self.read = bits_read(depths)
         return kernels.scan(self.store, rotated, depths, self.bits, tokens, count)
 
@@ -62,23 +62,16 @@ class PlannedIndex(KeyIndex):
 class ExactIndex(KeyIndex):
     """Ranks the keys themselves: the best that any scan can do."""
 
-    def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
-        self._keys = read(torch.arange(position + 1, dtype=torch.int32))
-        return super().choose(queries, position, read)
+    @staticmethod
+    def bytes_for(tokens: int, spec: LayerSpec) -> int:
+        return 1
+
+    def extend(self, end: int, read: KeyReader, device: torch.device) -> None:
+        pass
 
     def best(
-        self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
+        self, queries: torch.Tensor, tokens: range, count: int, read: KeyReader
     ) -> torch.Tensor:
-        scores = queries @ self._keys[tokens.start : tokens.stop].permute(1, 2, 0)
-        del self._keys
+        keys = read(torch.arange(tokens.start, tokens.stop, dtype=torch.int32))
+        scores = queries @ keys.permute(1, 2, 0)
         return (scores.topk(count, sorted=False).indices + tokens.start).int()
-
-
-@dataclass(frozen=True)
-class PlannedScan(Scan):
-    index_type = PlannedIndex
-
-
-@dataclass(frozen=True)
-class ExactScan(Scan):
-    index_type = ExactIndex

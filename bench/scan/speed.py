@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -17,8 +18,9 @@ from kvcache import kernels
 from kvcache.layer import LayerSpec
 from kvcache.quantization import planes
 from kvcache.sparse.basis import water_fill
-from kvcache.sparse.index import SINKS, KeyIndex, Scan
+from kvcache.sparse.index import SINKS, Scan
 from kvcache.sparse.memory import HostMemory, NoRoomError
+from kvcache.sparse.methods.fathom import Fathom
 from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
 from quant.kernels.checksum import checksum
@@ -75,7 +77,7 @@ def _measure(
     data = Synthetic()
     # Enough layers that none is still in the CPU's cache when its turn comes again.
     layers = -(-shapes.COLD_BYTES // (tokens * data.spec.page_bytes // planes.BLOCK // 4))
-    scan = Scan(bits[0], keys, keys, tokens, [None] * layers, True, HostMemory())
+    scan = Scan(Fathom, bits[0], keys, keys, tokens, [None] * layers, True, HostMemory())
     scan.memory.check_room(int(1.5 * layers * tokens * data.spec.page_bytes / planes.BLOCK))
     exact = [data.spec] * layers
     packed = [LayerSpec(data.spec.heads, data.spec.dim, shapes.format_of("int4"))] * layers
@@ -103,7 +105,8 @@ def _measure(
         }
         for name, own in seconds.items()
     ]
-    return _scans(list(hosted.indexes[0].values()), data, bits, keys, rounds, progress), steps
+    indexes = cast(list[Fathom], list(hosted.scanner.indexes[0].values()))
+    return _scans(indexes, data, bits, keys, rounds, progress), steps
 
 
 def _fill(
@@ -136,7 +139,7 @@ def _step(store: KVStore, data: Synthetic) -> None:
 
 
 def _scans(
-    indexes: Sequence[KeyIndex],
+    indexes: Sequence[Fathom],
     data: Synthetic,
     bits: Sequence[int],
     keys: int,

@@ -1,19 +1,21 @@
 """The commands of `accel-bench` that measure a running server."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from accel.cli import terminal
-from accel.cli.terminal import AsJson
-from bench.core.reporting import Output, Rounds, Texts, check_output, report
+from accel.cli.flags import AsJson, flags
+from accel.config.data import FieldOptions
+from bench.core.reporting import Output, Rounds, check_output, data_flags, report, take_texts
 
 ServedModel = Annotated[str | None, typer.Option(help="The first one listed, by default.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="ACCEL_API_KEY", help="Sent to every URL.")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds allowed for a request.")]
 
 
+@data_flags
 def serve(
     call: typer.Context,
     urls: Annotated[
@@ -31,19 +33,18 @@ def serve(
     shared_prefix: Annotated[
         bool, typer.Option("--shared-prefix", help="Prompts differ only at their ends.")
     ] = False,
-    data: Texts = None,
     model: ServedModel = None,
     api_key: ApiKey = None,
     timeout: Timeout = 600,
     as_json: AsJson = False,
     output: Output = None,
+    **options: Any,
 ) -> None:
     """Throughput and latency of running servers. Several take turns, against the first."""
-    from bench.core import passages
     from bench.serving.client import Client
     from bench.serving.load import serving
 
-    text = "\n\n".join(passages.texts(data or ()).values())
+    text = "\n\n".join(take_texts(options).values())
     clients = [Client(url, model, api_key, timeout) for url in urls]
     with terminal.progress_bars() as progress:
         sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
@@ -52,6 +53,7 @@ def serve(
     report(call, [section], as_json, output)
 
 
+@flags(FieldOptions)
 def learn(
     call: typer.Context,
     url: Annotated[
@@ -80,6 +82,7 @@ def learn(
     timeout: Timeout = 600,
     as_json: AsJson = False,
     output: Output = None,
+    **options: Any,
 ) -> None:
     """Tokens per pass on held-out prompts, while a server learns from streams of others."""
     from bench.core import tasks
@@ -89,7 +92,10 @@ def learn(
 
     if plot:
         check_plot(plot)
-    streams, client = tasks.streams(prompts), Client(url, model, api_key, timeout)
+    streams, client = (
+        tasks.streams(prompts, options["data_field"]),
+        Client(url, model, api_key, timeout),
+    )
     with terminal.progress_bars() as progress:
         settings = Settings(minutes, probes, held_out, concurrency, answer_tokens)
         section = learning(client, streams, settings, progress)

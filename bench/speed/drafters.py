@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.config.draft import LOOKUP
 from accel.errors import AccelError
 from accel.hf.answers import answer
 from accel.hf.drafting import scorer_for, sources_for
@@ -13,7 +14,6 @@ from accel.hf.generation import with_plain_generation
 from accel.hf.loading import load_exact
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
-from accel.options import LOOKUP
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.config.draft import LOOKUP, PREFIX_DRAFTS
 from accel.hf.drafting import sources_for
 from accel.hf.loading import prefix_source
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
-from accel.options import LOOKUP, PREFIX_DRAFTS
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing
@@ -95,7 +95,7 @@ def _own(
 ) -> dict[str, Answerer]:
     """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
     model, name = candidate.load(), candidate.name
-    both = sources_for(files, model)
+    both = sources_for(files, model, settings.draft)
     if _weight_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
         both |= prefix_source(candidate.source, settings.draft, "cpu", None)
     ways = {key: {key: source} for key, source in both.items()}

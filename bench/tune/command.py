@@ -4,26 +4,28 @@ import math
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from accel.cli import terminal
-from accel.cli.terminal import AsJson, Device
+from accel.cli.flags import AsJson, Model, Overwrite, flags
+from accel.config.model import DeviceOptions
 from accel.errors import AccelError
-from bench.core.reporting import Texts, check_result, report
+from bench.core.reporting import check_result, data_flags, report
 
 _UNITS = ("", "k", "m", "g", "t")
 
 
+@flags(DeviceOptions, only=["device"])
+@data_flags
 def tune(
     call: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")],
+    model: Model,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The bundle to write.")
     ],
     context: Annotated[int, typer.Option(min=1, help="Tokens of a prompt and its answer.")],
-    data: Texts = None,
     max_kl: Annotated[
         float, typer.Option(help="The most KL to the plain model, in nats; 0 allows only drafts.")
     ] = 0.02,
@@ -43,15 +45,13 @@ def tune(
         bool,
         typer.Option("--sweep", help="Then try every other mix too, beyond --minutes."),
     ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", "--force", help="Replace an existing bundle.")
-    ] = False,
-    device: Device = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     results: Annotated[
         Path | None,
         typer.Option(metavar="FILE", callback=check_result, help="Also save the JSON here."),
     ] = None,
+    **options: Any,
 ) -> None:
     """Find the fastest mix of features inside your limits, and write it as a bundle."""
     if not 0 <= max_kl < math.inf:
@@ -61,8 +61,10 @@ def tune(
     limits = (max_kl, math.inf if memory is None else bytes_in(memory), minutes)
     from bench.tune import run
 
-    wanted = (model, output, context, data or (), *limits)
-    request = run.Request(*wanted, evict, overwrite, device, sweep)
+    wanted = (model, output, context, options["data"] or (), *limits)
+    request = run.Request(
+        *wanted, evict, overwrite, options["device"], sweep, options["data_field"]
+    )
     with terminal.progress_bars() as progress:
         sections = run.tune(request, progress, terminal.note)
     report(call, sections, as_json, results)

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from accel.config.draft import AUTO, LOOKUP
+from accel.config.schema import NONE
 from accel.hf.drafting import sources_for
 from accel.io.checkpoint import Checkpoint
-from accel.options import AUTO, LOOKUP, NONE
 from accel.runtime.draft_sources import find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing

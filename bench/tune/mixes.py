@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from accel.options import ARCHEAD, EXACT, FATHOM, RRQ
+from accel.config.kv import EXACT
 
 # Each runs from the least loss to the most.
 WIDTHS = (8, 6, 4)
+ARCHEAD, RRQ, FATHOM, KVZAP = "archead", "rrq", "fathom", "kvzap"
 FORMATS = ("int8", "k8v4", "int4", "k4v2", "int2")
 KEEPS = (0.5, 0.25, 0.125)
 # A smaller gain may be noise, and is not worth more loss.

@@ -3,7 +3,7 @@
 import json
 import shutil
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,25 @@ from typing import Any
 import torch
 
 import accel
-from accel import options
-from accel.compression.dense_checkpoint import Source
+from accel import resolve
+from accel.compression.dense_checkpoint import DenseCheckpoint
+from accel.compression.parts import open_bundle, write_bundle
+from accel.compression.stages.eviction import EvictionPart
+from accel.compression.stages.weights import WeightsPart
+from accel.config.kv import EXACT
+from accel.config.model import LoadOptions
+from accel.config.scan import ScanSettings
+from accel.config.schema import NONE
+from accel.config.weights import WeightSettings
 from accel.errors import AccelError
-from accel.eviction import choice
+from accel.hf import loading
 from accel.hf.generation import with_plain_generation
-from accel.hf.loading import load_located
-from accel.io import bundle
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import MODEL_FILES, Checkpoint
 from accel.io.json_files import read_json
-from accel.options import EXACT, NONE, EvictOptions, KVOptions, ScanOptions, WeightOptions
 from accel.runtime import kv_specs, scanning
 from accel.utils.progress import Progress
-from bench.tune.mixes import FORMATS, KEEPS, WIDTHS, Mix
+from bench.tune.mixes import ARCHEAD, FATHOM, FORMATS, KEEPS, RRQ, WIDTHS, Mix
 from kvcache.quantization.codecs import exact_format
 from kvcache.store import held_bytes
 
@@ -48,13 +53,13 @@ class Parts:
         self.left_out: list[str] = []
         self._scorer: Bundle | None = None
         has_rrq = self._can_pack(with_layers=True)
-        rrq = options.RRQ if has_rrq else None
+        rrq = RRQ if has_rrq else None
         has_head = self._head_share() >= HEAD_SHARE and (has_rrq or self._can_pack(False))
         self._calibrated = self._compress(
             "calibrated",
             kv="int4",
-            scan=options.FATHOM if self.scan_pays(EXACT) else None,
-            **({"head": options.ARCHEAD, "weights": rrq} if has_head else {}),
+            scan=FATHOM if self.scan_pays(EXACT) else None,
+            **({"head": ARCHEAD, "weights": rrq} if has_head else {}),
         )
         self._packed = {False: self._compress("rrq", weights=rrq)} if has_rrq else {}
         self._packed |= {True: self._calibrated} if has_head else {}
@@ -67,7 +72,7 @@ class Parts:
 
     def scan_pays(self, kv: str) -> bool:
         model_spec = self.base.model_spec
-        start = scanning.start_of(options.ScanSettings(), model_spec, is_hosted=kv == EXACT)
+        start = scanning.start_of(ScanSettings(), model_spec, is_hosted=kv == EXACT)
         return None in model_spec.windows and start < self.context
 
     def all_mixes(self) -> list[Mix]:
@@ -84,44 +89,25 @@ class Parts:
         ]
 
     def load(self, mix: Mix) -> Any:
-        evicting = EvictOptions(NONE)
-        if mix.keep and (own := self._scorer) and own.eviction:
-            evicting = EvictOptions(own.folder if own.scorer else own.eviction.evict, mix.keep)
-        sparse = ScanOptions(options.FATHOM if mix.scans else NONE)
-        chosen = (KVOptions(mix.kv), self.device, None, None, evicting, sparse)
-        model = load_located(self._checkpoint(mix), self._calibrated, *chosen)
+        model = loading.load(self._checkpoint(mix), self._calibrated, self._options(mix))
         return with_plain_generation(model, self.base.tokenizer)
 
     def cache_bytes(self, mix: Mix, dtype: torch.dtype) -> int:
         """Without eviction's notes and the scan's planes, which only a trial counts."""
         model_spec, tokens = self.base.model_spec, self.context
         specs = kv_specs.exact_specs(model_spec, exact_format(dtype))
+        parts = self._parts(mix)
         if mix.kv != EXACT:
-            specs = kv_specs.packed_specs(
-                model_spec, self._settings(mix), self._calibrated.transforms
-            )
-        if mix.keep:
-            tokens = self._eviction(mix).rule.most_held(tokens)
-        return held_bytes(specs, tokens)
+            specs = kv_specs.packed_specs(model_spec, parts.kv.settings, parts.kv.transforms)
+        return held_bytes(
+            specs, parts.eviction.rule.most_held(tokens) if parts.eviction else tokens
+        )
 
     def write(self, mix: Mix, draft: str | None, folder: Path, overwrite: bool) -> None:
-        parts = self._calibrated.manifest["parts"]
-        eviction = None
-        if mix.keep and self._scorer:
-            own, training = self._eviction(mix), self._scorer.manifest["parts"]["evict"]["training"]
-            eviction = {"settings": asdict(own.settings), "training": training}, own.policy
-        bundle.write(
-            folder,
-            self.base,
-            self._settings(mix),
-            [] if mix.kv == EXACT else self._calibrated.transforms,
-            parts["kv"]["calibration"],
-            partial(self._copy_weights, mix) if mix.weights != Mix() else None,
-            overwrite,
-            eviction,
-            (parts["scan"], self._calibrated.scan_bases) if mix.scans else None,
-            draft,
-        )
+        parts = replace(self._parts(mix), draft=draft).storable()
+        if mix.weights != Mix():
+            parts.append(WeightsPart({}, partial(self._copy_weights, mix)))
+        write_bundle(folder, self.base, parts, overwrite)
 
     def _compress(self, name: str, **wanted: Any) -> Bundle:
         with warnings.catch_warnings():
@@ -129,11 +115,11 @@ class Parts:
             warnings.filterwarnings("ignore", ".* ruins this model")
             places = (self.base.name, self._folder / name)
             accel.compress(*places, device=self.device, progress=self._progress, **wanted)
-        return Bundle.open(self._folder / name)
+        return open_bundle(self._folder / name)
 
     def _can_pack(self, with_layers: bool) -> bool:
         try:
-            Source(self.base, with_layers)
+            DenseCheckpoint(self.base, with_layers)
         except AccelError as refusal:
             self.left_out.append(str(refusal))
             return False
@@ -144,19 +130,22 @@ class Parts:
         stored = sum(path.stat().st_size for path in self.base.weight_files())
         return float(2 * config.vocab_size * config.hidden_size / stored)
 
-    def _settings(self, mix: Mix) -> options.KVSettings:
-        return KVOptions(mix.kv).resolve(self._calibrated.settings)
+    def _options(self, mix: Mix) -> LoadOptions:
+        options: LoadOptions = {"kv": mix.kv, "weight_bits": mix.weight_bits, "device": self.device}
+        if mix.keep and self._scorer and (own := EvictionPart.of(self._scorer)):
+            policy = str(self._scorer.folder) if own.policy.weights else own.settings.evict
+            options |= {"evict": policy, "keep": mix.keep}
+        return options | {"scan": FATHOM if mix.scans else NONE}
 
-    def _eviction(self, mix: Mix) -> choice.Eviction:
-        assert self._scorer and self._scorer.eviction
-        settings = replace(self._scorer.eviction, keep=mix.keep)
-        return choice.find(settings, self.base, self._scorer)
+    def _parts(self, mix: Mix) -> resolve.Parts:
+        settings = resolve.resolve(self._options(mix), self._calibrated)
+        return resolve.Parts.find(settings, self._calibrated, self.base)
 
     def _checkpoint(self, mix: Mix) -> Checkpoint:
         if mix.weights == Mix():
             return self.base
         packed = Checkpoint.find(self._packed[mix.has_packed_head].folder)
-        return packed.read_as(WeightOptions(mix.weight_bits))
+        return packed.read_as(WeightSettings(mix.weight_bits))
 
     def _copy_weights(self, mix: Mix, stage: Path) -> dict[str, Any]:
         """Returns what the manifest says of them. The mix's width becomes the default."""

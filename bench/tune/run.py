@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from accel.compression.stages.eviction import check_policy
+from accel.config.model import MethodOptions
+from accel.config.schema import NONE, validate
 from accel.errors import AccelError
-from accel.eviction import choice
-from accel.eviction.preparation import Preparation
-from accel.hf.loading import usable_device
 from accel.io import bundle, staging
-from accel.options import NONE, EvictOptions, KVOptions, KVSettings
+from accel.resolve import locate, resolve
+from accel.runtime.checks import check_settings
+from accel.runtime.devices import usable_device
 from accel.utils.progress import Progress
 from bench.core.candidates import check_length
 from bench.core.results import Row, Section
@@ -37,23 +39,26 @@ class Request(NamedTuple):
     overwrite: bool
     device: str | None
     sweeps: bool = False
+    data_field: str | None = None
 
 
 def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> list[Section]:
     """If nothing helps, no bundle is written, and the last section's `bundle` is None."""
     started, folder = time.monotonic(), request.output.expanduser().resolve()
     bundle.check_destination(folder, request.overwrite)
-    base, opened = bundle.locate(request.model)
+    base, opened = locate(request.model)
     if (opened and not opened.is_own_base) or base.packing:
         raise AccelError(f"{request.model} is already compressed; tune its base model")
     if (context := max(request.context, SHORTEST_CONTEXT)) > request.context:
         note(f"Shorter contexts leave too little to score, so this is tuned at {context} tokens.")
     check_length(base, context)
-    if eviction := choice.resolve(EvictOptions(request.evict), KVOptions(), KVSettings(), base):
-        # A scorer that does not fit is refused now, and not after the screening.
-        Preparation(eviction, base, None)
+    # A scorer that does not fit is refused now, and not after the screening.
+    settings = resolve(validate(MethodOptions, {"evict": request.evict}), None)
+    check_settings(settings, base.model_spec, base.name)
+    if settings.eviction:
+        check_policy(settings.eviction, base)
     device = usable_device(request.device)
-    cases = text.split(base.require_tokenizer(), request.data, context, device)
+    cases = text.split(base.require_tokenizer(), request.data, context, device, request.data_field)
     if len(cases.held_out) < text.PASSAGES:
         note(f"The text has room for only {len(cases.held_out)} held-out passages.")
 

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from accel.cli import terminal
+from accel.config.kv import EXACT
+from accel.config.schema import NONE
 from accel.errors import AccelError
-from accel.options import EXACT, KVZAP, NONE
 from accel.utils.progress import Progress
+from accel.utils.units import size
 from bench.core import timing
 from bench.core.log_probs import mean_kl
 from bench.core.results import Row
 from bench.tune import trials
-from bench.tune.mixes import FORMATS, KEEPS, MARGIN, PLAIN, Mix, expected_kl, finalists
+from bench.tune.mixes import FORMATS, KEEPS, KVZAP, MARGIN, PLAIN, Mix, expected_kl, finalists
 from bench.tune.parts import Parts
 from bench.tune.text import Case, Text
 from bench.tune.trials import Reader, Score
@@ -220,7 +221,7 @@ class Search:
             last = self.confirmations[-1]
             return (
                 f"no mix that fits the memory held up on held-out text; the last, {last['mix']}, "
-                f"has a KL of {last['kl']:.2g} and takes {terminal.size(last['total_bytes'])}: "
+                f"has a KL of {last['kl']:.2g} and takes {size(last['total_bytes'])}: "
                 f"{last['verdict']}"
             )
         by_size = sorted(weights, key=self._weight_bytes.__getitem__)
@@ -228,9 +229,9 @@ class Search:
         mixes = finalists(by_size, formats, attentions, lambda m: expected_kl(m, self._kl) <= limit)
         smallest = min([PLAIN, *mixes], key=self._bytes)
         return (
-            f"nothing fits {terminal.size(self._limits.memory)} within a KL of {limit:g}; "
+            f"nothing fits {size(self._limits.memory)} within a KL of {limit:g}; "
             f"the smallest mix that does not pass it is {smallest}, at "
-            f"{terminal.size(self._bytes(smallest))}"
+            f"{size(self._bytes(smallest))}"
         )
 
 

@@ -37,11 +37,17 @@ class Text(NamedTuple):
     held_out_prompts: Prompts
 
 
-def split(tokenizer: Any, data: Sequence[str], context: int, device: torch.device) -> Text:
+def split(
+    tokenizer: Any,
+    data: Sequence[str],
+    context: int,
+    device: torch.device,
+    field: str | None = None,
+) -> Text:
     def case(ids: list[int], planted: Sequence[Needle] = ()) -> Case:
         return Case(Passage(torch.tensor(ids, device=device), len(ids) - SCORED), planted)
 
-    texts = passages.texts(data)
+    texts = passages.texts(data, field)
     first = {name: text[: len(text) // 2] for name, text in texts.items()}
     second = {name: text[len(text) // 2 :] for name, text in texts.items()}
     held_out = [
@@ -50,7 +56,7 @@ def split(tokenizer: Any, data: Sequence[str], context: int, device: torch.devic
     ]
     long = case(_cut(tokenizer, first, context)[0])
     short = [case(ids) for ids in _cut(tokenizer, first, min(context, SHORT_CONTEXT))]
-    prompts = _prompts(tokenizer, data, context)
+    prompts = _prompts(tokenizer, data, field, context)
     return Text(short, long, held_out, prompts[0::2], prompts[1::2])
 
 
@@ -83,9 +89,9 @@ def _with_needles(tokenizer: Any, ids: list[int], index: int) -> tuple[list[int]
     return needles.plant(ids, [*zip(depths, own, strict=True)]), own
 
 
-def _prompts(tokenizer: Any, data: Sequence[str], context: int) -> Prompts:
+def _prompts(tokenizer: Any, data: Sequence[str], field: str | None, context: int) -> Prompts:
     """The data's own, if it has enough. Plain text asks for nothing, so built-in tasks do."""
-    chats = [sample for path in data for sample in read_samples(path) if sample.messages]
+    chats = [sample for path in data for sample in read_samples(path, field) if sample.messages]
     spread = chats[:: 1 + len(chats) // (8 * PROMPTS)]
     own = dict.fromkeys(tuple(tasks.prompt_of(tokenizer, sample)) for sample in spread)
     fitting: Prompts = [ids for ids in own if len(ids) <= min(context, SHORT_CONTEXT) - SCORED]

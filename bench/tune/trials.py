@@ -53,7 +53,7 @@ class Reader:
 
 
 def weight_bytes(model: Any) -> int:
-    eviction = runtime_of(model).eviction
+    eviction = runtime_of(model).parts.eviction
     scorer = eviction.policy.weights.values() if eviction else ()
     return int(model.get_memory_footprint()) + sum(tensor.nbytes for tensor in scorer)
 

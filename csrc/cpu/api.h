@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 8;
+constexpr int64_t kAbiVersion = 9;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 256;
 
@@ -138,7 +138,7 @@ ACCEL_API const char* accel_attend(int64_t backend, const Layer* layer, const Ba
                                    Span out, Span log_sums);
 ACCEL_API const char* accel_decode_layer(int64_t backend, const Decoder* decoder,
                                          const Layer* layer, const Batch* batch, Span x, Span cos,
-                                         Span sin, Span out, Span features);
+                                         Span sin, Span out, Span inputs);
 ACCEL_API const char* accel_select(int64_t backend, Span priorities, int64_t count, float threshold,
                                    Span order, Span kept);
 ACCEL_API const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Span kept,

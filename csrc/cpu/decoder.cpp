@@ -5,11 +5,12 @@
 
 namespace {
 
-// Each token's normalised input, keys and values, side by side.
-void copy_features(const Decoder& d, int64_t rows, Span x, Span keys, Span values, Span features) {
-  const int64_t hidden = d.query->inputs, width = d.key->outputs;
+// Each token's normalised input, queries, keys and values, in one row.
+void copy_inputs(const Decoder& d, int64_t rows, Span x, Span queries, Span keys, Span values,
+                 Span inputs) {
+  const int64_t hidden = d.query->inputs, width = d.key->outputs, query_width = d.query->outputs;
   require(d.value->outputs == width, "keys and values differ in size");
-  float* out = elements<float>(features, rows * (hidden + 2 * width), "features");
+  float* out = elements<float>(inputs, rows * (hidden + query_width + 2 * width), "inputs");
   const Norm& norm = d.attention_norm;
   const float* weight = elements<float>(norm.weight, hidden, "the norm's weight");
   for (int64_t row = 0; row < rows; ++row) {
@@ -18,6 +19,7 @@ void copy_features(const Decoder& d, int64_t rows, Span x, Span keys, Span value
     for (int64_t c = 0; c < hidden; ++c) squares += in[c] * in[c];
     const float inverse = 1 / std::sqrt(squares / hidden + norm.eps);
     for (int64_t c = 0; c < hidden; ++c) *out++ = in[c] * inverse * (norm.offset + weight[c]);
+    out = std::copy_n(static_cast<const float*>(queries.data) + row * query_width, query_width, out);
     for (const Span part : {keys, values})
       out = std::copy_n(static_cast<const float*>(part.data) + row * width, width, out);
   }
@@ -27,7 +29,7 @@ void copy_features(const Decoder& d, int64_t rows, Span x, Span keys, Span value
 
 const char* accel_decode_layer(int64_t backend, const Decoder* decoder, const Layer* layer,
                                const Batch* batch, Span x, Span cos, Span sin, Span out,
-                               Span features) {
+                               Span inputs) {
   return guarded([&] {
     const Decoder& d = *decoder;
     require(d.query->inputs > 0 && d.key->outputs > 0, "a projection is empty");
@@ -44,7 +46,7 @@ const char* accel_decode_layer(int64_t backend, const Decoder* decoder, const La
     pass_on(accel_linear(backend, x, &d.attention_norm, joined, 3, kNoGate, {}));
     pass_on(accel_rope(queries, layer->dim, if_present(d.query_norm), cos, sin));
     pass_on(accel_rope(keys, layer->dim, if_present(d.key_norm), cos, sin));
-    if (features.bytes) copy_features(d, rows, x, keys, values, features);
+    if (inputs.bytes) copy_inputs(d, rows, x, queries, keys, values, inputs);
     pass_on(accel_write(backend, layer, batch, keys, values));
     const int64_t group = d.query->outputs / d.key->outputs;
     pass_on(accel_attend(backend, layer, batch, queries, group, d.scale, true, attended, {}));

@@ -12,7 +12,7 @@ from drafters.dflash.network import Network
 from drafters.dflash.shape import HYBRID_CONTEXT, KV_CONTEXT, Shape, Tables
 from drafters.kernels.block_layer import BlockLayer
 from drafters.kernels.weights import FastMLP, fast_linear, fast_module, fast_norm
-from drafters.methods import method_of, reader_of
+from drafters.methods.assembly import method_of, reader_of
 from quant.kernels import RMSNorm
 from quant.kernels.decoder import Decoder
 from quant.weights import Weight

@@ -78,12 +78,13 @@ class Method(nn.Module, ABC):
     Attributes:
         PREFIX: how its tensors' names begin.
         IS_CAUSAL: whether a slot must not see later ones, must see them, or None for either.
-        PASSES: the default, and 1 if it has no choice.
+        PASSES, MAX_PASSES: the default of `--passes` and its limit, which is 0 if it has no choice.
     """
 
     PREFIX: ClassVar[str]
     IS_CAUSAL: ClassVar[bool | None] = None
     PASSES: ClassVar[int] = 1
+    MAX_PASSES: ClassVar[int] = 0
     FREEZES_AT: ClassVar[float | None] = None
 
     def __init__(self, shape: Shape) -> None:

@@ -14,7 +14,7 @@ UNMIXED_SHARE = 0.25
 class DEdit(Method):
     """It has no weights of its own."""
 
-    PREFIX, IS_CAUSAL, PASSES = "editor", False, 3
+    PREFIX, IS_CAUSAL, PASSES, MAX_PASSES = "editor", False, 3, 31
 
     def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         first = _logits(blocks)

@@ -22,7 +22,7 @@ WHOLE_JUMP_SHARE = 1 / 16
 class FlashMap(Method):
     """The first stage learns to denoise. The second keeps that, and learns to jump."""
 
-    PREFIX, IS_CAUSAL, FREEZES_AT = "flow", False, 0.7
+    PREFIX, IS_CAUSAL, MAX_PASSES, FREEZES_AT = "flow", False, 2, 0.7
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)

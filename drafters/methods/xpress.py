@@ -58,7 +58,7 @@ class Mixer(nn.Module):
 
 
 class XPress(Method):
-    PREFIX, PASSES = "xpress_head", 4
+    PREFIX, PASSES, MAX_PASSES = "xpress_head", 4, 31
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)

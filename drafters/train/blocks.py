@@ -8,7 +8,7 @@ import torch
 from drafters.dflash.blocks import Blocks, TokenTable
 from drafters.dflash.network import Network, attend
 from drafters.dflash.shape import KV_CONTEXT, Tables
-from drafters.methods import reader_of
+from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from drafters.methods import reader_of
+from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
 from drafters.train.scoring import Scorer, rounds_of
 

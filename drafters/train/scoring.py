@@ -8,7 +8,7 @@ from torch import nn
 
 from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
-from drafters.methods import method_of
+from drafters.methods.assembly import method_of
 from drafters.methods.base import likeliest
 from drafters.train.blocks import Columns, Piece, StoredBlocks
 from drafters.train.examples import Example

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from drafters.dflash.blocks import Blocks
-from drafters.methods import method_of
+from drafters.methods.assembly import method_of
 from drafters.methods.base import Method
 from drafters.train.blocks import Piece
 from drafters.train.losses import decay, loss_of

@@ -14,7 +14,7 @@ from torch import nn
 
 from drafters.dflash.network import MLPHead, Network
 from drafters.dflash.shape import KV_CONTEXT, Shape, Tables
-from drafters.methods import assemble, method_of
+from drafters.methods.assembly import assemble, method_of
 from drafters.train.examples import Example
 from drafters.train.optimizer import Soap
 from drafters.train.scoring import Piece, Scorer

@@ -1,4 +1,4 @@
-"""What a policy is, and the two that need no training."""
+"""The interface of an eviction policy."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,11 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
+
 
 class Tokens(NamedTuple):
-    """New tokens as some layers see them.
+    """New tokens, as some layers see them. All tensors are float32.
 
     Attributes:
         hidden: `[layers, tokens, hidden]`, attention's input, after the layer's norm.
@@ -23,40 +25,67 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """A token gets a note when it arrives, and a score when it leaves the recent window.
+    """Scores tokens, of which the highest stay. A subclass does so in one of two ways.
 
-    A note depends on its token alone, so drafts that are taken back leave no trace.
+    - It scores each token once. `features` runs when the token arrives, and `score` when it leaves
+      the recent window. Features depend on their token alone, so a rejected draft leaves no trace.
+    - It sets `query_window`, and `score_keys` scores all cached tokens again at each eviction.
 
     Attributes:
         weights: float32, each `[layers, heads or 1, ...]`.
         quantiles: `[n]`, of the scores of all heads on typical text, at evenly spaced levels.
-        decay: what a score loses with each token of age. The order of two tokens never changes.
+        decay: what a score loses with each token of age.
         has_threshold: whether scores compare between heads, so that heads may keep unequal shares.
-        has_memory: whether a score depends on later tokens too.
+        memory_size: the floats that `score` carries from call to call, in each head.
+        query_window: how many of the latest queries `score_keys` gets.
     """
 
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     quantiles: torch.Tensor | None = None
+
     decay: ClassVar[float] = 0.0
     has_threshold: ClassVar[bool] = False
-    has_memory: ClassVar[bool] = False
     feature_size: ClassVar[int] = 1
     memory_size: ClassVar[int] = 0
+    query_window: ClassVar[int] = 0
 
-    def note(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        """Float32 `[layers, heads, tokens, feature_size]`, for float32 `tokens` of these layers."""
-        raise NotImplementedError
+    def features(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
+        """`[layers, heads, tokens, feature_size]`. `layers` says which weights apply."""
+        return torch.zeros_like(tokens.keys[..., :1]).transpose(1, 2)
 
     def score(
-        self, notes: torch.Tensor, memory: torch.Tensor | None, delay: int
+        self, features: torch.Tensor, memory: torch.Tensor | None, delay: int
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The scores `[layers, heads, tokens]`, and the memory for the next call.
 
         Args:
-            notes: `[layers, heads, tokens + delay, feature_size]`.
+            features: `[layers, heads, tokens + delay, feature_size]`.
             delay: how many later tokens a score may see. It is 0 without a memory.
         """
-        return notes[..., 0], None
+        return features[..., 0], None
+
+    def score_keys(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """One layer's scores `[heads, tokens]`, which are ranked in float16.
+
+        Args:
+            queries: `[heads, group, n, dim]`, those of the last n keys, times attention's scale.
+            keys: `[heads, tokens, dim]`, all that each head holds, in the order of their positions.
+        """
+        raise NotImplementedError
+
+    def delay(self, window: int) -> int:
+        """A memory stays one draft block behind, so that no rollback has to undo it."""
+        return max(0, window - MAX_DECODE_TOKENS) if self.memory_size else 0
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The stored form."""
+        named = {**self.weights, "quantiles": self.quantiles}
+        return {name: x.cpu().contiguous() for name, x in named.items() if x is not None}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, torch.Tensor]) -> Self:
+        weights = {name: x.float() for name, x in tensors.items() if name != "quantiles"}
+        return cls(weights, tensors["quantiles"].float() if "quantiles" in tensors else None)
 
     def to(self, device: torch.device) -> Self:
         return self._mapped(lambda tensor: tensor.to(device))
@@ -66,19 +95,3 @@ class Policy:
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         return replace(self, weights={k: change(x).contiguous() for k, x in self.weights.items()})
-
-
-class Window(Policy):
-    """Keeps the sinks and the latest tokens, as StreamingLLM does (arXiv 2309.17453)."""
-
-    decay = 1.0
-
-    def note(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        return torch.zeros_like(tokens.keys[..., :1]).transpose(1, 2)
-
-
-class KeyNorm(Policy):
-    """Keeps the shortest keys (arXiv 2406.11430)."""
-
-    def note(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        return -tokens.keys.norm(dim=-1, keepdim=True).transpose(1, 2)

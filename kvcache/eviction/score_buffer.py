@@ -1,10 +1,11 @@
-"""Takes a policy's notes on the tokens of one pass."""
+"""Collects what a policy needs of one forward's tokens, layer by layer."""
 
 from collections.abc import Sequence
 
 import torch
 
 from kvcache.eviction.policy import Policy, Tokens
+from kvcache.kernels import Decoder
 from kvcache.layer import LayerSpec
 
 
@@ -14,56 +15,77 @@ def evicting_layers(specs: Sequence[LayerSpec]) -> list[int]:
 
 
 class ScoreBuffer:
-    """Layers go by their index in the model, and those that evict nothing are ignored.
+    """Layers go by their index in the model, and those that do not evict are ignored.
 
     Args:
-        notes: float32 `[layers, heads, tokens, feature_size]`, to be filled.
-        is_deferred: whether all layers are noted together at the end. For a few tokens that takes
-            far fewer calls; for many it would take too much memory.
+        features: float32 `[layers, heads, tokens, feature_size]`, to be filled.
+        queries: `[layers, query_heads, n, dim]`, to be filled if the policy reads any.
+        query_tokens: the n tokens whose queries are kept.
+        is_deferred: whether the policy runs once for all layers, in `close`. For a few tokens that
+            takes far fewer calls; for many it would take too much memory.
     """
 
     def __init__(
-        self, policy: Policy, specs: Sequence[LayerSpec], notes: torch.Tensor, is_deferred: bool
+        self,
+        policy: Policy,
+        specs: Sequence[LayerSpec],
+        features: torch.Tensor,
+        queries: torch.Tensor | None,
+        query_tokens: torch.Tensor | slice,
+        is_deferred: bool,
     ) -> None:
-        self._policy, self._notes, self._is_deferred = policy, notes, is_deferred
+        self._policy, self._features, self._is_deferred = policy, features, is_deferred
+        self._queries, self._query_tokens = queries, query_tokens
         self._places = {index: place for place, index in enumerate(evicting_layers(specs))}
-        self._row = (specs[0].heads, specs[0].dim)
-        self._features: torch.Tensor | None = None
-
-    def width(self, hidden: int) -> int:
-        return hidden + 2 * self._row[0] * self._row[1]
-
-    def features(self, index: int, hidden: int) -> torch.Tensor | None:
-        """In a deferred pass, the `features` for `kernels.decode_layer` to fill."""
-        if index not in self._places:
-            return None
-        if self._features is None:
-            layers, _, tokens, _ = self._notes.shape
-            self._features = self._notes.new_empty(layers, tokens, self.width(hidden))
-        return self._features[self._places[index]]
+        self._dim, self._scales = specs[0].dim, [1.0] * len(self._places)
+        self._inputs: torch.Tensor | None = None
+        self._widths: Sequence[int] = ()
 
     def add(
-        self, index: int, hidden: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        self,
+        index: int,
+        hidden: torch.Tensor,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
     ) -> None:
-        """One layer's `Tokens`, without their first axis."""
+        """`hidden` is `[tokens, hidden]`, and the others `[tokens, their heads, dim]`."""
         if (place := self._places.get(index)) is None:
             return
         if self._is_deferred:
-            parts = [part.flatten(1).float() for part in (hidden, keys, values)]
-            torch.cat(parts, 1, out=self.features(index, hidden.shape[1]))
-        else:
-            own = slice(place, place + 1)
-            tokens = Tokens(*(part[None].float() for part in (hidden, keys, values)))
-            self._notes[own] = self._policy.note(tokens, own)
+            parts = [part.flatten(1).float() for part in (hidden, queries, keys, values)]
+            torch.cat(parts, 1, out=self._row(place, [part.shape[1] for part in parts], scale))
+            return
+        own = slice(place, place + 1)
+        tokens = Tokens(*(part[None].float() for part in (hidden, keys, values)))
+        self._features[own] = self._policy.features(tokens, own)
+        if self._queries is not None:
+            self._queries[place] = queries[self._query_tokens].transpose(0, 1) * scale
 
-    def close(self) -> torch.Tensor:
-        """The `notes`."""
-        if self._features is None:
-            return self._notes
-        return self._policy.note(Tokens(*self.split(self._features)))
+    def inputs_for(self, index: int, decoder: Decoder) -> torch.Tensor | None:
+        """In place of `add` in a deferred forward: the `inputs` that `decode_layer` fills."""
+        if (place := self._places.get(index)) is None:
+            return None
+        query, key = decoder.query, decoder.key
+        widths = (query.inputs, query.outputs, key.outputs, key.outputs)
+        return self._row(place, widths, decoder.scale)
 
-    def split(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The hidden states, keys and values in `features` `[..., width]`."""
-        row = self._row[0] * self._row[1]
-        hidden, keys, values = features.split((features.shape[-1] - 2 * row, row, row), -1)
-        return hidden, keys.unflatten(-1, self._row), values.unflatten(-1, self._row)
+    def close(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The `features` and the `queries`."""
+        if self._inputs is None:
+            return self._features, self._queries
+        hidden, *parts = self._inputs.split(list(self._widths), -1)
+        queries, keys, values = (part.unflatten(-1, (-1, self._dim)) for part in parts)
+        if self._queries is not None:
+            scales = queries.new_tensor(self._scales).view(-1, 1, 1, 1)
+            self._queries.copy_(queries.transpose(1, 2) * scales)
+        return self._policy.features(Tokens(hidden, keys, values)), self._queries
+
+    def _row(self, place: int, widths: Sequence[int], scale: float) -> torch.Tensor:
+        if self._inputs is None:
+            layers, _, tokens, _ = self._features.shape
+            self._inputs = self._features.new_empty(layers, tokens, sum(widths))
+            self._widths = widths
+        self._scales[place] = scale
+        return self._inputs[place]

@@ -1,7 +1,8 @@
-"""One sequence's scores, and the decisions that follow from them. Both hosts use it."""
+"""One sequence's scores, and the choice of the tokens that it keeps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,8 +13,13 @@ from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 SCORE_DTYPE, LARGEST_SCORE = torch.float16, 6e4
-# By how much of their share the tokens that are judged together may miss it.
+# With a threshold, one eviction may keep this much more or less than its share.
 LEEWAY = 0.25
+
+# Tensors to be joined along their third axis, the tokens.
+Pieces = tuple[torch.Tensor, ...]
+# Takes an evicting layer's number and int32 slots `[heads, n]`, and gives keys `[heads, n, dim]`.
+KeyReader = Callable[[int, torch.Tensor], torch.Tensor]
 
 
 class KeptIndices(NamedTuple):
@@ -24,116 +30,124 @@ class KeptIndices(NamedTuple):
     tail: int
 
 
+def queries_kept(policy: Policy) -> int:
+    """A draft block more than the policy reads, so that a rollback leaves enough."""
+    return policy.query_window and policy.query_window + MAX_DECODE_TOKENS
+
+
 @dataclass(frozen=True)
 class EvictionState:
-    """It is never changed, so beams share it.
+    """Immutable per-sequence eviction state; beams share it.
 
     Attributes:
         pinned: this many first tokens always stay.
-        judged: the tokens before this position have left the window, and have had their score.
-        judged_at: how many tokens it had seen when it last judged any.
-        notes: those of all later tokens, in pieces `[layers, heads, tokens, feature_size]`.
-        priorities: `[layers, heads, survivors]`, unless a threshold decides once and for all.
-        survivors: how many judged tokens a head still has, on average.
+        scored: the tokens before this position have left the recent window and been scored.
+        seen: the sequence's length, evicted tokens included.
+        scored_at: its length at the last eviction.
+        features: those of the tokens after `scored`, `[layers, heads, tokens, feature_size]`.
+        queries: the latest, `[layers, query_heads, tokens, dim]`, if the policy reads any.
+        ranks: `[layers, heads, survivors]`, the survivors' priorities, or their positions if the
+            policy scores them again. With a threshold, survivors stay for good and have none.
+        survivors: how many scored tokens a head still has, on average.
         prompt: a length whose share may be held from the start.
     """
 
     policy: Policy
     rule: Rule
     pinned: int
-    judged: int
+    scored: int
     seen: int
-    notes: tuple[torch.Tensor, ...] = ()
-    priorities: torch.Tensor | None = None
+    scored_at: int = 0
+    features: Pieces = ()
+    queries: Pieces = ()
+    ranks: torch.Tensor | None = None
     memory: torch.Tensor | None = None
     survivors: float = 0
     prompt: int = 0
-    judged_at: int = 0
 
     @classmethod
-    def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> "EvictionState":
-        """For a `prompt` whose first `shared` tokens lie in pages that it must not change.
+    def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> Self:
+        """For a `prompt` whose first `shared` tokens are a cached prefix, which cannot be evicted.
 
-        Those would take all of an early share, so it then has the whole prompt's at once.
+        The prefix would use up an early chunk's share, so the whole prompt's applies at once.
         """
         pinned = max(rule.sinks, shared)
         return cls(policy, rule, pinned, pinned, shared, prompt=prompt if shared else 0)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [x for x in (*self.notes, self.priorities, self.memory) if x is not None]
+        held = (*self.features, *self.queries, self.ranks, self.memory)
+        return [x for x in held if x is not None]
 
     @property
     def is_due(self) -> bool:
-        return self._window_start > self.judged
+        return self._window_start > self.scored
+
+    @property
+    def evicted(self) -> float:
+        """How many tokens a head has lost, on average."""
+        return self.scored - self.pinned - self.survivors
+
+    @property
+    def movable(self) -> int:
+        """How many of a head's last tokens the next eviction may move."""
+        return self.seen - self.scored + (0 if self.ranks is None else self.ranks.shape[2])
 
     @property
     def shortest(self) -> int:
-        """The least length that it can go back to."""
-        is_whole = self.survivors == self.judged - self.pinned and self.memory is None
-        return 0 if is_whole else self.judged + self._delay
+        """The least length that it can be truncated to."""
+        return self.scored + self._delay if self.evicted or self.memory is not None else 0
 
-    def extended(self, notes: torch.Tensor) -> "EvictionState":
-        """With new tokens, whose `notes` are `[layers, heads, tokens, feature_size]`."""
-        unpinned = notes[:, :, max(0, self.pinned - self.seen) :]
-        return replace(self, seen=self.seen + notes.shape[2], notes=(*self.notes, unpinned))
+    def extended(self, features: torch.Tensor, queries: torch.Tensor | None = None) -> Self:
+        """With new tokens. `queries` are those of the last `queries_kept` of them."""
+        unpinned = features[:, :, max(0, self.pinned - self.seen) :]
+        latest = (
+            () if queries is None else _last((*self.queries, queries), queries_kept(self.policy))
+        )
+        seen = self.seen + features.shape[2]
+        return replace(self, seen=seen, features=(*self.features, unpinned), queries=latest)
 
-    def truncated(self, seen: int) -> "EvictionState":
+    def truncated(self, seen: int) -> Self:
         if seen < self.shortest:
             raise ValueError(
                 f"cannot go back to {seen} tokens: eviction has passed them, "
                 f"and allows no fewer than {self.shortest}"
             )
-        if seen < self.judged:
-            count = max(0, seen - self.pinned)
-            scored = None if self.priorities is None else self.priorities[:, :, :count].clone()
-            judged = self.pinned + count
-            return replace(
-                self, judged=judged, seen=seen, notes=(), priorities=scored, survivors=count
-            )
-        pieces, extra = list(self.notes), self.seen - seen
-        while extra > 0 and pieces:
-            last = pieces.pop()
-            if (extra := extra - last.shape[2]) < 0:
-                # A view would hold on to the notes of all the rejected drafts.
-                pieces.append(last[:, :, :-extra].clone())
-        return replace(self, seen=seen, notes=tuple(pieces))
+        features, queries = (_cut(own, self.seen - seen) for own in (self.features, self.queries))
+        state = replace(self, seen=seen, features=features, queries=queries)
+        if seen >= self.scored:
+            return state
+        count = max(0, seen - self.pinned)
+        ranks = None if self.ranks is None else self.ranks[:, :, :count].clone()
+        return replace(state, scored=self.pinned + count, features=(), ranks=ranks, survivors=count)
 
-    def judge(self) -> tuple["EvictionState", KeptIndices]:
-        """Scores the tokens that had left the window at the last multiple of `EVICT_EVERY`."""
-        end, notes = self._window_start, torch.cat(self.notes, 2)
-        count = end - self.judged
-        scores, memory = self.policy.score(
-            notes[:, :, : count + self._delay], self.memory, self._delay
-        )
-        # In the first layer a repeated token scores the same. Rounding makes that a true tie, where
-        # the last bits would let the batch's shape decide. Adding zero turns minus zero into zero.
-        scores = scores.nan_to_num(LARGEST_SCORE).clamp(-LARGEST_SCORE, LARGEST_SCORE)
-        scores = scores.to(SCORE_DTYPE).float() + 0.0
-        priorities = None
-        if self.policy.has_threshold and self.rule.budget is None and not self.rule.is_equal:
-            order, kept = kernels.select(scores.contiguous(), count, self._threshold(scores))
-            survivors = self.survivors + int(kept.sum()) / kept.numel()
+    def select(self, read_keys: KeyReader) -> tuple[Self, KeptIndices]:
+        """Chooses among the tokens that had left the window at the last multiple of 64."""
+        policy, rule, end = self.policy, self.rule, self._window_start
+        features, count = torch.cat(self.features, 2), end - self.scored
+        positions = torch.arange(self.scored, end, device=features.device, dtype=torch.int32)
+        older, memory = () if self.ranks is None else (self.ranks,), None
+        if policy.query_window:
+            ranks = torch.cat((*older, positions.expand(*features.shape[:2], -1)), 2)
+            scores = priorities = _rounded(self._score_keys(ranks, read_keys))
         else:
-            positions = torch.arange(self.judged, end, device=scores.device)
-            older = () if self.priorities is None else (self.priorities,)
-            priorities = torch.cat((*older, scores + self.policy.decay * positions), 2).contiguous()
-            room = self.rule.held_at(max(self.prompt, end + self.rule.window))
-            room -= self.rule.window + self.pinned
-            survivors = min(max(0, room), priorities.shape[2])
-            order, kept = kernels.select(priorities, survivors)
-            priorities = priorities.gather(2, order[..., :survivors].long())
-        pending = (notes[:, :, count:].clone(),)
-        after = replace(
-            self,
-            judged=end,
-            judged_at=self.seen,
-            notes=pending,
-            priorities=priorities,
-            memory=memory,
-            survivors=survivors,
-        )
-        return after, KeptIndices(order, kept, self.seen - end)
+            own = features[:, :, : count + self._delay]
+            scores, memory = policy.score(own, self.memory, self._delay)
+            scores = _rounded(scores)
+            ranks = priorities = torch.cat((*older, scores + policy.decay * positions), 2)
+
+        state = replace(self, scored=end, scored_at=self.seen, memory=memory)
+        state = replace(state, features=(features[:, :, count:].clone(),))
+        if policy.has_threshold and rule.budget is None and not rule.is_equal:
+            order, kept = kernels.select(scores.contiguous(), count, self._threshold(scores))
+            state = replace(state, survivors=self.survivors + int(kept.sum()) / kept.numel())
+        else:
+            room = rule.held_at(max(self.prompt, end + rule.window)) - rule.window - self.pinned
+            survivors = min(max(0, room), ranks.shape[2])
+            order, kept = kernels.select(priorities.contiguous(), survivors)
+            ranks = ranks.gather(2, order[..., :survivors].long())
+            state = replace(state, ranks=ranks, survivors=survivors)
+        return state, KeptIndices(order, kept, self.seen - end)
 
     @property
     def _window_start(self) -> int:
@@ -141,12 +155,27 @@ class EvictionState:
 
     @property
     def _delay(self) -> int:
-        return delay_of(self.policy, self.rule.window)
+        return self.policy.delay(self.rule.window)
+
+    def _score_keys(self, positions: torch.Tensor, read_keys: KeyReader) -> torch.Tensor:
+        """The scores of the candidates at `positions` `[layers, heads, n]`, in that order."""
+        _, heads, count = positions.shape
+        own, held = slice(self.pinned, self.pinned + count), self.pinned + self.movable
+        # Only the queries of tokens that no eviction has touched line up with the last keys.
+        latest = min(self.policy.query_window, self.seen - self.scored)
+        queries = torch.cat(self.queries, 2)[:, :, -latest:].unflatten(1, (heads, -1))
+        scores = torch.empty_like(positions, dtype=torch.float32)
+        for layer, by_position in enumerate(positions.argsort()):
+            slots = torch.arange(held, device=positions.device, dtype=torch.int32).repeat(heads, 1)
+            slots[:, own] = self.pinned + by_position
+            found = self.policy.score_keys(queries[layer].float(), read_keys(layer, slots))
+            scores[layer].scatter_(1, by_position, found[:, own])
+        return scores
 
     def _threshold(self, scores: torch.Tensor) -> float:
         """A text may score higher or lower than the typical one, which the next chunk makes up."""
         keep = self.rule.keep or 0.0
-        share = keep + (keep * (self.judged - self.pinned) - self.survivors) / PREFILL_CHUNK
+        share = keep + (keep * (self.scored - self.pinned) - self.survivors) / PREFILL_CHUNK
         if not 0 < share < 1:
             return -torch.inf if share >= 1 else torch.inf
         levels = 1 - np.minimum(1, share * np.array([1 + LEEWAY, 1, 1 - LEEWAY]))
@@ -156,6 +185,28 @@ class EvictionState:
         return float(np.float32(threshold))
 
 
-def delay_of(policy: Policy, window: int) -> int:
-    """A memory stays a draft block behind, so that no rollback has to undo it."""
-    return max(0, window - MAX_DECODE_TOKENS) * policy.has_memory
+def _rounded(scores: torch.Tensor) -> torch.Tensor:
+    # In the first layer a repeated token scores the same. Rounding makes that a true tie, where
+    # the last bits would let the batch's shape decide. Adding zero turns minus zero into zero.
+    scores = scores.nan_to_num(LARGEST_SCORE).clamp(-LARGEST_SCORE, LARGEST_SCORE)
+    return scores.to(SCORE_DTYPE).float() + 0.0
+
+
+def _last(pieces: Pieces, tokens: int) -> Pieces:
+    """The fewest last pieces that hold this many tokens."""
+    first = len(pieces)
+    while first and tokens > 0:
+        first -= 1
+        tokens -= pieces[first].shape[2]
+    return pieces[first:]
+
+
+def _cut(pieces: Pieces, tokens: int) -> Pieces:
+    """Without this many last tokens."""
+    kept = list(pieces)
+    while tokens > 0 and kept:
+        last = kept.pop()
+        if (tokens := tokens - last.shape[2]) < 0:
+            # A view would hold on to all the rejected drafts.
+            kept.append(last[:, :, :-tokens].clone())
+    return tuple(kept)

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from kvcache import kernels
+from kvcache.eviction.evictor import Evictor
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
 from kvcache.eviction.score_buffer import ScoreBuffer, evicting_layers
-from kvcache.eviction.state import EvictionState
 from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
@@ -19,35 +18,34 @@ from kvcache.store import KVStore
 
 
 class EvictingStore(KVStore):
-    """`lengths` count the tokens seen. Between `begin` and `commit`, each layer fills `notebook`.
+    """`lengths` count the tokens seen. Between `begin` and `commit`, layers fill `score_buffer`.
 
-    A prefill evicts when it is committed. Decoded tokens may yet be taken back, so they are evicted
-    when the next pass begins.
-
-    Attributes:
-        last_lengths: these sequences have ended, and keep no token past these lengths. A batch
-            feeds them padding, which would push their real tokens out.
+    A prefill evicts when it is committed. Decoded tokens may yet be rolled back, so they are
+    evicted when the next forward begins.
     """
 
     def __init__(
-        self, specs: Sequence[LayerSpec], device: torch.device, policy: Policy, rule: Rule
+        self,
+        specs: Sequence[LayerSpec],
+        device: torch.device,
+        policy: Policy,
+        rule: Rule,
+        query_heads: int,
     ) -> None:
-        self.policy, self.rule = policy, rule
+        self.policy, self.rule, self._query_heads = policy, rule, query_heads
         self._places = {index: place for place, index in enumerate(evicting_layers(specs))}
         super().__init__(specs, device)
 
     def reset(self) -> None:
         super().reset()
         del self._tables[None]
-        self.notebook: ScoreBuffer | None = None
+        self._evictor = Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
         self._head_tables: list[HeadTable] = []
-        self._ledgers: list[EvictionState] = []
-        # Tokens that were seen after a sequence had ended, and that no ledger counts.
+        # Padding that a finished sequence was fed, which its eviction state does not count.
         self._skipped: list[tuple[range, ...]] = []
-        self.last_lengths: dict[int, int] = {}
+        self._final_lengths: dict[int, int] = {}
         self._evicted = np.zeros((len(self._places), 0, self._heads), np.int32)
-        # In the tokens that its ledger counts: where a sequence's pages end, and its residual
-        # window starts.
+        # In counted tokens: where a sequence's pages end, and where its residual window starts.
         self._reserved: list[int] = []
         self._fresh_from: list[int] = []
         self._is_shared = False
@@ -55,64 +53,73 @@ class EvictingStore(KVStore):
         self._numbers = torch.empty(0, dtype=torch.int32)
 
     @property
+    def score_buffer(self) -> ScoreBuffer | None:
+        return self._evictor.buffer
+
+    @property
     def nbytes(self) -> int:
-        """As in `KVStore`, and the policy's notes, priorities and memory."""
+        """As in `KVStore`, and the eviction states."""
         tensors = [self._numbers, *(table.tensor for table in self._head_tables)]
-        tensors += [x for ledger in self._ledgers for x in ledger.tensors]
+        tensors += [x for state in self._evictor.states.values() for x in state.tensors]
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
         return super().nbytes + sum(storages.values())
 
     @property
+    def counted(self) -> list[int]:
+        """Each sequence's length as eviction counts it, without the padding after its end."""
+        return [state.seen for state in self._evictor.states.values()]
+
+    @property
     def held(self) -> np.ndarray:
         """`[evicting layers, sequences, heads]`: how many tokens each head has."""
-        return (
-            np.array([ledger.seen for ledger in self._ledgers], np.int32)[:, None] - self._evicted
-        )
-
-    def until_eviction(self, sequence: int) -> int:
-        """A block of up to so many tokens sees what single steps would."""
-        return EVICT_EVERY - self._ledgers[sequence].seen % EVICT_EVERY
-
-    def is_due(self, sequence: int) -> bool:
-        return self._ledgers[sequence].is_due
+        return np.array(self.counted, np.int32)[:, None] - self._evicted
 
     @property
     def is_lossless(self) -> bool:
         return False
 
+    def is_due(self, sequence: int) -> bool:
+        return self._evictor.states[sequence].is_due
+
+    def finish(self, sequence: int, length: int) -> None:
+        """Stores no token past this length until `resume`.
+
+        A batch feeds its finished rows padding, which would push their real tokens out.
+        """
+        self._final_lengths.setdefault(sequence, length)
+
+    def resume(self) -> None:
+        self._final_lengths.clear()
+
     def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
         """A chunk ends where the next eviction is due."""
         counts, mode = super().next_chunk(counts, is_prompt)
-        seen = [ledger.seen for ledger in self._ledgers] or [0] * len(counts)
-        step = PREFILL_CHUNK if is_prompt else EVICT_EVERY
+        seen, step = self.counted or [0] * len(counts), PREFILL_CHUNK if is_prompt else EVICT_EVERY
         return [min(count, step - at % step) for count, at in zip(counts, seen, strict=True)], mode
 
     def reaches(self, sequence: int, length: int) -> bool:
-        ledger, runs = self._ledgers[sequence], self._skipped[sequence]
+        state, runs = self._evictor.states[sequence], self._skipped[sequence]
         counted = length - sum(len(range(run.start, min(run.stop, length))) for run in runs)
         # The tokens before an eviction have read some that it dropped.
-        least = min(ledger.seen, ledger.judged_at) if ledger.shortest else 0
+        least = min(state.seen, state.scored_at) if state.shortest else 0
         return counted >= least and super().reaches(sequence, length)
 
     def residual_start(self, sequence: int) -> int:
-        return (
-            max(self._fresh_from[sequence], super().residual_start(sequence)) if self.recent else 0
-        )
+        start = max(self._fresh_from[sequence], super().residual_start(sequence))
+        return start if self.recent else 0
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         super().begin(counts, mode)
-        if not self._ledgers:
+        if not self._head_tables:
             self._start(len(counts))
-        ends = [ledger.seen + count for ledger, count in zip(self._ledgers, counts, strict=True)]
+        ends = [seen + count for seen, count in zip(self.counted, counts, strict=True)]
         with self._emptied_on_failure():
             if self._evict() or self._is_shared or any(map(int.__gt__, ends, self._reserved)):
-                # A step's pages are reserved at once, so that the tables change once in that time.
+                # Pages are reserved up to the next eviction, so the tables change once until then.
                 is_step = mode == "decode"
                 self._fit([n + -n % EVICT_EVERY for n in ends] if is_step else ends, is_step)
         self._fill_batches(counts)
-        shape = (len(self._places), self._heads, sum(counts), self.policy.feature_size)
-        notes = torch.empty(shape, dtype=torch.float32, device=self.device)
-        self.notebook = ScoreBuffer(self.policy, self.specs, notes, is_deferred=mode == "decode")
+        self._evictor.begin(counts, mode)
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         if (place := self._places.get(index)) is None:
@@ -120,41 +127,35 @@ class EvictingStore(KVStore):
         return self.layers[index], self._head_batches[place]
 
     def commit(self, is_last_chunk: bool = True) -> None:
-        if self.notebook is None:
-            raise ValueError("no pass has begun")
-        parts = self.notebook.close().split(list(self.counts), 2)
-        for sequence, (notes, start) in enumerate(zip(parts, self.lengths, strict=True)):
-            end = start + notes.shape[2]
-            last = min(end, max(start, self.last_lengths.get(sequence, end)))
-            if last > start:
-                own = notes[:, :, : last - start]
-                own = own.clone() if len(parts) > 1 else own
-                self._ledgers[sequence] = self._ledgers[sequence].extended(own)
-            if last < end:
-                self._skip(sequence, last, end)
-        self.notebook = None
+        states = self._evictor.states
+        self._evictor.commit(range(len(self.lengths)), self.counts)
+        for sequence, final in self._final_lengths.items():
+            start, end = max(self.lengths[sequence], final), self._ends[sequence]
+            if start < end:
+                states[sequence] = states[sequence].truncated(states[sequence].seen + start - end)
+                self._skip(sequence, start, end)
         super().commit()
         if self._mode == "prefill":
             with self._emptied_on_failure():
                 self._evict()
-                self._fit([ledger.seen for ledger in self._ledgers], is_last_chunk)
+                self._fit(self.counted, is_last_chunk)
 
     def truncate(self, lengths: Sequence[int]) -> None:
         skipped = [
             tuple(range(run.start, min(run.stop, length)) for run in runs if run.start < length)
             for runs, length in zip(self._skipped, lengths, strict=True)
         ]
-        ledgers = [
-            ledger.truncated(length - sum(map(len, runs)))
-            for ledger, length, runs in zip(self._ledgers, lengths, skipped, strict=True)
-        ]
+        states = {
+            sequence: state.truncated(lengths[sequence] - sum(map(len, skipped[sequence])))
+            for sequence, state in self._evictor.states.items()
+        }
         super().truncate(lengths)
-        self._ledgers, self._skipped = ledgers, skipped
+        self._evictor.states, self._skipped = states, skipped
 
     def select(self, sequences: Sequence[int]) -> None:
         sequences = [range(len(self.lengths))[sequence] for sequence in sequences]
         super().select(sequences)
-        self._ledgers = [self._ledgers[sequence] for sequence in sequences]
+        self._evictor.states = dict(enumerate(self._evictor.states[own] for own in sequences))
         self._skipped = [self._skipped[sequence] for sequence in sequences]
         self._fresh_from = [self._fresh_from[sequence] for sequence in sequences]
         self._evicted = self._evicted[:, list(sequences)]
@@ -174,7 +175,8 @@ class EvictingStore(KVStore):
 
     def _start(self, sequences: int) -> None:
         self._head_tables = [HeadTable(self.layers[index], sequences) for index in self._places]
-        self._ledgers = [EvictionState.start(self.policy, self.rule)] * sequences
+        for sequence in range(sequences):
+            self._evictor.admit(sequence)
         self._skipped, self._reserved = [()] * sequences, [-1] * sequences
         self._fresh_from = [0] * sequences
         self._evicted = np.zeros((len(self._places), sequences, self._heads), np.int32)
@@ -186,23 +188,25 @@ class EvictingStore(KVStore):
         self._skipped[sequence] = (*runs, range(start, stop))
 
     def _evict(self) -> bool:
-        due = [sequence for sequence, ledger in enumerate(self._ledgers) if ledger.is_due]
+        states = self._evictor.states
+        due = [sequence for sequence, state in states.items() if state.is_due]
         if not due:
             return False
-        held, judged = self.held, {sequence: self._ledgers[sequence].judge() for sequence in due}
         if self._is_shared:
-            first = held.copy()
-            for sequence, (_, verdict) in judged.items():
-                first[:, sequence] -= verdict.tail + verdict.order.shape[2]
-            self._fit([ledger.seen for ledger in self._ledgers], False, first)
-        self._fill_batches([0] * len(self._ledgers))
-        for sequence, (ledger, (order, kept, tail)) in judged.items():
-            for index, place in self._places.items():
-                batch = self._head_batches[place].only(sequence)
-                kernels.compact(self.layers[index], batch, order[place], kept[place], tail)
-            self._evicted[:, sequence] += order.shape[2] - kept.cpu().numpy()
-            self._ledgers[sequence] = ledger
-            self._fresh_from[sequence] = max(self._fresh_from[sequence], ledger.judged)
+            # Compaction writes, so a sequence first needs its own copies of those pages.
+            first = self.held
+            for sequence in due:
+                first[:, sequence] -= states[sequence].movable
+            self._fit(self.counted, False, first)
+        self._fill_batches([0] * len(states))
+        for sequence in due:
+            operands = [
+                (own, batch.only(sequence)) for own, batch in map(self.operands, self._places)
+            ]
+            self._evicted[:, sequence] += (
+                self._evictor.evict(sequence, operands, True).cpu().numpy()
+            )
+            self._fresh_from[sequence] = max(self._fresh_from[sequence], states[sequence].scored)
         return True
 
     def _fit(self, ends: list[int], may_shrink: bool, first: np.ndarray | None = None) -> None:
@@ -215,7 +219,7 @@ class EvictingStore(KVStore):
 
     def _fill_batches(self, counts: Sequence[int]) -> None:
         """The batches are views of one buffer, so that a step builds none."""
-        held, seen = self.held, [ledger.seen for ledger in self._ledgers]
+        held, seen = self.held, self.counted
         starts = list(map(min, self._fresh_from, seen))
         self._fresh_from = [
             max(start, length + count - self._residual_capacity)

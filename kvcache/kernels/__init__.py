@@ -5,7 +5,7 @@ from kvcache.kernels.chosen import attend_chosen
 from kvcache.kernels.compact import compact
 from kvcache.kernels.decoder import Decoder, decode_layer, run_layer
 from kvcache.kernels.prefill import attend_prefill
-from kvcache.kernels.read import read
+from kvcache.kernels.read import read, read_keys
 from kvcache.kernels.scan import scan
 from kvcache.kernels.select import select
 from kvcache.kernels.step import write_and_attend
@@ -20,6 +20,7 @@ __all__ = [
     "compact",
     "decode_layer",
     "read",
+    "read_keys",
     "run_layer",
     "scan",
     "select",

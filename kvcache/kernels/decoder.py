@@ -5,6 +5,8 @@ eight separate calls would take a fifth of a small model's step.
 """
 
 import ctypes
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -32,7 +34,7 @@ def decode_layer(
     x: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
-    features: torch.Tensor | None = None,
+    inputs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Writes the batch's new tokens to `layer`, and returns the layer's output, shaped as `x`.
 
@@ -40,12 +42,18 @@ def decode_layer(
         x: `[..., hidden]`, the new tokens end to end.
         cos: `[tokens, dim]`.
         sin: `[tokens, dim]`.
-        features: `[tokens, hidden + 2 * heads * dim]`. If given, it gets each token's normalised
-            input, its keys and its values, for an eviction policy.
+        inputs: `[tokens, hidden + (query_heads + 2 * heads) * dim]`. If given, it gets each token's
+            normalised input, queries, keys and values, for an eviction policy.
     """
+
+    def record(*parts: Any) -> None:
+        torch.cat([part.flatten(1) for part in parts[:4]], 1, out=inputs)
+
     backend = backends.backend_on(x.device)
     if backend not in native.NATIVE_BACKENDS or not decoder.query.tiled:
-        return run_layer(decoder, layer, batch, "decode", x, cos, sin, features)
+        return run_layer(
+            decoder, layer, batch, "decode", x, cos, sin, None if inputs is None else record
+        )
     x = x.contiguous()
     out = torch.empty_like(x)
     _native_decode_layer(
@@ -57,7 +65,7 @@ def decode_layer(
         native.span(cos),
         native.span(sin),
         native.span(out),
-        native.span(features),
+        native.span(inputs),
     )
     return out
 
@@ -70,15 +78,17 @@ def run_layer(
     x: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
-    features: torch.Tensor | None = None,
+    record: Callable[..., None] | None = None,
 ) -> torch.Tensor:
-    """As `decode_layer`, in either mode and operator by operator. It is also the reference."""
+    """As `decode_layer`, in either mode and operator by operator. It is also the reference.
+
+    `record` is called with the normalised input, the queries, keys and values, and the scale.
+    """
     joined = linears(x, (d.query, d.key, d.value), d.attention_norm)
     queries, keys, values = (part.view(len(cos), -1, layer.spec.dim) for part in joined)
     rope_(queries, cos, sin, d.query_norm)
     rope_(keys, cos, sin, d.key_norm)
-    if features is not None:
-        parts = (d.attention_norm.reference(x), keys, values)
-        torch.cat([part.reshape(len(cos), -1) for part in parts], 1, out=features)
+    if record:
+        record(d.attention_norm.reference(x).view(len(cos), -1), queries, keys, values, d.scale)
     attended = write_and_attend(layer, batch, mode, queries, keys, values, d.scale)
     return finish_layer(d, x, attended.view_as(joined[0]))

@@ -48,3 +48,9 @@ def read(
         is_recent = places >= batch.residual_starts[0, heads].clamp(min=fresh)
         rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None, None], rows)
     return rows.unflatten(0, (-1, spec.heads))
+
+
+def read_keys(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
+    """As `read`, for the keys alone: `[heads, n, dim]`, in the model's basis."""
+    keys = read(layer, batch, positions)[:, :, 0].transpose(0, 1)
+    return layer.spec.transform.keys.restore_heads(keys)

@@ -1,6 +1,6 @@
 """The change of basis in which a layer's keys and values are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -63,6 +63,11 @@ class Basis:
             rows = rows @ self.decode[head % len(self.decode)].T
         return rows if self.mean is None else rows + self.mean[head]
 
+    def restore_heads(self, rows: torch.Tensor) -> torch.Tensor:
+        """All heads' stored rows `[heads, n, dim]` in the model's basis."""
+        rows = rows if self.decode is None else rows @ self.decode.mT
+        return rows if self.mean is None else rows + self.mean[:, None]
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -82,3 +87,34 @@ class Transform:
 
     def of_heads(self, heads: slice) -> "Transform":
         return Transform(self.keys.of_heads(heads), self.values.of_heads(heads), self.sensitivity)
+
+
+def to_tensors(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
+    """The stored form of every layer's transform. docs/bundles.md has the names and shapes."""
+    tensors = {
+        f"layers.{index}.{kind}.{name}": tensor.cpu().clone()
+        for index, transform in enumerate(transforms)
+        for kind, basis in (("keys", transform.keys), ("values", transform.values))
+        for name, tensor in basis.tensors().items()
+    }
+    return tensors | {"sensitivity": torch.tensor([t.sensitivity for t in transforms])}
+
+
+def from_tensors(
+    tensors: Mapping[str, torch.Tensor], layers: int, heads: int, dim: int
+) -> list[Transform]:
+    squares = [(1, dim, dim), (heads, dim, dim)]
+    shapes: dict[str, Sequence[tuple[int, ...]]] = {"encode": squares, "decode": squares}
+    shapes |= {"mean": [(heads, dim)], "sensitivity": [(layers,)]}
+    for name, x in tensors.items():
+        if x.shape not in shapes.get(name.rpartition(".")[2], []) or not x.isfinite().all():
+            raise ValueError(f"{name} does not fit the geometry of the model, or is not finite")
+
+    def basis(prefix: str) -> Basis:
+        mean, decode = tensors.get(f"{prefix}.mean"), tensors.get(f"{prefix}.decode")
+        return Basis.of(mean, tensors[f"{prefix}.encode"], decode)
+
+    return [
+        Transform(basis(f"layers.{index}.keys"), basis(f"layers.{index}.values"), sensitivity)
+        for index, sensitivity in enumerate(tensors["sensitivity"].tolist())
+    ]

@@ -1,1 +1,1 @@
-"""Fathom: each query scans some bits of the keys, and attends to the best few."""
+"""Sparse attention: each query ranks the keys by a small index, and attends to the best few."""

@@ -1,5 +1,6 @@
 """The basis in which keys are scanned, and each query's share of bits for its channels."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,3 +78,19 @@ def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> t
     is_read = (1 + planes.SCALE_BITS * (order < errors.shape[1])).cumsum(1) <= bits
     depths = torch.zeros_like(errors, dtype=torch.uint8)
     return depths.scatter_add_(1, order % errors.shape[1], is_read.byte())
+
+
+def to_tensors(bases: Sequence[KeyBasis]) -> dict[str, torch.Tensor]:
+    """The stored form of every layer's basis."""
+    names = bases[0].tensors() if bases else ()
+    return {name: torch.stack([own.tensors()[name].cpu() for own in bases]) for name in names}
+
+
+def from_tensors(
+    tensors: Mapping[str, torch.Tensor], layers: int, heads: int, dim: int
+) -> list[KeyBasis]:
+    for name, tensor in tensors.items():
+        wanted = (layers, heads, dim, dim) if name == "axes" else (layers, heads, dim)
+        if tensor.shape != wanted or not tensor.isfinite().all():
+            raise ValueError(f"the scan's {name} does not fit the geometry, or is not finite")
+    return [KeyBasis(**{k: x[n].float() for k, x in tensors.items()}) for n in range(layers)]

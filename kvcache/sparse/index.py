@@ -1,22 +1,19 @@
-"""One sequence's bit planes in one layer, and the keys that they choose for a query."""
+"""The interface of a sparse scan: an index of one sequence's keys in one layer."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
-from kvcache import kernels
 from kvcache.layer import LayerSpec
-from kvcache.quantization import planes
-from kvcache.quantization.codecs import MAX_DECODE_TOKENS
-from kvcache.sparse.basis import KeyBasis, moment_of, water_fill
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
+from kvcache.sparse.basis import KeyBasis
 from kvcache.sparse.memory import HostMemory, Region
 
-# These are always attended. The planes thus hold no token that a rejected draft could take back.
+# These are always attended, so an index holds no token that a rejected draft could take back.
 SINKS, RECENT = 4, MAX_DECODE_TOKENS
-SAMPLED_KEYS = 2048
-# A sequence may run past its model's context, and addresses cost nothing.
+# A sequence may run past its model's context, and reserving addresses costs nothing.
 CONTEXTS_RESERVED = 4
 
 # Takes int32 positions `[n]`, and gives those keys `[n, heads, dim]` in the model's basis.
@@ -25,7 +22,7 @@ KeyReader = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Scan:
-    """A model's settings. The sequences have an entry for each of its layers.
+    """A scan as one model runs it. `frequencies` and `bases` have an entry for each layer.
 
     Attributes:
         bits: read of each key, scales included.
@@ -33,9 +30,10 @@ class Scan:
         start: a query with fewer tokens than this attends to all.
         frequencies: RoPE's, `[dim / 2]`.
         rotates: whether a sequence's own basis has principal axes.
-        bases: if given, they stand in for each sequence's own.
+        bases: calibrated ones. Without them, each sequence fits its own.
     """
 
+    method: type["KeyIndex"]
     bits: float
     keys: int
     start: int
@@ -44,7 +42,6 @@ class Scan:
     rotates: bool
     memory: HostMemory
     bases: Sequence[KeyBasis] = ()
-    index_type: ClassVar["type[KeyIndex] | None"] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Scan":
         return self
@@ -53,82 +50,72 @@ class Scan:
     def capacity(self) -> int:
         return CONTEXTS_RESERVED * self.context
 
+    def index_bytes(self, specs: Sequence[LayerSpec], tokens: int) -> int:
+        """Of one sequence's indexes in all layers."""
+        return sum(self.method.bytes_for(tokens, spec) for spec in specs if spec.window is None)
+
     def new_indexes(self, specs: Sequence[LayerSpec]) -> dict[int, "KeyIndex"]:
         """One sequence's, for each layer without a sliding window."""
         layers = [index for index, spec in enumerate(specs) if spec.window is None]
-        size = planes.store_bytes(self.capacity, specs[0].heads, specs[0].dim)
-        regions = self.memory.reserve(len(layers), size)
+        regions = self.memory.reserve(len(layers), self.method.bytes_for(self.capacity, specs[0]))
         return {
-            layer: (self.index_type or KeyIndex)(self, layer, specs[layer], region)
+            layer: self.method(self, layer, specs[layer], region)
             for layer, region in zip(layers, regions, strict=True)
         }
 
 
-def scanned_end(position: int) -> int:
-    """The query at this position scans the tokens before that, and attends to all later ones."""
-    return (position + 1 - RECENT) // planes.BLOCK * planes.BLOCK
-
-
 class KeyIndex:
-    """It catches up with its sequence when it is asked, a whole block at a time."""
+    """It covers the first `length` tokens, in whole pages, and catches up when it is queried.
+
+    A method implements `bytes_for`, `extend` and `best`, and keeps its data in `region`.
+    """
 
     def __init__(self, scan: Scan, layer: int, spec: LayerSpec, region: Region) -> None:
-        self.scan, self._layer, self._spec, self._region = scan, layer, spec, region
-        self.basis = scan.bases[layer] if scan.bases else None
-        self.length = self._sampled = 0
+        self.scan, self.layer, self.spec, self.region = scan, layer, spec, region
+        self.length = 0
+
+    @staticmethod
+    def bytes_for(tokens: int, spec: LayerSpec) -> int:
+        raise NotImplementedError
+
+    @staticmethod
+    def max_bits(dim: int) -> float:
+        """The most that it can read of a key with this many channels."""
+        return math.inf
+
+    def extend(self, end: int, read: KeyReader, device: torch.device) -> None:
+        """Indexes the tokens from `length` to `end`."""
+        raise NotImplementedError
+
+    def best(
+        self, queries: torch.Tensor, tokens: range, count: int, read: KeyReader
+    ) -> torch.Tensor:
+        """Int32 `[heads, group, count]`: the best `tokens` for `queries` `[heads, group, dim]`."""
+        raise NotImplementedError
 
     @property
     def nbytes(self) -> int:
-        own = self.basis.tensors().values() if self.basis and not self.scan.bases else ()
-        return self._region.nbytes + sum(tensor.nbytes for tensor in own)
-
-    @property
-    def store(self) -> torch.Tensor:
-        """As in `kvcache.quantization.planes`."""
-        return self._records(self.length)
+        return self.region.nbytes
 
     def reserve(self, length: int) -> None:
         """Takes the memory for a sequence this long now."""
-        self._records(length)
+        self.region.grow(self.bytes_for(length, self.spec))
 
     def truncate(self, length: int) -> None:
-        if length < self._sampled:
-            self.basis, self.length, self._sampled = None, 0, 0
-        self.length = min(self.length, length - length % planes.BLOCK)
+        self.length = min(self.length, length - length % PAGE_TOKENS)
 
-    def catch_up(self, position: int, read: KeyReader, device: torch.device) -> KeyBasis:
-        """Encodes what the query at this position scans. The first call fixes the basis."""
-        end, scan = scanned_end(position), self.scan
-        if self.basis is None:
-            sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
-            moment = moment_of(read(sample), sample, scan.frequencies[self._layer], scan.context)
-            self.basis, self._sampled = KeyBasis.of(moment, scan.rotates).to(device), end
-        while (start := self.length) < end:
-            stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)
-            keys = self.basis.keys(read(torch.arange(start, stop, device=device).int()))
-            # The sinks are outliers, and would coarsen their block.
-            keys[: max(0, SINKS - start)] = 0
-            planes.put(self._records(stop), start // planes.BLOCK, keys)
-            self.length = stop
-        return self.basis
+    def catch_up(self, position: int, read: KeyReader, device: torch.device) -> int:
+        """Indexes what the query at this position scans, and returns where that ends."""
+        end = (position + 1 - RECENT) // PAGE_TOKENS * PAGE_TOKENS
+        if self.length < end:
+            self.reserve(end)
+            self.extend(end, read, device)
+            self.length = end
+        return end
 
     def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
         """Int32 `[heads, group, keys]`, for float32 `queries` `[heads, group, dim]`."""
-        end, device = scanned_end(position), queries.device
+        end = self.catch_up(position, read, queries.device)
         always = [*range(SINKS), *range(end, position + 1)]
-        basis = self.catch_up(position, read, device)
-        found = self.best(queries, basis, range(SINKS, end), self.scan.keys - len(always))
+        found = self.best(queries, range(SINKS, end), self.scan.keys - len(always), read)
         return torch.cat((found.new_tensor(always).expand(*found.shape[:2], -1), found), 2)
-
-    def best(
-        self, queries: torch.Tensor, basis: KeyBasis, tokens: range, count: int
-    ) -> torch.Tensor:
-        """As `kernels.scan`, for queries in the model's basis."""
-        rotated, bits = basis.queries(queries), self.scan.bits
-        depths = water_fill(rotated, basis.variances, bits)
-        return kernels.scan(self.store, rotated, depths, bits, tokens, count)
-
-    def _records(self, tokens: int) -> torch.Tensor:
-        shape = (self._spec.heads, self._spec.dim)
-        self._region.grow(size := planes.store_bytes(tokens, *shape))
-        return self._region.data[:size].view(-1, *shape, planes.RECORD_BYTES)

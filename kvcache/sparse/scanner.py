@@ -1,71 +1,123 @@
-"""The key scan in a shared pool. Each long request has bit planes of its own, beside the pool."""
+"""Keeps the indexes of a batch's long sequences, and attends through them. Both hosts use it."""
 
-import math
+import copy
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from kvcache import kernels
-from kvcache.layer import Batch, Layer
-from kvcache.quantization import planes
+from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.sparse.index import KeyIndex, Scan
 from kvcache.sparse.memory import NoRoomError
-from kvcache.sparse.paged import attend_scanning
 
 
 class Scanner:
-    """Requests go by their rows. Planes are built from the pages, also of a cached prefix."""
+    """A sequence gets its `indexes`, by layer, once it reaches the scan's start.
+
+    Args:
+        on_refusal: if given, a sequence without room for its indexes attends densely, and this is
+            called with the reason. Otherwise `begin` raises a `NoRoomError`.
+    """
 
     def __init__(
-        self, layers: Sequence[Layer], scan: Scan, on_refusal: Callable[[str], object]
+        self,
+        specs: Sequence[LayerSpec],
+        scan: Scan,
+        on_refusal: Callable[[str], object] | None = None,
     ) -> None:
-        self._layers, self._scan, self._on_refusal = layers, scan, on_refusal
-        self._sizes: dict[int, float] = {}
-        self._indexes: dict[int, dict[int, KeyIndex]] = {}
+        self._specs, self._scan, self._on_refusal = specs, scan, on_refusal
+        self.indexes: dict[int, dict[int, KeyIndex]] = {}
         self._running: list[dict[int, KeyIndex]] = []
         self._lengths: Sequence[int] = ()
         self._counts: Sequence[int] = ()
 
     @property
+    def nbytes(self) -> int:
+        return sum(index.nbytes for own in self.indexes.values() for index in own.values())
+
+    @property
     def is_dense(self) -> bool:
+        """Whether no sequence of the running forward scans."""
         return not any(self._running)
 
-    def forget(self, row: int) -> None:
-        self._indexes.pop(row, None)
-        self._sizes.pop(row, None)
+    def forget(self, sequence: int) -> None:
+        self.indexes.pop(sequence, None)
 
-    def begin(self, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]) -> None:
-        """A decode step of `counts` tokens after `lengths`."""
-        ends = {row: n + count for row, n, count in zip(rows, lengths, counts, strict=True)}
-        specs, wanted = [layer.spec for layer in self._layers], 0.0
-        for row, end in ends.items():
-            size = planes.store_bytes(end, specs[0].heads, specs[0].dim)
-            if end < self._scan.start or size <= self._sizes.get(row, 0):
+    def select(self, sequences: Sequence[int]) -> None:
+        """Numbers these sequences from 0. One that is repeated gets a copy of its indexes."""
+        self.indexes = {
+            place: copy.deepcopy(own) if sequence in sequences[:place] else own
+            for place, sequence in enumerate(sequences)
+            if (own := self.indexes.get(sequence))
+        }
+
+    def begin(
+        self,
+        sequences: Sequence[int],
+        lengths: Sequence[int],
+        counts: Sequence[int],
+        other_bytes: int = 0,
+    ) -> None:
+        """Starts a forward of `counts` tokens after `lengths`, which also needs `other_bytes`."""
+        for sequence, length, count in zip(sequences, lengths, counts, strict=True):
+            # A crop, or a forward that was never committed, may have left tokens behind.
+            for index in self.indexes.get(sequence, {}).values():
+                index.truncate(length)
+            if length + count < self._scan.start or self.indexes.get(sequence) == {}:
                 continue
             try:
-                # Memory is taken only as it is written, so this step's other requests count too.
-                wanted += len(specs) * (size - self._sizes.get(row, 0))
-                self._scan.memory.check_room(wanted)
-                self._indexes[row] = self._indexes.get(row) or self._scan.new_indexes(specs)
-                for index in self._indexes[row].values():
-                    index.reserve(end)
-                self._sizes[row] = size
+                # Memory is taken only as it is written, so the earlier sequences' counts too.
+                other_bytes += self._reserve(sequence, length + count, other_bytes)
             except NoRoomError as error:
-                self._indexes[row], self._sizes[row] = {}, math.inf
+                if not self._on_refusal:
+                    raise
+                self.indexes[sequence] = {}
                 self._on_refusal(f"a request attends densely, since {error}")
-        self._running = [self._indexes.get(row, {}) for row in rows]
+        self._running = [self.indexes.get(sequence, {}) for sequence in sequences]
         self._lengths, self._counts = lengths, counts
 
-    def write_and_attend(
-        self,
-        index: int,
-        batch: Batch,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        scale: float,
+    def attend(
+        self, number: int, layer: Layer, batch: Batch, queries: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """As `kernels.write_and_attend` in decode mode."""
-        layer, indexes = self._layers[index], [own.get(index) for own in self._running]
-        kernels.write(layer, batch, keys, values)
-        return attend_scanning(layer, batch, self._lengths, self._counts, indexes, queries, scale)
+        """As `kernels.attend`, in the model's layer `number`. Early tokens attend densely."""
+        out, firsts = torch.empty_like(queries), itertools.accumulate(self._counts, initial=0)
+        runs = zip(self._running, self._lengths, self._counts, firsts, strict=False)
+        for sequence, (indexes, length, count, first) in enumerate(runs):
+            dense = min(count, max(0, self._scan.start - 1 - length)) if indexes else count
+            own, early = batch.only(sequence, dense), slice(first, first + dense)
+            if dense:
+                out[early] = kernels.attend(layer, own, queries[early], scale)
+            for at, position in enumerate(range(length + dense, length + count), early.stop):
+                out[at] = _attend_one(layer, own, indexes[number], queries[at], position, scale)
+        return out
+
+    def _reserve(self, sequence: int, length: int, other_bytes: int) -> int:
+        """Returns the bytes that it has added."""
+        held = sum(index.region.nbytes for index in self.indexes.get(sequence, {}).values())
+        if (wanted := self._scan.index_bytes(self._specs, length) - held) > 0:
+            self._scan.memory.check_room(other_bytes + wanted)
+        if sequence not in self.indexes:
+            self.indexes[sequence] = self._scan.new_indexes(self._specs)
+        for index in self.indexes[sequence].values() if wanted > 0 else ():
+            index.reserve(length)
+        return max(0, wanted)
+
+
+def keys_at(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
+    """A `KeyReader` for the one sequence of `batch`."""
+    return kernels.read_keys(layer, batch, positions.repeat(layer.spec.heads, 1)).transpose(0, 1)
+
+
+def _attend_one(
+    layer: Layer, batch: Batch, index: KeyIndex, query: torch.Tensor, position: int, scale: float
+) -> torch.Tensor:
+    spec, queries = layer.spec, query.float().unflatten(0, (layer.spec.heads, -1))
+    chosen = index.choose(queries, position, partial(keys_at, layer, batch))
+    rows = kernels.read(layer, batch, chosen.flatten(1), position + 1 - spec.format.recent)
+    places = torch.arange(len(rows), dtype=torch.int32, device=query.device).repeat(spec.heads)
+    if (decode := spec.transform.keys.decode) is not None:
+        queries = queries @ decode
+    out = kernels.attend_chosen(rows, queries, places.view_as(chosen), scale)
+    return spec.transform.values.restore_heads(out).flatten(0, 1)

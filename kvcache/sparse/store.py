@@ -8,11 +8,11 @@ import torch
 
 from kvcache import kernels
 from kvcache.layer import Layer, LayerSpec, Mode
-from kvcache.quantization import planes
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
-from kvcache.sparse import hosted, paged
+from kvcache.sparse import hosted
 from kvcache.sparse.hosted import HostedRows
-from kvcache.sparse.index import KeyIndex, Scan
+from kvcache.sparse.index import Scan
+from kvcache.sparse.scanner import Scanner, keys_at
 from kvcache.store import KVStore
 
 
@@ -29,17 +29,17 @@ class ScanningStore(KVStore):
 
     def reset(self) -> None:
         super().reset()
-        self.indexes: dict[int, dict[int, KeyIndex]] = {}
+        self.scanner = Scanner(self.specs, self.scan)
         self.hosted: list[HostedRows] = []
 
     @property
     def nbytes(self) -> int:
         """As in `KVStore`, and what is in host memory."""
-        return super().nbytes + self._host_bytes()
+        return super().nbytes + self.scanner.nbytes + self._hosted_bytes()
 
     @property
     def is_dense(self) -> bool:
-        return not self.indexes and not self.hosted
+        return not self.scanner.indexes and not self.hosted
 
     @property
     def is_lossless(self) -> bool:
@@ -56,20 +56,15 @@ class ScanningStore(KVStore):
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         self.check_batch(counts)
-        ends = list(map(sum, zip(self.lengths or [0] * len(counts), counts, strict=True)))
-        long = [sequence for sequence, end in enumerate(ends) if end >= self.scan.start]
-        if long:
-            self.scan.memory.check_room(self._bytes_for(ends) - self._host_bytes())
-            if self.is_exact and not self.hosted:
-                self._move_to_host(len(ends))
-        # A crop, or a pass that was never committed, may have left blocks behind.
-        for sequence, indexes in self.indexes.items():
-            for index in indexes.values():
-                index.truncate(self.lengths[sequence])
+        lengths = self.lengths or [0] * len(counts)
+        ends = list(map(sum, zip(lengths, counts, strict=True)))
+        is_hosted = self.is_exact and (bool(self.hosted) or max(ends) >= self.scan.start)
+        row_bytes = max(0, self._row_bytes(ends) - self._hosted_bytes()) if is_hosted else 0
+        self.scan.memory.check_room(row_bytes)
+        self.scanner.begin(range(len(counts)), lengths, counts, row_bytes)
+        if is_hosted and not self.hosted:
+            self._move_to_host(len(ends))
         super().begin(counts, mode)
-        for sequence in long:
-            if sequence not in self.indexes:
-                self.indexes[sequence] = self.scan.new_indexes(self.specs)
 
     def attend(
         self,
@@ -83,13 +78,12 @@ class ScanningStore(KVStore):
             return super().attend(index, queries, keys, values, scale)
         if not len(queries):
             return queries
-        indexes = [self.indexes.get(own, {}).get(index) for own in range(len(self.lengths))]
         if self.hosted:
             self.write(index, keys, values)
             parts = (x.split(list(self.counts)) for x in (queries, keys, values))
             return torch.cat(
                 [
-                    self._attend_hosted(index, sequence, indexes[sequence], scale, *own)
+                    self._attend_hosted(index, sequence, scale, *own)
                     for sequence, own in enumerate(zip(*parts, strict=True))
                     if len(own[0])
                 ]
@@ -100,12 +94,10 @@ class ScanningStore(KVStore):
             self.write(index, keys, values)
             return out
         self.write(index, keys, values)
-        return paged.attend_scanning(
-            layer, batch, self.lengths, self.counts, indexes, queries, scale
-        )
+        return self.scanner.attend(index, layer, batch, queries, scale)
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """A prefill also encodes its planes, which would otherwise hold up the first step."""
+        """A prefill also indexes its keys, which would otherwise hold up the first step."""
         if not self.hosted or self.specs[index].window:
             super().write(index, keys, values)
         if self.specs[index].window:
@@ -119,30 +111,32 @@ class ScanningStore(KVStore):
                     read = partial(hosted.keys_at, rows)
                 else:
                     layer, batch = self.operands(index)
-                    read = partial(paged.keys_at, layer, batch.only(sequence))
-                self.indexes[sequence][index].catch_up(end - 1, read, self.device)
+                    read = partial(keys_at, layer, batch.only(sequence))
+                self.scanner.indexes[sequence][index].catch_up(end - 1, read, self.device)
 
     def select(self, sequences: Sequence[int]) -> None:
         """What is in host memory is copied for a sequence that is repeated."""
         order = [range(len(self.lengths))[sequence] for sequence in sequences]
         if not self.is_dense:
             ends = [self.lengths[sequence] for sequence in order]
-            self.scan.memory.check_room(self._bytes_for(ends) - self._host_bytes())
-        indexes, rows = {}, []
-        for place, sequence in enumerate(order):
-            take = copy.deepcopy if sequence in order[:place] else lambda part: part
-            if sequence in self.indexes:
-                indexes[place] = take(self.indexes[sequence])
-            rows += [take(self.hosted[sequence])] if self.hosted else []
+            wanted = sum(self.scan.index_bytes(self.specs, n) for n in ends if n >= self.scan.start)
+            wanted += self._row_bytes(ends) if self.hosted else 0
+            self.scan.memory.check_room(wanted - self.scanner.nbytes - self._hosted_bytes())
+        rows = [
+            copy.deepcopy(self.hosted[own]) if own in order[:place] else self.hosted[own]
+            for place, own in enumerate(order if self.hosted else ())
+        ]
+        self.scanner.select(order)
         super().select(order)
-        self.indexes, self.hosted = indexes, rows
+        self.hosted = rows
 
     def _attend_hosted(
-        self, layer: int, sequence: int, index: KeyIndex | None, scale: float, *new: torch.Tensor
+        self, layer: int, sequence: int, scale: float, *new: torch.Tensor
     ) -> torch.Tensor:
         (queries, keys, values), length = new, self.lengths[sequence]
         rows = self.hosted[sequence].rows(layer, length + len(keys))
         if self._mode == "decode":
+            index = self.scanner.indexes.get(sequence, {}).get(layer)
             return hosted.attend_decoding(rows, index, queries, scale)
         return hosted.attend_prefilling(
             self.specs[layer], rows[:length], queries, keys, values, scale
@@ -163,14 +157,8 @@ class ScanningStore(KVStore):
         del self._tables[None]
         self.hosted, self._batches = moved, {}
 
-    def _host_bytes(self) -> int:
-        indexes = (index for own in self.indexes.values() for index in own.values())
-        return sum(rows.nbytes for rows in self.hosted) + sum(index.nbytes for index in indexes)
+    def _hosted_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self.hosted)
 
-    def _bytes_for(self, lengths: Sequence[int]) -> int:
-        spec = self.specs[0]
-        rows = sum(lengths) * hosted.token_bytes(spec) * self.is_exact
-        long = (length for length in lengths if length >= self.scan.start)
-        return len(self._full) * (
-            rows + sum(planes.store_bytes(n, spec.heads, spec.dim) for n in long)
-        )
+    def _row_bytes(self, lengths: Sequence[int]) -> int:
+        return len(self._full) * sum(lengths) * hosted.token_bytes(self.specs[0])

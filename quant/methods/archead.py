@@ -11,8 +11,11 @@ import torch
 
 from quant import bits
 from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, scale_of
+from quant.head import Head, Thin
+from quant.methods.base import StoredMatrix, WeightFormat
 from quant.methods.feedback import Feedback
-from quant.packed import slabs
+from quant.packed import PackedWeight, slabs
+from quant.weights import Weight
 
 # The core and the correction share this rank. On SmolLM2-135M, our core of 4 has a little less KL.
 RANK, PUBLISHED_CORE_RANK, CORE_RANK = 16, 10, 4
@@ -21,6 +24,8 @@ EXTRA_COLUMNS = 10
 METRIC_POWER = 0.75
 # Shares of the mean diagonal that are added to the second moment.
 METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 0.1
+# The stored names of `Packed`'s tensors.
+NAMES = ("weight", "weight_scales", "weight_left", "weight_left_scales", "weight_right")
 
 # Gives float32 `[n, inputs]` on the CPU, where a head is packed.
 Rows = Callable[[slice], torch.Tensor]
@@ -70,6 +75,57 @@ class Packed(NamedTuple):
             return self.grid.decode(bits.unpack(self.nibbles[own], 4), self.scales[own])[:, :inputs]
 
         return rows
+
+
+class Int4Head(WeightFormat):
+    def recipe(self, head: Source, moment: torch.Tensor) -> Packed:
+        return plain_int4(head)
+
+    def read_left(self, stored: StoredMatrix) -> Weight | None:
+        return None
+
+    def pack(
+        self, dense: torch.Tensor, moment: torch.Tensor
+    ) -> tuple[dict[str, torch.Tensor], Grid]:
+        packed = self.recipe(Source(lambda rows: dense[rows].float(), *dense.shape), moment)
+        return {k: x for k, x in zip(NAMES, packed[1:], strict=True) if x is not None}, packed.grid
+
+    def read(self, stored: StoredMatrix) -> Head:
+        nibbles = stored.own_rows("weight", torch.uint8, stored.groups * stored.grid.group // 2)
+        scales = stored.own_rows("weight_scales", torch.uint8, stored.groups, 1)
+        head = Head(
+            stored.grid._replace(bits=4),
+            (len(stored.rows), len(stored.columns)),
+            lambda rows: (bits.unpack(nibbles[rows], 4), scales[rows]),
+            stored.device,
+            stored.dtype,
+        )
+        if left := self.read_left(stored):
+            right = stored.tensor("weight_right", torch.float32, (RANK, stored.shape[1]))
+            head.thin = Thin(left, right.to(stored.device, copy=True))
+        return head
+
+
+class ARCHead(Int4Head):
+    is_calibrated = True
+
+    def recipe(self, head: Source, moment: torch.Tensor) -> Packed:
+        return with_feedback(head, moment)
+
+    def read_left(self, stored: StoredMatrix) -> Weight:
+        codes = stored.own_rows("weight_left", torch.uint8, RANK)
+        scales = stored.own_rows("weight_left_scales", torch.float16, 1, 2)
+        shape, place = (len(codes), RANK), (stored.device, stored.dtype)
+        return PackedWeight(LEFT_GRID, shape, lambda rows: (codes[rows], scales[rows]), *place)
+
+
+class PublishedARCHead(ARCHead):
+    def recipe(self, head: Source, moment: torch.Tensor) -> Packed:
+        return as_published(head, moment)
+
+    def read_left(self, stored: StoredMatrix) -> Weight:
+        left = stored.own_rows("weight_left", torch.float16, RANK)
+        return Weight(left if stored.device.type == "cpu" else left.to(stored.device, stored.dtype))
 
 
 def with_feedback(head: Source, moment: torch.Tensor) -> Packed:

@@ -10,9 +10,43 @@ from collections.abc import Sequence
 import torch
 
 from quant import bits
-from quant.grids import cells, grouped
+from quant.grids import Grid, cells, grouped
+from quant.methods.base import StoredMatrix, WeightFormat
+from quant.packed import PackedWeight, slabs
 
 PLANE_BITS, PLANES = 2, 4
+# A load without accel fails on the shape of `weight`.
+PLANE_NAMES = ("weight", "weight_residual1", "weight_residual2", "weight_residual3")
+
+
+class RRQ(WeightFormat):
+    widths = (2, 4, 6, 8)
+
+    def pack(
+        self, dense: torch.Tensor, moment: torch.Tensor
+    ) -> tuple[dict[str, torch.Tensor], None]:
+        encoded = (encode(dense[rows]) for rows in slabs(*dense.shape))
+        parts = zip(*((*planes, scales) for planes, scales in encoded), strict=True)
+        return dict(zip((*PLANE_NAMES, "weight_scales"), map(torch.cat, parts), strict=True)), None
+
+    def read(self, stored: StoredMatrix) -> PackedWeight:
+        group, groups, columns = stored.grid.group, stored.groups, stored.columns
+        own = slice(columns.start // group, -(-columns.stop // group))
+        planes = [
+            stored.own_rows(name, torch.uint8, groups * group // 4).unflatten(1, (groups, -1))
+            for name in PLANE_NAMES[: stored.grid.bits // PLANE_BITS]
+        ]
+        scales = stored.own_rows("weight_scales", torch.float16, groups, 2)
+        return PackedWeight(
+            Grid(stored.grid.bits, group),
+            (len(stored.rows), len(columns)),
+            lambda rows: (joined([x[rows, own].flatten(1) for x in planes]), scales[rows, own]),
+            stored.device,
+            stored.dtype,
+        )
+
+    def unread(self, bits: int) -> Sequence[str]:
+        return PLANE_NAMES[bits // PLANE_BITS :]
 
 
 def encode(rows: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:

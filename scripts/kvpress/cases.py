@@ -3,7 +3,7 @@
 import json
 import sys
 
-from accel.io.bundle import locate
+from accel.resolve import locate
 from bench.core import passages
 from bench.quality import needles
 

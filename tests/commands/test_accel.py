@@ -146,9 +146,10 @@ def test_ctrl_c_during_compress_keeps_the_old_bundle(llama, tmp_path):
     assert list(tmp_path.iterdir()) == [manifest.parent]
 
 
-@pytest.mark.parametrize("name", ["accel", "accel-bench"])
-def test_help_does_not_import_torch(name):
-    result = in_subprocess(sys.executable, "-X", "importtime", command(name), "--help")
+@pytest.mark.parametrize("line", ["accel", "accel compress", "accel-bench", "accel-bench speed"])
+def test_help_does_not_import_torch(line):
+    name, *words = line.split()
+    result = in_subprocess(sys.executable, "-X", "importtime", command(name), *words, "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert "Usage" in result.out
     assert "typer" in imported

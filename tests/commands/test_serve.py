@@ -23,6 +23,23 @@ def test_accel_serve_hands_its_options_to_sglangs_launcher(run, monkeypatch):
     assert plain == [model, "--accel-kv=exact", *address]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--tp 2 --kv int4 --chunked-prefill-size -1 --enable-metrics --port 9",
+        "--kv=int4 --port 9 --tp 2 -- --chunked-prefill-size -1 --enable-metrics",
+    ],
+)
+def test_sglangs_flags_need_no_separator(run, monkeypatch, line):
+    launched = []
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    monkeypatch.setattr("os.execv", lambda program, arguments: launched.extend(arguments))
+    run("accel", "serve", "a/model", *line.split())
+    ours = "--model-path=a/model --accel-kv=int4 --host=127.0.0.1 --port=9"
+    assert " ".join(launched).endswith(f"{ours} --tp 2 --chunked-prefill-size -1 --enable-metrics")
+    run("accel", "serve", "--tp", 2, "a/model").assert_one_line("give the model before")
+
+
 def test_accel_serve_names_what_is_wrong(run, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     run("accel", "serve", "a/model").assert_one_line("SGLang is not installed")

@@ -13,7 +13,7 @@ from bench.core import results
 NAME, SHOWN = "a\x1b]0;b\x07\x9b2J\rc", r"a\x1b]0;b\x07\x9b2J\rc"
 PROGRAM = """
 import logging, typer
-from accel import terminal
+from accel.cli import terminal
 from accel.errors import warn
 
 app = terminal.new_app("")
@@ -22,7 +22,7 @@ app = terminal.new_app("")
 def show(name: str):
     print("print", name)
     typer.echo(f"echo {name}")
-    terminal.note(f"note {name}")
+    terminal.features(f"note {name}")
     terminal.print_rows([[f"cell {name}"]], f"heading {name}")
     with terminal.progress_bars() as progress:
         progress(f"bar {name}", 1, 1)

@@ -3,7 +3,8 @@ import json
 import pytest
 
 import accel
-from accel.data import samples
+from accel.data import records
+from accel.data.encoding import decode_text
 from accel.data.samples import Sample, read_samples
 
 FIRST, SECOND = 'Café, "au lait"\nin two lines', "日本語"
@@ -72,13 +73,13 @@ def test_a_windows_code_page_is_read_and_named(tmp_path, encoding, text):
     ['<meta charset="latin-1"> café', "A log: \x1b]0;title\x07 \x1b[31mred", "😀😀", "", "2"],
 )
 def test_utf8_stays_as_it_is(text):
-    assert samples.decode_text(text.encode(), "standard input") == text
+    assert decode_text(text.encode(), "standard input") == text
 
 
 def test_a_few_accents_among_ascii_are_not_taken_for_chinese():
     content = "id,prompt\n1,What does this mean: São Paulo ação\n2,Why is the sky blue?\n"
     with pytest.warns(accel.AccelWarning, match="read as cp1252"):
-        assert samples.decode_text(content.encode("cp1252"), "a.csv") == content
+        assert decode_text(content.encode("cp1252"), "a.csv") == content
 
 
 ROWS = "1,Why is the sky blue?,Light\n2,question,4\n"
@@ -183,13 +184,13 @@ def test_what_cannot_be_read_is_named_with_its_line(tmp_path, name, content, mes
 
 def test_too_much_data_is_refused_unread(tmp_path):
     with (tmp_path / "huge.txt").open("wb") as sparse:
-        sparse.truncate(samples.most_bytes() + 1)
+        sparse.truncate(records.most_bytes() + 1)
     with pytest.raises(accel.AccelError, match=r"huge\.txt has more than .* quarter of the memory"):
         read_samples(tmp_path)
 
 
 def test_a_folders_texts_count_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "most_bytes", lambda: 10)
+    monkeypatch.setattr(records, "most_bytes", lambda: 10)
     for name in "ab":
         (tmp_path / name).write_text("sixsix")
     with pytest.raises(accel.AccelError, match=f"{tmp_path.name} has more than 10 bytes"):

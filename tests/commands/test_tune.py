@@ -133,7 +133,7 @@ def test_memory_forces_eviction_even_if_that_is_slower(tune, tmp_path):
     options = ("--max-kl", 9, "--memory", "285kB", "--evict", "window", "--json")
     choice = results_of(tune(*options, costs={}))["choice"][0]
     assert "keep" in choice["mix"] and choice["total_bytes"] <= 285_000
-    assert runtime_of(accel.load(tmp_path / "out", device="cpu")).eviction.settings.keep < 1
+    assert runtime_of(accel.load(tmp_path / "out", device="cpu")).parts.eviction.settings.keep < 1
 
 
 def test_limits_that_nothing_meets_are_named(tune, tmp_path):

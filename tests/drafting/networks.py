@@ -12,7 +12,7 @@ from accel.hf.target_kv import target_kv_after
 from accel.io import drafter_config, drafter_files
 from accel.train import design
 from drafters.dflash.shape import Tables
-from drafters.methods import assemble
+from drafters.methods.assembly import assemble
 from drafters.train.examples import Example
 from drafters.train.trainer import Trainer
 from quant.weights import Weight

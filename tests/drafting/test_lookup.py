@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafters.base import Request
-from drafters.lookup import SUFFIX_LENGTHS, Lookup
+from drafters.sources.lookup import SUFFIX_LENGTHS, Lookup
 
 
 def draft_for(context, limit=4, lookup=None, row=0):

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from drafters.dflash.shape import MethodSettings
-from drafters.methods import dspine, flashmap, method_of
+from drafters.methods import dspine, flashmap
+from drafters.methods.assembly import method_of
 from drafters.methods.base import guess, likeliest
 from drafters.train.metrics import draft_metrics
 from drafters.train.scoring import Piece, Scorer

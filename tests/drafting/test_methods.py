@@ -17,7 +17,7 @@ from accel.io.drafter_files import DrafterFiles
 from drafters.base import Request
 from drafters.block_drafter import choosing
 from drafters.block_drafter.drafting import BlockSource
-from drafters.methods import method_of
+from drafters.methods.assembly import method_of
 from drafters.methods.base import likeliest
 from drafters.train.metrics import draft_metrics
 from drafters.train.scoring import Piece, Scorer

@@ -1,18 +1,19 @@
 """Random scorers, and stock transformers with the evicted tokens masked."""
 
 import gc
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 import transformers
 
 import accel
-from accel.eviction.choice import Eviction
-from accel.hf.model import runtime_of, use_eviction
-from accel.io.scorer_files import POLICIES
-from accel.options import EvictOptions
+from accel.compression.stages.eviction import EvictionPart
+from accel.config.eviction import EvictSettings
+from accel.hf.model import runtime_of, use_parts
+from kvcache.eviction.policies import POLICIES
+from kvcache.eviction.policies.kvpop import _start
 from kvcache.eviction.policy import Tokens
-from kvcache.eviction.training.kvpop import _start
 from tests import tiny
 
 
@@ -35,8 +36,8 @@ def evicting(source, policy, keep=None, kv_budget=None, recent=16, **options):
         with torch.random.fork_rng():
             torch.manual_seed(1)
             policy = random_policy(policy, runtime_of(model).model_spec, model.config.hidden_size)
-    settings = EvictOptions("window", keep, kv_budget).resolve(None, 4, recent)
-    use_eviction(model, Eviction(settings, policy))
+    settings = EvictSettings("window", keep, kv_budget, 4, recent)
+    use_parts(model, replace(runtime_of(model).parts, eviction=EvictionPart(settings, policy)))
     return model
 
 
@@ -45,7 +46,7 @@ def watched_cache(model):
     cache, passes = accel.new_cache(model), []
     store, commit = cache.store, cache.store.commit
 
-    def snapshot(**named):
+    def snapshot(*given):
         keys = {}
         for index in store._places:
             layer, batch = store.operands(index)
@@ -54,17 +55,18 @@ def watched_cache(model):
                 for head, length in enumerate(batch.lengths[0].tolist())
             ]
         passes.append((range(store.lengths[0], store.lengths[0] + store.counts[0]), keys))
-        commit(**named)
+        commit(*given)
 
     store.commit = snapshot
     return cache, passes
 
 
 @torch.no_grad()
-def masked(source, ids, passes):
+def masked(source, ids, passes, scaled_queries=None):
     """One dense pass, in which each query sees only the keys that its own pass had.
 
     Returns the logits, the evicting layers' `Tokens`, and their masks `[layers, heads, n, n]`.
+    The list `scaled_queries` gets each such layer's `[query_heads, n, dim]`.
     """
     seen, masks, hidden = [], [], []
 
@@ -80,6 +82,8 @@ def masked(source, ids, passes):
                     mask[head, tokens.start : tokens.stop] &= is_held
             seen.append((hidden[-1][0], keys[0].transpose(0, 1), values[0].transpose(0, 1)))
             masks.append(mask)
+            if scaled_queries is not None:
+                scaled_queries.append(queries[0] * scaling)
         mask = mask.repeat_interleave(queries.shape[1] // len(mask), 0)
         out = F.scaled_dot_product_attention(
             queries, keys, values, mask, scale=scaling, enable_gqa=True

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import accel
-from accel import options
+from accel.compression.stages.eviction import EvictionPart
 from accel.data import recall
 from accel.hf.model import runtime_of
 from accel.io.bundle import Bundle
@@ -22,6 +22,7 @@ from kvcache.eviction.policy import Tokens
 from tests import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
+SCORERS = ["kvzap", "kvzap-linear", "kvpop", "kvpop-delayed"]
 QUICK = {"train_tokens": 2048, "device": "cpu"}
 
 
@@ -36,13 +37,17 @@ def bundle(llama, tmp_path_factory):
     return make
 
 
+def stored(folder):
+    return EvictionPart.of(Bundle.open(folder))
+
+
 def held(model, tokens=900):
     cache = accel.new_cache(model)
     tiny.prefill(model, tiny.ids(1, tokens), cache)
     return cache.store.held
 
 
-@pytest.mark.parametrize("evict", options.SCORERS)
+@pytest.mark.parametrize("evict", SCORERS)
 def test_a_trained_scorer_keeps_what_is_asked_for(bundle, evict):
     assert held(accel.load(bundle(evict))).mean() == pytest.approx(132 + 768 / 4, rel=0.15)
     assert held(accel.load(bundle(evict), keep=0.5, recent=16)).mean() == pytest.approx(
@@ -57,16 +62,16 @@ def test_other_architectures_train_and_combine_with_packing(checkpoint, tmp_path
     packing = {"kv": "int4", "head": "int4", "recent": 40, "kv_budget": 64}
     model = accel.load(accel.compress(checkpoint(name), tmp_path, evict=evict, **packing, **QUICK))
     assert (held(model, 640) == 64).all()
-    assert str(runtime_of(model).settings) == "int4 balanced"
+    assert str(runtime_of(model).parts.kv.settings) == "int4 balanced"
 
 
 def test_a_baseline_needs_no_model_and_a_scorer_can_be_borrowed(llama, bundle, tmp_path):
     folder = accel.compress(llama, tmp_path / "a", evict="key-norm", kv_budget=150)
     assert not list(folder.glob("*.safetensors"))
     assert (held(accel.load(folder), 640) == 150).all()
-    copied = Bundle.open(accel.compress(llama, tmp_path / "b", evict=bundle("kvpop"), keep=0.5))
-    assert str(copied.eviction) == "kvpop 0.5"
-    assert_close(copied.scorer.weights, Bundle.open(bundle("kvpop")).scorer.weights)
+    copied = stored(accel.compress(llama, tmp_path / "b", evict=bundle("kvpop"), keep=0.5))
+    assert str(copied.settings) == "kvpop 0.5"
+    assert_close(copied.policy.weights, stored(bundle("kvpop")).policy.weights)
 
 
 def published(folder, width, **changes):
@@ -90,9 +95,11 @@ def test_a_published_scorer_loads_directly_and_into_a_bundle(llama, tmp_path, wi
     modules, x = published(tmp_path / "s", width)["layers"], torch.randn(2, 5, 72)
     expected = torch.stack([module(own).T for module, own in zip(modules, x, strict=True)])
     made = accel.compress(llama, tmp_path / "b", evict=tmp_path / "s", device="cpu")
-    assert Bundle.open(made).scorer.quantiles is not None
+    assert stored(made).policy.quantiles is not None
     for model in (accel.load(llama, evict=tmp_path / "s"), accel.load(made)):
-        assert_close(runtime_of(model).eviction.policy.note(Tokens(x, x, x))[..., 0], expected)
+        assert_close(
+            runtime_of(model).parts.eviction.policy.features(Tokens(x, x, x))[..., 0], expected
+        )
         assert held(model).mean() == pytest.approx(132 + 768 / 4, rel=0.15)
 
 
@@ -192,19 +199,22 @@ def test_the_benchmarks_needles_are_not_in_the_training_text():
     assert not words & set(re.findall(r"\w{4,}", planted))
 
 
-@pytest.mark.parametrize("evict", ["kvzap", "kvzap-linear", "kvpop", "kvpop-delayed"])
+@pytest.mark.parametrize("evict", SCORERS)
 def test_scorers_of_format_1_still_score_the_same(evict):
     expected = load_file(FIXTURES / "evict/expected.safetensors")
     cache = accel.new_cache(model := accel.load(FIXTURES / "evict" / evict, device="cpu"))
     policy = cache.store.policy
-    notes = policy.note(Tokens(*(expected[name] for name in Tokens._fields)))
+    notes = policy.features(Tokens(*(expected[name] for name in Tokens._fields)))
     assert_close(
-        policy.score(notes, None, 8 * policy.has_memory)[0], expected[evict], atol=1e-3, rtol=1e-4
+        policy.score(notes, None, 8 * bool(policy.memory_size))[0],
+        expected[evict],
+        atol=1e-3,
+        rtol=1e-4,
     )
     assert held(model).max() < 700
 
 
-@pytest.mark.parametrize("evict", ["kvzap", "kvzap-linear", "kvpop", "kvpop-delayed"])
+@pytest.mark.parametrize("evict", SCORERS)
 def test_scorers_of_format_1_still_give_the_same_logits(evict, monkeypatch):
     """They were recorded with scores in float32. Rounding those breaks KVzap's ties otherwise."""
     if "kvzap" in evict:

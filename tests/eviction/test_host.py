@@ -11,7 +11,7 @@ import accel
 from accel.hf.cache import CACHE_KEYWORD
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import Rule
-from kvcache.eviction.state import EvictionState, delay_of
+from kvcache.eviction.state import EvictionState
 from tests import backends, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.masking import evicting, masked, reachable_bytes, watched_cache
@@ -57,13 +57,13 @@ def test_logits_are_those_of_masked_attention_and_the_best_tokens_stay(
     assert error(logits[:, 512:], tiny.plain(checkpoint(name))(ids).logits[:, 512:]) > 0.02
 
     scorer, stays = cache.store.policy, masks[:, :, -1]
-    scores, _ = scorer.score(scorer.note(tokens)[:, :, 4:], None, delay_of(scorer, 40))
-    judged = 896 - 40
-    priorities = scores[..., : judged - 4] + scorer.decay * torch.arange(4, judged)
-    assert stays[..., :4].all() and stays[..., judged:].all()
-    stays = stays[..., 4:judged]
+    scores, _ = scorer.score(scorer.features(tokens)[:, :, 4:], None, scorer.delay(40))
+    scored = 896 - 40
+    priorities = scores[..., : scored - 4] + scorer.decay * torch.arange(4, scored)
+    assert stays[..., :4].all() and stays[..., scored:].all()
+    stays = stays[..., 4:scored]
     # Scores are ranked in float16, which moves each by up to this much.
-    rounding = scores[..., : judged - 4].abs() * 2**-11
+    rounding = scores[..., : scored - 4].abs() * 2**-11
     highest, lowest = priorities + rounding, priorities - rounding
     if "kv_budget" in size:
         assert (stays.sum(2) == 100 - 44).all()
@@ -81,10 +81,10 @@ def test_logits_are_those_of_masked_attention_and_the_best_tokens_stay(
 class FirstHead(Policy):
     has_threshold = True
 
-    def note(self, tokens, layers=slice(None)):
-        notes = torch.zeros_like(tokens.keys[..., :1]).transpose(1, 2).clone()
-        notes[:, 0] = 1
-        return notes
+    def features(self, tokens, layers=slice(None)):
+        features = torch.zeros_like(tokens.keys[..., :1]).transpose(1, 2).clone()
+        features[:, 0] = 1
+        return features
 
 
 def test_k1_heads_that_keep_nothing_give_their_pages_back(tmp_path):
@@ -317,9 +317,9 @@ def test_a_cache_outlives_inference_mode_and_a_refused_input(llama):
 
 
 def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
-    ledger = EvictionState.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
-    notes = torch.rand(1, 1, 8000 - 960, 1).index_fill(2, torch.tensor([100]), 9)
-    for part in notes.split(512, 2):
-        ledger, _ = ledger.extended(part).judge()
-    assert ledger.priorities.max() == 9
-    assert ledger.pinned + ledger.survivors + 128 == ledger.rule.held_at(8000)
+    state = EvictionState.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
+    features = torch.rand(1, 1, 8000 - 960, 1).index_fill(2, torch.tensor([100]), 9)
+    for part in features.split(512, 2):
+        state, _ = state.extended(part).select(None)
+    assert state.ranks.max() == 9
+    assert state.pinned + state.survivors + 128 == state.rule.held_at(8000)

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kvcache.eviction.policies import kvpop, kvzap
 from kvcache.eviction.policies.kvpop import CELL, remember
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.rule import Rule
-from kvcache.eviction.training import future, kvpop, kvzap, kvzip, spool
+from kvcache.eviction.training import future, kvzip, spool
 
 CPU = torch.device("cpu")
 
@@ -86,7 +87,7 @@ def test_kvzap_learns_a_rule_from_inputs_of_any_scale(is_deep):
 
     policy = kvzap.fit(*spool.spooled(example() for _ in range(8)), is_deep, CPU, lambda *_: None)
     x, scores = example()
-    assert (policy.note(Tokens(x, x, x))[..., 0].mT - scores).std() < (0.5 if is_deep else 0.05)
+    assert (policy.features(Tokens(x, x, x))[..., 0].mT - scores).std() < (0.5 if is_deep else 0.05)
 
 
 def test_only_the_delayed_scorer_learns_what_later_tokens_tell():
@@ -101,7 +102,7 @@ def test_only_the_delayed_scorer_learns_what_later_tokens_tell():
     examples, held_out, found = [example() for _ in range(24)], example(), []
     for is_delayed in (False, True):
         policy = kvpop.fit(examples, Rule(4, 64), is_delayed, CPU, lambda *_: None)
-        notes = policy.note(Tokens(held_out.keys, *held_out[:2]))
+        notes = policy.features(Tokens(held_out.keys, *held_out[:2]))
         guessed = policy.score(notes, None, 32 * is_delayed)[0][..., :900]
         found.append(correlation(guessed, held_out.scores[..., :900]))
     assert 0.6 < found[0] < found[1] - 0.05

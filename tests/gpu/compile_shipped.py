@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from accel.options import KVOptions
+from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from bench.gpu import compiling, shipped
 from bench.kernels import packed_linears
@@ -18,7 +18,7 @@ from quant.grids import Grid
 from quant.kernels.gpu.packed_matmul import plan
 from quant.methods import archead
 
-OTHER_FORMATS = [KVOptions("kv4-rl"), KVOptions("k8v4"), KVOptions("int2", "oscar")]
+OTHER_FORMATS = [{"kv": "kv4-rl"}, {"kv": "k8v4"}, {"kv": "int2", "kv_transform": "oscar"}]
 
 
 def launches(chip):
@@ -31,10 +31,12 @@ def launches(chip):
             (f"{key} {n}", x) for n, x in step.items() if has_all or n == "attend_in_splits"
         )
     for options in OTHER_FORMATS:
-        fmt = format_for(options.resolve())
+        fmt = format_for(KVSettings.resolve(options))
         config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), 4))
         step = shipped.decode_step(fmt, 128, 1, config, sequences=256)
-        yield from ((f"{options.resolve()} {name}", launch) for name, launch in step.items())
+        yield from (
+            (f"{KVSettings.resolve(options)} {name}", launch) for name, launch in step.items()
+        )
     yield from packed_launches()
     yield from eviction_launches()
     yield from scan_launches()
@@ -56,7 +58,9 @@ def eviction_launches():
     order = priorities.int()
     yield "select", eviction.plan_select(priorities, 4000, 0.0, order, order[..., 0].contiguous())
     for kv, dim in (("exact", 256), ("int4", 128), ("kv4-rl", 80)):
-        layer, batch = shipped.operands(format_for(KVOptions(kv).resolve()), dim, 1, sequences=1)
+        layer, batch = shipped.operands(
+            format_for(KVSettings.resolve({"kv": kv})), dim, 1, sequences=1
+        )
         own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
         yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
 

@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 
 import accel
-from accel.compression.inspection import describe
+from accel.compression.parts import describe
+from accel.compression.stages.kv import KVPart
+from accel.config.kv import KVSettings
 from accel.hf.model import runtime_of
 from accel.io.bundle import Bundle
-from accel.options import KVSettings
 from tests import tiny
 from tests.tiny import decoded_logits, error
 
@@ -54,7 +55,7 @@ def test_released_bundles_open_whole(version):
     folder = FIXTURES / version
     recorded = safetensors.torch.load_file(folder / "expected.safetensors")
     model = accel.load(folder / "bundle", device="cpu")
-    assert runtime_of(model).settings == KVSettings("k4v2", "balanced", 2, 8)
+    assert runtime_of(model).parts.kv.settings == KVSettings("k4v2", "balanced", 2, 8)
     logits = decoded_logits(model, recorded["ids"], 100)
     exact = tiny.plain(folder / "base")(recorded["ids"]).logits[:, 100:]
     assert error(logits, recorded["logits"]) < 0.2 * error(recorded["logits"], exact)
@@ -81,7 +82,7 @@ def test_without_data_the_model_writes_the_same_text_each_time(llama, tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
     first, second = (Bundle.open(tmp_path / name) for name in "ab")
     assert first.manifest == second.manifest
-    assert first.settings == KVSettings("int4", "balanced", 4, 128)
+    assert KVPart.of(first).settings == KVSettings("int4", "balanced", 4, 128)
     assert first.manifest["parts"]["kv"]["calibration"]["positions"] == 1024
     assert "Writing text" in labels
 
@@ -95,7 +96,7 @@ def test_too_little_data_is_made_up_for(llama, tmp_path):
 
 def test_options_override_a_bundles(bundle):
     def settings(**options):
-        return runtime_of(accel.load(bundle, device="cpu", **options)).settings
+        return runtime_of(accel.load(bundle, device="cpu", **options)).parts.kv.settings
 
     assert settings() == KVSettings("int2", "balanced", 4, 8)
     assert settings(kv="k8v4", sinks=0) == KVSettings("k8v4", "balanced", 0, 8)
@@ -178,7 +179,7 @@ def test_only_a_bundle_is_replaced_and_only_when_asked(llama, bundle):
     with pytest.raises(accel.AccelError, match="is not a bundle"):
         accel.compress(llama, llama, kv="kv4-rl", overwrite=True)
     accel.compress(llama, bundle, kv="kv4-rl", overwrite=True)
-    assert Bundle.open(bundle).settings.kv == "kv4-rl"
+    assert KVPart.of(Bundle.open(bundle)).settings.kv == "kv4-rl"
     assert not (bundle / "kv.safetensors").exists()
 
 
@@ -224,7 +225,8 @@ def save_rotations(folder, shape=(32, 32), layers=2, version=1, **extra):
 @pytest.mark.parametrize("shape", [(32, 32), (2, 32, 32)])
 def test_oscars_rotation_files_are_imported(llama, tmp_path, shape):
     rotations = save_rotations(tmp_path, shape)
-    opened = Bundle.open(accel.compress(llama, tmp_path / "b", kv="int2", rotations=tmp_path))
+    made = accel.compress(llama, tmp_path / "b", kv="int2", rotations=tmp_path)
+    opened = KVPart.of(Bundle.open(made))
     assert opened.settings.kv_transform == "oscar"
     assert torch.equal(opened.transforms[1].keys.encode.view(shape), rotations[0, 1])
     assert torch.equal(opened.transforms[0].values.encode.view(shape), rotations[1, 0])

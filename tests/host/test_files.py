@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import accel
+from accel.compression.stages.kv import KVPart
 from accel.io import staging
 from accel.io.bundle import Bundle
 from tests.host.test_bundles import edit_manifest
@@ -48,7 +49,7 @@ def test_a_kill_among_the_last_renames_is_made_good_by_the_next_run(llama, tmp_p
     kill_compress(llama, bundle, "replace", 3)
     with pytest.raises(accel.AccelError, match="already holds a bundle"):
         accel.compress(llama, bundle, kv="kv4-rl")
-    assert Bundle.open(bundle).settings.kv == "kv4-rl"
+    assert KVPart.of(Bundle.open(bundle)).settings.kv == "kv4-rl"
     assert not list(tmp_path.rglob(".*"))
     accel.load(bundle)
 
@@ -73,7 +74,7 @@ def test_ctrl_c_among_the_last_renames_waits_for_them(llama, tmp_path, monkeypat
     monkeypatch.setattr(os, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         accel.compress(llama, bundle, kv="kv4-rl", overwrite=True)
-    assert Bundle.open(bundle).settings.kv == "kv4-rl"
+    assert KVPart.of(Bundle.open(bundle)).settings.kv == "kv4-rl"
 
 
 def test_a_name_like_a_bundles_makes_no_bundle(llama, tmp_path):

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import accel
-from accel.compression.inspection import describe
+from accel.compression.parts import describe
 from accel.hf.model import runtime_of
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
@@ -73,7 +73,7 @@ def test_later_saves_leave_no_stale_settings(llama, checkpoint, tmp_path):
     with pytest.raises(accel.AccelError, match="left from an earlier model, and can be deleted"):
         accel.load(tmp_path)
     accel.load(llama, device="cpu").save_pretrained(tmp_path)
-    assert runtime_of(accel.load(tmp_path)).settings.kv == "exact"
+    assert runtime_of(accel.load(tmp_path)).parts.kv.settings.kv == "exact"
 
 
 def test_a_saved_model_can_be_compressed_and_is_never_taken_for_a_bundle_to_replace(
@@ -94,6 +94,6 @@ def test_from_pretrained_says_which_settings_it_leaves_out(llama, tmp_path):
     with pytest.warns(accel.AccelWarning, match="does not apply this bundle's kv settings"):
         model = transformers.AutoModelForCausalLM.from_pretrained(bundle)
     assert generated(model, tiny.ids(1, 5)).shape == (1, 17)
-    assert runtime_of(accel.load(bundle)).settings.kv == "kv4-rl"
+    assert runtime_of(accel.load(bundle)).parts.kv.settings.kv == "kv4-rl"
     shutil.rmtree(bundle)
     transformers.AutoModelForCausalLM.from_pretrained(accel.compress(llama, bundle, head="int4"))

@@ -26,12 +26,14 @@ def random_decoder(head_norms):
     return Decoder(norm(HIDDEN), *heads, norm(HIDDEN), *matrices, "silu", 0.1)
 
 
-def step(decoder, counts=(3, 0, 1)):
+def step(decoder, counts=(3, 0, 1), inputs=None):
     torch.manual_seed(1)
     paged = Paged(LayerSpec(2, DIM), 3, 200)
     paged.append([100, 5, 0])
     x, angles = torch.randn(4, HIDDEN), torch.randn(4, DIM // 2).repeat(1, 2)
-    return decode_layer(decoder, paged.layer, paged.batch(counts), x, angles.cos(), angles.sin())
+    return decode_layer(
+        decoder, paged.layer, paged.batch(counts), x, angles.cos(), angles.sin(), inputs
+    )
 
 
 @pytest.mark.parametrize("head_norms", [False, True])
@@ -49,3 +51,12 @@ def test_the_operators_checks_reach_the_caller(native_backend):
         step(decoder, counts=(3, 3, 3))
     with pytest.raises(ValueError, match="one size"):
         step(replace(decoder, up=random_weight(8, HIDDEN)))
+
+
+def test_the_inputs_for_a_policy_equal_the_references(native_backend):
+    decoder, width = random_decoder(True), HIDDEN + (6 + 2 + 2) * DIM
+    actual, expected = torch.full((2, 4, width), torch.nan)
+    step(decoder, inputs=actual)
+    with native.use_backend(native.REFERENCE):
+        step(decoder, inputs=expected)
+    assert_close(actual, expected, atol=1e-4, rtol=0)

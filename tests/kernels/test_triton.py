@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import accel
+from accel.compression.stages.kv import KVPart
+from accel.config.kv import KVSettings
 from accel.hf import model as host
 from accel.io.model_spec import ModelSpec
-from accel.options import KVOptions
+from accel.resolve import Parts
 from kvcache.kernels import attend, attend_partly
 from kvcache.layer import LayerSpec
 from quant import native
@@ -103,7 +105,10 @@ def test_the_transformers_host_runs_on_them(name):
         return torch.cat(model.generate(ids, **options).logits)
 
     with native.use_backend(native.REFERENCE):
-        host.use_probe(model, KVOptions("int4", recent=4).resolve(), ids[0].tolist())
+        host.use_parts(
+            model,
+            Parts(KVPart(KVSettings.resolve({"kv": "int4", "recent": 4}), probe=ids[0].tolist())),
+        )
         expected = logits()
     assert error(logits(), expected) < 0.02
 

@@ -136,7 +136,7 @@ def test_a_save_that_breaks_off_leaves_a_drafter_or_none(
         rename(*paths)
 
     old, new = trained("llama"), trained("llama", seed=1, steps=2)
-    folder.lock(tmp_path).close()
+    folder.lock(tmp_path).release()
     if not is_first:
         folder.replace(tmp_path, write(old))
     monkeypatch.setattr(os, "replace", failing)

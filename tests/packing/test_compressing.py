@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import accel
 from accel import AccelError, AccelWarning
-from accel.compression.inspection import describe
+from accel.compression.parts import describe
 from accel.io.bundle import Bundle
 from tests import tiny
 

@@ -91,13 +91,13 @@ def test_packed_pages_and_drafts_go_with_it(packed, trained, draft):
     model = accel.load(folder, draft=trained("llama") if draft == "drafter" else draft)
     model = model if draft == "lookup" else alone(model)
     model._accel.experience.ignores_cost = True
-    assert model._accel.settings.kv == "int4"
+    assert model._accel.parts.kv.settings.kv == "int4"
     assert torch.equal(generated(model, inputs), generated(accel.load(folder), inputs))
     assert accel.stats(model).accepted_tokens > 0
 
 
 def test_a_cache_format_chosen_at_load_has_the_usual_windows(packed):
-    settings = accel.load(packed(weights="rrq"), kv="int4")._accel.settings
+    settings = accel.load(packed(weights="rrq"), kv="int4")._accel.parts.kv.settings
     assert (settings.sinks, settings.recent) == (4, 128)
 
 
@@ -212,7 +212,10 @@ def test_bundles_of_format_1_still_open(name):
     """Never write these fixtures anew: they are what users have stored."""
     expected = load_file(FIXTURES / "packed/expected.safetensors")
     as_stored = accel.load(FIXTURES / "packed" / name, device="cpu")
-    found = (str(as_stored._accel.settings), getattr(as_stored.lm_head.matrix, "shortlist", 0))
+    found = (
+        str(as_stored._accel.parts.kv.settings),
+        getattr(as_stored.lm_head.matrix, "shortlist", 0),
+    )
     assert found == (("int8 balanced", 32) if name == "archead" else ("exact", 0))
     for bits in (2, 4, 6, 8) if name == "rrq" else (None,):
         model = accel.load(

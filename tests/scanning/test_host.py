@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 import accel
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of
-from bench.scan.plans import ExactScan
+from bench.scan.plans import ExactIndex
 from kvcache.quantization import planes
 from kvcache.sparse.basis import KeyBasis, moment_of
 from kvcache.sparse.index import KeyIndex
@@ -42,7 +43,7 @@ def choices():
 
     def noted(index, queries, position, read):
         chosen = choose(index, queries, position, read)
-        made[index._layer, position] = chosen.flatten(0, 1).long()
+        made[index.layer, position] = chosen.flatten(0, 1).long()
         return chosen
 
     with mock.patch.object(KeyIndex, "choose", noted):
@@ -90,10 +91,10 @@ def test_more_bits_come_closer_to_exact_top_k(checkpoint, name):
     def logits(bits, kind=None):
         model = scanning(checkpoint(name), scan_bits=bits)
         if kind:
-            runtime_of(model).scan = kind(**vars(runtime_of(model).scan))
+            runtime_of(model).scan = replace(runtime_of(model).scan, method=kind)
         return tiny.decoded_logits(model, ids, 900)
 
-    exact = logits(2, ExactScan)
+    exact = logits(2, ExactIndex)
     few, some, many = (error(logits(bits), exact) for bits in (most // 32, most // 4, most))
     assert many < some < few
     assert many < few / 3
@@ -165,7 +166,9 @@ def test_appending_never_moves_the_store_and_bytes_grow_in_line(tmp_path, is_map
     for _ in range(4):
         in_pieces(model, tiny.ids(1, 4200), cache, [4196, 4])
         store, length = cache.store, cache.get_seq_length()
-        places.add((store.hosted[0].rows(0, 1).data_ptr(), store.indexes[0][0].store.data_ptr()))
+        places.add(
+            (store.hosted[0].rows(0, 1).data_ptr(), store.scanner.indexes[0][0].store.data_ptr())
+        )
         needed = length * 2 * 2 * 32 * 4 + planes.store_bytes(length, 2, 32)
         assert needed <= cache.nbytes < needed + 150_000
     assert len(places) == 1
@@ -273,9 +276,7 @@ def test_a_crop_takes_the_old_texts_basis_with_it_and_padding_alone_passes(llama
 
 def test_a_served_request_without_room_for_planes_stays_dense(llama):
     runtime, refusals = runtime_of(scanning(llama)), []
-    scanner = Scanner(
-        accel.new_cache(accel.load(llama)).store.layers, runtime.scan, refusals.append
-    )
+    scanner = Scanner(accel.new_cache(accel.load(llama)).store.specs, runtime.scan, refusals.append)
     with mock.patch("kvcache.sparse.memory._free_memory", return_value=600_000):
         scanner.begin([1, 2], [500, 500], [1, 1])
         assert not scanner.is_dense

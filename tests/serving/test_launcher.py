@@ -96,7 +96,7 @@ def test_it_changes_nothing_unless_it_is_asked(outcomes):
 
 
 def test_a_hook_that_fails_ends_a_scheduler_process():
-    plan = {"is_cpu": True, "rendezvous": None, "settings": {"kv": "int4"}}
+    plan = {"is_cpu": True, "rendezvous": None, "settings": {"kv": {"kv": "int4"}}}
     code = (
         "from sglang.srt.managers.req import Req; del Req._compute_max_prefix_len\n"
         "from sglang.srt.plugins import load_plugins; load_plugins()"

@@ -14,6 +14,7 @@ from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, Codec, Format
 from kvcache.sparse.index import KeyIndex, Scan
 from kvcache.sparse.memory import HostMemory
+from kvcache.sparse.methods.fathom import Fathom
 from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
 
@@ -30,7 +31,7 @@ FORMATS = [Format()] + [
 class Given(Policy):
     """A token's hidden state is its score in each head."""
 
-    def note(self, tokens, layers=slice(None)):
+    def features(self, tokens, layers=slice(None)):
         return tokens.hidden.mT[..., None]
 
 
@@ -40,11 +41,11 @@ class GivenUnequal(Given):
 
 STORES = {
     "all": KVStore,
-    "budget": lambda *a: EvictingStore(*a, Given(), Rule(SINKS, RECENT, budget=128)),
-    "share": lambda *a: EvictingStore(*a, Given(), Rule(SINKS, RECENT, keep=0.4)),
-    "threshold": lambda *a: EvictingStore(*a, GivenUnequal(), Rule(SINKS, RECENT, keep=0.4)),
+    "budget": lambda *a: EvictingStore(*a, Given(), Rule(SINKS, RECENT, budget=128), HEADS),
+    "share": lambda *a: EvictingStore(*a, Given(), Rule(SINKS, RECENT, keep=0.4), HEADS),
+    "threshold": lambda *a: EvictingStore(*a, GivenUnequal(), Rule(SINKS, RECENT, keep=0.4), HEADS),
     "scan": lambda *a: ScanningStore(
-        *a, Scan(64, 128, SCAN_FROM, 1024, [None] * 2, False, HostMemory(None, False))
+        *a, Scan(Fathom, 64, 128, SCAN_FROM, 1024, [None] * 2, False, HostMemory(None, False))
     ),
 }
 
@@ -57,7 +58,7 @@ class Dense:
     values: torch.Tensor
     scores: torch.Tensor
     is_held: torch.Tensor
-    judged: int = SINKS
+    scored: int = SINKS
 
     def __len__(self):
         return len(self.keys)
@@ -69,26 +70,26 @@ class Dense:
         scores = unused[torch.randperm(len(unused))[: count * HEADS]].view(count, HEADS)
         new = (keys, values, scores, torch.ones(count, HEADS, dtype=torch.bool))
         old = (self.keys, self.values, self.scores, self.is_held)
-        return Dense(*map(torch.cat, zip(old, new, strict=True)), self.judged)
+        return Dense(*map(torch.cat, zip(old, new, strict=True)), self.scored)
 
     def cut(self, length):
         parts = (x[:length] for x in (self.keys, self.values, self.scores, self.is_held))
-        return Dense(*parts, max(SINKS, min(self.judged, length)))
+        return Dense(*parts, max(SINKS, min(self.scored, length)))
 
     def evicted(self, store, sequence):
         """The best scores stay. Only a threshold's counts are taken from the store."""
         end = len(self) - len(self) % EVICT_EVERY - RECENT
-        if not isinstance(store, EvictingStore) or end <= self.judged:
+        if not isinstance(store, EvictingStore) or end <= self.scored:
             return self
         is_held, is_final = self.is_held.clone(), store.policy.has_threshold
         for head in range(HEADS):
-            judged = torch.arange(self.judged if is_final else SINKS, end)
-            judged = judged[is_held[judged, head]]
-            ranked = judged[self.scores[judged, head].argsort()]
+            scored = torch.arange(self.scored if is_final else SINKS, end)
+            scored = scored[is_held[scored, head]]
+            ranked = scored[self.scores[scored, head].argsort()]
             wanted = store.rule.held_at(end + RECENT) + len(self) % EVICT_EVERY
             extra = is_held[:, head].sum() - (store.held[0, sequence, head] if is_final else wanted)
             is_held[ranked[: max(0, extra)], head] = False
-        return replace(self, is_held=is_held, judged=end)
+        return replace(self, is_held=is_held, scored=end)
 
     def attention(self, queries, window, chosen):
         """Of the last tokens. `chosen` has the scan's rows `[heads, keys]` by position."""
@@ -123,14 +124,14 @@ def one_pass(store, model, counts, mode):
     chosen, choose = [{} for _ in model], KeyIndex.choose
 
     def noted(index, query, position, read):
-        [sequence] = (n for n, own in store.indexes.items() if index in own.values())
+        [sequence] = (n for n, own in store.scanner.indexes.items() if index in own.values())
         chosen[sequence][position] = (rows := choose(index, query, position, read))[:, 0].long()
         assert (rows == aims[sequence][position - new[sequence].start]).any(2).all()
         return rows
 
     for layer, spec in enumerate(store.specs):
         if isinstance(store, EvictingStore):
-            store.notebook.add(layer, scores, keys, values)
+            store.score_buffer.add(layer, scores, torch.cat(queries), keys, values, SCALE)
         with mock.patch.object(KeyIndex, "choose", noted):
             outs = store.attend(layer, torch.cat(queries), keys, values, SCALE).split(counts)
         for out, own, asked, rows in zip(outs, model, queries, chosen, strict=True):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from accel.config.kv import KVSettings
 from accel.io.model_spec import ModelSpec
-from accel.options import KVOptions
 from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend
@@ -20,7 +20,9 @@ SMOL = ModelSpec("llama", 9, 3, 64, 8192, (None,) * 30)
 
 
 def specs_of(kv, model_spec=SMOL, **options):
-    return kv_specs.exact_specs(model_spec, kv_specs.format_for(KVOptions(kv, **options).resolve()))
+    return kv_specs.exact_specs(
+        model_spec, kv_specs.format_for(KVSettings.resolve({"kv": kv, **options}))
+    )
 
 
 @pytest.mark.parametrize("kv", ["exact", "int8", "k4v2", "kv4-rl"])

@@ -1,6 +1,7 @@
 """Runs a Llama, Mistral or Qwen model's layers by one native call each, as the other host does."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,18 +65,18 @@ class _Forward:
             return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
-        aux_hidden, notebook = [], backend.evictor.notebook if backend.evictor else None
-        for index, parts in enumerate(zip(self._decoders, backend.pool.layers, strict=True)):
+        aux_hidden, buffer, batch = [], backend.score_buffer, backend.batch
+        for index, (decoder, layer) in enumerate(
+            zip(self._decoders, backend.pool.layers, strict=True)
+        ):
             if index in self._body.layers_to_capture:
                 aux_hidden.append(x)
             if backend.mode == "decode":
-                features = notebook.features(index, x.shape[1]) if notebook else None
-                x = decode_layer(*parts, backend.batch, x, cos, sin, features)
-                continue
-            features = x.new_empty(len(x), notebook.width(x.shape[1])) if notebook else None
-            x = run_layer(*parts, backend.batch, "prefill", x, cos, sin, features)
-            if notebook and features is not None:
-                notebook.add(index, *notebook.split(features))
+                inputs = buffer.inputs_for(index, decoder) if buffer else None
+                x = decode_layer(decoder, layer, batch, x, cos, sin, inputs)
+            else:
+                record = partial(buffer.add, index) if buffer else None
+                x = run_layer(decoder, layer, batch, "prefill", x, cos, sin, record)
         return (self._norm.reference(x), aux_hidden) if aux_hidden else self._norm.reference(x)
 
 

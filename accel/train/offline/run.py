@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from accel.config.recipe import WRITING_SHARE, Recipe
-from accel.data.samples import Sample, read_samples
+from accel.data.samples import Sample, read_data
 from accel.errors import AccelError
 from accel.hf.generation import with_plain_generation
 from accel.hf.loading import load_exact
 from accel.hf.model import tables_of
 from accel.hf.target_kv import target_kv_after
-from accel.io import bundle, drafter_files, staging
+from accel.io import drafter_files, staging
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
+from accel.resolve import locate
 from accel.train import design
 from accel.train.offline import questions, speed_up, writing
 from accel.train.offline.ranks import joined
@@ -53,6 +54,7 @@ def train_drafter(
     dtype: str | None = None,
     progress: Progress = silent,
     note: Note = _say_nothing,
+    data_field: str | None = None,
 ) -> speed_up.Comparison | None:
     """Under torchrun, only the first rank writes the folder and returns the speed-up."""
     output = output.expanduser().resolve()
@@ -60,8 +62,8 @@ def train_drafter(
     folder = work.expanduser().resolve() if work else output.with_name(output.name + ".work")
     if folder.is_relative_to(output):
         raise AccelError("--work must lie outside the drafter's folder")
-    samples = read_samples(data) if data else []
-    target, _ = bundle.locate(source)
+    samples = read_data(data, data_field)
+    target, _ = locate(source)
     target.require_tokenizer()
     start = design.find_start(recipe, target)
 

@@ -1,6 +1,5 @@
 """The folder from which a killed run resumes: the answers, and the trainer's latest state."""
 
-import fcntl
 import hashlib
 import json
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from accel.errors import AccelError
-from accel.io import staging
+from accel.io import locks, staging
 from accel.io.json_files import read_json
 from accel.train.offline.store import Store, write_whole
 
@@ -90,13 +89,11 @@ def locked(folder: Path, rank: int) -> Iterator[None]:
     # It holds the user's prompts and the answers to them.
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     staging.make_private(_own(folder, rank))
-    (_own(folder, rank) / LOCK).touch(0o600)
-    with (_own(folder, rank) / LOCK).open("w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise AccelError(f"another run is using {folder}") from None
+    lock = locks.hold(_own(folder, rank) / LOCK, f"another run is using {folder}")
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def _own(folder: Path, rank: int) -> Path:

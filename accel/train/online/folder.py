@@ -1,15 +1,15 @@
 """The folder of `--learn`. Between any two system calls it holds a whole drafter, or none yet."""
 
-import fcntl
 import hashlib
 import itertools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+
+from filelock import BaseFileLock
 
 from accel.errors import AccelError
-from accel.io import staging
+from accel.io import locks, staging
 from accel.io.drafter_files import CONFIG, FILES, WEIGHTS, DrafterFiles
 
 LOCK, ORIGINAL = ".learning", "original"
@@ -33,21 +33,14 @@ def find(folder: Path) -> DrafterFiles | None:
     return None
 
 
-def lock(folder: Path) -> IO[str]:
-    """Keeps other servers out until the result is closed."""
+def lock(folder: Path) -> BaseFileLock:
+    """Keeps other servers out until it is released."""
     try:
         # A drafter can give away the text that it has learnt from.
         staging.make_private(folder)
-        (folder / LOCK).touch(0o600)
-        file = (folder / LOCK).open("w")
+        return locks.hold(folder / LOCK, f"another server is learning in {folder}")
     except OSError as error:
         raise AccelError(f"cannot write to {folder}: {error.strerror}") from error
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise AccelError(f"another server is learning in {folder}") from None
-    return file
 
 
 def replace(folder: Path, write: Callable[[Path], None]) -> None:

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from accel.config.serve import ServeOptions
 from accel.errors import AccelError
-from accel.hf.loading import usable_device
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
-from accel.options import ServeOptions
+from accel.runtime.devices import usable_device
 from accel.train.online import folder
 from accel.train.online.job import DEFAULT_GB, DEFAULT_SHARE, SERVER_SHARE, Job
 from drafters.dflash.shape import Shape
@@ -16,7 +16,7 @@ from drafters.online.recording import row_bytes
 
 def resumed(options: ServeOptions, target: Checkpoint) -> DrafterFiles | None:
     """The drafter in the folder, which takes the place of `draft`."""
-    if files := folder.find(_folder(options)) if options.learn else None:
+    if files := folder.find(_folder(options)) if "learn" in options else None:
         files.check_fits(target.config)
         files.warn_of_differences(target)
     return files
@@ -29,17 +29,17 @@ def resolve(
     shape: Shape,
     serving_device: str,
 ) -> Job:
-    gb = options.learn_gb or DEFAULT_GB
+    gb = options.get("learn_gb") or DEFAULT_GB
     least = row_bytes(len(shape.layer_ids), shape.hidden) * FEWEST_EXAMPLES / (1 - 2 * SERVER_SHARE)
     if gb * 1e9 < least:
         raise AccelError(f"learn_gb={gb:g} is too little; this model needs {1.01e-9 * least:.3g}")
-    device = options.learn_device or serving_device
+    device = options.get("learn_device") or serving_device
     if device != serving_device:
         usable_device(device)
-    folder.lock(_folder(options)).close()
+    folder.lock(_folder(options)).release()
     return Job(
         folder=str(_folder(options)),
-        share=DEFAULT_SHARE if options.learn_share is None else options.learn_share,
+        share=DEFAULT_SHARE if (share := options.get("learn_share")) is None else share,
         nbytes=int(gb * 1e9),
         device=device,
         serving_device=serving_device,
@@ -50,4 +50,4 @@ def resolve(
 
 
 def _folder(options: ServeOptions) -> Path:
-    return Path(options.learn or "").expanduser().resolve()
+    return Path(options["learn"] or "").expanduser().resolve()

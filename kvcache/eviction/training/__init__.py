@@ -1,1 +1,1 @@
-"""The targets of the learned policies, and the fitting of their scorers."""
+"""What learned policies train with: the frozen model, their targets and the optimiser's loop."""

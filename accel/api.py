@@ -1,0 +1,102 @@
+"""The Python API."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar, Unpack
+
+import torch
+
+from accel.compression import pipeline
+from accel.compression.stages import CompressOptions
+from accel.config.model import DeviceOptions, LoadOptions
+from accel.config.schema import options_of, validate
+from accel.hf import loading
+from accel.hf.generation import with_plain_generation
+from accel.hf.model import Stats, new_cache, stats
+from accel.hf.observed import ObservedTransformer
+from accel.io.checkpoint import Checkpoint
+from accel.resolve import locate
+from accel.utils.progress import Progress, silent
+
+__all__ = ["Stats", "compress", "load", "new_cache", "stats"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _documenting(group: Any) -> Callable[[F], F]:
+    """Shows the options in `help()` and `inspect.signature`. Editors read them from `Unpack`."""
+
+    def document(function: F) -> F:
+        signature, options = inspect.signature(function), options_of(group).values()
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own += [
+            inspect.Parameter(o.name, keyword, default=None, annotation=o.type | None)
+            for o in options
+        ]
+        lines = (
+            textwrap.fill(f"{o.name}: {o.help}", 92, subsequent_indent="    ") for o in options
+        )
+        listed = textwrap.indent("\n".join(lines), "    ")
+        function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        function.__doc__ = f"{inspect.getdoc(function)}\n{listed}"
+        return function
+
+    return document
+
+
+@_documenting(LoadOptions)
+def load(source: str | Path, **options: Unpack[LoadOptions]) -> Any:
+    """Loads a transformers model that decodes on accel's kernels and cache.
+
+    Options that are given override a bundle's, and "none" turns a bundle's method off.
+
+    Args:
+        source: a hub id, a checkpoint folder or a bundle.
+    """
+    options = validate(LoadOptions, options)
+    with _on_cpu(options):
+        return loading.load(*locate(source, options.get("base")), options)
+
+
+@_documenting(CompressOptions)
+def compress(
+    model: str | Path,
+    output: str | Path,
+    *,
+    overwrite: bool = False,
+    progress: Progress = silent,
+    **options: Unpack[CompressOptions],
+) -> Path:
+    """Compresses a model's KV cache, head or weights, and writes a bundle that `load` opens.
+
+    `kv` is "int4" unless something else is asked for, and `kv_transform` is "balanced". Without
+    `data`, the model writes its own text to calibrate and train on.
+
+    Args:
+        model: a hub id or a checkpoint folder.
+        output: the bundle's folder, which appears only once it is complete.
+        overwrite: whether an existing bundle may be replaced.
+        progress: called with a label, the steps done and the steps in all.
+    """
+    options = validate(CompressOptions, options)
+
+    def load_exact(checkpoint: Checkpoint) -> ObservedTransformer:
+        loaded = loading.load_exact(checkpoint, options.get("device"), options.get("dtype"))
+        return ObservedTransformer(with_plain_generation(loaded, checkpoint.tokenizer))
+
+    with _on_cpu(options):
+        return pipeline.compress(model, output, options, overwrite, load_exact, progress)
+
+
+@contextmanager
+def _on_cpu(options: DeviceOptions) -> Iterator[None]:
+    """Files are read and fitted on the CPU. A default CUDA device is only where the model goes."""
+    default = torch.get_default_device()
+    if default.type == "cuda" and options.get("device") in (None, "auto"):
+        options["device"] = default
+    with nullcontext() if default.type == "cpu" else torch.device("cpu"):
+        yield

@@ -1,0 +1,58 @@
+"""What the stages of one `compress` share. The model and its text are made on first use."""
+
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accel.config.model import Settings
+from accel.data import corpus
+from accel.data.samples import Sample
+from accel.io.checkpoint import Checkpoint
+from accel.runtime.observed import HostModel
+from accel.utils.progress import Progress
+
+
+@dataclass
+class Job:
+    """`samples` is the user's data, and `source` names it in the manifest.
+
+    Attributes:
+        load: loads any checkpoint on accel's kernels, with an exact cache.
+    """
+
+    checkpoint: Checkpoint
+    settings: Settings
+    samples: Sequence[Sample]
+    source: str
+    load: Callable[[Checkpoint], HostModel]
+    progress: Progress
+
+    @functools.cached_property
+    def host(self) -> HostModel:
+        """Its `model` is the transformers model."""
+        return self.load(self.checkpoint)
+
+    @property
+    def is_loaded(self) -> bool:
+        return "host" in vars(self)
+
+    def unload(self) -> None:
+        vars(self).pop("host", None)
+        gc.collect()
+
+    @functools.cached_property
+    def calibration_text(self) -> list[list[int]]:
+        """About 8,000 tokens, which all stages calibrate on."""
+        return corpus.calibration_sequences(*self._writer(), self.progress)
+
+    def training_text(self, tokens: int) -> list[list[int]]:
+        return corpus.training_sequences(*self._writer(), tokens, self.progress)
+
+    def record_of(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:
+        """What the manifest says of a text."""
+        return corpus.record_of(text, self.source)
+
+    def _writer(self) -> tuple[Any, Any, Sequence[Sample], int]:
+        return self.host.model, self.checkpoint.tokenizer, self.samples, self.host.context

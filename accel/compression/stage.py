@@ -1,0 +1,108 @@
+"""The interface of a stage of `compress`, and of the part that it stores in a bundle.
+
+The command line builds its flags from the stages' options, and `--help` must not wait for torch.
+So a stage's file imports torch and the libraries inside the functions that use them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+if TYPE_CHECKING:
+    import torch
+
+    from accel.compression.job import Job
+    from accel.io.bundle import Bundle
+
+
+class Table(NamedTuple):
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+# What `accel inspect` prints: a label with its text, or a table.
+Report = Iterator[tuple[str, str] | Table]
+
+
+class Part:
+    """One entry under "parts" in the manifest, and its tensors.
+
+    Attributes:
+        is_private: whether it was copied from a bundle that only its owner may read.
+    """
+
+    name: ClassVar[str]
+    is_private = False
+
+    @classmethod
+    def file(cls) -> str:
+        return f"accel.{cls.name}.safetensors"
+
+    @classmethod
+    def of(cls, bundle: Bundle | None) -> Self | None:
+        return bundle.part(cls.name, cls.read) if bundle else None
+
+    @classmethod
+    def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
+        """A `KeyError`, `TypeError` or `ValueError` is reported as a damaged bundle."""
+        raise NotImplementedError
+
+    def entry(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {}
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        from accel.io.bundle import save_tensors
+
+        if tensors := self.tensors():
+            return self.entry() | {"sha256": save_tensors(folder / self.file(), tensors)}
+        return self.entry()
+
+    @classmethod
+    def describe(cls, bundle: Bundle) -> dict[str, Any]:
+        """Its fields in `accel inspect --json`, also for a bundle without this part."""
+        raise NotImplementedError
+
+    @staticmethod
+    def report(described: dict[str, Any]) -> Report:
+        """Its lines in `accel inspect`, from all parts' fields."""
+        raise NotImplementedError
+
+
+class Stage:
+    """Every stage is built from the options, and refuses those that do not go together.
+
+    One that `is_asked` then gets `check` before the model is loaded, and `run` after all checks.
+
+    Attributes:
+        label: names what was asked for, in messages.
+        uses_data: whether it calibrates or trains on text.
+    """
+
+    part: ClassVar[type[Part]]
+    label: str
+    uses_data: bool
+
+    def __init__(self, options: Any) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def is_asked(options: Any) -> bool:
+        raise NotImplementedError
+
+    def check(self, job: Job) -> None:
+        pass
+
+    def run(self, job: Job) -> Part:
+        raise NotImplementedError
+
+
+def listed(fields: Any) -> str:
+    """An object of the manifest on one line, without its hashes."""
+    if not isinstance(fields, dict):
+        return "none needed"
+    return ", ".join(f"{key} {value}" for key, value in fields.items() if "sha" not in key)

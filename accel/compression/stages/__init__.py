@@ -1,0 +1,28 @@
+"""The stages of `compress`, in the order in which they run. A new one is added to both lists."""
+
+from accel.compression.stage import Part, Stage
+from accel.compression.stages import draft, eviction, kv, scan, weights
+from accel.config.data import DataOptions
+from accel.config.model import DeviceOptions
+
+STAGES: list[type[Stage]] = [
+    kv.KVStage,
+    eviction.EvictionStage,
+    scan.ScanStage,
+    weights.WeightsStage,
+]
+
+
+class CompressOptions(
+    kv.StageOptions,
+    eviction.StageOptions,
+    scan.StageOptions,
+    weights.StageOptions,
+    DataOptions,
+    DeviceOptions,
+):
+    """Those of `accel.compress`."""
+
+
+def part_types() -> list[type[Part]]:
+    return [*(stage.part for stage in STAGES), draft.DraftPart]

@@ -1,0 +1,21 @@
+"""Where speculative decoding gets its drafts."""
+
+from typing import Annotated
+
+from accel.config.schema import NONE, Choice, Location, Options
+from accel.config.weights import WEIGHT_BITS
+from drafters.sources import SOURCES
+
+LOOKUP, AUTO = "lookup", "auto"
+# The model drafts for itself, with its RRQ weights read at so many bits.
+PREFIX_DRAFTS = {f"rrq{bits}": bits for bits in WEIGHT_BITS[:-1]}
+
+
+class DraftOptions(Options, total=False):
+    """Speculative decoding."""
+
+    draft: Annotated[
+        Location | None, Choice(SOURCES, [AUTO], PREFIX_DRAFTS, [NONE], location="a drafter")
+    ]
+    """The source of drafts, which leave the output unchanged. lookup copies from the text so far,
+    auto adds accel's own drafter if it has one for the model, and rrqN is the model at N bits."""

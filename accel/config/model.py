@@ -1,0 +1,69 @@
+"""All options of a loaded model, and the settings that they resolve to."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from accel.config.draft import DraftOptions
+from accel.config.eviction import EvictOptions, EvictSettings
+from accel.config.kv import HADAMARD, KVOptions, KVSettings
+from accel.config.scan import ScanOptions, ScanSettings
+from accel.config.schema import FOLDER, NONE, Location, Options, overridden
+from accel.config.weights import WeightOptions, WeightSettings
+
+if TYPE_CHECKING:
+    from torch import device as Device
+    from torch import dtype as DType
+else:
+    Device = DType = Any
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class DeviceOptions(Options, total=False):
+    """Device."""
+
+    device: str | Device | None
+    """As in transformers. The default is torch's default CUDA device, if there is one."""
+    dtype: str | DType | None
+    """float32, bfloat16 or float16 (default: the checkpoint's). A CPU always computes in float32,
+    so there it applies to the stored weights only."""
+
+
+class BundleOptions(Options, total=False):
+    """Bundles."""
+
+    base: Annotated[Location | None, FOLDER]
+    """Where a bundle's base model is, if it has moved."""
+
+
+class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, WeightOptions):
+    """Those that both hosts take, and that override a bundle's."""
+
+
+class LoadOptions(MethodOptions, DeviceOptions, BundleOptions):
+    """Those of `accel.load`."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`MethodOptions` with every choice made. A method that is off is None."""
+
+    kv: KVSettings = field(default_factory=KVSettings)
+    eviction: EvictSettings | None = None
+    scan: ScanSettings | None = None
+    draft: str | None = None
+    weights: WeightSettings = field(default_factory=WeightSettings)
+
+    def overridden(self, options: MethodOptions, transform: str = HADAMARD) -> "Settings":
+        """These settings, such as a bundle's, with validated options on top."""
+        kv = KVSettings.resolve(options, self.kv, transform)
+        # Eviction spares the tokens that a quantized cache keeps in its residual window.
+        windows = {} if kv.is_exact else {"sinks": kv.sinks, "recent": kv.recent}
+        draft = options.get("draft") or self.draft or NONE
+        return Settings(
+            kv,
+            EvictSettings.resolve(cast(EvictOptions, {**options, **windows}), self.eviction),
+            ScanSettings.resolve(options, self.scan),
+            None if draft == NONE else str(draft),
+            overridden(self.weights, options),
+        )

@@ -1,1 +1,0 @@
-"""Eviction as a user meets it: choosing a policy, and training and storing its scorer."""

@@ -1,0 +1,30 @@
+"""Reads OSCAR's published rotation files."""
+
+from pathlib import Path
+
+import torch
+
+from accel.errors import AccelError, first_line
+from accel.io.model_spec import ModelSpec
+from kvcache.calibration import oscar
+from kvcache.quantization.basis import Basis
+
+
+def read_rotations(folder: Path, spec: ModelSpec) -> tuple[list[tuple[Basis, Basis]], list[str]]:
+    """Each layer's key and value basis, and the names of the two files."""
+    bases = {}
+    for pattern in ("k_rotation*.pt", "v_rotation*.pt"):
+        if len(paths := list(folder.glob(pattern))) != 1:
+            raise AccelError(f"{folder} must hold one {pattern} file, and has {len(paths)}")
+        [path] = paths
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # unpickling fails in many ways
+            raise AccelError(f"cannot read {path} as plain tensors: {first_line(error)}") from error
+        try:
+            bases[path.name] = oscar.bases_from_file(
+                content, spec.layers, spec.kv_heads, spec.head_dim
+            )
+        except ValueError as error:
+            raise AccelError(f"cannot use {path}: {error}") from error
+    return list(zip(*bases.values(), strict=True)), list(bases)

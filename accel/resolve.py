@@ -1,0 +1,75 @@
+"""From a source and its options to what a model runs with. Both hosts go through here."""
+
+import os
+from dataclasses import dataclass
+
+from accel.compression.parts import open_bundle
+from accel.compression.stage import Part
+from accel.compression.stages.draft import DraftPart, is_storable
+from accel.compression.stages.eviction import EvictionPart
+from accel.compression.stages.kv import KVPart
+from accel.compression.stages.scan import ScanPart
+from accel.config.kv import KVSettings
+from accel.config.model import MethodOptions, Settings
+from accel.config.schema import Location
+from accel.errors import AccelError
+from accel.io.bundle import Bundle, is_bundle
+from accel.io.checkpoint import Checkpoint
+
+
+def locate(
+    source: Location, base: Location | None = None, revision: str | None = None
+) -> tuple[Checkpoint, Bundle | None]:
+    """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
+    source = os.fspath(source)
+    bundle = open_bundle(source) if is_bundle(source) else None
+    if bundle and not bundle.is_whole:
+        return bundle.find_base(None if base is None else os.fspath(base)), bundle
+    if base is not None:
+        raise AccelError(f"base applies to bundles without weights, and {source} is not one")
+    checkpoint = Checkpoint.find(source, revision)
+    if bundle and not checkpoint.packing:
+        raise AccelError(f"the bundle {source} is damaged: its config.json is not a packed model's")
+    if not bundle and is_bundle(checkpoint.folder):
+        bundle = open_bundle(checkpoint.folder)
+        if not checkpoint.packing:
+            bundle.find_base(checkpoint.folder)
+    return checkpoint, bundle
+
+
+def resolve(options: MethodOptions, bundle: Bundle | None) -> Settings:
+    """Validated options override the bundle's settings, which override the defaults."""
+    kv, eviction, scan = KVPart.of(bundle), EvictionPart.of(bundle), ScanPart.of(bundle)
+    stored = Settings(
+        kv.settings if kv else KVSettings(),
+        eviction.settings if eviction else None,
+        scan.settings if scan else None,
+        draft.draft if (draft := DraftPart.of(bundle)) else None,
+    )
+    return stored.overridden(options)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Settings with the tensors that they need."""
+
+    kv: KVPart
+    eviction: EvictionPart | None = None
+    scan: ScanPart | None = None
+    draft: str | None = None
+
+    @classmethod
+    def find(cls, settings: Settings, bundle: Bundle | None, checkpoint: Checkpoint) -> "Parts":
+        """The checkpoint's files are read only to check a scorer."""
+        return cls(
+            KVPart.find(settings.kv, bundle, checkpoint.name),
+            EvictionPart.find(settings.eviction, bundle, checkpoint) if settings.eviction else None,
+            ScanPart.find(settings.scan, bundle) if settings.scan else None,
+            settings.draft,
+        )
+
+    def storable(self) -> list[Part]:
+        """Those that a bundle can hold."""
+        draft = DraftPart(self.draft) if self.draft and is_storable(self.draft) else None
+        kv = None if self.kv.settings.is_exact else self.kv
+        return [part for part in (kv, self.eviction, self.scan, draft) if part]

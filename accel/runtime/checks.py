@@ -1,0 +1,18 @@
+"""Refuses settings that a model cannot run with, before its weights are loaded."""
+
+from accel.config.model import Settings
+from accel.errors import AccelError
+from accel.io.model_spec import ModelSpec
+from accel.runtime import kv_specs, scanning
+
+
+def check_settings(settings: Settings, spec: ModelSpec, model_name: str) -> None:
+    kv_specs.warn_if_poor(settings.kv)
+    if settings.eviction and None not in spec.windows:
+        raise AccelError(
+            f"evict applies to full attention, and every layer of {model_name} has a sliding window"
+        )
+    if settings.scan and settings.eviction:
+        raise AccelError("scan and evict do not go together; turn one off with 'none'")
+    if settings.scan:
+        scanning.check(settings.scan, spec)

@@ -1,0 +1,47 @@
+"""A host's model as calibration sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from accel.data import prompts
+from accel.errors import AccelError
+from accel.io.model_spec import ModelSpec
+from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
+
+
+class HostModel:
+    """An `ObservedModel`. A host gives each layer's scale and RoPE frequencies, and `_run`."""
+
+    def __init__(
+        self,
+        model: Any,
+        spec: ModelSpec,
+        device: torch.device,
+        layers: Sequence[tuple[float, torch.Tensor | None]],
+    ) -> None:
+        self.model, self.context, self.device = model, spec.context, device
+        self.layers: Sequence[AttentionLayer] = [
+            AttentionLayer(*own, window) for own, window in zip(layers, spec.windows, strict=True)
+        ]
+
+    @torch.no_grad()
+    def observe(self, ids: Sequence[int], observer: Observer, start: int = 0) -> None:
+        def checked(layer: int, inputs: AttentionInputs) -> None:
+            if not all(x.sum(dtype=torch.float32).isfinite() for x in inputs):
+                raise AccelError(f"the model's activations are not finite in layer {layer}")
+            observer(layer, inputs)
+
+        tokens = torch.tensor([ids, range(start, start + len(ids))], device=self.device)
+        self._run(tokens[0], tokens[1], checked)
+
+    def output_weight(self, layer: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def probe_ids(self, tokenizer: Any) -> list[int]:
+        return prompts.probe_ids(tokenizer, self.model.config.vocab_size, self.context)
+
+    def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
+        """One forward with exact attention. Both tensors are `[tokens]`."""
+        raise NotImplementedError

@@ -1,0 +1,92 @@
+"""The `accel-bench quality` command."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from accel.cli import terminal
+from accel.cli.flags import AsJson
+from accel.errors import AccelError
+from bench.core.reporting import (
+    Output,
+    PlainRounding,
+    Sources,
+    check_output,
+    data_flags,
+    method_flags,
+    report,
+    take_texts,
+)
+
+
+@data_flags
+@method_flags
+def quality(
+    call: typer.Context,
+    sources: Sources,
+    plain_rounding: PlainRounding = False,
+    history: Annotated[int, typer.Option(min=1, help="Real tokens before the scored ones.")] = 512,
+    scored: Annotated[int, typer.Option(min=1, help="Tokens scored in each passage.")] = 256,
+    position: Annotated[
+        list[int] | None,
+        typer.Option(min=0, help="Where a passage starts (default 0). Repeatable."),
+    ] = None,
+    passages: Annotated[int, typer.Option(min=0, help="Passages from each text; 0 skips KL.")] = 2,
+    needles: Annotated[
+        int, typer.Option(min=0, help="Planted facts to ask for; 0 skips them.")
+    ] = 8,
+    needle_context: Annotated[int, typer.Option(min=64, help="Tokens around each needle.")] = 1500,
+    varied_needles: Annotated[
+        bool, typer.Option("--varied-needles", help="Plant four kinds of fact, not codes alone.")
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=check_output, help="Draw quality against bytes."),
+    ] = None,
+    rollouts: Annotated[
+        int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
+    ] = 0,
+    rollout_tokens: Annotated[int, typer.Option(min=2, help="The length of each.")] = 512,
+    questions: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Questions with numbers for answers, as in GSM8K."),
+    ] = None,
+    answers: Annotated[int, typer.Option(min=1, help="How many of them to ask.")] = 64,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
+    as_json: AsJson = False,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
+    from bench.core.candidates import candidates
+    from bench.core.plots import check_plot, plot_quality
+    from bench.quality.accuracy import accuracy, read_questions
+    from bench.quality.divergence import divergence
+    from bench.quality.needles import recall
+    from bench.quality.rollouts import mismatch
+
+    if plot:
+        check_plot(plot)
+        if not passages:
+            raise AccelError("--plot needs --passages above 0")
+    texts, asked = take_texts(options), read_questions(questions)[:answers] if questions else []
+    chosen = candidates(sources, options, ("int8", "int4"), plain_rounding)
+    sections = []
+    with terminal.progress_bars() as progress:
+        if needles:
+            needle_context = min(needle_context, chosen[0].checkpoint.model_spec.context - 64)
+        if passages:
+            sections.append(
+                divergence(chosen, texts, history, scored, position or [0], passages, progress)
+            )
+        if needles:
+            haystack = (*next(iter(texts.items())), needle_context)
+            sections.append(recall(chosen, *haystack, needles, progress, varied_needles))
+        if asked:
+            sections.append(accuracy(chosen, asked, answer_tokens, progress))
+        if rollouts:
+            sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
+    report(call, sections, as_json, output)
+    if plot:
+        plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)

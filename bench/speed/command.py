@@ -1,0 +1,123 @@
+"""The commands `accel-bench speed` and `drafters`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from accel.cli import terminal
+from accel.cli.flags import AsJson, Model, flags
+from accel.config.data import FieldOptions
+from accel.config.draft import DraftOptions
+from accel.config.schema import validate
+from bench.core.reporting import (
+    Batch,
+    LlamaCpp,
+    Output,
+    PlainRounding,
+    Rounds,
+    Sources,
+    data_flags,
+    method_flags,
+    report,
+    take_texts,
+)
+
+
+@data_flags
+@flags(DraftOptions)
+@method_flags
+def speed(
+    call: typer.Context,
+    sources: Sources,
+    plain_rounding: PlainRounding = False,
+    context: Annotated[
+        list[int] | None, typer.Option(min=1, help="Prompt tokens (default 512). Repeatable.")
+    ] = None,
+    batch: Batch = 1,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 16,
+    rounds: Rounds = 7,
+    llama_cpp: LlamaCpp = False,
+    peak_memory: Annotated[
+        bool, typer.Option("--peak-memory", help="Measure each engine's peak in its own process.")
+    ] = False,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Prompts to time speculation on. Repeatable."),
+    ] = None,
+    task: Annotated[
+        list[str] | None, typer.Option(help="Time speculation on this task alone. Repeatable.")
+    ] = None,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer in a task.")] = 128,
+    always_wrong: Annotated[
+        bool, typer.Option("--always-wrong", help="Also time a drafter that is never right.")
+    ] = False,
+    whole_drafts: Annotated[
+        bool,
+        typer.Option("--whole-drafts", help="Verify every draft whole, to measure acceptance."),
+    ] = False,
+    transformers: Annotated[bool, typer.Option(help="Time transformers on the tasks too.")] = True,
+    as_json: AsJson = False,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """Decoding speed against plain transformers, by context length or, with drafts, by task."""
+    from bench.core import passages, tasks
+    from bench.core.candidates import candidates
+    from bench.speed import decoding as measure
+    from bench.speed.speculation import Settings, speculation
+
+    validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
+    field = options["data_field"]
+    by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
+    by_context = bool(context or llama_cpp or options["data"]) or not by_task
+    text, contexts = passages.joined(take_texts(options)), context or [512]
+    defaults = ("exact", "int4") if by_context else ("exact",)
+    chosen = candidates(sources, options, defaults, plain_rounding)
+    sections = []
+    with terminal.progress_bars() as progress:
+        if by_task:
+            work = tasks.tasks(
+                chosen[0].checkpoint.require_tokenizer(), prompts or (), task or (), field
+            )
+            extras = (transformers, always_wrong, whole_drafts)
+            settings = Settings(draft, batch, answer_tokens, rounds, *extras)
+            sections += speculation(chosen, work, settings, progress)
+        if by_context:
+            sizes = (batch, new_tokens, rounds)
+            sections.append(measure.decoding(chosen, text, contexts, *sizes, llama_cpp, progress))
+        if peak_memory:
+            sections.append(measure.peak_memory(chosen, text, max(contexts), batch, progress))
+    report(call, sections, as_json, output)
+
+
+@flags(FieldOptions)
+def drafters(
+    call: typer.Context,
+    model: Model,
+    drafts: Annotated[
+        list[str], typer.Argument(metavar="DRAFTER...", help="Folders, hub ids or auto.")
+    ],
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Prompts; their tasks take turns. Repeatable."),
+    ] = None,
+    task: Annotated[list[str] | None, typer.Option(help="This task alone. Repeatable.")] = None,
+    answers: Annotated[int, typer.Option(min=1, help="Prompts to count acceptance on.")] = 32,
+    answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
+    rounds: Rounds = 7,
+    as_json: AsJson = False,
+    output: Output = None,
+    **options: Any,
+) -> None:
+    """Block drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
+    from accel.resolve import locate
+    from bench.core import tasks
+    from bench.speed.drafters import Settings, comparison
+
+    target, _ = locate(model)
+    wanted = task or (() if prompts else ("maths", "prose"))
+    work = tasks.tasks(target.require_tokenizer(), prompts or (), wanted, options["data_field"])
+    with terminal.progress_bars() as progress:
+        settings = Settings(answers, rounds, answer_tokens)
+        sections = comparison(target, drafts, work, settings, progress)
+    report(call, sections, as_json, output)

@@ -1,0 +1,110 @@
+"""Applies a policy to a batch of sequences. Both hosts use it, and each frees its own pages."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from kvcache import kernels
+from kvcache.eviction.policy import Policy
+from kvcache.eviction.rule import Rule
+from kvcache.eviction.score_buffer import ScoreBuffer, evicting_layers
+from kvcache.eviction.state import EvictionState, queries_kept
+from kvcache.layer import Batch, Layer, LayerSpec, Mode
+
+
+def query_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+class Evictor:
+    """A forward is `begin`, a `buffer.add` in each layer, and `commit`. Then `evict` may be due.
+
+    Args:
+        graph_tokens: the most tokens of a decode step under a CUDA graph, which needs buffers at a
+            fixed address.
+
+    Attributes:
+        states: by sequence. One that has none evicts nothing.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        rule: Rule,
+        specs: Sequence[LayerSpec],
+        query_heads: int,
+        device: torch.device,
+        graph_tokens: int = 0,
+    ) -> None:
+        self.policy, self.rule = policy, rule
+        self.states: dict[int, EvictionState] = {}
+        self.buffer: ScoreBuffer | None = None
+        self._specs, self._query_heads, self._device = specs, query_heads, device
+        self._layers = len(evicting_layers(specs))
+        self._query_counts: list[int] = []
+        self._fixed = self._allocate(graph_tokens, graph_tokens) if graph_tokens else None
+
+    def admit(self, sequence: int, shared: int = 0, prompt: int = 0) -> None:
+        """The arguments are those of `EvictionState.start`."""
+        self.states[sequence] = EvictionState.start(self.policy, self.rule, shared, prompt)
+
+    def begin(self, counts: Sequence[int], mode: Mode) -> None:
+        """Starts a forward with `counts` new tokens of its sequences."""
+        tokens, is_decode = sum(counts), mode == "decode"
+        self._query_counts = [min(count, queries_kept(self.policy)) for count in counts]
+        query_tokens: torch.Tensor | slice = slice(None)
+        if self.policy.query_window and not is_decode:
+            ends = zip(itertools.accumulate(counts), self._query_counts, strict=True)
+            latest = [token for end, count in ends for token in range(end - count, end)]
+            query_tokens = torch.tensor(latest, dtype=torch.long, device=self._device)
+        if self._fixed and is_decode:
+            features, queries = (part[:, :, :tokens] for part in self._fixed)
+        else:
+            features, queries = self._allocate(tokens, sum(self._query_counts))
+        self.buffer = ScoreBuffer(
+            self.policy,
+            self._specs,
+            features,
+            queries if self.policy.query_window else None,
+            query_tokens,
+            is_deferred=is_decode and not self._fixed,
+        )
+
+    def commit(self, sequences: Sequence[int], counts: Sequence[int]) -> None:
+        """Ends the forward. A graph's padding may follow these sequences."""
+        if self.buffer is None:
+            raise ValueError("no forward has begun")
+        (features, queries), self.buffer = self.buffer.close(), None
+        parts = features[:, :, : sum(counts)].split(list(counts), 2)
+        latest = None if queries is None else queries.split(self._query_counts, 2)
+        for place, (sequence, own) in enumerate(zip(sequences, parts, strict=True)):
+            if sequence in self.states and counts[place]:
+                own_queries = latest[place].clone() if latest else None
+                self.states[sequence] = self.states[sequence].extended(own.clone(), own_queries)
+
+    def evict(
+        self, sequence: int, operands: Sequence[tuple[Layer, Batch]], moves_tail: bool
+    ) -> torch.Tensor:
+        """Selects the survivors and compacts them. Returns the tokens dropped, `[layers, heads]`.
+
+        Args:
+            operands: each evicting layer, with a batch of this sequence alone.
+            moves_tail: as in `kernels.compact`.
+        """
+        before = self.states[sequence]
+        after, (order, kept, tail) = before.select(
+            lambda layer, slots: kernels.read_keys(*operands[layer], slots)
+        )
+        if after.evicted > before.evicted:
+            for place, (layer, batch) in enumerate(operands):
+                kernels.compact(layer, batch, order[place], kept[place], tail, moves_tail)
+        self.states[sequence] = after
+        return order.shape[2] - kept
+
+    def _allocate(self, tokens: int, queries: int) -> tuple[torch.Tensor, torch.Tensor]:
+        spec, policy = self._specs[0], self.policy
+        shape = (self._layers, spec.heads, tokens, policy.feature_size)
+        features = torch.empty(shape, dtype=torch.float32, device=self._device)
+        shape = (self._layers, self._query_heads, queries if policy.query_window else 0, spec.dim)
+        return features, features.new_empty(shape, dtype=query_dtype(self._device))
