@@ -15,6 +15,17 @@ from tests import backends, tiny
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Servers, real models, trained drafters and Triton's interpreter are slow without a mark."""
+    for item in items:
+        is_served = item.path.parent.name == "serving"
+        if is_served or {"smol", "trained"} & {*item.fixturenames} or "triton" in item.name:
+            item.add_marker(pytest.mark.slow)
+    # Long files go first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: item.path.parent.name not in ("serving", "gpu", "kernels"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -64,19 +75,35 @@ def llama(checkpoint):
 
 
 @pytest.fixture(scope="session")
-def trained(checkpoint, tmp_path_factory):
+def shared_folder(tmp_path_factory):
+    """Gives a folder that `make` has written, once for all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def find(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                make(root / name)
+        return root / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def trained(checkpoint, shared_folder):
     """Gives the folder of a drafter for a tiny model, with changes to a short recipe."""
 
-    @functools.cache
-    def make(name, **changes):
+    def find(name, **changes):
         short = {"steps": 80, "tokens": 3000, "answer_tokens": 48, "vocabulary": 64}
         recipe = Recipe(**short | {"learning_rate": 0.01, "batch": 4} | changes)
-        folder = tmp_path_factory.mktemp("drafter") / name
-        with torch.random.fork_rng():
-            train_drafter(checkpoint(name), folder, recipe, device="cpu")
-        return folder
 
-    return make
+        def train(folder):
+            with torch.random.fork_rng():
+                train_drafter(checkpoint(name), folder, recipe, device="cpu")
+
+        return shared_folder("-".join([name, *(f"{k}{v}" for k, v in changes.items())]), train)
+
+    return find
 
 
 @pytest.fixture(scope="session")
@@ -90,11 +117,5 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def smol_int2(smol, tmp_path_factory):
-    """Calibrating takes a minute, so xdist's workers share the bundle."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smol-int2"
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            accel.compress(SMOL, folder, kv="int2", device="cpu")
-    return folder
+def smol_int2(smol, shared_folder):
+    return shared_folder("smol-int2", lambda to: accel.compress(SMOL, to, kv="int2", device="cpu"))

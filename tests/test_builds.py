@@ -14,6 +14,8 @@ import pytest
 from quant import native
 from tests.commands.running import in_subprocess
 
+pytestmark = pytest.mark.exhaustive
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"accel", "bench", "drafters", "kvcache", "quant"}
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="GCC is not installed")

@@ -40,6 +40,7 @@ def test_generate_prints_transformers_answer_to_standard_input(run, llama, monke
     assert answer.out == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_gets_the_whole_answer(llama):
     settings = os.environ | {"PYTHONIOENCODING": "ascii"}
     answer = in_subprocess(command("accel"), "generate", llama, "Hello", env=settings)
@@ -115,6 +116,7 @@ class EmptyHub(BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
 
+@pytest.mark.slow
 def test_an_unknown_model_gets_one_line(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -124,6 +126,7 @@ def test_an_unknown_model_gets_one_line(tmp_path):
     result.assert_one_line("'no/such' is not a folder, and could not be fetched")
 
 
+@pytest.mark.slow
 def test_a_write_that_runs_out_of_room_leaves_nothing(llama, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
@@ -133,6 +136,7 @@ def test_a_write_that_runs_out_of_room_leaves_nothing(llama, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_compress_keeps_the_old_bundle(llama, tmp_path):
     manifest = accel.compress(llama, tmp_path / "b", kv="kv4-rl") / "accel.json"
     before = manifest.read_text()

@@ -140,6 +140,7 @@ def test_the_llama_cpp_peer_runs_the_same_model(llama):
     assert tiny.error(logits, accel.load(llama, device="cpu")(ids).logits[0, -1]) < 0.01
 
 
+@pytest.mark.slow
 def test_the_demo_answers_and_prints_its_table(llama):
     result = in_subprocess(sys.executable, "-m", "bench.demo", "--model", llama, "--tokens", 300)
     assert result.code == 0, result.err

@@ -18,6 +18,8 @@ from bench.speed.drafters import _ms_per_draft
 from tests import tiny
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
 
+pytestmark = pytest.mark.slow
+
 
 def speed(run, model, draft, *options):
     sizes = ("--task", "prose", "--rounds", 2, "--answer-tokens", 40, "--no-transformers")

@@ -44,6 +44,7 @@ def test_the_python_examples_run(names, page):
     assert names["model"].generate(tiny.ids(1, 4), max_new_tokens=1).shape == (1, 5)
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_the_models_own_answers(names, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets", reason="lm-eval is not installed")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)

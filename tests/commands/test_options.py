@@ -43,6 +43,7 @@ def test_every_option_is_a_flag_with_the_same_help(name, group):
         assert flags["--" + option.name.replace("_", "-")].help == option.help
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_the_keywords(tmp_path):
     pytest.importorskip("mypy")
     calls = ['load("m", kv="int4", keep=0.5)', 'load("m", kep=1)', 'compress("m", "o", head=4)']

@@ -18,6 +18,8 @@ from tests import manual
 from tests.host.test_files import open_to_others
 from tests.serving.servers import wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--answer-tokens", "24", "--batch", "2", "--tokens", "2000", "--device", "cpu"]
 
 

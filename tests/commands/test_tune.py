@@ -16,6 +16,8 @@ from bench.tune.mixes import PLAIN, Mix, finalists
 from bench.tune.parts import Parts
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 COSTS = {"rrq8": 0.8, "rrq6": 0.7, "rrq4": 0.6, "int8": 0.9, "k8v4": 0.8, "int4": 0.7}
 
 

@@ -66,6 +66,7 @@ class World:
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("rows", [1, 8, 32])
 @pytest.mark.parametrize("hit_rate", [0, 0.3, 0.6, 0.9, 0.99])
+@pytest.mark.slow
 def test_it_nears_the_best_fixed_width_and_never_loses(machine, rows, hit_rate):
     world, experience = World(machine, rows), Experience()
     sources = {"a": world.source(lambda _: hit_rate)}

@@ -24,6 +24,8 @@ from tests import tiny
 from tests.drafting.networks import overfitted
 from tests.drafting.scripted import alone
 
+pytestmark = pytest.mark.slow
+
 TOKENIZER = tiny.tokenizer()
 
 

@@ -106,6 +106,7 @@ def test_features_at_and_after_the_anchor_are_not_seen(config):
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.slow
 def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe, monkeypatch):
     monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
     monkeypatch.setattr(choosing, "HOPELESS", 0)

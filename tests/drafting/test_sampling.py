@@ -74,6 +74,7 @@ def never_refuses(draft, choose):
 
 
 @pytest.mark.parametrize("rule", [verify.accept, never_refuses])
+@pytest.mark.slow
 def test_generate_keeps_the_joint_distribution(llama, rule, monkeypatch, verify_everything):
     monkeypatch.setattr("accel.hf.speculation.accept", rule)
     prompt, outcomes = tiny.ids(1, 2), torch.tensor(list(product(range(3), repeat=3)))

@@ -58,6 +58,7 @@ def test_a_trained_scorer_keeps_what_is_asked_for(bundle, evict):
 
 
 @pytest.mark.parametrize(("name", "evict"), [("gpt2", "kvzap"), ("gemma3", "kvpop-delayed")])
+@pytest.mark.slow
 def test_other_architectures_train_and_combine_with_packing(checkpoint, tmp_path, name, evict):
     packing = {"kv": "int4", "head": "int4", "recent": 40, "kv_budget": 64}
     model = accel.load(accel.compress(checkpoint(name), tmp_path, evict=evict, **packing, **QUICK))

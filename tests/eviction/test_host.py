@@ -178,6 +178,7 @@ def test_with_only_the_residual_left_2_bit_pages_are_never_read(llama):
 
 
 @pytest.mark.skipif(backends.HAS_GPU, reason="it runs a model on the CPU, in the interpreter")
+@pytest.mark.slow
 def test_the_triton_backends_give_the_same_logits(llama):
     model, ids = evicting(llama, "kvzap", keep=0.3), tiny.ids(1, 140)
     expected = in_pieces(model, ids, accel.new_cache(model), [100, 28, 12])

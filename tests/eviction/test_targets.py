@@ -90,6 +90,7 @@ def test_kvzap_learns_a_rule_from_inputs_of_any_scale(is_deep):
     assert (policy.features(Tokens(x, x, x))[..., 0].mT - scores).std() < (0.5 if is_deep else 0.05)
 
 
+@pytest.mark.slow
 def test_only_the_delayed_scorer_learns_what_later_tokens_tell():
     """A token matters if its key says so, and if the text after it is of one kind."""
 

@@ -13,6 +13,8 @@ from bench.gpu.stage import Stage
 from kvcache.kernels.gpu import tuning
 from tests.backends import HAS_GPU, needs_triton
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
 PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention"]
 PARTS += ["packed", "eviction", "scan", "decode"]

@@ -14,6 +14,8 @@ from tests.host.test_bundles import FIXTURES
 from tests.host.test_scoring import LOSSY
 from tests.tiny import error
 
+pytestmark = pytest.mark.slow
+
 DEVICE = "cuda" if backends.HAS_GPU else "cpu"
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 

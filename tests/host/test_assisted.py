@@ -29,6 +29,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+@pytest.mark.slow
 def test_later_turns_give_the_tokens_of_plain_decoding(checkpoint, name, variant):
     source, ids = checkpoint(name), tiny.ids(1, 90) % 7
     model, plain, options = (
@@ -54,6 +55,7 @@ def test_a_later_turn_reads_only_its_new_tokens(llama):
 
 @pytest.mark.parametrize("variant", ["lookup", "stock assistant"])
 @pytest.mark.parametrize("options", LOSSY.values(), ids=LOSSY)
+@pytest.mark.slow
 def test_drafts_change_no_token_of_a_lossy_target(llama, options, variant):
     model, ids = accel.load(llama, device="cpu", **options), tiny.ids(1, 100).repeat(1, 2)
     expected = generated(model, ids, max_new_tokens=90)
@@ -63,6 +65,7 @@ def test_drafts_change_no_token_of_a_lossy_target(llama, options, variant):
 
 
 @pytest.mark.parametrize("options", [*LOSSY.values(), {"draft": "lookup"}], ids=[*LOSSY, "drafts"])
+@pytest.mark.slow
 def test_an_assistant_may_have_any_settings(checkpoint, options):
     source, ids = checkpoint("gemma3"), tiny.ids(1, 200)
     plain, assistant = tiny.plain(source), eager(accel.load(source, device="cpu", **options), 110)

@@ -68,6 +68,7 @@ def test_a_released_bundle_keeps_its_draft():
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @pytest.mark.parametrize("transform", ["balanced", "oscar"])
+@pytest.mark.slow
 def test_a_calibrated_basis_is_undone_in_attention(checkpoint, text, tmp_path, name, transform):
     accel.compress(checkpoint(name), tmp_path, kv="int8", kv_transform=transform, data=text)
     model, ids = accel.load(tmp_path, recent=0, device="cpu"), tiny.ids(1, 120)

@@ -50,6 +50,7 @@ def test_the_cache_is_used_though_training_turned_it_off(llama, tmp_path, draft)
     ],
     ids=lambda settings: next(iter(settings)),
 )
+@pytest.mark.slow
 def test_our_own_generation_inherits_nothing_that_it_does_not_want(
     llama, tmp_path, capsys, settings
 ):
@@ -194,6 +195,7 @@ class GatedHub(BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
 
+@pytest.mark.slow
 def test_a_gated_repository_gives_the_hubs_reason_and_how_to_log_in(tmp_path):
     with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

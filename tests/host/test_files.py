@@ -37,6 +37,7 @@ def open_to_others(folder):
     return [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.slow
 def test_the_next_run_clears_what_a_killed_one_left(llama, tmp_path):
     kill_compress(llama, tmp_path / "killed", "fsync", 1)
     assert list(tmp_path.glob(".*/new/model.safetensors"))
@@ -44,6 +45,7 @@ def test_the_next_run_clears_what_a_killed_one_left(llama, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["next"]
 
 
+@pytest.mark.slow
 def test_a_kill_among_the_last_renames_is_made_good_by_the_next_run(llama, tmp_path):
     bundle = accel.compress(llama, tmp_path / "b", head="int4")
     kill_compress(llama, bundle, "replace", 3)
@@ -54,6 +56,7 @@ def test_a_kill_among_the_last_renames_is_made_good_by_the_next_run(llama, tmp_p
     accel.load(bundle)
 
 
+@pytest.mark.slow
 def test_what_the_user_saves_after_such_a_kill_stays(llama, tmp_path):
     bundle = accel.compress(llama, tmp_path / "b", head="int4")
     kill_compress(llama, bundle, "replace", 1)

@@ -31,6 +31,7 @@ print(growth_during(ids[:, :-31].split(256, 1)), growth_during(ids[:, -31:].spli
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.slow
 def test_neither_prefill_nor_decode_builds_a_float_cache(tmp_path, pytestconfig, monkeypatch):
     shape = {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "head_dim": DIM}
     tiny.save(tiny.model(num_hidden_layers=LAYERS, max_position_embeddings=9000, **shape), tmp_path)

@@ -59,6 +59,7 @@ def test_the_table_has_every_pair():
 
 
 @pytest.mark.parametrize(("first", "second", "verdict"), documented())
+@pytest.mark.slow
 def test_a_pair_works_or_is_refused_at_load(stored, tmp_path, first, second, verdict):
     pair, draft = (first, second), DRAFTS.get(first)
     load = functools.partial(accel.load, stored(**merged(STORED, pair)), **merged(LOADED, pair))

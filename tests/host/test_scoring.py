@@ -27,6 +27,7 @@ def single_steps(model, ids):
 
 @lossy
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+@pytest.mark.slow
 def test_one_forward_scores_as_single_steps_do(checkpoint, name, options):
     model, ids = accel.load(checkpoint(name), device="cpu", **options), tiny.ids(1, 300)
     steps, output = single_steps(model, ids), model(ids, labels=ids)

@@ -24,6 +24,8 @@ from tests.kernels.test_attention import FORMATS, reference
 from tests.pages import Paged, random_transform
 from tests.tiny import error
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_triton():

@@ -34,6 +34,8 @@ from tests.commands.running import in_process
 from tests.drafting import networks
 from tests.host.test_files import open_to_others
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(llama):

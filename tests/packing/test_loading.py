@@ -83,6 +83,7 @@ def test_packed_lookups_save_what_the_dense_table_costs(llama, packed):
 
 
 @pytest.mark.parametrize("draft", ["lookup", "drafter", "rrq6"])
+@pytest.mark.slow
 def test_packed_pages_and_drafts_go_with_it(packed, trained, draft):
     folder, inputs = (
         packed(**BOTH, kv="int4", recent=8),
@@ -121,6 +122,7 @@ def test_plain_transformers_keeps_16_bit_activations_and_casts(packed):
         "import transformers",
     ],
 )
+@pytest.mark.slow
 def test_from_pretrained_needs_only_the_import(packed, start):
     program = f"{start}; import sys; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
     done = subprocess.run(

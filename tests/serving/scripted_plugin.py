@@ -2,7 +2,8 @@
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
 controller thinks. With `"pads": True`, blocks are padded as on a GPU. With `"alone": True`, the
-block drafter alone is asked, and all of each draft is verified.
+block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
+drafter in its place, so that one server can run many.
 """
 
 import os
@@ -11,11 +12,26 @@ import os
 def register():
     if "ACCEL_SGLANG_PLAN" not in os.environ:
         return
+    from accel.io.drafter_files import DrafterFiles
+    from accel.runtime import draft_sources
+    from accel.sglang import aux_hidden
     from accel.sglang.worker import Worker
     from drafters.block_drafter import choosing
     from drafters.control import experience
 
     choosing.HOPELESS = 0
+    stock_prefill = Worker._prefill
+
+    def prefill(worker, batch):
+        asked = (request.sampling_params.custom_params or {} for request in batch.reqs)
+        for folder in {params["drafter"] for params in asked if "drafter" in params}:
+            if folder != getattr(worker, "drafter_folder", None):
+                tables = aux_hidden.tables(worker.model_runner.model)
+                source = draft_sources.load_drafter(DrafterFiles.find(folder), *tables)
+                worker.drafting.controller.swap(draft_sources.DRAFTER, source)
+                worker.drafter_folder = folder
+        return stock_prefill(worker, batch)
+
     stock_round, negligible = Worker._round, experience.NEGLIGIBLE_CHANCE
 
     def scripted_round(worker, batch):
@@ -42,4 +58,4 @@ def register():
         controller.plan = plan
         return stock_round(worker, batch)
 
-    Worker._round = scripted_round
+    Worker._prefill, Worker._round = prefill, scripted_round

@@ -27,14 +27,14 @@ def environment(**more):
     return os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT), **more}
 
 
-def with_plugin(folder, module):
+def with_plugin(folder, module, env=None):
     """The environment in which SGLang also loads this module of `tests.serving`."""
-    package = folder / f"{module}-0.dist-info"
-    package.mkdir()
+    package, env = folder / f"{module}-0.dist-info", env or environment()
+    package.mkdir(exist_ok=True)
     (package / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 0\n")
     entry = f"{module} = tests.serving.{module}:register"
     (package / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
-    return environment(PYTHONPATH=f"{ROOT}{os.pathsep}{folder}")
+    return env | {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder}"}
 
 
 class Server:
@@ -80,13 +80,14 @@ def wait_until(condition, seconds):
 
 
 @contextlib.contextmanager
-def running(command, flags, folder, env=None):
+def running(command, flags, folder, env=None, forks=True):
     """`command` ends with the model and takes `--port`. `flags` is one string."""
+    env = with_plugin(folder, "forking_plugin", env) if forks else env or environment()
     port, log = free_port(), folder / "server.log"
     arguments = [*map(str, command), f"--port={port}", *flags.split()]
     with log.open("w") as file:
         process = psutil.Popen(
-            arguments, stdout=file, stderr=subprocess.STDOUT, env=env or environment(), cwd=folder
+            arguments, stdout=file, stderr=subprocess.STDOUT, env=env, cwd=folder
         )
     server = Server(process, port, log)
     try:

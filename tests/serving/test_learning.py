@@ -42,14 +42,15 @@ def traffic(server, expected):
     """Random prompts, and among them the held-out ones, whose answers must never change."""
     is_over, chance = threading.Event(), random.Random(0)
 
+    # The pauses leave time to the trainer, which has the lowest priority.
     def send():
-        while not is_over.is_set():
+        while not is_over.wait(0.5):
             others = [[chance.randrange(256) for _ in range(6)] for _ in range(16)]
             replies = server.generate(others, TOKENS)
             assert all(len(reply["output_ids"]) == TOKENS for reply in replies)
 
     def check():
-        while not is_over.is_set():
+        while not is_over.wait(0.5):
             replies = server.generate(HELD_OUT, TOKENS, custom_params=UNRECORDED)
             assert [reply["output_ids"] for reply in replies] == expected
 

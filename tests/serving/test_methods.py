@@ -9,13 +9,23 @@ from tests.serving.agreement import chat_ids, drafter_rounds, greedy
 pytestmark = servers.needs_sglang
 
 
+@pytest.fixture(scope="module")
+def server(llama, trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("methods")
+    flags = f"--draft {trained('llama', method='xpress')} --kv int8 --recent 16"
+    env = servers.with_plugin(folder, "scripted_plugin")
+    command = (*servers.ACCEL_SERVE, llama)
+    with servers.running(command, f"{flags} --max-total-tokens 2048", folder, env) as server:
+        yield server
+
+
 @pytest.mark.parametrize("method", ["xpress", "dspine", "dedit", "flashmap"])
-def test_a_batch_is_accepted_as_in_the_transformers_host(llama, trained, tmp_path, method):
+def test_a_batch_is_accepted_as_in_the_transformers_host(server, llama, trained, method):
     drafter, prompts, packed = trained("llama", method=method), chat_ids(), {"kv": "int8"}
-    flags = f"--draft {drafter} --kv int8 --recent 16 -- --max-total-tokens 2048"
-    env = servers.with_plugin(tmp_path, "scripted_plugin")
-    with servers.running((*servers.ACCEL_SERVE, llama), flags, tmp_path, env) as server:
-        replies = server.generate(prompts, 40, custom_params={"alone": True})
+    server.flush()
+    # The first is the one that the server has started with.
+    swap = {} if method == "xpress" else {"drafter": str(drafter)}
+    replies = server.generate(prompts, 40, custom_params={"alone": True} | swap)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply["output_ids"] == greedy(accel.load(llama, recent=16, **packed), prompt, 40)
         rounds = drafter_rounds(llama, drafter, prompt, 40, recent=16, **packed)

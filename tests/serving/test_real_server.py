@@ -21,7 +21,9 @@ pytestmark = servers.needs_sglang
 def server(smol_int2, tmp_path_factory):
     command, folder = (*servers.ACCEL_SERVE, smol_int2), tmp_path_factory.mktemp("real")
     env = servers.with_plugin(folder, "scripted_plugin")
-    with servers.running(command, "--draft auto --recent 32 --pool-gb 0.2", folder, env) as server:
+    flags = "--draft auto --recent 32 --pool-gb 0.2"
+    # This one starts its processes just as a user's server does.
+    with servers.running(command, flags, folder, env, forks=False) as server:
         yield server
 
 

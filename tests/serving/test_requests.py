@@ -8,14 +8,14 @@ import torch
 import accel
 from tests import tiny
 from tests.serving import servers
-from tests.serving.agreement import greedy, random_ids
+from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
 
 pytestmark = servers.needs_sglang
 HIDDEN = 256
 SCORED = {"return_logprob": True, "logprob_start_len": 0}
 SETTINGS = {
     "packed": {"kv": "int4", "recent": 16, "draft": "lookup"},
-    "evicting": {"evict": "window", "kv_budget": 128, "recent": 16},
+    "evicting": {"evict": "snapkv", "kv_budget": 192, "recent": 64},
     "scanning": {"scan": "fathom", "scan_keys": 128, "scan_from": 200},
 }
 
@@ -64,6 +64,17 @@ def test_prompt_log_probabilities_are_those_of_decoding(server, saved, source):
         of_settings = (expected - host_scores(tiny.plain(source), prompt)).square().mean()
         assert of_settings > 1e-4
         assert (served - expected).square().mean() < of_settings / 10
+
+
+def test_answers_are_those_of_the_transformers_host(server, saved, monkeypatch):
+    """SnapKV chooses by the queries of the server's prefill chunks and of its fused steps."""
+    monkeypatch.setattr("kvcache.eviction.store.PREFILL_CHUNK", 256)
+    model = accel.load(saved, draft="none")
+    for prompt in (random_ids(30), random_ids(700)):
+        server.flush()
+        reply = server.generate(prompt, 280, LOGPROBS)
+        exact = accel.load(saved, kv="exact", evict="none", scan="none", draft="none")
+        assert_agrees(model, exact, prompt, reply, cuts=range(256, len(prompt), 256))
 
 
 def sampling(**params):

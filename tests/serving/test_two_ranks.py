@@ -94,6 +94,6 @@ def test_ranks_share_one_kv_head_and_an_mlp_that_does_not_divide(tmp_path):
     base = tiny.save(tiny.model("llama", intermediate_size=101, **sizes), tmp_path / "base")
     bundle = accel.compress(base, tmp_path / "int2", kv="int2", recent=16)
     models, prompt = (accel.load(bundle), accel.load(bundle, kv="exact")), random_ids(300)
-    flags = "--pool-gb 0.01 -- --tp-size 2"
+    flags = "--pool-gb 0.01 --tp 2"
     with servers.running((*servers.ACCEL_SERVE, bundle), flags, tmp_path) as server:
         assert_agrees(*models, prompt, server.generate(prompt, 30, LOGPROBS))
