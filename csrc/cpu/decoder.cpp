@@ -19,7 +19,8 @@ void copy_inputs(const Decoder& d, int64_t rows, Span x, Span queries, Span keys
     for (int64_t c = 0; c < hidden; ++c) squares += in[c] * in[c];
     const float inverse = 1 / std::sqrt(squares / hidden + norm.eps);
     for (int64_t c = 0; c < hidden; ++c) *out++ = in[c] * inverse * (norm.offset + weight[c]);
-    out = std::copy_n(static_cast<const float*>(queries.data) + row * query_width, query_width, out);
+    out =
+        std::copy_n(static_cast<const float*>(queries.data) + row * query_width, query_width, out);
     for (const Span part : {keys, values})
       out = std::copy_n(static_cast<const float*>(part.data) + row * width, width, out);
   }
