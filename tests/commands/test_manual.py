@@ -15,6 +15,7 @@ from tests import manual, tiny
 from tests.conftest import SMOL
 
 APPS = {"accel": accel.cli.app.app, "accel-bench": bench.cli.app}
+SGLANG_FLAGS = {"--tp", "--enable-metrics", "--max-total-tokens", "--max-running-requests"}
 # These have a test of their own, or need a server.
 APART = ("docs/benchmarks.md", "docs/serving.md")
 
@@ -74,8 +75,8 @@ def test_every_command_and_flag_exists(page):
     for program, name, *words in commands(page):
         command = typer.main.get_command(APPS[program]).commands[name]
         known = {flag for own in command.params for flag in (*own.opts, *own.secondary_opts)}
-        ours = words[: words.index("--")] if "--" in words else words
-        assert {word for word in ours if word.startswith("-")} <= known, words
+        known |= SGLANG_FLAGS if (program, name) == ("accel", "serve") else set()
+        assert {word for word in words if word.startswith("-")} <= known, words
 
 
 @pytest.mark.parametrize("page", manual.PAGES)
