@@ -2,8 +2,8 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
@@ -12,11 +12,12 @@ import torch
 from accel.compression import pipeline
 from accel.compression.stages import CompressOptions
 from accel.config.model import DeviceOptions, LoadOptions
-from accel.config.schema import options_of, validate
+from accel.config.schema import add_keywords, options_of, validate
 from accel.hf import loading
 from accel.hf.generation import with_plain_generation
-from accel.hf.model import Stats, new_cache, stats
+from accel.hf.model import new_cache, stats
 from accel.hf.observed import ObservedTransformer
+from accel.hf.stats import Stats
 from accel.io.checkpoint import Checkpoint
 from accel.resolve import locate
 from accel.utils.progress import Progress, silent
@@ -30,20 +31,13 @@ def _documenting(group: Any) -> Callable[[F], F]:
     """Shows the options in `help()` and `inspect.signature`. Editors read them from `Unpack`."""
 
     def document(function: F) -> F:
-        signature, options = inspect.signature(function), options_of(group).values()
-        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        own += [
-            inspect.Parameter(o.name, keyword, default=None, annotation=o.type | None)
-            for o in options
-        ]
-        lines = (
+        options = options_of(group).values()
+        lines = [
             textwrap.fill(f"{o.name}: {o.help}", 92, subsequent_indent="    ") for o in options
-        )
+        ]
         listed = textwrap.indent("\n".join(lines), "    ")
-        function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
         function.__doc__ = f"{inspect.getdoc(function)}\n{listed}"
-        return function
+        return add_keywords(function, [(o.name, o.type | None, None) for o in options])
 
     return document
 
@@ -92,11 +86,9 @@ def compress(
         return pipeline.compress(model, output, options, overwrite, load_exact, progress)
 
 
-@contextmanager
-def _on_cpu(options: DeviceOptions) -> Iterator[None]:
+def _on_cpu(options: DeviceOptions) -> AbstractContextManager[Any]:
     """Files are read and fitted on the CPU. A default CUDA device is only where the model goes."""
     default = torch.get_default_device()
     if default.type == "cuda" and options.get("device") in (None, "auto"):
         options["device"] = default
-    with nullcontext() if default.type == "cpu" else torch.device("cpu"):
-        yield
+    return nullcontext() if default.type == "cpu" else torch.device("cpu")

@@ -1,6 +1,8 @@
 """What accel raises and warns."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class AccelError(ValueError):
@@ -8,7 +10,7 @@ class AccelError(ValueError):
 
 
 class AccelWarning(UserWarning):
-    """The work goes on, but more slowly or less accurately than one might expect."""
+    """accel continues, but more slowly or less accurately than the user may expect."""
 
 
 def warn(message: str) -> None:
@@ -16,5 +18,14 @@ def warn(message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's message, which may run to many lines."""
+    """The first line of a library's error message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Raises errors of these kinds as an `AccelError` whose message starts with `context`."""
+    try:
+        yield
+    except kinds as error:
+        raise AccelError(f"{context}: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""From a source and its options to what a model runs with. Both hosts go through here."""
+"""Resolves a source and its options to settings and their tensors, for both hosts."""
 
 import os
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class Parts:
         )
 
     def storable(self) -> list[Part]:
-        """Those that a bundle can hold."""
+        """The parts that a bundle can store."""
         draft = DraftPart(self.draft) if self.draft and is_storable(self.draft) else None
         kv = None if self.kv.settings.is_exact else self.kv
         return [part for part in (kv, self.eviction, self.scan, draft) if part]

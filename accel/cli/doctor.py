@@ -5,7 +5,6 @@ import importlib.util
 import platform
 import subprocess
 import sys
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +26,7 @@ from quant.methods import rrq
 from quant.packed import PackedWeight
 
 WORKS, ABSENT, FAILED = "ok", "unavailable", "FAILED"
-# The largest error of the logits, as a share of their size.
+# The largest relative error of the logits.
 TOLERANCES = {"exact": 1e-3, "int4": 0.2, "rrq": 1e-3}
 _NEEDS = {"avx2": "AVX2 and FMA", "avx512": "AVX-512 with VNNI"}
 
@@ -46,10 +45,8 @@ def examine() -> list[Finding]:
     return [
         Finding("versions", WORKS, versions),
         Finding("CPU", WORKS, f"{platform.machine()}, {torch.get_num_threads()} threads"),
-        *(
-            _try_backend(backend)
-            for backend in (*reversed(native.NATIVE_BACKENDS), native.REFERENCE)
-        ),
+        *map(_try_backend, reversed(native.NATIVE_BACKENDS)),
+        _try_backend(native.REFERENCE),
         _try_gpu(),
         _try_sglang(),
     ]
@@ -80,9 +77,8 @@ def _try_gpu() -> Finding:
     if not torch.cuda.is_available():
         return Finding(part, ABSENT, "no CUDA device")
     if backends.backend_on(device) != backends.TRITON:
-        return Finding(
-            part, ABSENT, backends.missing_reason(device) or "ACCEL_KERNELS turns them off"
-        )
+        reason = backends.missing_reason(device) or "ACCEL_KERNELS turns them off"
+        return Finding(part, ABSENT, reason)
     finding = _try_model(part, device)
     return finding._replace(detail=f"{finding.detail} ({torch.cuda.get_device_name()})")
 
@@ -90,7 +86,7 @@ def _try_gpu() -> Finding:
 def _try_model(part: str, device: torch.device) -> Finding:
     try:
         errors = _logit_errors(device)
-    except Exception as error:  # finding these is the point
+    except Exception as error:  # any failure is a finding
         return Finding(part, FAILED, first_line(error))
     state = WORKS if all(errors[kv] < limit for kv, limit in TOLERANCES.items()) else FAILED
     measured = ", ".join(f"{kv} {error:.0e}" for kv, error in errors.items())
@@ -121,11 +117,8 @@ def _logit_errors(device: torch.device) -> dict[str, float]:
     exact = error(model)
     settings = KVSettings.resolve({"kv": "int4", "recent": 16})
     host.use_parts(model, Parts(KVPart(settings, probe=ids[0].tolist())))
-    return {
-        "exact": exact,
-        "int4": error(model),
-        "rrq": max(map(partial(_rrq_error, device), (2, 4, 6, 8))),
-    }
+    rrq_error = max(_rrq_error(device, bits) for bits in (2, 4, 6, 8))
+    return {"exact": exact, "int4": error(model), "rrq": rrq_error}
 
 
 def _rrq_error(device: torch.device, bits: int) -> float:

@@ -1,12 +1,11 @@
 """Makes a command's flags from declared options."""
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from accel.config.schema import options_of
+from accel.config.schema import add_keywords, options_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,8 +28,7 @@ def flags(
     """Adds a flag for each of the group's options, whose value arrives in `**options`."""
 
     def add(command: F) -> F:
-        signature = inspect.signature(command)
-        parameters = [own for own in signature.parameters.values() if own.kind != own.VAR_KEYWORD]
+        keywords = []
         for name, option in options_of(group).items():
             if name in without or (only is not None and name not in only):
                 continue
@@ -38,11 +36,7 @@ def flags(
             text = option.help + " Repeatable." * (name in repeatable)
             flag = typer.Option(help=text, metavar=option.metavar, rich_help_panel=option.heading)
             hint = Annotated[list[kind] if name in repeatable else kind, flag]  # type: ignore[valid-type]
-            keyword = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(
-                inspect.Parameter(name, keyword, default=option.default, annotation=hint)
-            )
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return command
+            keywords.append((name, hint, option.default))
+        return add_keywords(command, keywords)
 
     return add

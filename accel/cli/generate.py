@@ -62,18 +62,14 @@ def generate(
         max_new_tokens=min(max_new_tokens, room),
         tokenizer=tokenizer,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        **(
-            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        ),
+        do_sample=bool(temperature),
+        **({"temperature": temperature} if temperature else {}),
     )
     stats = accel.stats(model)
     if stats.new_tokens == room < max_new_tokens:
         terminal.note("accel: warning: the answer ends where the model's context does")
-    speed = (
-        f" at {(stats.new_tokens - 1) / stats.decode_seconds:.1f} tokens/s"
-        if stats.new_tokens > 1
-        else ""
-    )
+    decoded = stats.new_tokens - 1
+    speed = f" at {decoded / stats.decode_seconds:.1f} tokens/s" if decoded > 0 else ""
     runtime = runtime_of(model)
     passes = f" in {stats.target_passes} passes" if runtime.sources else ""
     policy = f" with {runtime.parts.eviction.settings}" if runtime.parts.eviction else ""

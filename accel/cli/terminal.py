@@ -1,4 +1,4 @@
-"""What the two commands share: the console, progress bars, and errors as one line."""
+"""Shared by `accel` and `accel-bench`: the console, progress bars, and errors as one line."""
 
 import io
 import os
@@ -24,13 +24,13 @@ from accel.utils.progress import Progress
 
 class _Console(Console):
     def render_str(self, text: str, **style: Any) -> Text:
-        """Every string comes through here, a table's cells and headings too."""
+        """Escapes control characters in every string, including table cells and headings."""
         return super().render_str(printable(text), **style)
 
 
 class _Command(TyperCommand):
     def invoke(self, call: Any) -> Any:
-        """Guards whatever else is printed, such as a streamed answer. A pipe gets it unchanged."""
+        """Escapes control characters in all output to a terminal, such as a streamed answer."""
         if not sys.stdout.isatty():
             return super().invoke(call)
         with redirect_stdout(PrintableStream(sys.stdout)):
@@ -48,7 +48,7 @@ def console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     is_terminal = stream.isatty()
     return _Console(
-        # The console's own styles are escapes.
+        # Bypass the escaping stream, which would break the console's styles.
         file=stream.raw_stream if isinstance(stream, PrintableStream) else stream,
         markup=False,
         emoji=False,
@@ -95,7 +95,7 @@ def run(app: typer.Typer, name: str) -> None:
         note(f"{name}: warning: {message}")
 
     def stop(number: int, frame: Any) -> NoReturn:
-        # As an exception, so that half-written output is removed on the way out.
+        # Exit by an exception, so that partial output is cleaned up.
         os.write(2, f"{name}: interrupted\n".encode())
         raise SystemExit(128 + number)
 

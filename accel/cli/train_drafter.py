@@ -53,9 +53,8 @@ def train_drafter(
         )
         for name, result in comparison.items()
     ]
-    terminal.print_rows(
-        rows, "Held-out prompts", "Tokens/s", "Tokens per pass", "Speed-up", "Output"
-    )
+    headings = ("Held-out prompts", "Tokens/s", "Tokens per pass", "Speed-up", "Output")
+    terminal.print_rows(rows, *headings)
     typer.echo(f"\nWrote {output}. Use it with --draft {output}")
 
 

@@ -1,4 +1,4 @@
-"""The checkpoint that is being packed: its modules' tensors, and whether all are sound."""
+"""Reads and validates the tensors of the checkpoint that is being packed."""
 
 from typing import Any
 
@@ -29,28 +29,26 @@ class DenseCheckpoint:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
         self._prefix, self._modules = model.base_model_prefix + ".", dict(model.named_modules())
-        self.embedding = next(
-            n for n, m in self._modules.items() if m is model.get_input_embeddings()
-        )
+        table = model.get_input_embeddings()
+        self.embedding = next(name for name, module in self._modules.items() if module is table)
         self.linears = [
             n for n, m in self._modules.items() if isinstance(m, nn.Linear | Conv1D) and n != HEAD
         ]
 
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        stored = [
-            self.key(f"{name}.weight") in self.shards.shapes for name in (self.embedding, HEAD)
-        ]
+        has_table = self.key(f"{self.embedding}.weight") in self.shards.shapes
+        has_head = self.key(f"{HEAD}.weight") in self.shards.shapes
         self.is_tied = bool(config.tie_word_embeddings) and (
-            not all(stored) or torch.equal(self._stored(self.embedding), self._stored(HEAD))
+            not (has_table and has_head)
+            or torch.equal(self._stored(self.embedding), self._stored(HEAD))
         )
-        self._table = HEAD if stored[1] and not stored[0] else self.embedding
+        self._table = HEAD if has_head and not has_table else self.embedding
         if self.is_tied:
             del shapes[f"{self.embedding if self._table == HEAD else HEAD}.weight"]
         for name, shape in shapes.items():
             # Experts and quantized layers are stored in other shapes. Loading checks those.
-            if ".experts." not in name and not (
-                self.body and name.removesuffix(".weight") in self.linears
-            ):
+            is_quantized = self.body and name.removesuffix(".weight") in self.linears
+            if ".experts." not in name and not is_quantized:
                 self.shards.require(self.key(name), shape)
         for name in self.shards.shapes:
             self.shards.finite(name)

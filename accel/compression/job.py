@@ -16,10 +16,9 @@ from accel.utils.progress import Progress
 
 @dataclass
 class Job:
-    """`samples` is the user's data, and `source` names it in the manifest.
+    """`samples` is the user's data, which `source` names in the manifest.
 
-    Attributes:
-        load: loads any checkpoint on accel's kernels, with an exact cache.
+    `load` loads any checkpoint on accel's kernels, with an exact cache.
     """
 
     checkpoint: Checkpoint
@@ -31,7 +30,7 @@ class Job:
 
     @functools.cached_property
     def host(self) -> HostModel:
-        """Its `model` is the transformers model."""
+        """The loaded model. `host.model` is the transformers model."""
         return self.load(self.checkpoint)
 
     @property
@@ -51,7 +50,7 @@ class Job:
         return corpus.training_sequences(*self._writer(), tokens, self.progress)
 
     def record_of(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:
-        """What the manifest says of a text."""
+        """The manifest's record of a calibration or training text."""
         return corpus.record_of(text, self.source)
 
     def _writer(self) -> tuple[Any, Any, Sequence[Sample], int]:

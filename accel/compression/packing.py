@@ -1,6 +1,5 @@
 """Writes a packed checkpoint."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,10 +12,10 @@ from accel.compression.dense_checkpoint import DenseCheckpoint
 from accel.compression.job import Job
 from accel.config.weights import WeightSettings
 from accel.data import prompts
-from accel.errors import AccelError
+from accel.errors import AccelError, explained
 from accel.io import shards
 from accel.io.checkpoint import Checkpoint
-from accel.io.json_files import read_json
+from accel.io.json_files import read_json, write_json
 from accel.io.packing_config import DENSE, HEAD, SHORTLIST, TIED, MatrixConfig, PackingConfig
 from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
 
@@ -47,7 +46,7 @@ class Packing:
 
     @torch.no_grad()
     def measure_source(self, model: Any, sequences: Sequence[Sequence[int]]) -> None:
-        """Takes the second moment of the head's inputs, and the probe's predictions."""
+        """Records the second moment of the head's inputs, and the predictions on the probe."""
         self._expected = self._predictions(model)
         self._moment = torch.zeros(2 * [model.lm_head.in_features], dtype=torch.float64)
         for done, ids in enumerate(sequences, 1):
@@ -59,7 +58,7 @@ class Packing:
             raise AccelError("the model's final activations are not finite")
 
     def write(self, folder: Path) -> dict[str, Any]:
-        """Returns what the manifest says of it."""
+        """Writes the checkpoint, and returns its fields for the manifest."""
         source, base = self._source, self._source.checkpoint
         shards.write(folder, self._tensors())
         packing = PackingConfig(
@@ -85,7 +84,7 @@ class Packing:
         config = read_json(self._source.checkpoint.folder / "config.json")
         # Otherwise a host would put the table in the packed head's place.
         config |= {"tie_word_embeddings": False, "quantization_config": packing.as_config()}
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / "config.json", config)
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         source = self._source
@@ -96,18 +95,16 @@ class Packing:
         methods[HEAD] = str(self._head or self._weights)
         for done, (name, method) in enumerate(methods.items()):
             self._progress("Packing", done, len(methods))
-            try:
+            with explained(f"cannot pack {name}", ValueError):
                 self._modules[name], parts = self._pack(name, method)
-            except ValueError as error:
-                raise AccelError(f"cannot pack {name}: {error}") from error
             yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
         self._progress("Packing", len(methods), len(methods))
         if source.is_tied and not is_shared:
             self._modules[HEAD] = replace(self._modules[HEAD], exact=source.embedding)
         taken = {source.key(f"{name}.weight") for name in methods}
-        yield from (
-            (name, source.shards.view(name)) for name in source.shards.shapes if name not in taken
-        )
+        for name in source.shards.shapes:
+            if name not in taken:
+                yield name, source.shards.view(name)
 
     def _pack(self, name: str, method: str) -> tuple[MatrixConfig, dict[str, torch.Tensor]]:
         dense = self._source.matrix(name)
@@ -116,13 +113,13 @@ class Packing:
             return replace(entry, method=method), {"weight": dense} if method == DENSE else {}
         kind = WEIGHT_FORMATS.get(method) or HEAD_FORMATS[method]
         tensors, grid = kind().pack(dense, self._moment)
-        # The tables suffer most from few bits, so they are always read whole.
+        # The tables suffer most from few bits, so they are always read at full width.
         bits = None if name in self._source.linears else max(kind.widths, default=None)
         unit, centre = (grid.unit, grid.centre) if grid else (None, None)
         return replace(entry, method=method, unit=unit, centre=centre, bits=bits), tensors
 
     def _measure(self, folder: Path) -> dict[str, float]:
-        """This also shows that what was written loads."""
+        """The probe's KL at each width. This also checks that the written checkpoint loads."""
         widths = self._widths[::-1] or (None,)
         found: dict[str, float] = {}
         expected = self._expected

@@ -54,9 +54,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
 def report(described: dict[str, Any]) -> Report:
     base, version = described["base"], described["format_version"]
     yield "Bundle", f"{described['folder']} (format {version}, {size(described['file_bytes'])})"
-    yield (
-        "Base model",
-        base["id"] + (f" at {base['revision'][:12]}" if base.get("revision") else ""),
-    )
+    revision = f" at {base['revision'][:12]}" if base.get("revision") else ""
+    yield "Base model", base["id"] + revision
     for kind in part_types():
         yield from kind.report(described)

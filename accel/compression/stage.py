@@ -30,15 +30,17 @@ class Part:
     """One entry under "parts" in the manifest, and its tensors.
 
     Attributes:
+        file_prefix: starts the name of its tensor file. Format 1's first parts have none.
         is_private: whether it was copied from a bundle that only its owner may read.
     """
 
     name: ClassVar[str]
+    file_prefix: ClassVar[str] = "accel."
     is_private = False
 
     @classmethod
     def file(cls) -> str:
-        return f"accel.{cls.name}.safetensors"
+        return f"{cls.file_prefix}{cls.name}.safetensors"
 
     @classmethod
     def of(cls, bundle: Bundle | None) -> Self | None:
@@ -69,14 +71,14 @@ class Part:
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
-        """Its lines in `accel inspect`, from all parts' fields."""
+        """Its lines in `accel inspect`. `described` holds the fields of all parts."""
         raise NotImplementedError
 
 
 class Stage:
-    """Every stage is built from the options, and refuses those that do not go together.
+    """One step of `compress`. Every stage is constructed, and rejects conflicting options.
 
-    One that `is_asked` then gets `check` before the model is loaded, and `run` after all checks.
+    If it `is_asked` for, `check` runs before the model is loaded, and `run` after all checks.
 
     Attributes:
         label: names what was asked for, in messages.
@@ -102,7 +104,7 @@ class Stage:
 
 
 def listed(fields: Any) -> str:
-    """An object of the manifest on one line, without its hashes."""
+    """Formats a manifest object on one line, without its hashes."""
     if not isinstance(fields, dict):
         return "none needed"
     return ", ".join(f"{key} {value}" for key, value in fields.items() if "sha" not in key)

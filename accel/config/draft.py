@@ -7,7 +7,7 @@ from accel.config.weights import WEIGHT_BITS
 from drafters.sources import SOURCES
 
 LOOKUP, AUTO = "lookup", "auto"
-# The model drafts for itself, with its RRQ weights read at so many bits.
+# The model drafts for itself, with its RRQ weights read at this many bits.
 PREFIX_DRAFTS = {f"rrq{bits}": bits for bits in WEIGHT_BITS[:-1]}
 
 

@@ -35,7 +35,7 @@ class EvictSettings:
     def resolve(
         cls, options: EvictOptions, stored: "EvictSettings | None" = None
     ) -> "EvictSettings | None":
-        """It also takes `sinks` and `recent`, if the options have them."""
+        """Also reads `sinks` and `recent` from the options, if they are there."""
         keep, budget = options.get("keep"), options.get("kv_budget")
         if keep and budget:
             raise AccelError("give keep or kv_budget, not both")

@@ -37,16 +37,16 @@ class BundleOptions(Options, total=False):
 
 
 class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, WeightOptions):
-    """Those that both hosts take, and that override a bundle's."""
+    """The options that both hosts take. They override a bundle's settings."""
 
 
 class LoadOptions(MethodOptions, DeviceOptions, BundleOptions):
-    """Those of `accel.load`."""
+    """The options of `accel.load`."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`MethodOptions` with every choice made. A method that is off is None."""
+    """Resolved `MethodOptions`. A method that is off is None."""
 
     kv: KVSettings = field(default_factory=KVSettings)
     eviction: EvictSettings | None = None

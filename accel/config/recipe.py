@@ -11,7 +11,7 @@ from accel.errors import AccelError
 from drafters.methods import METHODS
 
 DEFAULT_MINUTES = 30.0
-# Of a time budget, writing the answers gets this share.
+# The share of a time budget that goes to generating the answers.
 WRITING_SHARE = 0.45
 
 Count = Annotated[int | None, Field(ge=1, lt=2**62)]
@@ -117,7 +117,7 @@ class Recipe(_Budget, _Network, _Training, _Method):
         return math.inf if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
 
     def training_seconds(self, written: float) -> float:
-        """What the writing has left, and a fair share even if that took too long."""
+        """The time left after `written` seconds of generation, with a floor if that overran."""
         if self.training_minutes:
             return 60 * self.training_minutes
         return max(self.seconds - written, self.seconds * WRITING_SHARE)

@@ -5,8 +5,9 @@ An option is a field: its annotation has the type and the limits, and its docstr
 """
 
 import functools
+import inspect
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -76,7 +77,7 @@ class Option(NamedTuple):
 
 @functools.cache
 def options_of(group: Any) -> dict[str, Option]:
-    """Those that it inherits first."""
+    """A group's options by name, with the inherited ones first."""
     found: dict[str, Option] = {}
     bases = [base for base in get_original_bases(group) if base not in (Options, object)]
     for base in bases:
@@ -119,8 +120,20 @@ def validate(group: type[T], values: Mapping[str, Any]) -> T:
         raise AccelError(message) from None
 
 
+def add_keywords(function: T, keywords: Iterable[tuple[str, Any, Any]]) -> T:
+    """Replaces `**options` in a signature with keywords, each a name, annotation and default."""
+    signature = inspect.signature(target := cast(Any, function))
+    parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+        for name, hint, default in keywords
+    ]
+    target.__signature__ = signature.replace(parameters=parameters)
+    return function
+
+
 def given_for(settings: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The chosen options that are fields of this dataclass."""
+    """The given options that are fields of this dataclass."""
     return {f.name: options[f.name] for f in fields(settings) if options.get(f.name) is not None}
 
 

@@ -34,7 +34,7 @@ class LearnOptions(Options, total=False):
 
 
 class ServeOptions(MethodOptions, BundleOptions, PoolOptions, LearnOptions):
-    """Those of `accel serve`. SGLang takes them with the prefix `--accel-`."""
+    """The options of `accel serve`. SGLang takes them with the prefix `--accel-`."""
 
 
 def serve_options(values: Mapping[str, Any]) -> ServeOptions:

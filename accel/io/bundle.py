@@ -1,12 +1,11 @@
 """Reads and writes bundles. docs/bundles.md describes the format."""
 
 import hashlib
-import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ import torch
 from accel.errors import AccelError
 from accel.io import staging
 from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, Checkpoint
-from accel.io.json_files import check_version, read_json
+from accel.io.json_files import check_version, read_json, reporting_damage, write_json
 from accel.io.model_spec import ModelSpec, linear_scaling
 from accel.io.packing_config import is_packed
 from accel.version import __version__
@@ -59,7 +58,7 @@ class Bundle:
         return cls(folder, manifest, spec)
 
     def part(self, name: str, read: Callable[[dict[str, Any], "Bundle"], T]) -> T | None:
-        """What `read` makes of the part's entry in the manifest. It is read once."""
+        """The part, parsed by `read` from its manifest entry and cached. None if it is absent."""
         if name in self.manifest["parts"] and name not in self._parts:
             with _reading(self.folder):
                 self._parts[name] = read(self.manifest["parts"][name], self)
@@ -73,7 +72,7 @@ class Bundle:
 
     @property
     def is_private(self) -> bool:
-        """Whether only its owner may read it, which then holds for what is made from it."""
+        """Whether only its owner may read it. Anything derived from it is then private too."""
         return staging.is_private_file(self.folder / MANIFEST)
 
     @property
@@ -105,13 +104,11 @@ class Bundle:
         problem = f"the bundle {self.folder} was made for another model ({base['id']})"
         if self.is_own_base:
             problem = f"{self.folder / MANIFEST} is left from an earlier model, and can be deleted"
-        for name in asdict(self.model_spec):
-            stored, actual = (getattr(g, name) for g in (self.model_spec, checkpoint.model_spec))
+        for name, stored in asdict(self.model_spec).items():
+            actual = getattr(checkpoint.model_spec, name)
             # Format 1 may hold the context from before a linear scaling.
-            scaled = (
-                int(stored * linear_scaling(checkpoint.config)) if name == "context" else stored
-            )
-            if actual not in (stored, scaled):
+            scaled = name == "context" and int(stored * linear_scaling(checkpoint.config)) == actual
+            if actual != stored and not scaled:
                 raise AccelError(
                     f"{problem}: {name} is {stored} there and {actual} in {checkpoint.name}"
                 )
@@ -132,17 +129,17 @@ def is_compressed(source: str | Path) -> bool:
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
-    """Refuses before the work is done. Only a bundle is ever replaced."""
+    """Checks the output folder before any work is done. Only a bundle is ever replaced."""
     staging.clear_leftovers(folder)
     if folder.is_file() or staging.names_in(folder):
-        if not (own := _own_files(folder)):
+        if not (bundle_files := _own_files(folder)):
             raise AccelError(f"{folder} exists and is not a bundle; choose another place")
         if not overwrite:
             raise AccelError(
                 f"{folder} already holds a bundle; ask to overwrite it, or choose another place"
             )
-        # It could be a tokenizer's or a model's, and would then count as the new bundle's.
-        if others := staging.files_in(folder) - own:
+        # A stray tokenizer or model file would be read as part of the new bundle.
+        if others := staging.files_in(folder) - bundle_files:
             raise AccelError(
                 f"{folder} holds more than a bundle, and replacing all of it would delete "
                 f"{min(others)}; move that first"
@@ -151,7 +148,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 
 
 def settings_files(folder: Path) -> set[str]:
-    """Those of a bundle that is its own base."""
+    """The bundle files that `save_pretrained` wrote beside a checkpoint."""
     return _bundle_files(folder) if (folder / MANIFEST).exists() else set()
 
 
@@ -206,7 +203,7 @@ def write(
                 (stage / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(base.folder / name, stage / name)
             manifest["files"] = sorted(staging.files_in(stage))
-            (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+            write_json(stage / MANIFEST, manifest)
         if is_private and not is_own_base:
             staging.make_private(folder)
     except OSError as error:
@@ -220,11 +217,5 @@ def save_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise AccelError(f"the bundle {folder} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError, AttributeError, OSError, safetensors.SafetensorError) as error:
-        raise AccelError(f"the bundle {folder} is damaged: {error}") from error
+def _reading(folder: Path) -> AbstractContextManager[None]:
+    return reporting_damage(f"the bundle {folder}", OSError, safetensors.SafetensorError)

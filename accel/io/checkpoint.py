@@ -15,13 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.config.weights import WeightSettings
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, explained, first_line
 from accel.io import third_party
 from accel.io.hub import from_hub
 from accel.io.json_files import read_json
 from accel.io.model_spec import ModelSpec, check_model_type
 from accel.io.packing_config import PackingConfig, check_options, is_packed
-from accel.io.shards import Shards
+from accel.io.shards import INDEX, READ_ERRORS, WHOLE, Shards
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -34,14 +34,14 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-MODEL_FILES = ("generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+MODEL_FILES = ("generation_config.json", "model*.safetensors", INDEX)
 MANIFEST = "accel.json"
 # A part's tensors are in accel.NAME.safetensors. The first three parts' files have no prefix.
 BUNDLE_FILES = (MANIFEST, *(f"{name}.safetensors" for name in ("accel.*", "kv", "evict", "scan")))
 FINGERPRINT_ROWS = 8
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
-# Whether it is accel that has called `from_pretrained`, and so sees to a bundle's settings.
+# True while accel calls `from_pretrained`, and so applies a bundle's settings itself.
 is_own_load = ContextVar("is_own_load", default=False)
 
 
@@ -58,9 +58,9 @@ class Checkpoint:
     def find(
         cls, source: str | Path, revision: str | None = None, is_checked: bool = False
     ) -> "Checkpoint":
-        """Downloads the model if need be. An unsupported one is refused before its weights are.
+        """Downloads the model if needed, but rejects an unsupported one before its weights.
 
-        SGLang runs more than we do, so its plugin has its own check and sets `is_checked`.
+        SGLang supports more models, so its plugin has its own check and sets `is_checked`.
         """
         check = (lambda path: None) if is_checked else _check_config
         name, path = str(source), Path(source).expanduser()
@@ -100,10 +100,9 @@ class Checkpoint:
         """The model's tokenizer, or None if it comes without one."""
         if not any((self.folder / name).exists() for name in TOKENIZER_FILES[:3]):
             return None
-        try:
+        # The tokenizers library raises plain Exception.
+        with explained(f"cannot read {self.name}'s tokenizer", Exception):
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise AccelError(f"cannot read {self.name}'s tokenizer: {first_line(error)}") from error
 
     def require_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -121,9 +120,8 @@ class Checkpoint:
         try:
             # Transformers would only warn, and take the codes for weights.
             if body and not AutoHfQuantizer.supports_quant_method(body):
-                raise ValueError(
-                    f"its quantization_config has the unknown {body['quant_method']!r}"
-                )
+                method = body["quant_method"]
+                raise ValueError(f"its quantization_config has the unknown {method!r}")
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 config=config,
@@ -149,24 +147,21 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of each tensor's name and shape and a few of its rows, however it is sharded.
 
-        A packed checkpoint has that of its source, whose drafters fit it.
+        A packed checkpoint keeps its source's fingerprint, so the source's drafters fit it.
         """
         if self.packing:
             return self.packing.fingerprint
         digests = {}
-        try:
-            for path in self.weight_files():
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dictionary)
-                        digests[name] = _sample_digest(file.get_tensor(name))
-        except (OSError, SafetensorError) as error:
-            raise AccelError(f"cannot read {path}: {first_line(error)}") from error
+        for path in self.weight_files():
+            with explained(f"cannot read {path}", *READ_ERRORS), safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                    digests[name] = _sample_digest(file.get_tensor(name))
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def lossless_dtype(self) -> torch.dtype:
-        """The narrowest that holds its unpacked tensors, whatever its config says."""
+        """The narrowest dtype that holds its unpacked tensors exactly, whatever its config says."""
         if self.packing.body if self.packing else getattr(self.config, "quantization_config", None):
-            # Another tool's codes times their scales need not fit the type of either.
+            # Third-party codes times their scales may not fit in 16 bits.
             return torch.float32
         packed = tuple(f"{name}.weight" for name in self.packing.modules) if self.packing else ()
         kinds = Shards(self.weight_files()).dtypes
@@ -179,10 +174,7 @@ class Checkpoint:
         return [path.relative_to(self.folder).as_posix() for path in paths]
 
     def weight_files(self) -> list[Path]:
-        whole, index = (
-            self.folder / "model.safetensors",
-            self.folder / "model.safetensors.index.json",
-        )
+        whole, index = self.folder / WHOLE, self.folder / INDEX
         if whole.exists():
             return [whole]
         if not index.exists():
@@ -201,9 +193,7 @@ def _language_model_of(multimodal: Any) -> Any:
 
 def _sample_digest(tensor: torch.Tensor) -> str:
     rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, -1)
-    chosen = [
-        index * (len(rows) - 1) // (FINGERPRINT_ROWS - 1) for index in range(FINGERPRINT_ROWS)
-    ]
+    chosen = [n * (len(rows) - 1) // (FINGERPRINT_ROWS - 1) for n in range(FINGERPRINT_ROWS)]
     values = rows[chosen].float().numpy().tobytes()
     return hashlib.sha256(str(list(tensor.shape)).encode() + values).hexdigest()
 
@@ -212,9 +202,8 @@ def _read_config(folder: Path) -> Any:
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # validation errors have no common base
-        raise AccelError(
-            f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}"
-        ) from error
+        reason = " ".join(str(error).split())
+        raise AccelError(f"cannot use {folder / 'config.json'}: {reason}") from error
 
 
 def _check_config(path: Path) -> None:

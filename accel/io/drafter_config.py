@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, explained
 from drafters.dflash.shape import (
     CONTEXTS,
     HIDDEN_CONTEXT,
@@ -19,7 +19,7 @@ from drafters.methods import METHODS
 from drafters.methods.dedit import PROPOSAL_MIXES
 
 PLAIN = "DFlashDraftModel"
-# Other loaders would run a drafter of ours without its head, if they knew its name.
+# Names of our own, since other loaders would run a known architecture without its head.
 WITH_HEAD, WITH_METHOD = "AccelMarkovDraftModel", "AccelMethodDraftModel"
 _SHIFTED = ("DSparkDraftModel", "Qwen3DSparkModel")
 _UNSUPPORTED = ("conv_kernel_size", "selector_rank", "use_hc", "kv_lora_rank")
@@ -30,7 +30,7 @@ MAX_PASSES = 32
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of all sections. A nested one wins, as in SGLang."""
+    """Merges the config's sections into one level. Nested fields win, as in SGLang."""
     fields = dict(config)
     for name in _SECTIONS:
         if not isinstance(section := config.get(name) or {}, dict):
@@ -40,7 +40,7 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_shape(fields: Mapping[str, Any]) -> Shape:
-    """From `flattened` fields. Whether it has tables of its own shows only in its tensors."""
+    """Parses `flattened` fields. Only the tensors show whether it has its own embedding or head."""
     names = fields.get("architectures") or [PLAIN]
     name = names[0] if isinstance(names, list) else names
     if name not in (PLAIN, WITH_HEAD, WITH_METHOD, *_SHIFTED):
@@ -93,8 +93,8 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
 
 
 def written(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
-    """The config of a drafter that accel has trained. Loaders differ, so some fields are twice."""
-    own = {"block_size": shape.block, "mask_token_id": shape.mask_token}
+    """The config.json of a drafter trained by accel. Some fields repeat, as loaders differ."""
+    section = {"block_size": shape.block, "mask_token_id": shape.mask_token}
     window = max(layer_mask.window or 0 for layer_mask in shape.layer_masks) or None
     head = {"markov_head_type": shape.markov, "markov_rank": shape.markov_rank}
     additions: dict[str, Any] = {}
@@ -126,7 +126,7 @@ def written(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
         "sliding_window": window,
         "use_sliding_window": bool(window),
         "block_size": shape.block,
-        "dflash_config": own | {"target_layer_ids": list(shape.layer_ids)},
+        "dflash_config": section | {"target_layer_ids": list(shape.layer_ids)},
         **({"sample_from_anchor": True} if shape.is_shifted else {}),
         **(head if shape.markov else {}),
         **additions,
@@ -163,13 +163,12 @@ def _method(fields: Mapping[str, Any]) -> MethodSettings | None:
     if (passes := _whole(fields, "method_passes")) > MAX_PASSES:
         raise AccelError(f"method_passes is {passes}, and must be at most {MAX_PASSES}")
     name, rank = _one_of(fields, "method_name", tuple(METHODS)), _whole(fields, "method_rank")
-    return MethodSettings(
-        name, rank, passes, _one_of(fields, "method_proposal_mix", PROPOSAL_MIXES)
-    )
+    proposal_mix = _one_of(fields, "method_proposal_mix", PROPOSAL_MIXES)
+    return MethodSettings(name, rank, passes, proposal_mix)
 
 
 def _layer_ids(fields: Mapping[str, Any]) -> tuple[int, ...]:
-    """Speculators names a layer's input, and the others its output."""
+    """The speculators format numbers a layer's input, and the others its output."""
     name = "aux_hidden_state_layer_ids"
     name, shift = (name, 1) if name in fields else ("target_layer_ids", 0)
     if (ids := fields.get(name)) is None:
@@ -184,11 +183,8 @@ def _layer_ids(fields: Mapping[str, Any]) -> tuple[int, ...]:
 def _layer_masks(fields: Mapping[str, Any]) -> tuple[LayerMask, ...]:
     layers = _whole(fields, "num_hidden_layers")
     kinds = fields.get("layer_types", [FULL] * layers)
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != layers
-        or any(k not in (FULL, SLIDING) for k in kinds)
-    ):
+    is_valid = isinstance(kinds, list) and all(kind in (FULL, SLIDING) for kind in kinds)
+    if not is_valid or len(kinds) != layers:
         raise AccelError(f"layer_types is {kinds!r}; give {FULL} or {SLIDING} for {layers} layers")
     sliding = fields.get("is_causal", not fields.get("sliding_window_non_causal"))
     return tuple(
@@ -201,11 +197,10 @@ def _layer_masks(fields: Mapping[str, Any]) -> tuple[LayerMask, ...]:
 
 def _rope(fields: Mapping[str, Any], dim: int) -> tuple[tuple[float, ...], float]:
     names = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
-    try:
+    # Transformers' validation errors have no common base.
+    with explained("cannot use its RoPE settings", Exception):
         config = Qwen3Config(head_dim=dim, **{key: fields[key] for key in names if key in fields})
         rope = Qwen3RotaryEmbedding(config)
-    except Exception as error:  # validation errors have no common base
-        raise AccelError(f"cannot use its RoPE settings: {first_line(error)}") from error
     if rope.rope_type in ("dynamic", "longrope") or 2 * len(rope.inv_freq) != dim:
         raise AccelError(f"accel does not run drafters with a partial or {rope.rope_type} RoPE")
     return tuple(rope.inv_freq.tolist()), float(rope.attention_scaling)

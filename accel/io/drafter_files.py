@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from accel.errors import AccelError, first_line, warn
+from accel.errors import AccelError, explained, warn
 from accel.io import drafter_config, staging
 from accel.io.checkpoint import Checkpoint
 from accel.io.hub import from_hub
-from accel.io.json_files import read_json
+from accel.io.json_files import read_json, write_json
+from accel.io.shards import READ_ERRORS
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
 from drafters.methods.assembly import assemble
@@ -24,7 +26,7 @@ from quant.weights import Weight
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, VOCABULARY = FILES = ("config.json", "model.safetensors", "draft_vocabulary.json")
 _EMBEDDING, _HEAD, _OFFSETS = "embed_tokens.weight", "lm_head.weight", "d2t"
-# What other tools store for training, or for a scheduler that the controller replaces.
+# Tensors that other tools store for training, or for a scheduler that the controller replaces.
 _UNUSED = ("t2d", "verifier_", "confidence_head.", "rotary_emb.")
 
 
@@ -40,7 +42,7 @@ class DrafterFiles:
 
     @classmethod
     def find(cls, source: str | Path) -> "DrafterFiles":
-        """Downloads it if need be, and checks all but the tensors' values."""
+        """Downloads it if needed, and validates everything except the tensors' values."""
         name, folder = str(source), Path(source).expanduser()
         if folder.is_file():
             raise AccelError(f"{name} is a file; give a drafter's folder")
@@ -52,13 +54,11 @@ class DrafterFiles:
         if not (folder / CONFIG).exists():
             raise AccelError(f"{name} has no {CONFIG}: it is not a drafter")
         config = read_json(folder / CONFIG)
-        try:
-            return cls._described(name, folder.resolve(), drafter_config.flattened(config))
-        except AccelError as error:
-            raise AccelError(f"cannot use the drafter {name}: {error}") from error
+        with explained(f"cannot use the drafter {name}", AccelError):
+            return cls._from_config(name, folder.resolve(), drafter_config.flattened(config))
 
     @classmethod
-    def _described(cls, name: str, folder: Path, fields: dict[str, Any]) -> "DrafterFiles":
+    def _from_config(cls, name: str, folder: Path, fields: dict[str, Any]) -> "DrafterFiles":
         origin = fields.get("accel", {})
         if not isinstance(origin, dict) or origin.get("format_version", 1) != FORMAT_VERSION:
             raise AccelError(f"its accel section is not of format {FORMAT_VERSION}; upgrade accel")
@@ -67,10 +67,8 @@ class DrafterFiles:
         shape, sizes = drafter_config.read_shape(fields), _tensor_sizes(folder)
         head_rows = (sizes.get(_HEAD) or [0])[0]
         shape = replace(shape, has_embedding=_EMBEDDING in sizes, head_rows=head_rows)
-        if shape.method and head_rows:
-            raise AccelError(
-                f"{shape.method.name} uses the model's output head, and it has its own"
-            )
+        if (method := shape.method) and head_rows:
+            raise AccelError(f"{method.name} uses the model's output head, and it has its own")
         if (stated := fields.get("draft_vocab_size")) not in (None, head_rows or shape.vocabulary):
             raise AccelError(f"draft_vocab_size is {stated}, and {_HEAD} has {head_rows} rows")
         _check_tensors(shape, sizes)
@@ -78,43 +76,43 @@ class DrafterFiles:
 
     @property
     def is_private(self) -> bool:
-        """Whether it may have learnt from a user's text."""
+        """Whether it may have been trained on a user's text."""
         has_read_text = self.origin.get("data") or self.origin.get("served_steps")
         return bool(has_read_text) or staging.is_private_file(self.folder / CONFIG)
 
     def check_fits(self, config: Any) -> None:
-        """Takes the target's transformers config."""
-        config, shape = getattr(config, "text_config", config), self.shape
-        depth = config.num_hidden_layers
-        for field, own, theirs in (
+        """`config` is the target's transformers config."""
+        if reason := next(self._mismatches(getattr(config, "text_config", config)), None):
+            raise AccelError(f"the drafter {self.name} does not fit the model: {reason}")
+
+    def _mismatches(self, config: Any) -> Iterator[str]:
+        shape, depth = self.shape, config.num_hidden_layers
+        for field, ours, theirs in (
             ("hidden_size", shape.hidden, config.hidden_size),
             ("vocab_size", shape.vocabulary, config.vocab_size),
             ("num_target_layers", self.target_layers or depth, depth),
         ):
-            if own != theirs:
-                raise self._misfit(f"its {field} is {own}, and the model's is {theirs}")
-        if max(shape.layer_ids) >= depth:
-            ids = list(shape.layer_ids)
-            raise self._misfit(f"its target_layer_ids are {ids}, and the model has {depth} layers")
+            if ours != theirs:
+                yield f"its {field} is {ours}, and the model's is {theirs}"
+        if max(ids := list(shape.layer_ids)) >= depth:
+            yield f"its target_layer_ids are {ids}, and the model has {depth} layers"
         if shape.context != HIDDEN_CONTEXT:
-            if max(shape.layer_ids) == depth - 1:
-                raise self._misfit(f"it reads the cache of layer {depth}, which does not exist")
+            if max(ids) == depth - 1:
+                yield f"it reads the cache of layer {depth}, which does not exist"
             if shape.kv_width != (width := kv_width(config)):
-                raise self._misfit(
-                    f"its target_kv_width is {shape.kv_width}, and the model's is {width}"
-                )
-        if shape.mask_token >= shape.vocabulary:
-            raise self._misfit(
-                f"its mask_token_id is {shape.mask_token}, and there are {shape.vocabulary} tokens"
-            )
+                yield f"its target_kv_width is {shape.kv_width}, and the model's is {width}"
+        if shape.mask_token >= (tokens := shape.vocabulary):
+            yield f"its mask_token_id is {shape.mask_token}, and there are {tokens} tokens"
 
     def differences(self, target: Checkpoint) -> list[str]:
         """How the target differs from the one that accel trained it for."""
-        prints = {
+        fingerprints = {
             "other weights": ("fingerprint", target.fingerprint()),
             "another chat template": ("template_fingerprint", template_fingerprint(target)),
         }
-        return [what for what, (key, now) in prints.items() if self.origin.get(key, now) != now]
+        return [
+            what for what, (key, now) in fingerprints.items() if self.origin.get(key, now) != now
+        ]
 
     def warn_of_differences(self, target: Checkpoint) -> None:
         for what in self.differences(target) if self.origin else ():
@@ -124,7 +122,7 @@ class DrafterFiles:
             )
 
     def load(self, embedding: Weight, head: Weight) -> tuple[Network, Tables]:
-        """The network, on the CPU, and its tables: the target's, unless it has its own."""
+        """The network, on the CPU, with its own embedding and head or else the target's."""
         tensors = {_plain_name(name): x for name, x in _tensors(self.folder).items()}
         with torch.device("meta"):
             network = assemble(self.shape).requires_grad_(False)
@@ -147,16 +145,10 @@ class DrafterFiles:
         else:
             return None
         allowed = range(self.shape.vocabulary)
-        if (
-            not isinstance(ids, list)
-            or not ids
-            or any(type(i) is not int or i not in allowed for i in ids)
-        ):
+        is_valid = isinstance(ids, list) and all(type(i) is int and i in allowed for i in ids)
+        if not is_valid or not ids:
             raise AccelError(f"{where} of {self.name} must give token ids below {len(allowed)}")
         return torch.tensor(ids)
-
-    def _misfit(self, reason: str) -> AccelError:
-        return AccelError(f"the drafter {self.name} does not fit the model: {reason}")
 
 
 def write(
@@ -171,14 +163,14 @@ def write(
 
     `like` is a drafter of the same shape, whose config, tensor names and own tables are kept.
     """
-    sizes = (target.model_spec.layers, target.model_spec.context)
+    spec = target.model_spec
     tensors = {name: x.to("cpu", torch.bfloat16) for name, x in network.state_dict().items()}
     if like:
         config = read_json(like.folder / CONFIG)
         tensors = {k: tensors.get(_plain_name(k), x) for k, x in _tensors(like.folder).items()}
         ids = ids if (like.folder / VOCABULARY).exists() else None
     else:
-        config = drafter_config.written(network.shape, *sizes)
+        config = drafter_config.written(network.shape, spec.layers, spec.context)
     if not like or like.origin:
         config["accel"] = config.get("accel", {}) | {
             "format_version": FORMAT_VERSION,
@@ -187,7 +179,7 @@ def write(
             "template_fingerprint": template_fingerprint(target),
             **origin,
         }
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / CONFIG, config)
     try:
         save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:
@@ -234,15 +226,12 @@ def _plain_name(name: str) -> str:
 def _tensor_sizes(folder: Path) -> dict[str, list[int]]:
     sizes = {}
     for path in _weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dictionary)
-                    part = file.get_slice(name)
-                    if part.get_dtype().startswith(("F8", "I8", "U8")):
-                        raise AccelError(f"{name} is quantized, to {part.get_dtype()}")
-                    sizes[_plain_name(name)] = part.get_shape()
-        except (OSError, SafetensorError) as error:
-            raise AccelError(f"cannot read {path.name}: {first_line(error)}") from error
+        with explained(f"cannot read {path.name}", *READ_ERRORS), safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dictionary)
+                part = file.get_slice(name)
+                if part.get_dtype().startswith(("F8", "I8", "U8")):
+                    raise AccelError(f"{name} is quantized, to {part.get_dtype()}")
+                sizes[_plain_name(name)] = part.get_shape()
     return {name: size for name, size in sizes.items() if not name.startswith(_UNUSED)}
 
 
@@ -256,9 +245,7 @@ def _check_tensors(shape: Shape, sizes: dict[str, list[int]]) -> None:
     if _OFFSETS in sizes or 0 < shape.head_rows < shape.vocabulary:
         wanted[_OFFSETS] = [shape.head_rows or shape.vocabulary]
     for name, size in wanted.items():
-        if sizes.get(name) != size:
-            raise AccelError(
-                f"the tensor {name} is {sizes.get(name, 'missing')}, and {CONFIG} needs {size}"
-            )
+        if (found := sizes.get(name, "missing")) != size:
+            raise AccelError(f"the tensor {name} is {found}, and {CONFIG} needs {size}")
     if unknown := sorted(sizes.keys() - wanted.keys()):
         raise AccelError(f"it has the tensor {unknown[0]}, for which {CONFIG} has no place")

@@ -22,7 +22,7 @@ def from_hub(download: Any, name: str, **arguments: Any) -> str:
 
 
 def reason_of(error: BaseException) -> str:
-    """The hub's own words, if a refusal of its lies behind the error."""
+    """The hub's own message, if the error was caused by an HTTP error from it."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, HfHubHTTPError):
         cause = cause.__cause__

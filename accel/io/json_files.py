@@ -1,6 +1,8 @@
-"""Reads the JSON of configs, manifests and saved results."""
+"""Reads and writes the JSON of configs, manifests and saved results."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,21 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise AccelError(f"{path} does not hold a JSON object")
     return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def reporting_damage(subject: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Reports a missing or ill-typed field, or an error of these `kinds`, as damage."""
+    try:
+        yield
+    except KeyError as error:
+        raise AccelError(f"{subject} is damaged: it lacks {error}") from error
+    except (TypeError, ValueError, AttributeError, *kinds) as error:
+        raise AccelError(f"{subject} is damaged: {error}") from error
 
 
 def check_version(content: dict[str, Any], path: Path, newest: int) -> None:

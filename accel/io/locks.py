@@ -1,4 +1,4 @@
-"""Keeps two of accel's processes out of one folder."""
+"""Stops two accel processes from using the same folder."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from accel.errors import AccelError
 
 
 def hold(path: Path, refusal: str) -> BaseFileLock:
-    """Locks a private file until `release` or the process's end, or raises the `refusal`."""
+    """Locks a private file until `release` or exit. If it is already locked, raises `refusal`."""
     lock = FileLock(path, mode=0o600, blocking=False, thread_local=False)
     try:
         lock.acquire()

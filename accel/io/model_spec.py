@@ -23,7 +23,7 @@ _REFUSED_FEATURES = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`windows` has each layer's sliding window, or None where a layer sees everything."""
+    """`windows` has each layer's sliding window, or None for full attention."""
 
     model_type: str
     query_heads: int
@@ -91,7 +91,10 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 
 
 def linear_scaling(config: Any) -> float:
-    """Gemma 3 scales only some layers, and its max_position_embeddings has that counted in."""
+    """The linear RoPE factor, if all layers share one.
+
+    Gemma 3 scales only some layers, and its max_position_embeddings includes the factor.
+    """
     ropes = _ropes(config.get_text_config())
     is_linear = all(rope.get("rope_type") == "linear" for rope in ropes)
     return max(1, min(rope.get("factor") or 1 for rope in ropes)) if is_linear else 1

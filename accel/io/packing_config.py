@@ -1,4 +1,4 @@
-"""What a packed checkpoint's `quantization_config` says."""
+"""The `quantization_config` of a packed checkpoint."""
 
 import math
 from dataclasses import asdict, dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import Any
 from accel.config.schema import validate
 from accel.config.weights import WeightOptions, WeightSettings
 from accel.errors import AccelError, warn
+from accel.io.json_files import reporting_damage
 from quant.grids import GROUP
 from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
 from quant.methods.base import WeightFormat
@@ -24,9 +25,9 @@ class MatrixConfig:
     """One module's matrix.
 
     Attributes:
-        method: how it is stored. A tied one is the head's.
+        method: the storage format. "tied" means that it shares the head's matrix.
         unit, centre: a head's grid.
-        exact: the module that holds a tied head's table too.
+        exact: for a packed head, the embedding module that holds the same table more precisely.
         bits: the width at which a nested format is read, whatever `weight_bits` says.
     """
 
@@ -66,9 +67,9 @@ class PackingConfig:
     """`weight_bits` and `shortlist` are None where they do not apply.
 
     Attributes:
-        fingerprint: that of the checkpoint it was made from.
+        fingerprint: the source checkpoint's fingerprint.
         kl: a probe's KL at each `weight_bits`, or under "all" for a head alone.
-        body: the `quantization_config` of another tool that has quantized the layers.
+        body: the `quantization_config` of layers with third-party quantization.
     """
 
     modules: dict[str, MatrixConfig]
@@ -86,16 +87,11 @@ class PackingConfig:
                 f"the quantization_config has format version {version!r}, and this accel reads "
                 f"{FORMAT_VERSION}; upgrade accel-llm"
             )
-        try:
-            modules = {name: MatrixConfig(**entry) for name, entry in fields["modules"].items()}
-            fields["modules"] = modules
-            found = cls(**fields)
-            found._check()
-        except KeyError as error:
-            raise AccelError(f"the quantization_config is damaged: it lacks {error}") from error
-        except (TypeError, ValueError, AttributeError) as error:
-            raise AccelError(f"the quantization_config is damaged: {error}") from error
-        return found
+        with reporting_damage("the quantization_config"):
+            modules = {name: MatrixConfig(**entry) for name, entry in fields.pop("modules").items()}
+            packing = cls(modules, **fields)
+            packing._check()
+        return packing
 
     def _check(self) -> None:
         validate(WeightOptions, {"weight_bits": self.weight_bits, "shortlist": self.shortlist})
@@ -104,7 +100,7 @@ class PackingConfig:
             head.method not in (DENSE, TIED)
             and (not head.exact or self.modules[head.exact].method in (DENSE, *WEIGHT_FORMATS))
             and (not head.exact or self.shortlist is not None)
-            and (self.weight_bits or not any(own.is_nested for own in self.modules.values()))
+            and (self.weight_bits or not any(entry.is_nested for entry in self.modules.values()))
             and all(isinstance(kl, int | float) for kl in self.kl.values())
             and isinstance(self.body, dict | None)
         )
@@ -143,10 +139,9 @@ class PackingConfig:
         return " ".join(parts)
 
 
-def is_packed(quantization_config: Any) -> bool:
-    return (
-        isinstance(quantization_config, dict) and quantization_config.get("quant_method") == METHOD
-    )
+def is_packed(config: Any) -> bool:
+    """Whether a `quantization_config` is accel's."""
+    return isinstance(config, dict) and config.get("quant_method") == METHOD
 
 
 def check_options(packing: PackingConfig | None, chosen: WeightSettings, name: str) -> None:

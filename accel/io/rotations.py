@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, explained
 from accel.io.model_spec import ModelSpec
 from kvcache.calibration import oscar
 from kvcache.quantization.basis import Basis
@@ -17,14 +17,11 @@ def read_rotations(folder: Path, spec: ModelSpec) -> tuple[list[tuple[Basis, Bas
         if len(paths := list(folder.glob(pattern))) != 1:
             raise AccelError(f"{folder} must hold one {pattern} file, and has {len(paths)}")
         [path] = paths
-        try:
+        # Unpickling fails in many ways.
+        with explained(f"cannot read {path} as plain tensors", Exception):
             content = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # unpickling fails in many ways
-            raise AccelError(f"cannot read {path} as plain tensors: {first_line(error)}") from error
-        try:
+        with explained(f"cannot use {path}", ValueError):
             bases[path.name] = oscar.bases_from_file(
                 content, spec.layers, spec.kv_heads, spec.head_dim
             )
-        except ValueError as error:
-            raise AccelError(f"cannot use {path}: {error}") from error
     return list(zip(*bases.values(), strict=True)), list(bases)

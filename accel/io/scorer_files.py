@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, explained, first_line
 from accel.io.checkpoint import Checkpoint
 from accel.io.hub import from_hub
 from accel.io.json_files import read_json
@@ -53,21 +53,18 @@ def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:
 
 
 def check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
-    """Scores a token of the model's sizes, so that a misfit shows at load."""
+    """Scores one dummy token, so that a shape mismatch shows at load time."""
     model_spec = checkpoint.model_spec
     layers, heads = model_spec.windows.count(None), model_spec.kv_heads
     hidden = torch.zeros(layers, 1, checkpoint.config.get_text_config().hidden_size)
     rows = torch.zeros(layers, 1, heads, model_spec.head_dim)
-    try:
+    problem = f"the scorer does not fit {checkpoint.name}"
+    with explained(problem, KeyError, IndexError, ValueError, RuntimeError):
         features = policy.features(Tokens(hidden, rows, rows))
         policy.score(features, None, 0)
         is_whole = all(len(weight) == layers for weight in policy.weights.values())
         if not is_whole or features.shape != (layers, heads, 1, policy.feature_size):
             raise ValueError("it has another number of layers or heads")
-    except (KeyError, IndexError, ValueError, RuntimeError) as error:
-        raise AccelError(
-            f"the scorer does not fit {checkpoint.name}: {first_line(error)}"
-        ) from error
 
 
 def check_finite(tensors: Mapping[str, torch.Tensor]) -> None:

@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors piece by piece, and writes them shard by shard."""
 
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from accel.errors import AccelError, first_line
+from accel.errors import AccelError, explained, first_line
+from accel.io.json_files import write_json
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 1 << 30
 CHECKED_VALUES = 1 << 24
+READ_ERRORS = (OSError, SafetensorError)
 
 
 class Shards:
@@ -32,19 +33,17 @@ class Shards:
     def require(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.shapes:
             raise AccelError(f"{self.folder} lacks the tensor {name}")
-        if self.shapes[name] != tuple(shape):
-            raise AccelError(
-                f"{name} in {self.folder} has shape {self.shapes[name]}, not {tuple(shape)}"
-            )
+        if (found := self.shapes[name]) != tuple(shape):
+            raise AccelError(f"{name} in {self.folder} has shape {found}, not {tuple(shape)}")
 
     def view(self, name: str) -> torch.Tensor:
-        """The tensor in its mapped file. Only what is touched is read, and held."""
+        """The memory-mapped tensor. Only the parts that are accessed are loaded."""
         with _opened(self._paths[name]) as file:
             tensor: torch.Tensor = file.get_tensor(name)
             return tensor
 
     def finite(self, name: str) -> torch.Tensor:
-        """As `view`, after a look at every value."""
+        """Like `view`, but checks that every value is finite."""
         tensor = self.view(name)
         parts = tensor.flatten().split(CHECKED_VALUES) if tensor.is_floating_point() else ()
         if not all(part.float().isfinite().all() for part in parts):
@@ -53,30 +52,28 @@ class Shards:
 
 
 def _opened(path: Path) -> Any:
-    try:
+    with explained(f"{path} is missing, truncated or damaged", *READ_ERRORS):
         return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise AccelError(f"{path} is missing, truncated or damaged: {first_line(error)}") from error
 
 
 def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """In transformers' layout. No more than a shard is held at a time."""
+    """Writes in transformers' layout, with at most one shard in memory."""
     shards: list[list[str]] = []
-    waiting: dict[str, torch.Tensor] = {}
+    pending: dict[str, torch.Tensor] = {}
     total = 0
 
     def flush() -> None:
         try:
-            save_file(waiting, folder / f"{len(shards)}.part", {"format": "pt"})
+            save_file(pending, folder / f"{len(shards)}.part", {"format": "pt"})
         except SafetensorError as error:
             raise OSError(first_line(error)) from error
-        shards.append(list(waiting))
-        waiting.clear()
+        shards.append(list(pending))
+        pending.clear()
 
     for name, tensor in tensors:
-        if waiting and tensor.nbytes + sum(own.nbytes for own in waiting.values()) > SHARD_BYTES:
+        if pending and tensor.nbytes + sum(x.nbytes for x in pending.values()) > SHARD_BYTES:
             flush()
-        waiting[name] = tensor.contiguous()
+        pending[name] = tensor.contiguous()
         total += tensor.nbytes
     flush()
     places: dict[str, str] = {}
@@ -85,5 +82,4 @@ def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         (folder / f"{index}.part").rename(folder / file)
         places |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        content = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -1,7 +1,7 @@
-"""The one way in which accel writes: in a hidden folder first, and then by renames.
+"""Atomic writes: files go into a hidden staging folder first, and are then renamed into place.
 
-A failure leaves what was there before. Only files that the caller names as accel's own are ever
-replaced. What a killed process leaves behind is cleared by the next one that writes nearby.
+A failure keeps the old files. Only files that the caller lists as accel's own are ever replaced.
+The leftovers of a killed process are cleared by the next one that writes nearby.
 """
 
 import json
@@ -31,8 +31,8 @@ def staged_folder(
 
     Args:
         replaceable: gives the files in `target` that accel wrote, and that the new ones replace.
-            It is asked at the end, since the block may take hours.
-        last: the file that makes the others count, and so goes in after them.
+            It is called at the end, since the block may take hours.
+        last: the file that marks the folder as complete, and so is moved in last.
         is_private: whether only the owner may read the files, or a folder that is made for them.
     """
     with scratch_folder(target) as scratch:
@@ -52,7 +52,7 @@ def staged_folder(
         found = {name: _identity(target / name) for name in (*old.difference(names), *names)}
         plan = {"target": os.path.relpath(target, scratch), "new": names, "found": found}
         (scratch / _PLAN).write_text(json.dumps(plan))
-        # From here on the write is finished, if need be by the next process.
+        # The commit point. If this process dies after it, the next one finishes the write.
         new.rename(scratch / _READY)
 
 
@@ -68,7 +68,7 @@ def write_file(path: Path, content: bytes, is_private: bool = False) -> None:
 
 @contextmanager
 def staged_file(path: Path, is_private: bool = False) -> Iterator[Path]:
-    """Yields where to write what then replaces `path`."""
+    """Yields a temporary path, whose file replaces `path` if the block ends normally."""
     path = path.resolve()
     is_private = is_private or is_private_file(path)
     with staged_folder(path.parent, lambda: [path.name], is_private=is_private) as stage:
@@ -82,7 +82,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=_nearest_folder(target)))
     with FileLock(scratch / "unlocked") as lock:
         try:
-            # It gets its name once it is locked, so no other process takes it for a dead one's.
+            # Renamed only once locked, so that no other process mistakes the folder for a leftover.
             os.rename(lock.lock_file, scratch / _LOCK)
             yield scratch
         finally:
@@ -95,7 +95,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 
 def clear_leftovers(target: Path) -> None:
-    """Those in and beside `target`, of this user's processes that have died."""
+    """Clears staging folders that this user's dead processes left in and beside `target`."""
     for place in {_nearest_folder(target), _nearest_folder(target.parent)}:
         for scratch in place.glob(f"{PREFIX}*"):
             with suppress(OSError):
@@ -106,20 +106,20 @@ def clear_leftovers(target: Path) -> None:
 
 
 def names_in(folder: Path) -> set[str]:
-    """What a folder holds, if it exists, apart from what nobody has put there on purpose."""
+    """The names in a folder, if it exists, without system files and staging folders."""
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     return {name for name in names - {".DS_Store", "lost+found"} if not name.startswith(PREFIX)}
 
 
 def files_in(folder: Path) -> set[str]:
-    """The same, at any depth."""
+    """The relative paths of all files under `names_in(folder)`, at any depth."""
     paths = [folder / name for name in names_in(folder)]
     paths += [inner for path in paths if path.is_dir() for inner in path.rglob("*")]
     return {path.relative_to(folder).as_posix() for path in paths if not path.is_dir()}
 
 
 def check_writable(target: Path) -> None:
-    """Refuses before the work what would fail after it."""
+    """Fails early if `target` cannot be written."""
     nearest = next(place for place in (target, *target.parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise AccelError(f"cannot write {target}: {nearest} is not a writable folder")
@@ -130,7 +130,7 @@ def is_private_file(path: Path) -> bool:
 
 
 def make_private(folder: Path) -> None:
-    """A mount may be somebody else's. The files that accel writes there are private even so."""
+    """Best effort, since another user may own a mount. accel's files there are still private."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(PermissionError):
         folder.chmod(folder.stat().st_mode & ~0o077)
@@ -144,9 +144,9 @@ def _flush(folder: Path, names: list[str], is_private: bool) -> None:
     if is_private:
         folder.chmod(0o700)
     for name in names:
-        # Libraries choose modes of their own.
+        # Libraries create files with modes of their own.
         (folder / name).chmod(folder.stat().st_mode & 0o666)
-        # Some file systems report a full disk only now.
+        # Some file systems report a full disk only at fsync.
         with (folder / name).open("rb") as file:
             os.fsync(file.fileno())
 

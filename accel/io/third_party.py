@@ -1,4 +1,4 @@
-"""Makes checkpoints that other tools have quantized ready to run."""
+"""Prepares checkpoints with third-party quantization for loading."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ _FP8_NAMES = {r"\.weight_scale$": ".weight_scale_inv", r"\.input_scale$": ".acti
 
 
 def loading_options(quantization: Mapping[str, Any] | None) -> dict[str, Any]:
-    """For `from_pretrained`, from the checkpoint's `quantization_config`."""
+    """The `from_pretrained` keywords that the checkpoint's `quantization_config` needs."""
     is_fp8 = quantization and quantization.get("quant_method") == "fp8"
     return {"key_mapping": _FP8_NAMES} if is_fp8 else {}
 
@@ -21,18 +21,15 @@ def check_scales_are_used(unused_tensors: Iterable[str]) -> None:
 
 
 def decompress(model: Any) -> None:
-    """Does now what compressed-tensors leaves to the first forward: it makes the weights dense."""
+    """Makes compressed-tensors weights dense, which that library delays until the first forward."""
     if not hasattr(model, "ct_decompress_hook"):
         return
     model.hf_quantizer.compressor.decompress_model(model)
     for name, module in list(model.named_modules()):
         scheme = getattr(module, "quantization_scheme", None)
-        # With plain activations nothing is left of the format, so our own kernels can run it.
-        if (
-            isinstance(module, nn.Linear)
-            and scheme
-            and not (scheme.input_activations or scheme.output_activations)
-        ):
+        # If only the weights were quantized, the layer is plain and runs on our kernels.
+        is_weight_only = scheme and not (scheme.input_activations or scheme.output_activations)
+        if isinstance(module, nn.Linear) and is_weight_only:
             plain = nn.Linear(module.in_features, module.out_features, device="meta")
             plain.weight, plain.bias = module.weight, module.bias
             model.set_submodule(name, plain)

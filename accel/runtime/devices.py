@@ -1,4 +1,4 @@
-"""Picks the device, and announces kernels that are slower than a user would expect."""
+"""Picks the device, and warns of slow kernel back ends."""
 
 import torch
 
@@ -10,9 +10,8 @@ from quant.kernels import backends
 def warn_if_slow(device: torch.device) -> None:
     backend = backends.backend_on(device)
     if backend == native.REFERENCE:
-        missing = (
-            native.missing_reason() if device.type == "cpu" else backends.missing_reason(device)
-        )
+        is_cpu = device.type == "cpu"
+        missing = native.missing_reason() if is_cpu else backends.missing_reason(device)
         missing = backends.broken_reason(device) or missing
         warn(f"running on the slow PyTorch references: {missing or 'they were asked for'}")
     elif backend == "portable":

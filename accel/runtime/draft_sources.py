@@ -31,7 +31,9 @@ def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
     if draft == AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))
         fingerprint = target.fingerprint()
-        files = next((own for own in shipped if own.origin["fingerprint"] == fingerprint), None)
+        files = next(
+            (found for found in shipped if found.origin["fingerprint"] == fingerprint), None
+        )
     else:
         files = DrafterFiles.find(draft)
     if files:
@@ -41,7 +43,7 @@ def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
 
 
 def sources(draft: str | None, drafter: Source | None = None) -> dict[str, Source]:
-    """Lookup is always one. It comes first, since a long match saves asking the others."""
+    """The sources by name. Lookup is always first, since a long match saves running the others."""
     named = {name: SOURCES[name] for name in (LOOKUP, draft) if name and name in SOURCES}
     return named | ({DRAFTER: drafter} if drafter else {})
 
@@ -52,7 +54,7 @@ def load_drafter(
     head: Weight,
     cached: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Source:
-    """`cached` is that of `Tables`, for a drafter that reads the target's keys and values."""
+    """`cached` is `Tables.cached`, for a drafter that reads the target's keys and values."""
     network, tables = files.load(embedding, head)
     dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype
     dtype = torch.float32 if dtype is torch.float64 else dtype
@@ -64,8 +66,8 @@ def draft_limit(width: int, room: int, evicting_length: int | None) -> int:
 
     Args:
         width: the longest block.
-        room: how many more tokens the answer and the context allow, beyond the one that any round
-            writes.
+        room: how many more tokens the answer and the context allow, besides the one that every
+            round writes.
         evicting_length: the tokens before the block, if the sequence evicts. A block ends where
             the next eviction is due, so that its tokens see what single steps would.
     """

@@ -1,6 +1,6 @@
-"""Checks the GPU kernels that a model will use, once in a process, and falls back if one is wrong.
+"""Checks a model's GPU kernels once per process, and falls back to PyTorch if one is wrong.
 
-A GPU is chosen without being asked for, and its kernels are compiled for it on the spot.
+accel picks a GPU by default and compiles its kernels at run time, so they may be untested on it.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from quant.kernels import backends
 from quant.kernels.check import product_error, seeded_normal
 from quant.packed import PackedWeight
 
-# Queries are rounded to 8 bits, and a last bit may tip a stored code over. A fault gives about 1.
+# Allows for 8-bit queries and for codes that round the other way. A broken kernel gives about 1.
 TOLERANCE = 0.15
 
 _passed: set[tuple[Any, ...]] = set()
@@ -42,13 +42,13 @@ def check_pages(
 
 
 def check_weight(weight: PackedWeight) -> None:
-    # Each matrix has a unit of its own, which is only an argument of the kernel.
+    # The unit is only a kernel argument, so one check covers every matrix's unit.
     grid = weight.grid._replace(unit=weight.grid.unit and 0.01)
     _check("packed product", weight.data.device, _product_error, grid, weight.compute_dtype)
 
 
 def _product_error(grid: Grid, dtype: torch.dtype, device: torch.device) -> float:
-    # So many inputs are split among programs.
+    # Enough inputs for the kernel to split them among programs.
     shape, normal = (128, 2048), seeded_normal(device)
     codes = (normal(*shape) * 1000).long().remainder(1 << grid.bits).byte()
     groups = (shape[0], shape[1] // grid.group)

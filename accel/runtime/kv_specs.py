@@ -13,7 +13,7 @@ from kvcache.quantization.codecs import BFLOAT16, Codec, Format
 
 # The rms rounding error of a Gaussian row, as a share of the row, by bits.
 ROUNDING_NOISE = {2: 0.37, 4: 0.11, 8: 0.006, 16: 0.0}
-# Nats of logit noise past which attention is lost. SmolLM2 has at most 1.8, at 2 bits.
+# The logit noise, in nats, that ruins attention. SmolLM2 has at most 1.8, at 2 bits.
 MAX_LOGIT_NOISE = 3.0
 
 

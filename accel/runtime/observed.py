@@ -23,7 +23,8 @@ class HostModel:
     ) -> None:
         self.model, self.context, self.device = model, spec.context, device
         self.layers: Sequence[AttentionLayer] = [
-            AttentionLayer(*own, window) for own, window in zip(layers, spec.windows, strict=True)
+            AttentionLayer(*layer, window)
+            for layer, window in zip(layers, spec.windows, strict=True)
         ]
 
     @torch.no_grad()

@@ -39,9 +39,9 @@ class PackedFiles:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Weight:
-        """A module's matrix or a part of it, which is shared while someone holds it.
+        """A module's matrix or a slice of it. Callers share one copy while any holds it.
 
-        `columns` must start with a group.
+        `columns` must start at a group boundary.
         """
         entry = self.packing.modules[name]
         if entry.method == TIED:
@@ -49,10 +49,8 @@ class PackedFiles:
         key = (name, device, dtype, rows or range(entry.outputs), columns or range(entry.inputs))
         if (found := self._held.get(key)) is None:
             self._held[key] = found = self._read(entry, *key)
-            for part in (
-                found,
-                found.thin.left if isinstance(found, Head) and found.thin else None,
-            ):
+            correction = found.thin.left if isinstance(found, Head) and found.thin else None
+            for part in (found, correction):
                 if isinstance(part, PackedWeight):
                     check_weight(part)
         return found
@@ -67,7 +65,11 @@ class PackedFiles:
         columns: range,
     ) -> Weight:
         def tensor(suffix: str, kind: torch.dtype | None, shape: Sequence[int]) -> torch.Tensor:
-            return self._checked(f"{name}.{suffix}", kind, shape)
+            self._shards.require(key := f"{name}.{suffix}", shape)
+            stored = self._shards.finite(key)
+            if kind and stored.dtype is not kind:
+                raise AccelError(f"{key} in {self._shards.folder} is {stored.dtype}, not {kind}")
+            return stored
 
         shape = (entry.outputs, entry.inputs)
         if not entry.format:
@@ -82,10 +84,3 @@ class PackedFiles:
             weight.exact = self.weight(entry.exact, device, dtype, rows)
             weight.shortlist = self.packing.shortlist
         return weight
-
-    def _checked(self, name: str, dtype: torch.dtype | None, shape: Sequence[int]) -> torch.Tensor:
-        self._shards.require(name, shape)
-        tensor = self._shards.finite(name)
-        if dtype and tensor.dtype is not dtype:
-            raise AccelError(f"{name} in {self._shards.folder} is {tensor.dtype}, not {dtype}")
-        return tensor

@@ -14,11 +14,11 @@ from kvcache.sparse.index import Scan
 from kvcache.sparse.memory import HostMemory
 from kvcache.sparse.methods import SCANS
 
-# With a norm on their heads, these models' own channels serve better than principal ones.
+# These models normalise their keys, whose raw channels then rank better than principal axes.
 NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
-# Fitted to the break-even lengths in docs/results.md. The fixed cost is that of reading so many
-# bytes densely, and a chosen row costs as much as so many dense ones. Pages are read faster, and
-# fetched from more slowly.
+# Fitted to the break-even lengths in docs/results.md. A scan's fixed cost equals a dense read of
+# FIXED_BYTES, and a fetched row costs ROWS_PER_FETCH dense rows. Quantized pages are faster to read
+# densely and slower to fetch from, so they break even LATER_ON_PAGES times later.
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
 
 
@@ -32,10 +32,8 @@ def check(settings: ScanSettings, model_spec: ModelSpec) -> None:
         )
     if None not in model_spec.windows:
         raise AccelError("scan applies to full attention, and every layer has a sliding window")
-    if settings.scan_dir and not (
-        os.path.isdir(settings.scan_dir) and os.access(settings.scan_dir, os.W_OK)
-    ):
-        raise AccelError(f"scan_dir must be a writable folder, and {settings.scan_dir} is not")
+    if (folder := settings.scan_dir) and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise AccelError(f"scan_dir must be a writable folder, and {folder} is not")
 
 
 def start_of(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) -> int:
@@ -45,7 +43,7 @@ def start_of(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) -> 
 
 
 def can_start(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) -> bool:
-    """It warns if not."""
+    """Whether the scan starts within the model's context. Warns if it does not."""
     if (start := start_of(settings, model_spec, is_hosted)) > model_spec.context:
         warn(
             f"the scan would start at {start:,} tokens, past this model's context, so attention "
@@ -61,22 +59,24 @@ def build(
     bases: Sequence[KeyBasis],
     is_hosted: bool,
 ) -> Scan:
-    """`is_hosted` says whether the rows go to host memory, and do not stay in pages."""
+    """`is_hosted` says whether K and V move to host memory instead of staying in pages."""
     start, folder = start_of(settings, model_spec, is_hosted), settings.scan_dir
-    device, frequencies = model.device, [layer.frequencies for layer in model.layers]
+    device = model.device
     is_pinned = device.type == "cuda" and not folder and has_cupy()
     if device.type != "cpu" and not is_pinned:
         cause = "for scan_dir" if folder else "without CuPy"
         warn(f"the CPU scans and fetches, which is slower, {cause}")
-    memory = HostMemory(Path(folder) if folder else None, is_pinned)
-    sizes = (
+    return Scan(
         SCANS[settings.scan],
         settings.scan_bits,
         settings.scan_keys,
         start,
         model_spec.context,
+        [layer.frequencies for layer in model.layers],
+        rotates(model_spec),
+        HostMemory(Path(folder) if folder else None, is_pinned),
+        [basis.to(device) for basis in bases],
     )
-    return Scan(*sizes, frequencies, rotates(model_spec), memory, [b.to(device) for b in bases])
 
 
 def rotates(model_spec: ModelSpec) -> bool:

@@ -21,7 +21,7 @@ class CompressOptions(
     DataOptions,
     DeviceOptions,
 ):
-    """Those of `accel.compress`."""
+    """The options of `accel.compress`."""
 
 
 def part_types() -> list[type[Part]]:

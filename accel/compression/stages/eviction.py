@@ -52,9 +52,9 @@ def rule_of(settings: EvictSettings) -> Rule:
 
 @dataclass(frozen=True)
 class EvictionPart(Part):
-    """`settings.evict` is a name in `POLICIES`, and `training` says what the scorer learnt from."""
+    """`settings.evict` is a name in `POLICIES`, and `training` describes the scorer's data."""
 
-    name = "evict"
+    name, file_prefix = "evict", ""
 
     settings: EvictSettings
     policy: Policy
@@ -66,10 +66,6 @@ class EvictionPart(Part):
         return rule_of(self.settings)
 
     @classmethod
-    def file(cls) -> str:
-        return "evict.safetensors"
-
-    @classmethod
     def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
         from accel.io.scorer_files import check_finite
 
@@ -77,9 +73,8 @@ class EvictionPart(Part):
             raise ValueError(f"the policy {name!r} may need a newer accel")
         settings = EvictSettings.resolve(validate(MethodOptions, entry["settings"]))
         assert settings
-        check_finite(
-            tensors := bundle.tensors(cls.file(), entry["sha256"]) if learned(name) else {}
-        )
+        tensors = bundle.tensors(cls.file(), entry["sha256"]) if learned(name) else {}
+        check_finite(tensors)
         policy = POLICIES[name].from_tensors(tensors)
         return cls(settings, policy, entry.get("training"), bundle.is_private)
 
@@ -119,27 +114,26 @@ class EvictionPart(Part):
         if not (part := cls.of(bundle)):
             return {"eviction": None}
         lengths = [n for n in LENGTHS if n <= bundle.model_spec.context]
-        return {
-            "eviction": {
-                "settings": {k: v for k, v in asdict(part.settings).items() if v is not None},
-                "training": part.training,
-                "scorer_bytes": sum(weight.nbytes for weight in part.policy.weights.values()),
-                "tokens_held": {n: min(n, part.rule.held_at(n)) for n in lengths},
-            }
+        fields = {
+            "settings": {k: v for k, v in asdict(part.settings).items() if v is not None},
+            "training": part.training,
+            "scorer_bytes": sum(weight.nbytes for weight in part.policy.weights.values()),
+            "tokens_held": {n: min(n, part.rule.held_at(n)) for n in lengths},
         }
+        return {"eviction": fields}
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
-        if own := described["eviction"]:
-            held = (f"{kept:,} of {seen:,}" for seen, kept in own["tokens_held"].items())
-            yield "Eviction", listed(own["settings"])
-            yield "Scorer", f"{size(own['scorer_bytes'])}, shared by all sequences"
-            yield "Scorer's training", listed(own["training"])
+        if eviction := described["eviction"]:
+            held = (f"{kept:,} of {seen:,}" for seen, kept in eviction["tokens_held"].items())
+            yield "Eviction", listed(eviction["settings"])
+            yield "Scorer", f"{size(eviction['scorer_bytes'])}, shared by all sequences"
+            yield "Scorer's training", listed(eviction["training"])
             yield "Tokens in a head", f"about {'; '.join(held)}"
 
 
 def check_policy(settings: EvictSettings, checkpoint: Checkpoint) -> EvictionPart | None:
-    """Refuses a policy that cannot be trained or does not fit. Returns one that is ready."""
+    """Checks that the policy fits or can be trained. Returns its part if it needs no training."""
     if not (kind := learned(settings.evict)):
         return EvictionPart.find(settings, None, checkpoint)
     try:
@@ -150,7 +144,7 @@ def check_policy(settings: EvictSettings, checkpoint: Checkpoint) -> EvictionPar
 
 
 class EvictionStage(Stage):
-    """It trains a learned policy, and copies any other."""
+    """Trains a learned policy's scorer, or copies an existing policy."""
 
     part = EvictionPart
 
@@ -176,25 +170,23 @@ class EvictionStage(Stage):
         from accel.data.recall import Writer
         from kvcache.eviction.training.teacher import LearnedPolicy, Teacher
 
-        def teacher(tokens: int) -> tuple[Teacher, dict[str, Any]]:
+        def make_teacher(tokens: int) -> tuple[Teacher, dict[str, Any]]:
             text = job.training_text(tokens)
+            writer = Writer(job.checkpoint.tokenizer, text)
             record = job.record_of(text) | {"is_imported": not self._learned}
-            return Teacher(
-                job.host, text, Writer(job.checkpoint.tokenizer, text), job.progress
-            ), record
+            return Teacher(job.host, text, writer, job.progress), record
 
         if self._learned:
-            own, record = teacher(self._tokens or TRAIN_TOKENS)
+            teacher, record = make_teacher(self._tokens or TRAIN_TOKENS)
             with torch.random.fork_rng():
                 torch.manual_seed(0)
-                trained = self._learned.train(own, rule_of(self._settings))
+                trained = self._learned.train(teacher, rule_of(self._settings))
             return EvictionPart(self._settings, trained, record)
         assert self._found
         policy = self._found.policy
         # A published scorer comes without the quantiles that its threshold is taken from.
         if isinstance(policy, LearnedPolicy) and policy.has_threshold and policy.quantiles is None:
-            own, record = teacher(QUANTILE_TOKENS)
-            return replace(
-                self._found, policy=policy.with_quantiles(own, own.sequences), training=record
-            )
+            teacher, record = make_teacher(QUANTILE_TOKENS)
+            policy = policy.with_quantiles(teacher, teacher.sequences)
+            return replace(self._found, policy=policy, training=record)
         return self._found

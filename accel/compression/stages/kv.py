@@ -41,16 +41,12 @@ class KVPart(Part):
         probe: the probe's token ids, for a saved model that may have no tokenizer.
     """
 
-    name = "kv"
+    name, file_prefix = "kv", ""
 
     settings: KVSettings
     transforms: Sequence[Transform] = ()
     calibration: dict[str, Any] | None = None
     probe: list[int] | None = None
-
-    @classmethod
-    def file(cls) -> str:
-        return "kv.safetensors"
 
     @classmethod
     def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
@@ -114,14 +110,15 @@ class KVPart(Part):
             return
         yield "Cache", listed(described["settings"])
         yield "Calibration", listed(described["calibration"])
-        yield from (("Layers", f"{kind}: {own}") for kind, own in described["layers"].items())
+        for kind, layers in described["layers"].items():
+            yield "Layers", f"{kind}: {layers}"
         yield "Transforms", f"{size(described['transform_bytes'])}, shared by all sequences"
         heading = "This cache, before eviction" if described["eviction"] else "This cache"
         sizes = (row.values() for row in described["cache_bytes"])
-        yield Table(
-            ("Tokens", "bfloat16 cache", heading, "Saving"),
-            [(f"{n:,}", size(plain), size(own), f"{plain / own:.2f}×") for n, plain, own in sizes],
-        )
+        rows = [
+            (f"{n:,}", size(full), size(ours), f"{full / ours:.2f}×") for n, full, ours in sizes
+        ]
+        yield Table(("Tokens", "bfloat16 cache", heading, "Saving"), rows)
 
 
 def default_transform(options: StageOptions) -> str:
@@ -177,8 +174,7 @@ def _layers_by_kind(specs: Sequence[LayerSpec]) -> dict[str, str]:
 
 
 def _as_ranges(numbers: list[int]) -> str:
-    runs = (
-        [n for _, n in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])
-    )
+    """Formats `[0, 1, 2, 5]` as "0-2, 5"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

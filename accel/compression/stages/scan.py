@@ -22,17 +22,13 @@ StageOptions = StoredScanOptions
 
 @dataclass(frozen=True)
 class ScanPart(Part):
-    """Without `bases`, each sequence fits its own."""
+    """Without calibrated `bases`, a basis is fitted for each sequence."""
 
-    name = "scan"
+    name, file_prefix = "scan", ""
 
     settings: ScanSettings
     bases: Sequence[KeyBasis] = ()
     calibration: dict[str, Any] | None = None
-
-    @classmethod
-    def file(cls) -> str:
-        return "scan.safetensors"
 
     @classmethod
     def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
@@ -69,9 +65,9 @@ class ScanPart(Part):
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
-        if own := described["scan"]:
-            yield "Scan", listed({name: value for name, value in own["settings"].items() if value})
-            yield "Scan's calibration", listed(own.get("calibration"))
+        if scan := described["scan"]:
+            yield "Scan", listed({name: value for name, value in scan["settings"].items() if value})
+            yield "Scan's calibration", listed(scan.get("calibration"))
 
 
 class ScanStage(Stage):
@@ -91,7 +87,6 @@ class ScanStage(Stage):
 
         assert job.settings.scan
         text, spec = job.calibration_text, job.checkpoint.model_spec
-        bases = [
-            KeyBasis.of(own.keys, rotates(spec)) for own in moments(job.host, text, job.progress)
-        ]
+        layers = moments(job.host, text, job.progress)
+        bases = [KeyBasis.of(layer.keys, rotates(spec)) for layer in layers]
         return ScanPart(job.settings.scan, bases, job.record_of(text) | {"positions": spec.context})

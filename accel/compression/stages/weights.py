@@ -33,7 +33,7 @@ class StageOptions(WidthOptions, total=False):
 
 @dataclass(frozen=True)
 class WeightsPart(Part):
-    """`write_files` fills a folder with the checkpoint, and adds to the manifest's `record`."""
+    """`write_files` writes the checkpoint, and returns more fields for the manifest's `record`."""
 
     name = "packed"
 
@@ -69,7 +69,7 @@ class WeightsPart(Part):
 
         def read_at(bits: int | None) -> dict[str, Any]:
             skipped = layers.unread(bits) if layers and bits else ()
-            unread = sum(sizes.get(f"{name}.{own}", 0) for name in nested for own in skipped)
+            unread = sum(sizes.get(f"{name}.{suffix}", 0) for name in nested for suffix in skipped)
             kl = packing.kl.get(str(bits or "all"))
             return {"weight_bits": bits, "bytes": sum(sizes.values()) - unread, "kl": kl}
 
@@ -85,35 +85,33 @@ class WeightsPart(Part):
     def report(described: dict[str, Any]) -> Report:
         from accel.io.packing_config import RUINOUS_KL
 
-        if not (own := described["packed"]):
+        if not (packed := described["packed"]):
             return
-        share = own["head_bytes"] / own["head_bfloat16_bytes"]
-        yield "Packed", listed(own["settings"])
-        yield "Head", f"{size(own['head_bytes'])}, {share:.1%} of bfloat16"
-        yield "Head's calibration", listed(own.get("calibration"))
-        yield Table(
-            ("Bits", "All weights", "Of the source's", f"Probe's KL to {own.get('kl_against')}"),
-            [
-                (
-                    row["weight_bits"] or "",
-                    size(row["bytes"]),
-                    f"{row['bytes'] / max(1, own['source_bytes']):.0%}",
-                    f"{row['kl']}" + ", ruined" * ((row["kl"] or 0) >= RUINOUS_KL),
-                )
-                for row in own["widths"]
-            ],
-        )
+        share = packed["head_bytes"] / packed["head_bfloat16_bytes"]
+        yield "Packed", listed(packed["settings"])
+        yield "Head", f"{size(packed['head_bytes'])}, {share:.1%} of bfloat16"
+        yield "Head's calibration", listed(packed.get("calibration"))
+        rows = [
+            (
+                row["weight_bits"] or "",
+                size(row["bytes"]),
+                f"{row['bytes'] / max(1, packed['source_bytes']):.0%}",
+                f"{row['kl']}" + ", ruined" * ((row["kl"] or 0) >= RUINOUS_KL),
+            )
+            for row in packed["widths"]
+        ]
+        kl_heading = f"Probe's KL to {packed.get('kl_against')}"
+        yield Table(("Bits", "All weights", "Of the source's", kl_heading), rows)
 
 
 class WeightsStage(Stage):
-    """It packs from the checkpoint's files while the bundle is written, with no model in memory."""
+    """Packs from the checkpoint's files while the bundle is written, with no model in memory."""
 
     part = WeightsPart
 
     def __init__(self, options: StageOptions) -> None:
-        self._chosen: dict[str, Any] = {
-            k: v for k, v in options.items() if k in options_of(StageOptions)
-        }
+        names = options_of(StageOptions)
+        self._chosen: dict[str, Any] = {k: v for k, v in options.items() if k in names}
         self._head, weights = options.get("head"), options.get("weights")
         if options.get("embedding") and not self._head:
             raise AccelError("embedding applies to a packed head; choose one with head")
@@ -133,7 +131,7 @@ class WeightsStage(Stage):
 
     def run(self, job: Job) -> WeightsPart:
         text = job.calibration_text if self.uses_data else []
-        # Nested layers alone need no model, since their widest reading can be the reference.
+        # Nested formats need no source model: their widest width can be the KL's reference.
         if self._head or job.is_loaded or not WEIGHT_FORMATS[self.label].widths:
             self._packing.measure_source(job.host.model, text)
         record = {"settings": self._chosen, "calibration": job.record_of(text) if text else None}
