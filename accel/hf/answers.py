@@ -1,4 +1,4 @@
-"""The target answers a batch of prompts, and keeps what a drafter learns from."""
+"""Generates the target's answers to a batch of prompts, as training examples for a drafter."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,11 +9,12 @@ import torch
 
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.forward import forward_ragged
 from accel.hf.model import new_cache
 from drafters.train.examples import Example, teacher_of
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
-# An answer ends once it repeats this many tokens of its own. The rest would teach nothing.
+# An answer ends once it repeats a run of this many tokens, since a loop teaches nothing.
 LOOP_TOKENS = 48
 
 
@@ -21,17 +22,17 @@ LOOP_TOKENS = 48
 class _Row:
     tokens: list[int]
     end: int
-    randomness: torch.Generator | None
+    generator: torch.Generator | None
     is_open: bool = True
     features: list[torch.Tensor] = field(default_factory=list)
     teacher: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
     runs: set[tuple[int, ...]] = field(default_factory=set)
 
     def append(self, logits: torch.Tensor, ids: torch.Tensor, end_tokens: Sequence[int]) -> None:
-        """Chooses among the likeliest `ids` `[k]`, by their `logits` `[k]`."""
+        """Picks the next token from the top `ids` `[k]` and their `logits` `[k]`."""
         self.teacher.append((logits, ids))
-        draws = self.randomness
-        token = int(ids[logits.softmax(0).multinomial(1, generator=draws) if draws else 0])
+        choice = logits.softmax(0).multinomial(1, generator=self.generator) if self.generator else 0
+        token = int(ids[choice])
         self.tokens.append(token)
         run = tuple(self.tokens[-LOOP_TOKENS:])
         self.is_open = (
@@ -54,7 +55,7 @@ def answer(
     draws: Sequence[torch.Generator | None] = (),
     on_step: Callable[[int], object] = lambda written: None,
 ) -> list[Example]:
-    """Greedy answers, or sampled ones where `draws` has a generator. No pass holds padding."""
+    """Greedy answers, or sampled ones where `draws` has a generator. No padding is computed."""
     rows = [
         _Row(list(p), len(p) + most_tokens, d) for p, d in itertools.zip_longest(prompts, draws)
     ]
@@ -63,7 +64,7 @@ def answer(
     cache = new_cache(model)
     cache.store.expect([row.end for row in rows])
     with AuxHiddenStates(layer_ids, cache).on(model) as aux_hidden:
-        # Chats start alike, with the template's system prompt.
+        # Prefill the common prefix, such as the template's system prompt, only once.
         if shared := _common_start([row.tokens[:-1] for row in rows]):
             model.base_model(torch.tensor([shared], device=model.device), **{CACHE_KEYWORD: cache})
             cache.batch_select_indices([0] * len(rows))
@@ -73,30 +74,21 @@ def answer(
 
         while any(row.is_open for row in rows):
             stored = cache.store.lengths or [0] * len(rows)
-            spans = [
-                range(start, min(len(row.tokens), start + MAX_DECODE_TOKENS) * row.is_open)
+            blocks = [
+                row.tokens[start : start + MAX_DECODE_TOKENS] if row.is_open else []
                 for row, start in zip(rows, stored, strict=True)
             ]
-            ids = [row.tokens[at] for row, span in zip(rows, spans, strict=True) for at in span]
-            both = torch.tensor(
-                [[ids], [[at for span in spans for at in span]]], device=model.device
-            )
-            counts = [len(span) for span in spans]
-            lasts = torch.tensor([count for count in counts if count]).cumsum(0) - 1
-            logits = model(
-                input_ids=both[0],
-                position_ids=both[1],
-                accel_counts=counts,
-                logits_to_keep=lasts.to(model.device),
-                **{CACHE_KEYWORD: cache},
-            ).logits[0]
+            lasts = torch.tensor([len(block) for block in blocks if block]).cumsum(0) - 1
+            lasts = lasts.to(model.device)
+            logits = forward_ragged(model, cache, blocks, stored, logits_to_keep=lasts).logits[0]
             best = zip(*(part.cpu() for part in teacher_of(logits.float())), strict=True)
-            for row, span, features in zip(rows, spans, aux_hidden.take(), strict=True):
-                if not span:
+            hidden = aux_hidden.take()
+            for row, start, block, features in zip(rows, stored, blocks, hidden, strict=True):
+                if not block:
                     continue
                 row.features.append(features.bfloat16())
                 scores, tokens = next(best)
-                if span.stop == len(row.tokens):
+                if start + len(block) == len(row.tokens):
                     row.append(scores, tokens, end_tokens)
             on_step(sum(len(row.teacher) for row in rows))
     return [row.example() for row in rows]

@@ -1,4 +1,4 @@
-"""Fits transformers' own assisted decoding to our cache."""
+"""Adapts transformers' assisted decoding to our cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 
 from accel.errors import AccelError
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.forward import PER_TOKEN_INPUTS
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 
@@ -26,13 +27,13 @@ def check_supported(config: Any, cache: PagedCache) -> None:
 
 
 def limit_candidates(generator: Any, cache: PagedCache, has_embeddings: bool) -> Any:
-    """Cuts its drafts to those that the cache can take back, so that they change no output."""
+    """Limits its drafts to what the cache can roll back, so that they never change the output."""
     propose, is_first = generator.get_candidates, True
 
     def get_candidates(ids: torch.Tensor, **keywords: Any) -> tuple[torch.Tensor, Any]:
         nonlocal is_first
         candidates, logits = propose(ids, **keywords)
-        # The first drafts share the prompt's forward, where they would read it exactly.
+        # The first drafts run in the prefill, where they would see the prompt uncompressed.
         is_barred = is_first and (has_embeddings or not cache.store.is_lossless)
         most = 0 if is_barred else cache.draft_limit(0, MAX_DECODE_TOKENS, candidates.shape[1])
         is_first = False
@@ -45,7 +46,7 @@ def limit_candidates(generator: Any, cache: PagedCache, has_embeddings: bool) ->
 
 @contextmanager
 def reading_only_new_tokens(model: Any, cache: PagedCache, prompt_columns: int) -> Iterator[None]:
-    """Transformers gives the first pass the whole prompt, even where the cache has its start."""
+    """Drops the cached prefix from the first pass, to which transformers gives the whole prompt."""
     unread = prompt_columns - cache.get_seq_length()
 
     def cut(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -54,7 +55,7 @@ def reading_only_new_tokens(model: Any, cache: PagedCache, prompt_columns: int) 
         if not unread or keywords.get(CACHE_KEYWORD) is not cache:
             return
         drafts = keywords["logits_to_keep"] - 1
-        for name in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
+        for name in PER_TOKEN_INPUTS:
             if keywords.get(name) is not None:
                 keywords[name] = keywords[name][:, -unread - drafts :]
         keywords["accel_is_prompt"], unread = True, 0

@@ -1,4 +1,4 @@
-"""Collects what some layers put out, which is what a block drafter reads."""
+"""Collects the aux hidden states that a block drafter reads: the outputs of some layers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

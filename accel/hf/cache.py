@@ -26,8 +26,8 @@ class PagedCache(Cache):
     """Transformers counts columns of a padded batch, while the store holds only real tokens.
 
     Attributes:
-        identity: what made it. Only accel's own passes, on a store of their choice, go without.
-        is_disposable: whether it is an assistant's, and starts again where it cannot go back.
+        identity: the weights and settings that made it. None only in accel's internal passes.
+        is_disposable: whether it is an assistant model's, which resets if it cannot roll back.
     """
 
     is_compileable = False
@@ -51,12 +51,12 @@ class PagedCache(Cache):
         return self.store if isinstance(self.store, EvictingStore) else None
 
     def draft_limit(self, row: int, width: int, room: int) -> int:
-        """As `draft_sources.draft_limit`, for one of its rows."""
+        """`draft_sources.draft_limit` for one row."""
         return draft_limit(width, room, store.counted[row] if (store := self.evicting) else None)
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:
-        """Inside, every forward is a prompt, which reads its own tokens exactly."""
+        """Treats every forward as a prefill, whose tokens attend to each other unquantized."""
         self.is_prefilling = True
         try:
             yield
@@ -65,18 +65,18 @@ class PagedCache(Cache):
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Undoes the chunks of a forward that fails, or empties a store that cannot go back."""
+        """Rolls back a chunked forward that fails, or empties the store if it cannot roll back."""
         before = self.store.lengths
         try:
             yield
         except BaseException:
-            if before and self.can_go_back(before):
+            if before and self.can_roll_back(before):
                 self.store.truncate(before)
             else:
                 self.reset()
             raise
 
-    def can_go_back(self, lengths: Sequence[int]) -> bool:
+    def can_roll_back(self, lengths: Sequence[int]) -> bool:
         rows = range(len(self.store.lengths))
         return len(lengths) == len(rows) and all(map(self.store.reaches, rows, lengths))
 
@@ -106,17 +106,17 @@ class PagedCache(Cache):
         if shown.sum(1).tolist() == self.store.lengths or len(shown) != self.batch_size:
             return
         lengths, pads = [], []
-        for row, own_pads in zip(shown.tolist(), self._pad_columns, strict=True):
+        for row, old_pads in zip(shown.tolist(), self._pad_columns, strict=True):
             end = max((column + 1 for column, is_shown in enumerate(row) if is_shown), default=0)
             pads.append([column for column, is_shown in enumerate(row) if not is_shown])
             lengths.append(self._columns - len(pads[-1]))
-            if pads[-1] != sorted({*own_pads, *range(end, self._columns)}):
+            if pads[-1] != sorted({*old_pads, *range(end, self._columns)}):
                 raise AccelError("attention_mask may change for cached tokens only at a row's end")
         self.store.truncate(lengths)
         self._pad_columns = pads
 
     def keep(self, rows: Sequence[int], real: np.ndarray) -> None:
-        """Keeps these rows' starts, laid out as `real` `[rows, columns]`, false on padding."""
+        """Keeps a prefix of these rows, laid out as `real` `[rows, columns]`, false on padding."""
         if list(rows) != list(range(self.batch_size)):
             self.batch_select_indices(rows)
         self.store.truncate(real.sum(1).tolist())
@@ -161,7 +161,7 @@ class PagedCache(Cache):
         self.batch_select_indices([row for row in rows for _ in range(repeats)])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        # A store that evicts empties itself if that is interrupted.
+        # An evicting store empties itself if an eviction is interrupted.
         if self._columns and not self.store.lengths:
             self.reset()
         return self._columns
@@ -181,7 +181,7 @@ class PagedCache(Cache):
         return bool(self._pad_columns)
 
     @property
-    def is_users(self) -> bool:
+    def is_user_defined(self) -> bool:
         """Whether it was passed to `generate`, and so outlives it."""
         return getattr(self, "_is_user_defined", False)
 

@@ -23,7 +23,7 @@ _INCIDENTAL = re.compile(r"name_or_path|use_cache|dtype|version|architectures|to
 
 @dataclass(frozen=True)
 class CacheIdentity:
-    """`weights` is their `Checksum`."""
+    """`weights` is the value of the model's `Checksum`."""
 
     weights: str
     model_spec: ModelSpec
@@ -46,7 +46,7 @@ class CacheIdentity:
                 )
 
     def _options(self) -> dict[str, Any]:
-        """By the names that `accel.load` gives them."""
+        """The settings, keyed by their `accel.load` option names."""
         options: dict[str, Any] = {"kv": None, "evict": "none", "scan": "none"}
         for settings in (self.kv, self.eviction, self.scan):
             options |= asdict(settings) if settings else {}
@@ -54,7 +54,7 @@ class CacheIdentity:
 
 
 class Checksum:
-    """Of a base model's config and weights. It follows `load_state_dict` on any of its modules."""
+    """A hash of a base model's config and weights, renewed after any `load_state_dict`."""
 
     def __init__(self, base: Any) -> None:
         self._base = base
@@ -74,7 +74,7 @@ class Checksum:
 
 
 def _digest(module: nn.Module, config: bytes) -> str:
-    """Covers every byte of the weights, and sums them first so as to run at the speed of memory."""
+    """Hashes block sums of the weights, which covers every byte at memory speed."""
     digest = hashlib.sha256(config)
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         data = tensor.detach().reshape(-1).view(torch.uint8)

@@ -39,7 +39,7 @@ def convert(model: Any) -> None:
     if model.device.type == "cpu":
         # Transformers refuses to cast a quantized model, but only floats are left in this one.
         nn.Module.float(model)
-        # What is left is small, and a copy lets go of the mapped checkpoint.
+        # The remaining parameters are small, and copying them releases the mapped checkpoint.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
 
@@ -84,7 +84,7 @@ def _convert_linears(parent: nn.Module, place: tuple[Any, Any]) -> None:
 
 
 def _take(stock: Any) -> Weight:
-    """A stock module's matrix. The module is of no use afterwards."""
+    """Takes a stock module's matrix, which leaves the module unusable."""
     if isinstance(stock, PackedModule):
         return stock.matrix
     if not holds_only(stock, "weight", "bias"):

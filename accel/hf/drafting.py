@@ -1,4 +1,4 @@
-"""Joins a drafter's files to a loaded model."""
+"""Loads a drafter for a model, as a draft source or as a scorer."""
 
 from typing import Any
 
@@ -16,9 +16,8 @@ def sources_for(
     if not files:
         return draft_sources.sources(draft)
     cached = target_kv_after(model, files.shape.layer_ids)
-    return draft_sources.sources(
-        draft, draft_sources.load_drafter(files, *tables_of(model), cached)
-    )
+    drafter = draft_sources.load_drafter(files, *tables_of(model), cached)
+    return draft_sources.sources(draft, drafter)
 
 
 def scorer_for(files: DrafterFiles, model: Any) -> Scorer:

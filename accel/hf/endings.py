@@ -1,4 +1,4 @@
-"""Keeps the padding that a batch feeds its finished rows out of a cache that evicts."""
+"""Keeps the padding that `generate` feeds to finished rows out of an evicting cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,19 +13,19 @@ from kvcache.eviction.store import EvictingStore
 
 @contextmanager
 def sparing_finished_rows(cache: Any, criteria: Any) -> Iterator[Any]:
-    """Gives criteria for transformers' sampling loop, which tell the cache where rows end."""
+    """Yields stopping criteria that also tell the cache where each row ends."""
     store = cache.evicting if isinstance(cache, PagedCache) else None
     # Without an end token, transformers lets a stopped row write on.
     if store is None or not any(hasattr(criterion, "eos_token_id") for criterion in criteria):
         yield criteria
         return
     try:
-        yield _Watching(criteria, store)
+        yield _FinishingCriteria(criteria, store)
     finally:
         store.resume()
 
 
-class _Watching(StoppingCriteriaList):
+class _FinishingCriteria(StoppingCriteriaList):
     def __init__(self, criteria: Any, store: EvictingStore) -> None:
         super().__init__(criteria)
         self._store = store

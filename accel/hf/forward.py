@@ -1,17 +1,15 @@
 """The base model's forward, on our cache.
 
-It makes a `ForwardBatch`, which reaches our layers as the keyword `accel_batch`. It takes these
-keywords:
+It builds a `ForwardBatch`, which reaches our layers as `accel_batch`. Extra keywords:
 
-- `accel_counts`: the input's one row holds that many new tokens of each cached sequence.
-- `accel_is_prompt`: nobody reads the logits before the last, so the tokens may read each other
-  exactly. Any other input goes through the cache as it would in decoding.
+- `accel_counts`: the input is one ragged row, with this many new tokens of each cached sequence.
+- `accel_is_prompt`: only the last logits are used, so the new tokens may attend to each other
+  unquantized. Any other input goes through the cache as it would in decoding.
 - `accel_observer`: an `Observer`.
 """
 
 import inspect
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,16 +23,16 @@ from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
 
-# Transformers hands a 4D mask on untouched, so with this one it builds none.
+# Transformers passes a 4D mask through, so this empty one stops it from building a causal mask.
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
-_PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _PER_LAYER_OUTPUTS = ("hidden_states", "router_logits")
 
 _Stock: Any = object
 
 
 def mark_prompt(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """A hook on the model with the head, which alone knows whose logits are read."""
+    """A pre-hook on the causal LM, since the base model never sees `logits_to_keep`."""
     kept = keywords.get("logits_to_keep")
     if type(kept) is int and kept == 1:
         inputs = arguments[0] if arguments and arguments[0] is not None else _inputs_of(keywords)
@@ -45,6 +43,17 @@ def mark_prompt(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 def check_outputs(keywords: dict[str, Any], config: Any) -> None:
     if keywords.get("output_attentions") or config.output_attentions:
         raise AccelError("output_attentions is not supported: accel builds no attention matrix")
+
+
+def forward_ragged(
+    model: Any, cache: PagedCache, rows: Sequence[Sequence[int]], starts: Sequence[int], **more: Any
+) -> Any:
+    """Runs each cached sequence's new tokens, from position `starts[row]`, without padding."""
+    ids = [token for row in rows for token in row]
+    positions = [at + n for row, at in zip(rows, starts, strict=True) for n in range(len(row))]
+    both = torch.tensor([[ids], [positions]], device=model.device)
+    more |= {CACHE_KEYWORD: cache, "accel_counts": [len(row) for row in rows]}
+    return model(input_ids=both[0], position_ids=both[1], **more)
 
 
 class PagedForward(_Stock):
@@ -143,46 +152,37 @@ def _in_chunks(
     cache, store, shape = whole.cache, whole.cache.store, (whole.rows, whole.columns)
     inputs = {
         name: keywords[name].expand(whole.rows, *keywords[name].shape[1:]).flatten(0, 1)
-        for name in _PER_TOKEN_INPUTS
+        for name in PER_TOKEN_INPUTS
         if keywords.get(name) is not None
     }
     cells = torch.arange(whole.rows * whole.columns, device=store.device)
     cells = cells if whole.real is None else cells[whole.real.flatten()]
-    starts, left = [0, *itertools.accumulate(counts)][:-1], counts
+    pending, left = list(cells.split(counts)), counts
     wants_tuple, keywords["return_dict"] = keywords.get("return_dict") is False, True
-    gathered: dict[tuple[str, int], torch.Tensor] = {}
+    buffers: dict[tuple[str, int], torch.Tensor] = {}
+
+    def join(key: tuple[str, int], part: torch.Tensor | None, at: torch.Tensor) -> Any:
+        """Writes a chunk's output into the buffer for the whole input, and returns that."""
+        if part is None:
+            return None
+        if key not in buffers:
+            buffers[key] = part.new_zeros(whole.rows * whole.columns, part.shape[-1])
+        buffers[key][at] = part.flatten(0, -2)
+        return buffers[key].unflatten(0, shape if part.ndim == 3 else (-1,))
+
     while any(left):
         chunk, mode = store.next_chunk(left, is_prompt)
-        own = torch.cat([cells[at : at + n] for at, n in zip(starts, chunk, strict=True)])
-        left = [n - taken for n, taken in zip(left, chunk, strict=True)]
-        starts = [at + taken for at, taken in zip(starts, chunk, strict=True)]
-        batch = ForwardBatch(cache, 1, len(own), None, whole.observer, mode)
-        own_inputs = {name: x[own][None] for name, x in inputs.items()}
-        output = _run_batch(stock, batch, chunk, keywords | own_inputs, not any(left))
-        for key, part in _per_token_outputs(output).items():
-            if key not in gathered:
-                gathered[key] = part.new_zeros(shape[0] * shape[1], part.shape[-1])
-            gathered[key][own] = part.flatten(0, -2)
-
-    def joined(name: str, index: int, last: torch.Tensor | None) -> torch.Tensor | None:
-        if last is None:
-            return None
-        return gathered[name, index].unflatten(0, shape if last.ndim == 3 else (-1,))
-
-    output.last_hidden_state = joined("last_hidden_state", 0, output.last_hidden_state)
-    for name in _PER_LAYER_OUTPUTS:
-        if parts := output.get(name):
-            output[name] = tuple(joined(name, *numbered) for numbered in enumerate(parts))
+        at = torch.cat([row[:n] for row, n in zip(pending, chunk, strict=True)])
+        pending = [row[n:] for row, n in zip(pending, chunk, strict=True)]
+        left = [len(row) for row in pending]
+        batch = ForwardBatch(cache, 1, len(at), None, whole.observer, mode)
+        chunk_inputs = {name: x[at][None] for name, x in inputs.items()}
+        output = _run_batch(stock, batch, chunk, keywords | chunk_inputs, not any(left))
+        output.last_hidden_state = join(("last_hidden_state", 0), output.last_hidden_state, at)
+        for name in _PER_LAYER_OUTPUTS:
+            if parts := output.get(name):
+                output[name] = tuple(join((name, n), part, at) for n, part in enumerate(parts))
     return output.to_tuple() if wants_tuple else output
-
-
-def _per_token_outputs(output: Any) -> dict[tuple[str, int], torch.Tensor]:
-    return {("last_hidden_state", 0): output.last_hidden_state} | {
-        (name, index): part
-        for name in _PER_LAYER_OUTPUTS
-        for index, part in enumerate(output.get(name) or ())
-        if part is not None
-    }
 
 
 def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:
@@ -203,11 +203,8 @@ def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torc
 
 
 def _refuse_packed_sequences(keywords: dict[str, Any]) -> None:
-    """Transformers reads positions that start again, without a mask, as separate documents."""
+    """Transformers reads positions that restart, without a mask, as separate documents."""
     positions = keywords.get("position_ids")
-    if (
-        positions is not None
-        and keywords.get("attention_mask") is None
-        and (positions.diff() < 1).any()
-    ):
+    has_mask = keywords.get("attention_mask") is not None
+    if positions is not None and not has_mask and (positions.diff() < 1).any():
         raise AccelError("several sequences packed into one row are not supported; pad a batch")

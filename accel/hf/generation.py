@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-# What a model's makers set so that its answers read well. The second kind acts only in sampling.
+# Settings that a model's authors tune for good answers. The second group only affects sampling.
 ANSWER_SETTINGS = (
     *("repetition_penalty", "no_repeat_ngram_size", "stop_strings"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
@@ -23,15 +23,13 @@ def with_plain_generation(model: Any, tokenizer: Any, kept: Sequence[str] = ()) 
     It stops at the tokenizer's end token too, since chat fine-tunes often change only that one.
     """
     stored, ends = model.generation_config, list[int]()
-    for own in (stored.eos_token_id, getattr(tokenizer, "eos_token_id", None)):
-        ends += own if isinstance(own, list | tuple) else [] if own is None else [own]
+    for eos in (stored.eos_token_id, getattr(tokenizer, "eos_token_id", None)):
+        ends += eos if isinstance(eos, list | tuple) else [] if eos is None else [eos]
+    pads = (token for token in (stored.pad_token_id, *ends) if token is not None and token >= 0)
     model.generation_config = GenerationConfig(
         bos_token_id=stored.bos_token_id,
         eos_token_id=list(dict.fromkeys(ends)) or None,
-        pad_token_id=next(
-            (token for token in (stored.pad_token_id, *ends) if token is not None and token >= 0),
-            None,
-        ),
+        pad_token_id=next(pads, None),
         use_cache=True,
     )
     for name in kept:

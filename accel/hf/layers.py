@@ -1,4 +1,4 @@
-"""Attention on the store, and a decoder layer that takes one or a few fused calls."""
+"""Attention on the KV store, and a decoder layer that runs as one or a few fused kernels."""
 
 from functools import partial
 from typing import Any
@@ -59,9 +59,8 @@ class RotaryAttention(Attention):
         kernels.rope_(keys, cos, sin, key_norm)
         normalised = partial(norm.reference, hidden)
         out = batch.attend(self.layer_idx, queries, keys, values, self.scaling, normalised)
-        return kernels.linear(
-            out.view(batch.rows, batch.columns, -1), parts["o_proj"].matrix, residual
-        )
+        out = out.view(batch.rows, batch.columns, -1)
+        return kernels.linear(out, parts["o_proj"].matrix, residual)
 
 
 class GPT2Attention(Attention):
@@ -88,7 +87,7 @@ class FusedLayer(nn.Module):
     decoder: Decoder | None
 
     def prepare(self, index: int, activation: str) -> None:
-        """Call this once the children are final. Gemma and mixtures get no `decoder`."""
+        """Call this once the children are final. Gemma and MoE layers get no `decoder`."""
         self.index, self.activation, self.decoder = index, activation, None
         parts: Any = self._modules
         attention, mlp = parts["self_attn"], parts["mlp"]
@@ -140,9 +139,8 @@ class FusedLayer(nn.Module):
 
     def _mlp(self, hidden: torch.Tensor, norm: RMSNorm, add_input: bool) -> torch.Tensor:
         if hidden.shape[1] > MLP_ROWS:
-            return torch.cat(
-                [self._mlp(part, norm, add_input) for part in hidden.split(MLP_ROWS, 1)], 1
-            )
+            slices = hidden.split(MLP_ROWS, 1)
+            return torch.cat([self._mlp(part, norm, add_input) for part in slices], 1)
         mlp: Any = self._modules["mlp"]
         parts = mlp._modules
         if "experts" in parts:

@@ -15,14 +15,15 @@ from accel.hf.prefix_drafts import PrefixDrafter
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.resolve import Parts, resolve
-from accel.runtime import draft_sources, kernel_checks
+from accel.runtime import draft_sources
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import usable_device, warn_if_slow
+from accel.runtime.kernel_checks import check_pages
 from drafters.base import Source
 
 
 def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) -> Any:
-    """Takes what `locate` has found, and validated options."""
+    """Loads the result of `locate`. The options must be validated."""
     settings = resolve(options, bundle)
     checkpoint = checkpoint.read_as(settings.weights)
     check_settings(settings, checkpoint.model_spec, checkpoint.name)
@@ -68,11 +69,10 @@ def load_exact(
 
 
 def _check_kernels(model: Any) -> None:
-    own = host.runtime_of(model)
-    group = own.model_spec.query_heads // own.model_spec.kv_heads
-    kernel_checks.check_pages(
-        own.specs, group, own.dtype, own.device, bool(own.parts.eviction), own.scan
-    )
+    runtime = host.runtime_of(model)
+    group = runtime.model_spec.query_heads // runtime.model_spec.kv_heads
+    evicts = bool(runtime.parts.eviction)
+    check_pages(runtime.specs, group, runtime.dtype, runtime.device, evicts, runtime.scan)
 
 
 def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from accel.errors import AccelError, warn
-from accel.hf import assisted, prefix, saving, speculation
+from accel.hf import assisted, prefix, saving
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.cache_identity import Checksum
 from accel.hf.convert import convert, mix_in
@@ -16,6 +16,7 @@ from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import PagedForward, check_outputs, mark_prompt
 from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import Runtime
+from accel.hf.speculation import Speculation, obstacle
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
 from accel.io.model_spec import ModelSpec
@@ -27,8 +28,6 @@ from kvcache.quantization.codecs import exact_format
 from quant.kernels import backends
 from quant.weights import Weight
 
-__all__ = ["Stats", "adopt", "new_cache", "stats", "use_parts"]
-
 
 def new_cache(model: Any) -> PagedCache:
     """An empty transformers `Cache` with `.nbytes`, for `forward` or for the turns of a chat."""
@@ -36,7 +35,7 @@ def new_cache(model: Any) -> PagedCache:
 
 
 def stats(model: Any) -> Stats:
-    """What the model's last `generate` did."""
+    """Statistics of the model's last `generate`."""
     if (last := runtime_of(model).stats) is None:
         raise AccelError("there are no stats before the model's first generate()")
     return last
@@ -108,10 +107,8 @@ class AccelModel(_Stock):
             running.reset(token)
         prompt = keywords.get("input_ids") if inputs is None else inputs
         sequences = getattr(result, "sequences", result)
-        self._accel.stats = collector.stats(
-            sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1]),
-            backends.backend_on(self._accel.device),
-        )
+        new_tokens = sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1])
+        self._accel.stats = collector.stats(new_tokens, backends.backend_on(self._accel.device))
         return result
 
     def generate_batch(self, *arguments: Any, **keywords: Any) -> Any:
@@ -135,7 +132,7 @@ class AccelModel(_Stock):
         runtime, rules = self._accel, (logits_processor, stopping_criteria, generation_config)
         # An assistant writes too few tokens at a time for drafts to pay.
         may_draft = bool(runtime.sources) and not generation_config.is_assistant
-        reason = may_draft and speculation.obstacle(
+        reason = may_draft and obstacle(
             self, len(input_ids), logits_processor, generation_config, inputs
         )
         if reason:
@@ -145,9 +142,7 @@ class AccelModel(_Stock):
                 rules = (logits_processor, criteria, generation_config)
                 return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
         controller = Controller(runtime.sources, runtime.experience)
-        result = speculation.Speculation(
-            self, controller, input_ids, *rules, streamer, inputs
-        ).run()
+        result = Speculation(self, controller, input_ids, *rules, streamer, inputs).run()
         if collector := collector_of(runtime):
             collector.drafts = controller.record
         return result
@@ -202,7 +197,7 @@ class AccelModel(_Stock):
             raise AccelError(
                 f"cache_implementation={kind!r} cannot be used; accel has its own cache"
             )
-        # These are refused before a kept cache is cut back.
+        # Check these before a reused cache is truncated.
         check_outputs(model_kwargs, self.config)
         mask = model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and mask.numel() and not mask[:, -1].all():
@@ -247,7 +242,7 @@ class AccelModel(_Stock):
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """Copies new weights in, whatever `assign` says, and renews uncalibrated means."""
+        """Copies new weights in, whatever `assign` says, and probes the KV means again."""
         self._refuse_if_quantized("given new weights; compress those")
         result = super().load_state_dict(state_dict, strict)
         if self._accel.parts.kv.probe:
@@ -289,10 +284,8 @@ class AccelModel(_Stock):
         if exclude_embeddings:
             del held[id(self.get_input_embeddings().matrix)]
         tiled = sum(m.outputs * (m.inputs + (m.bias is not None)) for m in held.values())
-        return int(
-            super().num_parameters(only_trainable, exclude_embeddings)
-            + (0 if only_trainable else tiled)
-        )
+        others = int(super().num_parameters(only_trainable, exclude_embeddings))
+        return others if only_trainable else others + tiled
 
     def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         moved = function(torch.empty(1, dtype=self.dtype, device=self.device))

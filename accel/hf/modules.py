@@ -18,7 +18,7 @@ class NoWeightError(AccelError, AttributeError):
 
 
 class HoldsWeights(nn.Module):
-    """Subclasses name their standard tensors and take new values for them."""
+    """Subclasses define their state dict's tensors by `shapes`, `export` and `assign`."""
 
     def __init__(self, *matrices: Weight) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class Embedding(Linear):
 
 
 class Experts(HoldsWeights):
-    """A mixture's gated MLPs.
+    """The gated MLPs of a mixture of experts.
 
     Args:
         gate_up: `[experts, 2 * width, hidden]`.
@@ -143,18 +143,16 @@ class Experts(HoldsWeights):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
             gate, up = halves[2 * expert : 2 * expert + 2]
             inner = kernels.gated_linear(hidden[tokens], gate, up, self.activation)
-            out.index_add_(
-                0, tokens, kernels.linear(inner, downs[expert]) * shares[tokens, ranks, None]
-            )
+            weighted = kernels.linear(inner, downs[expert]) * shares[tokens, ranks, None]
+            out.index_add_(0, tokens, weighted)
         return out
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self._shapes
 
     def export(self, name: str) -> torch.Tensor:
-        return torch.cat([matrix.dense() for matrix in self._matrices[name]]).view(
-            self._shapes[name]
-        )
+        stacked = torch.cat([matrix.dense() for matrix in self._matrices[name]])
+        return stacked.view(self._shapes[name])
 
     def assign(self, name: str, value: torch.Tensor) -> None:
         matrices = self._matrices[name]

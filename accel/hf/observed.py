@@ -14,8 +14,8 @@ from kvcache.store import KVStore
 
 class ObservedTransformer(HostModel):
     def __init__(self, model: Any) -> None:
-        self._attentions: list[Any] = [own for own in model.modules() if isinstance(own, Attention)]
-        layers = [(own.scaling, _frequencies(model, own.layer_idx)) for own in self._attentions]
+        self._attentions: list[Any] = [m for m in model.modules() if isinstance(m, Attention)]
+        layers = [(m.scaling, _frequencies(model, m.layer_idx)) for m in self._attentions]
         super().__init__(model, model._accel.model_spec, model.device, layers)
 
     def output_weight(self, layer: int) -> torch.Tensor:

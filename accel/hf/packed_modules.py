@@ -20,17 +20,15 @@ from quant.weights import Weight
 
 
 class PackedModule(nn.Module):
-    """A linear layer or an embedding. Its matrix is no parameter: a move reads it again."""
+    """A linear layer or an embedding. Its matrix is not a parameter: `.to()` rereads the file."""
 
     matrix: Weight
 
     def __init__(self, stock: Any, name: str, files: PackedFiles) -> None:
         super().__init__()
         self._name, self._files = name, files
-        self.is_table, self.is_transposed = (
-            isinstance(stock, nn.Embedding),
-            isinstance(stock, Conv1D),
-        )
+        self.is_table = isinstance(stock, nn.Embedding)
+        self.is_transposed = isinstance(stock, Conv1D)
         self.scale = stock.embedding_dim**0.5 if hasattr(stock, "embed_scale") else None
         self.bias = getattr(stock, "bias", None)
         self._place = torch.empty(0, dtype=stock.weight.dtype, device="cpu")
@@ -61,8 +59,8 @@ class PackedModule(nn.Module):
         return f"{entry.inputs}, {entry.outputs}, {entry.method}"
 
 
-class Opening:
-    """Takes the packed modules from transformers' loader, and reads them after it."""
+class PackedLoader:
+    """Hides the packed modules from transformers' loader, and reads them after it has run."""
 
     def __init__(self, model: Any, paths: Sequence[str] | None, packing: PackingConfig) -> None:
         if not paths:
@@ -72,10 +70,8 @@ class Opening:
         for name, entry in packing.modules.items():
             stock: Any = modules.get(name)
             shape = tuple(stock.weight.shape) if hasattr(stock, "weight") else ()
-            if (shape[::-1] if isinstance(stock, Conv1D) else shape) != (
-                entry.outputs,
-                entry.inputs,
-            ):
+            shape = shape[::-1] if isinstance(stock, Conv1D) else shape
+            if shape != (entry.outputs, entry.inputs):
                 raise AccelError(
                     f"the quantization_config's {name} does not fit the model's config"
                 )

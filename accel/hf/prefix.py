@@ -1,4 +1,4 @@
-"""Cuts a kept cache back to what it has in common with the prompt of a `generate`."""
+"""Truncates a reused cache to the prefix that it shares with the prompt of a `generate`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def continues(prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]) -> i
     """How many cached columns the mask has before `prompt`, which then holds only new ids."""
     given = prompt if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     mask = inputs.get("attention_mask")
-    # Transformers drops a mask without padding, and notes its length.
+    # Transformers drops a mask without padding, and records its length.
     columns = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
     return max(0, int(columns - given.shape[1]))
 
@@ -23,10 +23,10 @@ def continues(prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]) -> i
 def reuse_prefix(
     model: Any, cache: PagedCache, prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]
 ) -> None:
-    """Leaves one row for each of `prompt` `[batch, columns]`, without its last column at least.
+    """Leaves each row of `prompt` `[batch, columns]` its cached prefix, short of the last column.
 
-    `config` and `inputs` are transformers' generation config and model arguments. A refusal leaves
-    the cache as it was.
+    `config` and `inputs` are transformers' generation config and model arguments. An error leaves
+    the cache unchanged.
     """
     if skipped := continues(prompt, config, inputs):
         if inputs.get("inputs_embeds") is not None:
@@ -41,12 +41,10 @@ def reuse_prefix(
     held = [cache.log.read(row, length) for row, length in enumerate(cache.store.lengths)]
     if any((row[0] < 0).any() for row in (*wanted, *held)):
         wanted, held = ([_as_hashes(model, row) for row in rows] for rows in (wanted, held))
-    sources, shared = zip(
-        *(_best_match(row, held, n * len(held) // len(wanted)) for n, row in enumerate(wanted)),
-        strict=True,
-    )
+    matches = [_best_match(row, held, n * len(held) // len(wanted)) for n, row in enumerate(wanted)]
+    sources, shared = zip(*matches, strict=True)
 
-    # Transformers reads whole columns, so all rows go back to the first one that any lacks.
+    # Transformers reads whole columns, so all rows roll back to the first that any row lacks.
     before = np.pad(real.cumsum(1), ((0, 0), (1, 0)))
     columns = min(_last_column(before, np.array(shared)), real.shape[1] - 1)
 
@@ -92,11 +90,9 @@ def _prompt_tokens(
     if mask is not None and mask.shape != shape:
         raise AccelError(f"attention_mask is {tuple(mask.shape)}, and the prompt {tuple(shape)}")
     real = prompt.new_ones(shape, dtype=torch.bool) if mask is None else mask.bool()
-    positions = (
-        torch.arange(shape[1], device=real.device)
-        if positions is None
-        else positions[:, -shape[1] :]
-    )
+    if positions is None:
+        positions = torch.arange(shape[1], device=real.device)[None]
+    positions = positions[:, -shape[1] :]
     tokens = tokens_of(model, {**inputs, "input_ids": prompt, "position_ids": positions}, real)
     shown = real.cpu().numpy()
     return shown, np.split(np.array(tokens, np.int64), shown.sum(1).cumsum()[:-1], 1)
@@ -112,7 +108,7 @@ def _as_hashes(model: Any, tokens: np.ndarray) -> np.ndarray:
 
 
 def _best_match(wanted: np.ndarray, held: list[np.ndarray], likely: int) -> tuple[int, int]:
-    """The cached row that has most of `wanted` `[2, n]`'s start, and how many tokens that is."""
+    """The cached row that shares the longest prefix with `wanted` `[2, n]`, and its length."""
 
     def shared(row: np.ndarray) -> int:
         count = min(row.shape[1], wanted.shape[1])

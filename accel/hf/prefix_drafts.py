@@ -10,12 +10,12 @@ from accel.hf.model import new_cache
 from drafters.base import Draft, Request
 
 DRAFTS = 4
-# Each token costs most of a pass, so a draft ends once it is this unlikely.
-DOUBTFUL = 0.5
+# Each token costs most of a pass, so a draft ends once its probability falls below this.
+MIN_CHANCE = 0.5
 
 
 class PrefixDrafter:
-    """Each row has an exact cache of its own in `model`, which is the coarser copy."""
+    """`model` is the low-bit copy. Each row has its own exact cache for it."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -41,13 +41,12 @@ class PrefixDrafter:
         fresh, tokens, confidences, chance = list(context[kept:]), [], [], 1.0
         for slot in range(min(DRAFTS, request.limit)):
             ids = torch.tensor([fresh], device=self._model.device)
-            logits = (
-                self._model(ids, logits_to_keep=1, **{CACHE_KEYWORD: cache}).logits[0, 0].float()
-            )
+            output = self._model(ids, logits_to_keep=1, **{CACHE_KEYWORD: cache})
+            logits = output.logits[0, 0].float()
             stored += fresh
             tokens.append(request.pick(slot, logits) if request.pick else int(logits.argmax()))
             confidences.append(float(logits.softmax(0)[tokens[-1]].nan_to_num()))
-            if (chance := chance * confidences[-1]) < DOUBTFUL:
+            if (chance := chance * confidences[-1]) < MIN_CHANCE:
                 break
             fresh = tokens[-1:]
         return Draft(tokens, confidences)

@@ -1,4 +1,4 @@
-"""Transformers' logits processors take a whole batch at one length. Here each row gets its own."""
+"""Splits transformers' batched logits processors by row, since rows advance separately."""
 
 import copy
 from typing import Any

@@ -27,7 +27,7 @@ class AccelConfig(QuantizationConfigMixin):
 
 @register_quantizer("accel")
 class AccelQuantizer(HfQuantizer):
-    """Stands for `_Packed` on top of the quantizer of the body, which may be another tool's."""
+    """Builds `_Packed` on top of the layers' quantizer, which may be a third-party one."""
 
     requires_calibration = True
 
@@ -36,11 +36,11 @@ class AccelQuantizer(HfQuantizer):
 
         packing = PackingConfig.read(config.to_dict())
         kind: Any = _PlainBody
-        own = config
+        body_config = config
         if packing.body:
             other = AutoHfQuantizer.from_config(dict(packing.body), **keywords)
-            kind, own = type(other), other.quantization_config
-        quantizer = _combined(kind)(own, **keywords)
+            kind, body_config = type(other), other.quantization_config
+        quantizer = _combined(kind)(body_config, **keywords)
         quantizer.accel_config, quantizer.accel_packing = config, packing
         return quantizer
 
@@ -49,35 +49,33 @@ class _PlainBody(HfQuantizer):
     requires_calibration = True
 
     def _process_model_before_weight_loading(self, model: Any, **unused: Any) -> None:
-        self._dtypes = {name: own.dtype for name, own in model.named_parameters()}
+        self._dtypes = {name: param.dtype for name, param in model.named_parameters()}
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
-        # transformers 5.17 takes renamed tensors, such as experts, for codes, and casts none.
-        for name, own in model.named_parameters():
-            own.data = own.data.to(self._dtypes.get(name, own.dtype))
+        # transformers 5.17 treats renamed tensors, such as experts, as codes and casts none.
+        for name, param in model.named_parameters():
+            param.data = param.data.to(self._dtypes.get(name, param.dtype))
 
 
 class _Packed(_Body):
     is_trainable = is_compileable = False
 
     def preprocess_model(self, model: Any, **keywords: Any) -> None:
-        from accel.hf import packed_modules
+        from accel.hf.packed_modules import PackedLoader
 
         super().preprocess_model(model, **keywords)
-        self._opening = packed_modules.Opening(
-            model, keywords["checkpoint_files"], self.accel_packing
-        )
+        self._loader = PackedLoader(model, keywords["checkpoint_files"], self.accel_packing)
 
     def postprocess_model(self, model: Any, **keywords: Any) -> Any:
         super().postprocess_model(model, **keywords)
         model.config.quantization_config = self.accel_config
-        self._opening.finish(model)
-        del self._opening
+        self._loader.finish(model)
+        del self._loader
         return model
 
     def is_serializable(self, *unused: Any, **more: Any) -> bool:
         # In transformers 5.17, a body's quantizer also asks this while the model loads.
-        if hasattr(self, "_opening"):
+        if hasattr(self, "_loader"):
             return False
         raise AccelError("a packed model cannot be saved; copy its folder")
 

@@ -1,4 +1,4 @@
-"""What accel keeps for a model, and for one forward through it."""
+"""accel's state for a loaded model, and for one forward batch."""
 
 import functools
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class ForwardBatch:
         return store.score_buffer if (store := self.cache.evicting) else None
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, made once a pass."""
+        """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, cached for this pass."""
         if id(cos) not in self._angles:
             self._angles[id(cos)] = tuple(
                 x.expand(self.rows, -1, -1).flatten(0, 1).contiguous() for x in (cos, sin)
@@ -84,10 +84,10 @@ class ForwardBatch:
 
 @dataclass
 class Runtime:
-    """What accel keeps for one model.
+    """accel's state for one loaded model.
 
     Attributes:
-        dtype: that of the activations.
+        dtype: the activations' dtype.
         parts: its settings, with their transforms and scorer.
         is_private: whether it comes from a bundle that only its owner may read.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
@@ -108,20 +108,13 @@ class Runtime:
 
     @property
     def identity(self) -> CacheIdentity:
-        eviction = self.parts.eviction.settings if self.parts.eviction else None
-        scan = None
-        if self.parts.scan and self.scan:
+        parts, scan = self.parts, None
+        eviction = parts.eviction.settings if parts.eviction else None
+        if parts.scan and self.scan:
             # Where the store is mapped from changes no result.
-            scan = replace(self.parts.scan.settings, scan_from=self.scan.start, scan_dir=None)
-        return CacheIdentity(
-            self.weights.value,
-            self.model_spec,
-            self.parts.kv.settings,
-            eviction,
-            scan,
-            self.device,
-            self.dtype,
-        )
+            scan = replace(parts.scan.settings, scan_from=self.scan.start, scan_dir=None)
+        weights, kv = self.weights.value, parts.kv.settings
+        return CacheIdentity(weights, self.model_spec, kv, eviction, scan, self.device, self.dtype)
 
     def empty_cache(self) -> PagedCache:
         return PagedCache(self._empty_store(), self.identity)
@@ -152,9 +145,9 @@ class Runtime:
             )
 
     def _empty_store(self) -> KVStore:
-        if own := self.parts.eviction:
+        if eviction := self.parts.eviction:
             heads = self.model_spec.query_heads
-            return EvictingStore(self.specs, self.device, own.policy, own.rule, heads)
+            return EvictingStore(self.specs, self.device, eviction.policy, eviction.rule, heads)
         if self.scan:
             return ScanningStore(self.specs, self.device, self.scan)
         return KVStore(self.specs, self.device)

@@ -1,7 +1,7 @@
 """Speculative decoding in place of transformers' sampling loop.
 
-Each pass takes the rows' blocks end to end, so a row that drafts nothing pays for no padding, and
-one that has finished costs nothing.
+Each pass concatenates the rows' blocks, so a row without a draft pays for no padding, and a
+finished row costs nothing.
 """
 
 import time
@@ -15,13 +15,14 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from accel.hf import processors
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
+from accel.hf.forward import forward_ragged
 from accel.hf.transcript import Transcript
 from drafters.base import Request
 from drafters.control.controller import Controller
 from drafters.verify import Sampler, accept
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
-# The inputs that matter to the prompt's pass alone, or that this loop renews itself.
+# Inputs that only the prefill needs, or that this loop rebuilds itself.
 _KNOWN_INPUTS = {
     CACHE_KEYWORD,
     "attention_mask",
@@ -36,7 +37,7 @@ _KNOWN_INPUTS = {
 def obstacle(
     model: Any, rows: int, logits_processors: Any, config: Any, inputs: Mapping[str, Any]
 ) -> str | None:
-    """What keeps this `generate` from drafting, if anything does."""
+    """The feature that prevents speculative decoding in this `generate`, or None."""
     if not isinstance(inputs.get(CACHE_KEYWORD), PagedCache) or not inputs.get("use_cache"):
         return "use_cache=False"
     if unknown := [name for name in inputs.keys() - _KNOWN_INPUTS if inputs[name] is not None]:
@@ -53,10 +54,9 @@ def obstacle(
 
 
 class Speculation:
-    """One `generate`. The arguments are those of transformers' `_sample`.
+    """One `generate`, with the arguments of transformers' `_sample`.
 
-    Args:
-        prompt: `[batch, columns]`.
+    `prompt` is `[batch, columns]`.
     """
 
     def __init__(
@@ -82,28 +82,24 @@ class Speculation:
         self._contexts = [ids[real].tolist() for ids, real in zip(prompt, shown, strict=True)]
         self._prompt_lengths: list[int] = []
         self._first_positions: list[int] = []
-        self._aux_hidden = AuxHiddenStates(
-            controller.reader.layer_ids if controller.reader else (), self._cache
-        )
+        layer_ids = controller.reader.layer_ids if controller.reader else ()
+        self._aux_hidden = AuxHiddenStates(layer_ids, self._cache)
 
     def run(self) -> Any:
         with self._aux_hidden.on(self._model):
-            return self._run()
-
-    def _run(self) -> Any:
-        self._read_prompt()
-        try:
-            while not self._transcript.is_done:
-                self._round()
-            if self._config.return_dict_in_generate or self._cache.is_users:
-                self._align_cache()
-        except BaseException:
-            self._drop_unreleased()
-            raise
-        finally:
-            self._cache.pad_rows_to_longest()
-            if store := self._cache.evicting:
-                store.resume()
+            self._read_prompt()
+            try:
+                while not self._transcript.is_done:
+                    self._round()
+                if self._config.return_dict_in_generate or self._cache.is_user_defined:
+                    self._align_cache()
+            except BaseException:
+                self._drop_unreleased()
+                raise
+            finally:
+                self._cache.pad_rows_to_longest()
+                if store := self._cache.evicting:
+                    store.resume()
         if self._streamer is not None:
             self._streamer.end()
         sequences = self._transcript.sequences().clone()
@@ -128,8 +124,8 @@ class Speculation:
         if reader := self._controller.reader:
             features = self._aux_hidden.take()
             for row, count in committed.items():
-                own = features[row][:count]
-                reader.observe(row, len(self._contexts[row]) - 1 - len(own), own)
+                accepted = features[row][:count]
+                reader.observe(row, len(self._contexts[row]) - 1 - len(accepted), accepted)
 
     def _round(self) -> None:
         requests = {
@@ -144,8 +140,8 @@ class Speculation:
         pass_ended = time.perf_counter()
 
         written: dict[int, list[int]] = {row: [] for row in drafts}
-        for (row, draft), own_logits in zip(drafts.items(), logits, strict=True):
-            tokens = accept(draft, partial(self._write, row, own_logits))
+        for (row, draft), block_logits in zip(drafts.items(), logits, strict=True):
+            tokens = accept(draft, partial(self._write, row, block_logits))
             while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
                 written[row].append(token)
         self._controller.learn(written, pass_ended)
@@ -154,10 +150,10 @@ class Speculation:
         self._keep_stored([count - 1 for count in self._transcript.written])
 
     def _draft_limit(self, row: int) -> int:
-        """Below zero if the row must wait for the others."""
+        """The most tokens to draft for a row. Negative if it must wait for the other rows."""
         transcript = self._transcript
         written = transcript.written[row]
-        # A row may lead by one block, so that noise need not be kept long and a rollback is exact.
+        # A row leads by at most one block, which bounds the stored noise and keeps rollback exact.
         is_free = transcript.ends_are_known and self._sampler.is_greedy
         lead = 0 if is_free else written - transcript.released
         to_context = self._model._accel.model_spec.context - self._first_positions[row] - written
@@ -199,27 +195,16 @@ class Speculation:
         most = max(0, self._transcript.released - 1)
         lengths = zip(self._cache.store.lengths, self._prompt_lengths, strict=False)
         wanted = [min(length, prompt + most) for length, prompt in lengths]
-        if wanted and self._cache.can_go_back(wanted):
+        if wanted and self._cache.can_roll_back(wanted):
             self._cache.store.truncate(wanted)
 
     def _forward(self, module: Any, blocks: Mapping[int, Sequence[int]]) -> Any:
-        stored = self._stored()
-        ids = [token for block in blocks.values() for token in block]
-        positions = [
-            self._first_positions[row] + stored[row] + slot
-            for row, block in blocks.items()
-            for slot in range(len(block))
-        ]
-        both = torch.tensor([[ids], [positions]], device=self._model.device)
-        return module(
-            input_ids=both[0],
-            position_ids=both[1],
-            accel_counts=[len(blocks.get(row, ())) for row in self._rows],
-            **{CACHE_KEYWORD: self._cache},
-        )
+        starts = [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
+        rows = [blocks.get(row, ()) for row in self._rows]
+        return forward_ragged(module, self._cache, rows, starts)
 
     def _align_cache(self) -> None:
-        """Leaves what plain decoding would: every column but the last, finished rows' pads too."""
+        """Makes the cache match plain decoding's: every column but the last, including padding."""
         wanted = self._transcript.sequences()[:, self._transcript.start : -1].tolist()
         self._keep_stored([len(tokens) for tokens in wanted])
         if store := self._cache.evicting:

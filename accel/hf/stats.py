@@ -1,4 +1,4 @@
-"""What a `generate` did."""
+"""Statistics of a `generate`."""
 
 import time
 from contextvars import ContextVar
@@ -10,11 +10,11 @@ from drafters.control.stats import DraftStats
 
 @dataclass(frozen=True)
 class Stats:
-    """What the last `generate` did.
+    """Statistics of the last `generate`.
 
     Attributes:
         new_tokens: tokens added to the longest row.
-        target_passes: forward passes of the model, the prompt's among them.
+        target_passes: forward passes of the model, including the prefill.
         kv_bytes: bytes that the cache held at the end.
         kernels: "avx512", "avx2", "portable", "triton" or "reference".
         prompt_seconds: the time until the first pass ended.
@@ -59,12 +59,10 @@ class StatsCollector:
         )
 
 
-# The `generate` that is running in this thread: its model's runtime, and its tally.
-running: ContextVar[tuple[object, StatsCollector | None]] = ContextVar(
-    "running", default=(None, None)
-)
+# The runtime and the collector of the `generate` that is running in this thread.
+running: ContextVar[tuple[object, StatsCollector]] = ContextVar("running")
 
 
 def collector_of(runtime: object) -> StatsCollector | None:
-    owner, collector = running.get()
+    owner, collector = running.get((None, None))
     return collector if owner is runtime else None

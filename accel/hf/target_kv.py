@@ -1,7 +1,7 @@
-"""The model's keys and values for a drafter that reads them, worked out again from its taps.
+"""Recomputes the target's K and V from its aux hidden states, for a drafter that reads them.
 
-They are what the cache was given, before RoPE and rounding. So the drafter need not know how the
-cache packs or evicts, and one store of answers trains every kind of context.
+They are taken before RoPE and quantization. So the drafter need not know how the cache packs or
+evicts, and the same stored answers can train every `draft_context`.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,11 +29,11 @@ def target_kv_after(model: Any, layer_ids: Sequence[int]) -> Callable[[torch.Ten
 
 
 def _rotary_kv(layer: Any, x: torch.Tensor) -> list[torch.Tensor]:
-    own = layer.self_attn
-    matrices = (own.k_proj.matrix, own.v_proj.matrix)
+    attention = layer.self_attn
+    matrices = (attention.k_proj.matrix, attention.v_proj.matrix)
     keys, values = kernels.linears(x, matrices, fused_norm(layer.input_layernorm))
-    if norm := own.head_norms()[1]:
-        keys = norm.reference(keys.unflatten(1, (-1, own.head_dim))).flatten(1)
+    if norm := attention.head_norms()[1]:
+        keys = norm.reference(keys.unflatten(1, (-1, attention.head_dim))).flatten(1)
     return [keys, values]
 
 

@@ -1,4 +1,4 @@
-"""A linear layer that another tool has quantized, behind the interface of our weights."""
+"""Wraps a linear layer with third-party quantization as a `Weight`."""
 
 from typing import Any
 
@@ -15,18 +15,15 @@ def is_third_party(module: nn.Module) -> bool:
 
 
 def holds_only(module: nn.Module, *names: str) -> bool:
-    """Whether all that it stores has one of these names, and is floats of 16 bits or more."""
+    """Whether its state is only float parameters of 16 bits or more, with these names."""
     return all(
-        name in names
-        and type(own) is nn.Parameter
-        and own.is_floating_point()
-        and own.element_size() > 1
-        for name, own in module.state_dict(keep_vars=True).items()
+        name in names and type(x) is nn.Parameter and x.is_floating_point() and x.element_size() > 1
+        for name, x in module.state_dict(keep_vars=True).items()
     )
 
 
 class ThirdPartyWeight(Weight):
-    """The module multiplies by itself, bias and all, so its layer runs operator by operator."""
+    """The module runs its own forward, including the bias, so its layer cannot be fused."""
 
     tiled, bias = False, None
 
@@ -47,4 +44,4 @@ class ThirdPartyWeight(Weight):
         raise ValueError("weights that another tool has quantized cannot be overwritten")
 
     def tensors(self) -> list[torch.Tensor]:
-        return [own.data for name, own in self._module.named_parameters() if name != "bias"]
+        return [x.data for name, x in self._module.named_parameters() if name != "bias"]

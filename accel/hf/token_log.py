@@ -12,7 +12,7 @@ _HASHED_ROWS = 1024
 
 
 class TokenLog:
-    """Each sequence's real tokens. Only as many are valid as the store says that it has.
+    """Each sequence's real tokens. Entries past the store's length are stale.
 
     A token that came as an embedding has a negative hash of it in place of an id.
     """
@@ -23,13 +23,11 @@ class TokenLog:
     def write(
         self, lengths: Sequence[int], counts: Sequence[int], ids: list[int], positions: list[int]
     ) -> None:
-        """Puts `counts` of the tokens after each sequence's `lengths`. Without any, it starts."""
+        """Writes `counts` new tokens after each row's `lengths`. Empty `lengths` start afresh."""
         if not lengths:
-            self._rows = [(array("q"), array("q")) for _ in counts]
+            self._rows, lengths = [(array("q"), array("q")) for _ in counts], [0] * len(counts)
         start = 0
-        for row, length, count in zip(
-            self._rows, lengths or [0] * len(counts), counts, strict=True
-        ):
+        for row, length, count in zip(self._rows, lengths, counts, strict=True):
             for logged, new in zip(row, (ids, positions), strict=True):
                 logged[length:] = array("q", new[start : start + count])
             start += count
@@ -39,9 +37,8 @@ class TokenLog:
         return np.array([logged[:length] for logged in self._rows[sequence]], np.int64)
 
     def select(self, sequences: Sequence[int]) -> None:
-        self._rows = [
-            (ids[:], positions[:]) for ids, positions in map(self._rows.__getitem__, sequences)
-        ]
+        rows = (self._rows[sequence] for sequence in sequences)
+        self._rows = [(ids[:], positions[:]) for ids, positions in rows]
 
 
 def tokens_of(

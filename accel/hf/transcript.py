@@ -12,16 +12,13 @@ from transformers import EosTokenCriteria, MaxLengthCriteria
 
 
 class Transcript:
-    """Steps count from the end of the prompt.
-
-    Args:
-        prompt: `[batch, columns]`.
+    """Steps count from the end of `prompt` `[batch, columns]`.
 
     Attributes:
         written: how many tokens each row has written, not counting the padding after its end.
-        released: how many columns the criteria have passed.
-        ends_are_known: whether a row's own tokens tell where it ends. Otherwise one that runs ahead
-            may have to go back.
+        released: how many columns the stopping criteria and the streamer have seen.
+        ends_are_known: whether a row's own tokens tell where it ends. Otherwise a row that runs
+            ahead may be rolled back.
     """
 
     def __init__(self, prompt: torch.Tensor, criteria: Any, config: Any, streamer: Any) -> None:
