@@ -33,11 +33,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 @contextmanager
 def reporting_damage(subject: str, *kinds: type[Exception]) -> Iterator[None]:
     """Reports a missing or ill-typed field, or an error of these `kinds`, as damage."""
+    damage: tuple[type[Exception], ...] = (TypeError, ValueError, AttributeError, *kinds)
     try:
         yield
     except KeyError as error:
         raise AccelError(f"{subject} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError, AttributeError, *kinds) as error:
+    except damage as error:
         raise AccelError(f"{subject} is damaged: {error}") from error
 
 
