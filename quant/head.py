@@ -42,12 +42,11 @@ class Head(PackedWeight):
         if self.thin:
             logits += linear(F.linear(x.float(), self.thin.right).to(x.dtype), self.thin.left)
         if self.exact:
-            parts = (
-                t.view(-1, t.shape[-1]).split(SHORTLIST_ROWS) for t in (x.contiguous(), logits)
-            )
-            for own, scores in zip(*parts, strict=True):
+            inputs = x.contiguous().view(-1, x.shape[-1]).split(SHORTLIST_ROWS)
+            outputs = logits.view(-1, self.outputs).split(SHORTLIST_ROWS)
+            for states, scores in zip(inputs, outputs, strict=True):
                 ids = scores.topk(min(self.shortlist, self.outputs), sorted=False).indices
-                exact = (self.exact.rows(ids) @ own[..., None])[..., 0]
+                exact = (self.exact.rows(ids) @ states[..., None])[..., 0]
                 scores.scatter_(1, ids, exact if self.bias is None else exact + self.bias[ids])
         return logits
 

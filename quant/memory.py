@@ -1,10 +1,8 @@
 """Advice to Linux about large tensors. Elsewhere these functions do nothing."""
 
 import ctypes
-import functools
 import mmap
 import sys
-from typing import Any
 
 import torch
 
@@ -19,10 +17,5 @@ def release(tensor: torch.Tensor) -> None:
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         pages = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE
         if pages > 0:
-            _madvise()(start, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
-
-
-@functools.cache
-def _madvise() -> Any:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return signature(("madvise", ctypes.CDLL(None)))
+            address, length = ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)

@@ -82,20 +82,14 @@ def available_backends() -> tuple[str, ...]:
     library = _load()
     if isinstance(library, str):
         return (REFERENCE,)
-    runs = [
-        name
-        for name in NATIVE_BACKENDS
-        if library.accel_supports(ctypes.c_int64(BACKEND_IDS[name]))
-    ]
-    return (REFERENCE, *runs)
+    supports = library.accel_supports
+    return (REFERENCE, *(name for name, i in BACKEND_IDS.items() if supports(ctypes.c_int64(i))))
 
 
 def _checked(backend: str) -> str:
     if backend not in available_backends():
-        raise ValueError(
-            f"the '{backend}' kernels do not run here; "
-            f"choose from {', '.join(available_backends())}"
-        )
+        choices = ", ".join(available_backends())
+        raise ValueError(f"the '{backend}' kernels do not run here; choose from {choices}")
     return backend
 
 

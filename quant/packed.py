@@ -6,8 +6,6 @@ and a mask give a pair of 16-bit codes. A 6-bit code that does not fit goes on i
 the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
 """
 
-import ctypes
-import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -93,17 +91,14 @@ class PackedWeight(Weight):
         scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
         return self.grid.decode(codes, scales)[:, : self.inputs]
 
-    @functools.cached_property
-    def descriptor(self) -> "ctypes._Pointer[Matrix]":
-        return ctypes.pointer(self.describe())
-
     def describe(self) -> Matrix:
+        tiles, bias = native.span(self.data, torch.int32), native.span(self.bias)
         grid, kind = self.grid, len(TILE_DTYPES) + (self.grid.unit is not None)
-        return Matrix(
-            *(native.span(self.data, torch.int32), native.span(self.bias)),
-            *(self.outputs, self.inputs, kind, native.span(self.scales, self.scales.dtype)),
-            *(grid.bits, grid.group, grid.unit or 0, grid.centre),
-        )
+        matrix = Matrix(tiles, bias, self.outputs, self.inputs, kind)
+        matrix.scales = native.span(self.scales, self.scales.dtype)
+        matrix.bits, matrix.group = grid.bits, grid.group
+        matrix.unit, matrix.centre = grid.unit or 0, grid.centre
+        return matrix
 
 
 def _words(codes: torch.Tensor, width: int) -> torch.Tensor:

@@ -89,17 +89,11 @@ class Weight(native.HasDescriptor):
         """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
         if not self.tiled or (backend := native.cpu_backend()) == native.REFERENCE:
             return self.reference_rows(ids)
-        wanted, out = (
-            ids.long().contiguous(),
-            ids.new_empty((*ids.shape, self.inputs), dtype=torch.float32),
-        )
+        wanted = ids.long().contiguous()
+        out = ids.new_empty((*ids.shape, self.inputs), dtype=torch.float32)
         try:
-            _native_rows(
-                native.BACKEND_IDS[backend],
-                self.descriptor,
-                native.span(wanted, torch.long),
-                native.span(out),
-            )
+            ids_span, out_span = native.span(wanted, torch.long), native.span(out)
+            _native_rows(native.BACKEND_IDS[backend], self.descriptor, ids_span, out_span)
         except ValueError as error:
             if not len(wrong := wanted[(wanted < 0) | (wanted >= self.outputs)]):
                 raise
@@ -124,7 +118,8 @@ class Weight(native.HasDescriptor):
 
     @functools.cached_property
     def descriptor(self) -> "ctypes._Pointer[Matrix]":
+        return ctypes.pointer(self.describe())
+
+    def describe(self) -> Matrix:
         tiles, bias = native.span(self.data, self.dtype), native.span(self.bias)
-        return ctypes.pointer(
-            Matrix(tiles, bias, self.outputs, self.inputs, TILE_DTYPES.index(self.dtype))
-        )
+        return Matrix(tiles, bias, self.outputs, self.inputs, TILE_DTYPES.index(self.dtype))

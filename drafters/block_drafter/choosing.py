@@ -10,7 +10,7 @@ from drafters.dflash.blocks import Blocks
 from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
 from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
-from drafters.kernels.weights import FastMLP, fast_linear
+from drafters.kernels.weights import Converter
 from drafters.methods.base import Method, likeliest
 from quant import native
 from quant.kernels import linear
@@ -43,21 +43,19 @@ class ContextTokens:
 class Chooser:
     """`head` has the rows of the draft vocabulary, `ids` `[n]`."""
 
-    def __init__(
-        self, network: Network, tables: Tables, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._shape, self._tables, self._device = network.shape, tables, device
+    def __init__(self, network: Network, tables: Tables, convert: Converter) -> None:
+        self._shape, self._tables, self._device = network.shape, tables, convert.device
         self.head, self._ids = tables.head, [] if tables.ids is None else tables.ids.tolist()
         self._known = set(self._ids)
-        everything = torch.arange(self._shape.vocabulary, device=device)
+        everything = torch.arange(self._shape.vocabulary, device=self._device)
         self.ids = everything if tables.ids is None else tables.ids.long()
         self._grows = tables.ids is not None and not tables.is_cut
         if tables.ids is not None and self._grows:
             self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
-        head, place = network.markov_head, (device, dtype)
-        self._mlp = FastMLP.of(head.mlp, head.norm, *place) if isinstance(head, MLPHead) else None
+        head = network.markov_head
+        self._mlp = convert.mlp(head.mlp, head.norm) if isinstance(head, MLPHead) else None
         parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
-        self._bigrams = [fast_linear(part, *place) for part in parts]
+        self._bigrams = [convert.linear(part) for part in parts]
         self._markov = None
         if self._mlp and self.head.tiled:
             scale = self._shape.embedding_scale
@@ -127,12 +125,12 @@ class Chooser:
                 index = self._ids[index] if index < 0 else extra_ids[index]
             return index, 0.0 if math.isnan(chance) else chance
         scores = scores.nan_to_num()
+        total = scores.logsumexp(0)
         if (ids := self._tables.ids) is not None:
             ids = torch.cat((ids, ids.new_tensor(extra_ids)))
-            whole = scores.new_full((self._shape.vocabulary,), -torch.inf)
-            total, scores = scores.logsumexp(0), whole.index_copy_(0, ids, scores)
-        else:
-            total = scores.logsumexp(0)
+            scores = scores.new_full((self._shape.vocabulary,), -torch.inf).index_copy_(
+                0, ids, scores
+            )
         token = request.pick(slot, scores)
         return token, math.exp(min(0.0, float(scores[token] - total)))
 

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from drafters.block_drafter.network import FastNetwork, RowState
 from drafters.dflash.blocks import Blocks, T, TokenTable
 from drafters.dflash.network import attend
-from drafters.dflash.shape import LayerMask
 from drafters.kernels.block_layer import Row, block_layer, block_mask
 from quant.kernels import linear
 
@@ -67,7 +66,7 @@ class LiveBlocks(Blocks):
             context, fresh = rows[:0], [0] * len(kv)
             angles = tuple(part[-len(rows) :] for part in self._angles)
         own = [Row(keys, values, n) for (keys, values), n in zip(kv, fresh, strict=True)]
-        return block_layer(layer, own, context, rows.contiguous(), *angles).view(x.shape)
+        return block_layer(layer, own, context, rows.contiguous(), angles).view(x.shape)
 
     def norm(self, x: torch.Tensor) -> torch.Tensor:
         norm = self._source.final_norm
@@ -108,13 +107,13 @@ class LiveBlocks(Blocks):
         first = 2 * (index - len(self._source.layers))
         kept = [[room[first + part][: -layer.block] for room in self._rooms] for part in (0, 1)]
         if is_first:
-            made = cross.kv(self._cached, *(part[: -len(x)] for part in self._angles))
+            made = cross.kv(self._cached, self._angles)
             for rooms, rows in zip(kept, made, strict=True):
                 for room, part in zip(rooms, rows.split(self._fresh), strict=True):
                     room[-len(part) :] = part
-        queries = cross.queries(x, *(part[-len(x) :] for part in self._angles))
-        seen, layer_mask = layer.window - 1, LayerMask(layer.window, layer.is_causal)
-        mask = block_mask(layer_mask, layer.block, seen + layer.block, x.device)[:, :seen]
+        queries = cross.queries(x, self._angles)
+        seen = layer.window - 1
+        mask = block_mask(layer.window, layer.is_causal, layer.block, x.device)[:, :seen]
         outs = [
             attend(own, keys[-seen:], values[-seen:], mask=mask[:, -len(keys) :])
             for own, keys, values in zip(queries.split(layer.block), *kept, strict=True)

@@ -11,7 +11,7 @@ from drafters.dflash.blocks import TokenTable
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HYBRID_CONTEXT, KV_CONTEXT, Shape, Tables
 from drafters.kernels.block_layer import BlockLayer
-from drafters.kernels.weights import FastMLP, fast_linear, fast_module, fast_norm
+from drafters.kernels.weights import Converter
 from drafters.methods.assembly import method_of, reader_of
 from quant.kernels import RMSNorm
 from quant.kernels.decoder import Decoder
@@ -28,20 +28,19 @@ class FastNetwork:
 
     def __init__(self, network: Network, tables: Tables, dtype: torch.dtype) -> None:
         self.network_shape, self.tables = network.shape, tables
-        self.device = tables.head.data.device
-        self.dtype = torch.float32 if self.device.type == "cpu" else dtype
-        place, self._stored_dtype = (self.device, dtype), dtype
+        convert = Converter(tables.head.data.device, dtype)
+        self.device, self.dtype, self._stored_dtype = convert.device, convert.compute_dtype, dtype
         has_aux_hidden = network.shape.context != KV_CONTEXT
-        self.fuse = fast_linear(network.fc, *place) if has_aux_hidden else None
-        self.final_norm = fast_norm(network.norm, *place)
-        self.chooser = Chooser(network, tables, *place)
-        self.method = (method := method_of(network)) and fast_module(method, *place)
-        self.reader = (reader := reader_of(network)) and fast_module(reader, *place)
+        self.fuse = convert.linear(network.fc) if has_aux_hidden else None
+        self.final_norm = convert.norm(network.norm)
+        self.chooser = Chooser(network, tables, convert)
+        self.method = (method := method_of(network)) and convert.module(method)
+        self.reader = (reader := reader_of(network)) and convert.module(reader)
         self.constants: dict[str, object] = {}
         self._cuts: dict[TokenTable, Weight] = {}
         # Without aux hidden states, the layers get no context to normalise.
-        norm = fast_norm(network.hidden_norm, *place) if has_aux_hidden else self.final_norm
-        self.layers = [_fast_layer(own, norm, network.shape, *place) for own in network.layers]
+        norm = convert.norm(network.hidden_norm) if has_aux_hidden else self.final_norm
+        self.layers = [_fast_layer(layer, norm, network.shape, convert) for layer in network.layers]
         self.reach = max(layer.window for layer in self.layers)
 
     def cut(self, table: TokenTable) -> Weight:
@@ -55,30 +54,17 @@ class FastNetwork:
         return Weight(self.chooser.embed(self.chooser.ids).T.to(self._stored_dtype))
 
 
-def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, *place: Any) -> BlockLayer:
-    own, mlp = layer.self_attn, FastMLP.of(layer.mlp, layer.post_attention_layernorm, *place)
-    first, query_norm, key_norm = (
-        fast_norm(norm, *place) for norm in (layer.input_layernorm, own.q_norm, own.k_norm)
-    )
-    q, k, v, o = (fast_linear(p, *place) for p in (own.q_proj, own.k_proj, own.v_proj, own.o_proj))
+def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, convert: Converter) -> BlockLayer:
+    attn, mlp = layer.self_attn, convert.mlp(layer.mlp, layer.post_attention_layernorm)
+    norm, q_norm, k_norm = map(convert.norm, (layer.input_layernorm, attn.q_norm, attn.k_norm))
+    q, k, v, o = map(convert.linear, (attn.q_proj, attn.k_proj, attn.v_proj, attn.o_proj))
+    scale = shape.dim**-0.5
     weights = Decoder(
-        first,
-        query_norm,
-        key_norm,
-        mlp.norm,
-        q,
-        k,
-        v,
-        o,
-        mlp.gate,
-        mlp.up,
-        mlp.down,
-        "silu",
-        shape.dim**-0.5,
+        norm, q_norm, k_norm, mlp.norm, q, k, v, o, mlp.gate, mlp.up, mlp.down, "silu", scale
     )
-    window = min(own.layer_mask.window or MAX_CONTEXT, MAX_CONTEXT)
+    window = min(attn.layer_mask.window or MAX_CONTEXT, MAX_CONTEXT)
     return BlockLayer(
-        weights, context_norm, shape.dim, shape.block, window, own.layer_mask.is_causal
+        weights, context_norm, shape.dim, shape.block, window, attn.layer_mask.is_causal
     )
 
 

@@ -133,10 +133,8 @@ class Controller:
     def _account(self, source: str, rows: int) -> Account:
         """Batch sizes within a factor of two share one, since a source may pay at some alone."""
         accounts = self._accounts[source]
-        if (size := rows.bit_length()) not in accounts:
-            # A batch whose rows end one by one must not pay for a trial at every size.
-            accounts[size] = Account(0 if accounts else FIRST_CREDIT)
-        return accounts[size]
+        # Only the first gets free credit, or a shrinking batch would run a trial at every size.
+        return accounts.setdefault(rows.bit_length(), Account(0 if accounts else FIRST_CREDIT))
 
     def _ask(self, requests: Mapping[int, Request], rows: int) -> None:
         self._offers = {}

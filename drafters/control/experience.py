@@ -58,24 +58,22 @@ class HitRate:
 class Experience:
     """With `ignores_cost`, every draft is verified as far as it has a chance, for measuring."""
 
-    pickers: dict[int, WidthPicker] = field(default_factory=dict)
-    hit_rates: dict[tuple[str, int, bool | None], HitRate] = field(default_factory=dict)
     ignores_cost: bool = False
+    _pickers: dict[int, WidthPicker] = field(default_factory=lambda: defaultdict(WidthPicker))
+    _hit_rates: dict[tuple[str, int, bool | None], HitRate] = field(default_factory=dict)
     _trust: defaultdict[str, Trust] = field(default_factory=lambda: defaultdict(Trust))
 
     def picker(self, rows: int) -> WidthPicker:
         """Batch sizes within a factor of two share one."""
-        if (size := rows.bit_length()) not in self.pickers:
-            self.pickers[size] = WidthPicker()
-        return self.pickers[size]
+        return self._pickers[rows.bit_length()]
 
     def hit_rate(self, source: str, confidence: float, is_seconded: bool | None = None) -> HitRate:
         # Grades are finer near certainty, where a small difference decides a long draft.
         key = (source, int(-2.5 * math.log2(max(1 - confidence, 0.03))), is_seconded)
-        if key not in self.hit_rates:
+        if key not in self._hit_rates:
             weight = confidence * FIRST_ODDS[is_seconded]
-            self.hit_rates[key] = HitRate(weight / (weight + 1 - confidence), self._trust[source])
-        return self.hit_rates[key]
+            self._hit_rates[key] = HitRate(weight / (weight + 1 - confidence), self._trust[source])
+        return self._hit_rates[key]
 
     def rates(self, source: str, draft: Draft, rival: Sequence[int]) -> Iterator[HitRate]:
         """Each slot's. Another source's draft, `rival`, has a say until the two part."""

@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, LayerMask, Shape
+from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, Angles, LayerMask, Shape
 from quant.kernels.rope import rotate
 
 
-class Places(NamedTuple):
+class Layout(NamedTuple):
     """Sequences lie end to end, first all their contexts and then all their blocks' rows."""
 
     context_sizes: list[int]
     row_sizes: list[int]
-    angles: tuple[torch.Tensor, ...]
+    angles: Angles
     masks: dict[LayerMask, list[torch.Tensor]]
 
 
@@ -35,36 +35,18 @@ class Network(nn.Module):
         heads = {None: None, TABLE_HEAD: TableHead, MLP_HEAD: MLPHead}
         self.markov_head = (head := heads[shape.markov]) and head(shape)
 
-    def forward(
-        self, features: Sequence[torch.Tensor], anchors: Sequence[torch.Tensor], rows: torch.Tensor
-    ) -> torch.Tensor:
-        """The drafting slots' final states, `[all anchors, drafts, hidden]`.
-
-        Args:
-            features: each sequence's `[tokens, aux_layers * hidden]`, from position 0.
-            anchors: each sequence's `[its anchors]`, as positions.
-            rows: `[all anchors, block, hidden]`, the embeddings of each block's tokens.
-        """
-        places = self.places([len(own) for own in features], anchors, rows.dtype)
-        context = self.context(torch.cat(list(features)))
-        x = rows.flatten(0, 1)
-        for layer in self.layers:
-            x = layer(x, context, places)
-        return self.norm(x.view_as(rows)[:, -self.shape.drafts :])
-
     def context(self, features: torch.Tensor) -> torch.Tensor:
         """`[tokens, hidden]` for `features` `[tokens, aux_layers * hidden]`."""
         return self.hidden_norm(self.fc(features).to(features.dtype))
 
-    def places(
+    def layout(
         self, lengths: list[int], anchors: Sequence[torch.Tensor], dtype: torch.dtype
-    ) -> Places:
+    ) -> Layout:
+        """`lengths` are the contexts'. Each sequence's `anchors` `[its blocks]` are positions."""
         device, block = anchors[0].device, self.shape.block
         contexts = [torch.arange(length, device=device) for length in lengths]
         slots = [(own[:, None] + torch.arange(block, device=device)).flatten() for own in anchors]
-        masks: dict[LayerMask, list[torch.Tensor]] = {
-            layer_mask: [] for layer_mask in self.shape.layer_masks
-        }
+        masks: dict[LayerMask, list[torch.Tensor]] = {mask: [] for mask in self.shape.layer_masks}
         for context, positions, own in zip(contexts, slots, anchors, strict=True):
             starts = own.repeat_interleave(block)
             # The target's features at the anchor would give away the first drafted token.
@@ -73,7 +55,7 @@ class Network(nn.Module):
             for layer_mask, found in masks.items():
                 found.append(belongs & layer_mask.allows(distances))
         angles = self.shape.angles(torch.cat(contexts + slots), dtype)
-        return Places(lengths, [len(own) for own in slots], angles, masks)
+        return Layout(lengths, [len(own) for own in slots], angles, masks)
 
 
 class Layer(nn.Module):
@@ -84,9 +66,9 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
         self.mlp = MLP(shape.hidden, shape.inner, shape.hidden)
 
-    def forward(self, x: torch.Tensor, context: torch.Tensor, places: Places) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, context: torch.Tensor, layout: Layout) -> torch.Tensor:
         """`x` is `[rows, hidden]`, and `context`, which no layer changes, `[tokens, hidden]`."""
-        x = x + self.self_attn(self.input_layernorm(x), context, places)
+        x = x + self.self_attn(self.input_layernorm(x), context, layout)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -101,20 +83,21 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(shape.heads * shape.dim, shape.hidden, shape.has_bias)
         self.q_norm, self.k_norm = (nn.RMSNorm(shape.dim, shape.eps) for _ in range(2))
 
-    def forward(self, x: torch.Tensor, context: torch.Tensor, places: Places) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, context: torch.Tensor, layout: Layout) -> torch.Tensor:
         """As `Layer`'s."""
         both, heads = torch.cat((context, x)), (-1, self.dim)
-        cos, sin = places.angles
+        cos, sin = layout.angles
         queries = self.q_norm(self.q_proj(x).unflatten(1, heads).to(x.dtype))
         queries = rotate(queries, cos[len(context) :], sin[len(context) :])
         keys = rotate(self.k_norm(self.k_proj(both).unflatten(1, heads).to(x.dtype)), cos, sin)
-        sizes, count = places.context_sizes + places.row_sizes, len(places.row_sizes)
+        sizes, count = layout.context_sizes + layout.row_sizes, len(layout.row_sizes)
         kv = [part.split(sizes) for part in (keys, self.v_proj(both).unflatten(1, heads))]
+        per_sequence = zip(
+            queries.split(layout.row_sizes), layout.masks[self.layer_mask], strict=True
+        )
         outs = [
-            attend(own, *(torch.cat((part[i], part[count + i])) for part in kv), mask=mask)
-            for i, (own, mask) in enumerate(
-                zip(queries.split(places.row_sizes), places.masks[self.layer_mask], strict=True)
-            )
+            attend(q, *(torch.cat((part[i], part[count + i])) for part in kv), mask=mask)
+            for i, (q, mask) in enumerate(per_sequence)
         ]
         return self.o_proj(torch.cat(outs))
 

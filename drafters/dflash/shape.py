@@ -11,6 +11,8 @@ from quant.weights import Weight
 
 TABLE_HEAD, MLP_HEAD = MARKOV_HEADS = ("vanilla", "accel_mlp")
 HIDDEN_CONTEXT, KV_CONTEXT, HYBRID_CONTEXT = CONTEXTS = ("hidden", "kv", "hybrid")
+# RoPE's cosines and sines, each `[positions, dim]`.
+Angles = tuple[torch.Tensor, ...]
 
 
 class LayerMask(NamedTuple):
@@ -78,7 +80,7 @@ class Shape:
     def drafts(self) -> int:
         return self.block - (not self.is_shifted)
 
-    def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> Angles:
         """RoPE's cosines and sines `[n, dim]` at `positions` `[n]`."""
         angles = positions[:, None] * _both_halves(self.frequencies, positions.device)
         parts = (angles.cos(), angles.sin())

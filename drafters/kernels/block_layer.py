@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from drafters.dflash.network import attend
-from drafters.dflash.shape import LayerMask
+from drafters.dflash.shape import Angles, LayerMask
 from quant import native
 from quant.kernels import RMSNorm, linears, rope_
 from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
@@ -72,24 +72,18 @@ class Row(NamedTuple):
 
 
 def block_layer(
-    layer: BlockLayer,
-    rows: Sequence[Row],
-    context: torch.Tensor,
-    x: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
+    layer: BlockLayer, rows: Sequence[Row], context: torch.Tensor, x: torch.Tensor, angles: Angles
 ) -> torch.Tensor:
     """Fills the rows' room, and returns the layer's output, shaped as `x`.
 
     Args:
         context: `[all fresh tokens, hidden]`, before its norm.
         x: `[rows * block, hidden]`.
-        cos: `[all fresh tokens + rows * block, dim]`, in that order.
-        sin: as `cos`.
+        angles: each `[all fresh tokens + rows * block, dim]`, in that order.
     """
     backend = native.backend_for(x)
     if backend == native.REFERENCE or not layer.weights.query.tiled or layer.dim % NATIVE_DIM_STEP:
-        return _reference(layer, rows, context, x, cos, sin)
+        return _reference(layer, rows, context, x, angles)
     out = torch.empty_like(x)
     own = [_Row(native.span(row.keys), native.span(row.values), row.fresh) for row in rows]
     _native_draft_layer(
@@ -97,38 +91,33 @@ def block_layer(
         layer.descriptor,
         (_Row * len(own))(*own),
         len(own),
-        *map(native.span, (context, x, cos, sin, out)),
+        *map(native.span, (context, x, *angles, out)),
     )
     return out
 
 
 def _reference(
-    layer: BlockLayer,
-    rows: Sequence[Row],
-    context: torch.Tensor,
-    x: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
+    layer: BlockLayer, rows: Sequence[Row], context: torch.Tensor, x: torch.Tensor, angles: Angles
 ) -> torch.Tensor:
-    d = layer.weights
+    d, (cos, sin) = layer.weights, angles
     both = torch.cat((layer.context_norm.reference(context), d.attention_norm.reference(x)))
     q, k, v = (p.unflatten(1, (-1, layer.dim)) for p in linears(both, (d.query, d.key, d.value)))
     rope_(q, cos, sin, d.query_norm)
     rope_(k, cos, sin, d.key_norm)
     sizes = [row.fresh for row in rows] + [layer.block] * len(rows)
     queries, *kv = (part.split(sizes) for part in (q, k, v))
-    seen, outs = layer.window - 1 + layer.block, []
+    mask = block_mask(layer.window, layer.is_causal, layer.block, x.device)
+    seen, outs = mask.shape[1], []
     for index, (keys, values, fresh) in enumerate(rows):
         for kept, part in zip((keys, values), kv, strict=True):
             torch.cat((part[index], part[len(rows) + index]), out=kept[-fresh - layer.block :])
-        mask = block_mask(LayerMask(layer.window, layer.is_causal), layer.block, seen, x.device)
         parts = (queries[len(rows) + index], keys[-seen:], values[-seen:])
         outs.append(attend(*parts, mask=mask[:, -len(keys) :]))
     return finish_layer(d, x, torch.cat(outs))
 
 
 @functools.cache
-def block_mask(layer_mask: LayerMask, block: int, keys: int, device: torch.device) -> torch.Tensor:
-    """`[block, keys]`, where the block's own keys are the last."""
-    positions = torch.arange(keys, device=device)
-    return layer_mask.allows(positions[-block:, None] - positions)
+def block_mask(window: int, is_causal: bool, block: int, device: torch.device) -> torch.Tensor:
+    """The attention mask `[block, window - 1 + block]`. The block's own keys come last."""
+    positions = torch.arange(window - 1 + block, device=device)
+    return LayerMask(window, is_causal).allows(positions[-block:, None] - positions)

@@ -28,10 +28,9 @@ class DSpine(Method):
         super().__init__(shape)
         rank, message = self.settings.rank, max(1, self.settings.rank // 2)
         self.register_buffer("codebook", torch.zeros(shape.vocabulary, rank))
-        self.reads = nn.ModuleList(nn.Linear(shape.hidden, rank, False) for _ in shape.layer_masks)
-        self.writes = nn.ModuleList(
-            nn.Linear(message, shape.hidden, False) for _ in shape.layer_masks
-        )
+        hidden, layers = shape.hidden, shape.layer_masks
+        self.reads = nn.ModuleList(nn.Linear(hidden, rank, False) for _ in layers)
+        self.writes = nn.ModuleList(nn.Linear(message, hidden, False) for _ in layers)
         self.prev, self.predecessor_gate = (nn.Linear(rank, message, False) for _ in range(2))
         self.gate = nn.Linear(rank, message)
         self.register_state_dict_post_hook(_stack_layers)
@@ -156,8 +155,6 @@ def _stack_layers(module: DSpine, state: dict[str, Any], prefix: str, _: Any) ->
 
 def _unstack_layers(module: DSpine, state: dict[str, Any], prefix: str, *_: Any) -> None:
     reads = (*state.pop(f"{prefix}early_read_weights"), state.pop(f"{prefix}read_weight"))
-    for kind, weights in (
-        ("reads", reads),
-        ("writes", state.pop(f"{prefix}feature_write_weights")),
-    ):
+    writes = state.pop(f"{prefix}feature_write_weights")
+    for kind, weights in (("reads", reads), ("writes", writes)):
         state.update({f"{prefix}{kind}.{i}.weight": weight for i, weight in enumerate(weights)})

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from drafters.dflash.shape import HYBRID_CONTEXT, Shape
+from drafters.dflash.shape import HYBRID_CONTEXT, Angles, Shape
 from quant.kernels.rope import rotate
 
 
@@ -25,21 +25,19 @@ class CrossAttention(nn.Module):
         is_gated = shape.context == HYBRID_CONTEXT
         self.gate = nn.Parameter(torch.zeros(shape.hidden)) if is_gated else None
 
-    def kv(
-        self, cached: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its keys and values `[tokens, kv_heads, dim]`.
+    def kv(self, cached: torch.Tensor, angles: Angles) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys and values `[tokens, kv_heads, dim]`, rotated by the first `tokens` angles.
 
-        Args:
-            cached: the target's `[2, tokens, aux_layers, kv_width]`, with the keys before RoPE.
-            cos, sin: `[tokens, dim]`.
+        `cached` is the target's K (before RoPE) and V, `[2, tokens, aux_layers, kv_width]`.
         """
+        cos, sin = (part[: cached.shape[1]] for part in angles)
         keys, values = F.rms_norm(cached, cached.shape[-1:], eps=1e-6).flatten(2)
         keys = self.k_proj(keys).unflatten(1, self._heads).to(cos.dtype)
         return rotate(self.k_norm(keys), cos, sin), self.v_proj(values).unflatten(1, self._heads)
 
-    def queries(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        """`[rows, heads, dim]` for `x` `[rows, hidden]`. `cos` and `sin` are `[rows, dim]`."""
+    def queries(self, x: torch.Tensor, angles: Angles) -> torch.Tensor:
+        """`[rows, heads, dim]` for `x` `[rows, hidden]`, rotated by the last `rows` angles."""
+        cos, sin = (part[-len(x) :] for part in angles)
         queries = self.q_proj(self.norm(x)).unflatten(1, self._heads).to(cos.dtype)
         return rotate(self.q_norm(queries), cos, sin)
 

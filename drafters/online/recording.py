@@ -40,11 +40,8 @@ class Row:
         is_held_out: bool,
         hand_over: Callable[[Transcript], None],
     ) -> None:
-        self._size, self._is_held_out, self._hand_over = (
-            (aux_layers, hidden),
-            is_held_out,
-            hand_over,
-        )
+        self._size, self._is_held_out = (aux_layers, hidden), is_held_out
+        self._hand_over = hand_over
         self.end = self._next = 0
         self._start_part([], None)
 

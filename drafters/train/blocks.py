@@ -24,13 +24,13 @@ class Columns(NamedTuple):
 
     Attributes:
         fixed: how many of them, the first, are the draft vocabulary.
-        is_hidden: `[anchors, 1, columns]`, those that a block may not draft.
+        is_masked: `[anchors, 1, columns]`, those that a block may not draft.
     """
 
     ids: torch.Tensor
     rows: torch.Tensor
     fixed: int
-    is_hidden: torch.Tensor | None = None
+    is_masked: torch.Tensor | None = None
 
 
 class StoredBlocks(Blocks):
@@ -50,13 +50,13 @@ class StoredBlocks(Blocks):
         self._heads: dict[tuple[TokenTable, bool], torch.Tensor] = {}
         features = [piece.example.features[: piece.anchors.max()] for piece in pieces]
         joined, starts = torch.cat(features).float(), [piece.anchors for piece in pieces]
-        self._whole = self._places = network.places([*map(len, features)], starts, joined.dtype)
+        self._layout = self._kv_layout = network.layout([*map(len, features)], starts, joined.dtype)
         self._reader = reader_of(network)
         if self._reader:
             assert tables.cached
             self._cached = tables.cached(joined).float()
         if self.shape.context == KV_CONTEXT:
-            self._places = network.places([0] * len(pieces), starts, joined.dtype)
+            self._layout = network.layout([0] * len(pieces), starts, joined.dtype)
             self._context = joined.new_empty(0, self.shape.hidden)
         else:
             joined = joined.flatten(1)
@@ -74,15 +74,15 @@ class StoredBlocks(Blocks):
 
     def layer(self, index: int, x: torch.Tensor) -> torch.Tensor:
         rows = self._read_cache(index, x.flatten(0, 1)) if self._reader else x.flatten(0, 1)
-        return self._network.layers[index](rows, self._context, self._places).view(x.shape)
+        return self._network.layers[index](rows, self._context, self._layout).view(x.shape)
 
     def norm(self, x: torch.Tensor) -> torch.Tensor:
         return self._network.norm(x)
 
     def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
         logits = states @ (self._columns.rows if head is None else self._rows_of(head)).T
-        is_hidden = self._columns.is_hidden
-        return logits if is_hidden is None else logits.masked_fill(is_hidden, -torch.inf)
+        is_masked = self._columns.is_masked
+        return logits if is_masked is None else logits.masked_fill(is_masked, -torch.inf)
 
     def head_rows(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._tables.head.rows(tokens).float()
@@ -94,14 +94,13 @@ class StoredBlocks(Blocks):
 
     def _read_cache(self, index: int, x: torch.Tensor) -> torch.Tensor:
         assert self._reader
-        cross, (sizes, row_sizes, angles, masks) = self._reader.before(index), self._whole
-        kv = cross.kv(self._cached, *(part[: -len(x)] for part in angles))
-        queries = cross.queries(x, *(part[-len(x) :] for part in angles)).split(row_sizes)
-        keys, values = (part.split(sizes) for part in kv)
-        outs = [
-            attend(*parts, mask=mask[:, : len(parts[1])])
-            for *parts, mask in zip(
-                queries, keys, values, masks[self.shape.layer_masks[index]], strict=True
-            )
-        ]
+        cross, layout = self._reader.before(index), self._kv_layout
+        keys, values = (
+            t.split(layout.context_sizes) for t in cross.kv(self._cached, layout.angles)
+        )
+        queries = cross.queries(x, layout.angles).split(layout.row_sizes)
+        per_sequence = zip(
+            queries, keys, values, layout.masks[self.shape.layer_masks[index]], strict=True
+        )
+        outs = [attend(q, k, v, mask=mask[:, : len(k)]) for q, k, v, mask in per_sequence]
         return cross.add(x, torch.cat(outs))

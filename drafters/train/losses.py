@@ -14,7 +14,6 @@ LABEL_SHARE = 0.5
 
 def loss_of(scores: Scores, kind: str, progress: float) -> torch.Tensor:
     """The weighted mean over all slots. `progress` is the share of the training that is done."""
-    is_scored = scores.labels >= 0
     columns = torch.cat((scores.labels[..., None], scores.teacher_columns), 2).clamp(min=0)
     log_chances = scores.logits.log_softmax(2, dtype=torch.float32).gather(2, columns)
     losses = -log_chances[..., 0]
@@ -22,7 +21,15 @@ def loss_of(scores: Scores, kind: str, progress: float) -> torch.Tensor:
         teacher = scores.teacher_logits.masked_fill(scores.teacher_columns < 0, -1e9).softmax(2)
         losses = losses.lerp(-(teacher * log_chances[..., 1:]).sum(2), 1 - LABEL_SHARE)
     uses_auf = AUF in kind and progress >= AUF_START
-    weights = (until_failure(scores) if uses_auf else decay(scores.labels)) * is_scored
+    weights = until_failure(scores) if uses_auf else decay(scores.labels)
+    return weighted_mean(losses, weights, scores.labels)
+
+
+def weighted_mean(
+    losses: torch.Tensor, weights: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    """Averages `losses` `[anchors, drafts]` over the slots that have a label."""
+    weights = weights * (labels >= 0)
     return (losses * weights).sum() / weights.sum().clamp(min=1e-9)
 
 

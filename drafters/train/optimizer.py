@@ -26,16 +26,13 @@ class Soap:
         self.state: dict[str, torch.Tensor] = {}
         for name, parameter in parameters.items():
             blocks = _in_blocks(parameter.data)
-            parts = {
-                "first": blocks.new_zeros(blocks.shape),
-                "second": blocks.new_zeros(blocks.shape),
-            }
+            self.state[f"{name}.first"] = blocks.new_zeros(blocks.shape)
+            self.state[f"{name}.second"] = blocks.new_zeros(blocks.shape)
             if parameter.ndim == 2:
-                identity = torch.eye(blocks.shape[2], device=blocks.device).repeat(
-                    len(blocks), 1, 1
-                )
-                parts |= {"gram": torch.zeros_like(identity), "basis": identity}
-            self.state |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+                count, _, width = blocks.shape
+                identity = torch.eye(width, device=blocks.device).repeat(count, 1, 1)
+                self.state[f"{name}.gram"] = torch.zeros_like(identity)
+                self.state[f"{name}.basis"] = identity
 
     @torch.no_grad()
     def step(self, number: int, rate: float) -> None:

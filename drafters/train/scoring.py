@@ -13,8 +13,6 @@ from drafters.methods.base import likeliest
 from drafters.train.blocks import Columns, Piece, StoredBlocks
 from drafters.train.examples import Example
 
-__all__ = ["Piece", "Scorer", "Scores", "Truth"]
-
 SCORED_ANCHORS = 64
 
 
@@ -58,9 +56,9 @@ class Scorer(nn.Module):
         self._ids = everything if tables.ids is None else tables.ids
         self._rows = tables.head.rows(everything if tables.is_cut else self._ids).float()
 
-    def forward(self, pieces: Sequence[Piece], rivals: torch.Tensor | None = None) -> Scores:
+    def forward(self, pieces: Sequence[Piece]) -> Scores:
         """The backbone's and its Markov head's, with every earlier slot given its true token."""
-        blocks, truth = self.blocks(pieces, rivals)
+        blocks, truth = self.blocks(pieces)
         return Scores(self.forced_logits(blocks, truth).float(), *truth[1:])
 
     def blocks(

@@ -11,7 +11,7 @@ from drafters.dflash.blocks import Blocks
 from drafters.methods.assembly import method_of
 from drafters.methods.base import Method
 from drafters.train.blocks import Piece
-from drafters.train.losses import decay, loss_of
+from drafters.train.losses import decay, loss_of, weighted_mean
 from drafters.train.scoring import Scorer, Scores
 
 # Random tokens that each step also scores, or an engine with the whole head would draft them.
@@ -62,8 +62,7 @@ class StepLossInputs:
         return loss_of(scores, self._objective.kind, self.progress)
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
-        weights = decay(self.labels) * (self.labels >= 0)
-        return (losses * weights).sum() / weights.sum().clamp(min=1e-9)
+        return weighted_mean(losses, decay(self.labels), self.labels)
 
     def uniform(self, *size: int) -> torch.Tensor:
         return torch.rand(size, generator=self._chance).to(self.tokens.device)

@@ -15,9 +15,10 @@ from torch import nn
 from drafters.dflash.network import MLPHead, Network
 from drafters.dflash.shape import KV_CONTEXT, Shape, Tables
 from drafters.methods.assembly import assemble, method_of
+from drafters.train.blocks import Piece
 from drafters.train.examples import Example
 from drafters.train.optimizer import Soap
-from drafters.train.scoring import Piece, Scorer
+from drafters.train.scoring import Scorer
 from drafters.train.step_loss import Objective
 
 PIECE_ANCHORS = 48

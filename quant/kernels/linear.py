@@ -72,7 +72,12 @@ def _project(
         raise ValueError(f"the input has {inputs} channels and the weight {weights[0].inputs}")
     backend = backends.backend_on(x.device)
     if backend not in native.NATIVE_BACKENDS or not all(weight.tiled for weight in weights):
-        return _in_steps(x, weights, norm, activation, residual)
+        # The reference, which GPUs use too: each weight does its own product.
+        x = norm.reference(x) if norm else x
+        outs = [weight.multiply(x) for weight in weights]
+        if activation:
+            outs = [GATES[activation](outs[0]) * outs[1]]
+        return outs if residual is None else [residual + outs[0]]
 
     x = x.contiguous()
     residual = None if residual is None else residual.contiguous()
@@ -93,18 +98,3 @@ def _project(
         native.span(residual),
     )
     return outs
-
-
-def _in_steps(
-    x: torch.Tensor,
-    weights: Sequence[Weight],
-    norm: RMSNorm | None,
-    activation: str | None,
-    residual: torch.Tensor | None,
-) -> list[torch.Tensor]:
-    """The reference, and a GPU's form: each weight has its own product."""
-    x = norm.reference(x) if norm else x
-    outs = [weight.multiply(x) for weight in weights]
-    if activation:
-        outs = [GATES[activation](outs[0]) * outs[1]]
-    return outs if residual is None else [residual + outs[0]]

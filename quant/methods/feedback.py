@@ -33,12 +33,11 @@ class Feedback:
         columns, unit = groups.flatten(1).T[self._order].contiguous(), grid.unit or 1.0
         codes, rows = torch.empty_like(columns), torch.arange(len(groups), device=groups.device)
         scales = groups.new_empty(groups.shape[:2], dtype=torch.uint8)
+        offsets = torch.arange(SCALE_TRIALS, device=groups.device)[:, None]
         for group, first in zip(self._groups, range(0, len(columns), GROUP), strict=True):
             own, later = slice(first, first + GROUP), slice(first + GROUP, None)
             widest = scale_code(columns[own].abs().amax(0) / grid.centre / unit).int()
-            trials = (widest - torch.arange(SCALE_TRIALS, device=groups.device)[:, None]).clamp(
-                min=0
-            )
+            trials = (widest - offsets).clamp(min=0)
             steps = scale_of(trials) * unit
             values = (columns[own, None] / steps).flatten(1)
             found, errors = _round_group(values, self._upper[own, own], grid.centre)
