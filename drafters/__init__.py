@@ -1,1 +1,1 @@
-"""Sources of drafts, the rule that accepts them, and the controller that sets their width."""
+"""Speculative decoding: draft sources, verification, and the draft length controller."""

@@ -1,4 +1,4 @@
-"""What a source of drafts is asked, and what it answers."""
+"""The interface of a draft source."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -7,14 +7,14 @@ import torch
 
 
 class Request(NamedTuple):
-    """One row's need for a draft.
+    """A request to draft for one row of the batch.
 
     Attributes:
         context: the row's prompt and output, without padding. Between rounds it only grows.
         limit: the most tokens that may be drafted, at least 1.
-        pick: turns a slot and the drafter's logits `[vocabulary]` into a token, with the noise that
-            the target will use there. A drafter that samples should draw with it, or it will seldom
-            be accepted. It is None where the likeliest token is the best guess.
+        pick: samples a token from a slot index and the drafter's logits `[vocabulary]`, with the
+            noise that the target will use at that position. Tokens sampled any other way are
+            seldom accepted. None means draft greedily.
     """
 
     context: Sequence[int]
@@ -23,9 +23,9 @@ class Request(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """`confidences` guesses each token's chance, given that the earlier ones are right.
+    """`confidences` estimates each token's acceptance rate, given that the earlier ones pass.
 
-    The controller learns what they are worth, so only their order has to be sound.
+    The controller calibrates them, so only their order has to be right.
     """
 
     tokens: Sequence[int]
@@ -33,18 +33,18 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    """A source's state for one batch. Whatever it proposes, the output stays the same."""
+    """A draft source's state for one batch. Its drafts never change the model's output."""
 
     def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
-        """Drafts for any of these rows. It is not asked in every round, nor for every row."""
+        """Drafts for any subset of these rows. The controller may skip rounds and rows."""
 
     def forget(self, row: int) -> None:
-        """The row's sequence has ended, and another may take its place."""
+        """Drops the state of a finished sequence, so that its row can be reused."""
 
 
 @runtime_checkable
 class Reader(Protocol):
-    """A drafter that also reads the outputs of the target's layers `layer_ids`."""
+    """A drafter that also reads the aux hidden states of the target's layers `layer_ids`."""
 
     layer_ids: tuple[int, ...]
 

@@ -1,7 +1,7 @@
-"""The one rule that accepts drafts, for greedy and sampled decoding alike.
+"""Draft verification, for both greedy and sampled decoding.
 
 The target chooses each token as it would without a draft, and a drafted token is accepted if it is
-that token. Sampling uses noise that belongs to the position, so the output depends on neither the
+that token. Sampling uses noise tied to the position, so the output depends on neither the
 drafts nor their widths. A drafter that shares the noise agrees with the target wherever their
 distributions are close (Daliri et al., arXiv 2408.07978).
 """
@@ -12,10 +12,10 @@ import torch
 
 
 def accept(draft: Sequence[int], choose: Callable[[int], int]) -> Iterator[int]:
-    """Yields the draft's accepted tokens, and one more.
+    """Yields the draft's accepted tokens, and then the target's bonus token.
 
     `choose(slot)` is the target's token after `draft[:slot]`. It is called only once the caller has
-    taken the earlier tokens, so penalties and grammars never see one that is then refused.
+    consumed the earlier tokens, so penalties and grammars never see a rejected token.
     """
     for slot, drafted in enumerate(draft):
         yield (token := choose(slot))

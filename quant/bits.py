@@ -1,4 +1,4 @@
-"""Codes of 2, 4, 6 or 8 bits in bytes, the first code in the lowest bits."""
+"""Packs codes of 2, 4, 6 or 8 bits into bytes, the first code in the lowest bits."""
 
 import torch
 
@@ -10,8 +10,8 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
         return torch.stack((a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2), -1).flatten(-2)
     first, *later = codes.unflatten(-1, (-1, 8 // bits)).unbind(-1)
     packed = first.clone(memory_format=torch.contiguous_format)
-    for place, own in enumerate(later, 1):
-        packed |= own << bits * place
+    for index, code in enumerate(later, 1):
+        packed |= code << bits * index
     return packed
 
 

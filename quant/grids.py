@@ -1,4 +1,4 @@
-"""What integer codes stand for. A group of a row's inputs shares its scales."""
+"""Quantization grids: how integer codes map to values. Each group of a row has its own scales."""
 
 from typing import NamedTuple
 
@@ -23,8 +23,8 @@ class Grid(NamedTuple):
     unit: float | None = None
     centre: float = 0.0
 
-    def lines(self, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The step and code 0's value, `[rows, groups]`, of `scales` `[rows, groups, 2 or 1]`."""
+    def step_and_zero(self, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each `[rows, groups]`, for `scales` `[rows, groups, 2 or 1]`. Zero is code 0's value."""
         if self.unit is None:
             step = scales[..., 1].float() / (1 << self.bits)
             return step, scales[..., 0].float() + step / 2
@@ -33,12 +33,12 @@ class Grid(NamedTuple):
 
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         """Float32 `[rows, groups * group]`, from `codes` of that shape and their `scales`."""
-        step, zero = (part[..., None] for part in self.lines(scales))
+        step, zero = (part[..., None] for part in self.step_and_zero(scales))
         return torch.addcmul(zero, codes.unflatten(1, (-1, self.group)).float(), step).flatten(1)
 
 
 def grouped(rows: torch.Tensor, group: int = GROUP) -> torch.Tensor:
-    """Float32 `[n, groups, group]` from `rows` `[n, inputs]`, filled up with zeros."""
+    """Float32 `[n, groups, group]` from `rows` `[n, inputs]`, padded with zeros."""
     return F.pad(rows.float(), (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
 
 
@@ -60,14 +60,14 @@ def cells(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     low = _float16(groups.amin(2), -torch.inf)
     width = _float16(groups.amax(2) - low, torch.inf)
-    places = (groups - low[..., None]) * (256 / width.float().clamp(min=1e-30))[..., None]
-    return places.clamp_(0, 255).to(torch.uint8).flatten(1), torch.stack((low, width), 2)
+    codes = (groups - low[..., None]) * (256 / width.float().clamp(min=1e-30))[..., None]
+    return codes.clamp_(0, 255).to(torch.uint8).flatten(1), torch.stack((low, width), 2)
 
 
 def _float16(values: torch.Tensor, towards: float) -> torch.Tensor:
     near = values.half()
-    falls_short = near < values if towards > 0 else near > values
-    rounded = near.nextafter(near.new_tensor(towards)).where(falls_short, near)
+    is_inside = near < values if towards > 0 else near > values
+    rounded = near.nextafter(near.new_tensor(towards)).where(is_inside, near)
     if not rounded.isfinite().all():
         raise ValueError("its values are too large for float16 scales")
     return rounded

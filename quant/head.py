@@ -1,4 +1,4 @@
-"""An output head at run time: packed codes, a thin product, and exact logits for the likeliest."""
+"""A quantized output head: packed codes, a low-rank term, and exact logits for the top tokens."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ SHORTLIST_ROWS = 256
 
 
 class Thin(NamedTuple):
-    """`left @ right`, of `left` `[outputs, rank]` and `right` `[rank, inputs]`."""
+    """The low-rank term: `left` `[outputs, rank]` times `right` `[rank, inputs]`."""
 
     left: Weight
     right: torch.Tensor
@@ -25,7 +25,7 @@ class Head(PackedWeight):
     """The matrix is its codes plus `thin`. Set the attributes before the first use.
 
     Attributes:
-        exact: the table that it stands in for, if that is held anyway. Each row's `shortlist`
+        exact: the unquantized table, if that is in memory anyway. Each row's `shortlist`
             largest logits are then recomputed from it, and `rows` gives its rows.
     """
 

@@ -1,4 +1,4 @@
-"""Advice to Linux about large tensors. Elsewhere these functions do nothing."""
+"""Returns a tensor's pages to the operating system. It does nothing outside Linux."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""Loads the native library and picks the form in which the CPU operators run."""
+"""Loads the native library and picks the CPU operators' back end."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ BACKEND_IDS = {name: index for index, name in enumerate(NATIVE_BACKENDS)}
 _forced_backend: str | None = None
 
 # MKL sets up its vector functions at their first call. If threads race there, one may compute its
-# share to four digits alone, and the first such call is often a RoPE table that is kept for good.
+# share to only four digits, and the first such call often builds a RoPE table that is cached.
 torch.zeros(1, device="cpu").cos()
 
 
@@ -66,7 +66,7 @@ def _load() -> ctypes.CDLL | str:
         host = ctypes.CDLL(torch._C.__file__)
         library.accel_use_threads(host.torch_parallel_for, host.torch_get_num_threads)
     except (OSError, AttributeError) as error:
-        return f"this torch does not lend its threads: {error}"
+        return f"this torch does not expose its thread pool: {error}"
     return library
 
 
@@ -78,7 +78,7 @@ def missing_reason() -> str | None:
 
 @functools.cache
 def available_backends() -> tuple[str, ...]:
-    """The forms that run on this CPU, slowest first."""
+    """The back ends that run on this CPU, slowest first."""
     library = _load()
     if isinstance(library, str):
         return (REFERENCE,)
@@ -104,17 +104,17 @@ def _default_backend() -> str:
 
 
 def cpu_backend() -> str:
-    """The fastest form, unless `use_backend` or ACCEL_KERNELS names another."""
+    """The fastest back end, unless `use_backend` or ACCEL_KERNELS names another."""
     return _forced_backend or _default_backend()
 
 
 def wants_reference() -> bool:
-    """Whether the references were asked for, which then holds on every device."""
+    """Whether the reference back end was requested. It then applies to every device."""
     return (_forced_backend or _named_backend()) == REFERENCE
 
 
 def backend_for(tensor: torch.Tensor) -> str:
-    """The form that operators use on this tensor's device."""
+    """The back end that operators use on this tensor's device."""
     return cpu_backend() if tensor.is_cpu else REFERENCE
 
 
@@ -130,7 +130,7 @@ def use_backend(backend: str) -> Iterator[None]:
 
 
 def function(name: str, *argument_types: Any) -> Callable[..., None]:
-    """Binds a function of the C interface on first use. Its messages become ValueError."""
+    """Binds a function of the C interface on first use. Its errors are raised as ValueError."""
     bound: Any = None
 
     def call(*arguments: Any) -> None:

@@ -2,7 +2,7 @@
 
 `data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
 holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
-and a mask give a pair of 16-bit codes. A 6-bit code that does not fit goes on in the same half of
+and a mask give a pair of 16-bit codes. A 6-bit code that does not fit continues in the same half of
 the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
 """
 
@@ -16,7 +16,7 @@ from quant.grids import Grid
 from quant.kernels import backends
 from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
 
-# Packing and the reference take about this many values at a time.
+# Packing and the reference process about this many values at a time.
 SLAB_VALUES = 1 << 22
 
 # Gives some rows' codes `[n, groups * group]` and scales `[n, groups, 2 or 1]`.
@@ -24,13 +24,13 @@ Reader = Callable[[slice], tuple[torch.Tensor, torch.Tensor]]
 
 
 def slabs(outputs: int, inputs: int) -> Iterator[slice]:
-    """Runs of whole panels that cover a matrix's rows."""
+    """Splits a matrix's rows into slices of whole panels."""
     step = max(1, SLAB_VALUES // (inputs * PANEL_OUTPUTS)) * PANEL_OUTPUTS
     return (slice(first, min(first + step, outputs)) for first in range(0, outputs, step))
 
 
 class PackedWeight(Weight):
-    """It is never held dense. `dtype` is the model's, and `bias` `[outputs]`."""
+    """A quantized matrix, never held dense. `dtype` is the model's, and `bias` `[outputs]`."""
 
     def __init__(
         self,
@@ -54,11 +54,13 @@ class PackedWeight(Weight):
         self.tiled = native.backend_for(self.data) != native.REFERENCE
         for rows in slabs(*shape):
             codes, scales = (part.to(device) for part in read(rows))
-            spare = -len(codes) % PANEL_OUTPUTS
-            laid = _words(F.pad(codes, (0, 0, 0, spare)), grid.bits).view(-1, TILE_OUTPUTS, words)
-            self.data[rows.start // TILE_OUTPUTS :][: len(laid)] = laid.mT
-            laid = F.pad(scales, (0, 0, 0, 0, 0, spare)).unflatten(0, (-1, PANEL_OUTPUTS))
-            self.scales[rows.start // PANEL_OUTPUTS :][: len(laid)] = laid.movedim(1, 3)
+            padding = -len(codes) % PANEL_OUTPUTS
+            block = _words(F.pad(codes, (0, 0, 0, padding)), grid.bits).view(
+                -1, TILE_OUTPUTS, words
+            )
+            self.data[rows.start // TILE_OUTPUTS :][: len(block)] = block.mT
+            block = F.pad(scales, (0, 0, 0, 0, 0, padding)).unflatten(0, (-1, PANEL_OUTPUTS))
+            self.scales[rows.start // PANEL_OUTPUTS :][: len(block)] = block.movedim(1, 3)
 
     def tensors(self) -> list[torch.Tensor]:
         return [self.data, self.scales]
@@ -79,7 +81,7 @@ class PackedWeight(Weight):
             out = multiply(rows, self)
         else:
             ids = torch.arange(self.outputs, device=x.device)
-            parts = (self._decoded(ids[own]) for own in slabs(self.outputs, self.inputs))
+            parts = (self._decoded(ids[slab]) for slab in slabs(self.outputs, self.inputs))
             out = torch.cat([F.linear(rows.float(), part) for part in parts], 1).to(x.dtype)
         return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], self.outputs)
 

@@ -1,4 +1,4 @@
-"""Methods by name."""
+"""A lazy registry of methods by name."""
 
 import pkgutil
 from collections.abc import Iterator, Mapping

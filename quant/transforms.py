@@ -1,10 +1,10 @@
-"""Changes of basis that prepare vectors for rounding. Vectors are rows, and results float64."""
+"""Changes of basis that prepare vectors for quantization. Vectors are rows, and results float64."""
 
 import math
 
 import torch
 
-# Eigenvalues below this share of the largest are raised to it, so that inverses stay tame.
+# Eigenvalues below this share of the largest are raised to it, so that inverses stay bounded.
 EIGENVALUE_FLOOR = 1e-6
 
 
@@ -30,7 +30,7 @@ def hadamard(size: int, device: torch.device | str | None = None) -> torch.Tenso
 
 
 def signed_hadamard(size: int, device: torch.device | str | None = None) -> torch.Tensor:
-    """`hadamard` after fixed pseudo-random signs, so that a constant row becomes no spike."""
+    """`hadamard` after fixed pseudo-random signs, so that a constant row stays spread out."""
     # The top bit of a multiplicative hash: unlike a library's generator, it never changes.
     signs = [1 - 2 * ((index + 1) ** 3 * 2654435761 >> 31 & 1) for index in range(size)]
     return torch.tensor(signs, device=device)[:, None] * hadamard(size, device)
@@ -57,7 +57,7 @@ def balance(signal: torch.Tensor, reader: torch.Tensor) -> torch.Tensor:
     """
     signal, reader = (matrix_power(_unit_trace(moment), 1) for moment in (signal, reader))
     root, inverse_root = matrix_power(signal, 0.5), matrix_power(signal, -0.5)
-    # Products of two floored matrices may rightly span the square of the floor.
+    # Products of two floored matrices can legitimately span the square of the floor.
     middle = matrix_power(root @ reader @ root, 0.5, EIGENVALUE_FLOOR**2)
     stretch = matrix_power(inverse_root @ middle @ inverse_root, 0.5, EIGENVALUE_FLOOR**2)
     axes = torch.linalg.eigh(stretch @ signal @ stretch).eigenvectors.flip(-1)

@@ -86,7 +86,7 @@ class Weight(native.HasDescriptor):
         return padded[: self.outputs, : self.inputs].contiguous()
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        """The rows that `ids` `[...]` name, as `[..., inputs]` in the dtype of the activations."""
+        """Looks up the rows `ids` `[...]`, as `[..., inputs]` in the dtype of the activations."""
         if not self.tiled or (backend := native.cpu_backend()) == native.REFERENCE:
             return self.reference_rows(ids)
         wanted = ids.long().contiguous()
@@ -109,7 +109,7 @@ class Weight(native.HasDescriptor):
         return F.linear(x, self.dense().float() if self.tiled else self.data, self.bias)
 
     def tensors(self) -> list[torch.Tensor]:
-        """All that it holds but the bias."""
+        """All its tensors except the bias."""
         return [self.data]
 
     @property

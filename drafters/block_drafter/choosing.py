@@ -1,4 +1,4 @@
-"""From a block's final states to its tokens, one slot after another."""
+"""Picks a block's draft tokens from its final hidden states."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from quant import native
 from quant.kernels import linear
 from quant.weights import Weight
 
-# A draft ends where the drafter itself gives it less of a chance than this.
+# A draft ends once the product of its confidences falls to this.
 HOPELESS = 0.05
 MAX_CONTEXT_TOKENS = 1024
 
 
 class ContextTokens:
-    """The tokens of a row's context that the draft vocabulary lacks: names and terms come back."""
+    """Context tokens outside the draft vocabulary. They may be drafted, as names tend to recur."""
 
     def __init__(self) -> None:
         self.ids: list[int] = []
@@ -41,14 +41,14 @@ class ContextTokens:
 
 
 class Chooser:
-    """`head` has the rows of the draft vocabulary, `ids` `[n]`."""
+    """`head` holds the output head's rows for the draft vocabulary, `ids` `[n]`."""
 
     def __init__(self, network: Network, tables: Tables, convert: Converter) -> None:
         self._shape, self._tables, self._device = network.shape, tables, convert.device
         self.head, self._ids = tables.head, [] if tables.ids is None else tables.ids.tolist()
         self._known = set(self._ids)
-        everything = torch.arange(self._shape.vocabulary, device=self._device)
-        self.ids = everything if tables.ids is None else tables.ids.long()
+        all_ids = torch.arange(self._shape.vocabulary, device=self._device)
+        self.ids = all_ids if tables.ids is None else tables.ids.long()
         self._grows = tables.ids is not None and not tables.is_cut
         if tables.ids is not None and self._grows:
             self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
@@ -77,7 +77,7 @@ class Chooser:
         self.catch_up(requests, extras)
         if self._markov and not native.wants_reference() and not any(r.pick for r in requests):
             pairs = zip(extras, requests, strict=True)
-            chains = [Chain(own.tensor, own.rows, r.context[-1], r.limit) for own, r in pairs]
+            chains = [Chain(extra.tensor, extra.rows, r.context[-1], r.limit) for extra, r in pairs]
             return greedy_drafts(self._markov, states, chains, HOPELESS)
         return self._slot_by_slot(states, requests, extras)
 
@@ -88,35 +88,35 @@ class Chooser:
         confidences: list[list[float]] = [[] for _ in requests]
         # Without an MLP head, one read of the output head serves all the slots.
         shared = None if self._mlp else linear(states, self.head)
-        for slot, own in enumerate(states.unbind(1)):
-            open_rows = [
+        for slot, state in enumerate(states.unbind(1)):
+            active_rows = [
                 row
                 for row, chances in enumerate(confidences)
                 if len(chances) == slot < requests[row].limit and math.prod(chances) > HOPELESS
             ]
-            if not open_rows:
+            if not active_rows:
                 break
             previous = [row[-1] for row in tokens]
             if self._mlp:
-                own = self._mlp.add_to(own, torch.cat((own, self.embed(previous)), 1))
-            logits = linear(own, self.head) if shared is None else shared[:, slot]
+                state = self._mlp.add_to(state, torch.cat((state, self.embed(previous)), 1))
+            logits = linear(state, self.head) if shared is None else shared[:, slot]
             if self._bigrams:
                 codes = self._bigrams[0].rows(torch.tensor(previous, device=self._device))
                 logits = linear(codes, self._bigrams[1], logits)
-            for row in open_rows:
-                # A server pads its head with rows that are no tokens.
+            for row in active_rows:
+                # SGLang pads the output head beyond the vocabulary.
                 scores, extra = logits[row, : self._shape.vocabulary], extras[row]
                 if extra.rows is not None:
-                    scores = torch.cat((scores, extra.rows @ own[row]))
+                    scores = torch.cat((scores, extra.rows @ state[row]))
                 token, confidence = self._pick(scores.float(), extra.ids, requests[row], slot)
                 tokens[row].append(token)
                 confidences[row].append(confidence)
-        return [Draft(row[1:], own) for row, own in zip(tokens, confidences, strict=True)]
+        return [Draft(row[1:], chances) for row, chances in zip(tokens, confidences, strict=True)]
 
     def _pick(
         self, scores: torch.Tensor, extra_ids: list[int], request: Request, slot: int
     ) -> tuple[int, float]:
-        """`scores` `[n]` are those of the draft vocabulary, and then of `extra_ids`."""
+        """`scores` `[n]` cover the draft vocabulary and then `extra_ids`."""
         if request.pick is None:
             best, place = scores.softmax(0).max(0)
             chance, index = float(best), int(place)
@@ -128,26 +128,25 @@ class Chooser:
         total = scores.logsumexp(0)
         if (ids := self._tables.ids) is not None:
             ids = torch.cat((ids, ids.new_tensor(extra_ids)))
-            scores = scores.new_full((self._shape.vocabulary,), -torch.inf).index_copy_(
-                0, ids, scores
-            )
+            full = scores.new_full((self._shape.vocabulary,), -torch.inf)
+            scores = full.index_copy_(0, ids, scores)
         token = request.pick(slot, scores)
         return token, math.exp(min(0.0, float(scores[token] - total)))
 
 
 def method_drafts(method: Method, blocks: Blocks, requests: Sequence[Request]) -> list[Draft]:
-    """A method's drafts, each cut at its request's limit."""
+    """A method's drafts, each truncated to its request's limit."""
 
     def choose(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
-        places = likeliest(logits, ids, first)
+        columns = likeliest(logits, ids, first)
         for row, request in enumerate(requests):
             for at in range(min(logits.shape[1], request.limit - first) if request.pick else 0):
                 assert request.pick
-                scores, own = logits[row, at].float().nan_to_num(), ids[row, at]
-                whole = scores.new_full((blocks.shape.vocabulary,), -torch.inf)
-                token = request.pick(first + at, whole.scatter_reduce_(0, own, scores, "amax"))
-                places[row, at] = (own == token).nonzero()[0, 0]
-        return places
+                scores, tokens = logits[row, at].float().nan_to_num(), ids[row, at]
+                full = scores.new_full((blocks.shape.vocabulary,), -torch.inf)
+                token = request.pick(first + at, full.scatter_reduce_(0, tokens, scores, "amax"))
+                columns[row, at] = (tokens == token).nonzero()[0, 0]
+        return columns
 
     last = method.draft(blocks, choose)[-1]
     found = zip(requests, last.tokens.tolist(), last.confidences().tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""A trained network as a source of drafts, on the linear kernels."""
+"""The draft source that runs a trained block drafter."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,15 +24,15 @@ class BlockDrafter:
         self._rows: defaultdict[int, RowState] = defaultdict(RowState)
 
     def observe(self, row: int, start: int, features: torch.Tensor) -> None:
-        """Only keeps `features` `[tokens, aux_layers, hidden]`, since no draft may be asked for."""
-        state, reach = self._rows[row], self._source.reach
+        """Only buffers `features` `[tokens, aux_layers, hidden]`: the row may never be drafted."""
+        state, window = self._rows[row], self._source.max_window
         if start != state.end:
             state = self._rows[row] = RowState()
         state.end = start + len(features)
-        state.features.append(features[-reach:].clone() if len(features) > reach else features)
-        state.waiting += len(state.features[-1])
-        while state.waiting - len(state.features[0]) >= reach:
-            state.waiting -= len(state.features.pop(0))
+        state.features.append(features[-window:].clone() if len(features) > window else features)
+        state.pending += len(state.features[-1])
+        while state.pending - len(state.features[0]) >= window:
+            state.pending -= len(state.features.pop(0))
 
     def forget(self, row: int) -> None:
         self._rows.pop(row, None)
@@ -42,21 +42,21 @@ class BlockDrafter:
         ready = {
             row: request
             for row, request in requests.items()
-            if self._rows[row].waiting and self._rows[row].end == len(request.context) - 1
+            if self._rows[row].pending and self._rows[row].end == len(request.context) - 1
         }
         if not ready:
             return {}
-        source, asked = self._source, list(ready.values())
-        rows, anchors = [self._rows[row] for row in ready], [r.context[-1] for r in asked]
+        source, batch = self._source, list(ready.values())
+        rows, anchors = [self._rows[row] for row in ready], [r.context[-1] for r in batch]
         extras = [row.tokens for row in rows]
         if source.method:
-            source.chooser.catch_up(asked, extras)
-            drafts = method_drafts(source.method, LiveBlocks(source, rows, anchors), asked)
+            source.chooser.catch_up(batch, extras)
+            drafts = method_drafts(source.method, LiveBlocks(source, rows, anchors), batch)
         else:
-            drafts = source.chooser.choose(self.final_states(list(ready), anchors), asked, extras)
+            drafts = source.chooser.choose(self.final_states(list(ready), anchors), batch, extras)
         return dict(zip(ready, drafts, strict=True))
 
     def final_states(self, keys: Sequence[int], anchors: Sequence[int]) -> torch.Tensor:
-        """`Network.forward` for one block of each of these rows: `[rows, drafts, hidden]`."""
+        """The final hidden states `[rows, drafts, hidden]` of one block for each row in `keys`."""
         blocks = LiveBlocks(self._source, [self._rows[key] for key in keys], anchors)
         return blocks.states(blocks.masked())[:, -blocks.shape.drafts :]

@@ -1,4 +1,4 @@
-"""A trained network on the linear kernels, and its cache of one row."""
+"""A trained network converted for the fast kernels, and its per-row KV cache."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from quant.weights import Weight
 
 # Even a layer without a window keeps only this many tokens. Drafters are trained on fewer.
 MAX_CONTEXT = 4096
-# A row's keys and values get room for this many more tokens whenever they are moved.
+# Spare tokens that a row's KV cache gets at each reallocation.
 SLACK = 128
 
 
@@ -37,20 +37,20 @@ class FastNetwork:
         self.method = (method := method_of(network)) and convert.module(method)
         self.reader = (reader := reader_of(network)) and convert.module(reader)
         self.constants: dict[str, object] = {}
-        self._cuts: dict[TokenTable, Weight] = {}
+        self._draft_rows: dict[TokenTable, Weight] = {}
         # Without aux hidden states, the layers get no context to normalise.
         norm = convert.norm(network.hidden_norm) if has_aux_hidden else self.final_norm
         self.layers = [_fast_layer(layer, norm, network.shape, convert) for layer in network.layers]
-        self.reach = max(layer.window for layer in self.layers)
+        self.max_window = max(layer.window for layer in self.layers)
 
-    def cut(self, table: TokenTable) -> Weight:
+    def draft_rows(self, table: TokenTable) -> Weight:
         """The table's rows for the draft vocabulary."""
-        if table not in self._cuts:
-            self._cuts[table] = Weight(table(self.chooser.ids).to(self._stored_dtype))
-        return self._cuts[table]
+        if table not in self._draft_rows:
+            self._draft_rows[table] = Weight(table(self.chooser.ids).to(self._stored_dtype))
+        return self._draft_rows[table]
 
     @functools.cached_property
-    def blending(self) -> Weight:
+    def embedding_transposed(self) -> Weight:
         return Weight(self.chooser.embed(self.chooser.ids).T.to(self._stored_dtype))
 
 
@@ -69,32 +69,32 @@ def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, convert: Conver
 
 
 class RowState:
-    """The drafter has the context before `end`. The last `waiting` of it are still features.
+    """One row's context up to `end`. Its last `pending` tokens are not in the KV cache yet.
 
-    Only verified tokens come here, so nothing is ever rolled back.
+    Only verified tokens are stored, so nothing is ever rolled back.
     """
 
     def __init__(self) -> None:
-        self.end = self.waiting = 0
+        self.end = self.pending = 0
         self.features: list[torch.Tensor] = []
         self.tokens = ContextTokens()
         self._stored, self._kv = 0, torch.empty(0, 0)
 
-    def take_room(self, source: FastNetwork) -> Sequence[torch.Tensor]:
-        """Each layer's keys and values in turn, up to the end of the waiting tokens and a block.
+    def reserve_kv(self, source: FastNetwork) -> Sequence[torch.Tensor]:
+        """Each layer's K and then V, ending in slots for the pending tokens and one block.
 
-        A hybrid has as many again, for the target's cache. No token waits afterwards.
+        A hybrid drafter has a second set, for the target's cache. Clears the pending tokens.
         """
         shape = source.network_shape
-        if self._stored + self.waiting + shape.block > self._kv.shape[1]:
-            kept = min(self._stored, source.reach)
-            room = kept + self.waiting + shape.block + SLACK
-            kv = (4 if shape.context == HYBRID_CONTEXT else 2) * len(source.layers)
-            size = (kv, room, shape.kv_heads, shape.dim)
+        if self._stored + self.pending + shape.block > self._kv.shape[1]:
+            kept = min(self._stored, source.max_window)
+            capacity = kept + self.pending + shape.block + SLACK
+            count = (4 if shape.context == HYBRID_CONTEXT else 2) * len(source.layers)
+            size = (count, capacity, shape.kv_heads, shape.dim)
             moved = torch.empty(size, dtype=source.dtype, device=source.device)
             if kept:
                 moved[:, :kept] = self._kv[:, self._stored - kept : self._stored]
             self._stored, self._kv = kept, moved
-        self._stored += self.waiting
-        self.features, self.waiting = [], 0
+        self._stored += self.pending
+        self.features, self.pending = [], 0
         return self._kv[:, : self._stored + shape.block].unbind()

@@ -1,24 +1,24 @@
-"""Weighs the time that a source of drafts takes against the time that it saves."""
+"""A time budget for each draft source: the time that it saves, less the time that it takes."""
 
 from dataclasses import dataclass
 
 from drafters.control.widths import TRIAL_SHARE
 
-# In passes: the time that a source starts with, and the most that it can save up. Savings come in
-# bursts, and a source that could keep only a little would be silenced between two of them.
-FIRST_CREDIT, MOST_CREDIT = 2, 16
-# After a pause, an ask has text to catch up on and cold weights. So a trial is a run of asks.
-TRIAL_ASKS = 4
+# A source's initial and maximum credit, in forward passes. Savings come in bursts, and a low
+# maximum would switch a source off between two of them.
+FIRST_CREDIT, MAX_CREDIT = 2, 16
+# A trial is several calls long: the first after a pause has text to catch up on and cold weights.
+TRIAL_CALLS = 4
 
 
 @dataclass
 class Account:
-    """A source is asked only while the time that it saves covers the time that it takes.
+    """A source is called only while the time that it saves covers the time that it takes.
 
-    One that saves nothing still earns a small share of the time, to show that it has improved.
+    A source that saves nothing still earns a small share of the time, so it is retried.
 
     Attributes:
-        grant: passes of credit, which are added once a pass has been timed.
+        grant: initial credit in forward passes, added once a pass has been timed.
     """
 
     grant: float = 0.0
@@ -31,13 +31,13 @@ class Account:
         return self._credit >= self._needed
 
     def charge(self, seconds: float) -> None:
-        # A cost counts once it repeats: reading the prompt, or a pause, says nothing of the next.
+        # Take the smaller of the last two times, to ignore one-offs such as reading the prompt.
         cost, self._last_seconds = min(seconds, self._last_seconds), seconds
         self._credit -= cost
-        self._needed = TRIAL_ASKS * cost if self._credit < 0 else 0.0
+        self._needed = TRIAL_CALLS * cost if self._credit < 0 else 0.0
 
     def earn(self, saved: float, plain_seconds: float) -> None:
-        """After each round, which would have taken `plain_seconds` without drafts."""
+        """Credits one round, which would have taken `plain_seconds` without drafts."""
         income = saved + (self.grant + TRIAL_SHARE) * plain_seconds
-        self._credit, self.grant = min(self._credit + income, MOST_CREDIT * plain_seconds), 0.0
+        self._credit, self.grant = min(self._credit + income, MAX_CREDIT * plain_seconds), 0.0
         self._needed = 0.0 if self.can_pay else min(self._needed, FIRST_CREDIT * plain_seconds)

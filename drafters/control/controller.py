@@ -1,7 +1,7 @@
 """Decides how many drafted tokens each row verifies, down to none.
 
-It weighs what a wider pass costs on this machine against how often such drafts have been right.
-Its choices change the speed alone: see `drafters.verify`.
+It weighs the measured cost of a wider forward pass against the drafts' acceptance rates.
+Its choices affect only the speed: see `drafters.verify`.
 """
 
 import time
@@ -14,16 +14,16 @@ from drafters.control.costs import CostCurve
 from drafters.control.experience import Experience
 from drafters.control.stats import DraftStats
 
-# A hit rate follows about this many outcomes for each row.
+# A hit rate averages over about this many recent outcomes per row.
 MEMORY = 48
-# Later sources are not asked for a row whose draft already promises this many tokens.
+# Later sources skip a row whose draft is already expected to yield this many tokens.
 ENOUGH_TOKENS = 4.0
 
 
 class Controller:
     """Runs one batch's rounds: `plan`, then the host verifies, then `learn`.
 
-    If there is a `reader`, the host shows it the features of every token that is committed.
+    If there is a `reader`, the host sends it the aux hidden states of every committed token.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Controller:
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
         self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
         self._experience, self._clock = experience, clock
-        self._offers: dict[str, Mapping[int, Draft]] = {}
+        self._drafts: dict[str, Mapping[int, Draft]] = {}
         self._chosen: dict[int, tuple[str, list[float]]] = {}
         self._displaced: dict[int, list[float]] = {}
         self._widths: dict[int, int] = {}
@@ -47,28 +47,28 @@ class Controller:
 
     def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here."""
-        asked = self._clock()
-        self._ask({row: own for row, own in requests.items() if own.limit}, len(requests))
+        draft_started = self._clock()
+        self._propose({row: r for row, r in requests.items() if r.limit}, len(requests))
         self._chosen, self._displaced = {}, {}
         self._lengths = {row: len(request.context) for row, request in requests.items()}
-        for name, drafts in self._offers.items():
+        for name, drafts in self._drafts.items():
             for row, draft in drafts.items():
-                every = self._experience.chances(name, draft, self._rival(name, row))
-                own = list(every)[: requests[row].limit]
-                if row not in self._chosen or sum(own) > sum(self._chosen[row][1]):
+                estimates = self._experience.chances(name, draft, self._other_draft(name, row))
+                chances = list(estimates)[: requests[row].limit]
+                if row not in self._chosen or sum(chances) > sum(self._chosen[row][1]):
                     self._displaced[row] = self._chosen.get(row, ("", []))[1]
-                    self._chosen[row] = (name, own)
+                    self._chosen[row] = (name, chances)
 
-        chances = {row: own for row, (_, own) in self._chosen.items()}
+        by_row = {row: chances for row, (_, chances) in self._chosen.items()}
         if self._experience.ignores_cost:
-            widths = Counter({row: len(own) for row, own in chances.items()})
+            widths = Counter({row: len(chances) for row, chances in by_row.items()})
         else:
-            widths = self._experience.picker(len(requests)).pick(chances, len(requests))
+            widths = self._experience.picker(len(requests)).pick(by_row, len(requests))
         self._widths = {row: widths[row] for row in requests}
         self._started = self._clock()
-        self.record.draft_seconds += self._started - asked
+        self.record.draft_seconds += self._started - draft_started
         return {
-            row: self._offers[self._chosen[row][0]][row].tokens[:width] if width else ()
+            row: self._drafts[self._chosen[row][0]][row].tokens[:width] if width else ()
             for row, width in self._widths.items()
         }
 
@@ -81,7 +81,7 @@ class Controller:
             curve.learn(tokens, self._previous[1], seconds / self._previous[2])
         self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
         self._previous = (curve, tokens, seconds)
-        self._score_offers(written)
+        self._score_drafts(written)
         self.record.verify_seconds += seconds
         for row, width in self._widths.items():
             if written[row]:
@@ -89,34 +89,34 @@ class Controller:
                 self.record.count(self._lengths[row], source, width, len(written[row]))
 
     def forget(self, row: int) -> None:
-        """For a batch that sequences join and leave, as in a server."""
+        """Drops a finished row's state, for continuous batching."""
         for drafter in self._drafters.values():
             drafter.forget(row)
 
     def swap(self, name: str, source: Source) -> Reader:
-        """Between rounds, puts in a block drafter or replaces it. It has observed nothing yet."""
+        """Between rounds, adds or replaces a block drafter. It starts with no context."""
         drafter = source()
         assert isinstance(drafter, Reader)
         self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
         return drafter
 
-    def _score_offers(self, written: Mapping[int, Sequence[int]]) -> None:
-        """Drafts that were not verified are scored too, so a width of zero still teaches."""
+    def _score_drafts(self, written: Mapping[int, Sequence[int]]) -> None:
+        """Updates the hit rates. Unverified drafts count too, so rates move even at width 0."""
         memory = MEMORY * len(written)
-        for name, drafts in self._offers.items():
+        for name, drafts in self._drafts.items():
             for row, draft in drafts.items():
-                rates = self._experience.rates(name, draft, self._rival(name, row))
+                rates = self._experience.rates(name, draft, self._other_draft(name, row))
                 for token, drafted, rate in zip(written[row], draft.tokens, rates, strict=False):
                     rate.add(token == drafted, memory)
                     if token != drafted:
                         break
 
-    def _rival(self, source: str, row: int) -> Sequence[int]:
-        others = (d[row].tokens for name, d in self._offers.items() if name != source and row in d)
+    def _other_draft(self, source: str, row: int) -> Sequence[int]:
+        others = (d[row].tokens for name, d in self._drafts.items() if name != source and row in d)
         return next(others, ())
 
     def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
-        """Credits the expected saving, so that one unlucky round does not silence a source.
+        """Credits the expected saving, so that one unlucky round does not switch a source off.
 
         What an earlier source's draft would have saved does not count.
         """
@@ -127,25 +127,25 @@ class Controller:
             saved = sum(chance * worth - cost for chance in chances[: self._widths[row]])
             anyway = sum(max(0.0, chance * worth - cost) for chance in self._displaced[row])
             earned[name] += max(0.0, saved - anyway)
-        for name, own in earned.items():
-            self._account(name, rows).earn(own, plain_seconds)
+        for name, saving in earned.items():
+            self._account(name, rows).earn(saving, plain_seconds)
 
     def _account(self, source: str, rows: int) -> Account:
-        """Batch sizes within a factor of two share one, since a source may pay at some alone."""
+        """Batch sizes within a factor of two share an account: a source may pay only at some."""
         accounts = self._accounts[source]
         # Only the first gets free credit, or a shrinking batch would run a trial at every size.
         return accounts.setdefault(rows.bit_length(), Account(0 if accounts else FIRST_CREDIT))
 
-    def _ask(self, requests: Mapping[int, Request], rows: int) -> None:
-        self._offers = {}
+    def _propose(self, requests: Mapping[int, Request], rows: int) -> None:
+        self._drafts = {}
         for name, drafter in self._drafters.items():
-            requests = {row: own for row, own in requests.items() if not self._has_enough(row)}
+            requests = {row: r for row, r in requests.items() if not self._has_enough(row)}
             account = self._account(name, rows)
             if requests and (account.can_pay or self._experience.ignores_cost):
                 started = self._clock()
-                self._offers[name] = drafter.propose(requests)
+                self._drafts[name] = drafter.propose(requests)
                 account.charge(self._clock() - started)
 
     def _has_enough(self, row: int) -> bool:
-        offers = ((name, drafts[row]) for name, drafts in self._offers.items() if row in drafts)
-        return any(sum(self._experience.chances(*offer)) >= ENOUGH_TOKENS for offer in offers)
+        proposals = ((name, drafts[row]) for name, drafts in self._drafts.items() if row in drafts)
+        return any(sum(self._experience.chances(*pair)) >= ENOUGH_TOKENS for pair in proposals)

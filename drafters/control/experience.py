@@ -1,4 +1,4 @@
-"""What is learnt about one model and machine, and kept from one batch to the next."""
+"""Acceptance rates and pass costs for one model and machine, kept across batches."""
 
 import math
 from collections import defaultdict
@@ -8,33 +8,33 @@ from dataclasses import dataclass, field
 from drafters.base import Draft
 from drafters.control.widths import WidthPicker
 
-# A source's own guess counts as this many outcomes.
+# A source's own confidence counts as this many outcomes.
 GUESS_WEIGHT = 2
-# A source starts as if it had promised and made this many hits.
+# A source starts as if it had predicted and made this many hits.
 FIRST_TRUST = 1.0
 NEGLIGIBLE_CHANCE = 0.08
-# The first guess at how another source's view of a token changes its odds: none, for, against.
+# The prior factor on a token's odds when another source has no draft, agrees, or disagrees.
 FIRST_ODDS = {None: 1.0, True: 4.0, False: 0.4}
 
 
 @dataclass
 class Trust:
-    """A source's hits against those that it promised, over all its grades of confidence.
+    """A source's actual and predicted hits, over all confidence buckets.
 
-    One that overrates itself is thus found out once, and not at each grade anew.
+    An overconfident source is thus discounted once, and not in each bucket separately.
     """
 
     hits: float = FIRST_TRUST
-    promised: float = FIRST_TRUST
+    predicted: float = FIRST_TRUST
 
     @property
     def share(self) -> float:
-        return min(1.0, self.hits / self.promised)
+        return min(1.0, self.hits / self.predicted)
 
 
 @dataclass
 class HitRate:
-    """A running mean of outcomes, which starts from the source's guess as far as it is trusted."""
+    """A running mean of outcomes. Its prior is the source's `guess`, scaled by `trust`."""
 
     guess: float
     trust: Trust
@@ -51,12 +51,12 @@ class HitRate:
         self._hit_share += (hit - self._hit_share) / self._weight
         self._guess_share -= self._guess_share / self._weight
         self.trust.hits += hit
-        self.trust.promised += self.guess
+        self.trust.predicted += self.guess
 
 
 @dataclass
 class Experience:
-    """With `ignores_cost`, every draft is verified as far as it has a chance, for measuring."""
+    """`ignores_cost` is for benchmarks: it verifies every token whose chance is not negligible."""
 
     ignores_cost: bool = False
     _pickers: dict[int, WidthPicker] = field(default_factory=lambda: defaultdict(WidthPicker))
@@ -64,29 +64,29 @@ class Experience:
     _trust: defaultdict[str, Trust] = field(default_factory=lambda: defaultdict(Trust))
 
     def picker(self, rows: int) -> WidthPicker:
-        """Batch sizes within a factor of two share one."""
+        """Batch sizes within a factor of two share a picker."""
         return self._pickers[rows.bit_length()]
 
-    def hit_rate(self, source: str, confidence: float, is_seconded: bool | None = None) -> HitRate:
-        # Grades are finer near certainty, where a small difference decides a long draft.
-        key = (source, int(-2.5 * math.log2(max(1 - confidence, 0.03))), is_seconded)
+    def hit_rate(self, source: str, confidence: float, agrees: bool | None = None) -> HitRate:
+        # Buckets are finer near certainty, where a small difference decides a long draft.
+        key = (source, int(-2.5 * math.log2(max(1 - confidence, 0.03))), agrees)
         if key not in self._hit_rates:
-            weight = confidence * FIRST_ODDS[is_seconded]
+            weight = confidence * FIRST_ODDS[agrees]
             self._hit_rates[key] = HitRate(weight / (weight + 1 - confidence), self._trust[source])
         return self._hit_rates[key]
 
-    def rates(self, source: str, draft: Draft, rival: Sequence[int]) -> Iterator[HitRate]:
-        """Each slot's. Another source's draft, `rival`, has a say until the two part."""
-        votes = iter(rival)
+    def rates(self, source: str, draft: Draft, other: Sequence[int]) -> Iterator[HitRate]:
+        """Each slot's hit rate. Another source's draft, `other`, counts until the two diverge."""
+        votes = iter(other)
         for token, confidence in zip(*draft, strict=True):
             vote = next(votes, None)
             yield self.hit_rate(source, confidence, None if vote is None else vote == token)
             votes = votes if vote == token else iter(())
 
-    def chances(self, source: str, draft: Draft, rival: Sequence[int] = ()) -> Iterator[float]:
-        """The chance that the draft is right up to each slot, while that is worth knowing."""
+    def chances(self, source: str, draft: Draft, other: Sequence[int] = ()) -> Iterator[float]:
+        """The chance that the draft is right up to each slot, until it is negligible."""
         chance = 1.0
-        for hit_rate in self.rates(source, draft, rival):
+        for hit_rate in self.rates(source, draft, other):
             if (chance := chance * hit_rate.rate) < NEGLIGIBLE_CHANCE:
                 return
             yield chance

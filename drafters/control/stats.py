@@ -1,4 +1,4 @@
-"""What became of the drafts."""
+"""Speculative decoding statistics."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,10 +8,10 @@ SHORT_CONTEXT = 256
 
 @dataclass
 class DraftStats:
-    """A round is one row's part in one pass after the prompt's.
+    """A round is one row's share of one decode pass.
 
     Attributes:
-        rounds_at, tokens_at: rounds and the tokens that they wrote, the target's own included, by
+        rounds_at, tokens_at: rounds and the tokens that they wrote, bonus tokens included, by
             the context's length, rounded up to a power of two.
         verified, accepted: drafted tokens, by their source and their slot, from 0.
     """
@@ -39,4 +39,4 @@ class DraftStats:
         self.accepted.update((source, slot) for slot in range(written - 1))
 
     def __add__(self, other: "DraftStats") -> "DraftStats":
-        return DraftStats(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+        return DraftStats(**{name: value + vars(other)[name] for name, value in vars(self).items()})

@@ -1,4 +1,4 @@
-"""Shares a pass out among the rows' drafts."""
+"""Picks each row's width: how many of its drafted tokens the next pass verifies."""
 
 import itertools
 from collections import Counter
@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 
 from drafters.control.costs import CostCurve
 
-# Drafting must promise this much more than a plain pass, since both estimates are noisy.
+# Drafting must beat a plain pass by this factor, since both estimates are noisy.
 MARGIN = 1.03
-# The share of the time that may be lost to measuring other widths, and a head start in passes.
+# The share of the time spent on trying other widths, and the initial allowance in passes.
 TRIAL_SHARE, FIRST_ALLOWANCE = 0.01, 0.5
 
 
 class WidthPicker:
     """Picks widths for one batch size.
 
-    A width that never changed would never be compared with another. So now and then, as often as
-    an allowance covers the expected loss, a pass is plain or twice as wide as seems best.
+    A fixed width would never be compared with another. So whenever an allowance covers the
+    expected loss, one pass runs without drafts or at twice the best width.
     """
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class WidthPicker:
 
     def pick(self, chances: Mapping[int, Sequence[float]], rows: int) -> Counter[int]:
         """Each row's width, from the falling chances that its draft is right up to each slot."""
-        slots = sorted(((c, row) for row, own in chances.items() for c in own), reverse=True)
+        slots = sorted(((c, row) for row in chances for c in chances[row]), reverse=True)
         if not slots:
             # An allowance that grew now would all be spent on the few rounds that have drafts.
             return Counter()

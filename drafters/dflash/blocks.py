@@ -1,4 +1,4 @@
-"""The backbone as a method sees it, in training and in decoding alike."""
+"""The backbone's interface for drafting methods, the same in training and in decoding."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from drafters.dflash.shape import Shape
 
-# Gives the rows `[..., width]` of the tokens `[...]`.
+# Looks up rows `[..., width]` for token ids `[...]`.
 TokenTable = Callable[[torch.Tensor], torch.Tensor]
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class Blocks(ABC):
     may be drafted here.
 
     Attributes:
-        anchors: `[n]`, as tokens.
+        anchors: `[n]`, token ids.
         fixed_columns: the size of the draft vocabulary.
     """
 
@@ -48,7 +48,7 @@ class Blocks(ABC):
 
     @abstractmethod
     def norm(self, x: torch.Tensor) -> torch.Tensor:
-        """The final states of `x` `[..., hidden]`."""
+        """The final norm of `x` `[..., hidden]`."""
 
     @abstractmethod
     def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
@@ -59,7 +59,7 @@ class Blocks(ABC):
         """`[..., hidden]` of the output head, for `tokens` `[...]`."""
 
     def once(self, make: Callable[[], T]) -> T:
-        """For what depends on the weights alone. Decoding keeps it, by the function's name."""
+        """For values that depend only on the weights. Decoding caches them by `make`'s name."""
         return make()
 
     def masked(self) -> torch.Tensor:

@@ -15,7 +15,7 @@ from quant.kernels.rope import rotate
 
 
 class Layout(NamedTuple):
-    """Sequences lie end to end, first all their contexts and then all their blocks' rows."""
+    """A packed batch: all the sequences' contexts first, and then all their blocks' rows."""
 
     context_sizes: list[int]
     row_sizes: list[int]
@@ -45,17 +45,17 @@ class Network(nn.Module):
         """`lengths` are the contexts'. Each sequence's `anchors` `[its blocks]` are positions."""
         device, block = anchors[0].device, self.shape.block
         contexts = [torch.arange(length, device=device) for length in lengths]
-        slots = [(own[:, None] + torch.arange(block, device=device)).flatten() for own in anchors]
+        slots = [(at[:, None] + torch.arange(block, device=device)).flatten() for at in anchors]
         masks: dict[LayerMask, list[torch.Tensor]] = {mask: [] for mask in self.shape.layer_masks}
-        for context, positions, own in zip(contexts, slots, anchors, strict=True):
-            starts = own.repeat_interleave(block)
-            # The target's features at the anchor would give away the first drafted token.
-            belongs = torch.cat((context < starts[:, None], starts == starts[:, None]), 1)
+        for context, positions, at in zip(contexts, slots, anchors, strict=True):
+            starts = at.repeat_interleave(block)
+            # The target's features at the anchor would leak the first drafted token.
+            is_visible = torch.cat((context < starts[:, None], starts == starts[:, None]), 1)
             distances = positions[:, None] - torch.cat((context, positions))
             for layer_mask, found in masks.items():
-                found.append(belongs & layer_mask.allows(distances))
+                found.append(is_visible & layer_mask.allows(distances))
         angles = self.shape.angles(torch.cat(contexts + slots), dtype)
-        return Layout(lengths, [len(own) for own in slots], angles, masks)
+        return Layout(lengths, [len(positions) for positions in slots], angles, masks)
 
 
 class Layer(nn.Module):
@@ -84,7 +84,7 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = (nn.RMSNorm(shape.dim, shape.eps) for _ in range(2))
 
     def forward(self, x: torch.Tensor, context: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """As `Layer`'s."""
+        """The arguments are as in `Layer.forward`."""
         both, heads = torch.cat((context, x)), (-1, self.dim)
         cos, sin = layout.angles
         queries = self.q_norm(self.q_proj(x).unflatten(1, heads).to(x.dtype))
@@ -92,12 +92,10 @@ class Attention(nn.Module):
         keys = rotate(self.k_norm(self.k_proj(both).unflatten(1, heads).to(x.dtype)), cos, sin)
         sizes, count = layout.context_sizes + layout.row_sizes, len(layout.row_sizes)
         kv = [part.split(sizes) for part in (keys, self.v_proj(both).unflatten(1, heads))]
-        per_sequence = zip(
-            queries.split(layout.row_sizes), layout.masks[self.layer_mask], strict=True
-        )
+        masks = layout.masks[self.layer_mask]
         outs = [
             attend(q, *(torch.cat((part[i], part[count + i])) for part in kv), mask=mask)
-            for i, (q, mask) in enumerate(per_sequence)
+            for i, (q, mask) in enumerate(zip(queries.split(layout.row_sizes), masks, strict=True))
         ]
         return self.o_proj(torch.cat(outs))
 
@@ -109,7 +107,7 @@ def attend(*parts: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
     """
     queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
     if queries.is_cpu and torch.is_autocast_enabled("cpu"):
-        # A CPU's fused attention is slow in bfloat16, above all backwards.
+        # A CPU's fused attention is slow in bfloat16, especially its backward pass.
         scores = (queries * queries.shape[3] ** -0.5).reshape(keys.shape[1], -1, keys.shape[3])
         scores = (scores @ keys[0].mT).unflatten(1, (-1, queries.shape[2]))
         scores = scores if mask is None else scores + torch.where(mask, 0, -1e9).to(scores.dtype)
@@ -140,7 +138,7 @@ class TableHead(nn.Module):
 
 
 class MLPHead(nn.Module):
-    """A Markov head without tables, so it is small and serves tokens that it was not trained on."""
+    """A Markov head without tables, so it is small and handles tokens unseen in training."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A drafter's sizes, and the positions that its rows see."""
+"""A drafter's architecture, attention masks and frozen tables."""
 
 import functools
 from collections.abc import Callable
@@ -16,19 +16,19 @@ Angles = tuple[torch.Tensor, ...]
 
 
 class LayerMask(NamedTuple):
-    """What a layer's rows see: tokens less than `window` away, and later slots unless causal."""
+    """A query attends to tokens less than `window` away, and to later slots unless causal."""
 
     window: int | None
     is_causal: bool
 
     def allows(self, distances: torch.Tensor) -> torch.Tensor:
-        """For `distances` `[rows, keys]`, each a row's position less a key's."""
+        """For `distances` `[rows, keys]`, the query's position minus the key's."""
         near = distances.abs() < (self.window or 2**62)
         return near & (distances >= 0) if self.is_causal else near
 
 
 class MethodSettings(NamedTuple):
-    """For one of `drafters.methods`, which may have no use for some of them."""
+    """The settings of a method in `drafters.methods`. It may ignore some of them."""
 
     name: str
     rank: int
@@ -41,7 +41,7 @@ class Shape:
     """A block is the anchor, which is the newest committed token, and then masks.
 
     Attributes:
-        layer_ids: the target's layers whose outputs are read.
+        layer_ids: the target's layers whose outputs are the aux hidden states.
         is_shifted: whether slot k drafts the token after it. Otherwise it fills in its own, and the
             anchor's slot drafts nothing.
         frequencies: RoPE's radians for each position, for each pair of a head's channels.
@@ -88,13 +88,13 @@ class Shape:
 
 
 class Tables(NamedTuple):
-    """The frozen embedding and output head, as a rule the target's own.
+    """The frozen embedding and output head, usually the target's own.
 
     Attributes:
         ids: `[n]`, the tokens that may be drafted, or None for all.
-        is_cut: whether `head` has the rows of `ids` alone. If not, a token of the context may be
+        is_cut: whether `head` holds only the rows of `ids`. If not, context tokens may be
             drafted too.
-        cached: turns features `[tokens, aux_layers, hidden]` into the keys and values of the
+        cached: maps features `[tokens, aux_layers, hidden]` to the keys and values of the
             target's next layers, `[2, tokens, aux_layers, kv_width]`.
     """
 

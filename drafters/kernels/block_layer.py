@@ -1,7 +1,7 @@
 """One layer of a block drafter, for one block of each of several rows.
 
-The target's pass leaves the interpreter cold, so a dozen small calls would take longer than
-their arithmetic.
+It is one native call: after the target's pass the interpreter's caches are cold, and a dozen small
+calls would take longer than their arithmetic.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from quant.kernels import RMSNorm, linears, rope_
 from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
 from quant.kernels.norm import Norm
 
-# The widest back end's lanes. Other head sizes take the reference.
+# The widest back end's SIMD lanes. Head sizes that are no multiple of it use the reference.
 NATIVE_DIM_STEP = 16
 
 
@@ -64,7 +64,7 @@ class BlockLayer(native.HasDescriptor):
 
 
 class Row(NamedTuple):
-    """`keys` and `values` `[tokens, kv_heads, dim]` end in room for `fresh` tokens and a block."""
+    """`keys` and `values` `[tokens, kv_heads, dim]` end in slots for `fresh` tokens and a block."""
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -74,7 +74,7 @@ class Row(NamedTuple):
 def block_layer(
     layer: BlockLayer, rows: Sequence[Row], context: torch.Tensor, x: torch.Tensor, angles: Angles
 ) -> torch.Tensor:
-    """Fills the rows' room, and returns the layer's output, shaped as `x`.
+    """Writes the rows' new K and V, and returns the layer's output, shaped as `x`.
 
     Args:
         context: `[all fresh tokens, hidden]`, before its norm.
@@ -85,12 +85,12 @@ def block_layer(
     if backend == native.REFERENCE or not layer.weights.query.tiled or layer.dim % NATIVE_DIM_STEP:
         return _reference(layer, rows, context, x, angles)
     out = torch.empty_like(x)
-    own = [_Row(native.span(row.keys), native.span(row.values), row.fresh) for row in rows]
+    c_rows = [_Row(native.span(row.keys), native.span(row.values), row.fresh) for row in rows]
     _native_draft_layer(
         native.BACKEND_IDS[backend],
         layer.descriptor,
-        (_Row * len(own))(*own),
-        len(own),
+        (_Row * len(c_rows))(*c_rows),
+        len(c_rows),
         *map(native.span, (context, x, *angles, out)),
     )
     return out

@@ -69,7 +69,7 @@ class MarkovHead(native.HasDescriptor):
 
 
 class Chain(NamedTuple):
-    """One row's need. It may also draft `extra_ids` `[n]`, by `extra_rows` `[n, hidden]`."""
+    """One row's request. `extra_ids` `[n]` may be drafted too, by `extra_rows` `[n, hidden]`."""
 
     extra_ids: torch.Tensor | None
     extra_rows: torch.Tensor | None
@@ -83,14 +83,14 @@ def greedy_drafts(
     """`states` is `[chains, slots, hidden]`. A draft ends once its chance is down to `hopeless`."""
     states, (count, slots, _) = states.contiguous(), states.shape
     tokens, confidences = (ctypes.c_int64 * (count * slots))(), (ctypes.c_float * (count * slots))()
-    own = [
-        _Chain(native.span(ids, torch.long), native.span(rows), *ends)
-        for ids, rows, *ends in chains
+    c_chains = [
+        _Chain(native.span(ids, torch.long), native.span(rows), anchor, limit)
+        for ids, rows, anchor, limit in chains
     ]
     _native_draft_tokens(
         native.BACKEND_IDS[native.cpu_backend()],
         markov.descriptor,
-        (_Chain * count)(*own),
+        (_Chain * count)(*c_chains),
         count,
         native.span(states),
         hopeless,

@@ -1,4 +1,4 @@
-"""A network's modules as operands of the linear kernels."""
+"""Converts a network's modules to the weights that the fast kernels take."""
 
 import copy
 from typing import Any, NamedTuple, TypeVar

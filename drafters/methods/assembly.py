@@ -8,7 +8,6 @@ from drafters.methods.kvshot import CacheReader
 
 
 def assemble(shape: Shape) -> Network:
-    """The backbone, with the parts that its shape asks for."""
     network = Network(shape)
     if shape.method:
         kind = METHODS[shape.method.name]

@@ -1,4 +1,4 @@
-"""What a method adds to the backbone: how it learns, and how it drafts."""
+"""The interface of a drafting method: its training loss, and how it drafts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,20 +12,20 @@ from drafters.dflash.shape import Shape, Tables
 
 
 class Guess(NamedTuple):
-    """`tokens` `[n, drafts]`, and the `logits` `[n, drafts, any]` that they were chosen by."""
+    """One pass's `tokens` `[n, drafts]`, chosen at `columns` of `logits` `[n, drafts, any]`."""
 
     tokens: torch.Tensor
     logits: torch.Tensor
-    places: torch.Tensor
+    columns: torch.Tensor
 
     def confidences(self) -> torch.Tensor:
         """`[n, drafts]`."""
-        return self.logits.softmax(2).gather(2, self.places[..., None])[..., 0].nan_to_num()
+        return self.logits.softmax(2).gather(2, self.columns[..., None])[..., 0].nan_to_num()
 
 
-# Takes logits and their tokens, both `[n, slots, any]`, and the number of the first slot. It gives
-# the chosen places `[n, slots]`. When it samples, it uses the target's noise for each position,
-# which `drafters.verify` allows in any pass and any number of times.
+# Takes logits and their token ids, both `[n, slots, any]`, and the first slot's index. Returns the
+# chosen columns `[n, slots]`. When it samples, it uses the target's noise for each position, which
+# `drafters.verify` allows in any pass and any number of times.
 Choose = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
@@ -38,15 +38,15 @@ def likeliest(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tens
 
 def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = likeliest) -> Guess:
     """Chooses all the slots at once, by `logits` `[n, drafts, columns]`."""
-    places = choose(logits, blocks.ids, 0)
-    return Guess(blocks.ids.gather(2, places[..., None])[..., 0], logits, places)
+    columns = choose(logits, blocks.ids, 0)
+    return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns)
 
 
 class LossInputs(Protocol):
-    """The truth about some blocks, in one step of training.
+    """The targets and helpers that a method's loss needs in one training step.
 
     Attributes:
-        tokens: `[n, drafts]`, those after each anchor.
+        tokens: `[n, drafts]`, the true tokens after each anchor.
         labels: `[n, drafts]`, their columns, or -1 past the answer's end.
         progress: the share of the training that is done.
     """
@@ -57,28 +57,28 @@ class LossInputs(Protocol):
     progress: float
 
     def loss(self, logits: torch.Tensor, among: torch.Tensor | None = None) -> torch.Tensor:
-        """The run's loss of `logits` `[n, drafts, columns]`, or of the columns `among` alone."""
+        """The run's loss of `logits` `[n, drafts, columns]`, or of only the columns `among`."""
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
-        """Weighs `losses` `[n, drafts]` by their slots."""
+        """The mean of `losses` `[n, drafts]`, with later slots weighted less."""
 
     def uniform(self, *size: int) -> torch.Tensor:
-        """Draws that depend on the seed and the step alone."""
+        """Uniform random numbers that depend only on the seed and the step."""
 
     def normal(self, *size: int) -> torch.Tensor:
-        """As `uniform`."""
+        """As `uniform`, from a standard normal."""
 
     def frozen(self) -> tuple["Method", Blocks]:
         """The drafter as it was at its method's `FREEZES_AT`, on the same blocks."""
 
 
 class Method(nn.Module, ABC):
-    """All methods have the fill-in layout.
+    """Every method uses the fill-in layout: slot k drafts its own token, not the next.
 
     Attributes:
-        PREFIX: how its tensors' names begin.
-        IS_CAUSAL: whether a slot must not see later ones, must see them, or None for either.
-        PASSES, MAX_PASSES: the default of `--passes` and its limit, which is 0 if it has no choice.
+        PREFIX: the prefix of its tensor names.
+        IS_CAUSAL: whether attention in a block must be causal or bidirectional. None allows both.
+        PASSES, MAX_PASSES: the default of `--passes` and its limit, which is 0 if it is fixed.
     """
 
     PREFIX: ClassVar[str]
@@ -93,10 +93,10 @@ class Method(nn.Module, ABC):
         self.settings = shape.method
 
     def begin_training(self, tables: Tables, is_fresh: bool) -> None:
-        """Unless it is fresh, its tensors hold those of an earlier training."""
+        """`is_fresh` is false if its weights were loaded from an earlier training run."""
 
     def end_training(self) -> None:
-        """Leaves only the tensors that are stored."""
+        """Drops the tensors that are not saved."""
 
     @abstractmethod
     def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor: ...

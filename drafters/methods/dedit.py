@@ -5,9 +5,9 @@ import torch
 from drafters.dflash.blocks import Blocks
 from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 
-# The true tokens go to the draft's surest slots, to its least sure ones, or nowhere.
+# Which slots get the true tokens: the most confident, the least confident, or none.
 SURE, UNSURE, UNMIXED = PROPOSAL_MIXES = ("sure", "unsure", "none")
-# These blocks are left as decoding will see them.
+# The share of blocks that keep their draft unmixed, as in decoding.
 UNMIXED_SHARE = 0.25
 
 
@@ -30,14 +30,14 @@ class DEdit(Method):
         return guesses
 
     def proposal_mix(self, draft: Guess, inputs: LossInputs) -> torch.Tensor:
-        """ProposalMix: the draft `[n, drafts]`, with a random share of its tokens put right."""
+        """ProposalMix: the draft `[n, drafts]`, with a random share of its tokens corrected."""
         if self.settings.proposal_mix == UNMIXED:
             return draft.tokens
         count, slots = draft.tokens.shape
         order = draft.confidences().argsort(dim=1, descending=self.settings.proposal_mix == SURE)
         shares = inputs.uniform(count, 1) * (inputs.uniform(count, 1) >= UNMIXED_SHARE)
-        is_told = (order.argsort(dim=1) + 0.5 < shares * slots) & (inputs.labels >= 0)
-        return inputs.tokens.where(is_told, draft.tokens)
+        is_corrected = (order.argsort(dim=1) + 0.5 < shares * slots) & (inputs.labels >= 0)
+        return inputs.tokens.where(is_corrected, draft.tokens)
 
 
 def _logits(blocks: Blocks, draft: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""DSpine (arXiv 2609.36173): after every layer, each slot hears what the one before it thinks."""
+"""DSpine (arXiv 2609.36173): after every layer, each slot gets a message from the previous slot."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from quant.weights import Weight
 
 CANDIDATES = 16
 CODE_WEIGHT, CODE_WARM_UP = 0.5, 0.04
-# So many blocks are told the true predecessor in the first layers, until a third of the training.
-TOLD_SHARE, TOLD_LAYERS, TOLD_UNTIL = 0.5, 3, 1 / 3
+# Teacher forcing: this share of blocks gets the true predecessor in the first layers, early on.
+FORCED_SHARE, FORCED_LAYERS, FORCED_UNTIL = 0.5, 3, 1 / 3
 TILE_ROWS = 8192
 
 
 class DSpine(Method):
-    """Slots talk in a code space: the output head's rows, whitened and cut to `rank` channels."""
+    """Messages are codes: the output head's rows, whitened and reduced to `rank` channels."""
 
     PREFIX, IS_CAUSAL = "selected_prefix_bridge", True
     codebook: torch.Tensor
@@ -44,81 +44,81 @@ class DSpine(Method):
         self.codebook.copy_(codes)
         for weight in self.reads.parameters():
             weight.copy_(basis.T)
-        for silent in (*self.writes.parameters(), self.predecessor_gate.weight, self.gate.bias):
-            silent.zero_()
+        for parameter in (*self.writes.parameters(), self.predecessor_gate.weight, self.gate.bias):
+            parameter.zero_()
 
     def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         previous = self._codes(blocks.after_anchor(inputs.tokens[:, :-1]))
-        share = TOLD_SHARE * min(1, max(0, 2 - 2 * inputs.progress / TOLD_UNTIL))
-        is_told = inputs.uniform(len(previous), 1, 1) < share
-        streams, unwritten, own = self._run(blocks, (is_told, previous))
+        share = FORCED_SHARE * min(1, max(0, 2 - 2 * inputs.progress / FORCED_UNTIL))
+        is_forced = inputs.uniform(len(previous), 1, 1) < share
+        streams, pre_write, codes = self._run(blocks, (is_forced, previous))
         logits = blocks.logits(blocks.norm(streams[-1]))
-        bare = inputs.loss(logits)
+        base_loss = inputs.loss(logits)
 
         among = logits.detach().topk(min(CANDIDATES, logits.shape[2]), sorted=False).indices
-        states = blocks.norm(self._write(-1, unwritten, own, previous))
+        states = blocks.norm(self._write(-1, pre_write, codes, previous))
         rows = blocks.head_rows(blocks.ids.gather(2, among))
         refined = inputs.loss((rows * states[:, :, None]).sum(3), among)
 
-        wanted = self.codebook[inputs.tokens]
-        misses = sum(
-            inputs.mean(1 - F.cosine_similarity(read(stream).float(), wanted, dim=2))
+        true_codes = self.codebook[inputs.tokens]
+        code_loss = sum(
+            inputs.mean(1 - F.cosine_similarity(read(stream).float(), true_codes, dim=2))
             for read, stream in zip(self.reads, streams, strict=True)
         )
-        weight = CODE_WEIGHT * min(1, inputs.progress / CODE_WARM_UP) * bare.detach()
-        return bare + refined + weight * misses
+        weight = CODE_WEIGHT * min(1, inputs.progress / CODE_WARM_UP) * base_loss.detach()
+        return base_loss + refined + weight * code_loss
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
-        streams, unwritten, own = self._run(blocks)
+        streams, pre_write, codes = self._run(blocks)
         logits = blocks.logits(blocks.norm(streams[-1]))
         best, among = logits.topk(min(CANDIDATES, logits.shape[2]))
         ids = blocks.ids.gather(2, among)
-        tables = self._transitions(blocks, unwritten, own, ids)
-        # A padded column is no token.
+        tables = self._transitions(blocks, pre_write, codes, ids)
+        # Mask the padding columns.
         tables = tables.masked_fill(best[:, 1:, None].isinf(), -torch.inf)
-        rows, everyone = [best[:, :1]], torch.arange(len(ids), device=ids.device)
-        places = [choose(rows[0], ids[:, :1], 0)]
+        rows, block_ids = [best[:, :1]], torch.arange(len(ids), device=ids.device)
+        columns = [choose(rows[0], ids[:, :1], 0)]
         for slot, table in enumerate(tables.unbind(1), 1):
-            rows.append(table[everyone[:, None], places[-1]])
-            places.append(choose(rows[-1], ids[:, slot : slot + 1], slot))
-        chosen = torch.cat(places, 1)
+            rows.append(table[block_ids[:, None], columns[-1]])
+            columns.append(choose(rows[-1], ids[:, slot : slot + 1], slot))
+        chosen = torch.cat(columns, 1)
         walked = Guess(ids.gather(2, chosen[..., None])[..., 0], torch.cat(rows, 1), chosen)
         return [guess(blocks, logits), walked]
 
     def _transitions(
-        self, blocks: Blocks, unwritten: torch.Tensor, own: torch.Tensor, ids: torch.Tensor
+        self, blocks: Blocks, pre_write: torch.Tensor, codes: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
         """The transition cache: each slot's candidates, after each candidate of the slot before.
 
-        It redoes the last write alone. `ids` is `[n, drafts, k]`, and the result
+        It recomputes only the last write. `ids` is `[n, drafts, k]`, and the result
         `[n, drafts - 1, k, k]`.
         """
-        previous = self._codes(ids[:, :-1]).to(own.dtype)
-        streams = self._write(-1, unwritten[:, 1:, None], own[:, 1:, None], previous)
+        previous = self._codes(ids[:, :-1]).to(codes.dtype)
+        streams = self._write(-1, pre_write[:, 1:, None], codes[:, 1:, None], previous)
         return blocks.norm(streams) @ blocks.head_rows(ids[:, 1:]).mT
 
     def _run(
-        self, blocks: Blocks, told: tuple[torch.Tensor, torch.Tensor] | None = None
+        self, blocks: Blocks, forced: tuple[torch.Tensor, torch.Tensor] | None = None
     ) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
-        """Each layer's drafting slots, and the last layer's before its write, with their codes."""
+        """Each layer's output at the drafting slots; the last one's pre-write states and codes."""
         x, streams = blocks.masked(), []
         anchor = self._codes(blocks.anchors[:, None])
         for index, read in enumerate(self.reads):
             x = blocks.layer(index, x)
-            unwritten = x[:, 1:]
-            own = F.rms_norm(read(unwritten), (self.settings.rank,), eps=1e-6)
-            previous = torch.cat((anchor.to(own.dtype), own[:, :-1]), 1)
-            if told and index < min(TOLD_LAYERS, len(self.reads) - 1):
-                previous = torch.where(*told, previous)
-            streams.append(self._write(index, unwritten, own, previous))
+            pre_write = x[:, 1:]
+            codes = F.rms_norm(read(pre_write), (self.settings.rank,), eps=1e-6)
+            previous = torch.cat((anchor.to(codes.dtype), codes[:, :-1]), 1)
+            if forced and index < min(FORCED_LAYERS, len(self.reads) - 1):
+                previous = torch.where(*forced, previous)
+            streams.append(self._write(index, pre_write, codes, previous))
             x = torch.cat((x[:, :1], streams[-1]), 1)
-        return streams, unwritten, own
+        return streams, pre_write, codes
 
     def _write(
-        self, index: int, x: torch.Tensor, own: torch.Tensor, previous: torch.Tensor
+        self, index: int, x: torch.Tensor, codes: torch.Tensor, previous: torch.Tensor
     ) -> torch.Tensor:
         """Adds to `x` `[..., hidden]` its predecessors' message. The codes are `[..., rank]`."""
-        gate = torch.sigmoid(self.gate(own) + self.predecessor_gate(previous))
+        gate = torch.sigmoid(self.gate(codes) + self.predecessor_gate(previous))
         size = x.norm(dim=-1, keepdim=True) * x.shape[-1] ** -0.5
         return x + size * self.writes[index](gate * self.prev(previous))
 
@@ -127,7 +127,7 @@ class DSpine(Method):
 
 
 def code_space(head: Weight, tokens: int, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The main directions `[hidden, rank]` of the head's rows, and the codes `[tokens, rank]`."""
+    """The principal axes `[hidden, rank]` of the head's rows, and the codes `[tokens, rank]`."""
     tiles = torch.arange(tokens, device=head.data.device).split(TILE_ROWS)
 
     def unit(ids: torch.Tensor) -> torch.Tensor:

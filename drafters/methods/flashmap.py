@@ -1,7 +1,7 @@
 """FlashMap (arXiv 2610.24365): a flow map carries noise to a block of tokens, in a jump or two.
 
 A block is a point x = (1 - s) * noise + s * onehot(tokens) over the draft vocabulary. Times are
-given as clocks from 0 to 1, which run evenly in the chance that x's largest entry is the token.
+given as clocks from 0 to 1, which are linear in the chance that x's largest entry is the token.
 """
 
 import functools
@@ -40,27 +40,27 @@ class FlashMap(Method):
         start = end = inputs.uniform(count, 1, 1)
         assert self.FREEZES_AT
         is_first_stage = inputs.progress < self.FREEZES_AT
-        # In the second stage, whole steps take turns at its two kinds of target.
+        # In the second stage, steps alternate between its two kinds of target.
         if is_jump := not is_first_stage and inputs.step % 2:
             other, is_whole = inputs.uniform(count, 1, 1), inputs.uniform(count, 1, 1)
             is_whole = is_whole < WHOLE_JUMP_SHARE
             start, end = start.minimum(other) * ~is_whole, start.maximum(other).where(~is_whole, 1)
-        x = _on_the_line(blocks, inputs, start)
+        x = _noised(blocks, inputs, start)
         logits = self.denoise(blocks, x, start, end)
         if is_first_stage:
             return inputs.loss(logits)
         with torch.no_grad():
             if is_jump:
-                wanted = self.two_half_jumps(blocks, x, start, end)
+                target = self.two_half_jumps(blocks, x, start, end)
             else:
                 denoiser, same_blocks = inputs.frozen()
                 assert isinstance(denoiser, FlashMap)
-                wanted = denoiser.denoise(same_blocks, x, start, end).float().softmax(2)
-        return inputs.mean(F.kl_div(logits.float().log_softmax(2), wanted, reduction="none").sum(2))
+                target = denoiser.denoise(same_blocks, x, start, end).float().softmax(2)
+        return inputs.mean(F.kl_div(logits.float().log_softmax(2), target, reduction="none").sum(2))
 
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
         def from_noise() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-            # One draw serves every round, so drafts repeat and the sampler's generator is left be.
+            # One draw serves every round, so drafts repeat and the global RNG is untouched.
             size, device = (1, blocks.shape.drafts, blocks.fixed_columns), blocks.anchors.device
             x = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device)
             clocks = torch.linspace(0, 1, self.settings.passes + 1, device=device).view(-1, 1, 1, 1)
@@ -97,7 +97,7 @@ class FlashMap(Method):
     def two_half_jumps(
         self, blocks: Blocks, x: torch.Tensor, start: torch.Tensor, end: torch.Tensor
     ) -> torch.Tensor:
-        """The chances `[n, drafts, columns]` with which one jump would land where these two do."""
+        """The probabilities `[n, drafts, columns]` that make one jump equal two half jumps."""
         middle = (start + end) / 2
         s, u, t = (time_at(clock, x.shape[2]) for clock in (start, middle, end))
         first = self.denoise(blocks, x, start, middle).float().softmax(2)
@@ -107,13 +107,13 @@ class FlashMap(Method):
 
 def _logits(blocks: Blocks, inputs: torch.Tensor) -> torch.Tensor:
     x = blocks.masked()
-    for index, own in enumerate(inputs):
-        x = blocks.layer(index, x + own)
+    for index, shift in enumerate(inputs):
+        x = blocks.layer(index, x + shift)
     return blocks.logits(blocks.norm(x[:, 1:]))
 
 
 def time_at(clock: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The s of each `clock` `[...]`, in a vocabulary of so many tokens."""
+    """The time s of each `clock` `[...]`, for a vocabulary of size `tokens`."""
     chances, times = _schedule(tokens, clock.device)
     return times[torch.searchsorted(chances, clock).clamp(max=len(times) - 1)].where(clock < 1, 1)
 
@@ -128,8 +128,8 @@ def _schedule(tokens: int, device: torch.device) -> tuple[torch.Tensor, torch.Te
     return chances.float().to(device), (leads / (1 + leads)).float().to(device)
 
 
-def _on_the_line(blocks: Blocks, inputs: LossInputs, clock: torch.Tensor) -> torch.Tensor:
-    """A token outside the draft vocabulary leaves only noise."""
+def _noised(blocks: Blocks, inputs: LossInputs, clock: torch.Tensor) -> torch.Tensor:
+    """The noised labels x at `clock`. A token outside the draft vocabulary gives only noise."""
     labels, s = inputs.labels[..., None], time_at(clock, blocks.fixed_columns)
     x = inputs.normal(*inputs.labels.shape, blocks.fixed_columns).mul_(1 - s)
     is_inside = (labels >= 0) & (labels < blocks.fixed_columns)

@@ -9,7 +9,7 @@ from quant.kernels.rope import rotate
 
 
 class CrossAttention(nn.Module):
-    """Comes before a layer. It starts silent, and in a hybrid behind a half-open gate."""
+    """Runs before a layer. Its output starts at zero. A hybrid also gates it, starting at 0.5."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -58,6 +58,6 @@ class CacheReader(nn.Module):
         return layer
 
     def gates(self) -> list[float]:
-        """How far each layer's gate is open, on average. Only a hybrid has any."""
+        """Each layer's mean gate value. Only a hybrid drafter has gates."""
         gates = (self.before(index).gate for index in range(len(self.layers)))
         return [float(gate.detach().float().sigmoid().mean()) for gate in gates if gate is not None]

@@ -10,14 +10,14 @@ from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
 from quant.weights import Weight
 
 FREE_PASSES, FREE_WEIGHT = 3, 0.3
-FIRST_BARE_WEIGHT, LAST_BARE_WEIGHT = 0.6, 0.2
+FIRST_BASE_WEIGHT, LAST_BASE_WEIGHT = 0.6, 0.2
 FOLDED_ROWS = 8192
 
 
 class Table(nn.Module):
     """A row for each token, learnt as a linear map of a frozen table's row.
 
-    A short training sees few of the tokens, and would leave free rows as they began.
+    A short run sees few of the tokens, and would leave most independent rows untrained.
     """
 
     weight: torch.Tensor
@@ -28,7 +28,7 @@ class Table(nn.Module):
         self.mixing: nn.Linear | None = None
         self._frozen: TokenTable | None = None
 
-    def follow(self, frozen: Weight, gain: float, starts_at_zero: bool) -> None:
+    def tie_to(self, frozen: Weight, gain: float, starts_at_zero: bool) -> None:
         self._frozen = lambda tokens: frozen.rows(tokens).float() * gain
         self.mixing = nn.Linear(frozen.inputs, self.weight.shape[1], bias=False)
         if starts_at_zero:
@@ -71,10 +71,10 @@ class XPress(Method):
 
     def begin_training(self, tables: Tables, is_fresh: bool) -> None:
         sample = torch.arange(0, len(self.w1.weight), 7, device=tables.embedding.data.device)
-        # Embeddings are smaller than the states that they are joined with.
+        # Embeddings are smaller than the states that they are concatenated with.
         size = float(tables.embedding.rows(sample).float().square().mean().sqrt())
-        self.w1.follow(tables.embedding, 1 / size, starts_at_zero=not is_fresh)
-        self.w2.follow(tables.head, 1, starts_at_zero=True)
+        self.w1.tie_to(tables.embedding, 1 / size, starts_at_zero=not is_fresh)
+        self.w2.tie_to(tables.head, 1, starts_at_zero=True)
 
     def end_training(self) -> None:
         self.w1.fold()
@@ -82,9 +82,9 @@ class XPress(Method):
 
     def loss(self, blocks: Blocks, inputs: LossInputs) -> torch.Tensor:
         logits, refine = self.refiner(blocks)
-        bare_weight = FIRST_BARE_WEIGHT + inputs.progress * (LAST_BARE_WEIGHT - FIRST_BARE_WEIGHT)
-        total = inputs.loss(refine(inputs.tokens)) + bare_weight * inputs.loss(logits)
-        # The free-running passes take turns at being scored, which costs a third as much.
+        base_weight = FIRST_BASE_WEIGHT + inputs.progress * (LAST_BASE_WEIGHT - FIRST_BASE_WEIGHT)
+        total = inputs.loss(refine(inputs.tokens)) + base_weight * inputs.loss(logits)
+        # Each step scores one of the free-running passes in rotation, at a third of the cost.
         with torch.no_grad():
             for _ in range(inputs.step % FREE_PASSES):
                 logits = refine(guess(blocks, logits).tokens)
@@ -103,14 +103,14 @@ class XPress(Method):
     def refiner(self, blocks: Blocks) -> tuple[torch.Tensor, TokenTable]:
         """The backbone's logits, and a pass from tokens `[n, drafts]` to better logits."""
         states, mixing = blocks.states(blocks.masked()), blocks.once(self.mix.weights)
-        bare, own = blocks.logits(states[:, 1:]), self.down_h(states)
-        fixed = (own, self.down_g(states.mean(1, keepdim=True)).expand_as(own))
+        base, local = blocks.logits(states[:, 1:]), self.down_h(states)
+        fixed = (local, self.down_g(states.mean(1, keepdim=True)).expand_as(local))
 
         def refine(tokens: torch.Tensor) -> torch.Tensor:
             # The anchor's slot has the anchor for its predecessor, as in vLLM.
             previous = self.w1(blocks.after_anchor(blocks.after_anchor(tokens[:, :-1])))
-            x = self.in_proj(torch.cat((*fixed, previous.to(own.dtype)), 2))
+            x = self.in_proj(torch.cat((*fixed, previous.to(local.dtype)), 2))
             mixed = x[:, 1:] + (mixing[1:] * x[:, None]).sum(2)
-            return bare + blocks.logits(mixed + self.mlp(mixed), self.w2)
+            return base + blocks.logits(mixed + self.mlp(mixed), self.w2)
 
-        return bare, refine
+        return base, refine

@@ -1,4 +1,4 @@
-"""Trains a copy of the live drafter, and says when the copy has become better."""
+"""Trains a copy of the live drafter, and reports when the copy outperforms it."""
 
 import copy
 import statistics
@@ -18,11 +18,11 @@ from drafters.train.trainer import Trainer, frequent_tokens
 # The features' scales are fixed by the first examples, so there must be several.
 FEWEST_EXAMPLES, FEWEST_HELD_OUT = 16, 4
 WARM_UP_STEPS, EVALUATION_STEPS = 20, 64
-# A method's curriculum runs over a training that has an end, so here it starts again and again.
+# A method's curriculum assumes a run of finite length, so online it restarts at this interval.
 CYCLE_STEPS = 1000
-# The rate never falls. A running mean of the weights takes out the noise that this leaves.
+# The learning rate never decays. A moving average of the weights removes the resulting noise.
 MEAN_STEPS, MEAN_SHARE = 4, 0.15
-LEAST_GAIN = 0.01
+MIN_GAIN = 0.01
 
 
 class Drafter(NamedTuple):
@@ -42,18 +42,18 @@ class Evaluation(NamedTuple):
 
 
 def wins(live: Sequence[int], new: Sequence[int]) -> bool:
-    """From each answer's rounds. The saving must be above its own standard error."""
-    saved = [theirs - ours for theirs, ours in zip(live, new, strict=True)]
+    """Compares the rounds that each answer takes. The saving must exceed its standard error."""
+    saved = [before - after for before, after in zip(live, new, strict=True)]
     noise = statistics.stdev(saved) * len(saved) ** 0.5
-    return sum(saved) > max(noise, LEAST_GAIN * sum(live))
+    return sum(saved) > max(noise, MIN_GAIN * sum(live))
 
 
 class Learner:
     """`live` is the drafter that serves, if any. The caller sets it when a candidate goes live.
 
     Args:
-        vocabulary: how many tokens may be drafted, which then follow the traffic. With 0 they stay
-            those of `tables`.
+        vocabulary: the size of the draft vocabulary, which follows the traffic. With 0 it stays
+            that of `tables`.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Learner:
         return bool(has_begun) and self._replay.credit > 0
 
     def step(self) -> Evaluation | None:
-        """Trains once. Now and then, the result is set against the live drafter."""
+        """Runs one training step, and periodically compares the result with the live drafter."""
         trainer = self._trainer = self._trainer or self._begin()
         if self.steps % EVALUATION_STEPS == 0 and self._vocabulary:
             sizes = (self._vocabulary, self._shape.vocabulary)
@@ -92,11 +92,11 @@ class Learner:
             return None
         latest = trainer.trained()
         self._mean = self._mean or latest
-        for mean, own in zip(self._mean.parameters(), latest.parameters(), strict=True):
-            mean.lerp_(own, MEAN_SHARE)
+        for mean, weight in zip(self._mean.parameters(), latest.parameters(), strict=True):
+            mean.lerp_(weight, MEAN_SHARE)
         if self.steps % EVALUATION_STEPS or len(self._replay.held_out) < FEWEST_HELD_OUT:
             return None
-        # It is scored as it will be stored.
+        # Evaluate it in the precision that it will be saved in.
         rounded = copy.deepcopy(self._mean).bfloat16().float()
         return self._evaluate(Drafter(rounded, trainer.scorer.tables.ids))
 

@@ -1,4 +1,4 @@
-"""The recent traffic, bounded in bytes and in age."""
+"""A replay buffer of recent traffic, bounded in bytes and in age."""
 
 import random
 import time
@@ -13,21 +13,21 @@ from drafters.train.trainer import PIECE_ANCHORS
 
 KEEP_SECONDS = 3600
 HELD_OUT_TRANSCRIPTS = 16
-# How much more often an anchor is drawn if its round's draft was refused.
+# How much more often an anchor is drawn if its round's draft was rejected.
 FAILURE_WEIGHT = 2.0
 # Training waits for new traffic once it has drawn each anchor about this often.
 EPOCHS = 4
 
 
 class Replay:
-    """The oldest transcripts go first.
+    """The oldest transcripts are dropped first.
 
     Attributes:
         credit: how many more anchors may be drawn.
     """
 
-    def __init__(self, most_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._most_bytes, self._clock = most_bytes, clock
+    def __init__(self, max_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._max_bytes, self._clock = max_bytes, clock
         self._training: deque[tuple[float, Transcript]] = deque()
         self._held_out: deque[tuple[float, Transcript]] = deque()
         self.nbytes = self.credit = self._anchors = 0
@@ -55,21 +55,21 @@ class Replay:
         expired = self._clock() - KEEP_SECONDS
         while queues := [queue for queue in (self._training, self._held_out) if queue]:
             oldest = min(queues, key=lambda queue: queue[0][0])
-            if oldest[0][0] > expired and self.nbytes <= self._most_bytes:
+            if oldest[0][0] > expired and self.nbytes <= self._max_bytes:
                 break
             self._drop(oldest)
         self.credit = min(self.credit, EPOCHS * self._anchors)
 
     def pieces(self, seed: int) -> Iterator[tuple[Example, list[int]]]:
-        """Anchors to train on, without end. Half of them come from the newest quarter."""
-        chance, draws = random.Random(seed), torch.Generator().manual_seed(seed)
+        """An endless stream of anchors to train on. Half of them come from the newest quarter."""
+        rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         while True:
-            age = int(len(self._training) * chance.random() ** 2)
-            yield self._piece(self._training[-1 - age][1], draws)
+            age = int(len(self._training) * rng.random() ** 2)
+            yield self._piece(self._training[-1 - age][1], generator)
 
-    def _piece(self, transcript: Transcript, draws: torch.Generator) -> tuple[Example, list[int]]:
+    def _piece(self, transcript: Transcript, rng: torch.Generator) -> tuple[Example, list[int]]:
         weights = torch.where(transcript.failed, FAILURE_WEIGHT, 1.0)
-        chosen = weights.multinomial(min(PIECE_ANCHORS, len(weights)), generator=draws)
+        chosen = weights.multinomial(min(PIECE_ANCHORS, len(weights)), generator=rng)
         self.credit -= len(chosen)
         return transcript.example, (chosen + transcript.example.prompt_length).tolist()
 

@@ -1,4 +1,4 @@
-"""Sources of drafts that need no files, by the names that `draft` takes."""
+"""Draft sources that need no files, by the names that `draft` takes."""
 
 from typing import TYPE_CHECKING
 

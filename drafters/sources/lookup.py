@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from drafters.base import Draft, Request
 
-# The lengths of the suffixes that are indexed, longest first. A match that is followed grows on.
+# The lengths of the suffixes that are indexed, longest first. A match grows while it holds.
 SUFFIX_LENGTHS = (8, 5, 3, 2, 1)
-# The length of a match that is about as likely to go on as to end.
+# The length of a match that is about as likely to continue as to end.
 EVEN_MATCH = 2.5
 
 
@@ -25,7 +25,7 @@ class Lookup:
             index = self._indexes[row]
             index.catch_up(context)
             if index.matched:
-                # A copy that reaches the end goes on with its own tokens, as in a repeating list.
+                # A copy that reaches the end repeats its own tokens, as a repeating list does.
                 run = list(context[index.source : index.source + limit])
                 tokens = (run * -(-limit // len(run)))[:limit]
                 lengths = range(index.matched, index.matched + limit)
@@ -37,7 +37,7 @@ class Lookup:
 
 
 class _Index:
-    """The context's last `matched` tokens also stand just before position `source`."""
+    """The context's last `matched` tokens also occur just before position `source`."""
 
     def __init__(self) -> None:
         self.source = self.matched = self._seen = 0

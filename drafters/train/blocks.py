@@ -1,4 +1,4 @@
-"""Many blocks of stored answers at once, with gradients."""
+"""`Blocks` for training: many blocks of stored answers at once, with gradients."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,8 +23,8 @@ class Columns(NamedTuple):
     """The tokens `[columns]` that are scored, and the head's `rows` `[columns, hidden]` for them.
 
     Attributes:
-        fixed: how many of them, the first, are the draft vocabulary.
-        is_masked: `[anchors, 1, columns]`, those that a block may not draft.
+        fixed: the size of the draft vocabulary, which comes first.
+        is_masked: `[anchors, 1, columns]`, the columns that a block may not draft.
     """
 
     ids: torch.Tensor
@@ -95,12 +95,10 @@ class StoredBlocks(Blocks):
     def _read_cache(self, index: int, x: torch.Tensor) -> torch.Tensor:
         assert self._reader
         cross, layout = self._reader.before(index), self._kv_layout
-        keys, values = (
-            t.split(layout.context_sizes) for t in cross.kv(self._cached, layout.angles)
-        )
+        kv = cross.kv(self._cached, layout.angles)
+        masks = layout.masks[self.shape.layer_masks[index]]
+        keys, values = (part.split(layout.context_sizes) for part in kv)
         queries = cross.queries(x, layout.angles).split(layout.row_sizes)
-        per_sequence = zip(
-            queries, keys, values, layout.masks[self.shape.layer_masks[index]], strict=True
-        )
+        per_sequence = zip(queries, keys, values, masks, strict=True)
         outs = [attend(q, k, v, mask=mask[:, : len(k)]) for q, k, v, mask in per_sequence]
         return cross.add(x, torch.cat(outs))

@@ -1,4 +1,4 @@
-"""The target's answers with its features."""
+"""Training examples: the target's answers, with its aux hidden states and top logits."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ TEACHER_TOKENS = 8
 
 
 class Example(NamedTuple):
-    """A prompt and its answer, as the very ids that the target read and wrote.
+    """A prompt and its answer, as the exact ids that the target read and wrote.
 
     Attributes:
         tokens: `[n]`.
         features: `[n - 1, aux_layers, hidden]`. The target never ran on the last token.
-        teacher_ids: `[answer, k]`, the likeliest tokens in the place of each answer token.
+        teacher_ids: `[answer, k]`, the target's top k tokens at each answer position.
         teacher_logits: `[answer, k]`.
     """
 
@@ -40,11 +40,11 @@ class Example(NamedTuple):
 
 
 def teacher_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best runs first."""
-    run = 64
-    if logits.shape[1] % run or logits.shape[1] < run * TEACHER_TOKENS:
+    """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best chunks first."""
+    chunk = 64
+    if logits.shape[1] % chunk or logits.shape[1] < chunk * TEACHER_TOKENS:
         return logits.topk(TEACHER_TOKENS)
-    runs = logits.unflatten(1, (-1, run)).amax(2).topk(TEACHER_TOKENS).indices
-    ids = (runs[:, :, None] * run + torch.arange(run, device=runs.device)).flatten(1)
-    scores, places = logits.gather(1, ids).topk(TEACHER_TOKENS)
-    return scores, ids.gather(1, places)
+    chunks = logits.unflatten(1, (-1, chunk)).amax(2).topk(TEACHER_TOKENS).indices
+    ids = (chunks[:, :, None] * chunk + torch.arange(chunk, device=chunks.device)).flatten(1)
+    scores, indices = logits.gather(1, ids).topk(TEACHER_TOKENS)
+    return scores, ids.gather(1, indices)

@@ -1,35 +1,32 @@
-"""What a slot should predict, and how much each slot counts."""
+"""The training losses, and each slot's weight in them."""
 
 import torch
 
 from drafters.train.scoring import Scores
 
-# A loss's name may hold either word or both. With neither, it is decayed cross-entropy.
+# A loss's name may contain either word or both. With neither, it is decayed cross-entropy.
 DISTILL, AUF = "distill", "auf"
 # From a cold start AUF would train the first slot alone.
 AUF_START = 0.15
-# In distillation the written token keeps this share, since a greedy draft must hit that very one.
+# In distillation the true token keeps this weight, since a greedy draft must match it exactly.
 LABEL_SHARE = 0.5
 
 
 def loss_of(scores: Scores, kind: str, progress: float) -> torch.Tensor:
     """The weighted mean over all slots. `progress` is the share of the training that is done."""
     columns = torch.cat((scores.labels[..., None], scores.teacher_columns), 2).clamp(min=0)
-    log_chances = scores.logits.log_softmax(2, dtype=torch.float32).gather(2, columns)
-    losses = -log_chances[..., 0]
+    log_probs = scores.logits.log_softmax(2, dtype=torch.float32).gather(2, columns)
+    losses = -log_probs[..., 0]
     if DISTILL in kind:
         teacher = scores.teacher_logits.masked_fill(scores.teacher_columns < 0, -1e9).softmax(2)
-        losses = losses.lerp(-(teacher * log_chances[..., 1:]).sum(2), 1 - LABEL_SHARE)
+        losses = losses.lerp(-(teacher * log_probs[..., 1:]).sum(2), 1 - LABEL_SHARE)
     uses_auf = AUF in kind and progress >= AUF_START
     weights = until_failure(scores) if uses_auf else decay(scores.labels)
-    return weighted_mean(losses, weights, scores.labels)
+    return weighted_mean(losses, weights * (scores.labels >= 0))
 
 
-def weighted_mean(
-    losses: torch.Tensor, weights: torch.Tensor, labels: torch.Tensor
-) -> torch.Tensor:
-    """Averages `losses` `[anchors, drafts]` over the slots that have a label."""
-    weights = weights * (labels >= 0)
+def weighted_mean(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The mean of `losses` `[anchors, drafts]`, or 0 if all the weights are 0."""
     return (losses * weights).sum() / weights.sum().clamp(min=1e-9)
 
 
@@ -40,6 +37,6 @@ def decay(labels: torch.Tensor) -> torch.Tensor:
 
 
 def until_failure(scores: Scores) -> torch.Tensor:
-    """AUF (arXiv 2607.01893), `[anchors, drafts]`: 1 up to and with the first wrong slot."""
+    """AUF (arXiv 2607.01893), `[anchors, drafts]`: 1 up to and including the first wrong slot."""
     is_right = scores.logits.detach().argmax(2) == scores.labels
     return torch.nn.functional.pad(is_right[:, :-1].float(), (1, 0), value=1).cumprod(1)

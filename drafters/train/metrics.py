@@ -16,8 +16,8 @@ class DraftMetrics(NamedTuple):
     Attributes:
         slots: the chance that each slot is right, given that the earlier ones are.
         harmful_edits, helpful_edits: of the later passes that changed a draft, the shares that made
-            its right prefix shorter and longer. They are None if there was no such pass.
-        gates: how far each layer of a hybrid listens to the target's cache.
+            its correct prefix shorter and longer. They are None if there was no such pass.
+        gates: each layer's mean gate on the target's KV cache, in a hybrid drafter.
     """
 
     tokens_per_pass: float

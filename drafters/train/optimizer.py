@@ -13,13 +13,13 @@ FIRST_DECAY, SECOND_DECAY, GRAM_DECAY = 0.9, 0.99, 0.9
 WEIGHT_DECAY = 0.05
 # The weights of norms are far larger than those of matrices, and need larger steps.
 VECTOR_RATE = 3.0
-# Wider inputs are turned in blocks of at most this many.
+# Wider inputs are rotated in blocks of at most this many.
 MAX_BLOCK = 768
 GRAM_STEPS, BASIS_STEPS = 2, 32
 
 
 class Soap:
-    """`state` is all that a resumed run needs. Moments are kept in the turned basis."""
+    """`state` is all that a resumed run needs. Moments are kept in the rotated basis."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self._parameters = parameters
@@ -43,7 +43,7 @@ class Soap:
             assert parameter.grad is not None
             gradient, parameter.grad = _in_blocks(parameter.grad), None
             if (basis := self.state.get(f"{name}.basis")) is not None:
-                self._follow_inputs(name, gradient, number)
+                self._update_basis(name, gradient, number)
                 gradient = (gradient @ basis).float()
                 parameter.mul_(1 - rate * WEIGHT_DECAY)
             first.lerp_(gradient, 1 - FIRST_DECAY)
@@ -52,7 +52,7 @@ class Soap:
             update = update * VECTOR_RATE if basis is None else update @ basis.mT
             _in_blocks(parameter).sub_(update, alpha=size)
 
-    def _follow_inputs(self, name: str, gradient: torch.Tensor, number: int) -> None:
+    def _update_basis(self, name: str, gradient: torch.Tensor, number: int) -> None:
         first, second, gram, basis = (
             self.state[f"{name}.{part}"] for part in ("first", "second", "gram", "basis")
         )

@@ -52,27 +52,27 @@ class Scorer(nn.Module):
 
     def use_tables(self, tables: Tables) -> None:
         self.tables = tables
-        everything = torch.arange(tables.head.outputs, device=self.device)
-        self._ids = everything if tables.ids is None else tables.ids
-        self._rows = tables.head.rows(everything if tables.is_cut else self._ids).float()
+        all_ids = torch.arange(tables.head.outputs, device=self.device)
+        self._ids = all_ids if tables.ids is None else tables.ids
+        self._rows = tables.head.rows(all_ids if tables.is_cut else self._ids).float()
 
     def forward(self, pieces: Sequence[Piece]) -> Scores:
-        """The backbone's and its Markov head's, with every earlier slot given its true token."""
+        """The teacher-forced scores of the backbone and its Markov head."""
         blocks, truth = self.blocks(pieces)
         return Scores(self.forced_logits(blocks, truth).float(), *truth[1:])
 
     def blocks(
-        self, pieces: Sequence[Piece], rivals: torch.Tensor | None = None, is_blind: bool = False
+        self, pieces: Sequence[Piece], negatives: torch.Tensor | None = None, is_blind: bool = False
     ) -> tuple[StoredBlocks, Truth]:
-        """`rivals` `[n]` are scored beside the draft vocabulary and the pieces' own tokens.
+        """`negatives` `[n]` are scored beside the draft vocabulary and the pieces' own tokens.
 
-        Blind blocks know only those of their own tokens that have come up, as in decoding.
+        With `is_blind`, a block may draft its example's tokens only once seen, as in decoding.
         """
         shape = self.network.shape
         pieces = [Piece(p.example.to(self.device), p.anchors.to(self.device)) for p in pieces]
-        columns = self._columns(pieces, rivals, is_blind)
+        columns = self._columns(pieces, negatives, is_blind)
         tokens, is_real, teacher_ids, teacher_logits = map(
-            torch.cat, zip(*(_ahead(piece, shape.drafts) for piece in pieces), strict=True)
+            torch.cat, zip(*(_targets(piece, shape.drafts) for piece in pieces), strict=True)
         )
         column_of = columns.ids.new_full((shape.vocabulary,), -1)
         column_of[columns.ids] = torch.arange(len(columns.ids), device=self.device)
@@ -81,7 +81,7 @@ class Scorer(nn.Module):
         return blocks, Truth(tokens, labels, column_of[teacher_ids], teacher_logits)
 
     def forced_logits(self, blocks: StoredBlocks, truth: Truth) -> torch.Tensor:
-        """`forward`'s `[anchors, drafts, columns]`."""
+        """Teacher-forced logits `[anchors, drafts, columns]`."""
         head, previous = self.network.markov_head, blocks.after_anchor(truth.tokens[:, :-1])
         states = blocks.states(blocks.masked())[:, -blocks.shape.drafts :]
         if isinstance(head, MLPHead):
@@ -93,7 +93,7 @@ class Scorer(nn.Module):
 
     @torch.no_grad()
     def right_prefixes(self, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
-        """How many tokens of each anchor's greedy draft are right, and whether it has changed.
+        """How many tokens of each anchor's greedy draft are right, and if a pass changed it.
 
         Both are `[anchors, passes]`. A pass that was not needed repeats the one before.
         """
@@ -105,8 +105,8 @@ class Scorer(nn.Module):
                 drafts = [guess.tokens for guess in method.draft(blocks, likeliest)]
                 drafts += drafts[-1:] * (method.settings.passes + 1 - len(drafts))
             else:
-                places = self.forced_logits(blocks, truth).argmax(2, keepdim=True)
-                drafts = [blocks.ids.gather(2, places)[..., 0]]
+                best = self.forced_logits(blocks, truth).argmax(2, keepdim=True)
+                drafts = [blocks.ids.gather(2, best)[..., 0]]
             tokens = torch.stack(drafts, 1)
             is_right = (tokens == truth.tokens[:, None]) & (truth.labels[:, None] >= 0)
             has_changed = tokens.diff(dim=1, prepend=tokens[:, :1]).any(2)
@@ -119,28 +119,28 @@ class Scorer(nn.Module):
         return rounds_of(self.right_prefixes(example)[0][:, -1].tolist()) if example.anchors else []
 
     def tokens_per_pass(self, examples: Sequence[Example]) -> float:
-        """Pooled over all rounds, with the target's own token."""
+        """Pooled over all rounds, including the bonus token."""
         rounds = [length for example in examples for length in self.accepted(example)]
         return 1 + sum(rounds) / max(1, len(rounds))
 
     def _columns(
-        self, pieces: Sequence[Piece], rivals: torch.Tensor | None, is_blind: bool
+        self, pieces: Sequence[Piece], negatives: torch.Tensor | None, is_blind: bool
     ) -> Columns:
         ids, fixed = self._ids, len(self._ids)
         if self.tables.ids is None or self.tables.is_cut:
             return Columns(ids, self._rows, fixed)
-        others = [p.example.tokens for p in pieces] + ([] if rivals is None else [rivals])
+        others = [p.example.tokens for p in pieces] + ([] if negatives is None else [negatives])
         extra = torch.cat([part.to(self.device) for part in others]).unique()
-        extra, is_hidden = extra[~torch.isin(extra, ids)], None
+        extra, is_masked = extra[~torch.isin(extra, ids)], None
         if is_blind:
             seen = [(p.example.tokens[:, None] == extra).cumsum(0)[p.anchors] for p in pieces]
-            is_hidden = nn.functional.pad(torch.cat(seen) == 0, (fixed, 0))[:, None]
+            is_masked = nn.functional.pad(torch.cat(seen) == 0, (fixed, 0))[:, None]
         rows = torch.cat((self._rows, self.tables.head.rows(extra)))
-        return Columns(torch.cat((ids, extra)), rows, fixed, is_hidden)
+        return Columns(torch.cat((ids, extra)), rows, fixed, is_masked)
 
 
 def rounds_of(lengths: Sequence[int]) -> list[int]:
-    """The drafts accepted in each round, from the right prefix at each of an answer's anchors."""
+    """The drafts accepted in each round, from the correct prefix at each of an answer's anchors."""
     rounds, at = [], 0
     while at < len(lengths):
         rounds.append(min(lengths[at], len(lengths) - at - 1))
@@ -148,10 +148,10 @@ def rounds_of(lengths: Sequence[int]) -> list[int]:
     return rounds
 
 
-def _ahead(piece: Piece, drafts: int) -> tuple[torch.Tensor, ...]:
-    """The tokens after each anchor, which of those exist, and the teacher's choices."""
+def _targets(piece: Piece, drafts: int) -> tuple[torch.Tensor, ...]:
+    """The tokens after each anchor, which of those exist, and the teacher's top ids and logits."""
     example, last = piece.example, len(piece.example.tokens) - 1
-    places = piece.anchors[:, None] + torch.arange(1, drafts + 1, device=piece.anchors.device)
-    in_answer = places.clamp(max=last) - example.prompt_length
+    positions = piece.anchors[:, None] + torch.arange(1, drafts + 1, device=piece.anchors.device)
+    in_answer = positions.clamp(max=last) - example.prompt_length
     teacher = example.teacher_ids[in_answer].long(), example.teacher_logits[in_answer]
-    return example.tokens[places.clamp(max=last)], places <= last, *teacher
+    return example.tokens[positions.clamp(max=last)], positions <= last, *teacher

@@ -14,12 +14,12 @@ from drafters.train.blocks import Piece
 from drafters.train.losses import decay, loss_of, weighted_mean
 from drafters.train.scoring import Scorer, Scores
 
-# Random tokens that each step also scores, or an engine with the whole head would draft them.
-RIVALS = 128
+# Random tokens that each step also scores. Untrained, they would be drafted by a full-head engine.
+NEGATIVES = 128
 
 
 class Objective(nn.Module):
-    """`frozen` follows the network until its method's `FREEZES_AT`, if that has one."""
+    """If the method sets `FREEZES_AT`, `frozen` is a copy that tracks the network until then."""
 
     def __init__(self, scorer: Scorer, loss: str, seed: int) -> None:
         super().__init__()
@@ -46,29 +46,29 @@ class StepLossInputs:
         self, objective: Objective, pieces: Sequence[Piece], step: int, progress: float
     ) -> None:
         self._objective, self.step, self.progress = objective, step, progress
-        self._chance = torch.Generator().manual_seed(objective.seed + step)
+        self._generator = torch.Generator().manual_seed(objective.seed + step)
         vocabulary = objective.scorer.network.shape.vocabulary
-        rivals = torch.randint(vocabulary, (RIVALS,), generator=self._chance)
-        self._blocks_of = partial(Scorer.blocks, pieces=pieces, rivals=rivals)
+        negatives = torch.randint(vocabulary, (NEGATIVES,), generator=self._generator)
+        self._blocks_of = partial(Scorer.blocks, pieces=pieces, negatives=negatives)
         self.blocks, self.truth = self._blocks_of(objective.scorer)
         self.tokens, self.labels = self.truth.tokens, self.truth.labels
 
     def loss(self, logits: torch.Tensor, among: torch.Tensor | None = None) -> torch.Tensor:
         labels, teacher_columns = self.labels, self.truth.teacher_columns
         if among is not None:
-            labels = _places_in(among, labels[..., None])[..., 0]
-            teacher_columns = _places_in(among, teacher_columns)
+            labels = _index_in(among, labels[..., None])[..., 0]
+            teacher_columns = _index_in(among, teacher_columns)
         scores = Scores(logits, labels, teacher_columns, self.truth.teacher_logits)
         return loss_of(scores, self._objective.kind, self.progress)
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:
-        return weighted_mean(losses, decay(self.labels), self.labels)
+        return weighted_mean(losses, decay(self.labels) * (self.labels >= 0))
 
     def uniform(self, *size: int) -> torch.Tensor:
-        return torch.rand(size, generator=self._chance).to(self.tokens.device)
+        return torch.rand(size, generator=self._generator).to(self.tokens.device)
 
     def normal(self, *size: int) -> torch.Tensor:
-        seed, device = int(torch.randint(2**62, (), generator=self._chance)), self.tokens.device
+        seed, device = int(torch.randint(2**62, (), generator=self._generator)), self.tokens.device
         return torch.randn(size, generator=torch.Generator(device).manual_seed(seed), device=device)
 
     def frozen(self) -> tuple[Method, Blocks]:
@@ -78,7 +78,7 @@ class StepLossInputs:
         return method, self._blocks_of(scorer)[0]
 
 
-def _places_in(among: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """Where each of `columns` `[..., m]` stands in `among` `[..., k]`, or -1."""
-    is_found, places = (columns[..., None] == among[..., None, :]).max(-1)
-    return places.where(is_found, -1)
+def _index_in(among: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """The index of each of `columns` `[..., m]` in `among` `[..., k]`, or -1."""
+    is_found, indices = (columns[..., None] == among[..., None, :]).max(-1)
+    return indices.where(is_found, -1)

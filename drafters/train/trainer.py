@@ -25,7 +25,7 @@ PIECE_ANCHORS = 48
 WARM_UP = 0.02
 SCALE_EXAMPLES = 64
 OLD_TOKEN_WEIGHT = 0.05
-# With the target's own last norm, the first steps would go to unlearning sure, wrong guesses.
+# With the target's final norm, the first steps would be spent unlearning confident wrong guesses.
 FIRST_LOGIT_SPREAD = 1.5
 
 T = TypeVar("T")
@@ -41,9 +41,9 @@ def from_first_rank(value: T) -> T:
 def frequent_tokens(
     examples: Sequence[Example], count: int, vocabulary: int, old: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The `[count]` ids that the teacher gives the most weight, in their own order.
+    """The `[count]` ids that the teacher gives the most weight, sorted by id.
 
-    The ids `old` `[n]` have a small lead, so that little text does not push them out.
+    The ids `old` `[n]` get a small bonus, so that a little text does not displace them.
     """
     weights = torch.zeros(vocabulary, dtype=torch.float64)
     if old is not None:
@@ -59,7 +59,7 @@ class Trainer:
 
     Args:
         pieces: how many sequences a step takes its anchors from.
-        start: a trained network. Each of its parts that this one has too is taken over.
+        start: a trained network. Its modules are copied where their names and shapes match.
         order: gives each piece's example and anchors, in place of epochs over `examples`.
     """
 
@@ -82,7 +82,7 @@ class Trainer:
         device, scales = tables.head.data.device, from_first_rank(_scales(examples))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            self._network = _first_network(shape, tables, start, scales).to(device)
+            self._network = _initial_network(shape, tables, start, scales).to(device)
         self.scorer = Scorer(self._network, tables, scales.to(device))
         self._objective = Objective(self.scorer, loss, seed)
         self._model: nn.Module = self._objective
@@ -96,7 +96,7 @@ class Trainer:
 
         Args:
             progress: the share of the budget that is spent.
-            pace: the share of the rate to use. By default it rises and then falls with `progress`.
+            pace: the learning rate's factor. By default it warms up and decays with `progress`.
         """
         self.steps += 1
         pieces = [
@@ -104,20 +104,22 @@ class Trainer:
             for example, anchors in itertools.islice(self._order, self._pieces)
         ]
         device = self.scorer.device
-        quickly = partial(torch.autocast, device.type, torch.bfloat16, _multiplies_bfloat16(device))
-        with quickly():
+        autocast = partial(
+            torch.autocast, device.type, torch.bfloat16, _multiplies_bfloat16(device)
+        )
+        with autocast():
             loss = self._model(pieces, self.steps, progress)
         loss.backward()
         if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
             raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
         if pace is None:
             pace = min(1, max(progress / WARM_UP, self.steps / 1000)) * (1 - progress)
-        with quickly(cache_enabled=False):
+        with autocast(cache_enabled=False):
             self._optimizer.step(self.steps, self._rate * pace)
         return float(loss.detach())
 
     def use_vocabulary(self, ids: torch.Tensor) -> None:
-        """From now on, the tokens `ids` `[n]` may be drafted."""
+        """Sets the draft vocabulary to `ids` `[n]`."""
         for scorer in filter(None, (self.scorer, self._objective.frozen)):
             scorer.use_tables(scorer.tables._replace(ids=ids.to(scorer.device)))
 
@@ -133,7 +135,7 @@ class Trainer:
         self._order = itertools.islice(self._order, steps * self._pieces, None)
 
     def trained(self) -> Network:
-        """A copy that takes the target's features as they are."""
+        """A copy for inference, with the feature scales folded into its weights."""
         network = copy.deepcopy(self._network).requires_grad_(False)
         assert self.scorer.scales is not None
         if network.shape.context != KV_CONTEXT:
@@ -149,19 +151,19 @@ def _multiplies_bfloat16(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def _first_network(
+def _initial_network(
     shape: Shape, tables: Tables, start: Network | None, scales: torch.Tensor
 ) -> Network:
-    network, taken = _fresh(shape, tables), set()
-    theirs = dict(start.named_children()) if start else {}
+    network, copied = _fresh(shape, tables), set()
+    trained = dict(start.named_children()) if start else {}
     for name, part in network.named_children():
-        if name in theirs and _sizes(part) == _sizes(theirs[name]):
-            part.load_state_dict(theirs[name].state_dict())
-            taken.add(name)
-    if "fc" in taken:
+        if name in trained and _sizes(part) == _sizes(trained[name]):
+            part.load_state_dict(trained[name].state_dict())
+            copied.add(name)
+    if "fc" in copied:
         network.fc.weight.div_(scales)
     if method := method_of(network):
-        method.begin_training(tables, is_fresh=method.PREFIX not in taken)
+        method.begin_training(tables, is_fresh=method.PREFIX not in copied)
     return network
 
 
@@ -179,13 +181,13 @@ def _fresh(shape: Shape, tables: Tables) -> Network:
     network.norm.weight.fill_(size := FIRST_LOGIT_SPREAD / head_size / shape.hidden**0.5)
     if isinstance(head := network.markov_head, MLPHead):
         head.mlp.down_proj.weight.zero_()
-        # Embeddings are smaller than the states that they are joined with.
+        # Embeddings are smaller than the states that they are concatenated with.
         head.norm.weight[shape.hidden :] = size / embedding_size
     return network
 
 
 def _scales(examples: Sequence[Example]) -> torch.Tensor:
-    """Brings each channel of each tap to size 1. Prompts have the outliers, and are left out."""
+    """Scales each feature channel to an RMS of 1. Prompts hold the outliers, and are left out."""
     chosen = [example for example in examples if example.anchors][:SCALE_EXAMPLES]
     rows = torch.cat([e.features[e.prompt_length :] for e in chosen]).flatten(1).float()
     return 1 / rows.square().mean(0).sqrt().clamp(min=1e-6)
@@ -193,13 +195,13 @@ def _scales(examples: Sequence[Example]) -> torch.Tensor:
 
 def _endless_pieces(examples: Sequence[Example], seed: int) -> Iterator[tuple[Example, Any]]:
     """Every anchor comes once in each epoch."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     while True:
         pieces = []
         for example in examples:
             # In a list, each anchor of the epoch would take ten times the memory.
-            anchors = array("i", chance.sample(example.anchors, len(example.anchors)))
+            anchors = array("i", rng.sample(example.anchors, len(example.anchors)))
             count = -(-len(anchors) // PIECE_ANCHORS)
             pieces += [(example, anchors[first::count]) for first in range(count)]
-        chance.shuffle(pieces)
+        rng.shuffle(pieces)
         yield from ((example, list(anchors)) for example, anchors in pieces)

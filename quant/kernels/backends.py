@@ -1,4 +1,4 @@
-"""Picks the form of the operators on packed data: Triton on a GPU, else as `quant.native` says."""
+"""Picks the back end for packed data: Triton on a GPU, otherwise `quant.native`'s choice."""
 
 import functools
 import importlib.util
@@ -29,7 +29,7 @@ def backend_on(device: torch.device) -> str:
 
 
 def mark_broken(device: torch.device, reason: str) -> None:
-    """From now on, the references run on this device."""
+    """Makes this device fall back to the reference back end."""
     _broken[device] = reason
 
 

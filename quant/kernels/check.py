@@ -1,4 +1,4 @@
-"""A small run of the packed product beside its reference, and what other such checks share."""
+"""Checks the packed matmul against its reference, with helpers for other kernel checks."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from quant.weights import Weight
 
 
 def product_error(weight: Weight, dtype: torch.dtype) -> float:
-    """The worst relative error of a row, in a step and in a prompt."""
+    """The worst relative error of a row, at a decode size and a prefill size."""
     inputs = seeded_normal(weight.data.device)(41, weight.inputs).to(dtype).split([1, 40])
     with native.use_backend(native.REFERENCE):
         expected = torch.cat([weight.multiply(x) for x in inputs])
@@ -17,9 +17,9 @@ def product_error(weight: Weight, dtype: torch.dtype) -> float:
 
 
 def seeded_normal(device: torch.device) -> Callable[..., torch.Tensor]:
-    """As `torch.randn`, without moving the user's random state."""
-    chance = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=chance, device="cpu").to(device)
+    """As `torch.randn`, without changing the user's random state."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device)
 
 
 def worst_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

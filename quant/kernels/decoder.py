@@ -26,7 +26,7 @@ class DecoderDescriptor(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Decoder(native.HasDescriptor):
-    """A layer's weights. Their values may change in place. `scale` is the logits' factor."""
+    """A layer's weights. Their values may change in place. `scale` is the attention scale."""
 
     attention_norm: RMSNorm
     query_norm: RMSNorm | None
@@ -51,7 +51,7 @@ class Decoder(native.HasDescriptor):
             GATE_IDS[self.activation],
             self.scale,
         )
-        # A parameter can be given new storage, which must not free the one named here.
+        # A parameter can be given new storage, so keep alive the one that this points to.
         descriptor.storages = [norm.weight.untyped_storage() for norm in norms if norm]
         return descriptor
 

@@ -1,7 +1,7 @@
 """Linear layers, with the norm before them and the gate or residual after them in the same call.
 
 On a CPU, activations and sums are float32 whatever the weights' dtype. In the native back ends a
-row's result does not depend on how many rows go with it. With packed weights, they round
+row's result does not depend on the batch size. With packed weights, they round
 each group of activations to 16 bits.
 """
 

@@ -15,7 +15,7 @@ _native_rope = native.function(
 def rope_(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: RMSNorm | None = None
 ) -> None:
-    """Normalises each head if asked, then turns it, in place.
+    """Normalises each head if asked, then rotates it, in place.
 
     Args:
         x: `[tokens, heads, dim]`, contiguous.
@@ -34,6 +34,6 @@ def rope_(
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """The reference: `x` `[tokens, heads, dim]` turned by `cos` and `sin` `[tokens, dim]`."""
+    """The reference: `x` `[tokens, heads, dim]` rotated by `cos` and `sin` `[tokens, dim]`."""
     low, high = x.chunk(2, dim=-1)
     return x * cos[:, None] + torch.cat((-high, low), dim=-1) * sin[:, None]

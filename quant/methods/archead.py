@@ -17,7 +17,7 @@ from quant.methods.feedback import Feedback
 from quant.packed import PackedWeight, slabs
 from quant.weights import Weight
 
-# The core and the correction share this rank. On SmolLM2-135M, our core of 4 has a little less KL.
+# The core and the correction share this rank. On SmolLM2-135M, our core of 4 has slightly lower KL.
 RANK, PUBLISHED_CORE_RANK, CORE_RANK = 16, 10, 4
 LEFT_GRID = Grid(8, RANK)
 EXTRA_COLUMNS = 10
@@ -41,17 +41,17 @@ class Source(NamedTuple):
 
     def times(self, matrix: torch.Tensor) -> torch.Tensor:
         """`[outputs, k]` for `matrix` `[inputs, k]`."""
-        return torch.cat([self.rows(own) @ matrix for own in self.slabs()])
+        return torch.cat([self.rows(slab) @ matrix for slab in self.slabs()])
 
-    def after(self, matrix: torch.Tensor) -> torch.Tensor:
+    def left_times(self, matrix: torch.Tensor) -> torch.Tensor:
         """`[k, inputs]` for `matrix` `[k, outputs]`."""
-        return torch.stack([matrix[:, own] @ self.rows(own) for own in self.slabs()]).sum(0)
+        return torch.stack([matrix[:, slab] @ self.rows(slab) for slab in self.slabs()]).sum(0)
 
-    def less(self, other: Rows) -> "Source":
-        return self._replace(rows=lambda own: self.rows(own) - other(own))
+    def minus(self, other: Rows) -> "Source":
+        return self._replace(rows=lambda slab: self.rows(slab) - other(slab))
 
     def largest(self) -> float:
-        return max(float(self.rows(own).abs().max()) for own in self.slabs()) or 1.0
+        return max(float(self.rows(slab).abs().max()) for slab in self.slabs()) or 1.0
 
 
 class Packed(NamedTuple):
@@ -71,8 +71,10 @@ class Packed(NamedTuple):
     right: torch.Tensor | None = None
 
     def residual(self, inputs: int) -> Rows:
-        def rows(own: slice) -> torch.Tensor:
-            return self.grid.decode(bits.unpack(self.nibbles[own], 4), self.scales[own])[:, :inputs]
+        def rows(slab: slice) -> torch.Tensor:
+            return self.grid.decode(bits.unpack(self.nibbles[slab], 4), self.scales[slab])[
+                :, :inputs
+            ]
 
         return rows
 
@@ -135,7 +137,7 @@ def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
     correction's directions are chosen first, so that the rounding can leave its errors in them.
     """
     core_left, core = _low_rank(head, CORE_RANK, iterations=2)
-    residual = head.less(lambda own: core_left[own] @ core)
+    residual = head.minus(lambda slab: core_left[slab] @ core)
     metric, right = _damped(moment, FEEDBACK_DAMPING), core.double()
     strongest = torch.linalg.eigh(metric - _fit(metric, right) @ right @ metric).eigenvectors
     right = torch.cat((right, strongest[:, CORE_RANK - RANK :].T))
@@ -143,9 +145,9 @@ def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
     feedback = Feedback(metric - fit @ right @ metric, moment.diagonal())
 
     grid = Grid(4, GROUP, residual.largest() / 7.5 / LARGEST_SCALE, 7.5)
-    packed = _assembled(grid, residual, lambda rows: feedback.round(rows, grid))
-    left, right = head.less(packed.residual(head.inputs)).times(fit.float()), right.float()
-    # A row's columns share one scale, so they are given one spread about zero.
+    packed = _quantize(grid, residual, lambda rows: feedback.round(rows, grid))
+    left, right = head.minus(packed.residual(head.inputs)).times(fit.float()), right.float()
+    # A row's columns share one scale, so normalise them to the same RMS.
     sizes = left.square().mean(0).sqrt().clamp(min=1e-20)
     codes, scales = cells(grouped(left / sizes, RANK))
     return packed._replace(left=codes, left_scales=scales, right=right * sizes[:, None])
@@ -154,11 +156,11 @@ def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
 def as_published(head: Source, moment: torch.Tensor) -> Packed:
     """The paper's recipe, for comparison. Its rounded left factors are kept in float16."""
     core_left, core = _low_rank(head, PUBLISHED_CORE_RANK, iterations=0)
-    residual = head.less(lambda own: core_left[own] @ core)
+    residual = head.minus(lambda slab: core_left[slab] @ core)
     grid = Grid(4, GROUP, residual.largest() / 7 / 15, 8)
-    packed = _assembled(grid, residual, lambda rows: _round(rows, grid, whole_scales=True))
+    packed = _quantize(grid, residual, lambda rows: _round(rows, grid, whole_scales=True))
     first_left, first = _symmetric(core_left.T, 5, GROUP).T, _symmetric(core, 8, 32)
-    error = head.less(packed.residual(head.inputs)).less(lambda own: first_left[own] @ first)
+    error = head.minus(packed.residual(head.inputs)).minus(lambda slab: first_left[slab] @ first)
     second_left, second = _correction(error, moment)
 
     steps = second_left.abs().amax(1, keepdim=True) / 127
@@ -174,18 +176,18 @@ def as_published(head: Source, moment: torch.Tensor) -> Packed:
 def plain_int4(head: Source) -> Packed:
     """Symmetric rounding to nearest and nothing else, for comparison."""
     grid = Grid(4, GROUP, head.largest() / 7 / LARGEST_SCALE, 8)
-    return _assembled(grid, head, lambda rows: _round(rows, grid, whole_scales=False))
+    return _quantize(grid, head, lambda rows: _round(rows, grid, whole_scales=False))
 
 
-def _assembled(
+def _quantize(
     grid: Grid, source: Source, rounded: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 ) -> Packed:
     groups = -(-source.inputs // GROUP)
     nibbles = torch.empty(source.outputs, groups * GROUP // 2, dtype=torch.uint8, device="cpu")
     scales = nibbles.new_empty(source.outputs, groups, 1)
-    for own in source.slabs():
-        codes, scales[own, :, 0] = rounded(grouped(source.rows(own)))
-        nibbles[own] = bits.pack(codes.to(torch.uint8), 4)
+    for slab in source.slabs():
+        codes, scales[slab, :, 0] = rounded(grouped(source.rows(slab)))
+        nibbles[slab] = bits.pack(codes.to(torch.uint8), 4)
     return Packed(grid, nibbles, scales)
 
 
@@ -200,7 +202,7 @@ def _round(
 
 
 def _fit(metric: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`[inputs, rank]`, which takes a row to its least-squares mix of `right` `[rank, inputs]`."""
+    """`[inputs, rank]`, mapping a row to its least-squares weights on `right` `[rank, inputs]`."""
     weighted = metric @ right.T
     return weighted @ torch.linalg.pinv(right @ weighted, hermitian=True)
 
@@ -226,7 +228,7 @@ def _low_rank(
     probe = torch.randn(source.inputs, rank + EXTRA_COLUMNS, generator=seeded, device="cpu")
     for _ in range(iterations + 1):
         basis = torch.linalg.qr(source.times(metric @ probe)).Q
-        small, values, right = torch.linalg.svd(source.after(basis.T) @ metric, False)
+        small, values, right = torch.linalg.svd(source.left_times(basis.T) @ metric, False)
         probe = right.T
     return basis @ (small * values)[:, :rank], right[:rank]
 

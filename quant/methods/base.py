@@ -1,4 +1,4 @@
-"""What a weight format is: how a matrix becomes stored tensors, and how those are read back."""
+"""The interface of a weight format: packs a matrix into stored tensors, and reads them back."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -14,7 +14,7 @@ class StoredMatrix(NamedTuple):
 
     Attributes:
         shape: the whole matrix's outputs and inputs.
-        rows, columns: the part. `columns` starts with a group.
+        rows, columns: this process's shard. `columns` starts at a group boundary.
         grid: the stored `group`, `unit` and `centre`, and the `bits` to read a nested format at.
         tensor: gives a stored tensor by its name, and checks its dtype and shape.
         device, dtype: those of the model.
@@ -42,7 +42,7 @@ class WeightFormat:
 
     Attributes:
         is_calibrated: whether `pack` reads the second moment. Only a head has one.
-        widths: the bits at which a nested format can be read, from the fewest.
+        widths: the bits at which a nested format can be read, in ascending order.
     """
 
     is_calibrated: ClassVar[bool] = False

@@ -5,26 +5,26 @@ import torch.nn.functional as F
 
 from quant.grids import GROUP, Grid, scale_code, scale_of
 
-# A group tries the scales of this many codes, from the one that clips nothing downwards.
+# Each group tries this many scale codes, counting down from the one that clips nothing.
 SCALE_TRIALS = 6
-# What an error costs in a direction that the metric leaves free, where the mean cost is about 1.
-LEAST_COST = 1e-3
+# Damping: the cost of an error in the metric's null space, where the mean cost is about 1.
+MIN_COST = 1e-3
 
 
 class Feedback:
     """An error e of a row costs `e @ metric @ e`, for `metric` `[inputs, inputs]`.
 
-    The columns of most `importance` `[inputs]` go first, as far as groups can stay whole.
+    The columns of most `importance` `[inputs]` are rounded first, without splitting groups.
     """
 
     def __init__(self, metric: torch.Tensor, importance: torch.Tensor) -> None:
-        spare = -len(metric) % GROUP
-        ranks = F.pad(importance, (0, spare)).view(-1, GROUP)
+        padding = -len(metric) % GROUP
+        ranks = F.pad(importance, (0, padding)).view(-1, GROUP)
         self._groups = ranks.sum(1).argsort(descending=True, stable=True)
         within = ranks[self._groups].argsort(dim=1, descending=True, stable=True)
         self._order = (self._groups[:, None] * GROUP + within).flatten()
-        costs = F.pad(metric, (0, spare, 0, spare))[self._order][:, self._order]
-        costs.diagonal().add_(LEAST_COST)
+        costs = F.pad(metric, (0, padding, 0, padding))[self._order][:, self._order]
+        costs.diagonal().add_(MIN_COST)
         lower = torch.linalg.cholesky(costs)
         self._upper = torch.linalg.cholesky(torch.cholesky_inverse(lower), upper=True).float()
 
@@ -35,17 +35,17 @@ class Feedback:
         scales = groups.new_empty(groups.shape[:2], dtype=torch.uint8)
         offsets = torch.arange(SCALE_TRIALS, device=groups.device)[:, None]
         for group, first in zip(self._groups, range(0, len(columns), GROUP), strict=True):
-            own, later = slice(first, first + GROUP), slice(first + GROUP, None)
-            widest = scale_code(columns[own].abs().amax(0) / grid.centre / unit).int()
+            block, later = slice(first, first + GROUP), slice(first + GROUP, None)
+            widest = scale_code(columns[block].abs().amax(0) / grid.centre / unit).int()
             trials = (widest - offsets).clamp(min=0)
             steps = scale_of(trials) * unit
-            values = (columns[own, None] / steps).flatten(1)
-            found, errors = _round_group(values, self._upper[own, own], grid.centre)
+            values = (columns[block, None] / steps).flatten(1)
+            found, errors = _round_group(values, self._upper[block, block], grid.centre)
             errors = errors.unflatten(1, steps.shape) * steps
             best = errors.square().sum(0).argmin(0)
             scales[:, group] = trials[best, rows].to(torch.uint8)
-            codes[self._order[own]] = found.unflatten(1, steps.shape)[:, best, rows]
-            columns[later].addmm_(self._upper[own, later].T, errors[:, best, rows], alpha=-1)
+            codes[self._order[block]] = found.unflatten(1, steps.shape)[:, best, rows]
+            columns[later].addmm_(self._upper[block, later].T, errors[:, best, rows], alpha=-1)
         return codes.T, scales
 
 

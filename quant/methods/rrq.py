@@ -15,7 +15,7 @@ from quant.methods.base import StoredMatrix, WeightFormat
 from quant.packed import PackedWeight, slabs
 
 PLANE_BITS, PLANES = 2, 4
-# A load without accel fails on the shape of `weight`.
+# The first is named `weight`, so that a load without accel fails on its shape.
 PLANE_NAMES = ("weight", "weight_residual1", "weight_residual2", "weight_residual3")
 
 
@@ -31,7 +31,7 @@ class RRQ(WeightFormat):
 
     def read(self, stored: StoredMatrix) -> PackedWeight:
         group, groups, columns = stored.grid.group, stored.groups, stored.columns
-        own = slice(columns.start // group, -(-columns.stop // group))
+        shard = slice(columns.start // group, -(-columns.stop // group))
         planes = [
             stored.own_rows(name, torch.uint8, groups * group // 4).unflatten(1, (groups, -1))
             for name in PLANE_NAMES[: stored.grid.bits // PLANE_BITS]
@@ -40,7 +40,7 @@ class RRQ(WeightFormat):
         return PackedWeight(
             Grid(stored.grid.bits, group),
             (len(stored.rows), len(columns)),
-            lambda rows: (joined([x[rows, own].flatten(1) for x in planes]), scales[rows, own]),
+            lambda rows: (joined([x[rows, shard].flatten(1) for x in planes]), scales[rows, shard]),
             stored.device,
             stored.dtype,
         )

@@ -1,4 +1,4 @@
-"""The product with a `PackedWeight`, whose module describes the layout.
+"""Matrix multiplication by a `PackedWeight`, whose module describes the layout.
 
 Codes are whole numbers up to 255, which 16-bit floats hold exactly. So they go to the tensor cores
 as they are, and a group's scales apply to its product.
@@ -14,10 +14,10 @@ from quant.grids import SCALE_BIAS, SCALE_SHIFT
 from quant.kernels.gpu.launch import Launch
 from quant.weights import PANEL_OUTPUTS, TILE_OUTPUTS
 
-# The tensor cores' fewest rows, and a prompt's.
+# Rows per program: the tensor cores' minimum, and the number for prefill.
 FEW_ROWS, MANY_ROWS = 16, 64
 # Inputs are split among programs until there are about this many: four for each of an H100's
-# processors. No card has been measured.
+# SMs. No card has been measured.
 PROGRAMS, MIN_SPLIT_GROUPS = 528, 4
 
 _PANEL, _TILE = tl.constexpr(PANEL_OUTPUTS), tl.constexpr(TILE_OUTPUTS)
