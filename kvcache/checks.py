@@ -92,7 +92,7 @@ def scan_error(spec: LayerSpec, group: int, bits: float, device: torch.device) -
     chosen = kernels.scan(store, queries, depths, bits, range(tokens), count)
     scores = reference_scores(store, queries, depths)[..., :tokens]
     found = scores.gather(2, chosen.long()).sort(descending=True).values
-    fetched, wanted = (gather_rows(rows, own.flatten(1)) for own in (chosen, chosen.cpu()))
+    fetched, wanted = (gather_rows(rows, ids.flatten(1)) for ids in (chosen, chosen.cpu()))
     return max(worst_error(found, scores.topk(count).values), worst_error(fetched.cpu(), wanted))
 
 

@@ -1,11 +1,12 @@
-"""The store's structures of csrc/cpu/api.h, as ctypes sees them."""
+"""ctypes declarations of the KV cache's structures and functions in csrc/cpu/api.h."""
 
-from ctypes import Structure, c_double, c_int64
+from ctypes import POINTER, Structure, c_double, c_float, c_int64
 
 import torch
 
 from kvcache.quantization import basis, layout
-from quant.native import Span, span
+from quant.kernels.decoder import DecoderDescriptor
+from quant.native import Span, function, span
 
 
 class Codec(Structure):
@@ -43,6 +44,24 @@ class Batch(Structure):
     )
 
 
+DecoderPtr, LayerPtr, BatchPtr = POINTER(DecoderDescriptor), POINTER(Layer), POINTER(Batch)
+
+accel_write = function("accel_write", c_int64, LayerPtr, BatchPtr, Span, Span)
+accel_read = function("accel_read", LayerPtr, BatchPtr, Span, c_int64, Span)
+accel_attend = function(
+    "accel_attend", c_int64, LayerPtr, BatchPtr, Span, c_int64, c_float, c_int64, Span, Span
+)
+accel_decode_layer = function(
+    "accel_decode_layer", c_int64, DecoderPtr, LayerPtr, BatchPtr, Span, Span, Span, Span, Span
+)
+accel_select = function("accel_select", c_int64, Span, c_int64, c_float, Span, Span)
+accel_compact = function("accel_compact", LayerPtr, BatchPtr, Span, Span, c_int64, c_int64)
+accel_scan = function("accel_scan", c_int64, Span, c_int64, Span, Span, c_int64, c_int64, Span)
+accel_attend_chosen = function(
+    "accel_attend_chosen", c_int64, Span, c_int64, c_int64, Span, Span, c_float, Span
+)
+
+
 def storage(pool: layout.Pages, residual: layout.Pages, stored_in: basis.Basis) -> Storage:
     def pages(source: layout.Pages) -> Pages:
         codec = source.codec
@@ -50,8 +69,3 @@ def storage(pool: layout.Pages, residual: layout.Pages, stored_in: basis.Basis) 
 
     parts = Basis(span(stored_in.mean), span(stored_in.encode), span(stored_in.decode))
     return Storage(pages(pool), pages(residual), parts)
-
-
-def batch(table: torch.Tensor, *others: torch.Tensor) -> Batch:
-    sequences, _, columns = table.shape
-    return Batch(*(span(tensor, torch.int32) for tensor in (table, *others)), sequences, columns)

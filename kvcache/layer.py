@@ -1,6 +1,7 @@
 """What the operators work on: one layer's pages, and the tables of one batch of new tokens."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +11,7 @@ from kvcache import descriptors
 from kvcache.quantization.basis import Transform
 from kvcache.quantization.codecs import PAGE_TOKENS, Format
 from kvcache.quantization.layout import Pages
-from quant.native import HasDescriptor
+from quant.native import HasDescriptor, span
 
 Mode = Literal["prefill", "decode"]
 
@@ -35,6 +36,11 @@ class LayerSpec:
     def residual_row_bytes(self) -> int:
         """Of one token's copy in a residual window, in all heads."""
         return self.heads * 2 * self.format.residual.row_bytes(self.dim)
+
+
+def full_attention_layers(specs: Sequence[LayerSpec]) -> list[int]:
+    """The layers that evict or scan. A sliding window is bounded, and needs its tokens in order."""
+    return [index for index, spec in enumerate(specs) if spec.window is None]
 
 
 class Layer(HasDescriptor):
@@ -82,9 +88,8 @@ class Layer(HasDescriptor):
         if pages := self.spec.heads * self.spec.format.residual_pages:
             self._forget_addresses()
             for residual in (self.residual_keys, self.residual_values):
-                residual.data = (
-                    residual.data.unflatten(0, (-1, pages)).index_select(0, sequences).flatten(0, 1)
-                )
+                windows = residual.data.unflatten(0, (-1, pages))
+                residual.data = windows.index_select(0, sequences).flatten(0, 1)
 
     def residual_places(
         self, residual: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
@@ -140,16 +145,10 @@ class Batch(HasDescriptor):
 
     def only(self, sequence: int, count: int = 0) -> "Batch":
         """One sequence's tables, with this many new tokens."""
-        own = slice(sequence, sequence + 1)
+        row = slice(sequence, sequence + 1)
+        table, lengths, starts = self.table[row], self.lengths[row], self.residual_starts[row]
         offsets = self.offsets.new_tensor([0, count])
-        return Batch(
-            self.table[own],
-            self.lengths[own],
-            offsets,
-            self.residual_starts[own],
-            self.residuals[own],
-            count,
-        )
+        return Batch(table, lengths, offsets, starts, self.residuals[row], count)
 
     def runs(self) -> list[tuple[int, int, int, slice]]:
         """For each sequence with new tokens and each head: both, its length, and those tokens."""
@@ -163,6 +162,6 @@ class Batch(HasDescriptor):
 
     @functools.cached_property
     def descriptor(self) -> descriptors.Batch:
-        return descriptors.batch(
-            self.table, self.lengths, self.offsets, self.residual_starts, self.residuals
-        )
+        sequences, _, columns = self.table.shape
+        tensors = (self.table, self.lengths, self.offsets, self.residual_starts, self.residuals)
+        return descriptors.Batch(*(span(x, torch.int32) for x in tensors), sequences, columns)

@@ -55,9 +55,7 @@ class PageTable:
         ]
         if self.max_columns:
             held = self.max_columns * PAGE_TOKENS
-            self._oldest = [
-                max(old, end - held) for old, end in zip(self._oldest, ends, strict=True)
-            ]
+            self._oldest = [max(old, n - held) for old, n in zip(self._oldest, ends, strict=True)]
         if not wanted:
             return None
 

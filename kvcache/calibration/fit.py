@@ -46,7 +46,7 @@ def with_sensitivity(
 def moments(
     model: ObservedModel, sequences: Sequences, progress: Progress | None = None
 ) -> list[LayerMoments]:
-    recorders = [LayerRecorder(own.frequencies, model.context, own.scale) for own in model.layers]
+    recorders = [LayerRecorder(x.frequencies, model.context, x.scale) for x in model.layers]
     _record(model, sequences, [r.add for r in recorders], "Reading keys", progress)
     return [recorder.result() for recorder in recorders]
 

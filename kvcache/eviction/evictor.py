@@ -8,9 +8,9 @@ import torch
 from kvcache import kernels
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import Rule
-from kvcache.eviction.score_buffer import ScoreBuffer, evicting_layers
+from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.state import EvictionState, queries_kept
-from kvcache.layer import Batch, Layer, LayerSpec, Mode
+from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 
 
 def query_dtype(device: torch.device) -> torch.dtype:
@@ -41,7 +41,7 @@ class Evictor:
         self.states: dict[int, EvictionState] = {}
         self.buffer: ScoreBuffer | None = None
         self._specs, self._query_heads, self._device = specs, query_heads, device
-        self._layers = len(evicting_layers(specs))
+        self._layers = len(full_attention_layers(specs))
         self._query_counts: list[int] = []
         self._fixed = self._allocate(graph_tokens, graph_tokens) if graph_tokens else None
 
@@ -78,10 +78,10 @@ class Evictor:
         (features, queries), self.buffer = self.buffer.close(), None
         parts = features[:, :, : sum(counts)].split(list(counts), 2)
         latest = None if queries is None else queries.split(self._query_counts, 2)
-        for place, (sequence, own) in enumerate(zip(sequences, parts, strict=True)):
+        for place, (sequence, part) in enumerate(zip(sequences, parts, strict=True)):
             if sequence in self.states and counts[place]:
-                own_queries = latest[place].clone() if latest else None
-                self.states[sequence] = self.states[sequence].extended(own.clone(), own_queries)
+                recent = latest[place].clone() if latest else None
+                self.states[sequence] = self.states[sequence].extended(part.clone(), recent)
 
     def evict(
         self, sequence: int, operands: Sequence[tuple[Layer, Batch]], moves_tail: bool

@@ -6,12 +6,7 @@ import torch
 
 from kvcache.eviction.policy import Policy, Tokens
 from kvcache.kernels import Decoder
-from kvcache.layer import LayerSpec
-
-
-def evicting_layers(specs: Sequence[LayerSpec]) -> list[int]:
-    """A sliding-window layer is bounded already, and needs its tokens in order."""
-    return [index for index, spec in enumerate(specs) if spec.window is None]
+from kvcache.layer import LayerSpec, full_attention_layers
 
 
 class ScoreBuffer:
@@ -36,7 +31,7 @@ class ScoreBuffer:
     ) -> None:
         self._policy, self._features, self._is_deferred = policy, features, is_deferred
         self._queries, self._query_tokens = queries, query_tokens
-        self._places = {index: place for place, index in enumerate(evicting_layers(specs))}
+        self._places = {index: place for place, index in enumerate(full_attention_layers(specs))}
         self._dim, self._scales = specs[0].dim, [1.0] * len(self._places)
         self._inputs: torch.Tensor | None = None
         self._widths: Sequence[int] = ()
@@ -57,9 +52,9 @@ class ScoreBuffer:
             parts = [part.flatten(1).float() for part in (hidden, queries, keys, values)]
             torch.cat(parts, 1, out=self._row(place, [part.shape[1] for part in parts], scale))
             return
-        own = slice(place, place + 1)
+        layer = slice(place, place + 1)
         tokens = Tokens(*(part[None].float() for part in (hidden, keys, values)))
-        self._features[own] = self._policy.features(tokens, own)
+        self._features[layer] = self._policy.features(tokens, layer)
         if self._queries is not None:
             self._queries[place] = queries[self._query_tokens].transpose(0, 1) * scale
 

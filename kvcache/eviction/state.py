@@ -101,9 +101,8 @@ class EvictionState:
     def extended(self, features: torch.Tensor, queries: torch.Tensor | None = None) -> Self:
         """With new tokens. `queries` are those of the last `queries_kept` of them."""
         unpinned = features[:, :, max(0, self.pinned - self.seen) :]
-        latest = (
-            () if queries is None else _last((*self.queries, queries), queries_kept(self.policy))
-        )
+        limit = queries_kept(self.policy)
+        latest = () if queries is None else _last((*self.queries, queries), limit)
         seen = self.seen + features.shape[2]
         return replace(self, seen=seen, features=(*self.features, unpinned), queries=latest)
 
@@ -113,7 +112,7 @@ class EvictionState:
                 f"cannot go back to {seen} tokens: eviction has passed them, "
                 f"and allows no fewer than {self.shortest}"
             )
-        features, queries = (_cut(own, self.seen - seen) for own in (self.features, self.queries))
+        features, queries = (_cut(x, self.seen - seen) for x in (self.features, self.queries))
         state = replace(self, seen=seen, features=features, queries=queries)
         if seen >= self.scored:
             return state
@@ -131,8 +130,8 @@ class EvictionState:
             ranks = torch.cat((*older, positions.expand(*features.shape[:2], -1)), 2)
             scores = priorities = _rounded(self._score_keys(ranks, read_keys))
         else:
-            own = features[:, :, : count + self._delay]
-            scores, memory = policy.score(own, self.memory, self._delay)
+            visible = features[:, :, : count + self._delay]
+            scores, memory = policy.score(visible, self.memory, self._delay)
             scores = _rounded(scores)
             ranks = priorities = torch.cat((*older, scores + policy.decay * positions), 2)
 
@@ -160,16 +159,16 @@ class EvictionState:
     def _score_keys(self, positions: torch.Tensor, read_keys: KeyReader) -> torch.Tensor:
         """The scores of the candidates at `positions` `[layers, heads, n]`, in that order."""
         _, heads, count = positions.shape
-        own, held = slice(self.pinned, self.pinned + count), self.pinned + self.movable
+        candidates, held = slice(self.pinned, self.pinned + count), self.pinned + self.movable
         # Only the queries of tokens that no eviction has touched line up with the last keys.
         latest = min(self.policy.query_window, self.seen - self.scored)
         queries = torch.cat(self.queries, 2)[:, :, -latest:].unflatten(1, (heads, -1))
         scores = torch.empty_like(positions, dtype=torch.float32)
         for layer, by_position in enumerate(positions.argsort()):
             slots = torch.arange(held, device=positions.device, dtype=torch.int32).repeat(heads, 1)
-            slots[:, own] = self.pinned + by_position
+            slots[:, candidates] = self.pinned + by_position
             found = self.policy.score_keys(queries[layer].float(), read_keys(layer, slots))
-            scores[layer].scatter_(1, by_position, found[:, own])
+            scores[layer].scatter_(1, by_position, found[:, candidates])
         return scores
 
     def _threshold(self, scores: torch.Tensor) -> float:

@@ -10,9 +10,9 @@ import torch
 from kvcache.eviction.evictor import Evictor
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
-from kvcache.eviction.score_buffer import ScoreBuffer, evicting_layers
+from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.table import HeadTable
-from kvcache.layer import Batch, Layer, LayerSpec, Mode
+from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.store import KVStore
 
@@ -33,7 +33,7 @@ class EvictingStore(KVStore):
         query_heads: int,
     ) -> None:
         self.policy, self.rule, self._query_heads = policy, rule, query_heads
-        self._places = {index: place for place, index in enumerate(evicting_layers(specs))}
+        self._places = {index: place for place, index in enumerate(full_attention_layers(specs))}
         super().__init__(specs, device)
 
     def reset(self) -> None:
@@ -155,7 +155,7 @@ class EvictingStore(KVStore):
     def select(self, sequences: Sequence[int]) -> None:
         sequences = [range(len(self.lengths))[sequence] for sequence in sequences]
         super().select(sequences)
-        self._evictor.states = dict(enumerate(self._evictor.states[own] for own in sequences))
+        self._evictor.states = dict(enumerate(self._evictor.states[old] for old in sequences))
         self._skipped = [self._skipped[sequence] for sequence in sequences]
         self._fresh_from = [self._fresh_from[sequence] for sequence in sequences]
         self._evicted = self._evicted[:, list(sequences)]
@@ -200,12 +200,9 @@ class EvictingStore(KVStore):
             self._fit(self.counted, False, first)
         self._fill_batches([0] * len(states))
         for sequence in due:
-            operands = [
-                (own, batch.only(sequence)) for own, batch in map(self.operands, self._places)
-            ]
-            self._evicted[:, sequence] += (
-                self._evictor.evict(sequence, operands, True).cpu().numpy()
-            )
+            operands = [(x, batch.only(sequence)) for x, batch in map(self.operands, self._places)]
+            dropped = self._evictor.evict(sequence, operands, moves_tail=True)
+            self._evicted[:, sequence] += dropped.cpu().numpy()
             self._fresh_from[sequence] = max(self._fresh_from[sequence], states[sequence].scored)
         return True
 
@@ -235,10 +232,9 @@ class EvictingStore(KVStore):
             return
         with torch.inference_mode(False):
             self._numbers = numbers.to(self.device, copy=True)
-        *per_head, offsets, residuals = self._numbers.split([np.size(part) for part in parts])
+        lengths, firsts, offsets, residuals = self._numbers.split([np.size(x) for x in parts])
+        lengths, firsts = lengths.view(held.shape), firsts.view(held.shape)
         self._head_batches = [
-            Batch(table.tensor, lengths, offsets, own_starts, residuals, most)
-            for table, lengths, own_starts in zip(
-                self._head_tables, *(part.view(held.shape) for part in per_head), strict=True
-            )
+            Batch(table.tensor, lengths[place], offsets, firsts[place], residuals, most)
+            for place, table in enumerate(self._head_tables)
         ]

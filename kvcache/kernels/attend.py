@@ -8,32 +8,19 @@ On pages of 4 and 2 bits, the native back ends round the query, and each page's 
 The Triton back ends multiply in 8 or 16 bits, unless the pages are float32.
 """
 
-import ctypes
 import itertools
 
 import torch
 
-from kvcache import descriptors
+from kvcache.descriptors import accel_attend
+from kvcache.kernels.read import stored_rows
 from kvcache.layer import Batch, Layer
-from quant import native
 from quant.kernels import backends
+from quant.native import BACKEND_IDS, REFERENCE, span
 
 # The reference restores this many tokens at a time, for this many queries.
 REFERENCE_KEYS = 1024
 REFERENCE_QUERIES = 256
-
-_native_attend = native.function(
-    "accel_attend",
-    ctypes.c_int64,
-    ctypes.POINTER(descriptors.Layer),
-    ctypes.POINTER(descriptors.Batch),
-    native.Span,
-    ctypes.c_int64,
-    ctypes.c_float,
-    ctypes.c_int64,
-    native.Span,
-    native.Span,
-)
 
 
 def attend(layer: Layer, batch: Batch, queries: torch.Tensor, scale: float) -> torch.Tensor:
@@ -83,34 +70,33 @@ def _attend(
     written: bool,
     log_sums: torch.Tensor | None,
 ) -> torch.Tensor:
-    _, query_heads, dim = queries.shape
-    group, uneven = divmod(query_heads, layer.spec.heads)
-    if uneven or dim != layer.spec.dim:
+    spec, (_, query_heads, dim) = layer.spec, queries.shape
+    group, uneven = divmod(query_heads, spec.heads)
+    if uneven or dim != spec.dim:
         raise ValueError(
-            f"queries {tuple(queries.shape)} do not fit "
-            f"{layer.spec.heads} heads of {layer.spec.dim}"
+            f"queries {tuple(queries.shape)} do not fit {spec.heads} heads of {spec.dim}"
         )
     backend = backends.backend_on(queries.device)
     if backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         return operators.attend(layer, batch, queries, scale, written, log_sums)
-    if backend == native.REFERENCE:
+    if backend == REFERENCE:
         out, sums = _reference(layer, batch, queries.float() * scale, written)
         if log_sums is not None:
             log_sums.copy_(sums)
         return out.to(queries.dtype)
     out = torch.empty_like(queries)
-    _native_attend(
-        native.BACKEND_IDS[backend],
+    accel_attend(
+        BACKEND_IDS[backend],
         layer.descriptor,
         batch.descriptor,
-        native.span(queries),
+        span(queries),
         group,
         scale,
         written,
-        native.span(out),
-        native.span(log_sums),
+        span(out),
+        span(log_sums),
     )
     return out
 
@@ -142,31 +128,11 @@ def _reference(
                 needed = seen.any(0)
                 if not needed.any():
                     continue
-                keys, values = _restore(layer, batch, sequence, head, j[needed], from_residual)
+                keys, values = stored_rows(layer, batch, sequence, head, j[needed], from_residual)
+                keys = spec.transform.keys.restore(keys, head)
+                values = spec.transform.values.restore(values, head)
                 logits = (queries[rows] @ keys.T).masked_fill(~seen[:, None, needed], -torch.inf)
                 sums = logits.logsumexp(-1)
                 weights = (logits - sums.nan_to_num(neginf=0)[..., None]).exp()
                 merge_(out[rows], log_sums[rows], weights @ values, sums)
     return out.flatten(1, 2), log_sums.flatten(1, 2)
-
-
-def _restore(
-    layer: Layer,
-    batch: Batch,
-    sequence: int,
-    head: int,
-    positions: torch.Tensor,
-    from_residual: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The keys and values `[n, dim]` at `positions` `[n]`, in the model's basis."""
-    if from_residual:
-        places = layer.residual_places(int(batch.residuals[sequence]), head, positions)
-        keys, values = layer.residual_keys, layer.residual_values
-    else:
-        places = batch.pool_places(sequence, head, positions)
-        keys, values = layer.keys, layer.values
-    transform = layer.spec.transform
-    return (
-        transform.keys.restore(keys.get(*places), head),
-        transform.values.restore(values.get(*places), head),
-    )

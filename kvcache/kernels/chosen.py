@@ -1,18 +1,11 @@
 """Attention to the rows that a scan has chosen."""
 
-import ctypes
-
 import torch
 
+from kvcache.descriptors import accel_attend_chosen
 from kvcache.kernels.gather import gather_rows
-from quant import native
 from quant.kernels import backends
-
-_native_attend = native.function(
-    "accel_attend_chosen",
-    *(ctypes.c_int64, native.Span, ctypes.c_int64, ctypes.c_int64, native.Span, native.Span),
-    *(ctypes.c_float, native.Span),
-)
+from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 
 
 def attend_chosen(
@@ -29,13 +22,13 @@ def attend_chosen(
         Float32 `[heads, group, dim]`.
     """
     backend, (heads, _, dim) = backends.backend_on(queries.device), queries.shape
-    if backend not in native.NATIVE_BACKENDS:
+    if backend not in NATIVE_BACKENDS:
         fetched = gather_rows(rows, chosen.flatten(1)).unflatten(1, chosen.shape[1:]).float()
         weights = (queries[:, :, None] @ fetched[..., 0, :].mT * scale).softmax(-1)
         return (weights @ fetched[..., 1, :])[:, :, 0]
     out = torch.empty_like(queries)
-    _native_attend(
-        *(native.BACKEND_IDS[backend], native.span(rows), heads, dim, native.span(queries)),
-        *(native.span(chosen, torch.int32), scale, native.span(out)),
+    ids = span(chosen, torch.int32)
+    accel_attend_chosen(
+        BACKEND_IDS[backend], span(rows), heads, dim, span(queries), ids, scale, span(out)
     )
     return out

@@ -1,23 +1,14 @@
 """Closes the gaps that evicted tokens leave in a sequence's pages."""
 
-import ctypes
-
 import torch
 
-from kvcache import descriptors
+from kvcache.descriptors import accel_compact
 from kvcache.layer import Batch, Layer
 from kvcache.quantization.layout import Pages
-from quant import native
 from quant.kernels import backends
+from quant.native import REFERENCE, span
 
 Places = tuple[torch.Tensor, torch.Tensor]
-
-_native_compact = native.function(
-    "accel_compact",
-    ctypes.POINTER(descriptors.Layer),
-    ctypes.POINTER(descriptors.Batch),
-    *(native.Span, native.Span, ctypes.c_int64, ctypes.c_int64),
-)
 
 
 def compact(
@@ -42,37 +33,35 @@ def compact(
     if len(batch.table) != 1 or layer.spec.window:
         raise ValueError("compaction takes one sequence, with no sliding window")
     backend = backends.backend_on(order.device)
-    if backend == native.REFERENCE:
+    if backend == REFERENCE:
         _reference(layer, batch, order, kept, tail, moves_tail)
     elif backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         operators.compact(layer, batch, order, kept, tail, moves_tail)
     else:
-        spans = (native.span(part, torch.int32) for part in (order, kept))
-        _native_compact(layer.descriptor, batch.descriptor, *spans, tail, moves_tail)
+        spans = (span(part, torch.int32) for part in (order, kept))
+        accel_compact(layer.descriptor, batch.descriptor, *spans, tail, moves_tail)
 
 
 def _reference(
     layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
 ) -> None:
     fmt, candidates = layer.spec.format, order.shape[1]
-    for head, (length, count) in enumerate(
-        zip(batch.lengths[0].tolist(), kept.tolist(), strict=True)
-    ):
+    lengths = batch.lengths[0].tolist()
+    for head, (length, count) in enumerate(zip(lengths, kept.tolist(), strict=True)):
         start = length - tail - candidates
         last = torch.arange(length - tail, length, device=order.device)
         sources = torch.cat((start + order[head, :count], last[: tail * moves_tail]))
         targets = start + torch.arange(len(sources), device=order.device)
         for pool in (layer.keys, layer.values):
-            _move(pool, *(batch.pool_places(0, head, own) for own in (sources, targets)))
+            _move(pool, batch.pool_places(0, head, sources), batch.pool_places(0, head, targets))
         if fmt.residual_pages:
             residual, last = int(batch.residuals[0]), last[-fmt.residual_capacity :]
-            places = [
-                layer.residual_places(residual, head, j) for j in (last, last - candidates + count)
-            ]
-            for part in (layer.residual_keys, layer.residual_values):
-                _move(part, *places)
+            before = layer.residual_places(residual, head, last)
+            after = layer.residual_places(residual, head, last - candidates + count)
+            for pages in (layer.residual_keys, layer.residual_values):
+                _move(pages, before, after)
 
 
 def _move(pages: Pages, sources: Places, targets: Places) -> None:

@@ -4,27 +4,17 @@ Weights stream through the CPU's caches and evict the interpreter, so that the P
 eight separate calls would take a fifth of a small model's step.
 """
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kvcache import descriptors
+from kvcache.descriptors import accel_decode_layer
 from kvcache.kernels.step import write_and_attend
 from kvcache.layer import Batch, Layer, Mode
-from quant import native
 from quant.kernels import backends, linears, rope_
-from quant.kernels.decoder import Decoder, DecoderDescriptor, finish_layer
-
-_native_decode_layer = native.function(
-    "accel_decode_layer",
-    ctypes.c_int64,
-    ctypes.POINTER(DecoderDescriptor),
-    ctypes.POINTER(descriptors.Layer),
-    ctypes.POINTER(descriptors.Batch),
-    *[native.Span] * 5,
-)
+from quant.kernels.decoder import Decoder, finish_layer
+from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 
 
 def decode_layer(
@@ -50,22 +40,21 @@ def decode_layer(
         torch.cat([part.flatten(1) for part in parts[:4]], 1, out=inputs)
 
     backend = backends.backend_on(x.device)
-    if backend not in native.NATIVE_BACKENDS or not decoder.query.tiled:
-        return run_layer(
-            decoder, layer, batch, "decode", x, cos, sin, None if inputs is None else record
-        )
+    if backend not in NATIVE_BACKENDS or not decoder.query.tiled:
+        recorder = None if inputs is None else record
+        return run_layer(decoder, layer, batch, "decode", x, cos, sin, recorder)
     x = x.contiguous()
     out = torch.empty_like(x)
-    _native_decode_layer(
-        native.BACKEND_IDS[backend],
+    accel_decode_layer(
+        BACKEND_IDS[backend],
         decoder.descriptor,
         layer.descriptor,
         batch.descriptor,
-        native.span(x),
-        native.span(cos),
-        native.span(sin),
-        native.span(out),
-        native.span(inputs),
+        span(x),
+        span(cos),
+        span(sin),
+        span(out),
+        span(inputs),
     )
     return out
 

@@ -31,10 +31,8 @@ def gather_planes(
         Uint8 `[segments, heads, room]`, and int32 `[heads, dim]` with each run's place in it.
     """
     sizes = planes.run_bytes(depths)
-    offsets, room = (
-        (sizes.cumsum(1) - sizes).int(),
-        int(bits / planes.SCALE_BITS) * planes.SCALE_BYTES,
-    )
+    offsets = (sizes.cumsum(1) - sizes).int()
+    room = int(bits / planes.SCALE_BITS) * planes.SCALE_BYTES
     if depths.is_cuda:
         from kvcache.kernels.gpu import cuda
 
@@ -42,8 +40,8 @@ def gather_planes(
         cuda.plan_planes(store, depths, offsets, runs).run()
         return runs, offsets
     is_read = torch.arange(planes.RECORD_BYTES, device=sizes.device) < sizes[..., None]
-    parts = [store[:, head, own] for head, own in enumerate(is_read)]
-    return torch.stack([F.pad(own, (0, room - own.shape[1])) for own in parts], 1), offsets
+    parts = [store[:, head, mask] for head, mask in enumerate(is_read)]
+    return torch.stack([F.pad(part, (0, room - part.shape[1])) for part in parts], 1), offsets
 
 
 def gather_rows(rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

@@ -58,8 +58,7 @@ def exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Laye
         + total * torch.arange(spec.heads, device=device)[:, None]
         + torch.arange(max(1, pages_for(batch.most_tokens)), device=device)
     )
-    layer = Layer(
-        LayerSpec(spec.heads, spec.dim, exact_format(keys.dtype), window=spec.window), device
-    )
+    exact = LayerSpec(spec.heads, spec.dim, exact_format(keys.dtype), window=spec.window)
+    layer = Layer(exact, device)
     layer.grow(total * spec.heads, len(pages))
     return layer, replace(batch, table=table.int(), lengths=torch.zeros_like(batch.lengths))

@@ -1,22 +1,13 @@
 """Single rows out of a sequence's pages."""
 
-import ctypes
-
 import torch
 
-from kvcache import descriptors
+from kvcache.descriptors import accel_read
 from kvcache.layer import Batch, Layer
-from quant import native
 from quant.kernels import backends
+from quant.native import NATIVE_BACKENDS, span
 
 NO_TOKEN = 1 << 30
-
-_native_read = native.function(
-    "accel_read",
-    ctypes.POINTER(descriptors.Layer),
-    ctypes.POINTER(descriptors.Batch),
-    *(native.Span, ctypes.c_int64, native.Span),
-)
 
 
 def read(
@@ -31,20 +22,17 @@ def read(
             do.
     """
     spec, backend = layer.spec, backends.backend_on(positions.device)
-    if backend in native.NATIVE_BACKENDS:
+    if backend in NATIVE_BACKENDS:
         out = positions.new_empty(positions.shape[1], spec.heads, 2, spec.dim, dtype=torch.float32)
-        own = native.span(positions, torch.int32)
-        _native_read(layer.descriptor, batch.descriptor, own, fresh, native.span(out))
+        accel_read(
+            layer.descriptor, batch.descriptor, span(positions, torch.int32), fresh, span(out)
+        )
         return out
     heads = torch.arange(spec.heads, device=positions.device)[:, None].expand_as(positions)
     heads, places = heads.T.flatten(), positions.T.flatten().long()
-    in_pool = batch.pool_places(0, heads, places)
-    rows = torch.stack([part.get(*in_pool) for part in (layer.keys, layer.values)], 1)
+    rows = torch.stack(stored_rows(layer, batch, 0, heads, places, False), 1)
     if spec.format.residual_pages:
-        in_residual = layer.residual_places(batch.residuals[0], heads, places)
-        finer = torch.stack(
-            [part.get(*in_residual) for part in (layer.residual_keys, layer.residual_values)], 1
-        )
+        finer = torch.stack(stored_rows(layer, batch, 0, heads, places, True), 1)
         is_recent = places >= batch.residual_starts[0, heads].clamp(min=fresh)
         rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None, None], rows)
     return rows.unflatten(0, (-1, spec.heads))
@@ -54,3 +42,19 @@ def read_keys(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tens
     """As `read`, for the keys alone: `[heads, n, dim]`, in the model's basis."""
     keys = read(layer, batch, positions)[:, :, 0].transpose(0, 1)
     return layer.spec.transform.keys.restore_heads(keys)
+
+
+def stored_rows(
+    layer: Layer,
+    batch: Batch,
+    sequence: int,
+    head: int | torch.Tensor,
+    positions: torch.Tensor,
+    from_residual: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The dequantized keys and values `[n, dim]` at `positions` `[n]`, in the stored basis."""
+    if from_residual:
+        places = layer.residual_places(batch.residuals[sequence], head, positions)
+        return layer.residual_keys.get(*places), layer.residual_values.get(*places)
+    places = batch.pool_places(sequence, head, positions)
+    return layer.keys.get(*places), layer.values.get(*places)

@@ -4,20 +4,13 @@ The native back ends round each block's products of query and scales to 8 bits, 
 than the codes do.
 """
 
-import ctypes
-
 import torch
 
+from kvcache.descriptors import accel_scan
 from kvcache.kernels import gather
 from kvcache.quantization import planes
-from quant import native
 from quant.kernels import backends
-
-_native_scan = native.function(
-    "accel_scan",
-    *(ctypes.c_int64, native.Span, ctypes.c_int64, native.Span, native.Span),
-    *(ctypes.c_int64, ctypes.c_int64, native.Span),
-)
+from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 
 
 def scan(
@@ -45,12 +38,12 @@ def scan(
     if not gather.reaches(store, queries.device):
         return scan(store, queries.cpu(), depths.cpu(), bits, tokens, count).to(queries.device)
     backend = backends.backend_on(queries.device)
-    if backend in native.NATIVE_BACKENDS:
+    if backend in NATIVE_BACKENDS:
         chosen = queries.new_empty(*queries.shape[:2], count, dtype=torch.int32)
-        _native_scan(
-            *(native.BACKEND_IDS[backend], native.span(store, torch.uint8), len(queries)),
-            *(native.span(queries), native.span(depths, torch.uint8), tokens.start, tokens.stop),
-            native.span(chosen, torch.int32),
+        accel_scan(
+            *(BACKEND_IDS[backend], span(store, torch.uint8), len(queries)),
+            *(span(queries), span(depths, torch.uint8), tokens.start, tokens.stop),
+            span(chosen, torch.int32),
         )
         return chosen
     if backend == backends.TRITON:

@@ -1,16 +1,10 @@
 """Which of a head's tokens stay."""
 
-import ctypes
-
 import torch
 
-from quant import native
+from kvcache.descriptors import accel_select
 from quant.kernels import backends
-
-_native_select = native.function(
-    "accel_select",
-    *(ctypes.c_int64, native.Span, ctypes.c_int64, ctypes.c_float, native.Span, native.Span),
-)
+from quant.native import BACKEND_IDS, REFERENCE, span
 
 
 def select(
@@ -31,7 +25,7 @@ def select(
     if not 0 <= count <= priorities.shape[-1]:
         raise ValueError(f"cannot keep {count} of {priorities.shape[-1]} tokens")
     backend = backends.backend_on(priorities.device)
-    if backend == native.REFERENCE:
+    if backend == REFERENCE:
         return _reference(priorities, count, threshold)
     order = torch.empty_like(priorities, dtype=torch.int32)
     kept = order.new_empty(priorities.shape[:-1])
@@ -40,10 +34,8 @@ def select(
 
         eviction.plan_select(priorities, count, threshold, order, kept).run()
     else:
-        outputs = (native.span(out, torch.int32) for out in (order, kept))
-        _native_select(
-            native.BACKEND_IDS[backend], native.span(priorities), count, threshold, *outputs
-        )
+        order_out, kept_out = span(order, torch.int32), span(kept, torch.int32)
+        accel_select(BACKEND_IDS[backend], span(priorities), count, threshold, order_out, kept_out)
     return order, kept
 
 

@@ -1,23 +1,12 @@
 """The page write."""
 
-import ctypes
-
 import torch
 
-from kvcache import descriptors
+from kvcache.descriptors import accel_write
 from kvcache.layer import Batch, Layer
 from kvcache.quantization.codecs import PAGE_TOKENS
-from quant import native
 from quant.kernels import backends
-
-_native_write = native.function(
-    "accel_write",
-    ctypes.c_int64,
-    ctypes.POINTER(descriptors.Layer),
-    ctypes.POINTER(descriptors.Batch),
-    native.Span,
-    native.Span,
-)
+from quant.native import BACKEND_IDS, REFERENCE, span
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -36,21 +25,16 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
             f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in {row}"
         )
     backend = backends.backend_on(keys.device)
-    if backend == native.REFERENCE:
+    if backend == REFERENCE:
         _reference(layer, batch, keys, values)
-        return
-    if backend == backends.TRITON:
+    elif backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
         operators.write(layer, batch, keys, values)
-        return
-    _native_write(
-        native.BACKEND_IDS[backend],
-        layer.descriptor,
-        batch.descriptor,
-        native.span(keys),
-        native.span(values),
-    )
+    else:
+        accel_write(
+            BACKEND_IDS[backend], layer.descriptor, batch.descriptor, span(keys), span(values)
+        )
 
 
 def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -60,7 +44,7 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
         (values, transform.values, layer.values, layer.residual_values),
     )
     for sequence, head, length, tokens in batch.runs():
-        end = length + tokens.stop - tokens.start
+        end, row = length + tokens.stop - tokens.start, int(batch.residuals[sequence])
         positions = torch.arange(length, end, device=keys.device)
         to_pool = positions >= end - batch.table.shape[-1] * PAGE_TOKENS
         to_residual = (positions < fmt.sinks) | (positions >= end - fmt.residual_capacity)
@@ -68,7 +52,5 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
             stored = basis.store(rows[tokens, head].float(), head)
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
             if fmt.residual_pages:
-                places = layer.residual_places(
-                    int(batch.residuals[sequence]), head, positions[to_residual]
-                )
+                places = layer.residual_places(row, head, positions[to_residual])
                 residual.put(*places, stored[to_residual])

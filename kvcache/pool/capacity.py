@@ -40,9 +40,8 @@ class Sizer:
         extras: tuple[int, int] = (0, 0),
     ) -> None:
         self._page = sum(spec.page_bytes for spec in specs) + extras[0]
-        self._residual = sum(
-            s.format.residual_pages * PAGE_TOKENS * s.residual_row_bytes for s in specs
-        )
+        windows = sum(s.format.residual_pages * s.residual_row_bytes for s in specs)
+        self._residual = windows * PAGE_TOKENS
         self._sinks = sum(s.format.sinks * s.residual_row_bytes for s in specs) * keeps_prefixes
         # A row's int32 entries in `Batch`, and its residual window's start between batches.
         self._tables = 4 * (specs[0].heads * (columns + 3) + 2) + extras[1]

@@ -37,9 +37,10 @@ class SharedPool:
         with discardable():
             for layer in self.layers:
                 layer.grow((capacity.pages + 1) * heads, 0)
-            self._residuals = self._join_residuals(rows)
-        slots = capacity.sink_slots
-        self.sinks = self._sink_bank(rows, slots, discardable) if slots else None
+            self._residuals = self._join_residuals(specs[0], rows, device)
+        self.sinks: SinkBank | None = None
+        if slots := capacity.sink_slots:
+            self.sinks = SinkBank(self._residuals, specs, rows, slots, discardable)
 
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -88,9 +89,7 @@ class SharedPool:
             lengths: `[sequences]`, the tokens seen before the new ones.
             counts: `[sequences]`, the new tokens, none above `most_tokens`.
         """
-        table, all_lengths, residual_starts, residuals = (
-            part[: len(rows)] for part in self._tables
-        )
+        table, all_lengths, residual_starts, residuals = (x[: len(rows)] for x in self._tables)
         offsets = self._offsets[: len(rows) + 1]
         blocks = slots[:, ::PAGE_TOKENS].index_select(0, rows) // PAGE_TOKENS
         if self._gaps is not None:
@@ -105,23 +104,14 @@ class SharedPool:
         residuals.copy_(rows)
         return Batch(table, all_lengths, offsets, residual_starts, residuals, most_tokens)
 
-    def _join_residuals(self, rows: int) -> list[Pages]:
+    def _join_residuals(self, spec: LayerSpec, rows: int, device: torch.device) -> list[Pages]:
         """One buffer holds all layers' residual windows, so that sinks are copied in one step."""
-        spec, device = self.layers[0].spec, self.layers[0].keys.data.device
         pages = rows * spec.heads * spec.format.residual_pages
-        keys, values = (
-            Pages.empty(spec.format.residual, spec.dim, k, device) for k in (True, False)
-        )
+        keys = Pages.empty(spec.format.residual, spec.dim, True, device)
+        values = Pages.empty(spec.format.residual, spec.dim, False, device)
         keys.grow(pages * len(self.layers))
         values.grow(pages * len(self.layers))
         for index, layer in enumerate(self.layers):
             layer.residual_keys.data = keys.data[index * pages : (index + 1) * pages]
             layer.residual_values.data = values.data[index * pages : (index + 1) * pages]
         return [keys, values]
-
-    def _sink_bank(self, rows: int, slots: int, discardable: Region) -> SinkBank:
-        spec, device = self.layers[0].spec, self.layers[0].keys.data.device
-        starts = torch.arange(len(self.layers) * rows * spec.heads, device=device)
-        first_pages = starts.view(-1, rows, spec.heads)[:, 0].flatten() * spec.format.residual_pages
-        stride = spec.heads * spec.format.residual_pages
-        return SinkBank(self._residuals, first_pages, stride, spec.format.sinks, slots, discardable)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import PAGE_TOKENS
 from kvcache.quantization.layout import Pages, Part
 
@@ -19,24 +20,24 @@ class SinkBank:
     A copy beside every page that could come first would add a quarter to an INT4 pool.
 
     Args:
-        residuals: the keys' and the values' residual window pages of all layers.
-        first_pages: `[layers * heads]`, where residual window 0 of each layer and head starts in
-            those.
-        stride: the pages from one residual window to the next.
+        residuals: the K and V pages of all residual windows, by layer, request row and head.
+        rows: the number of request rows.
         discardable: where the copies are allocated. `clear` must follow any loss of them.
     """
 
     def __init__(
         self,
         residuals: Sequence[Pages],
-        first_pages: torch.Tensor,
-        stride: int,
-        sinks: int,
+        specs: Sequence[LayerSpec],
+        rows: int,
         slots: int,
         discardable: Region,
     ) -> None:
-        self._residuals, self._stride, self.slots = residuals, stride, slots
-        positions = torch.arange(sinks, device=first_pages.device)
+        heads, fmt, device = specs[0].heads, specs[0].format, residuals[0].data.device
+        self._residuals, self._stride, self.slots = residuals, heads * fmt.residual_pages, slots
+        windows = torch.arange(len(specs) * rows * heads, device=device).view(-1, rows, heads)
+        first_pages = windows[:, 0].flatten() * fmt.residual_pages
+        positions = torch.arange(fmt.sinks, device=device)
         self._pages = (first_pages[:, None] + positions // PAGE_TOKENS).flatten()
         self._places = (positions % PAGE_TOKENS).repeat(len(first_pages))
         one_set = [view[index] for view, index in self._parts(0)]
@@ -73,4 +74,4 @@ class SinkBank:
 
     def _parts(self, residual: int) -> list[Part]:
         pages = self._pages + residual * self._stride
-        return [part for own in self._residuals for part in own.token_parts(pages, self._places)]
+        return [part for kv in self._residuals for part in kv.token_parts(pages, self._places)]

@@ -47,9 +47,8 @@ class Basis:
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Basis":
         parts = {name: change(tensor) for name, tensor in self.tensors().items()}
-        return Basis(
-            parts.get("mean"), parts.get("encode"), parts.get("decode", parts.get("encode"))
-        )
+        encode = parts.get("encode")
+        return Basis(parts.get("mean"), encode, parts.get("decode", encode))
 
     def store(self, rows: torch.Tensor, head: int) -> torch.Tensor:
         """One head's rows `[n, dim]` in this basis."""

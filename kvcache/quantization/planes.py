@@ -38,11 +38,11 @@ def put(store: torch.Tensor, block: int, keys: torch.Tensor) -> None:
     codes = (blocks * 8).div_(scales).floor_().clamp_(-8, 7).add_(8).byte()
     codes = codes.permute(2, 3, 0, 1).contiguous().cpu().numpy()
     segment, first = divmod(block, SEGMENT_BLOCKS)
-    own, (all_scales, words) = slice(first, first + len(blocks)), _parts(store[segment])
-    all_scales[..., own] = scales[:, 0].permute(1, 2, 0)
+    span, (all_scales, words) = slice(first, first + len(blocks)), _parts(store[segment])
+    all_scales[..., span] = scales[:, 0].permute(1, 2, 0)
     for plane in range(PLANES):
         packed = np.packbits(codes & 8 >> plane, axis=None, bitorder="little").view(np.int32)
-        words[:, :, plane, :, own] = torch.from_numpy(packed).view(*codes.shape[:3], 2).mT
+        words[:, :, plane, :, span] = torch.from_numpy(packed).view(*codes.shape[:3], 2).mT
 
 
 def restored(store: torch.Tensor, depths: torch.Tensor) -> torch.Tensor:

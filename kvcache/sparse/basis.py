@@ -83,7 +83,7 @@ def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> t
 def to_tensors(bases: Sequence[KeyBasis]) -> dict[str, torch.Tensor]:
     """The stored form of every layer's basis."""
     names = bases[0].tensors() if bases else ()
-    return {name: torch.stack([own.tensors()[name].cpu() for own in bases]) for name in names}
+    return {name: torch.stack([x.tensors()[name].cpu() for x in bases]) for name in names}
 
 
 def from_tensors(

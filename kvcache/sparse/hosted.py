@@ -10,7 +10,7 @@ from kvcache import kernels
 from kvcache.kernels.attend import merge_
 from kvcache.kernels.gather import gather_rows
 from kvcache.kernels.prefill import attend_to_own, exact_pages
-from kvcache.layer import Batch, LayerSpec
+from kvcache.layer import Batch, LayerSpec, full_attention_layers
 from kvcache.sparse.index import KeyIndex, Scan
 
 # A prefill brings this many tokens of its history to the device at a time.
@@ -21,7 +21,7 @@ class HostedRows:
     """A layer's are `[tokens, heads, 2, dim]`: a fetch finds a key and its value side by side."""
 
     def __init__(self, scan: Scan, specs: Sequence[LayerSpec]) -> None:
-        self._specs = {index: spec for index, spec in enumerate(specs) if spec.window is None}
+        self._specs = {index: specs[index] for index in full_attention_layers(specs)}
         self.token_bytes = token_bytes(specs[0])
         regions = scan.memory.reserve(len(self._specs), scan.capacity * self.token_bytes)
         self._regions = dict(zip(self._specs, regions, strict=True))
@@ -62,13 +62,13 @@ def attend_decoding(
     """For the last tokens of `rows`, whose `queries` are `[tokens, query_heads, dim]`."""
     outs = []
     for position, query in enumerate(queries.float(), len(rows) - len(queries)):
-        own = query.unflatten(0, (rows.shape[1], -1))
+        grouped = query.unflatten(0, (rows.shape[1], -1))
         if index and position + 1 >= index.scan.start:
-            chosen = index.choose(own, position, partial(keys_at, rows))
+            chosen = index.choose(grouped, position, partial(keys_at, rows))
         else:
-            every = torch.arange(position + 1, dtype=torch.int32, device=own.device)
-            chosen = every.repeat(*own.shape[:2], 1)
-        outs.append(kernels.attend_chosen(rows, own, chosen, scale))
+            every = torch.arange(position + 1, dtype=torch.int32, device=query.device)
+            chosen = every.repeat(*grouped.shape[:2], 1)
+        outs.append(kernels.attend_chosen(rows, grouped, chosen, scale))
     return torch.stack(outs).view_as(queries).to(queries.dtype)
 
 
@@ -82,14 +82,14 @@ def attend_prefilling(
 ) -> torch.Tensor:
     """Dense attention to the rows `history` and the new tokens, shaped as in `attend_prefill`."""
     device = queries.device
-    own = _lone_batch(spec.heads, len(queries), device)
-    out, log_sums = attend_to_own(spec, own, queries, keys, values, scale)
+    batch = _single_batch(spec.heads, len(queries), device)
+    out, log_sums = attend_to_own(spec, batch, queries, keys, values, scale)
     for start in range(0, len(history), HISTORY_TOKENS):
         positions = torch.arange(start, min(len(history), start + HISTORY_TOKENS), device=device)
         kv = _fetched(history, positions.int()).to(keys.dtype).permute(2, 0, 1, 3).contiguous()
-        layer, part = exact_pages(spec, _lone_batch(spec.heads, len(positions), device), kv[0])
+        layer, part = exact_pages(spec, _single_batch(spec.heads, len(positions), device), kv[0])
         kernels.write(layer, part, kv[0], kv[1])
-        past = replace(own, table=part.table, lengths=part.lengths + len(positions))
+        past = replace(batch, table=part.table, lengths=part.lengths + len(positions))
         merge_(out, log_sums, *kernels.attend_partly(layer, past, queries, scale, written=False))
     return out
 
@@ -101,6 +101,6 @@ def _fetched(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return gather_rows(rows, positions.expand(rows.shape[1], -1)).transpose(0, 1)
 
 
-def _lone_batch(heads: int, count: int, device: torch.device) -> Batch:
+def _single_batch(heads: int, count: int, device: torch.device) -> Batch:
     zeros = torch.zeros(1, heads, dtype=torch.int32, device=device)
     return Batch(zeros[..., None], zeros, zeros.new_tensor([0, count]), zeros, zeros[0, :1], count)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcache.layer import LayerSpec
+from kvcache.layer import LayerSpec, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.sparse.basis import KeyBasis
 from kvcache.sparse.memory import HostMemory, Region
@@ -56,7 +56,7 @@ class Scan:
 
     def new_indexes(self, specs: Sequence[LayerSpec]) -> dict[int, "KeyIndex"]:
         """One sequence's, for each layer without a sliding window."""
-        layers = [index for index, spec in enumerate(specs) if spec.window is None]
+        layers = full_attention_layers(specs)
         regions = self.memory.reserve(len(layers), self.method.bytes_for(self.capacity, specs[0]))
         return {
             layer: self.method(self, layer, specs[layer], region)

@@ -35,7 +35,7 @@ class Scanner:
 
     @property
     def nbytes(self) -> int:
-        return sum(index.nbytes for own in self.indexes.values() for index in own.values())
+        return sum(index.nbytes for layers in self.indexes.values() for index in layers.values())
 
     @property
     def is_dense(self) -> bool:
@@ -48,9 +48,9 @@ class Scanner:
     def select(self, sequences: Sequence[int]) -> None:
         """Numbers these sequences from 0. One that is repeated gets a copy of its indexes."""
         self.indexes = {
-            place: copy.deepcopy(own) if sequence in sequences[:place] else own
+            place: copy.deepcopy(layers) if sequence in sequences[:place] else layers
             for place, sequence in enumerate(sequences)
-            if (own := self.indexes.get(sequence))
+            if (layers := self.indexes.get(sequence))
         }
 
     def begin(
@@ -86,11 +86,11 @@ class Scanner:
         runs = zip(self._running, self._lengths, self._counts, firsts, strict=False)
         for sequence, (indexes, length, count, first) in enumerate(runs):
             dense = min(count, max(0, self._scan.start - 1 - length)) if indexes else count
-            own, early = batch.only(sequence, dense), slice(first, first + dense)
+            single, early = batch.only(sequence, dense), slice(first, first + dense)
             if dense:
-                out[early] = kernels.attend(layer, own, queries[early], scale)
+                out[early] = kernels.attend(layer, single, queries[early], scale)
             for at, position in enumerate(range(length + dense, length + count), early.stop):
-                out[at] = _attend_one(layer, own, indexes[number], queries[at], position, scale)
+                out[at] = _attend_one(layer, single, indexes[number], queries[at], position, scale)
         return out
 
     def _reserve(self, sequence: int, length: int, other_bytes: int) -> int:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from kvcache import kernels
-from kvcache.layer import Layer, LayerSpec, Mode
+from kvcache.layer import Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse import hosted
 from kvcache.sparse.hosted import HostedRows
@@ -24,7 +24,7 @@ class ScanningStore(KVStore):
 
     def __init__(self, specs: Sequence[LayerSpec], device: torch.device, scan: Scan) -> None:
         self.scan = scan
-        self._full = [index for index, spec in enumerate(specs) if spec.window is None]
+        self._full = full_attention_layers(specs)
         super().__init__(specs, device)
 
     def reset(self) -> None:
@@ -78,23 +78,26 @@ class ScanningStore(KVStore):
             return super().attend(index, queries, keys, values, scale)
         if not len(queries):
             return queries
-        if self.hosted:
-            self.write(index, keys, values)
-            parts = (x.split(list(self.counts)) for x in (queries, keys, values))
-            return torch.cat(
-                [
-                    self._attend_hosted(index, sequence, scale, *own)
-                    for sequence, own in enumerate(zip(*parts, strict=True))
-                    if len(own[0])
-                ]
-            )
-        layer, batch = self.operands(index)
-        if self._mode == "prefill":
-            out = kernels.attend_prefill(layer, batch, queries, keys, values, scale)
+        if self._mode == "prefill" and not self.hosted:
+            out = kernels.attend_prefill(*self.operands(index), queries, keys, values, scale)
             self.write(index, keys, values)
             return out
         self.write(index, keys, values)
-        return self.scanner.attend(index, layer, batch, queries, scale)
+        if not self.hosted:
+            return self.scanner.attend(index, *self.operands(index), queries, scale)
+
+        outs, parts = [], (x.split(list(self.counts)) for x in (queries, keys, values))
+        for sequence, (q, k, v) in enumerate(zip(*parts, strict=True)):
+            if not len(q):
+                continue
+            rows = self.hosted[sequence].rows(index, self._ends[sequence])
+            if self._mode == "decode":
+                key_index = self.scanner.indexes.get(sequence, {}).get(index)
+                outs.append(hosted.attend_decoding(rows, key_index, q, scale))
+            else:
+                history = rows[: self.lengths[sequence]]
+                outs.append(hosted.attend_prefilling(self.specs[index], history, q, k, v, scale))
+        return torch.cat(outs)
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """A prefill also indexes its keys, which would otherwise hold up the first step."""
@@ -103,9 +106,9 @@ class ScanningStore(KVStore):
         if self.specs[index].window:
             return
         parts = zip(*(x.split(list(self.counts)) for x in (keys, values)), strict=True)
-        for sequence, own in enumerate(parts):
+        for sequence, (k, v) in enumerate(parts):
             if self.hosted:
-                rows = self.hosted[sequence].append(index, self.lengths[sequence], *own)
+                rows = self.hosted[sequence].append(index, self.lengths[sequence], k, v)
             if self._mode == "prefill" and (end := self._ends[sequence]) >= self.scan.start:
                 if self.hosted:
                     read = partial(hosted.keys_at, rows)
@@ -123,24 +126,12 @@ class ScanningStore(KVStore):
             wanted += self._row_bytes(ends) if self.hosted else 0
             self.scan.memory.check_room(wanted - self.scanner.nbytes - self._hosted_bytes())
         rows = [
-            copy.deepcopy(self.hosted[own]) if own in order[:place] else self.hosted[own]
-            for place, own in enumerate(order if self.hosted else ())
+            copy.deepcopy(self.hosted[old]) if old in order[:place] else self.hosted[old]
+            for place, old in enumerate(order if self.hosted else ())
         ]
         self.scanner.select(order)
         super().select(order)
         self.hosted = rows
-
-    def _attend_hosted(
-        self, layer: int, sequence: int, scale: float, *new: torch.Tensor
-    ) -> torch.Tensor:
-        (queries, keys, values), length = new, self.lengths[sequence]
-        rows = self.hosted[sequence].rows(layer, length + len(keys))
-        if self._mode == "decode":
-            index = self.scanner.indexes.get(sequence, {}).get(layer)
-            return hosted.attend_decoding(rows, index, queries, scale)
-        return hosted.attend_prefilling(
-            self.specs[layer], rows[:length], queries, keys, values, scale
-        )
 
     def _move_to_host(self, sequences: int) -> None:
         moved = [HostedRows(self.scan, self.specs) for _ in range(sequences)]

@@ -38,9 +38,9 @@ class KVpop(LearnedPolicy):
     """
 
     def features(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        own = {name: weight[layers] for name, weight in self.weights.items()}
+        w = {name: weight[layers] for name, weight in self.weights.items()}
         x = torch.cat((tokens.keys.transpose(1, 2), tokens.values.transpose(1, 2)), -1)
-        return F.silu(x @ own["first"] + own["first_bias"]) @ own["last"] + own["last_bias"]
+        return F.silu(x @ w["first"] + w["first_bias"]) @ w["last"] + w["last_bias"]
 
     @classmethod
     def check_trainable(cls, rule: Rule, context: int) -> None:
@@ -98,9 +98,9 @@ def remember(
     keys, values = keys * input_gates.sigmoid() / CELL**0.5, F.pad(values, (0, 1), value=1)
     readings = [values[..., :0, :]]
     for start in range(0, keys.shape[-2], MEMORY_CHUNK):
-        own = (..., slice(start, start + MEMORY_CHUNK), slice(None))
-        q, k, v, kept = queries[own], keys[own], values[own], F.logsigmoid(forget_gates[own])
-        kept = kept.cumsum(-2)
+        chunk = (..., slice(start, start + MEMORY_CHUNK), slice(None))
+        q, k, v = queries[chunk], keys[chunk], values[chunk]
+        kept = F.logsigmoid(forget_gates[chunk]).cumsum(-2)
         within = (q @ k.mT * (kept - kept.mT).clamp(max=0).exp()).tril()
         readings.append(within @ v + kept.exp() * (q @ memory))
         last = kept[..., -1:, :]
@@ -119,7 +119,7 @@ class Example(NamedTuple):
 
 def _examples(teacher: Teacher, window: int) -> list[Example]:
     """Each document's keys and values, and the attention that they get after the `window`."""
-    model, chance, lengths = teacher.model, random.Random(0), list[int]()
+    model, rng, lengths = teacher.model, random.Random(0), list[int]()
     documents = teacher.recall.questioned(min(DOCUMENT_TOKENS, model.context))
 
     def example(layer: int, x: AttentionInputs) -> tuple[torch.Tensor, ...]:
@@ -131,14 +131,13 @@ def _examples(teacher: Teacher, window: int) -> list[Example]:
         while len(lengths) < count:
             ids = documents[len(lengths)]
             # The scorer reads keys after RoPE, so it must meet them at every position.
-            yield (
-                own := teacher.collect(ids, example, chance.randint(0, model.context - len(ids)))
-            )
-            count = min(count, MAX_EXAMPLE_BYTES // (2 * own[0].nbytes) or 1)
+            parts = teacher.collect(ids, example, rng.randint(0, model.context - len(ids)))
+            yield parts
+            count = min(count, MAX_EXAMPLE_BYTES // (2 * parts[0].nbytes) or 1)
             lengths.append(len(ids))
             teacher.progress("Measuring future attention", len(lengths), count)
 
-    parts = [own.split(lengths, 1) for own in spooled(measured())]
+    parts = [joined.split(lengths, 1) for joined in spooled(measured())]
     return [Example(k, v, scores.mT) for k, v, scores in zip(*parts, strict=True)]
 
 
@@ -160,11 +159,11 @@ def cut_offs(priorities: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
 
 
 def keep_or_drop_loss(
-    guessed: torch.Tensor, wanted: torch.Tensor, rivals: torch.Tensor
+    predicted: torch.Tensor, wanted: torch.Tensor, rivals: torch.Tensor
 ) -> torch.Tensor:
     """For priorities `[..., tokens]` and their `cut_offs`. Both labels weigh the same in a head."""
     is_kept = wanted[..., EVICT_EVERY:] > wanted.gather(-1, rivals)
-    margins = guessed[..., EVICT_EVERY:] - guessed.gather(-1, rivals)
+    margins = predicted[..., EVICT_EVERY:] - predicted.gather(-1, rivals)
     share = is_kept.float().mean(-1, keepdim=True).clamp(0.01, 0.99)
     weights = torch.where(is_kept, 1 / share, 1 / (1 - share)) / 2
     return (weights * F.softplus(torch.where(is_kept, -margins, margins))).mean()
@@ -180,7 +179,7 @@ def fit(
     kind = DelayedKVpop if is_delayed else KVpop
     delay = kind().delay(rule.window)
     few = examples[:SCALE_EXAMPLES]
-    sample = torch.cat([torch.cat(own[:2], -1)[:, rule.sinks :: 16] for own in few], 1)
+    sample = torch.cat([torch.cat((x.keys, x.values), -1)[:, rule.sinks :: 16] for x in few], 1)
     sample = sample.to(device).float()
     mean, spread = sample.mean(1, keepdim=True), sample.std(1, keepdim=True).clamp(min=1e-6)
 
@@ -191,11 +190,11 @@ def fit(
 
     def loss(weights: Weights, index: int) -> torch.Tensor:
         (wanted, rivals), policy = targets[index], kind(weights)
-        own = slice(rule.sinks, rule.sinks + wanted.shape[-1] + delay)
-        rows = torch.cat([part[:, own] for part in examples[index][:2]], -1).to(device)
+        span = slice(rule.sinks, rule.sinks + wanted.shape[-1] + delay)
+        rows = torch.cat([part[:, span] for part in examples[index][:2]], -1).to(device)
         keys, values = (rows - mean).div_(spread).chunk(2, -1)
-        guessed, _ = policy.score(policy.features(Tokens(keys, keys, values)), None, delay)
-        return keep_or_drop_loss(guessed, wanted, rivals)
+        predicted, _ = policy.score(policy.features(Tokens(keys, keys, values)), None, delay)
+        return keep_or_drop_loss(predicted, wanted, rivals)
 
     targets = [target(example) for example in examples]
     order = [index for _ in range(EPOCHS) for index in torch.randperm(len(examples)).tolist()]

@@ -11,7 +11,7 @@ from kvcache.calibration.observed import AttentionInputs
 from kvcache.eviction.policy import Tokens
 from kvcache.eviction.rule import Rule
 from kvcache.eviction.training import kvzip
-from kvcache.eviction.training.descent import descend
+from kvcache.eviction.training.descent import Weights, descend
 from kvcache.eviction.training.spool import spooled
 from kvcache.eviction.training.teacher import MAX_EXAMPLE_BYTES, LearnedPolicy, Teacher
 
@@ -31,10 +31,10 @@ class KVzap(LearnedPolicy):
     has_threshold = is_deep = True
 
     def features(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
-        own, x = {name: weight[layers] for name, weight in self.weights.items()}, tokens.hidden
-        if "first" in own:
-            x = F.gelu(torch.baddbmm(own["first_bias"], x, own["first"][:, 0].mT))
-        return torch.baddbmm(own["last_bias"][..., None], own["last"], x.mT)[..., None]
+        weights, x = {name: w[layers] for name, w in self.weights.items()}, tokens.hidden
+        if "first" in weights:
+            x = F.gelu(torch.baddbmm(weights["first_bias"], x, weights["first"][:, 0].mT))
+        return torch.baddbmm(weights["last_bias"][..., None], weights["last"], x.mT)[..., None]
 
     @classmethod
     def train(cls, teacher: Teacher, rule: Rule) -> Self:
@@ -75,8 +75,8 @@ def _examples(teacher: Teacher) -> Iterator[tuple[torch.Tensor, ...]]:
     def example(
         first: range, second: range, chosen: torch.Tensor, layer: int, x: AttentionInputs
     ) -> tuple[torch.Tensor, ...]:
-        own = metrics(layer, x.queries.shape[1])
-        scores = kvzip.scores(*x, model.layers[layer].scale, own, first, second)
+        metric = metrics(layer, x.queries.shape[1])
+        scores = kvzip.scores(*x, model.layers[layer].scale, metric, first, second)
         return x.hidden[first.start + chosen].bfloat16(), scores[chosen]
 
     for done, (ids, first, second) in enumerate(chats, 1):
@@ -93,30 +93,8 @@ def fit(
     on_step: Callable[[int, int], object],
 ) -> KVzap:
     """`inputs` is `[layers, tokens, hidden]`, and `targets` `[layers, tokens, heads]`."""
-    if is_deep:
-        return _fit_mlp(inputs, targets, device, on_step)
-    return _fit_linear(inputs, targets, device)
-
-
-def _fit_linear(inputs: torch.Tensor, targets: torch.Tensor, device: torch.device) -> KVzap:
-    solutions = []
-    for layer in zip(inputs, targets, strict=True):
-        x, y = (own.to(device, torch.float32, copy=True) for own in layer)
-        mean = x.mean(0)
-        x -= mean
-        moment = (x.T @ x).double() + RIDGE * torch.eye(len(mean), device=device)
-        weight = torch.linalg.solve(moment, (x.T @ (y - y.mean(0))).double()).T.float()
-        solutions.append((weight.cpu(), (y.mean(0) - weight @ mean).cpu()))
-    last, bias = map(torch.stack, zip(*solutions, strict=True))
-    return KVzap({"last": last, "last_bias": bias})
-
-
-def _fit_mlp(
-    inputs: torch.Tensor,
-    targets: torch.Tensor,
-    device: torch.device,
-    on_step: Callable[[int, int], object],
-) -> KVzap:
+    if not is_deep:
+        return _fit_linear(inputs, targets, device)
     (layers, count, hidden), heads = inputs.shape, targets.shape[2]
     sample = inputs[:, torch.randperm(count)[:2048]].to(device).float()
     # A few channels are far larger than the rest, and would take all of the learning.
@@ -129,7 +107,7 @@ def _fit_mlp(
         "last_bias": targets.mean(1),
     }
 
-    def loss(weights: dict[str, torch.Tensor], chosen: torch.Tensor) -> torch.Tensor:
+    def loss(weights: Weights, chosen: torch.Tensor) -> torch.Tensor:
         x = (inputs[:, chosen].to(device) - mean).div_(spread)
         guess = KVzap(weights).features(Tokens(x, x, x))[..., 0]
         return F.mse_loss(guess, targets[:, chosen].mT.to(device))
@@ -139,3 +117,16 @@ def _fit_mlp(
     weights["first"] /= spread[:, None]
     weights["first_bias"] -= (weights["first"] * mean[:, None]).sum(-1)
     return KVzap(weights).to(torch.device("cpu"))
+
+
+def _fit_linear(inputs: torch.Tensor, targets: torch.Tensor, device: torch.device) -> KVzap:
+    solutions = []
+    for layer in zip(inputs, targets, strict=True):
+        x, y = (part.to(device, torch.float32, copy=True) for part in layer)
+        mean = x.mean(0)
+        x -= mean
+        moment = (x.T @ x).double() + RIDGE * torch.eye(len(mean), device=device)
+        weight = torch.linalg.solve(moment, (x.T @ (y - y.mean(0))).double()).T.float()
+        solutions.append((weight.cpu(), (y.mean(0) - weight @ mean).cpu()))
+    last, bias = map(torch.stack, zip(*solutions, strict=True))
+    return KVzap({"last": last, "last_bias": bias})

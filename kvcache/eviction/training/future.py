@@ -19,8 +19,8 @@ def scores(queries: torch.Tensor, keys: torch.Tensor, scale: float, window: int)
     tokens, heads, _ = keys.shape
     totals = keys.new_zeros(queries.shape[1], tokens, dtype=torch.float32)
     for start in range(window, tokens, QUERY_BLOCK):
-        own = slice(start, min(tokens, start + QUERY_BLOCK))
-        weights = causal_logits(queries, keys, scale, own).softmax(-1)
-        totals[:, : own.stop] += weights.tril_(start - window).sum(1)
+        span = slice(start, min(tokens, start + QUERY_BLOCK))
+        weights = causal_logits(queries, keys, scale, span).softmax(-1)
+        totals[:, : span.stop] += weights.tril_(start - window).sum(1)
     counts = (tokens - window - torch.arange(tokens, device=keys.device)).clamp(min=1)
     return (totals / counts).unflatten(0, (heads, -1)).amax(1).clamp(min=FLOOR).log()

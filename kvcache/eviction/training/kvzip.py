@@ -34,11 +34,11 @@ def scores(
     """
     heads, text = keys.shape[1], slice(first.start, first.stop)
     log_sizes = hidden.float().norm(dim=1).clamp(min=1e-20).log()
-    best = keys.new_full((*metrics.shape[:1], len(first)), -torch.inf, dtype=torch.float32)
+    best = keys.new_full((len(metrics), len(first)), -torch.inf, dtype=torch.float32)
     for start in second[::QUERY_BLOCK]:
-        own = slice(start, min(second.stop, start + QUERY_BLOCK))
-        logits = causal_logits(queries, keys, scale, own)
-        weights = logits.log_softmax(-1)[..., text].sub_(log_sizes[own, None])
+        span = slice(start, min(second.stop, start + QUERY_BLOCK))
+        logits = causal_logits(queries, keys, scale, span)
+        weights = logits.log_softmax(-1)[..., text].sub_(log_sizes[span, None])
         best = best.maximum(weights.amax(1))
     rows = values[text].float().transpose(0, 1).repeat_interleave(len(metrics) // heads, 0)
     best += ((rows @ metrics) * rows).sum(-1).clamp(min=1e-30).log() / 2
@@ -46,14 +46,12 @@ def scores(
 
 
 def causal_logits(
-    queries: torch.Tensor, keys: torch.Tensor, scale: float, own: slice
+    queries: torch.Tensor, keys: torch.Tensor, scale: float, span: slice
 ) -> torch.Tensor:
-    """`[query_heads, n, own.stop]` for the n queries at `own`, of the shapes in `scores`."""
-    block = (queries[own].float() * scale).transpose(0, 1)
+    """`[query_heads, n, span.stop]` for the n queries at `span`, of the shapes in `scores`."""
+    block = (queries[span].float() * scale).transpose(0, 1)
     count = block.shape[1]
-    logits = block.reshape(keys.shape[1], -1, keys.shape[2]) @ keys[: own.stop].float().permute(
-        1, 2, 0
-    )
-    logits = logits.view(len(block), count, -1)
-    logits[..., own] += logits.new_full((count, count), -torch.inf).triu(1)
+    grouped = block.reshape(keys.shape[1], -1, keys.shape[2])
+    logits = (grouped @ keys[: span.stop].float().permute(1, 2, 0)).view(len(block), count, -1)
+    logits[..., span] += logits.new_full((count, count), -torch.inf).triu(1)
     return logits

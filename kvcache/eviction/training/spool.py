@@ -18,8 +18,8 @@ def spooled(examples: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
             for example in examples:
                 rows = [part.transpose(0, 1).contiguous() for part in example]
                 files = files or [stack.enter_context(TemporaryFile()) for _ in rows]
-                for file, own in zip(files, rows, strict=True):
-                    file.write(own.flatten().view(torch.uint8).numpy().data)
+                for file, part in zip(files, rows, strict=True):
+                    file.write(part.flatten().view(torch.uint8).numpy().data)
                     file.flush()
             maps = [mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) for file in files]
     except OSError as error:

@@ -43,7 +43,7 @@ def rotated(
 
 
 @triton.jit
-def _own_rows(count: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+def _program_rows(count: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """This program's rows in `[tokens, heads, group]`, and which of them exist."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return (row // group * tl.num_programs(1) + tl.program_id(1)) * group + row % group, row < count
@@ -63,7 +63,7 @@ def rotate_queries(
     ROWS: tl.constexpr,
 ) -> None:
     """The grid is `(blocks of a head's count rows, heads, DIM / WIDTH)`."""
-    flat, real = _own_rows(count, group, ROWS)
+    flat, real = _program_rows(count, group, ROWS)
     channel = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     if matrices is not None:
         matrices += tl.program_id(1) * matrix_stride
@@ -93,7 +93,7 @@ def merge_splits(
     SPLITS: tl.constexpr,
 ) -> None:
     """The grid is `(blocks of a head's count rows, heads)`. `SPLITS` are read at a time."""
-    flat, real = _own_rows(count, group, ROWS)
+    flat, real = _program_rows(count, group, ROWS)
     head, channel = tl.program_id(1), tl.arange(0, WIDTH)
     inside = channel < DIM
     peak, mass = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)

@@ -59,7 +59,7 @@ def select_rows(
         cut = tl.where(_reaching(priorities, size, cut + bit, TILE) >= kept, cut + bit, cut)
         bit = bit >> 1
 
-    # The first ties lose. A gap is noted as minus its number, and then takes that mover.
+    # The first ties lose. A gap is marks as minus its number, and then takes that mover.
     losing = _reaching(priorities, size, cut, TILE) - kept
     gaps, moved = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, size, TILE):
@@ -76,8 +76,8 @@ def select_rows(
         moved += tl.sum(moves.to(tl.int32))
     tl.debug_barrier()
     for first in range(0, kept, TILE):
-        noted = tl.load(order + first + lanes, first + lanes < kept, 0)
-        tl.store(order + first + lanes, tl.load(movers - noted - 1, noted < 0), noted < 0)
+        marks = tl.load(order + first + lanes, first + lanes < kept, 0)
+        tl.store(order + first + lanes, tl.load(movers - marks - 1, marks < 0), marks < 0)
 
 
 @triton.jit
@@ -182,25 +182,18 @@ def plan_compact(
     """For `kvcache.kernels.compact`, whose docstring gives the shapes."""
     (heads, size), fmt, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
     tables = (batch.table, batch.lengths, order, kept, batch.table.shape[2])
-    launches = [
-        Launch(
-            compact_pool,
-            (heads,),
-            (pool.data, *tables, size, tail, tail * moves_tail, *_row_layout(pool)),
-            options,
-        )
-        for pool in (layer.keys, layer.values)
-    ]
+    launches = []
+    for pool in (layer.keys, layer.values):
+        arguments = (pool.data, *tables, size, tail, tail * moves_tail, *_row_layout(pool))
+        launches.append(Launch(compact_pool, (heads,), arguments, options))
     for residual in (layer.residual_keys, layer.residual_values) if fmt.residual_pages else ():
-        before = residual.data.unflatten(0, (-1, heads * fmt.residual_pages)).index_select(
-            0, batch.residuals
-        )
+        windows = residual.data.unflatten(0, (-1, heads * fmt.residual_pages))
+        before = windows.index_select(0, batch.residuals)
         layout, held = _row_layout(residual), min(tail, fmt.residual_capacity)
         tensors = (residual.data, before, batch.residuals, batch.lengths, kept)
         arguments = (*tensors, size, held, fmt.sinks, fmt.residual_pages, *layout)
-        launches.append(
-            Launch(shift_residual, (triton.cdiv(held, layout[-1]), heads), arguments, options)
-        )
+        grid = (triton.cdiv(held, layout[-1]), heads)
+        launches.append(Launch(shift_residual, grid, arguments, options))
     return launches
 
 

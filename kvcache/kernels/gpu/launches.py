@@ -33,7 +33,7 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         *(batch.table, batch.lengths, batch.offsets, batch.residuals),
         *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
         *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
-        *(spec.format.sinks, spec.format.residual_pages, *_kv(layer), BASIS_ROWS),
+        *(spec.format.sinks, spec.format.residual_pages, *_layouts(layer), BASIS_ROWS),
     )
     grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, 2)
     return Launch(packing.write_rows, grid, arguments, {"num_warps": 4 if spec.dim <= 128 else 8})
@@ -73,6 +73,7 @@ def attend(
         ),
         {"num_warps": 2},
     )
+    is_integer = config.route == "int8"
     read = Launch(
         splits.attend_in_splits,
         (parts * blocks, heads, sequences),
@@ -80,14 +81,8 @@ def attend(
             *(rotated, outputs, log_masses, *_pages(layer)),
             *(batch.table, batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
             *(columns, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),
-            *(residual_splits, parts, blocks, group, *_kv(layer), spec.window is not None),
-            *(
-                config.route == "int8",
-                config.rows,
-                config.tokens,
-                RESIDUAL_TILE_TOKENS,
-                config.stages,
-            ),
+            *(residual_splits, parts, blocks, group, *_layouts(layer), spec.window is not None),
+            *(is_integer, config.rows, config.tokens, RESIDUAL_TILE_TOKENS, config.stages),
         ),
         {"num_warps": config.warps, "maxnreg": MOST_REGISTERS},
     )
@@ -107,16 +102,12 @@ def attend(
 
 
 def _pages(layer: Layer) -> list[torch.Tensor | None]:
-    residuals = (layer.residual_keys, layer.residual_values)
-    has_residual = layer.spec.format.residual_pages
-    return [
-        layer.keys.data,
-        layer.values.data,
-        *(r.data if has_residual else None for r in residuals),
-    ]
+    if not layer.spec.format.residual_pages:
+        return [layer.keys.data, layer.values.data, None, None]
+    return [x.data for x in (layer.keys, layer.values, layer.residual_keys, layer.residual_values)]
 
 
-def _kv(layer: Layer) -> list[Any]:
+def _layouts(layer: Layer) -> list[Any]:
     fmt, dim = layer.spec.format, layer.spec.dim
     residuals = [
         layout_of(fmt.residual, dim, keys) if fmt.residual_pages else None for keys in (True, False)

@@ -50,12 +50,12 @@ def write_rows(
         later = first + tl.arange(0, SEQUENCES)
         starts = tl.load(offsets + later, later < sequences, 2**31 - 1)
         sequence += tl.sum((starts[None, :] <= token[:, None]).to(tl.int32), 1)
-    own = sequence.to(tl.int64) * heads + head
-    position = tl.load(lengths + own) + token - tl.load(offsets + sequence)
+    row = sequence.to(tl.int64) * heads + head
+    position = tl.load(lengths + row) + token - tl.load(offsets + sequence)
     # Rows that this same call would overwrite are left out.
     age = tl.load(offsets + sequence + 1) - token
     to_pool = real & (age <= columns * 64)
-    page = tl.load(table + own * columns + position // 64 % columns, to_pool, 0).to(tl.int64)
+    page = tl.load(table + row * columns + position // 64 % columns, to_pool, 0).to(tl.int64)
     in_pool = (page, position % 64, to_pool)
 
     capacity = tl.maximum(residual_pages * 64 - sinks, 1)

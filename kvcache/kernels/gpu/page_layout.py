@@ -40,6 +40,7 @@ def layout_of(codec: Codec, dim: int, holds_keys: bool) -> PageLayout:
     fields = max(1, 8 // codec.bits)
     columns = dim // fields
     rank = int(codec.clip * dim) + 1
+    min_width = MIN_KEY_WIDTH if holds_keys else MIN_VALUE_WIDTH
     return PageLayout(
         holds_keys=holds_keys,
         dim=dim,
@@ -47,9 +48,7 @@ def layout_of(codec: Codec, dim: int, holds_keys: bool) -> PageLayout:
         affine=codec.affine,
         fields=fields,
         columns=columns,
-        width=max(
-            triton.next_power_of_2(columns), MIN_KEY_WIDTH if holds_keys else MIN_VALUE_WIDTH
-        ),
+        width=max(triton.next_power_of_2(columns), min_width),
         code_bytes=PAGE_TOKENS * dim * codec.bits // 8,
         page_bytes=PAGE_TOKENS * codec.row_bytes(dim),
         rank=rank if codec.affine and rank < dim else 0,

@@ -44,8 +44,8 @@ def score_keys(
             # Triton 3.9's interpreter refuses the comparison of two scalars as a mask.
             word_depths = depth + tl.zeros_like(word)
             for plane in tl.static_range(PLANES):
-                own = tl.load(words + plane * 2 * SEGMENT_BLOCKS, plane < word_depths, 0)
-                codes = 2 * codes + (own >> bit & 1)
+                bits = tl.load(words + plane * 2 * SEGMENT_BLOCKS, plane < word_depths, 0)
+                codes = 2 * codes + (bits >> bit & 1)
             middle = 8.0 - 8.0 / (1 << depth.to(tl.int32)).to(tl.float32)
             keys = (codes.to(tl.float32) - middle) * (scales / 8)
             query = tl.load(queries + rows * dim + channel, is_real, 0.0)
@@ -66,6 +66,5 @@ def plan(
     (heads, group, tokens), dim = scores.shape, queries.shape[2]
     sizes = (tokens, runs.shape[2], dim, group, triton.next_power_of_2(group), TILE_BLOCKS)
     grid = (triton.cdiv(tokens, TILE_BLOCKS * planes.BLOCK), heads)
-    return Launch(
-        score_keys, grid, (runs, offsets, depths, queries, scores, *sizes), {"num_warps": 4}
-    )
+    arguments = (runs, offsets, depths, queries, scores, *sizes)
+    return Launch(score_keys, grid, arguments, {"num_warps": 4})

@@ -151,7 +151,7 @@ def _read_pool(
     first += part[0] * share
     last = tl.minimum(last, first + share)
     if first >= last:
-        _leave_nothing(rows)
+        _store_empty_split(rows)
     else:
         queries = products.load_queries(rows[0], rows[1], KEYS, INTEGER)
         state = _empty_state(starts.shape[0], VALUES)
@@ -165,7 +165,7 @@ def _read_pool(
             visible = (positions[:, None] - starts[None, :]).to(tl.uint32) < spans[None, :]
             places = (keys + page * KEYS.page_bytes, values + page * VALUES.page_bytes, slot)
             state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, INTEGER)
-        _leave(rows, state, VALUES)
+        _store_split(rows, state, VALUES)
 
 
 @triton.jit
@@ -203,7 +203,7 @@ def _read_residual(
             first // TOKENS % (64 // TOKENS) * TOKENS,
         )
         state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, False)
-    _leave(rows, state, VALUES)
+    _store_split(rows, state, VALUES)
 
 
 @triton.jit
@@ -242,7 +242,7 @@ def _take_tile(
 
 
 @triton.jit
-def _leave(rows: tl.tuple, state: tl.tuple, VALUES: tl.constexpr) -> None:
+def _store_split(rows: tl.tuple, state: tl.tuple, VALUES: tl.constexpr) -> None:
     _, real, outputs, log_masses, places = rows
     peak, mass, sums, shifts = state
     tl.store(log_masses + places, peak + tl.log2(mass), real)
@@ -253,6 +253,6 @@ def _leave(rows: tl.tuple, state: tl.tuple, VALUES: tl.constexpr) -> None:
 
 
 @triton.jit
-def _leave_nothing(rows: tl.tuple) -> None:
+def _store_empty_split(rows: tl.tuple) -> None:
     _, real, _, log_masses, places = rows
     tl.store(log_masses + places, float("-inf"), real)

@@ -14,7 +14,7 @@ SAMPLED_KEYS = 2048
 class Fathom(KeyIndex):
     """Without a calibrated basis, it fits one to the tokens that it first indexes."""
 
-    _own_basis: KeyBasis | None = None
+    _fitted: KeyBasis | None = None
     _sampled = 0
 
     @staticmethod
@@ -27,12 +27,12 @@ class Fathom(KeyIndex):
 
     @property
     def basis(self) -> KeyBasis:
-        return self._own_basis or self.scan.bases[self.layer]
+        return self._fitted or self.scan.bases[self.layer]
 
     @property
     def nbytes(self) -> int:
-        own = self._own_basis.tensors().values() if self._own_basis else ()
-        return super().nbytes + sum(tensor.nbytes for tensor in own)
+        fitted = self._fitted.tensors().values() if self._fitted else ()
+        return super().nbytes + sum(tensor.nbytes for tensor in fitted)
 
     @property
     def store(self) -> torch.Tensor:
@@ -41,15 +41,15 @@ class Fathom(KeyIndex):
 
     def truncate(self, length: int) -> None:
         if length < self._sampled:
-            self._own_basis, self.length, self._sampled = None, 0, 0
+            self._fitted, self.length, self._sampled = None, 0, 0
         super().truncate(length)
 
     def extend(self, end: int, read: KeyReader, device: torch.device) -> None:
         scan, start = self.scan, self.length
-        if not scan.bases and not self._own_basis:
+        if not scan.bases and not self._fitted:
             sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
             moment = moment_of(read(sample), sample, scan.frequencies[self.layer], scan.context)
-            self._own_basis, self._sampled = KeyBasis.of(moment, scan.rotates).to(device), end
+            self._fitted, self._sampled = KeyBasis.of(moment, scan.rotates).to(device), end
         while start < end:
             stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)
             keys = self.basis.keys(read(torch.arange(start, stop, device=device).int()))
