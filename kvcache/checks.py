@@ -1,4 +1,4 @@
-"""Small runs of the operators beside their references. Each gives the worst relative error."""
+"""Each self-check compares operators with their references and returns the worst relative error."""
 
 import copy
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from quant import native
 from quant.kernels.check import seeded_normal, worst_error
 from quant.transforms import signed_hadamard
 
-# A prompt past the residual window, a later one, a step and a block.
+# A prefill longer than the residual window, a second prefill, a decode step and a draft block.
 PASSES: tuple[tuple[Mode, int], ...] = (
     ("prefill", 256),
     ("prefill", 16),
@@ -28,7 +28,7 @@ PASSES: tuple[tuple[Mode, int], ...] = (
 
 
 def small_spec(spec: LayerSpec) -> LayerSpec:
-    """The same kernels run it, on windows that a short text outgrows, and without a transform."""
+    """A spec that uses the same kernels, with short windows and no transform."""
     fmt = replace(
         spec.format, sinks=min(spec.format.sinks, 16), recent=min(spec.format.recent, 128)
     )
@@ -36,7 +36,7 @@ def small_spec(spec: LayerSpec) -> LayerSpec:
 
 
 def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: torch.device) -> float:
-    """Of the write and of attention, for `group` query heads to each of a `small_spec`'s."""
+    """Checks write and attention on a `small_spec`, with `group` query heads per KV head."""
     normal = seeded_normal(device)
     if spec.format.values.has_codes:
         basis = Basis.of(
@@ -60,7 +60,7 @@ def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: tor
 
 
 def eviction_error(spec: LayerSpec, device: torch.device) -> float:
-    """Of the selection and the compaction."""
+    """Checks selection and compaction."""
     normal, (candidates, count, tail) = seeded_normal(device), (128, 50, 64)
     filled, priorities = KVStore([spec], device), normal(spec.heads, candidates)
     filled.begin([length := spec.format.sinks + candidates + tail], "prefill")
@@ -78,7 +78,7 @@ def eviction_error(spec: LayerSpec, device: torch.device) -> float:
 
 
 def scan_error(spec: LayerSpec, group: int, bits: float, device: torch.device) -> float:
-    """Of the gathers from host memory and of the scores."""
+    """Checks the gathers from host memory and the scan's scores."""
     normal, (tokens, count) = seeded_normal(device), (512, 32)
     rows, queries = (
         normal(tokens, spec.heads, 2, spec.dim).cpu(),

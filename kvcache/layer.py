@@ -1,4 +1,4 @@
-"""What the operators work on: one layer's pages, and the tables of one batch of new tokens."""
+"""The operators' inputs: one layer's pages, and the tables of one forward batch."""
 
 import functools
 from collections.abc import Sequence
@@ -28,13 +28,13 @@ class LayerSpec:
 
     @property
     def page_bytes(self) -> int:
-        """Of 64 tokens in all heads."""
+        """The size of 64 tokens' K and V in all heads."""
         row = sum(codec.row_bytes(self.dim) for codec in (self.format.keys, self.format.values))
         return self.heads * PAGE_TOKENS * row
 
     @property
     def residual_row_bytes(self) -> int:
-        """Of one token's copy in a residual window, in all heads."""
+        """The size of one token's K and V in a residual window, in all heads."""
         return self.heads * 2 * self.format.residual.row_bytes(self.dim)
 
 
@@ -47,7 +47,7 @@ class Layer(HasDescriptor):
     """A pool of pages that tables point into, and a residual window for each sequence.
 
     The residual windows are `[residual, head, residual_pages]` pages. Their first slots hold the
-    sinks, and later tokens go round the remaining ones.
+    sinks, and later tokens wrap around in the remaining ones.
     """
 
     def __init__(self, spec: LayerSpec, device: torch.device) -> None:
@@ -71,7 +71,7 @@ class Layer(HasDescriptor):
             residual.grow(sequences * self.spec.heads * self.spec.format.residual_pages)
 
     def repack(self, kept: torch.Tensor, pages: int) -> None:
-        """Replaces the pool by one of this many pages, which starts with the pages `kept` `[n]`."""
+        """Reallocates the pool with `pages` pages, starting with the pages `kept` `[n]`."""
         self._forget_addresses()
         for pool in (self.keys, self.values):
             fresh = pool.data.new_empty(pages, pool.data.shape[1])
@@ -120,13 +120,13 @@ class Batch(HasDescriptor):
 
     Attributes:
         table: `[sequences, heads, columns]` page ids. Token j is in column `j // 64 % columns`;
-            only a sliding-window layer may go round.
+            only a sliding-window layer may wrap around.
         lengths: `[sequences, heads]`, the tokens stored before the new ones.
         offsets: `[sequences + 1]`, where each sequence's new tokens start.
-        residual_starts: `[sequences, heads]`. Older tokens, sinks apart, are no longer in the
+        residual_starts: `[sequences, heads]`. Earlier tokens, except the sinks, have left the
             residual window.
-        residuals: `[sequences]`, which of the layer's residual windows is each sequence's.
-        most_tokens: no sequence has more new tokens. It sizes a GPU's launches.
+        residuals: `[sequences]`, the index of each sequence's residual window.
+        most_tokens: an upper bound on a sequence's new tokens, which sizes the GPU launches.
     """
 
     table: torch.Tensor
@@ -144,14 +144,14 @@ class Batch(HasDescriptor):
         return self.table[sequence][head, columns].long(), positions % PAGE_TOKENS
 
     def only(self, sequence: int, count: int = 0) -> "Batch":
-        """One sequence's tables, with this many new tokens."""
+        """A batch of just this sequence, with `count` new tokens."""
         row = slice(sequence, sequence + 1)
         table, lengths, starts = self.table[row], self.lengths[row], self.residual_starts[row]
         offsets = self.offsets.new_tensor([0, count])
         return Batch(table, lengths, offsets, starts, self.residuals[row], count)
 
     def runs(self) -> list[tuple[int, int, int, slice]]:
-        """For each sequence with new tokens and each head: both, its length, and those tokens."""
+        """`(sequence, head, stored length, new tokens)` for each head of each active sequence."""
         offsets = self.offsets.tolist()
         return [
             (sequence, head, length, slice(offsets[sequence], offsets[sequence + 1]))

@@ -13,11 +13,11 @@ GROWTH_DIVISOR = 32
 
 
 class PageTable:
-    """The table of all layers with one window, whose pools are numbered alike.
+    """The page table shared by all layers that have the same sliding window, or none.
 
     Pages are handed out in blocks of one for each head. Sequences may share a block, as beams do,
-    until one of them writes to it. With a sliding window a sequence stops gaining blocks and goes
-    round the ones that it has.
+    until one of them writes to it. With a sliding window a sequence stops gaining blocks and
+    reuses its oldest ones.
     """
 
     def __init__(self, heads: int, window: int | None, device: torch.device) -> None:
@@ -38,10 +38,10 @@ class PageTable:
     def reserve(
         self, starts: Sequence[int], ends: Sequence[int]
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Gives each sequence pages of its own for positions `start` to `end`.
+        """Gives each sequence unshared pages for positions `start` to `end`.
 
         Returns:
-            Page ids `[n]` to copy from and to, if a sequence has to leave shared pages.
+            Page ids `[n]` to copy from and to, if shared pages need a copy-on-write.
         """
         if not self._rows:
             self._rows, self._oldest = [[] for _ in starts], [0] * len(starts)
@@ -81,7 +81,7 @@ class PageTable:
         self._blocks = max(blocks, self._blocks)
 
     def reaches(self, sequence: int, length: int) -> bool:
-        """Whether the sequence would still find its whole window at this length."""
+        """Whether the whole sliding window is still stored after a rollback to `length`."""
         if not self.window or not length:
             return True
         return max(0, length + 1 - self.window) >= self._oldest[sequence]

@@ -1,4 +1,4 @@
-"""The keys and values of a batch of sequences, through all layers of a model."""
+"""The paged KV cache of a batch of sequences, for all layers of a model."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
 
 
 class KVStore:
-    """A pass of the model is `begin`, one `attend` for each layer, and `commit`.
+    """A forward pass is `begin`, one `attend` for each layer, and `commit`.
 
     A pass that is never committed leaves the sequences at their old lengths. The first pass fixes
     the number of sequences, and only real tokens are stored, never padding.
@@ -52,24 +52,24 @@ class KVStore:
 
     @property
     def is_lossless(self) -> bool:
-        """Whether a prefill sees what decoding would, at any length."""
+        """Whether prefill and decode give the same attention at any length."""
         return self.is_exact
 
     def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
         """How many of these new tokens one pass may take, and in which mode.
 
-        A prompt may read its own tokens exactly. Any other token must see what a single step would.
+        Prompt tokens may attend to each other unquantized. Others must match single-token decoding.
         """
         if is_prompt or (self.is_lossless and max(counts) > MAX_DECODE_TOKENS):
             return list(counts), "prefill"
         return [min(count, MAX_DECODE_TOKENS) for count in counts], "decode"
 
     def reaches(self, sequence: int, length: int) -> bool:
-        """Whether it still has all the tokens that it had at this earlier length."""
+        """Whether the sequence can be rolled back to `length` with no token missing."""
         return all(table.reaches(sequence, length) for table in self._tables.values())
 
     def residual_start(self, sequence: int) -> int:
-        """The tokens before this one, but for the sinks, are no longer in the residual window."""
+        """The first position, after the sinks, that is still in the residual window."""
         return self._residual_starts[sequence] if self.recent else 0
 
     def expect(self, lengths: Sequence[int]) -> None:
@@ -123,16 +123,16 @@ class KVStore:
         values: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
-        """`kernels.write_and_attend` in one layer, whose docstring gives the shapes."""
+        """Runs `kernels.write_and_attend`, which documents the shapes, on one layer."""
         layer, batch = self.operands(index)
         return kernels.write_and_attend(layer, batch, self._mode, queries, keys, values, scale)
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """As `attend`, without the attention."""
+        """Stores the new tokens without attending."""
         kernels.write(*self.operands(index), keys, values)
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
-        """What an operator needs to work on one layer in the pass that has begun."""
+        """One layer's pages and its tables for the current pass."""
         layer = self.layers[index]
         return layer, self._batches[layer.spec.window]
 
@@ -180,7 +180,7 @@ class KVStore:
 
 
 def held_bytes(specs: Sequence[LayerSpec], tokens: int) -> int:
-    """`KVStore.nbytes` after one prompt of this length, from a store without real memory."""
+    """`KVStore.nbytes` after one prompt of this length, computed on the meta device."""
     store = KVStore(specs, torch.device("meta"))
     store.begin([tokens], "prefill")
     return store.nbytes

@@ -1,4 +1,4 @@
-// The C interface of the native library. The ctypes structures of the libraries mirror it.
+// The C interface of the native library. The Python packages mirror it in ctypes.
 //
 // Every buffer comes with its size, and every call checks sizes and indices before it touches
 // memory. A call returns null, or a message that stays valid until the thread's next call.
@@ -33,11 +33,11 @@ struct Norm {
 struct Matrix {
   Span tiles, bias;
   int64_t outputs, inputs, type;
-  // Of codes: see quant/grids.py and quant/packed.py.
+  // For quantized weights: see quant/grids.py and quant/packed.py.
   Span scales;
   int64_t bits, group;
   float unit, centre;
-  // Of a head, and optional: see quant/head.py.
+  // Optional, for an output head: see quant/head.py.
   const Matrix *left, *exact;
   Span right;
   int64_t shortlist;

@@ -25,7 +25,7 @@ struct Block {
   int64_t sequence, head;
   int first_row, rows;  // a row is one query head of one new token
   int splits;
-  int64_t partials;  // where its splits leave their results
+  int64_t partials;  // where its splits write their results
 };
 
 struct Task {
@@ -88,7 +88,7 @@ class Attention {
   }
 
  private:
-  // A split leaves each row's peak, its mass and its weighted sum of values.
+  // A split writes each row's peak, its mass and its weighted sum of values.
   int64_t partial_size() const { return 2 + dim_; }
 
   int stored(int64_t sequence, int64_t head) const {

@@ -3,7 +3,7 @@
 
 namespace {
 
-// A type of its own, as `Activation` is.
+// A distinct type with separate scratch memory, like `Activation`.
 struct Score {
   float value;
 };

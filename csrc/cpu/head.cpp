@@ -6,13 +6,13 @@
 
 namespace {
 
-// Types of their own, so that the linear layer's scratch memory does not overlap them.
+// Distinct types, so that the linear layer's scratch memory does not overlap them.
 struct Value {
   float value;
 };
 using Candidate = std::pair<float, int64_t>;
 
-// The `count` largest logits, as a heap. Nearly every stretch lies below its smallest.
+// The `count` largest logits, as a heap. Most chunks lie wholly below the heap's minimum.
 void find_largest(const float* logits, int64_t outputs, int64_t count, Candidate* heap) {
   constexpr int64_t kStretch = 32;
   for (int64_t id = 0; id < count; ++id) heap[id] = {-std::numeric_limits<float>::infinity(), id};

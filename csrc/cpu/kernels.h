@@ -32,15 +32,15 @@ struct alignas(64) QueryRow {
   int8_t codes[kMaxHeadDim];           // the query in 8 bits
   float step, query_total, code_total;
   float peak;
-  float shift;         // what every channel of `sum` still lacks
-  float centre_logit;  // the query times the mean that the stored keys lack
+  float shift;         // an offset still to add to every channel of `sum`
+  float centre_logit;  // the query times the mean subtracted from the keys
   int from, to;        // the positions that this row reads from the current tiles
 };
 
 // One panel of a matrix of codes. For cells, `unit` is 2^-bits.
 struct Packed {
   const uint8_t *tiles, *scales;
-  ptrdiff_t tile_bytes, scale_bytes;  // the second is for one group
+  ptrdiff_t tile_bytes, scale_bytes;  // scale_bytes is per group
   int64_t type, bits;
   int group;
   float unit, centre;
@@ -58,7 +58,7 @@ constexpr int kPlanes = 4, kSegmentBlocks = 128;
 constexpr int kScaleBytes = 2 * kSegmentBlocks, kPlaneBytes = 8 * kSegmentBlocks;
 constexpr int kRecordBytes = kScaleBytes + kPlanes * kPlaneBytes;
 constexpr int kScanBlocks = kMaxLanes, kScanQueries = 4;
-// Of 64 bytes: the fields and scales, and each query's weights.
+// Scratch size in 64-byte lines: for the fields and scales, and for each query's weights.
 constexpr int kScanScratchLines = 5 * kMaxHeadDim, kScanLinesPerQuery = kMaxHeadDim / 4 + 2;
 
 // Four channels whose codes share a width of 1, 2 or 4 bits. `tops` has their largest codes.
@@ -83,7 +83,7 @@ struct ScanTile {
   int line_count, block, origin;
 };
 
-// One query's candidates. There must be room for a whole tile more, and one.
+// One query's candidates. There must be spare room for a whole tile plus one.
 struct Finds {
   float* scores;
   int32_t* ids;

@@ -1,4 +1,4 @@
-// What the calls that run a whole layer share.
+// Helpers shared by the calls that run a whole layer.
 #pragma once
 
 #include <array>
@@ -9,12 +9,12 @@ inline void pass_on(const char* message) { require(!message, message); }
 
 inline const Norm* if_present(const Norm& norm) { return norm.weight.bytes ? &norm : nullptr; }
 
-// A type of its own, so that the operators' scratch memory does not overlap it.
+// A distinct type, so that the operators' scratch memory does not overlap it.
 struct Activation {
   float value;
 };
 
-// Buffers of so many floats, until this thread's next layer.
+// Buffers of `counts` floats, valid until this thread's next layer.
 template <size_t N>
 std::array<Span, N> activations(const int64_t (&counts)[N]) {
   int64_t total = 0;

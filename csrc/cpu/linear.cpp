@@ -7,7 +7,7 @@ constexpr int kMaxProjections = 3;
 // A thread keeps this much of the activations in its L2 cache while the weights stream past.
 constexpr int64_t kChunkBytes = 384 << 10;
 constexpr int64_t kMinChunkRows = 48;
-// Long enough a stream for the prefetchers, short enough to keep the threads level.
+// Long enough for the prefetchers, and short enough to balance the threads.
 constexpr int64_t kTaskBytes = 256 << 10;
 
 struct Operand {

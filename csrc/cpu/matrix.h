@@ -1,4 +1,4 @@
-// A matrix whose sizes have been checked. A head's thin part and exact table are not its concern.
+// A matrix whose sizes have been checked. It ignores a head's low-rank part and exact table.
 #pragma once
 
 #include "runtime.h"
@@ -37,7 +37,7 @@ class Panels {
                matrix.centre};
   }
 
-  // `block` is what `interleave` or, for packed weights, `round_row` has left.
+  // `block` is what `interleave` or, for packed weights, `round_row` wrote.
   void multiply(const Kernels& kernels, float* block, int rows, int64_t panel, float* out) const {
     if (group)
       return kernels.multiply_packed(rounded(block, rows), rows, packed(panel), padded / group,
@@ -73,7 +73,7 @@ class Panels {
 
 constexpr int64_t kMaxRank = 64;
 
-// The `right` factor of a head's thin part, [rank, inputs].
+// The `right` factor of a head's low-rank part, [rank, inputs].
 inline const float* checked_right(const Matrix& head) {
   const Matrix& left = *head.left;
   require(left.inputs > 0 && left.inputs <= kMaxRank && left.outputs == head.outputs,

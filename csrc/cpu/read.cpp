@@ -1,4 +1,4 @@
-// Single rows out of the pages, as floats. See kvcache/quantization/layout.py.
+// Reads individual rows from the pages as floats. See kvcache/quantization/layout.py.
 #include <cstring>
 #include <utility>
 
@@ -24,7 +24,7 @@ template <int Bits>
 void read_fields(const uint8_t* page, int slot, int dim, bool holds_keys, float* out) {
   constexpr int kFields = 8 / Bits, kTop = (1 << Bits) - 1;
   const int bytes = dim / kFields;
-  // Both loops are in a form that the compiler can vectorise.
+  // Both loops are written so that the compiler can vectorise them.
   for (int word = 0; holds_keys && word < bytes / 4; ++word) {
     const uint8_t* codes = page + (word * kPageTokens + slot) * 4;
     int32_t wide[4] = {codes[0], codes[1], codes[2], codes[3]};

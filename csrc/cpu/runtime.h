@@ -1,4 +1,4 @@
-// What the operators share: errors, the choice of form, threads and scratch memory.
+// What the operators share: errors, the choice of back end, threads and scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +33,7 @@ T* optional_elements(Span span, int64_t count, const char* name) {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// A key for `find_cut`, which orders as the float does.
+// A sort key for `find_cut`, in the same order as the float.
 inline uint32_t rank_of(float value) {
   uint32_t bits;
   std::memcpy(&bits, &value, sizeof bits);
@@ -74,7 +74,7 @@ void for_each_task(int64_t tasks, int threads, Work work) {
       &drain);
 }
 
-// Room for `count` elements, aligned to a cache line, until this thread next asks for that type.
+// `count` cache-aligned elements, valid until this thread next asks for the same type.
 template <class T>
 T* scratch(int64_t count) {
   struct alignas(64) Line {

@@ -26,7 +26,7 @@ struct Head {
           width = depth == 3 ? 4 : depth;
           plan.wide += width == 4;
           plan.paired += width >= 2;
-          // A group's unused places have no weight, and must only point at something being read.
+          // A group's unused slots have zero weight, but must point at a record that is read.
           std::fill_n(own.records, 4, c * kRecordBytes);
         }
         own.records[count % 4] = c * kRecordBytes;
@@ -49,7 +49,7 @@ struct Head {
   }
 };
 
-// Leaves the `count` highest.
+// Keeps the `count` highest-scoring candidates.
 void prune(const Kernels& kernels, Finds& finds, int count) {
   if (finds.count <= count) return;
   const int padded = round_up(finds.count, kMaxLanes);
@@ -100,7 +100,7 @@ const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries
       plans.back().plan.last = last;
     }
     const int threads = thread_count(), tiles = ceil_div(last, kTileTokens);
-    // Each split finds its own threshold, so there are only enough to keep the threads busy.
+    // Each split finds its own threshold, so use just enough splits to keep the threads busy.
     const int splits = std::clamp<int>(tiles / kMinTilesPerSplit, 1, ceil_div(2 * threads, heads));
     const int64_t room = 2 * count + kTileTokens + 1, lists = heads * group * splits;
     float* scores = scratch<float>(lists * room);
@@ -145,7 +145,7 @@ const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries
         all.count += more.count;
       }
       prune(kernels, all, count);
-      // Scores that are not numbers are never found.
+      // NaN scores never become candidates.
       std::fill(std::copy_n(all.ids, all.count, out), out + count, first);
     }
   });

@@ -90,7 +90,7 @@ void Store::check_pages(int64_t sequence, int64_t head, int64_t from, int64_t to
 }
 
 HeadBasis Store::basis(const Storage& storage, int64_t head) const {
-  // A span with a single head's worth serves every head.
+  // A span that holds one head's data is shared by all heads.
   auto of_head = [&](Span span, int64_t size) -> const float* {
     if (!span.bytes) return nullptr;
     return static_cast<const float*>(span.data) + (span.bytes == 4 * size ? 0 : head * size);

@@ -34,9 +34,9 @@ class Store {
   int residual_start(int64_t sequence, int64_t head) const {
     return residual_starts_[sequence * layer.heads + head];
   }
-  // A sliding-window layer goes round its columns; any other stays within them.
+  // A sliding-window layer wraps around its columns; any other stays within them.
   int64_t capacity() const { return batch.columns * kPageTokens; }
-  // The residual window's first slots hold the sinks, and the recent tokens go round the rest.
+  // The residual window's first slots hold the sinks, and the recent tokens wrap around the rest.
   int residual_capacity() const { return layer.residual_pages * kPageTokens - layer.sinks; }
   int residual_slot(int position) const {
     return position < layer.sinks ? position

@@ -1,4 +1,4 @@
-// Copies from pinned host memory to the GPU, in one launch and with no word back to the host.
+// Copies from pinned host memory to the GPU, in one launch and without a host sync.
 //
 // Neighbouring threads read neighbouring 16 bytes, so that PCIe sees whole packets. All sizes are
 // in those units. The tests also compile this file for the CPU, so it uses no shared memory.

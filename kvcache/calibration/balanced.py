@@ -1,8 +1,8 @@
 """The position-averaged balanced transform.
 
-Each head's rows are centred, then stretched so that rounding noise falls where their readers are
-weakest: keys are read by queries, and values by the output projection. Unlike a rotation, such a
-stretch does great harm where its statistics are wrong, so they must cover every position.
+Each head's rows are centred, then stretched so that rounding noise falls in the directions that
+matter least: to the queries for K, and to the output projection for V. Unlike a rotation, a stretch
+does great harm where its statistics are wrong, so they must cover every position.
 """
 
 import torch

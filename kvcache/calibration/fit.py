@@ -14,7 +14,7 @@ Receiver = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
 def fit_hadamard(model: ObservedModel, ids: Sequence[int]) -> list[Transform]:
-    """The probe: one short sequence is enough for the means."""
+    """Fits on a probe: one short sequence is enough to estimate the means."""
     return [hadamard.fit(layer) for layer in moments(model, [ids])]
 
 
@@ -36,7 +36,7 @@ def fit_oscar(model: ObservedModel, sequences: Sequences, progress: Progress) ->
 def with_sensitivity(
     model: ObservedModel, bases: Sequence[tuple[Basis, Basis]], ids: Sequence[int]
 ) -> list[Transform]:
-    """Makes transforms of key and value bases that were fitted without our moments."""
+    """Builds transforms from K and V bases fitted elsewhere, by measuring their sensitivity."""
     return [
         Transform(keys, values, layer.sensitivity(keys))
         for (keys, values), layer in zip(bases, moments(model, [ids]), strict=True)

@@ -1,7 +1,7 @@
 """Means and second moments of a layer's queries, keys and values, averaged over positions.
 
-RoPE's slow channels barely turn within a short text, so statistics taken there are wrong further
-on. We undo the turn, gather statistics, and turn those by every position in closed form.
+RoPE's slow channels barely rotate within a short text, so statistics taken there are wrong at later
+positions. We undo RoPE, gather statistics, and average their rotation over positions analytically.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Moment:
     second: torch.Tensor
 
     def about(self, centre: torch.Tensor | None) -> torch.Tensor:
-        """The second moment of the rows less `centre` `[heads, dim]`."""
+        """The second moment of the rows minus `centre` `[heads, dim]`."""
         if centre is None:
             return self.second
         gap = self.mean - centre.to(self.mean)
@@ -47,7 +47,7 @@ class Moment:
 
 
 class MomentSum:
-    """Gathers a `Moment` on the CPU, since not every device has fast float64, or any."""
+    """Accumulates a `Moment` on the CPU, since float64 is slow or missing on some devices."""
 
     def __init__(self) -> None:
         zero = torch.zeros((), dtype=torch.float64, device="cpu")

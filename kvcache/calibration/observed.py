@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 
 Sequences = Sequence[Sequence[int]]
-# Called with what is being done, the steps finished, and the steps in all.
+# Called with a label, the steps finished and the total steps.
 Progress = Callable[[str, int, int], None]
 
 
 class AttentionInputs(NamedTuple):
-    """One layer's, for one sequence.
+    """The inputs of one layer's attention, for one sequence.
 
     Attributes:
         queries, keys, values: `[tokens, their heads, dim]`, after RoPE.
@@ -29,11 +29,11 @@ Observer = Callable[[int, AttentionInputs], object]
 
 
 class AttentionLayer(NamedTuple):
-    """What calibration needs to know of one layer.
+    """What calibration needs to know about one layer.
 
     Attributes:
         scale: the factor of the attention logits.
-        frequencies: RoPE's, `[dim / 2]`, or None without it.
+        frequencies: the RoPE frequencies `[dim / 2]`, or None without RoPE.
         window: the sliding window, if it has one.
     """
 
@@ -48,7 +48,7 @@ class ObservedModel(Protocol):
     device: torch.device
 
     def observe(self, ids: Sequence[int], observer: Observer, start: int = 0) -> None:
-        """Runs one sequence with exact attention, from the position `start` on."""
+        """Runs one sequence with exact attention, starting at position `start`."""
 
     def output_weight(self, layer: int) -> torch.Tensor:
         """Attention's output projection, `[hidden, query_heads * dim]`."""

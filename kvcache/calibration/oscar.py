@@ -1,4 +1,4 @@
-"""OSCAR as published (arXiv 2605.17757): a rotation per layer and side, and no centring.
+"""OSCAR as published (arXiv 2605.17757): a K and a V rotation per layer, and no centring.
 
 Its statistics are taken at the calibration text's own positions. Rows are min-max coded, and at
 2 bits clipped first.
@@ -29,7 +29,7 @@ class Recorder:
         self._queries.add(by_kv_head(queries, keys.shape[1]))
 
     def add_values(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
-        """The second pass: a value counts as much as its key's mean squared logit."""
+        """The second pass: each value is weighted by its key's mean squared logit."""
         keys = keys.to("cpu", torch.float64)
         weights = torch.einsum("nhi,hij,nhj->nh", keys, self._queries.result().second, keys)
         self._values.add(values, weights)

@@ -1,1 +1,1 @@
-"""Drops the tokens that a policy scores lowest, and gives their pages back."""
+"""Drops the tokens that a policy scores lowest, and frees their pages."""

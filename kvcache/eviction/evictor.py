@@ -25,7 +25,7 @@ class Evictor:
             fixed address.
 
     Attributes:
-        states: by sequence. One that has none evicts nothing.
+        states: the eviction state of each sequence. A sequence without one is never evicted.
     """
 
     def __init__(
@@ -46,11 +46,11 @@ class Evictor:
         self._fixed = self._allocate(graph_tokens, graph_tokens) if graph_tokens else None
 
     def admit(self, sequence: int, shared: int = 0, prompt: int = 0) -> None:
-        """The arguments are those of `EvictionState.start`."""
+        """Starts tracking a sequence. See `EvictionState.start` for the arguments."""
         self.states[sequence] = EvictionState.start(self.policy, self.rule, shared, prompt)
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
-        """Starts a forward with `counts` new tokens of its sequences."""
+        """Starts a forward in which the sequences get `counts` new tokens."""
         tokens, is_decode = sum(counts), mode == "decode"
         self._query_counts = [min(count, queries_kept(self.policy)) for count in counts]
         query_tokens: torch.Tensor | slice = slice(None)
@@ -72,7 +72,7 @@ class Evictor:
         )
 
     def commit(self, sequences: Sequence[int], counts: Sequence[int]) -> None:
-        """Ends the forward. A graph's padding may follow these sequences."""
+        """Ends the forward. CUDA graph padding after these sequences is ignored."""
         if self.buffer is None:
             raise ValueError("no forward has begun")
         (features, queries), self.buffer = self.buffer.close(), None

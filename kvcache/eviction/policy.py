@@ -25,7 +25,7 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """Scores tokens, of which the highest stay. A subclass does so in one of two ways.
+    """Scores tokens; the highest scores are kept. A subclass works in one of two ways.
 
     - It scores each token once. `features` runs when the token arrives, and `score` when it leaves
       the recent window. Features depend on their token alone, so a rejected draft leaves no trace.
@@ -33,9 +33,9 @@ class Policy:
 
     Attributes:
         weights: float32, each `[layers, heads or 1, ...]`.
-        quantiles: `[n]`, of the scores of all heads on typical text, at evenly spaced levels.
+        quantiles: `[n]`, evenly spaced quantiles of all heads' scores on typical text.
         decay: what a score loses with each token of age.
-        has_threshold: whether scores compare between heads, so that heads may keep unequal shares.
+        has_threshold: whether scores are comparable across heads, so heads may keep unequal shares.
         memory_size: the floats that `score` carries from call to call, in each head.
         query_window: how many of the latest queries `score_keys` gets.
     """
@@ -69,16 +69,16 @@ class Policy:
 
         Args:
             queries: `[heads, group, n, dim]`, those of the last n keys, times attention's scale.
-            keys: `[heads, tokens, dim]`, all that each head holds, in the order of their positions.
+            keys: `[heads, tokens, dim]`, all cached keys of each head, in position order.
         """
         raise NotImplementedError
 
     def delay(self, window: int) -> int:
-        """A memory stays one draft block behind, so that no rollback has to undo it."""
+        """The memory lags one draft block behind, so that a rollback never has to undo it."""
         return max(0, window - MAX_DECODE_TOKENS) if self.memory_size else 0
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The stored form."""
+        """The tensors that a bundle stores."""
         named = {**self.weights, "quantiles": self.quantiles}
         return {name: x.cpu().contiguous() for name, x in named.items() if x is not None}
 

@@ -1,6 +1,6 @@
 """Eviction in a server's pool, whose pages serve all layers and heads at once.
 
-Every head keeps its own tokens, but all keep equally many, so whole pages come free. Those lie
+Every head keeps its own tokens, but all keep equally many, so whole pages are freed. They lie
 between the survivors and the recent window, and leave a gap of zeros in the request's row.
 """
 
@@ -19,7 +19,7 @@ from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS, pages_fo
 
 
 def in_whole_pages(rule: Rule) -> Rule:
-    """The nearest rule that a shared pool can follow, and that keeps no less."""
+    """Rounds a rule up to whole pages and equal heads, as a shared pool needs."""
     window = max(1, pages_for(rule.window)) * PAGE_TOKENS
     budget = rule.budget and pages_for(max(rule.budget, rule.sinks + window)) * PAGE_TOKENS
     return replace(rule, window=window, budget=budget, is_equal=True)
@@ -28,7 +28,7 @@ def in_whole_pages(rule: Rule) -> Rule:
 def state_bytes(
     specs: Sequence[LayerSpec], policy: Policy, rule: Rule, query_heads: int, device: torch.device
 ) -> tuple[int, int]:
-    """The most that an `Evictor` holds for each page, and for each request."""
+    """The most bytes that an `Evictor` holds per page, and per request."""
     floats = 4 * len(specs) * specs[0].heads
     features = (rule.window + EVICT_EVERY + 2 * MAX_DECODE_TOKENS) * policy.feature_size
     queries = policy.query_window and 2 * (queries_kept(policy) + MAX_DECODE_TOKENS)
@@ -37,7 +37,7 @@ def state_bytes(
 
 
 class PoolEvictor(Evictor):
-    """Its sequences are the pool's request rows."""
+    """An `Evictor` whose sequences are keyed by their row in the request pool."""
 
     def __init__(
         self, pool: SharedPool, policy: Policy, rule: Rule, query_heads: int, rows: int
@@ -58,10 +58,10 @@ class PoolEvictor(Evictor):
         """Truncates the row to `length`, and evicts if that is due.
 
         Args:
-            slots: int32 `[rows, positions]`, each token's place. The row's is rewritten.
+            slots: int32 `[rows, positions]`, each token's slot. This row's are rewritten.
 
         Returns:
-            The ids `[n]` of the pages that have come free, if any have.
+            The ids `[n]` of the freed pages, or None if there are none.
         """
         state = self.states[row] = self.states[row].truncated(length)
         if not state.is_due:

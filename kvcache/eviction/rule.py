@@ -15,7 +15,7 @@ class Rule:
     """The first `sinks` tokens and the latest `window` always stay.
 
     Attributes:
-        keep: the share of the others that stays, unless there is a `budget`.
+        keep: the fraction of the other tokens that is kept, unless there is a `budget`.
         budget: how many tokens a head holds in all, right after an eviction.
         is_equal: whether all heads keep equally many, whatever the policy.
     """

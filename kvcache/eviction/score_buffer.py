@@ -1,4 +1,4 @@
-"""Collects what a policy needs of one forward's tokens, layer by layer."""
+"""Collects a policy's features and queries during one forward, layer by layer."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from kvcache.layer import LayerSpec, full_attention_layers
 
 
 class ScoreBuffer:
-    """Layers go by their index in the model, and those that do not evict are ignored.
+    """Layers are identified by their index in the model. Sliding-window layers are ignored.
 
     Args:
         features: float32 `[layers, heads, tokens, feature_size]`, to be filled.
@@ -59,7 +59,7 @@ class ScoreBuffer:
             self._queries[place] = queries[self._query_tokens].transpose(0, 1) * scale
 
     def inputs_for(self, index: int, decoder: Decoder) -> torch.Tensor | None:
-        """In place of `add` in a deferred forward: the `inputs` that `decode_layer` fills."""
+        """Replaces `add` in a deferred forward: returns the `inputs` for `decode_layer` to fill."""
         if (place := self._places.get(index)) is None:
             return None
         query, key = decoder.query, decoder.key
@@ -67,7 +67,7 @@ class ScoreBuffer:
         return self._row(place, widths, decoder.scale)
 
     def close(self) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The `features` and the `queries`."""
+        """Runs the policy if it was deferred, and returns the features and the queries."""
         if self._inputs is None:
             return self._features, self._queries
         hidden, *parts = self._inputs.split(list(self._widths), -1)

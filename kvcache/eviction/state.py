@@ -13,7 +13,7 @@ from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 SCORE_DTYPE, LARGEST_SCORE = torch.float16, 6e4
-# With a threshold, one eviction may keep this much more or less than its share.
+# With a threshold, one eviction may keep this much more or less than its target.
 LEEWAY = 0.25
 
 # Tensors to be joined along their third axis, the tokens.
@@ -23,7 +23,7 @@ KeyReader = Callable[[int, torch.Tensor], torch.Tensor]
 
 
 class KeptIndices(NamedTuple):
-    """The arguments of `kernels.compact`, with all layers on a first axis."""
+    """The arguments of `kernels.compact`, stacked over layers."""
 
     order: torch.Tensor
     kept: torch.Tensor
@@ -31,7 +31,7 @@ class KeptIndices(NamedTuple):
 
 
 def queries_kept(policy: Policy) -> int:
-    """A draft block more than the policy reads, so that a rollback leaves enough."""
+    """How many queries are kept: the policy's window, plus a draft block for rollbacks."""
     return policy.query_window and policy.query_window + MAX_DECODE_TOKENS
 
 
@@ -44,12 +44,12 @@ class EvictionState:
         scored: the tokens before this position have left the recent window and been scored.
         seen: the sequence's length, evicted tokens included.
         scored_at: its length at the last eviction.
-        features: those of the tokens after `scored`, `[layers, heads, tokens, feature_size]`.
-        queries: the latest, `[layers, query_heads, tokens, dim]`, if the policy reads any.
+        features: for the tokens after `scored`, `[layers, heads, tokens, feature_size]`.
+        queries: the latest ones, `[layers, query_heads, tokens, dim]`, if the policy reads any.
         ranks: `[layers, heads, survivors]`, the survivors' priorities, or their positions if the
-            policy scores them again. With a threshold, survivors stay for good and have none.
+            policy scores them again. With a threshold, survivors are never evicted and need none.
         survivors: how many scored tokens a head still has, on average.
-        prompt: a length whose share may be held from the start.
+        prompt: the prompt length, if its whole budget applies from the first chunk on, or 0.
     """
 
     policy: Policy
@@ -67,9 +67,9 @@ class EvictionState:
 
     @classmethod
     def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> Self:
-        """For a `prompt` whose first `shared` tokens are a cached prefix, which cannot be evicted.
+        """The state for a `prompt` whose first `shared` tokens are an unevictable cached prefix.
 
-        The prefix would use up an early chunk's share, so the whole prompt's applies at once.
+        The prefix would use up an early chunk's budget, so the whole prompt's applies at once.
         """
         pinned = max(rule.sinks, shared)
         return cls(policy, rule, pinned, pinned, shared, prompt=prompt if shared else 0)
@@ -99,7 +99,7 @@ class EvictionState:
         return self.scored + self._delay if self.evicted or self.memory is not None else 0
 
     def extended(self, features: torch.Tensor, queries: torch.Tensor | None = None) -> Self:
-        """With new tokens. `queries` are those of the last `queries_kept` of them."""
+        """Appends new tokens. `queries` covers the last `queries_kept` of them."""
         unpinned = features[:, :, max(0, self.pinned - self.seen) :]
         limit = queries_kept(self.policy)
         latest = () if queries is None else _last((*self.queries, queries), limit)
@@ -172,7 +172,7 @@ class EvictionState:
         return scores
 
     def _threshold(self, scores: torch.Tensor) -> float:
-        """A text may score higher or lower than the typical one, which the next chunk makes up."""
+        """The score threshold, adjusted so that each chunk corrects the kept fraction so far."""
         keep = self.rule.keep or 0.0
         share = keep + (keep * (self.scored - self.pinned) - self.survivors) / PREFILL_CHUNK
         if not 0 < share < 1:
@@ -201,7 +201,7 @@ def _last(pieces: Pieces, tokens: int) -> Pieces:
 
 
 def _cut(pieces: Pieces, tokens: int) -> Pieces:
-    """Without this many last tokens."""
+    """Drops the last `tokens` tokens."""
     kept = list(pieces)
     while tokens > 0 and kept:
         last = kept.pop()

@@ -20,7 +20,7 @@ from kvcache.store import KVStore
 class EvictingStore(KVStore):
     """`lengths` count the tokens seen. Between `begin` and `commit`, layers fill `score_buffer`.
 
-    A prefill evicts when it is committed. Decoded tokens may yet be rolled back, so they are
+    A prefill evicts when it is committed. Decoded tokens may still be rolled back, so they are
     evicted when the next forward begins.
     """
 
@@ -41,11 +41,11 @@ class EvictingStore(KVStore):
         del self._tables[None]
         self._evictor = Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
         self._head_tables: list[HeadTable] = []
-        # Padding that a finished sequence was fed, which its eviction state does not count.
+        # Positions of padding fed to finished sequences, which eviction does not count.
         self._skipped: list[tuple[range, ...]] = []
         self._final_lengths: dict[int, int] = {}
         self._evicted = np.zeros((len(self._places), 0, self._heads), np.int32)
-        # In counted tokens: where a sequence's pages end, and where its residual window starts.
+        # In `counted` tokens: where a sequence's pages end, and where its residual window starts.
         self._reserved: list[int] = []
         self._fresh_from: list[int] = []
         self._is_shared = False
@@ -58,7 +58,7 @@ class EvictingStore(KVStore):
 
     @property
     def nbytes(self) -> int:
-        """As in `KVStore`, and the eviction states."""
+        """Bytes held, including the eviction states."""
         tensors = [self._numbers, *(table.tensor for table in self._head_tables)]
         tensors += [x for state in self._evictor.states.values() for x in state.tensors]
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
@@ -100,7 +100,7 @@ class EvictingStore(KVStore):
     def reaches(self, sequence: int, length: int) -> bool:
         state, runs = self._evictor.states[sequence], self._skipped[sequence]
         counted = length - sum(len(range(run.start, min(run.stop, length))) for run in runs)
-        # The tokens before an eviction have read some that it dropped.
+        # Tokens before an eviction attended to ones that it dropped, so cannot be recomputed.
         least = min(state.seen, state.scored_at) if state.shortest else 0
         return counted >= least and super().reaches(sequence, length)
 
@@ -166,7 +166,7 @@ class EvictingStore(KVStore):
 
     @contextmanager
     def _emptied_on_failure(self) -> Iterator[None]:
-        """Rows that have been moved in only some layers would give wrong answers unnoticed."""
+        """Resets the store on an error: a half-done compaction would silently corrupt outputs."""
         try:
             yield
         except BaseException:
@@ -207,7 +207,7 @@ class EvictingStore(KVStore):
         return True
 
     def _fit(self, ends: list[int], may_shrink: bool, first: np.ndarray | None = None) -> None:
-        """Pages for sequences of these lengths, to be written from `first` or their ends on."""
+        """Allocates pages up to `ends`, writable from `first` (default: the current ends) on."""
         needed = -((self._evicted - np.array(ends, np.int32)[:, None]) // PAGE_TOKENS)
         written_from = (self.held if first is None else first) // PAGE_TOKENS
         for table, pages, column in zip(self._head_tables, needed, written_from, strict=True):
@@ -215,7 +215,7 @@ class EvictingStore(KVStore):
         self._reserved, self._head_batches = ends, []
 
     def _fill_batches(self, counts: Sequence[int]) -> None:
-        """The batches are views of one buffer, so that a step builds none."""
+        """The batches are views of one buffer, so a decode step only refills that buffer."""
         held, seen = self.held, self.counted
         starts = list(map(min, self._fresh_from, seen))
         self._fresh_from = [

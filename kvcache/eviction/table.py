@@ -1,4 +1,4 @@
-"""One layer's pages, where each head of each sequence has as many as it needs."""
+"""One layer's page table under eviction, where heads may hold different numbers of pages."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ import torch
 
 from kvcache.layer import Layer
 
-# Copying a pool costs about two steps' reading of it. One sequence does that once in 64 steps at
-# most, but in a batch each would, so there the pool has this share to spare.
+# Copying a pool costs about as much as two decode steps' reads. A single sequence copies at most
+# once in 64 steps, but in a batch every sequence would, so there the pool keeps 1/32 spare.
 SPARE_DIVISOR = 32
 
 
@@ -23,7 +23,7 @@ class HeadTable:
         self._publish(self._ids[list(sequences)])
 
     def fit(self, needed: np.ndarray, written_from: np.ndarray, may_shrink: bool) -> None:
-        """Gives each head `needed` pages, which are its own from the column `written_from` on.
+        """Gives each head `needed` pages, unshared from the column `written_from` on.
 
         Both are `[sequences, heads]`. If `may_shrink`, the pool gives up the pages that are free.
         """
@@ -51,7 +51,7 @@ class HeadTable:
 
     @staticmethod
     def _must_copy(ids: np.ndarray, is_written: np.ndarray) -> np.ndarray:
-        """A page stays with those that only read it, or else with the first that writes it."""
+        """Marks the entries to copy. A page stays with its readers, else with its first writer."""
         flat, writes = ids.ravel(), is_written.ravel()
         by_claim = np.argsort(writes, kind="stable")
         is_keeper = np.zeros(len(flat), bool)

@@ -1,8 +1,8 @@
 """Causal attention on pages.
 
-The new token at position i reads token j from the residual window when `j < sinks`, or when `i - j
-< recent` and the residual window still has it; otherwise it reads j from the pool. Since only
-positions decide, a block of tokens sees what single steps would.
+The new token at position i reads token j from the residual window when `j < sinks`, or when
+`i - j < recent` and the residual window still has it; otherwise it reads j from the pool. Since
+only positions decide, a block of tokens gives the same result as single steps.
 
 On pages of 4 and 2 bits, the native back ends round the query, and each page's weights, to 8 bits.
 The Triton back ends multiply in 8 or 16 bits, unless the pages are float32.
@@ -18,13 +18,13 @@ from kvcache.layer import Batch, Layer
 from quant.kernels import backends
 from quant.native import BACKEND_IDS, REFERENCE, span
 
-# The reference restores this many tokens at a time, for this many queries.
+# The reference works in tiles of this many keys and queries.
 REFERENCE_KEYS = 1024
 REFERENCE_QUERIES = 256
 
 
 def attend(layer: Layer, batch: Batch, queries: torch.Tensor, scale: float) -> torch.Tensor:
-    """Attention for new tokens that have been written. With a residual window, 32 a sequence.
+    """Attention for new tokens already written; at most 32 per sequence with a residual window.
 
     Args:
         queries: `[tokens, query_heads, dim]`, after RoPE, contiguous. Query head q reads KV head

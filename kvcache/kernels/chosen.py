@@ -11,7 +11,7 @@ from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 def attend_chosen(
     rows: torch.Tensor, queries: torch.Tensor, chosen: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """Each query attends to its own rows alone, and nothing makes up for the others' weight.
+    """Each query attends only to its chosen rows, with no correction for the skipped ones.
 
     Args:
         rows: `[tokens, heads, 2, dim]`, each key beside its value. They may be in host memory.

@@ -19,7 +19,7 @@ def compact(
     tail: int,
     moves_tail: bool = True,
 ) -> None:
-    """Moves rows in place, byte for byte. The batch is one sequence, and its lengths stay.
+    """Moves rows in place, byte for byte. The batch is one sequence; `lengths` is not updated.
 
     Each head's tokens end with the candidates and then `tail` others. The survivors take the
     candidates' first places. The tail follows them, and its copies in the residual window move to
@@ -27,8 +27,8 @@ def compact(
 
     Args:
         order: `[heads, candidates]`, from `select`.
-        kept: `[heads]`, likewise.
-        moves_tail: false if the caller takes whole pages out of the table before the tail instead.
+        kept: `[heads]`, from `select`.
+        moves_tail: false if the caller instead removes whole pages before the tail from the table.
     """
     if len(batch.table) != 1 or layer.spec.window:
         raise ValueError("compaction takes one sequence, with no sliding window")

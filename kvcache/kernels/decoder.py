@@ -1,6 +1,6 @@
 """One decode step of a Llama or Qwen layer, as one call.
 
-Weights stream through the CPU's caches and evict the interpreter, so that the Python between
+Weights stream through the CPU's caches and evict the interpreter's code, so the Python between
 eight separate calls would take a fifth of a small model's step.
 """
 
@@ -29,9 +29,8 @@ def decode_layer(
     """Writes the batch's new tokens to `layer`, and returns the layer's output, shaped as `x`.
 
     Args:
-        x: `[..., hidden]`, the new tokens end to end.
-        cos: `[tokens, dim]`.
-        sin: `[tokens, dim]`.
+        x: `[..., hidden]`, the new tokens, concatenated.
+        cos, sin: `[tokens, dim]`.
         inputs: `[tokens, hidden + (query_heads + 2 * heads) * dim]`. If given, it gets each token's
             normalised input, queries, keys and values, for an eviction policy.
     """

@@ -25,10 +25,10 @@ def reaches(store: torch.Tensor, device: torch.device) -> bool:
 def gather_planes(
     store: torch.Tensor, depths: torch.Tensor, bits: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The runs that a scan reads, end to end. The arguments are those of `scan`.
+    """Concatenates the byte runs that a scan reads. The arguments are those of `scan`.
 
     Returns:
-        Uint8 `[segments, heads, room]`, and int32 `[heads, dim]` with each run's place in it.
+        Uint8 `[segments, heads, room]`, and int32 `[heads, dim]` with each run's offset in it.
     """
     sizes = planes.run_bytes(depths)
     offsets = (sizes.cumsum(1) - sizes).int()
@@ -45,7 +45,7 @@ def gather_planes(
 
 
 def gather_rows(rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-    """`[heads, count, 2, dim]`, on the device of `chosen`.
+    """The chosen rows `[heads, count, 2, dim]`, on the device of `chosen`.
 
     Args:
         rows: `[tokens, heads, 2, dim]`, contiguous.

@@ -1,4 +1,4 @@
-"""Attention for a prefill: its own tokens exactly, and its history straight from the pages."""
+"""Prefill attention: new tokens are read unquantized, and the history straight from the pages."""
 
 from dataclasses import replace
 
@@ -24,11 +24,10 @@ def attend_prefill(
 
     Args:
         queries: `[tokens, query_heads, dim]`.
-        keys: `[tokens, heads, dim]`.
-        values: `[tokens, heads, dim]`.
+        keys, values: `[tokens, heads, dim]`.
     """
     out, log_sums = attend_to_own(layer.spec, batch, queries, keys, values, scale)
-    # On a GPU, looking would cost more than attending to nothing.
+    # On a GPU, the sync to check the lengths would cost more than attending to an empty history.
     if not queries.is_cpu or batch.lengths.any():
         merge_(out, log_sums, *attend_partly(layer, batch, queries, scale, written=False))
     return out

@@ -1,4 +1,4 @@
-"""Single rows out of a sequence's pages."""
+"""Reads individual tokens' K and V from a sequence's pages."""
 
 import torch
 
@@ -18,8 +18,7 @@ def read(
     Args:
         batch: one sequence.
         positions: int32 `[heads, n]`, which have been written.
-        fresh: tokens from here on come from the residual window if it has them, as the sinks always
-            do.
+        fresh: the sinks, and tokens from this position on, come from the residual window if there.
     """
     spec, backend = layer.spec, backends.backend_on(positions.device)
     if backend in NATIVE_BACKENDS:

@@ -1,7 +1,7 @@
 """The bit-plane key scan and its top-k.
 
-The native back ends round each block's products of query and scales to 8 bits, which errs far less
-than the codes do.
+The native back ends round each block's products of query and scales to 8 bits, which adds far less
+error than the codes do.
 """
 
 import torch
@@ -21,13 +21,13 @@ def scan(
     tokens: range,
     count: int,
 ) -> torch.Tensor:
-    """For each query, the `count` of these tokens whose keys score highest, in no set order.
+    """For each query, the `count` of these tokens whose keys score highest, in any order.
 
     Args:
         store: as in `kvcache.quantization.planes`, in host memory.
         queries: float32 `[heads, group, dim]`, in the store's basis.
         depths: uint8 `[heads, dim]`, how many planes of each channel are read.
-        bits: no head reads more for each key. It sizes a GPU's buffer.
+        bits: an upper bound on the bits that a head reads per key, which sizes the GPU buffer.
 
     Returns:
         Int32 `[heads, group, count]`, on the queries' device.
@@ -61,6 +61,6 @@ def scan(
 def reference_scores(
     store: torch.Tensor, queries: torch.Tensor, depths: torch.Tensor
 ) -> torch.Tensor:
-    """`[heads, group, tokens]`, for the arguments of `scan`."""
+    """Every token's score `[heads, group, tokens]`, for the arguments of `scan`."""
     parts = (planes.restored(segment[None], depths.cpu()) for segment in store)
     return torch.cat([queries @ keys.to(queries.device) for keys in parts], 2)

@@ -1,4 +1,4 @@
-"""Which of a head's tokens stay."""
+"""Top-k selection of the tokens that each head keeps."""
 
 import torch
 
@@ -10,17 +10,17 @@ from quant.native import BACKEND_IDS, REFERENCE, span
 def select(
     priorities: torch.Tensor, count: int, threshold: float = -torch.inf
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Keeps each row's `count` highest priorities, of those that reach the threshold.
+    """Keeps each row's `count` highest priorities, among those that reach the threshold.
 
-    A tie goes to the later place. Attention does not care for the order of old tokens, so the
-    survivors move as little as they can: those past the new end fill the gaps before it, in order.
+    Ties go to the later token. Attention ignores the order of old tokens, so survivors move as
+    little as possible: those past the new end fill the gaps before it, in order.
 
     Args:
         priorities: float32 `[..., candidates]`, contiguous, without NaN or minus zero.
 
     Returns:
-        Int32 `order` `[..., candidates]` and `kept` `[...]`. Place j gets the candidate `order[j]`,
-        and from `kept` on that is j itself.
+        Int32 `order` `[..., candidates]` and `kept` `[...]`. Slot j gets the candidate `order[j]`,
+        and `order[j] == j` from `kept` on.
     """
     if not 0 <= count <= priorities.shape[-1]:
         raise ValueError(f"cannot keep {count} of {priorities.shape[-1]} tokens")

@@ -1,4 +1,4 @@
-"""The write and the attention of new tokens, in the order that their mode needs."""
+"""Writes new tokens and attends, in the order that prefill or decode needs."""
 
 import torch
 
@@ -20,12 +20,11 @@ def write_and_attend(
     """Stores the new tokens and returns their attention, shaped as `queries`.
 
     In decode mode a token reads all others from the layer. In prefill mode the new tokens read
-    each other exactly.
+    each other unquantized.
 
     Args:
-        queries: `[tokens, query_heads, dim]`, the sequences' new tokens end to end.
-        keys: `[tokens, heads, dim]`.
-        values: `[tokens, heads, dim]`.
+        queries: `[tokens, query_heads, dim]`, the sequences' new tokens, concatenated.
+        keys, values: `[tokens, heads, dim]`.
     """
     if mode == "decode":
         write(layer, batch, keys, values)

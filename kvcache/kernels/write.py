@@ -1,4 +1,4 @@
-"""The page write."""
+"""Writes new tokens' K and V to the pages."""
 
 import torch
 
@@ -12,8 +12,8 @@ from quant.native import BACKEND_IDS, REFERENCE, span
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> None:
     """Centres, transforms and quantizes new tokens into their pages and the residual window.
 
-    Where a residual window or a sliding window's pages go round, the latest tokens win. The batch's
-    lengths are left as they are.
+    Where a residual window or a sliding window's pages wrap around, the latest tokens win. The
+    batch's lengths are not updated.
 
     Args:
         keys: `[tokens, heads, dim]`, after RoPE, contiguous.

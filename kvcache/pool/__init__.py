@@ -1,1 +1,1 @@
-"""A pool of fixed size, for a server that hands out the pages and the request rows itself."""
+"""A fixed-size pool, for a server that allocates pages and request rows itself."""

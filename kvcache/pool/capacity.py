@@ -1,4 +1,4 @@
-"""Shares a budget of bytes out among pages, residual windows and the sinks of cached prefixes."""
+"""Divides a memory budget among pages, residual windows and the sinks of cached prefixes."""
 
 import bisect
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import PAGE_TOKENS
 
 RESIDUAL_SHARE = 0.15
-# Chats mostly start alike, so few sets of sinks are needed. This many cost 0.7% of an INT4 pool.
+# Chats mostly start alike, so few sets of sinks are needed. These cost 0.7% of an INT4 pool.
 PAGES_PER_SINK_SLOT = 32
 MIN_SINK_SLOTS = 16
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a server can hand out. The pool holds one more page and row, both 0, for padding."""
+    """What a server can allocate. The pool also holds page 0 and row 0, for padding."""
 
     pages: int
     requests: int
@@ -29,7 +29,7 @@ class Capacity:
 class Sizer:
     """Counts every byte of a `SharedPool` whose tables have this many columns.
 
-    `extras` are further bytes for each page and for each request.
+    `extras` are additional bytes per page and per request.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Sizer:
         return pages + self.residual_bytes(capacity) + (capacity.requests + 1) * self._tables + 4
 
     def fit(self, budget: int, most_pages: int | None, requests: range) -> Capacity:
-        """The most pages within the budget, which may be none.
+        """The capacity with the most pages that fits the budget. It may have none.
 
         Args:
             requests: the allowed numbers of requests. It takes the highest whose residual windows

@@ -13,7 +13,7 @@ from kvcache.quantization.layout import Pages
 
 
 class SharedPool:
-    """A server's page is one of our pages for each head. Each request row has a residual window.
+    """A server page maps to one of our pages per head. Each request row has a residual window.
 
     All buffers keep their addresses and nothing is read back to the host, so a CUDA graph that
     has captured one batch can replay any other of that size.
@@ -67,7 +67,7 @@ class SharedPool:
             self.sinks.load(sink_key, row)
 
     def leave_gap(self, row: int, gap: range) -> None:
-        """The row's slots at these positions, which are whole pages, are skipped from now on."""
+        """Makes later batches skip the row's positions in `gap`, which must be whole pages."""
         if self._gaps is None:
             raise ValueError("the pool was made without gaps")
         self._gaps[row] = self._gaps.new_tensor([gap.start, len(gap)]) // PAGE_TOKENS
@@ -81,7 +81,7 @@ class SharedPool:
         counts: torch.Tensor,
         most_tokens: int,
     ) -> Batch:
-        """Fills in the tables, which ends the use of the batch before.
+        """Fills in the tables in place, which invalidates the previous batch.
 
         Args:
             slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.

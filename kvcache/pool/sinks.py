@@ -10,19 +10,19 @@ from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import PAGE_TOKENS
 from kvcache.quantization.layout import Pages, Part
 
-# Gives a context in which tensors are allocated.
+# Returns the context in which tensors are allocated.
 Region = Callable[[], AbstractContextManager[object]]
 
 
 class SinkBank:
-    """Copies of sinks, by a key that stands for their tokens. The least recently used one goes.
+    """An LRU cache of sinks' K and V, keyed by their tokens.
 
-    A copy beside every page that could come first would add a quarter to an INT4 pool.
+    A copy for every page that could start a sequence would add a quarter to an INT4 pool.
 
     Args:
         residuals: the K and V pages of all residual windows, by layer, request row and head.
         rows: the number of request rows.
-        discardable: where the copies are allocated. `clear` must follow any loss of them.
+        discardable: the context that allocates the copies. Call `clear` if they are discarded.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ import torch
 class Basis:
     """A row x is stored as `(x - mean) @ encode`. A stored y stands for `y @ decode.T + mean`.
 
-    Attention never restores a row: it turns the query by `decode`, or its own output back.
+    Attention never restores a row: it applies `decode` to the query (K) or to its output (V).
 
     Attributes:
         mean: float32 `[heads, dim]`, or None for zero.
@@ -26,13 +26,13 @@ class Basis:
     def of(
         cls, mean: torch.Tensor | None, encode: torch.Tensor, decode: torch.Tensor | None = None
     ) -> "Basis":
-        """From tensors of any float dtype, shaped as above. Without `decode`, it is a rotation."""
+        """Takes any float dtype, shaped as above. Without `decode`, `encode` must be a rotation."""
         mean = None if mean is None else mean.float().contiguous()
         encode = encode.float().contiguous()
         return cls(mean, encode, encode if decode is None else decode.float().contiguous())
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """What `of` needs to build it again."""
+        """The arguments with which `of` rebuilds this basis."""
         parts = {name: tensor for name, tensor in vars(self).items() if tensor is not None}
         if self.decode is self.encode:
             parts.pop("decode", None)
@@ -42,7 +42,7 @@ class Basis:
         return self._mapped(lambda tensor: tensor.to(device))
 
     def of_heads(self, heads: slice) -> "Basis":
-        """The part that serves these heads. A matrix that all heads share stays shared."""
+        """The basis of just these heads. A matrix that all heads share stays shared."""
         return self._mapped(lambda tensor: tensor if len(tensor) == 1 else tensor[heads].clone())
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Basis":
@@ -89,7 +89,7 @@ class Transform:
 
 
 def to_tensors(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
-    """The stored form of every layer's transform. docs/bundles.md has the names and shapes."""
+    """Serializes every layer's transform. docs/bundles.md has the names and shapes."""
     tensors = {
         f"layers.{index}.{kind}.{name}": tensor.cpu().clone()
         for index, transform in enumerate(transforms)

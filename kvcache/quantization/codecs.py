@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 PAGE_TOKENS = 64
-# The most tokens that one call may add in decode mode. Rings have this much slack.
+# The most tokens that one call may add in decode mode. Residual windows have this slack.
 MAX_DECODE_TOKENS = 32
 MAX_HEAD_DIM = 256
 HEAD_DIM_STEP = 16
@@ -17,7 +17,7 @@ TINY = 1e-30
 
 @dataclass(frozen=True)
 class Codec:
-    """A row's stored form.
+    """How a row is quantized.
 
     32 bits is float32 and 16 is bfloat16. With 8, 4 or 2 bits, a row is
     `scale * (code - (2**bits - 1) / 2)`, or `scale * code + offset` if `affine`. Scales and offsets
@@ -63,8 +63,8 @@ class Codec:
         squares = rows.square().sum(-1, keepdim=True)
         step = GAUSSIAN_STEPS[self.bits] * (squares / rows.shape[-1]).sqrt()
         codes = cut(rows, step, (top + 1) / 2)
-        # This scale keeps a row's product with itself. The least-squares one would shrink packed
-        # keys, and so tilt attention toward the exact window.
+        # This scale preserves a row's dot product with itself. The least-squares scale would
+        # shrink quantized keys, and so bias attention toward the residual window.
         scale = squares / (rows * (codes - top / 2)).sum(-1, keepdim=True).clamp(min=TINY)
         return codes.byte(), scale.bfloat16()
 
@@ -103,7 +103,7 @@ class Format:
 
 
 def exact_format(dtype: torch.dtype) -> Format:
-    """The narrowest that loses nothing of rows of this dtype."""
+    """The smallest format that stores rows of this dtype losslessly."""
     return Format(BFLOAT16, BFLOAT16) if dtype is torch.bfloat16 else Format()
 
 

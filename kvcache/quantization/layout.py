@@ -1,4 +1,4 @@
-"""Where a token's bytes lie in a page of 64 tokens of one head. No byte holds two tokens' codes.
+"""The byte layout of a page: 64 tokens of one head. No byte holds two tokens' codes.
 
 With F = 8 / bits codes to a byte, lowest bits first:
 
@@ -66,7 +66,7 @@ class Pages:
         return rows.float()
 
     def token_parts(self, pages: torch.Tensor, slots: torch.Tensor) -> list[Part]:
-        """Where the stored form of the rows at `pages` `[n]` and `slots` `[n]` lies."""
+        """Locates the codes and scales of the rows at `pages` `[n]` and `slots` `[n]`."""
         scales = [(self._scales(), (pages, slice(None), slots))] if self.codec.has_codes else []
         return [self._locate(pages, slots), *scales]
 
@@ -86,7 +86,7 @@ class Pages:
         return codes.unflatten(1, (PAGE_TOKENS // 4, -1, 4)), (pages, slots // 4, every, slots % 4)
 
     def _field_shape(self) -> tuple[int, ...]:
-        """A row's channels, arranged with a byte's fields on the last axis but one."""
+        """A row's channels, arranged with a byte's fields on the second-to-last axis."""
         fields = 8 // self.codec.bits
         columns = self.dim // fields
         return (columns // 4, fields, 4) if self.holds_keys else (fields, columns)

@@ -27,7 +27,7 @@ def store_bytes(tokens: int, heads: int, dim: int) -> int:
 
 
 def run_bytes(depths: torch.Tensor) -> torch.Tensor:
-    """Int32 `[...]`: what is read of each record, for `depths` `[...]`."""
+    """Int32 `[...]`: the bytes read from each record at `depths` `[...]`."""
     return (depths.int() * PLANE_BYTES + SCALE_BYTES) * (depths > 0)
 
 
@@ -46,7 +46,7 @@ def put(store: torch.Tensor, block: int, keys: torch.Tensor) -> None:
 
 
 def restored(store: torch.Tensor, depths: torch.Tensor) -> torch.Tensor:
-    """Float32 `[heads, dim, tokens]`, from the first `depths` `[heads, dim]` planes."""
+    """Float32 keys `[heads, dim, tokens]` from the first `depths` `[heads, dim]` planes."""
     scales, words = _parts(store)
     bits = words.mT[..., None] >> torch.arange(32, dtype=torch.int32, device=store.device) & 1
     planes = torch.arange(PLANES, device=store.device)

@@ -1,4 +1,4 @@
-"""The basis in which keys are scanned, and each query's share of bits for its channels."""
+"""The basis in which keys are scanned, and how a query allocates bits to channels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class KeyBasis:
 
     @classmethod
     def of(cls, keys: Moment, rotates: bool) -> "KeyBasis":
-        """If it `rotates`, the axes are the principal ones."""
+        """Fits a basis to the keys' moment. With `rotates`, it uses their principal axes."""
         covariance, mean = keys.about(keys.mean).nan_to_num(), keys.mean.float().contiguous()
         if not rotates:
             return cls(mean, covariance.diagonal(0, 1, 2).float().clamp(min=0))
@@ -50,9 +50,9 @@ class KeyBasis:
 def moment_of(
     keys: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor | None, context: int
 ) -> Moment:
-    """Of `keys` `[n, heads, dim]` at `positions` `[n]`, averaged over the whole context.
+    """The moment of `keys` `[n, heads, dim]` at `positions` `[n]`, averaged over the context.
 
-    RoPE's `frequencies` are `[dim / 2]`. A basis of the positions so far would be wrong later on.
+    RoPE's `frequencies` are `[dim / 2]`. Statistics of early positions would not suit later ones.
     """
     total, keys = MomentSum(), keys.float().cpu()
     if frequencies is None:
@@ -66,8 +66,8 @@ def moment_of(
 def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:
     """Uint8 `[heads, dim]`: how many planes of each channel a head's queries read.
 
-    A plane leaves a quarter of its channel's error, so reverse water-filling takes the planes in
-    the order of the error that they meet. It stops at `bits`, which count the scales too.
+    Each plane cuts its channel's error to a quarter, so reverse water-filling takes planes in order
+    of the remaining error. It stops at `bits`, which includes the scales.
 
     Args:
         queries: `[heads, group, dim]`, in the basis of `variances` `[heads, dim]`.
@@ -81,7 +81,7 @@ def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> t
 
 
 def to_tensors(bases: Sequence[KeyBasis]) -> dict[str, torch.Tensor]:
-    """The stored form of every layer's basis."""
+    """Serializes every layer's basis."""
     names = bases[0].tensors() if bases else ()
     return {name: torch.stack([x.tensors()[name].cpu() for x in bases]) for name in names}
 

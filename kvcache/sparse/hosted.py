@@ -1,4 +1,4 @@
-"""One sequence's exact rows in host memory, and attention to them."""
+"""One sequence's unquantized K and V in host memory, and attention over them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ HISTORY_TOKENS = 4096
 
 
 class HostedRows:
-    """A layer's are `[tokens, heads, 2, dim]`: a fetch finds a key and its value side by side."""
+    """Each layer's rows are `[tokens, heads, 2, dim]`, so one fetch gets a key and its value."""
 
     def __init__(self, scan: Scan, specs: Sequence[LayerSpec]) -> None:
         self._specs = {index: specs[index] for index in full_attention_layers(specs)}
@@ -31,7 +31,7 @@ class HostedRows:
         return sum(region.nbytes for region in self._regions.values())
 
     def rows(self, layer: int, length: int) -> torch.Tensor:
-        """The first `length`. The store grows to hold them."""
+        """The layer's first `length` rows. The region grows to hold them."""
         spec, region, size = self._specs[layer], self._regions[layer], length * self.token_bytes
         region.grow(size)
         dtype = torch.bfloat16 if spec.format.keys.bits == 16 else torch.float32
@@ -40,7 +40,7 @@ class HostedRows:
     def append(
         self, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
-        """Puts new tokens, each `[tokens, heads, dim]`, after the first `length`. Returns all."""
+        """Writes new tokens `[tokens, heads, dim]` at `length`, and returns all the rows."""
         rows = self.rows(layer, length + len(keys))
         # A copy from the GPU could not span two pinned ranges.
         rows[length:] = torch.stack((keys, values), 2).cpu()
@@ -59,7 +59,7 @@ def keys_at(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 def attend_decoding(
     rows: torch.Tensor, index: KeyIndex | None, queries: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """For the last tokens of `rows`, whose `queries` are `[tokens, query_heads, dim]`."""
+    """Decode attention for the last tokens of `rows`. `queries` is `[tokens, query_heads, dim]`."""
     outs = []
     for position, query in enumerate(queries.float(), len(rows) - len(queries)):
         grouped = query.unflatten(0, (rows.shape[1], -1))

@@ -11,7 +11,7 @@ from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.sparse.basis import KeyBasis
 from kvcache.sparse.memory import HostMemory, Region
 
-# These are always attended, so an index holds no token that a rejected draft could take back.
+# These are always attended, so an index never holds a draft token that may be rejected.
 SINKS, RECENT = 4, MAX_DECODE_TOKENS
 # A sequence may run past its model's context, and reserving addresses costs nothing.
 CONTEXTS_RESERVED = 4
@@ -22,15 +22,15 @@ KeyReader = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Scan:
-    """A scan as one model runs it. `frequencies` and `bases` have an entry for each layer.
+    """One model's scan settings. `frequencies` and `bases` have an entry for each layer.
 
     Attributes:
-        bits: read of each key, scales included.
-        keys: attended by each query head.
+        bits: the bits read per key, scales included.
+        keys: how many keys each query head attends to.
         start: a query with fewer tokens than this attends to all.
-        frequencies: RoPE's, `[dim / 2]`.
-        rotates: whether a sequence's own basis has principal axes.
-        bases: calibrated ones. Without them, each sequence fits its own.
+        frequencies: the RoPE frequencies, `[dim / 2]`.
+        rotates: whether a basis fitted per sequence uses principal axes.
+        bases: calibrated key bases. Without them, each sequence fits its own.
     """
 
     method: type["KeyIndex"]
@@ -51,11 +51,11 @@ class Scan:
         return CONTEXTS_RESERVED * self.context
 
     def index_bytes(self, specs: Sequence[LayerSpec], tokens: int) -> int:
-        """Of one sequence's indexes in all layers."""
+        """The size of one sequence's indexes in all layers."""
         return sum(self.method.bytes_for(tokens, spec) for spec in specs if spec.window is None)
 
     def new_indexes(self, specs: Sequence[LayerSpec]) -> dict[int, "KeyIndex"]:
-        """One sequence's, for each layer without a sliding window."""
+        """Empty indexes for one sequence, one for each layer without a sliding window."""
         layers = full_attention_layers(specs)
         regions = self.memory.reserve(len(layers), self.method.bytes_for(self.capacity, specs[0]))
         return {
@@ -65,7 +65,7 @@ class Scan:
 
 
 class KeyIndex:
-    """It covers the first `length` tokens, in whole pages, and catches up when it is queried.
+    """An index of the first `length` tokens, in whole pages, which catches up when queried.
 
     A method implements `bytes_for`, `extend` and `best`, and keeps its data in `region`.
     """
@@ -80,7 +80,7 @@ class KeyIndex:
 
     @staticmethod
     def max_bits(dim: int) -> float:
-        """The most that it can read of a key with this many channels."""
+        """The most bits that it can read of a key with this many channels."""
         return math.inf
 
     def extend(self, end: int, read: KeyReader, device: torch.device) -> None:
@@ -98,7 +98,7 @@ class KeyIndex:
         return self.region.nbytes
 
     def reserve(self, length: int) -> None:
-        """Takes the memory for a sequence this long now."""
+        """Allocates the memory for a sequence of this length."""
         self.region.grow(self.bytes_for(length, self.spec))
 
     def truncate(self, length: int) -> None:
@@ -114,7 +114,7 @@ class KeyIndex:
         return end
 
     def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
-        """Int32 `[heads, group, keys]`, for float32 `queries` `[heads, group, dim]`."""
+        """Int32 positions `[heads, group, keys]` for float32 `queries` `[heads, group, dim]`."""
         end = self.catch_up(position, read, queries.device)
         always = [*range(SINKS), *range(end, position + 1)]
         found = self.best(queries, range(SINKS, end), self.scan.keys - len(always), read)

@@ -1,4 +1,4 @@
-"""Host memory that grows in place: addresses are reserved once, and pages come as they are used."""
+"""Host memory that grows in place: addresses are reserved once, and pages are committed on use."""
 
 import copy
 import mmap
@@ -28,7 +28,7 @@ class NoRoomError(ValueError):
 
 @dataclass(frozen=True)
 class HostMemory:
-    """With a `folder`, it is mapped from a nameless file there. A file cannot be pinned."""
+    """With a `folder`, memory is mapped from an unnamed file there. A file cannot be pinned."""
 
     folder: Path | None = None
     is_pinned: bool = False
@@ -45,7 +45,7 @@ class HostMemory:
             )
 
     def reserve(self, count: int, capacity: int) -> list["Region"]:
-        """So many regions that may each grow to `capacity` bytes."""
+        """Reserves `count` regions that may each grow to `capacity` bytes."""
         capacity += -capacity % HUGE_BYTES
         try:
             mapping = _Mapping(self, count * capacity)
@@ -68,7 +68,7 @@ class _Mapping:
             weakref.finalize(self, _unpin, self.pinned, self.map).atexit = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Mapping":
-        """Its regions copy what they have used."""
+        """An empty mapping: each region copies its own used bytes."""
         return _Mapping(self.memory, self.size)
 
 

@@ -17,7 +17,7 @@ class Scanner:
     """A sequence gets its `indexes`, by layer, once it reaches the scan's start.
 
     Args:
-        on_refusal: if given, a sequence without room for its indexes attends densely, and this is
+        on_refusal: if given, a sequence whose indexes do not fit attends densely, and this is
             called with the reason. Otherwise `begin` raises a `NoRoomError`.
     """
 
@@ -46,7 +46,7 @@ class Scanner:
         self.indexes.pop(sequence, None)
 
     def select(self, sequences: Sequence[int]) -> None:
-        """Numbers these sequences from 0. One that is repeated gets a copy of its indexes."""
+        """Keeps these sequences, renumbered from 0. A repeated one gets a copy of its indexes."""
         self.indexes = {
             place: copy.deepcopy(layers) if sequence in sequences[:place] else layers
             for place, sequence in enumerate(sequences)
@@ -68,7 +68,7 @@ class Scanner:
             if length + count < self._scan.start or self.indexes.get(sequence) == {}:
                 continue
             try:
-                # Memory is taken only as it is written, so the earlier sequences' counts too.
+                # Memory is committed only on write, so count what earlier sequences reserved.
                 other_bytes += self._reserve(sequence, length + count, other_bytes)
             except NoRoomError as error:
                 if not self._on_refusal:
@@ -94,7 +94,7 @@ class Scanner:
         return out
 
     def _reserve(self, sequence: int, length: int, other_bytes: int) -> int:
-        """Returns the bytes that it has added."""
+        """Grows the sequence's indexes for `length` tokens, and returns the bytes added."""
         held = sum(index.region.nbytes for index in self.indexes.get(sequence, {}).values())
         if (wanted := self._scan.index_bytes(self._specs, length) - held) > 0:
             self._scan.memory.check_room(other_bytes + wanted)

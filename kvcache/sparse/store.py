@@ -17,9 +17,9 @@ from kvcache.store import KVStore
 
 
 class ScanningStore(KVStore):
-    """It is an ordinary store until a sequence reaches the scan's start.
+    """Acts as a plain `KVStore` until a sequence reaches the scan's start.
 
-    Exact rows then move to host memory, once. Packed ones stay in their pages.
+    Unquantized K and V then move to host memory, once. Quantized ones stay in their pages.
     """
 
     def __init__(self, specs: Sequence[LayerSpec], device: torch.device, scan: Scan) -> None:
@@ -34,7 +34,7 @@ class ScanningStore(KVStore):
 
     @property
     def nbytes(self) -> int:
-        """As in `KVStore`, and what is in host memory."""
+        """Bytes held, including host memory."""
         return super().nbytes + self.scanner.nbytes + self._hosted_bytes()
 
     @property
@@ -46,7 +46,7 @@ class ScanningStore(KVStore):
         return False
 
     def next_chunk(self, counts: Sequence[int], is_prompt: bool) -> tuple[list[int], Mode]:
-        """Exact rows lose nothing before the scan starts, so one prefill takes those."""
+        """An unquantized cache is lossless before the scan starts, so one prefill covers that."""
         if not is_prompt and self.is_exact and self.is_dense:
             lengths = zip(counts, self.lengths or [0] * len(counts), strict=True)
             dense = [min(count, self.scan.start - 1 - length) for count, length in lengths]
@@ -118,7 +118,7 @@ class ScanningStore(KVStore):
                 self.scanner.indexes[sequence][index].catch_up(end - 1, read, self.device)
 
     def select(self, sequences: Sequence[int]) -> None:
-        """What is in host memory is copied for a sequence that is repeated."""
+        """As in `KVStore`, but a repeated sequence gets its own copy of its host memory."""
         order = [range(len(self.lengths))[sequence] for sequence in sequences]
         if not self.is_dense:
             ends = [self.lengths[sequence] for sequence in order]

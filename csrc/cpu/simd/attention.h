@@ -35,7 +35,7 @@ void round_query(QueryRow& row, int dim) {
   }
   row.query_total = lane_sum(total);
   row.code_total = lane_sum(code_total);
-  // This step keeps the query's product with itself, and passes a NaN in it on to the logits.
+  // This step preserves the query's dot product with itself, and propagates NaN to the logits.
   row.step = step * lane_sum(squares) / larger(lane_sum(products), 1);
 }
 
@@ -77,7 +77,7 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
   }
 }
 
-// Hides a row's logits outside [from, to), and raises its running peak to the others.
+// Masks a row's logits outside [from, to), and updates its running peak from the rest.
 ACCEL_INLINE void raise_peak(QueryRow& row, int dim, int from, int to, float* logits) {
   if (from > 0 || to < kPageTokens) {
     for (int slot = 0; slot < kPageTokens; slot += kLanes) {
@@ -147,8 +147,8 @@ struct Rounding {
   bool is_biased() const { return __builtin_fabsf(rounded_total - total) > kTolerableBias * total; }
 };
 
-// Beside one large weight, a flat tail rounds all one way. It is added here with a unit of its
-// own, and taken out of `weights`, whose `bytes` tell where it is.
+// Beside one large weight, a flat tail rounds all one way. It is added here with its own scale,
+// and taken out of `weights`, whose `bytes` tell where it is.
 template <int Bits>
 __attribute__((noinline)) void add_tail(QueryRow& row, int dim, const Tile& tile, float* weights,
                                         const uint8_t* bytes) {

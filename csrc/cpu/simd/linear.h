@@ -1,8 +1,8 @@
 // The linear layer's inner loop: a block of rows times a panel of 64 outputs.
 
 constexpr int kPanelTiles = kPanelOutputs / kTileOutputs;
-// A stretch of 64 inputs, the one prefetched and their activations fit a 32 KB L1 cache. Many rows
-// wait for arithmetic and not for memory, and twice that saves them 6% on Zen 3.
+// A stretch of 64 inputs, the one prefetched and their activations fit a 32 KB L1 cache. With many
+// rows the loop is compute-bound, and a stretch twice as long saves 6% on Zen 3.
 constexpr int stretch_runs(int rows) { return rows > 12 ? 8 : 4; }
 
 constexpr int pair_bytes(int64_t type) { return 2 * kTileOutputs * (type == kFloat32 ? 4 : 2); }

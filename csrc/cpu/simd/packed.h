@@ -22,7 +22,7 @@ void round_row(const float* x, int padded, int group, int rows, int row, const R
             __builtin_convertvector(codes, Narrow));
     }
     float* line = block.lines + 2 * (first / group * rows + row);
-    // A value that is not finite must spoil the result, as it would in floats.
+    // A value that is not finite must propagate to the result, as it would in floats.
     line[0] = peak / 32767 + lane_sum(poison);
     line[1] = line[0] * lane_sum(to_float(total));
   }

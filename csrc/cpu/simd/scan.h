@@ -1,4 +1,4 @@
-// Scores keys from their bit planes. A lane is one block of 64 tokens, so scales load as they lie.
+// Scores keys from their bit planes. A lane is one block of 64 tokens, so scales load contiguously.
 // Four channels' codes are brought into the four bytes of a lane, where one integer product adds
 // them. The weights, which are the query times the scales, are rounded to 8 bits for each block.
 
@@ -77,7 +77,7 @@ ACCEL_INLINE void add_group(const Words* fields, const Words* weights,
 }
 
 // The runs are too many and too short for the hardware's prefetchers. The next segment's lines are
-// asked for a few at a time, since a burst would wait for the first of them.
+// prefetched a few at a time, since a burst would wait for the first of them.
 struct Prefetches {
   const uint8_t* records;
   const int32_t *line, *end;
@@ -117,11 +117,11 @@ ACCEL_INLINE void add_up(const ScanPlan& plan, const Words* fields, int byte,
     add_up<First + kScanTokens, Queries>(plan, fields, byte, weights, totals, ahead);
 }
 
-// Finds are too frequent for a branch on each vector, which would mostly be mispredicted. So the
-// lanes' best tokens are found first, and only those lanes are visited.
+// Candidates are too frequent for a branch on each vector, which would often be mispredicted. So
+// the lanes' best tokens are found first, and only those lanes are visited.
 ACCEL_INLINE void keep_finds(const ScanPlan& plan, const Ints (&totals)[32], Vec unit, Vec bias,
                              int token, Finds& finds) {
-  // A total's low bits make room for its token.
+  // A total's low bits hold its token's index.
   Ints best = totals[0] * 32, second = Ints{} + INT32_MIN;
   ACCEL_UNROLL for (int t = 1; t < 32; ++t) {
     const Ints own = totals[t] * 32 + t, beaten = own < best ? own : best;

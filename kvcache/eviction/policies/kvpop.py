@@ -1,4 +1,4 @@
-"""KVpop (arXiv 2607.05061): each head scores a token by the attention that it has yet to get."""
+"""KVpop (arXiv 2607.05061): each head scores a token by its predicted future attention."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ FEATURE_PARTS = (1, CELL, CELL, CELL, CELL, 1, 1)
 MEMORY_CHUNK = 64
 WIDTH, MIX_WIDTH = 64, 16
 EPOCHS, RATE, DECAY = 12, 1e-2, 0.1
-# Each token is judged at a share drawn from this range, so that one scorer serves any budget.
+# Each token is labelled at a keep fraction from this range, so that one scorer serves any budget.
 SHARES = (0.05, 0.4)
 # The mean attention of fewer future queries than this is mostly noise.
 FEWEST_QUERIES = 64
@@ -34,7 +34,7 @@ class KVpop(LearnedPolicy):
     """The stateless scorer: two layers on a token's key and value.
 
     `first` is `[layers, heads, 2 * dim, width]` and `last` is `[layers, heads, width,
-    feature_size]`. Each has a bias with 1 in place of its inputs.
+    feature_size]`. Each has a bias whose input axis has size 1.
     """
 
     def features(self, tokens: Tokens, layers: slice = slice(None)) -> torch.Tensor:
@@ -59,7 +59,7 @@ class KVpop(LearnedPolicy):
 
 
 class DelayedKVpop(KVpop):
-    """Adds what a token reads, as it leaves the window, from an mLSTM memory of the later ones.
+    """Also uses an mLSTM memory of later tokens, which a token queries as it leaves the window.
 
     `mix` is `[layers, heads, 2 * CELL, width]`, and `out` is `[layers, heads, width, 1]`.
     """
@@ -130,7 +130,7 @@ def _examples(teacher: Teacher, window: int) -> list[Example]:
         count = len(documents)
         while len(lengths) < count:
             ids = documents[len(lengths)]
-            # The scorer reads keys after RoPE, so it must meet them at every position.
+            # The scorer reads keys after RoPE, so it must be trained at every position.
             parts = teacher.collect(ids, example, rng.randint(0, model.context - len(ids)))
             yield parts
             count = min(count, MAX_EXAMPLE_BYTES // (2 * parts[0].nbytes) or 1)
@@ -146,10 +146,10 @@ def cut_offs(priorities: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
 
     Args:
         priorities: `[..., tokens]`.
-        shares: `[tokens]`, how many of the older tokens are kept.
+        shares: `[tokens]`, the fraction of the older tokens that is kept.
 
     Returns:
-        Places `[..., tokens - EVICT_EVERY]`.
+        Indices `[..., tokens - EVICT_EVERY]`.
     """
     rivals = []
     for start in range(EVICT_EVERY, priorities.shape[-1], EVICT_EVERY):
@@ -161,7 +161,7 @@ def cut_offs(priorities: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
 def keep_or_drop_loss(
     predicted: torch.Tensor, wanted: torch.Tensor, rivals: torch.Tensor
 ) -> torch.Tensor:
-    """For priorities `[..., tokens]` and their `cut_offs`. Both labels weigh the same in a head."""
+    """A logistic loss on priorities `[..., tokens]` and `cut_offs`, class-balanced per head."""
     is_kept = wanted[..., EVICT_EVERY:] > wanted.gather(-1, rivals)
     margins = predicted[..., EVICT_EVERY:] - predicted.gather(-1, rivals)
     share = is_kept.float().mean(-1, keepdim=True).clamp(0.01, 0.99)

@@ -22,7 +22,7 @@ REPEATED_TOKENS = 768
 
 
 class KVzap(LearnedPolicy):
-    """A linear layer, `last`, which `first` and a GELU may precede.
+    """A linear layer, `last`, optionally preceded by `first` and a GELU.
 
     `first` is `[layers, 1, width, hidden]` and `last` is `[layers, heads, width or hidden]`. Each
     has a bias without its last axis.
@@ -46,7 +46,7 @@ class KVzap(LearnedPolicy):
 
     @classmethod
     def from_published(cls, tensors: Mapping[str, torch.Tensor], layers: Sequence[int]) -> Self:
-        """From these layers' tensors in NVIDIA's checkpoints."""
+        """Loads these layers from one of NVIDIA's checkpoints."""
 
         def stacked(name: str) -> torch.Tensor:
             return torch.stack([tensors[f"layers.{i}.{name}"].float() for i in layers])
@@ -97,7 +97,7 @@ def fit(
         return _fit_linear(inputs, targets, device)
     (layers, count, hidden), heads = inputs.shape, targets.shape[2]
     sample = inputs[:, torch.randperm(count)[:2048]].to(device).float()
-    # A few channels are far larger than the rest, and would take all of the learning.
+    # A few channels are far larger than the rest, and would dominate training.
     mean, spread = sample.mean(1, keepdim=True), sample.std(1, keepdim=True).clamp(min=1e-6)
     width = max(8, hidden // NARROWING)
     start = {

@@ -1,4 +1,4 @@
-"""SnapKV (arXiv 2404.14469): keeps what the latest queries attend to, and its neighbours."""
+"""SnapKV (arXiv 2404.14469): keeps the tokens that recent queries attend to, and neighbours."""
 
 import torch
 import torch.nn.functional as F

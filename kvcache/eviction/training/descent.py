@@ -1,4 +1,4 @@
-"""The optimiser's loop that both learned policies use."""
+"""The training loop that both learned policies use."""
 
 import math
 from collections.abc import Callable, Sequence

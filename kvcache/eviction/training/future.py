@@ -8,7 +8,7 @@ FLOOR = 1e-12
 
 
 def scores(queries: torch.Tensor, keys: torch.Tensor, scale: float, window: int) -> torch.Tensor:
-    """`[heads, tokens]`: the log of that attention's mean, in the group's keenest query head.
+    """`[heads, tokens]`: the log of its mean, maximised over the group's query heads.
 
     Only one block of the attention map exists at a time.
 

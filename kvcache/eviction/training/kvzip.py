@@ -1,9 +1,9 @@
-"""KVzip+, the target of KVzap: the most that a token adds to any token of its text's repetition."""
+"""KVzip+, KVzap's target: a token's largest contribution while the model repeats the text."""
 
 import torch
 
 QUERY_BLOCK = 128
-# Lower scores mean the same, and would only take up the scorer's attention.
+# Lower scores all mean "unimportant", and fitting them would waste the scorer's capacity.
 FLOOR = -16.0
 
 
@@ -30,7 +30,7 @@ def scores(
         keys, values: `[tokens, heads, dim]`.
         hidden: `[tokens, hidden]`, attention's input.
         metrics: from `value_metrics`.
-        first, second: the places of the text and of its repetition.
+        first, second: the positions of the text and of its repetition.
     """
     heads, text = keys.shape[1], slice(first.start, first.stop)
     log_sizes = hidden.float().norm(dim=1).clamp(min=1e-20).log()
@@ -48,7 +48,7 @@ def scores(
 def causal_logits(
     queries: torch.Tensor, keys: torch.Tensor, scale: float, span: slice
 ) -> torch.Tensor:
-    """`[query_heads, n, span.stop]` for the n queries at `span`, of the shapes in `scores`."""
+    """`[query_heads, n, span.stop]` for the n queries at `span`. Shapes as in `scores`."""
     block = (queries[span].float() * scale).transpose(0, 1)
     count = block.shape[1]
     grouped = block.reshape(keys.shape[1], -1, keys.shape[2])

@@ -1,4 +1,4 @@
-"""Examples wait in a temporary file, so that more text takes no more memory."""
+"""Spools training examples to temporary files, so that memory does not grow with the text."""
 
 import mmap
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ import torch
 
 
 def spooled(examples: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
-    """Joins each part, `[layers, tokens, ...]`, along the tokens. The results are mapped."""
+    """Joins each part, `[layers, tokens, ...]`, along the tokens. The results are mmapped."""
     try:
         with ExitStack() as stack:
             files: list[IO[bytes]] = []

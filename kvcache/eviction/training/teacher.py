@@ -11,7 +11,7 @@ from kvcache.eviction.policy import Policy, Tokens
 from kvcache.eviction.rule import EVICT_EVERY, Rule
 
 SHORTEST_CONTEXT = 8 * EVICT_EVERY
-# Examples wait on disk in 16 bits. Past this many bytes, only a share of them is kept.
+# Examples are spooled to disk in 16 bits, and subsampled to stay within this many bytes.
 MAX_EXAMPLE_BYTES = 4 << 30
 QUANTILES = 201
 
@@ -20,7 +20,7 @@ class RecallText(Protocol):
     """Token ids of text with planted facts."""
 
     def repeated(self, length: int) -> list[tuple[list[int], range, range]]:
-        """Chats that repeat a text of about this length, with the places of its two copies."""
+        """Chats that repeat a text of about this length, with the positions of both copies."""
 
     def questioned(self, length: int) -> list[list[int]]:
         """Documents of up to this length, which end by asking for their facts."""
@@ -37,7 +37,7 @@ class Teacher:
 
     @property
     def layers(self) -> list[int]:
-        """Those that evict."""
+        """The indices of the layers that evict."""
         return [index for index, layer in enumerate(self.model.layers) if layer.window is None]
 
     def collect(
@@ -62,7 +62,7 @@ class LearnedPolicy(Policy):
 
     @classmethod
     def check_trainable(cls, rule: Rule, context: int) -> None:
-        """Raises a `ValueError` for what `train` would fail on, before the model is loaded."""
+        """Raises a `ValueError` if `train` would fail. It runs before the model is loaded."""
         if context < SHORTEST_CONTEXT:
             raise ValueError(f"a scorer needs a context of {SHORTEST_CONTEXT} tokens to train in")
 

@@ -1,1 +1,1 @@
-"""The Triton forms of the operators. They are imported only once they are needed."""
+"""The operators' Triton back ends, which are imported on first use."""

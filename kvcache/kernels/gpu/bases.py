@@ -1,6 +1,6 @@
-"""The kernels around the splits: queries go into the stored basis, and outputs come back from it.
+"""Kernels before and after split attention: rotate the queries, then merge and rotate back.
 
-In the splits, each program would read a matrix as large as eight INT4 pages.
+Inside the split kernel, each program would read a matrix as large as eight INT4 pages.
 """
 
 import triton
@@ -106,7 +106,7 @@ def merge_splits(
         )
         new_peak = tl.maximum(peak, tl.max(logs, 1))
         weights, fade = tl.exp2(logs - new_peak[:, None]), tl.exp2(peak - new_peak)
-        # A split that saw nothing has left no output.
+        # A split that saw no token wrote no output.
         mask = (logs != float("-inf"))[:, :, None] & inside[None, None, :]
         parts = tl.load(outputs + places[:, :, None] * DIM + channel[None, None, :], mask, 0)
         sums = sums * fade[:, None] + tl.sum(parts * weights[:, :, None], 1)

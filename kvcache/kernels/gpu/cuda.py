@@ -40,14 +40,14 @@ def source_path() -> Path:
 def plan_planes(
     store: torch.Tensor, depths: torch.Tensor, offsets: torch.Tensor, runs: torch.Tensor
 ) -> CudaLaunch:
-    """For `gather_planes`, whose docstring gives the shapes."""
+    """The launch for `gather_planes`, which documents the shapes."""
     sizes = (n // UNIT_BYTES for n in (runs.shape[2], planes.SCALE_BYTES, planes.PLANE_BYTES))
     grid, tensors = (len(store), depths.numel()), (store, depths, offsets, runs)
     return CudaLaunch("gather_planes", grid, PLANE_THREADS, tensors, (depths.shape[1], *sizes))
 
 
 def plan_rows(rows: torch.Tensor, chosen: torch.Tensor, out: torch.Tensor) -> CudaLaunch:
-    """For `gather_rows`, whose docstring gives the shapes."""
+    """The launch for `gather_rows`, which documents the shapes."""
     row = out[0, 0].nbytes // UNIT_BYTES
     grid = (-(-chosen.numel() * row // ROW_THREADS), 1)
     return CudaLaunch("gather_rows", grid, ROW_THREADS, (rows, chosen, out), (*chosen.shape, row))

@@ -16,7 +16,7 @@ MOVED_BYTES = 4096
 
 @triton.jit
 def _keys(priorities: tl.tensor, places: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Numbers from 0 to 2^32 that order as the floats do, and -1 past the end."""
+    """Sort keys from 0 to 2^32 in the same order as the floats, and -1 past the end."""
     bits = tl.load(priorities + places, places < size, 0.0).to(tl.int32, bitcast=True).to(tl.int64)
     return tl.where(places < size, tl.where(bits < 0, -1 - bits, bits + 2147483648), -1)
 
@@ -59,7 +59,7 @@ def select_rows(
         cut = tl.where(_reaching(priorities, size, cut + bit, TILE) >= kept, cut + bit, cut)
         bit = bit >> 1
 
-    # The first ties lose. A gap is marks as minus its number, and then takes that mover.
+    # Earlier ties are evicted. The nth gap is marked -n, then filled by the nth moved survivor.
     losing = _reaching(priorities, size, cut, TILE) - kept
     gaps, moved = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for first in range(0, size, TILE):
@@ -168,7 +168,7 @@ def shift_residual(
 def plan_select(
     priorities: torch.Tensor, count: int, threshold: float, order: torch.Tensor, kept: torch.Tensor
 ) -> Launch:
-    """For `kvcache.kernels.select`, whose docstring gives the shapes."""
+    """The launch for `kvcache.kernels.select`, which documents the shapes."""
     if priorities.dtype is not torch.float32 or not priorities.is_contiguous():
         raise ValueError("priorities must be contiguous float32")
     numbers = (priorities.shape[-1], count, float(threshold), SELECT_TILE)
@@ -179,7 +179,7 @@ def plan_select(
 def plan_compact(
     layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
 ) -> list[Launch]:
-    """For `kvcache.kernels.compact`, whose docstring gives the shapes."""
+    """The launches for `kvcache.kernels.compact`, which documents the shapes."""
     (heads, size), fmt, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
     tables = (batch.table, batch.lengths, order, kept, batch.table.shape[2])
     launches = []
@@ -198,7 +198,7 @@ def plan_compact(
 
 
 def _row_layout(pages: Pages) -> tuple[int, ...]:
-    """Where a row's codes lie, as `kvcache.quantization.layout` interleaves them."""
+    """The kernels' constants for a row's byte layout. See `kvcache.quantization.layout`."""
     bits, row = pages.codec.bits, pages.codec.row_bytes(pages.dim)
     codes, width = pages.dim * bits // 8, triton.next_power_of_2(row)
     if pages.holds_keys:

@@ -1,4 +1,4 @@
-"""What the operators launch. No tensor's values are read here, so CUDA graphs can capture it."""
+"""Plans the kernel launches. No tensor values are read, so CUDA graphs can capture them."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from kvcache.quantization.basis import Basis
 from kvcache.quantization.codecs import PAGE_TOKENS
 from quant.kernels.gpu.launch import Launch
 
-# The tensor cores' fewest rows, for the products with a basis.
+# The fewest rows that tensor cores take, for the products with a basis.
 BASIS_ROWS = 16
 QUERY_CHANNELS = 32
 RESIDUAL_TILE_TOKENS = 16
@@ -26,7 +26,7 @@ MOST_REGISTERS = 255
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:
-    """For `kvcache.kernels.write`, whose docstring gives the shapes."""
+    """The launch for `kvcache.kernels.write`, which documents the shapes."""
     spec, on_keys, on_values = layer.spec, layer.spec.transform.keys, layer.spec.transform.values
     arguments = (
         *(keys, values, *_pages(layer)),
@@ -50,12 +50,12 @@ def attend(
     config: Config,
     processors: int,
 ) -> list[Launch]:
-    """For `kvcache.kernels.attend_partly`, whose docstring gives the shapes."""
+    """The launches for `kvcache.kernels.attend_partly`, which documents the shapes."""
     spec, fmt, transform = layer.spec, layer.spec.format, layer.spec.transform
     (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
     group = query_heads // heads
     count, blocks = tokens * group, triton.cdiv(batch.most_tokens * group, config.rows)
-    # The lengths are not known here. Splits that they leave without pages end at once.
+    # The lengths are not known here. Splits that get no pages exit at once.
     wanted = processors * config.programs // max(1, heads * max(sequences, count // config.rows))
     most = triton.cdiv(columns * PAGE_TOKENS, splits.MIN_TOKENS.value)
     residual_splits = min(fmt.residual_pages * 2, MAX_RESIDUAL_SPLITS, max(1, wanted // 4))
@@ -116,5 +116,5 @@ def _layouts(layer: Layer) -> list[Any]:
 
 
 def _stride(basis: Basis) -> int:
-    """From one head's matrix to the next, which may be the same one."""
+    """The stride between heads' matrices, or 0 if they share one."""
     return basis.encode.stride(0) if basis.encode is not None and len(basis.encode) > 1 else 0

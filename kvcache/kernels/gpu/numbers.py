@@ -1,6 +1,6 @@
-"""Turns stored bits into operands of the tensor cores.
+"""Converts stored bits to tensor core operands.
 
-Triton's interpreter refuses assembly and computes bfloat16 wrongly, so each has a plain twin.
+Triton's interpreter refuses assembly and computes bfloat16 wrongly, so each has a plain fallback.
 """
 
 import triton

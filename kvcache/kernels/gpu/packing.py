@@ -191,7 +191,7 @@ def _rounded(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _ranked_size(rows: tl.tensor, inside: tl.tensor, RANK: tl.constexpr) -> tl.tensor:
-    """Each row's `RANK`th smallest magnitude, found bit by bit. As integers they sort alike."""
+    """Each row's `RANK`th smallest magnitude, found bit by bit. Their bits sort the same."""
     sizes = tl.where(inside, tl.abs(rows).to(tl.int32, bitcast=True), 2**31 - 1)
     found = tl.zeros((rows.shape[0], 1), tl.int32)
     for bit in range(31):

@@ -7,7 +7,7 @@ import triton
 
 from kvcache.quantization.codecs import GAUSSIAN_STEPS, PAGE_TOKENS, Codec
 
-# The shortest sum that the tensor cores take in 8 bits, and their fewest rows.
+# The tensor cores' smallest inner dimension in 8 bits, and their fewest rows.
 MIN_KEY_WIDTH, MIN_VALUE_WIDTH = 32, 16
 
 

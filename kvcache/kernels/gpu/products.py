@@ -142,7 +142,7 @@ def logits(
     KEYS: tl.constexpr,
     INTEGER: tl.constexpr,
 ) -> tl.tensor:
-    """`[TOKENS, ROWS]`, with anything at all where no token is stored."""
+    """`[TOKENS, ROWS]`, undefined where no token is stored."""
     TOKENS: tl.constexpr = stored.shape[0]
     operands, unit, total = queries
     tile = _load(page, slot, stored, KEYS, TOKENS)
@@ -178,7 +178,7 @@ def add_values(
     VALUES: tl.constexpr,
     INTEGER: tl.constexpr,
 ) -> tl.tuple:
-    """Fades the running sums by `fade` `[ROWS]`, and adds a tile by `weights` `[TOKENS, ROWS]`.
+    """Rescales the running sums by `fade` `[ROWS]`, and adds a tile by `weights` `[TOKENS, ROWS]`.
 
     `sums` has `[width, ROWS]` for each field. `shifts` `[ROWS]` belongs to all their channels.
     """
@@ -193,7 +193,7 @@ def add_values(
         if _has_shift(VALUES, INTEGER):
             shifts = shifts * fade + tl.sum(weights * tl.where(stored[:, None], shift, 0), 0)
         weights *= tl.where(stored[:, None], scale, 0)
-        # Each tile has a unit of its own, or its weights would vanish beside a strong sink.
+        # Each tile has its own scale, or its weights would vanish beside a strong sink.
         peak = tl.maximum(tl.max(weights, 0), TINY)
         TOP: tl.constexpr = TWO_DIGITS if INTEGER else 1024.0
         weights *= (1 / peak * TOP)[None, :]

@@ -1,7 +1,7 @@
-"""Attention in splits. A program takes one KV head, a block of its query rows and some pages.
+"""Split-KV attention. A program takes one KV head, a block of its query rows and some pages.
 
 A row is one query head of one new token, so a page is read once for a whole group and a whole
-draft. The first splits read the residual window and the others the pool. Each leaves a normalised
+draft. The first splits read the residual window and the others the pool. Each writes a normalised
 output and the base-2 logarithm of its mass, which is minus infinity if it saw no token.
 """
 
@@ -65,7 +65,7 @@ def attend_in_splits(
 
     `queries` is float32 `[tokens, heads, group, dim]`, in the keys' basis and scaled for base 2.
     `outputs` is `[tokens, heads, group, splits, dim]`, and `log_masses` lacks its last axis.
-    `WRAPS` is for a sliding window, whose table goes round its columns.
+    `WRAPS` is for a sliding window, whose table columns wrap around.
     """
     split, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     head, heads, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
@@ -82,8 +82,7 @@ def attend_in_splits(
     length = tl.load(lengths + sequence * heads + head)
     stored = length + count * written
     position = length + tl.minimum(row // group, count - 1)
-    # A row sees the positions from `oldest` to `end`, and those from `fresh` on in the residual
-    # window.
+    # A row sees positions `oldest` to `end`. From `fresh` on, they are in the residual window.
     oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     end = tl.minimum(position + 1, stored)
     fresh = tl.maximum(position + 1 - recent, tl.load(residual_starts + sequence * heads + head))
@@ -143,7 +142,7 @@ def _read_pool(
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each row sees the positions in the range `seen`. This is one `part` of so many."""
+    """Each row sees the positions in the range `seen`. `part` is (this split, all splits)."""
     starts, ends = seen
     start, end = tl.min(starts), tl.max(ends)
     first, last = start // TOKENS, tl.where(start < end, tl.cdiv(end, TOKENS), 0)

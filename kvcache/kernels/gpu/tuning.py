@@ -1,7 +1,7 @@
 """How attention is launched for each shape, from `tuning.json`.
 
-The file has a table named "default". A chip's own table has the entries whose default would spill
-there, and those that `scripts/gpu-check` has tuned.
+The file has a table named "default". A GPU's own table overrides the entries that would spill
+registers there, and those that `scripts/gpu-check` has tuned.
 """
 
 import functools
@@ -25,8 +25,8 @@ class Config:
 
     Attributes:
         route: whether codes are multiplied as "int8" or as "float".
-        rows: its query rows.
-        tokens: how many it takes at a time, at most a page.
+        rows: the query rows per program.
+        tokens: the tokens per tile, at most a page.
         stages: the depth of Triton's pipeline, which spends half of it on the page ids.
         programs: how many each multiprocessor should get.
     """

@@ -36,7 +36,7 @@ class Fathom(KeyIndex):
 
     @property
     def store(self) -> torch.Tensor:
-        """As in `kvcache.quantization.planes`."""
+        """The bit planes, laid out as in `kvcache.quantization.planes`."""
         return self._records(self.length)
 
     def truncate(self, length: int) -> None:
