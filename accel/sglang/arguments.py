@@ -1,4 +1,4 @@
-"""Runs in the launcher: turns what was asked for into a `Plan` and into SGLang's own settings."""
+"""Runs in the launcher: resolves accel's options into a `Plan` and SGLang server arguments."""
 
 import json
 import os
@@ -38,12 +38,19 @@ from kvcache.eviction.rule import PREFILL_CHUNK
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from quant.kernels import backends
 
-# A CUDA graph verifies every request at the full width, where a CPU verifies what is drafted.
+# A CUDA graph verifies every request at the full width; a CPU verifies only the drafted tokens.
 GPU_BLOCK_TOKENS = 8
 GPU_CHUNK_TOKENS = 4 * PREFILL_CHUNK
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# The server arguments that our pool depends on.
+_POOL_SETTINGS = {
+    "attention_backend": NAME,
+    "prefill_attention_backend": NAME,
+    "decode_attention_backend": NAME,
+    "page_size": PAGE_TOKENS,
+}
 
-# What the last launch added to the environment, which the next one must not inherit.
+# Environment variables set by the previous launch, which the next one must not inherit.
 _exported: list[str] = [VARIABLE]
 
 
@@ -65,18 +72,19 @@ def resolve(server_args: Any, previous: Callable[[Any], None]) -> None:
 
 
 def confirm(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """A late step: SGLang adjusts some settings by itself, and our pool cannot follow."""
+    """A late step: fail if SGLang has changed a setting that our pool depends on."""
     previous(server_args)
     if (plan := Plan.inherited()) and plan.has_own_pool:
-        _check_kept(resolving_view(server_args), _pool_settings(), "SGLang chose")
+        _check_pool_settings(resolving_view(server_args), "SGLang chose")
 
 
 def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     support.check_version()
-    is_alone = server_args.nnodes == 1 and not server_args.dist_init_addr
-    plan = Plan(_device(server_args) == "cpu", loopback.new_rendezvous() if is_alone else None)
+    is_single_node = server_args.nnodes == 1 and not server_args.dist_init_addr
+    rendezvous = loopback.new_rendezvous() if is_single_node else None
+    plan = Plan(_device(server_args) == "cpu", rendezvous)
     settings: dict[str, Any] = {}
-    if is_alone and server_args.nccl_port is None:
+    if is_single_node and server_args.nccl_port is None:
         settings["nccl_port"] = loopback.free_port()
     if plan.is_cpu:
         plain = BLOCKS_BACKEND if server_args.speculative_algorithm else "torch_native"
@@ -89,7 +97,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     hooks.check(plan)
     declare_resolution(server_args, NAME, **settings)
 
-    variables = loopback.environment(server_args.host) if is_alone else {}
+    variables = loopback.environment(server_args.host) if is_single_node else {}
     for name, value in (variables | {VARIABLE: plan.encoded()}).items():
         if name not in os.environ:
             os.environ[name] = value
@@ -99,7 +107,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
 def _with_options(
     plan: Plan, server_args: Any, options: ServeOptions, settings: dict[str, Any]
 ) -> Plan:
-    """Completes the plan, and adds to `settings` what it needs of SGLang."""
+    """Complete the plan, and add the server arguments that it needs to `settings`."""
     model, revision, base = server_args.model_path, server_args.revision, options.get("base")
     opened, checkpoint = None, None
     is_located = bundle.is_bundle(model) or base or hub.has_file(model, MANIFEST, revision)
@@ -114,7 +122,7 @@ def _with_options(
     check_settings(methods, spec, model)
     check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
     if methods.eviction:
-        # Otherwise only SGLang fetches a plain model, which may be in a format that we do not read.
+        # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
         checkpoint = checkpoint or Checkpoint.find(model, revision, is_checked=True)
     Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
     if methods.scan and not scanning.can_start(methods.scan, spec, is_hosted=False):
@@ -139,15 +147,18 @@ def _with_options(
             overrides | {"quantization_config": packing.body}
         )
     if methods.eviction:
-        settings |= _eviction_settings(server_args, plan)
+        # The overlap scheduler would read a request's pages while a forward pass compacts them.
+        settings["disable_overlap_schedule"] = True
+        if server_args.chunked_prefill_size is None:
+            settings["chunked_prefill_size"] = PREFILL_CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
     if methods.scan:
-        # Each request has an index of its own, and its launches depend on its length.
+        # Each request has a separate index, and its kernel launches depend on its length.
         settings["disable_decode_cuda_graph"] = True
     if plan.has_own_pool:
-        _check_kept(server_args, _pool_settings(), "the flags ask for")
+        _check_pool_settings(server_args, "the flags ask for")
         warn_if_slow(device := torch.device(_device(server_args)))
         settings |= {"attention_backend": NAME, "page_size": PAGE_TOKENS}
-        # A prefill's launches depend on its lengths, and the references read them on the host.
+        # Prefill launches depend on the lengths, and the reference kernels read them on the host.
         settings["disable_prefill_cuda_graph"] = True
         if backends.backend_on(device) != backends.TRITON:
             settings["disable_decode_cuda_graph"] = True
@@ -155,10 +166,10 @@ def _with_options(
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
     if plan.is_cpu:
         settings["dtype"] = "float32"
-    if plan.methods.draft:
+    if methods.draft:
         settings |= _draft_settings(server_args, plan)
     if "learn" in options or methods.draft not in (None, *SOURCES):
-        target = Checkpoint.find(model, server_args.revision, is_checked=True)
+        target = Checkpoint.find(model, revision, is_checked=True)
         plan = _with_drafter(plan, server_args, options, target, config)
     return plan
 
@@ -208,7 +219,7 @@ def _config(server_args: Any, model: str) -> Any:
 def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
     asked = _DTYPE_ALIASES.get(server_args.dtype, server_args.dtype)
     if asked == "float32" and _device(server_args) == "cpu":
-        # Widening the weights would double their traffic and change no result.
+        # Upcasting the weights would double their memory traffic and change no result.
         with suppress(AccelError):
             checkpoint = Checkpoint.find(model, server_args.revision, is_checked=True)
             asked = str(checkpoint.lossless_dtype())
@@ -216,24 +227,11 @@ def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
     return name if name in DTYPES else "float32"
 
 
-def _pool_settings() -> dict[str, Any]:
-    names = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
-    return dict.fromkeys(names, NAME) | {"page_size": PAGE_TOKENS}
-
-
-def _check_kept(view: Any, needed: dict[str, Any], culprit: str) -> None:
-    for name, value in needed.items():
+def _check_pool_settings(view: Any, culprit: str) -> None:
+    for name, value in _POOL_SETTINGS.items():
         if (found := getattr(view, name)) not in (None, value):
             flag = "--" + name.replace("_", "-")
             raise AccelError(f"accel's pool needs {flag} {value}, and {culprit} {found}")
-
-
-def _eviction_settings(server_args: Any, plan: Plan) -> dict[str, Any]:
-    # An overlapped scheduler would read a request's pages while a forward rearranges them.
-    settings: dict[str, Any] = {"disable_overlap_schedule": True}
-    if server_args.chunked_prefill_size is None:
-        settings["chunked_prefill_size"] = PREFILL_CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
-    return settings
 
 
 def _draft_settings(server_args: Any, plan: Plan) -> dict[str, Any]:

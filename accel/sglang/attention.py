@@ -1,4 +1,4 @@
-"""What the attention backend does. It imports no SGLang, so recorded batches replay anywhere."""
+"""The attention backend's logic. It does not import SGLang, so recorded batches replay anywhere."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,10 @@ from kvcache.sparse.scanner import Scanner
 
 
 class PoolAttention:
-    """`batch` and `mode` describe the forward that is running.
+    """Attention over our pool. `batch` and `mode` describe the current forward pass.
 
     Args:
-        slots: int32 `[rows, positions]`, SGLang's table of each token's place.
+        slots: int32 `[rows, positions]`, SGLang's `req_to_token` table.
     """
 
     batch: Batch
@@ -42,11 +42,11 @@ class PoolAttention:
     def score_buffer(self) -> ScoreBuffer | None:
         return self.evictor.buffer if self.evictor else None
 
-    def keep_input(self, attention: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
-        """A hook on each attention module. A policy may read what the backend never gets."""
-        hidden = named["hidden_states"]
+    def keep_input(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A forward pre-hook. An eviction policy may need hidden states, which no backend gets."""
+        hidden = kwargs["hidden_states"]
         if isinstance(hidden, tuple):
-            # Before a static FP8 projection, SGLang's norm gives its output already quantized.
+            # Before a static FP8 projection, SGLang's norm returns quantized output.
             codes, scale, _ = hidden
             hidden = codes.float() * scale
         self._inputs[:] = [hidden]
@@ -56,29 +56,29 @@ class PoolAttention:
         self.mode = "decode" if kind.is_decode_or_idle() or kind.is_target_verify() else "prefill"
         if self.mode == "prefill":
             lengths, counts = forward_batch.extend_prefix_lens, forward_batch.extend_seq_lens
-            most = max(forward_batch.extend_seq_lens_cpu)
+            max_count = max(forward_batch.extend_seq_lens_cpu)
         elif kind.is_target_verify():
-            most = forward_batch.spec_info.draft_token_num
+            max_count = forward_batch.spec_info.draft_token_num
             if (counts := getattr(forward_batch.spec_info, "counts", None)) is None:
-                counts = torch.full_like(lengths, most)
+                counts = torch.full_like(lengths, max_count)
         else:
-            lengths, counts, most = lengths - 1, torch.ones_like(lengths), 1
+            lengths, counts, max_count = lengths - 1, torch.ones_like(lengths), 1
         rows = forward_batch.req_pool_indices
-        self.batch = self.pool.batch(self._slots, rows, lengths, counts, most)
+        self.batch = self.pool.batch(self._slots, rows, lengths, counts, max_count)
         if self.evictor:
             # On a GPU, a decode step's blocks are padded, and reading their sizes would sync.
-            is_even = self.mode == "decode" and not counts.is_cpu
-            self.evictor.begin([most] * len(rows) if is_even else counts.tolist(), self.mode)
+            is_padded = self.mode == "decode" and not counts.is_cpu
+            self.evictor.begin([max_count] * len(rows) if is_padded else counts.tolist(), self.mode)
         if self.scanner and self.mode == "decode":
             self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
 
     def begin_step(
         self, mode: Mode, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]
     ) -> None:
-        """Describes a part of the running forward in its place: `counts` tokens after `lengths`."""
-        own_rows, starts, new = torch.tensor([rows, lengths, counts], device=self._slots.device)
+        """Switch to one step of the current forward pass: `counts` new tokens after `lengths`."""
+        row_ids, starts, new = torch.tensor([rows, lengths, counts], device=self._slots.device)
         self.mode = mode
-        self.batch = self.pool.batch(self._slots, own_rows, starts, new, max(counts))
+        self.batch = self.pool.batch(self._slots, row_ids, starts, new, max(counts))
         if self.evictor:
             self.evictor.begin(counts, mode)
         if self.scanner and mode == "decode":

@@ -1,4 +1,4 @@
-"""The attention backend, as SGLang sees it."""
+"""Adapts `PoolAttention` to SGLang's attention backend interface."""
 
 from typing import Any
 

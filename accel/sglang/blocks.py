@@ -1,4 +1,4 @@
-"""One round's blocks, both as a grid with a row for each request and laid end to end."""
+"""One round's draft blocks, as a padded grid with a row per request and as flat tokens."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,14 @@ class Blocks:
     """A block is a request's latest token and its draft. The grid is padded with zeros.
 
     Args:
-        lengths: each request's stored tokens.
-        width: if given, the model is shown the whole grid at this width, padding too.
+        lengths: the number of cached tokens of each request.
+        width: if given, the model runs on the whole grid at this width, padding included.
 
     Attributes:
         tokens, positions: `[requests, width]`.
         counts: `[requests]`, the blocks' lengths.
-        shown: how many tokens of each request the model gets.
-        cells: `[tokens]`, where the real tokens are in the flattened grid.
+        input_counts: the number of tokens of each request that the model runs on.
+        cells: `[tokens]`, the indices of the real tokens in the flattened grid.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Blocks:
         self.latest = latest
         counts = np.array([1 + len(draft) for draft in drafts])
         self.width = width or int(counts.max())
-        self.shown: list[int] = [width] * len(drafts) if width else counts.tolist()
+        self.input_counts: list[int] = [width] * len(drafts) if width else counts.tolist()
         slots = np.arange(self.width)
         real = slots < counts[:, None]
         tokens = np.zeros(real.shape, np.int64)
@@ -45,14 +45,14 @@ class Blocks:
         )
 
     def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The tokens that the model is shown, their positions and their requests: each `[n]`."""
+        """The model's input tokens, their positions and their request indices: each `[n]`."""
         cells = self.cells
         if self.is_padded:
             cells = torch.arange(self.tokens.numel(), device=cells.device)
         return self.tokens.take(cells), self.positions.take(cells), cells // self.width
 
     def as_grid(self, logits: torch.Tensor) -> torch.Tensor:
-        """The model's `[n, vocabulary]` as `[requests * width, vocabulary]`."""
+        """Pad the logits `[n, vocabulary]` to `[requests * width, vocabulary]`."""
         if len(logits) == self.tokens.numel():
             return logits
         grid = logits.new_zeros(self.tokens.numel(), logits.shape[1])

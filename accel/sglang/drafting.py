@@ -1,4 +1,4 @@
-"""Follows the running requests' text, and asks the controller for their drafts."""
+"""Tracks the running requests' tokens, and asks the controller for their drafts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ from drafters.control.experience import Experience
 
 
 class Drafting:
-    """Requests go by their rows. The controller reads a clock, so one rank decides for all."""
+    """Requests are keyed by their row in the request pool.
+
+    The controller's choices depend on timing, so the first rank drafts for all.
+    """
 
     def __init__(
         self, sources: Mapping[str, Source], width: int, context: int, evicts: bool
@@ -25,7 +28,7 @@ class Drafting:
         self._texts: dict[int, list[int]] = {}
 
     def restart(self, requests: Sequence[Any]) -> None:
-        """These requests are being prefilled, so their rows may have held others."""
+        """Reset the rows of requests being prefilled, since other requests may have used them."""
         self.keep_only(self._texts.keys() - set(rows_of(requests)))
 
     def keep_only(self, rows: Collection[int]) -> None:
@@ -41,23 +44,23 @@ class Drafting:
         features: torch.Tensor | None,
         counts: Sequence[int],
     ) -> None:
-        """Sends the committed tokens' hidden states to the drafter.
+        """Send the committed tokens' hidden states to the drafter.
 
-        `features` is `[tokens, aux_layers * hidden]`, with `counts` tokens of each request, which
-        begin at the positions `starts`.
+        `features` is `[tokens, aux_layers * hidden]`, with `counts` tokens per request, starting at
+        positions `starts`. The first `committed` of them are sent.
         """
         if (reader := self.controller.reader) and features is not None:
-            # A graph writes its next output to the same place.
+            # A CUDA graph overwrites its output buffer on the next replay.
             parts = features.clone().unflatten(1, (len(reader.layer_ids), -1)).split(list(counts))
-            for row, start, count, own in zip(
+            for row, start, count, part in zip(
                 rows_of(requests), starts, committed, parts, strict=True
             ):
-                reader.observe(row, start, own[:count])
+                reader.observe(row, start, part[:count])
 
     def plan(
         self, requests: Sequence[Any], lengths: Sequence[int], latest: Sequence[int]
     ) -> list[Sequence[int]]:
-        """Each request's draft, given its stored tokens' number and the token after them."""
+        """Each request's draft, given its cached length and its latest, uncached token."""
         drafts = self._plan(requests, lengths, latest) if self._ranks.is_first_rank else None
         return list(self._ranks.broadcast_object(drafts))
 
@@ -75,15 +78,13 @@ class Drafting:
         self.keep_only(rows)
         for row, request, length, token in zip(rows, requests, lengths, latest, strict=True):
             if row not in self._texts:
-                self._texts[row] = [
-                    *[*request.origin_input_ids, *request.output_ids][:length],
-                    token,
-                ]
+                known = [*request.origin_input_ids, *request.output_ids]
+                self._texts[row] = [*known[:length], token]
             end = len(request.origin_input_ids) + request.sampling_params.max_new_tokens
-            # A round writes one token more than it drafts, after the one that is not stored yet.
+            # Leave room for the latest token, which is not cached yet, and for the bonus token.
             room = min(end, self._context) - length - 2
             limit = draft_limit(self._width, room, length if self._evicts else None)
-            # SGLang draws its noise afresh, so the likeliest token is the best guess.
+            # SGLang's sampling noise is not known yet, so the likeliest token is the best guess.
             asked[row] = Request(self._texts[row], limit, None)
         drafts = self.controller.plan(asked)
         return [drafts[row] for row in rows]

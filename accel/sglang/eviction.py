@@ -1,6 +1,6 @@
-"""Eviction as SGLang's scheduler sees it: what a request will hold, and what it gives back.
+"""Eviction in SGLang's scheduler: how many tokens a request will hold, and the pages it frees.
 
-The public methods that take `result`, or return arguments, are hooks.
+Public methods that take `result` or return `Arguments` are hooks.
 """
 
 import bisect
@@ -21,7 +21,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def pool_rule(plan: Plan) -> Rule:
-    """Without eviction, one that keeps everything."""
+    """The plan's eviction rule, or one that keeps everything."""
     settings = plan.methods.eviction
     return in_whole_pages(rule_of(settings) if settings else Rule(0, 0, keep=1))
 
@@ -36,11 +36,11 @@ class Scheduling:
         self._allocator: Any
 
     def may_evict(self, request: Any) -> bool:
-        end = _end_of(request)
+        end = _max_length(request)
         return self._rule.keep != 1 and end - end % EVICT_EVERY > self._rule.held_at(end)
 
     def most_shared(self, request: Any) -> int | None:
-        """A cached prefix cannot be evicted, so it may take only half of the room for survivors."""
+        """A cached prefix cannot be evicted, so it may use only half of the kept tokens' budget."""
         if not self.may_evict(request):
             return None
         room = self._rule.held_at(len(request.origin_input_ids)) - self._rule.window
@@ -54,7 +54,7 @@ class Scheduling:
             self.evictor.admit(row, cached, len(request.origin_input_ids))
 
     def around(self, batch: Any, verified: Any = None) -> AbstractContextManager[None]:
-        """One forward. A verification comes without `batch`."""
+        """Wrap one forward pass. A verify pass has `batch=None`, and its batch in `verified`."""
         rows = (verified if batch is None else batch).req_pool_indices.tolist()
         is_prefill = batch is not None and batch.forward_mode.is_extend()
         if is_prefill:
@@ -69,16 +69,16 @@ class Scheduling:
 
     @contextmanager
     def around_step(
-        self, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int], is_prompt: bool
+        self, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int], is_prefill: bool
     ) -> Iterator[None]:
-        """A prompt's tokens are evicted at once. Decoded ones may yet be taken back, and wait."""
+        """Evict after a prefill at once. Decoded tokens may be rolled back, so they wait a step."""
         self._evict(rows, lengths)
         yield
         self.evictor.commit(rows, counts)
-        if is_prompt:
+        if is_prefill:
             self._evict(rows, list(map(sum, zip(lengths, counts, strict=True))))
 
-    def release(self, request: Any, *unused: Any, **more: Any) -> None:
+    def release(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if self._running.pop(row := request.kv.req_pool_idx, None):
             self.evictor.forget(row)
 
@@ -86,27 +86,27 @@ class Scheduling:
         if not self.may_evict(request):
             return result
         prompt = len(request.full_untruncated_fill_ids)
-        peak = max(self._reading_peak(prompt), self._decoding_peak(_end_of(request)))
+        peak = max(self._prefill_peak(prompt), self._decode_peak(_max_length(request)))
         return min(result[0], peak - request.prefix_len), result[1]
 
     def charge_running(self, result: float, adder: Any, request: Any) -> float:
         return min(result, self._growth(request, request.kv.kv_allocated_len))
 
     def charge_admitted(
-        self, adder: Any, cached: int, extend: int, answer: int, *given: Any, **named: Any
+        self, adder: Any, cached: int, extend: int, answer: int, *args: Any, **kwargs: Any
     ) -> Arguments:
         request = adder.can_run_list[-1]
         answer = min(answer, self._growth(request, request.extend_end))
-        return (adder, cached, extend, answer, *given), named
+        return (adder, cached, extend, answer, *args), kwargs
 
     def grows_to_its_end(self, result: bool, adder: Any, request: Any) -> bool:
         return result and not self.may_evict(request)
 
-    def lift_length_limit(self, context: int, capacity: int, **named: Any) -> Arguments:
-        return (context, self._longest(capacity)), named
+    def lift_length_limit(self, context: int, capacity: int, **kwargs: Any) -> Arguments:
+        return (context, self._longest(capacity)), kwargs
 
-    def lift_answer_limit(self, allocator: Any, **named: Any) -> Arguments:
-        return (allocator,), named | {"token_capacity": self._longest(named["token_capacity"])}
+    def lift_answer_limit(self, allocator: Any, **kwargs: Any) -> Arguments:
+        return (allocator,), kwargs | {"token_capacity": self._longest(kwargs["token_capacity"])}
 
     def _evict(self, rows: Sequence[int], lengths: Sequence[int]) -> None:
         for row, length in zip(rows, lengths, strict=True):
@@ -118,32 +118,31 @@ class Scheduling:
 
     def _growth(self, request: Any, allocated: int) -> int:
         held = allocated - self.evictor.evicted(request.kv.req_pool_idx)
-        return max(0, self._decoding_peak(_end_of(request)) - held - -held % PAGE_TOKENS)
+        return max(0, self._decode_peak(_max_length(request)) - held - -held % PAGE_TOKENS)
 
-    def _decoding_peak(self, end: int) -> int:
+    def _decode_peak(self, end: int) -> int:
         """SGLang allocates up to two draft blocks ahead."""
         most = self._rule.most_held(end) + 2 * (get_spec().speculative_num_draft_tokens or 0)
         return most + -most % PAGE_TOKENS
 
-    def _reading_peak(self, prompt: int) -> int:
-        """SGLang wants a page to spare for each request that it admits."""
+    def _prefill_peak(self, prompt: int) -> int:
+        """SGLang reserves one spare page for each request that it admits."""
         chunk = get_schedule().chunked_prefill_size
         return self._rule.most_held(prompt) + (chunk if chunk > 0 else prompt) + PAGE_TOKENS
 
     def _longest(self, capacity: int) -> int:
-        """The longest sequence that an empty pool can read, as it must after a retraction."""
-        fitting = bisect.bisect_left(
-            range(1 << 30),
-            capacity,
-            key=lambda n: max(self._reading_peak(n), self._decoding_peak(n)),
-        )
-        return max(capacity, fitting - 1)
+        """The longest sequence that an empty pool can prefill, as it must after a retraction."""
+
+        def peak(length: int) -> int:
+            return max(self._prefill_peak(length), self._decode_peak(length))
+
+        return max(capacity, bisect.bisect_left(range(1 << 30), capacity, key=peak) - 1)
 
 
 def skip_gaps(allocator: Any, *pages: torch.Tensor) -> Arguments:
-    """A row's gap names page 0, which is SGLang's padding and must never be handed out."""
+    """Evicted positions point to page 0, SGLang's padding page, which must never be freed."""
     return (allocator, *(ids[ids > 0] for ids in pages)), {}
 
 
-def _end_of(request: Any) -> int:
+def _max_length(request: Any) -> int:
     return len(request.origin_input_ids) + int(request.sampling_params.max_new_tokens)

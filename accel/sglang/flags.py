@@ -1,4 +1,4 @@
-"""Carries `--accel-*` flags and `Engine(accel_*=...)` keywords past SGLang's fixed fields."""
+"""Adds `--accel-*` flags and `Engine(accel_*=...)` keywords, which `ServerArgs` cannot hold."""
 
 import argparse
 from typing import Any
@@ -8,7 +8,7 @@ from accel.config.serve import ServeOptions, flag_of, serve_options
 from accel.errors import AccelError
 
 PREFIX = "accel_"
-# Engine builds its ServerArgs after it has shown us the keywords, and resolves them next.
+# Holds Engine's keywords from `take_keywords` until its `ServerArgs` are resolved, right after.
 _from_engine: dict[str, Any] = {}
 
 

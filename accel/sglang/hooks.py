@@ -1,4 +1,4 @@
-"""Every place where the plugin reaches into SGLang. Its private names are hooked nowhere else."""
+"""The table of all hooks into SGLang. Its private names are patched nowhere else."""
 
 import functools
 import pkgutil
@@ -18,21 +18,15 @@ BEFORE, AFTER, AROUND, REPLACE = HookType.BEFORE, HookType.AFTER, HookType.AROUN
 
 
 class Hook(NamedTuple):
-    """`target` follows `sglang.srt.`, with a colon after the module."""
+    """`target` is `module:name`, relative to `sglang.srt`."""
 
     target: str
     kind: Any
     function: Callable[..., Any]
 
 
-def table(plan: Plan | None) -> list[Hook]:
-    """A plan's hooks. Those without one only add flags."""
-    if plan is None:
-        return [
-            Hook("server_args:ServerArgs.add_cli_args", AFTER, flags.add_to_parser),
-            Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
-            Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
-        ]
+def table(plan: Plan) -> list[Hook]:
+    """The hooks that a plan needs."""
     from accel.sglang import aux_hidden, eviction, packed_layers, validation, worker
     from accel.sglang.cpu import fallbacks, weights
     from accel.sglang.host import Host, capture_unless_broken
@@ -47,16 +41,14 @@ def table(plan: Plan | None) -> list[Hook]:
     parts = "model_executor.model_runner_components"
     runner = "model_executor.model_runner:ModelRunner"
     exporter = f"{parts}.weight_exporter:WeightExporter"
+    admission = "managers.scheduler_components.prefill_admission"
     fused_write = "layers.attention.fused_set_kv_buffer:enable_fused_set_kv_buffer"
     truncated_draw = "top_k_top_p_min_p_sampling_from_probs_torch"
     unquantized = "layers.quantization.unquant:Unquantized"
     stock_pool = "mem_cache.memory_pool:MHATokenToKVPool"
     stock_drafts = "speculative.dflash_worker_v2:DFlashWorkerV2"
     cpu_padding = "configs.update_config:adjust_config_with_unaligned_cpu_tp"
-    adder, scheduling = (
-        "managers.scheduler_components.prefill_admission:PrefillAdder",
-        host.scheduling,
-    )
+    adder, scheduling = f"{admission}:PrefillAdder", host.scheduling
     allocator = "mem_cache.allocator.base:BaseTokenToKVPoolAllocator"
     paged = "mem_cache.allocator.paged:PagedTokenToKVPoolAllocator"
     running = f"{adder}._get_running_request_total_token_offset"
@@ -102,9 +94,9 @@ def table(plan: Plan | None) -> list[Hook]:
             Hook("managers.req:Req._compute_max_prefix_len", AFTER, host.limit_prefix),
             Hook("managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, host.run),
             Hook("mem_cache.common:checkpoint_kv_cache", AROUND, host.keep_private),
-            Hook("managers.scheduler:Scheduler.flush_cache", AFTER, host.note_flush),
-            Hook(f"{updates}.record_weight_version_after_update", AFTER, host.note_new_weights),
-            Hook(f"{updates}.end_weight_update", AFTER, host.note_new_weights),
+            Hook("managers.scheduler:Scheduler.flush_cache", AFTER, host.after_flush),
+            Hook(f"{updates}.record_weight_version_after_update", AFTER, host.after_update),
+            Hook(f"{updates}.end_weight_update", AFTER, host.after_update),
         ]),
         (plan.methods.eviction, [
             Hook(f"{adder}._prefill_charge", AFTER, scheduling.charge_prompt),
@@ -132,16 +124,20 @@ def table(plan: Plan | None) -> list[Hook]:
 
 
 def add_flags(resolve: Callable[..., None], confirm: Callable[..., None]) -> None:
-    """The two functions run early and late in SGLang's resolution of its arguments."""
-    _apply(table(None))
+    """`resolve` runs early in SGLang's resolution of its arguments, and `confirm` late."""
+    _apply([
+        Hook("server_args:ServerArgs.add_cli_args", AFTER, flags.add_to_parser),
+        Hook("server_args:ServerArgs.from_cli_args", AFTER, flags.keep_parsed),
+        Hook("server_args:translate_renamed_kwargs", BEFORE, flags.take_keywords),
+    ])  # fmt: skip
     register_resolution_hook("validate_removed_options")(resolve)
     register_resolution_hook("handle_other_validations")(confirm)
 
 
 def check(plan: Plan) -> None:
-    """In the launcher, which runs no model: the names must be known, and the targets be there."""
+    """For the launcher, which runs no model: register our names and check that targets exist."""
     _register_names()
-    _check_requests()
+    _hook_validation()
     for hook in table(plan):
         try:
             pkgutil.resolve_name(f"sglang.srt.{hook.target}")
@@ -151,7 +147,7 @@ def check(plan: Plan) -> None:
 
 def install(plan: Plan) -> None:
     _register_names()
-    _check_requests()
+    _hook_validation()
     _apply(table(plan))
 
 
@@ -170,8 +166,8 @@ def _failure(hook: Hook, error: Exception) -> AccelError:
 
 
 @functools.cache
-def _check_requests() -> None:
-    """Requests come in through the launcher's process, or through workers that have the plan."""
+def _hook_validation() -> None:
+    """Validate requests, which arrive in the launcher or in workers that inherit the plan."""
     from accel.sglang import validation
 
     manager = "managers.tokenizer_manager:TokenizerManager"

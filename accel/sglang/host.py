@@ -23,11 +23,11 @@ from quant.kernels import backends
 logger = logging.getLogger(__name__)
 
 
-def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **named: Any) -> Any:
-    """A hook. The references read lengths back to the host, which no graph can capture."""
+def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **kwargs: Any) -> Any:
+    """A hook. Skip graph capture with the reference kernels, which read lengths on the host."""
     if backends.broken_reason(next(model_runner.model.parameters()).device):
         return GraphCapture(runner=None, memory_phase="decode", memory_usage_gb=0, capture_time=0)
-    return original(model_runner=model_runner, **named)
+    return original(model_runner=model_runner, **kwargs)
 
 
 class Host:
@@ -49,19 +49,19 @@ class Host:
         weights.tile(runner.model)
         fused.fuse(runner.model)
 
-    def with_dense_weights(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def with_dense_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with weights.dense(self._model):
-            return original(*given, **named)
+            return original(*args, **kwargs)
 
     def size_pool(self, configurator: Any, memory_before_load: int) -> tuple[Any, None]:
         self._model, config = configurator.model, configurator.model_config
-        self._layers = own = RankLayers(self._plan, self._model, config)
-        self._layout = sizing.layout(self._plan, own, configurator, memory_before_load)
-        group = own.query_heads // own.specs[0].heads
-        check_pages(own.specs, group, config.dtype, own.device, bool(own.policy), own.scan)
+        self._layers = layers = RankLayers(self._plan, self._model, config)
+        self._layout = sizing.layout(self._plan, layers, configurator, memory_before_load)
+        specs, group = layers.specs, layers.query_heads // layers.specs[0].heads
+        check_pages(specs, group, config.dtype, layers.device, bool(layers.policy), layers.scan)
         return self._layout.pool_config(), None
 
-    def build_pool(self, configurator: Any, **unused: Any) -> Pool:
+    def build_pool(self, configurator: Any, **kwargs: Any) -> Pool:
         pool = Pool(self._layout, configurator.kv_cache_dtype, configurator.device)
         self._pool, self._scanner = pool.shared, pool.scanner
         if pool.evictor:
@@ -69,7 +69,7 @@ class Host:
         return pool
 
     def limit_prefix(self, most_tokens: int, request: Any, length: int) -> int:
-        """A cached prefix is of use only while its sinks are kept too."""
+        """Limit prefix reuse. A cached prefix is only usable while its sinks are in the bank."""
         if (most_shared := self.scheduling.most_shared(request)) is not None:
             most_tokens = min(most_tokens, most_shared)
         bank = self._pool.sinks
@@ -84,10 +84,10 @@ class Host:
         return 0
 
     def run(
-        self, original: Callable[..., Any], worker: Any, batch: Any, *given: Any, **named: Any
+        self, original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """One forward. A verification comes without `batch`."""
-        self._follow_weights()
+        """Wrap one forward pass. A verify pass has `batch=None`."""
+        self._apply_weight_update()
         self._is_empty = False
         is_prefill = batch is not None and batch.forward_mode.is_extend()
         starting = self._admit(batch) if is_prefill else []
@@ -96,36 +96,36 @@ class Host:
             around = functools.partial(self._around_step, worker.model_runner.attn_backend)
             context = scoring.in_steps(body_of(self._model), steps, around)
         elif self._plan.methods.eviction:
-            context = self.scheduling.around(batch, *given[:1])
+            context = self.scheduling.around(batch, *args[:1])
         with context:
-            result = original(worker, batch, *given, **named)
+            result = original(worker, batch, *args, **kwargs)
         if self._pool.sinks:
             for request in starting:
                 self._pool.sinks.save(self._sink_key(request), request.kv.req_pool_idx)
         return result
 
     def keep_private(self, original: Callable[..., None], request: Any, tree_cache: Any) -> None:
-        """Some requests share their pages only once they have ended.
+        """Keep a request out of the radix cache until it ends, if it may evict or is being scored.
 
-        One may yet evict. Another is being scored, and sharing would swap its pages for any that
-        a prefill has written for the same tokens.
+        Sharing would swap a scored request's pages for any that a prefill has written for the same
+        tokens.
         """
-        was_barred = request.skip_radix_cache_insert
+        was_skipped = request.skip_radix_cache_insert
         is_private = self.scheduling.may_evict(request) or self._decoded_from(request) is not None
-        request.skip_radix_cache_insert = was_barred or is_private
+        request.skip_radix_cache_insert = was_skipped or is_private
         original(request, tree_cache)
-        request.skip_radix_cache_insert = was_barred
+        request.skip_radix_cache_insert = was_skipped
 
-    def release_indexes(self, request: Any, *unused: Any, **more: Any) -> None:
+    def release_indexes(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if self._scanner:
             self._scanner.forget(request.kv.req_pool_idx)
 
-    def note_flush(self, succeeded: bool, *unused: Any, **more: Any) -> None:
+    def after_flush(self, succeeded: bool, *args: Any, **kwargs: Any) -> None:
         if succeeded:
             self._is_empty = True
             self._forget_sinks()
 
-    def note_new_weights(self, *unused: Any, **more: Any) -> None:
+    def after_update(self, *args: Any, **kwargs: Any) -> None:
         self._forget_sinks()
         self._has_old_tiles = self._plan.is_cpu
         self._has_old_means = self._layers.is_probed
@@ -133,7 +133,7 @@ class Host:
             warn("the bundle was calibrated on the old weights; kv4-rl needs no calibration")
 
     def _admit(self, batch: Any) -> list[Any]:
-        """Sets up the rows that have changed hands. Returns the requests that now write sinks."""
+        """Set up the rows that have a new request. Return the requests that write sinks now."""
         generations = batch.req_to_token_pool.req_generation
         sinks, starting = self._layers.specs[0].format.sinks, []
         for request, cached, count in zip(
@@ -144,13 +144,13 @@ class Host:
                 self._generations[row] = generation
                 self._pool.admit(row, cached, self._sink_key(request))
                 self.scheduling.admit(batch, request, cached)
-            # Sinks go by their token ids, which say nothing of embeddings put in their place.
+            # Sinks are keyed by token ids, which do not identify overridden embeddings.
             if cached < sinks <= cached + count and request.positional_embed_overrides is None:
                 starting.append(request)
         return starting
 
     def _decoded_from(self, request: Any) -> int | None:
-        """From where on a prefill would give this request other logits than decoding does."""
+        """The first scored position at which a prefill's logits would differ from decoding's."""
         if (first := scoring.first_scored(request)) is None:
             return None
         if not self._plan.methods.kv.is_exact or self.scheduling.may_evict(request):
@@ -158,7 +158,7 @@ class Host:
         return max(first, self._layers.scan.start - 1) if self._layers.scan else None
 
     def _scoring_steps(self, batch: Any) -> list[scoring.Step]:
-        """Empty, if one prefill will do."""
+        """Empty if a single prefill is enough."""
         starts = [self._decoded_from(request) for request in batch.reqs]
         if all(start is None for start in starts):
             return []
@@ -166,13 +166,11 @@ class Host:
 
     @contextmanager
     def _around_step(self, backend: Any, step: scoring.Step) -> Iterator[None]:
-        sizes = (step.rows, step.lengths, step.counts)
-        with (
-            self.scheduling.around_step(*sizes, True)
-            if self._plan.methods.eviction
-            else nullcontext()
-        ):
-            backend.begin_step(step.mode, *sizes)
+        context: AbstractContextManager[None] = nullcontext()
+        if self._plan.methods.eviction:
+            context = self.scheduling.around_step(step.rows, step.lengths, step.counts, True)
+        with context:
+            backend.begin_step(step.mode, step.rows, step.lengths, step.counts)
             yield
 
     def _sink_key(self, request: Any) -> Hashable:
@@ -183,12 +181,12 @@ class Host:
         if self._pool.sinks:
             self._pool.sinks.clear()
 
-    def _follow_weights(self) -> None:
-        """Waits for a forward, since one update may come in many parts."""
+    def _apply_weight_update(self) -> None:
+        """Deferred to the next forward pass, since one weight update may arrive in many parts."""
         if self._has_old_tiles:
             weights.refresh(self._model)
             self._has_old_tiles = False
-        # Stored rows are relative to the old means, which stay right for them.
+        # Cached K and V are centred on the old means, so those stay until the pool is empty.
         if self._has_old_means and self._is_empty:
             self._layers.renew_means()
             self._has_old_means = False

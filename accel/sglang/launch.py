@@ -1,4 +1,4 @@
-"""`accel serve`: becomes SGLang's own launcher, with our flags."""
+"""`accel serve`: replaces this process with SGLang's launcher, passing on our flags."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""This rank's share of the cache's layers: their formats, transforms, scorer and scan."""
+"""This rank's shard of the cache layers: their formats, transforms, scorer and scan."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,49 +21,47 @@ from kvcache.quantization.codecs import exact_format
 
 
 class RankLayers:
-    """With more ranks than KV heads, neighbouring ranks hold the same one."""
+    """With more ranks than KV heads, neighbouring ranks replicate a head."""
 
     def __init__(self, plan: Plan, model: Any, model_config: Any) -> None:
         bundle = Bundle.open(plan.bundle) if plan.bundle else None
         parts = Parts.find(plan.methods, bundle, Checkpoint(plan.model, Path(plan.model)))
-        whole = ModelSpec.of(model_config.hf_config)
-        self._kv, self._observed = parts.kv, ObservedSGLangModel(model, whole)
+        spec = ModelSpec.of(model_config.hf_config)
+        self._kv, self._observed = parts.kv, ObservedSGLangModel(model, spec)
         rank, ranks, device = get_parallel().tp_rank, get_parallel().tp_size, self._observed.device
-        first = rank * whole.kv_heads // ranks
-        heads = slice(first, first + max(1, whole.kv_heads // ranks))
-        own = replace(whole, kv_heads=heads.stop - heads.start)
-        self.device, self.query_heads = device, whole.query_heads // ranks
+        first = rank * spec.kv_heads // ranks
+        heads = slice(first, first + max(1, spec.kv_heads // ranks))
+        shard = replace(spec, kv_heads=heads.stop - heads.start)
+        self.device, self.query_heads = device, spec.query_heads // ranks
 
         if parts.kv.settings.is_exact:
-            self.specs = kv_specs.exact_specs(own, exact_format(model_config.dtype))
+            self.specs = kv_specs.exact_specs(shard, exact_format(model_config.dtype))
         else:
             transforms = [t.of_heads(heads) for t in parts.kv.transforms] or self._probe()
             placed = [transform.to(device) for transform in transforms]
-            self.specs = kv_specs.packed_specs(own, parts.kv.settings, placed)
+            self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed)
         self.policy = parts.eviction and parts.eviction.policy.of_heads(heads).to(device)
         self.scan = None
         if parts.scan:
             bases = [basis.to(device, heads) for basis in parts.scan.bases]
-            self.scan = scanning.build(parts.scan.settings, whole, self._observed, bases, False)
+            self.scan = scanning.build(parts.scan.settings, spec, self._observed, bases, False)
 
     @property
     def is_probed(self) -> bool:
         return not self._kv.settings.is_exact and not self._kv.transforms
 
     def renew_means(self) -> None:
-        """In place, where kernels and graphs expect them. The pool must be empty."""
-        for spec, new in zip(self.specs, self._probe(), strict=True):
-            for old, fresh in (
-                (spec.transform.keys, new.keys),
-                (spec.transform.values, new.values),
-            ):
-                if old.mean is not None and fresh.mean is not None:
-                    old.mean.copy_(fresh.mean)
+        """Update in place, since kernels and graphs hold the addresses. The pool must be empty."""
+        for spec, probed in zip(self.specs, self._probe(), strict=True):
+            current = spec.transform
+            for old, new in ((current.keys, probed.keys), (current.values, probed.values)):
+                if old.mean is not None and new.mean is not None:
+                    old.mean.copy_(new.mean)
 
     def _probe(self) -> list[Transform]:
         ids = self._kv.probe or self._observed.probe_ids(_tokenizer())
         transforms = fit_hadamard(self._observed, ids)
-        # Every rank must widen the same layers, or their pools would differ in size.
+        # Every rank must give the same layers more bits, or their pools would differ in size.
         worst = torch.tensor([transform.sensitivity for transform in transforms])
         if get_parallel().tp_size > 1:
             group = get_parallel().tp_group.cpu_group

@@ -1,4 +1,4 @@
-"""Records the running requests for the trainer, and swaps its winners in between rounds."""
+"""Records the running requests for the trainer, and swaps in better drafters between rounds."""
 
 import logging
 import zlib
@@ -26,7 +26,7 @@ HELD_OUT_ONE_IN = 8
 
 
 class Learning:
-    """It runs on the first rank, and requests go by their rows."""
+    """Runs on the first rank. Requests are keyed by their row in the request pool."""
 
     def __init__(
         self, job: Job, aux_layers: Sequence[int], tables: tuple[Weight, Weight], config: Any
@@ -48,15 +48,15 @@ class Learning:
         return bool(self._rows)
 
     def share_cores(self) -> None:
-        """A thread that shared the trainer's core would hold up all others at every barrier."""
+        """Leave the trainer its cores: a thread sharing one would stall the rest at barriers."""
         wanted = max(1, self._threads - self.trainer.busy_threads)
         if self._threads and wanted != torch.get_num_threads():
             torch.set_num_threads(wanted)
 
-    def read(self, batch: Any, features: torch.Tensor) -> None:
-        """Takes a prefill and its `[tokens, aux_layers * hidden]`."""
+    def record_prefill(self, batch: Any, features: torch.Tensor) -> None:
+        """Record a prefill, with its `features` `[tokens, aux_layers * hidden]`."""
         parts = features.unflatten(1, self._size).split(list(batch.extend_lens))
-        for request, start, own in zip(batch.reqs, batch.prefix_lens, parts, strict=True):
+        for request, start, part in zip(batch.reqs, batch.prefix_lens, parts, strict=True):
             row = request.kv.req_pool_idx
             if row in self._rows:
                 known, recorded = self._rows[row]
@@ -66,21 +66,21 @@ class Learning:
                 recorded = Row(*self._size, _is_held_out(request), self.trainer.offer)
                 self._rows[row] = (request, recorded)
             if row in self._rows:
-                tokens = request.full_untruncated_fill_ids[start : start + len(own)]
-                self._rows[row][1].read(start, tokens, own)
+                tokens = request.full_untruncated_fill_ids[start : start + len(part)]
+                self._rows[row][1].read(start, tokens, part)
 
     def between_rounds(self, rows: Collection[int], controller: Controller) -> None:
         for row in self._rows.keys() - (rows if self.trainer.is_alive else ()):
             self._close(row)
         if source := self.trainer.take_winner():
             reader = controller.swap(draft_sources.DRAFTER, source)
-            # The old drafter's keys and values are of no use, so recorded rows are read again.
+            # The old drafter's keys and values are useless, so replay the recorded features.
             for row, (_, recorded) in self._rows.items():
                 features = recorded.features.to(self._tables[1].data.device, copy=True)
                 reader.observe(row, recorded.end - len(features), features)
             self.swaps += 1
 
-    def write(
+    def record_round(
         self,
         rows: Sequence[int],
         blocks: Blocks,
@@ -88,17 +88,17 @@ class Learning:
         features: torch.Tensor,
         teacher: Sequence[torch.Tensor],
     ) -> None:
-        """Takes a round, its `[tokens, aux_layers * hidden]`, and `teacher_of` its logits."""
+        """Record a round: `features` `[tokens, aux_layers * hidden]` and `teacher_of(logits)`."""
         features, first = features.unflatten(1, self._size).cpu(), 0
         logits, ids = (part.cpu() for part in teacher)
-        for row, anchor, draft, tokens, shown in zip(
-            rows, blocks.latest, blocks.drafts, written, blocks.shown, strict=True
+        for row, anchor, draft, tokens, count in zip(
+            rows, blocks.latest, blocks.drafts, written, blocks.input_counts, strict=True
         ):
             if row in self._rows:
-                own, is_refused = slice(first, first + len(tokens)), len(tokens) <= len(draft)
+                span, rejected = slice(first, first + len(tokens)), len(tokens) <= len(draft)
                 recorded = self._rows[row][1]
-                recorded.write(anchor, tokens, is_refused, features[own], (logits[own], ids[own]))
-            first += shown
+                recorded.write(anchor, tokens, rejected, features[span], (logits[span], ids[span]))
+            first += count
 
     def _wants(self, request: Any) -> bool:
         given = request.sampling_params.custom_params
@@ -117,5 +117,5 @@ class Learning:
 
 
 def _is_held_out(request: Any) -> bool:
-    """By the prompt, so that one which comes again is never on both sides."""
+    """Hash the prompt, so that a repeated one is never both trained on and held out."""
     return zlib.crc32(array("q", request.origin_input_ids)) % HELD_OUT_ONE_IN == 0

@@ -15,7 +15,7 @@ COUNTERS = {
     "learn_steps": "The trainer's steps.",
     "learn_dropped": "Recorded answers that the trainer had no time to take.",
 }
-# Each with the way in which the ranks' values are joined.
+# Each gauge has a multiprocess mode, which combines the ranks' values, and a description.
 GAUGES = {
     "tokens_per_pass": ("livemax", "Tokens that a request gains from a pass, in recent rounds."),
     "draft_width": ("livemax", "Drafted tokens that a request verifies, in recent rounds."),
@@ -28,7 +28,7 @@ RECENT_ROUNDS = 256
 
 class Metrics:
     def __init__(self) -> None:
-        # It must not be imported before SGLang has chosen the folder that its processes share.
+        # Imported late: SGLang must first set the Prometheus multiprocess folder.
         from prometheus_client import Counter, Gauge
 
         model, labels = get_serving().served_model_name, ["model_name"]
@@ -43,11 +43,11 @@ class Metrics:
         self._totals = dict.fromkeys(COUNTERS, 0)
         self._recent = {"tokens_per_pass": 0.0, "draft_width": 0.0}
 
-    def note_pool(self, pool: Any) -> None:
+    def record_pool(self, pool: Any) -> None:
         size = pool.get_kv_size_bytes()
         self._gauges["kv_bytes"].set(sum(size) if isinstance(size, tuple) else size)
 
-    def note_round(self, drafts: Sequence[Sequence[int]], written: Sequence[int]) -> None:
+    def record_round(self, drafts: Sequence[Sequence[int]], written: Sequence[int]) -> None:
         rounds, drafted, tokens = len(drafts), sum(map(len, drafts)), sum(written)
         self._add(rounds=rounds, drafted_tokens=drafted, accepted_tokens=tokens - rounds)
         share = min(1, rounds / min(RECENT_ROUNDS, self._totals["rounds"]))
@@ -55,11 +55,13 @@ class Metrics:
             self._recent[name] += share * (count / rounds - self._recent[name])
             self._gauges[name].set(self._recent[name])
 
-    def note_learning(self, learning: Learning) -> None:
+    def record_learning(self, learning: Learning) -> None:
         trainer = learning.trainer
-        now = {"swaps": learning.swaps, "learn_steps": trainer.report.steps}
-        now["learn_dropped"] = trainer.dropped
-        self._add(**{name: total - self._totals[name] for name, total in now.items()})
+        self._add(
+            swaps=learning.swaps - self._totals["swaps"],
+            learn_steps=trainer.report.steps - self._totals["learn_steps"],
+            learn_dropped=trainer.dropped - self._totals["learn_dropped"],
+        )
         self._gauges["learn_buffer_bytes"].set(trainer.report.buffer_bytes)
         self._gauges["trainer_up"].set(trainer.is_alive)
 

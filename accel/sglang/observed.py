@@ -1,4 +1,4 @@
-"""SGLang's own model, as the probe sees it. It needs neither a pool nor a second copy."""
+"""Runs the calibration probe on SGLang's model, without a KV pool or a second copy of it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,19 +17,19 @@ from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observ
 
 
 def body_of(model: Any) -> Any:
-    """All but the head."""
+    """The model without its LM head."""
     return model.transformer if hasattr(model, "transformer") else model.model
 
 
 def attentions_of(model: Any) -> list[Any]:
-    return [own for own in model.modules() if hasattr(getattr(own, "attn", None), "layer_id")]
+    return [m for m in model.modules() if hasattr(getattr(m, "attn", None), "layer_id")]
 
 
 class ObservedSGLangModel(HostModel):
-    """It shows this rank's heads."""
+    """Observes only this rank's heads."""
 
     def __init__(self, model: Any, spec: ModelSpec) -> None:
-        layers = [(own.attn.scaling, _frequencies(own)) for own in attentions_of(model)]
+        layers = [(module.attn.scaling, _frequencies(module)) for module in attentions_of(model)]
         super().__init__(model, spec, next(model.parameters()).device, layers)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
@@ -64,18 +64,16 @@ class _ObservingBackend(AttentionBackend):
         k: torch.Tensor,
         v: torch.Tensor,
         layer: Any,
-        *unused: Any,
-        **more: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> torch.Tensor:
         """`q` is `[tokens, query_heads * dim]`; `k` and `v` are `[tokens, heads, dim]`."""
-        rows = [x.reshape(len(x), -1, layer.head_dim) for x in (q, k, v)]
-        self._observer(layer.layer_id, AttentionInputs(rows[0], rows[1], rows[2], q[:, :0]))
-        seen = q.new_ones(len(q), len(q), dtype=torch.bool).tril()
-        seen = seen.triu(1 - (self._layers[layer.layer_id].window or len(q)))
-        queries, keys, values = (x.transpose(0, 1) for x in rows)
-        out = F.scaled_dot_product_attention(
-            queries, keys, values, seen, scale=layer.scaling, enable_gqa=True
-        )
+        q, k, v = (x.reshape(len(x), -1, layer.head_dim) for x in (q, k, v))
+        self._observer(layer.layer_id, AttentionInputs(q, k, v, q.new_empty(len(q), 0)))
+        mask = q.new_ones(len(q), len(q), dtype=torch.bool).tril()
+        mask = mask.triu(1 - (self._layers[layer.layer_id].window or len(q)))
+        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=layer.scaling, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
 
 

@@ -1,7 +1,7 @@
 """A packed checkpoint's layers in SGLang's model, on any device.
 
-SGLang is shown the config of the body alone, and never sees the packed tensors. So the layers of
-another tool's body keep that tool's method.
+SGLang gets only the body's quantization config, and never sees the packed tensors. So layers with
+third-party quantization keep SGLang's method for them.
 """
 
 import functools
@@ -25,6 +25,7 @@ from quant import kernels
 from quant.grids import GROUP
 from quant.weights import Weight
 
+NamedTensor = tuple[str, torch.Tensor]
 EMBEDDING = "model.embed_tokens"
 # The scheduler's requests that write weights, and their replies.
 UPDATES = {
@@ -34,20 +35,20 @@ UPDATES = {
     "update_weights_from_ipc": "UpdateWeightsFromIPCReqOutput",
     "begin_weight_update": "BeginWeightUpdateReqOutput",
 }
-_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class Packed(QuantizeMethodBase):
-    """`parts` has a matrix for each projection that SGLang has joined in the layer.
+    """A layer that runs on our kernels. `parts` has a matrix for each fused projection.
 
-    A rank's columns may start `lead` inputs into a group. `width` has the vocabulary's padding.
+    A rank's columns may start `lead` inputs into a group. `width` includes vocabulary padding.
     """
 
     def __init__(self, parts: list[Weight], lead: int = 0, width: int = 0) -> None:
         self.parts, self._lead, self._width = parts, lead, width
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """`x` is `[tokens, inputs]`. The parts hold the bias already."""
+        """`x` is `[tokens, inputs]`. `bias` is ignored, since the parts hold it."""
         outs = kernels.linears(F.pad(x, (self._lead, 0)) if self._lead else x, self.parts)
         out = torch.cat(outs, -1) if len(outs) > 1 else outs[0]
         return F.pad(out, (0, self._width - out.shape[-1])) if self._width > out.shape[-1] else out
@@ -56,9 +57,17 @@ class Packed(QuantizeMethodBase):
         """`ids` is `[tokens]`."""
         return self.parts[0].rows(ids)
 
+    def attach_bias(self, layer: Any, sizes: list[int]) -> None:
+        """Give the parts views of the layer's bias, which follow its loading and updates."""
+        # Row-parallel outputs are summed over ranks, so only the first rank adds the bias.
+        adds_bias = isinstance(layer, ColumnParallelLinear) or get_parallel().tp_rank == 0
+        if adds_bias and getattr(layer, "bias", None) is not None:
+            for part, bias in zip(self.parts, layer.bias.data.split(sizes), strict=True):
+                part.bias = bias
+
 
 class Loading:
-    """The methods are hooks."""
+    """Hooks that load a packed checkpoint."""
 
     def __init__(self, folder: str, chosen: WeightSettings) -> None:
         self._checkpoint = Checkpoint(folder, Path(folder), chosen=chosen)
@@ -69,28 +78,24 @@ class Loading:
             raise AccelError(f"{self._checkpoint.name} is no longer a packed checkpoint")
         return PackedFiles(self._checkpoint.weight_files(), self._checkpoint.packing)
 
-    def create_nothing(self, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        """Around `create_weights`: a packed layer must not take a dense one's memory first."""
-        layer, packing = named.get("layer") or given[1], self.files.packing
+    def create_nothing(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Around `create_weights`: do not allocate a dense weight for a packed layer."""
+        layer, packing = kwargs.get("layer") or args[1], self.files.packing
         if isinstance(layer, VocabParallelEmbedding):
             is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in packing.modules
         else:
             is_packed = bool(packing.weights)
         with torch.device("meta" if is_packed else torch.get_default_device()):
-            return original(*given, **named)
+            return original(*args, **kwargs)
 
     def read(
-        self,
-        tensors: Iterable[tuple[str, torch.Tensor]],
-        loader: Any,
-        model_config: Any,
-        model: Any,
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        """After SGLang has listed the checkpoint's tensors. It gets the others."""
+        self, tensors: Iterable[NamedTensor], loader: Any, model_config: Any, model: Any
+    ) -> Iterator[NamedTensor]:
+        """After `_get_all_weights`: load the packed layers, and leave SGLang the other tensors."""
         norm = model.model.norm.weight
         for name, layer in model.named_modules():
-            parent, dot, own = name.rpartition(".")
-            names = [parent + dot + part for part in _JOINED.get(own, (own,))]
+            parent, dot, leaf = name.rpartition(".")
+            names = [parent + dot + part for part in _FUSED.get(leaf, (leaf,))]
             if names[0] in self.files.packing.modules:
                 layer.quant_method = self._method(layer, names, (norm.device, norm.dtype))
                 del layer.weight
@@ -116,19 +121,17 @@ class Loading:
                 # With fewer KV heads than ranks, neighbours share one.
                 first = rank * (self.files.packing.modules[name].outputs // size) // ranks * size
                 parts.append(self.files.weight(name, *place, range(first, first + size)))
-        # A sum over ranks must hold the bias once. SGLang fills these views later.
-        if layer.bias is not None and (isinstance(layer, ColumnParallelLinear) or rank == 0):
-            for part, bias in zip(parts, layer.bias.data.split(sizes), strict=True):
-                part.bias = bias
-        return Packed(parts, lead)
+        method = Packed(parts, lead)
+        method.attach_bias(layer, sizes)
+        return method
 
 
-def unpadded(model_config: Any, *unused: Any) -> Any:
-    """A hook. On a CPU, SGLang would add heads and channels of zeros for its own kernels' sake."""
+def unpadded(model_config: Any, *args: Any) -> Any:
+    """A hook. On a CPU, SGLang would otherwise zero-pad heads and channels for its kernels."""
     return model_config
 
 
 def refusal(update: str) -> Callable[..., Any]:
-    """A hook in the place of one of `UPDATES`."""
+    """A hook that replaces one of `UPDATES` with a failure reply."""
     reply = getattr(io_struct, UPDATES[update])
     return lambda *unused: reply(success=False, message="accel: packed weights cannot be updated")

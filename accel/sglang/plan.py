@@ -1,4 +1,4 @@
-"""What the launcher resolves, and passes on to SGLang's other processes in the environment."""
+"""The resolved options, which the launcher passes to other processes in the environment."""
 
 import json
 import os
@@ -17,12 +17,12 @@ class Plan:
     """Without `settings`, stock SGLang runs on the portable CPU platform.
 
     Attributes:
-        rendezvous: the start of the name of the file through which ranks meet, on one machine.
+        rendezvous: the path prefix of the file store that the ranks of a single machine use.
         model: the checkpoint's folder, or its hub id if accel reads none of its files.
         bundle: the folder with the transforms, the scorer and the scan's basis.
-        weight_dtype: what a CPU stores the weights in.
+        weight_dtype: the weights' storage dtype on a CPU.
         drafter: the folder of the block drafter, if there is one at the start.
-        aux_layers: the layers whose outputs it reads, or that `learning` will train one for.
+        aux_layers: the layers whose hidden states the drafter reads, or will once it is learnt.
     """
 
     is_cpu: bool
@@ -44,9 +44,10 @@ class Plan:
 
     @property
     def has_own_pool(self) -> bool:
-        """A whole, exact cache on a GPU is best left to SGLang's own kernels."""
-        own = self.settings
-        return bool(own and (self.is_cpu or own.eviction or own.scan or not own.kv.is_exact))
+        """On a GPU, an exact cache without eviction or a scan is left to SGLang's kernels."""
+        methods = self.methods
+        changes_cache = methods.eviction or methods.scan or not methods.kv.is_exact
+        return bool(self.settings and (self.is_cpu or changes_cache))
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))

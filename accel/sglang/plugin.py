@@ -19,7 +19,7 @@ def activate() -> str | None:
 
 
 def register() -> None:
-    """Adds our flags. All else waits until a launcher has been asked for accel."""
+    """Add our flags. The other hooks are installed only if the launcher has made a plan."""
     from accel.sglang import hooks, support
 
     plan = Plan.inherited()
@@ -29,7 +29,7 @@ def register() -> None:
     try:
         if is_asked:
             support.check_version()
-        # Its imports may fail on another version, which is named first.
+        # Imported after the version check, since the import may fail on another version.
         from accel.sglang import arguments
 
         hooks.add_flags(arguments.resolve, arguments.confirm)

@@ -1,4 +1,4 @@
-"""Our pool, as SGLang's allocator and scheduler see it."""
+"""Adapts our pool to the `KVCache` interface of SGLang's allocator and scheduler."""
 
 import functools
 from typing import Any, NoReturn
@@ -37,8 +37,8 @@ class Pool(KVCache):
     def get_kv_size_bytes(self) -> int:
         return self.shared.nbytes
 
-    def _refuse(self, *unused: Any, **more: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("this feature of SGLang needs rows of floats, not accel's pages")
 
-    # Drafts are chains, so accepted tokens already lie where they belong and none is moved.
+    # Drafts are chains, so accepted tokens are already in place and never need moving.
     get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = move_kv_cache = _refuse

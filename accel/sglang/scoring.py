@@ -1,7 +1,7 @@
 """Scores a prompt as decoding would, so that its log-probabilities show what the cache loses.
 
-A prefill reads its own tokens exactly, and evicts only after them. So the tokens whose logits a
-request reads go through the model in blocks, in decode mode, as verified drafts do.
+A prefill attends to its own tokens unquantized, and evicts only afterwards. So the tokens whose
+logits a request needs go through the model in blocks, in decode mode, like verified drafts.
 """
 
 import functools
@@ -21,8 +21,8 @@ class Step(NamedTuple):
     """One run of the model's layers, on a part of a prefill batch.
 
     Attributes:
-        rows, lengths, counts: each request's row, its stored tokens and its new ones.
-        tokens: where the new ones are among the batch's.
+        rows, lengths, counts: each request's row, its cached length and its number of new tokens.
+        tokens: the new tokens' indices in the batch.
     """
 
     mode: Mode
@@ -71,42 +71,41 @@ def steps_of(batch: Any, decoded_from: Sequence[int | None]) -> list[Step]:
 def in_steps(
     body: Any, steps: Sequence[Step], around: Callable[[Step], AbstractContextManager[None]]
 ) -> Iterator[None]:
-    """Meanwhile the model's layers, its `body`, run step by step. Its head sees one forward."""
-    whole = body.forward
-    body.forward = functools.partial(_forward, whole, steps, around)
+    """Patch `body.forward` to run step by step. The LM head still sees a single forward pass."""
+    original = body.forward
+    body.forward = functools.partial(_forward, original, steps, around)
     try:
         yield
     finally:
-        body.forward = whole
+        body.forward = original
 
 
 def _forward(
-    whole: Callable[..., Any],
+    original: Callable[..., Any],
     steps: Sequence[Step],
     around: Callable[[Step], AbstractContextManager[None]],
     input_ids: torch.Tensor,
     positions: torch.Tensor,
     forward_batch: Any,
     *embeddings: torch.Tensor | None,
-    **named: Any,
+    **kwargs: Any,
 ) -> Any:
-    """As `whole`. The ids and positions are `[tokens]`, and any embeddings `[tokens, hidden]`."""
-    order = torch.tensor(
-        [token for step in steps for token in step.tokens], device=positions.device
-    )
+    """Run `original` in steps. Ids and positions are `[tokens]`, embeddings `[tokens, hidden]`."""
+    tokens = [token for step in steps for token in step.tokens]
+    order = torch.tensor(tokens, device=positions.device)
     capturer = get_global_experts_capturer()
     experts = capturer.device_cache.buffer if capturer and capturer.device_cache else None
     outputs, routes = [], []
-    for step, own in zip(steps, order.split([len(step.tokens) for step in steps]), strict=True):
-        given = (rows if rows is None else rows[own] for rows in embeddings)
+    for step, part in zip(steps, order.split([len(step.tokens) for step in steps]), strict=True):
+        args = (rows if rows is None else rows[part] for rows in embeddings)
         with around(step):
-            output = whole(input_ids[own], positions[own], forward_batch, *given, **named)
+            output = original(input_ids[part], positions[part], forward_batch, *args, **kwargs)
         # With a drafter, the aux hidden states come too.
         outputs.append([output[0], *output[1]] if isinstance(output, tuple) else [output])
         if experts is not None:
-            routes.append(experts[: len(own)].clone())
+            routes.append(experts[: len(part)].clone())
     if experts is not None:
         experts[order] = torch.cat(routes)
-    places = order.argsort()
-    hidden, *aux = (torch.cat(parts)[places] for parts in zip(*outputs, strict=True))
+    inverse = order.argsort()
+    hidden, *aux = (torch.cat(parts)[inverse] for parts in zip(*outputs, strict=True))
     return (hidden, aux) if aux else hidden

@@ -1,4 +1,4 @@
-"""Applies every hook, for `accel doctor`. It changes SGLang, so it gets a process of its own."""
+"""Applies every hook, for `accel doctor`. It patches SGLang, so it runs in a subprocess."""
 
 from accel.config.draft import LOOKUP
 from accel.config.model import Settings

@@ -19,10 +19,10 @@ from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
 
-# SGLang's own default, where memory does not bind.
-MOST_REQUESTS = 2048
-# Fewer than these would not hold a short prompt and its answer.
-FEWEST_PAGES = 4
+# SGLang's default when memory is not the limit.
+MAX_REQUESTS = 2048
+# Fewer pages would not hold a short prompt and its answer.
+MIN_PAGES = 4
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Layout:
 def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load: int) -> Layout:
     columns = pages_for(get_req_to_token_row_width(configurator.model_config.context_len))
     specs, policy, scan, rule = layers.specs, layers.policy, layers.scan, eviction.pool_rule(plan)
-    extras = (
-        state_bytes(specs, policy, rule, layers.query_heads, layers.device) if policy else (0, 0)
-    )
+    extras = (0, 0)
+    if policy:
+        extras = state_bytes(specs, policy, rule, layers.query_heads, layers.device)
     if scan and plan.is_cpu and not scan.memory.folder:
-        # An index grows in steps. A request's last is partly empty, if it is past the start.
+        # An index grows in steps. Past `scan.start`, a request's last step is partly empty.
         page = scan.index_bytes(specs, PAGE_TOKENS << 14) >> 14
         extras = (page + scan.index_bytes(specs, 1) // pages_for(scan.start), 0)
     sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
@@ -55,15 +55,14 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
     most_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
     if policy:
-        # Requests that evict are small, so more of them fit than the residual windows' usual share
-        # allows.
+        # Evicting requests are small, so more fit than the residual windows' usual share allows.
         typical = pages_for(rule.most_held(configurator.model_config.context_len // 2))
-        fewest = min(MOST_REQUESTS, max(1, sizer.requests_within(budget, most_pages, typical)))
-    requests = range(asked, asked + 1) if asked else range(fewest, MOST_REQUESTS + 1)
+        fewest = min(MAX_REQUESTS, max(1, sizer.requests_within(budget, most_pages, typical)))
+    requests = range(asked, asked + 1) if asked else range(fewest, MAX_REQUESTS + 1)
     capacity = sizer.fit(budget, most_pages, requests)
 
     held, residuals = sizer.held_bytes(capacity), sizer.residual_bytes(capacity)
-    if capacity.pages < FEWEST_PAGES:
+    if capacity.pages < MIN_PAGES:
         raise AccelError(
             f"the pool has room for only {capacity.tokens} tokens: residual windows for "
             f"{capacity.requests} requests take {residuals:,} of {budget:,} bytes; raise "
@@ -86,7 +85,7 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
 
 def _budget(plan: Plan, free: int) -> int:
     if plan.is_cpu:
-        # The ranks share the memory that each of them has measured.
+        # Each rank has measured the same host memory.
         free //= get_parallel().tp_size * get_parallel().dp_size
     if plan.pool_bytes and plan.pool_bytes > free:
         raise AccelError(

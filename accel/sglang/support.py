@@ -1,4 +1,4 @@
-"""What the plugin refuses, before any process starts."""
+"""Rejects unsupported versions, flags and models, before any process starts."""
 
 from importlib import metadata
 from typing import Any
@@ -65,12 +65,10 @@ def check_model(config: Any, ranks: int) -> None:
             f"accel does not serve hybrid models, and this {config.model_type} has layers of "
             f"type {', '.join(sorted(kinds))}"
         )
-    model_spec = ModelSpec.of(config)
-    if model_spec.query_heads % ranks or (
-        model_spec.kv_heads % ranks and ranks % model_spec.kv_heads
-    ):
+    spec = ModelSpec.of(config)
+    if spec.query_heads % ranks or (spec.kv_heads % ranks and ranks % spec.kv_heads):
         raise AccelError(
-            f"{model_spec.query_heads} query heads and {model_spec.kv_heads} KV heads cannot be "
+            f"{spec.query_heads} query heads and {spec.kv_heads} KV heads cannot be "
             f"shared out among {ranks} ranks (--tp-size)"
         )
 
@@ -87,7 +85,7 @@ def check_packed(server_args: Any, config: Any) -> None:
 
 
 def check_aux_layers(layer_ids: tuple[int, ...], config: Any) -> None:
-    """SGLang captures what enters each next layer, in the layers' order."""
+    """SGLang captures a layer's output as the next layer's input, in layer order."""
     if config.model_type == "gpt2":
         raise AccelError("SGLang does not capture GPT-2's layers for a drafter; use --draft lookup")
     last = config.num_hidden_layers - 1

@@ -24,7 +24,7 @@ LARGEST_TEMPERATURE = 1e30
 
 _SAMPLING_TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
 _SESSION_TYPES = {field.name: field.type for field in msgspec.structs.fields(SessionParams)}
-# SGLang checks these itself, and takes more forms of them than it declares.
+# SGLang checks these itself, and accepts more types than it declares.
 _UNTYPED = ("logit_bias", "custom_params", "watermark", "stop_token_ids", "use_remaining_context")
 _SAMPLING_TYPES |= dict.fromkeys(_UNTYPED, Any)
 # SGLang derives these. `is_normalized` would turn its own checks off.
@@ -33,16 +33,16 @@ for _name in ("stop_strs", "stop_regex_strs", "stop_str_max_len", "stop_regex_ma
 del _SAMPLING_TYPES["is_normalized"]
 
 
-def check_fields(manager: Any, request: Any, *unused: Any, **more: Any) -> None:
-    """A hook. SGLang computes with these values before it has looked at their types."""
+def check_fields(manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """A hook. SGLang computes with these values before it checks their types."""
     if Plan.is_inherited() and isinstance(request, GenerateReqInput):
         request.sampling_params = _typed(request.sampling_params, _SAMPLING_TYPES, "sampling")
         if request.session_params:
             request.session_params = _typed(request.session_params, _SESSION_TYPES, "session")
 
 
-def check_tokenized(tokenized: Any, manager: Any, request: Any, *unused: Any, **more: Any) -> None:
-    """A hook on what is about to be sent to the scheduler."""
+def check_tokenized(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """A hook on the tokenized request, just before it goes to the scheduler."""
     if not Plan.is_inherited() or tokenized.mm_inputs is not None:
         return
     config = manager.model_config
@@ -63,12 +63,12 @@ def check_tokenized(tokenized: Any, manager: Any, request: Any, *unused: Any, **
         _check_readouts(tokenized)
 
 
-def batch_alike(original: Callable[..., Any], adder: Any, request: Any, **named: Any) -> Any:
-    """A hook. A batch's `input_embeds` stand for all of its tokens, so other prompts must wait."""
+def batch_alike(original: Callable[..., Any], adder: Any, request: Any, **kwargs: Any) -> Any:
+    """A hook. A batch's `input_embeds` cover all its tokens, so it cannot mix in token ids."""
     first = adder.can_run_list[0] if adder.can_run_list else request
     if (first.input_embeds is None) != (request.input_embeds is None):
         return AddReqResult.OTHER
-    return original(adder, request, **named)
+    return original(adder, request, **kwargs)
 
 
 def _typed(given: dict[str, Any], types: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _check_sampling(params: Any, vocabulary: int) -> None:
 
 
 def _check_readouts(tokenized: Any) -> None:
-    """The positions index one forward's tokens, which must therefore be the whole prompt."""
+    """The positions index one forward pass's tokens, which must therefore be the whole prompt."""
     if tokenized.token_indices_to_pool is None:
         return
     is_whole = get_memory().disable_radix_cache and get_schedule().chunked_prefill_size == -1

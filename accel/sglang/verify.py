@@ -1,4 +1,4 @@
-"""Accepts drafts by `drafters.verify`, on tokens that SGLang's own sampler chooses."""
+"""Verifies drafts with `drafters.verify`, against the tokens that SGLang's sampler chooses."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
 
 
 def verify_drafts(target: Any, batch: Any, blocks: Blocks, output: Any) -> Any:
-    """SGLang's `BlockAccept`, committed to its penalties. Log-probabilities go to `output`."""
+    """Return SGLang's `BlockAccept`, and update its penalties. Log-probabilities go to `output`."""
     pipeline = target.model_runner.sampling_pipeline
     step = pipeline.bind_verify(batch, VerifyRows.block(blocks.tokens, blocks.positions))
     logits, sampling = output.next_token_logits, batch.sampling_info
@@ -45,12 +45,11 @@ def verify_drafts(target: Any, batch: Any, blocks: Blocks, output: Any) -> Any:
 
 
 def _choose(sampler: Any, logits: torch.Tensor, sampling: Any, blocks: Blocks) -> list[int]:
-    """The target's token after each real one, from `logits` `[tokens, vocabulary]`."""
+    """Sample the target's next token at each real position, from `[tokens, vocabulary]`."""
     if not sampling.facts.all_greedy:
         owners = blocks.cells // blocks.width
         given = {name: getattr(sampling, name) for name in _PER_REQUEST}
         sampling = replace(sampling, **{k: v[owners] for k, v in given.items() if v is not None})
     output = LogitsProcessorOutput(next_token_logits=logits)
-    return list(
-        sampler(output, sampling, False, [], [], blocks.positions.take(blocks.cells)).tolist()
-    )
+    positions = blocks.positions.take(blocks.cells)
+    return sampler(output, sampling, False, [], [], positions).tolist()

@@ -1,4 +1,4 @@
-"""Speculation as one of SGLang's algorithms: draft, verify in one pass, accept."""
+"""Our speculative algorithm for SGLang: draft, verify in one pass, accept."""
 
 import time
 from dataclasses import dataclass
@@ -38,13 +38,13 @@ class Algorithm(CustomSpecAlgo):
 
 
 def has_seeds(has_seed: np.ndarray, top_ks: np.ndarray) -> bool:
-    """SGLang drops seeds when it speculates. Our rule gives the text that the seed would."""
+    """SGLang drops seeds when it speculates. Our verification reproduces seeded output."""
     return bool((has_seed & (top_ks > 1)).any())
 
 
 @dataclass
 class _VerifyInput(DFlashVerifyInput):
-    """`counts` `[requests]` has the blocks' lengths, for our backend, if they are not padded."""
+    """`counts` `[requests]` gives our backend the lengths of unpadded blocks."""
 
     counts: torch.Tensor | None = None
 
@@ -69,9 +69,9 @@ class Worker(BaseSpecWorker):
             )
         sources = draft_sources.sources(plan.methods.draft, drafter)
         self.drafting = Drafting(sources, width, config.context_len, bool(plan.methods.eviction))
-        self._captures = CaptureHiddenMode.FULL if plan.aux_layers else None
+        self._capture_mode = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
-        # Graphs and SGLang's own backends take one width. On a CPU each token would cost time.
+        # CUDA graphs and SGLang's backends need a fixed width. On a CPU, padding would cost time.
         self.pads = self.device != "cpu"
 
     def clear_cache_pool(self) -> None:
@@ -84,7 +84,7 @@ class Worker(BaseSpecWorker):
             self._learning.share_cores()
         result = self._prefill(batch) if batch.forward_mode.is_extend() else self._round(batch)
         if self._metrics and self._learning:
-            self._metrics.note_learning(self._learning)
+            self._metrics.record_learning(self._learning)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -92,14 +92,14 @@ class Worker(BaseSpecWorker):
     def _prefill(self, batch: Any) -> Any:
         self.drafting.restart(batch.reqs)
         result = self.target_worker.forward_batch_generation(
-            batch, capture_hidden_mode=self._captures
+            batch, capture_hidden_mode=self._capture_mode
         )
-        counts, captured = batch.extend_lens, self._taken(result)
-        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, captured, counts)
-        if self._learning and captured is not None:
-            self._learning.read(batch, captured)
+        counts, features = batch.extend_lens, self._pop_features(result)
+        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, features, counts)
+        if self._learning and features is not None:
+            self._learning.record_prefill(batch, features)
         if self._metrics:
-            self._metrics.note_pool(self.model_runner.token_to_kv_pool)
+            self._metrics.record_pool(self.model_runner.token_to_kv_pool)
         result.new_seq_lens = batch.seq_lens
         result.next_draft_input = make_draft_input_v2(
             bonus_tokens=result.next_token_ids, new_seq_lens=batch.seq_lens
@@ -114,22 +114,22 @@ class Worker(BaseSpecWorker):
         drafts = self.drafting.plan(batch.reqs, lengths, latest)
         width = self.speculative_num_draft_tokens if self.pads else None
         blocks = Blocks(latest, drafts, lengths, width, self.device)
-        passed = self._verify(batch, blocks)
-        captured = self._taken(passed)
+        result = self._verify(batch, blocks)
+        features = self._pop_features(result)
         # The sampler overwrites the logits.
-        logits = passed.logits_output.next_token_logits
+        logits = result.logits_output.next_token_logits
         teacher = teacher_of(logits) if learning and learning.is_recording else None
-        accepted = verify_drafts(self.target_worker, batch, blocks, passed.logits_output)
+        accepted = verify_drafts(self.target_worker, batch, blocks, result.logits_output)
         counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
         written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
         self.drafting.learn(batch.reqs, written, time.perf_counter())
-        self.drafting.observe(batch.reqs, lengths, counts, captured, blocks.shown)
-        if learning and teacher and captured is not None:
-            learning.write(rows, blocks, written, captured, teacher)
+        self.drafting.observe(batch.reqs, lengths, counts, features, blocks.input_counts)
+        if learning and teacher and features is not None:
+            learning.record_round(rows, blocks, written, features, teacher)
         if self._metrics and self._is_first:
-            self._metrics.note_round(drafts, counts)
+            self._metrics.record_round(drafts, counts)
         return GenerationBatchResult(
-            logits_output=passed.logits_output,
+            logits_output=result.logits_output,
             next_token_ids=accepted.tokens.flatten(),
             accept_lens=accepted.accept_lens,
             speculative_num_draft_tokens=blocks.width,
@@ -137,21 +137,21 @@ class Worker(BaseSpecWorker):
             next_draft_input=make_draft_input_v2(
                 bonus_tokens=accepted.bonus_tokens, new_seq_lens=accepted.new_seq_lens
             ),
-            can_run_cuda_graph=passed.can_run_cuda_graph,
-            routed_experts_output=passed.routed_experts_output,
-            kv_weight_version_record=passed.kv_weight_version_record,
+            can_run_cuda_graph=result.can_run_cuda_graph,
+            routed_experts_output=result.routed_experts_output,
+            kv_weight_version_record=result.kv_weight_version_record,
         )
 
-    def _taken(self, result: Any) -> torch.Tensor | None:
-        """Takes the aux hidden states `[tokens, aux_layers * hidden]` out of the result."""
-        if not self._captures:
+    def _pop_features(self, result: Any) -> torch.Tensor | None:
+        """Remove the aux hidden states `[tokens, aux_layers * hidden]` from the result."""
+        if not self._capture_mode:
             return None
-        captured: torch.Tensor = result.logits_output.hidden_states
+        features: torch.Tensor = result.logits_output.hidden_states
         result.logits_output.hidden_states = None
-        return captured
+        return features
 
     def _verify(self, batch: Any, blocks: Blocks) -> Any:
-        """The scheduler restores what is changed in `batch`."""
+        """Run the target on the blocks. The scheduler undoes the changes made to `batch`."""
         tokens, positions, owners = blocks.inputs()
         slots = batch.req_to_token_pool.req_to_token
         batch.out_cache_loc = slots[batch.req_pool_indices[owners], positions].long()
@@ -163,7 +163,7 @@ class Worker(BaseSpecWorker):
             # Padding may lie past the context's end, where a model has no position to look up.
             positions=positions.clamp(max=self.model_runner.model_config.context_len - 1),
             draft_token_num=blocks.width,
-            capture_hidden_mode=self._captures or CaptureHiddenMode.NULL,
+            capture_hidden_mode=self._capture_mode or CaptureHiddenMode.NULL,
             counts=None if self.pads else blocks.counts,
         )
         forward_batch, _ = inputs.prepare_for_verify(

@@ -1,4 +1,4 @@
-"""SGLang's plain PyTorch attention, taught the blocks that its own DFLASH drafts and verifies."""
+"""Extends SGLang's PyTorch attention to the blocks that its DFLASH drafts and verifies."""
 
 from typing import Any
 

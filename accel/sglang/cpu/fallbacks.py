@@ -16,12 +16,12 @@ HEAD_TOKENS = 1024
 last_slots = get_last_loc_torch
 
 
-def nothing(*given: Any, **named: Any) -> None:
+def nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def restore_heads(padded: Any, *unused: Any) -> None:
-    """Ranks share a KV head, as on a GPU. SGLang loads added heads on its own platform alone."""
+def restore_heads(padded: Any, *args: Any) -> None:
+    """Undo head padding, which only SGLang's CPU platform can load. Ranks then share KV heads."""
     heads = padded.hf_config.original_num_attention_heads
     if padded.num_attention_heads != heads:
         for config in (padded, padded.hf_config, padded.hf_text_config):
@@ -44,7 +44,7 @@ def assign(
     new_slots: torch.Tensor,
     batch_size: int,
 ) -> None:
-    """Deals `new_slots` `[n]` out to `slots` `[all rows, positions]`. The others are `[batch]`."""
+    """Scatter `new_slots` `[n]` into `slots` `[all rows, positions]`. The others are `[batch]`."""
     shares = new_slots.split((ends - starts).tolist())
     for row, start, share in zip(rows.tolist(), starts.tolist(), shares, strict=True):
         slots[row, start : start + len(share)] = share
@@ -55,9 +55,9 @@ def block_slots(
     req_to_token: torch.Tensor,
     start_offset: torch.Tensor,
     draft_token_num: int,
-    **unused: Any,
+    **kwargs: Any,
 ) -> torch.Tensor:
-    """Each request's next slots in `req_to_token` `[all rows, positions]`, end to end."""
+    """Each request's next slots in `req_to_token` `[all rows, positions]`, concatenated."""
     positions = start_offset[:, None] + torch.arange(draft_token_num)
     return req_to_token[req_pool_indices[:, None], positions].flatten().long()
 
@@ -66,15 +66,15 @@ def copy_in_torch(pool: Any) -> None:
     pool._kv_copy_config, pool.use_native_move_kv_cache = None, True
 
 
-def without_streams(original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+def without_streams(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with mock.patch.object(torch.Tensor, "record_stream", nothing):
-        return original(*given, **named)
+        return original(*args, **kwargs)
 
 
 def draw_seeded(
     log_weights: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
-    """Draws `[n, 1]` from `log_weights` `[n, choices]`, with noise fixed by the other two `[n]`."""
+    """Sample `[n, 1]` from `log_weights` `[n, choices]`. `seeds` and `positions` are `[n]`."""
     noise = [
         np.random.default_rng((seed % 2**64, position)).gumbel(size=log_weights.shape[1])
         for seed, position in zip(seeds.tolist(), positions.tolist(), strict=True)
@@ -84,24 +84,24 @@ def draw_seeded(
 
 def draw_from_head(
     original: Callable[..., Any],
-    chances: torch.Tensor,
+    probs: torch.Tensor,
     top_ks: torch.Tensor,
     top_ps: torch.Tensor,
-    *given: Any,
-    **named: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Sorts only the likeliest of `chances` `[n, vocabulary]`, if the limits `[n]` cut the rest.
+    """Sort only the top of `probs` `[n, vocabulary]`, if top-k or top-p `[n]` drops the rest.
 
     A sort of the whole vocabulary takes a fifth of a small model's step, for each request.
     """
-    if chances.shape[1] > HEAD_TOKENS and not named.get("return_filtered_probs"):
-        head, tokens = chances.topk(HEAD_TOKENS)
+    if probs.shape[1] > HEAD_TOKENS and not kwargs.get("return_filtered_probs"):
+        head, tokens = probs.topk(HEAD_TOKENS)
         if ((top_ks <= HEAD_TOKENS) | (head.sum(1) > top_ps + 1e-4)).all():
-            ranks = original(head, top_ks, top_ps, *given, **named)
+            ranks = original(head, top_ks, top_ps, *args, **kwargs)
             return tokens.gather(1, ranks.long()[:, None]).flatten().int()
-    return original(chances, top_ks, top_ps, *given, **named)
+    return original(probs, top_ks, top_ps, *args, **kwargs)
 
 
-def uncompiled(compiled: Callable[..., Any], *given: Any) -> Any:
+def uncompiled(compiled: Callable[..., Any], *args: Any) -> Any:
     """Compiling would stall all requests for seconds, or end a server that has no compiler."""
-    return inspect.unwrap(compiled)(*given)
+    return inspect.unwrap(compiled)(*args)

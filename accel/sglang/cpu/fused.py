@@ -1,4 +1,4 @@
-"""Runs a Llama, Mistral or Qwen model's layers by one native call each, as the other host does."""
+"""Runs each Llama, Mistral or Qwen layer in one native call, as the transformers host does."""
 
 import logging
 from functools import partial
@@ -11,7 +11,6 @@ from sglang.srt.runtime_context import get_parallel
 
 from accel.io.model_spec import gate_of
 from accel.sglang.backend import Backend
-from accel.sglang.cpu.weights import Tiled
 from accel.sglang.packed_layers import Packed
 from kvcache.kernels import Decoder, decode_layer, run_layer
 from quant.kernels import RMSNorm
@@ -38,11 +37,7 @@ def _obstacle(body: Any) -> str | None:
     if not uses_table or not rotary.is_neox_style:
         return "this kind of RoPE"
     methods = [m.quant_method for m in body.modules() if hasattr(m, "output_size")]
-    return (
-        None
-        if all(isinstance(method, Tiled | Packed) for method in methods)
-        else "quantized weights"
-    )
+    return None if all(isinstance(method, Packed) for method in methods) else "quantized weights"
 
 
 class _Forward:
@@ -57,18 +52,17 @@ class _Forward:
         positions: torch.Tensor,
         forward_batch: Any,
         input_embeds: torch.Tensor | None = None,
-        **named: Any,
+        **kwargs: Any,
     ) -> Any:
-        """The final states `[tokens, hidden]`, and any captured ones. The rest is `[tokens]`."""
+        """Final and any aux hidden states `[tokens, hidden]`. Ids and positions are `[tokens]`."""
         backend = get_attn_backend()
         if not isinstance(backend, Backend) or backend.is_scanning:
-            return self._stock(input_ids, positions, forward_batch, input_embeds, **named)
+            return self._stock(input_ids, positions, forward_batch, input_embeds, **kwargs)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))
         aux_hidden, buffer, batch = [], backend.score_buffer, backend.batch
-        for index, (decoder, layer) in enumerate(
-            zip(self._decoders, backend.pool.layers, strict=True)
-        ):
+        layers = zip(self._decoders, backend.pool.layers, strict=True)
+        for index, (decoder, layer) in enumerate(layers):
             if index in self._body.layers_to_capture:
                 aux_hidden.append(x)
             if backend.mode == "decode":

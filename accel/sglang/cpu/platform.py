@@ -28,7 +28,7 @@ class PortableCPU(CpuDeviceMixin, SRTPlatform):
         return backend == BLOCKS_BACKEND
 
     def get_speculative_cache_locs_fn(self) -> Any:
-        # SGLang makes its platform while it is still being imported.
+        # Imported late: SGLang creates its platform while it is still being imported.
         from accel.sglang.cpu.fallbacks import block_slots
 
         return block_slots
