@@ -15,14 +15,14 @@ from drafters.methods import METHODS
 
 HEAD_SIZE = 64
 METHOD_RANK = 256
-# An early layer tells which token stands at a place, and a late one what the target expects next.
+# An early layer tells which token is at a position, and a late one what the target expects next.
 AUX_DEPTHS = (0.4, 0.7)
 ON_CPU = {"layers": 2, "drafts": 5, "vocabulary": 4096, "batch": 6, "learning_rate": 1e-3}
 ON_GPU = {"layers": 3, "drafts": 7, "vocabulary": 32768, "batch": 32, "learning_rate": 6e-4}
 
 
 def find_start(recipe: Recipe, target: Checkpoint) -> DrafterFiles | None:
-    """The drafter of `--init`."""
+    """The drafter given by `--init`, if any."""
     if recipe.init is None:
         return None
     start = DrafterFiles.find(recipe.init)
@@ -45,7 +45,7 @@ def resolved(recipe: Recipe, device: torch.device, start: Shape | None = None) -
 def shape_for(
     target: Checkpoint, recipe: Recipe, device: torch.device, start: Shape | None = None
 ) -> Shape:
-    """Takes a `resolved` recipe. Plain DFlash is the form that all loaders read."""
+    """Takes a `resolved` recipe. Plain DFlash is the format that all loaders read."""
     assert recipe.layers and recipe.drafts
     config = getattr(target.config, "text_config", target.config)
     hidden, tokenizer = config.hidden_size, target.require_tokenizer()
@@ -61,7 +61,7 @@ def shape_for(
         method = MethodSettings(recipe.method, *sizes, recipe.proposal_mix)
         is_causal = is_causal if kind.IS_CAUSAL is None else kind.IS_CAUSAL or recipe.causal_editor
     has_markov = recipe.markov and not method
-    # In the shifted layout the first draft has all the layers, and no row is wasted.
+    # In the shifted layout the first draft token goes through all layers, and no row is wasted.
     is_shifted = has_markov and (start is None or start.is_shifted)
     if start and start.is_shifted and not is_shifted:
         warn("--init has the shifted layout and this drafter fills in, so it will relearn much")
@@ -89,7 +89,7 @@ def shape_for(
 
 
 def layer_ids_for(depth: int) -> tuple[int, ...]:
-    """SGLang cannot capture the last layer's output, so that one is never among them."""
+    """SGLang cannot capture the last layer's output, so it is never an aux layer."""
     if depth < 2:
         raise AccelError("a drafter needs a model of at least two layers")
     wanted = (1, *(int(share * depth) for share in AUX_DEPTHS), depth - 2)

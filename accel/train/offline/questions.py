@@ -17,7 +17,7 @@ PIECE_CHARACTERS = 1000
 
 
 class Question(NamedTuple):
-    """A prompt that comes round again gets a sampled answer, since its greedy one is known."""
+    """A repeated prompt gets a sampled answer, since its greedy one is known."""
 
     ids: tuple[int, ...]
     is_repeat: bool
@@ -26,12 +26,12 @@ class Question(NamedTuple):
 def split(
     tokenizer: Any, samples: Sequence[Sample], built_in_share: float, most_tokens: int, seed: int
 ) -> tuple[list[Question], Iterator[Question]]:
-    """The held-out prompts, and an endless run of others."""
-    chance = random.Random(seed)
+    """The held-out prompts, and an endless stream of training prompts."""
+    rng = random.Random(seed)
     # As Python's integers, the ids would take nine times the memory.
     encoded = (array("i", ids).tobytes() for s in samples for ids in _encode(tokenizer, s))
     given = list(dict.fromkeys(encoded))
-    fitting = [own for own in given if len(_unpacked(own)) <= most_tokens]
+    fitting = [ids for ids in given if len(_unpacked(ids)) <= most_tokens]
     if given and not fitting:
         raise AccelError(f"every prompt in the data is longer than {most_tokens} tokens")
     if len(fitting) < len(given):
@@ -40,25 +40,25 @@ def split(
         warn(f"the data has only {len(fitting)} prompts, so built-in ones are added")
         built_in_share = 0.5
     share = built_in_share if given else 1.0
-    chance.shuffle(fitting)
-    ours = (
+    rng.shuffle(fitting)
+    generated = (
         tuple(prompts.encode_prompt(tokenizer, text)[-most_tokens:])
         for text in built_in.prompts(seed)
     )
 
-    kept_back = min(round(HELD_OUT * (1 - share)), int(len(fitting) * HELD_OUT_SHARE))
-    held_out = list(map(_unpacked, fitting[:kept_back]))
-    held_out += itertools.islice(ours, round(HELD_OUT * share))
+    reserved = min(round(HELD_OUT * (1 - share)), int(len(fitting) * HELD_OUT_SHARE))
+    held_out = list(map(_unpacked, fitting[:reserved]))
+    held_out += itertools.islice(generated, round(HELD_OUT * share))
 
-    def others() -> Iterator[Question]:
-        theirs, seen = map(_unpacked, itertools.cycle(fitting[kept_back:])), set()
+    def training() -> Iterator[Question]:
+        from_data, seen = map(_unpacked, itertools.cycle(fitting[reserved:])), set()
         while True:
-            ids = next(ours if chance.random() < share else theirs)
+            ids = next(generated if rng.random() < share else from_data)
             if ids not in held_out:
                 yield Question(ids, ids in seen)
                 seen.add(ids)
 
-    return [Question(ids, False) for ids in held_out], others()
+    return [Question(ids, False) for ids in held_out], training()
 
 
 def _unpacked(ids: bytes) -> tuple[int, ...]:
@@ -66,7 +66,7 @@ def _unpacked(ids: bytes) -> tuple[int, ...]:
 
 
 def _encode(tokenizer: Any, sample: Sample) -> Iterator[list[int]]:
-    """A chat's last answer is left for the model to write. Plain text is asked in pieces."""
+    """A chat's last answer is left for the model to write. Plain text is split into prompts."""
     if sample.messages:
         yield prompts.encode_chat(tokenizer, sample.as_prompt().messages, sample.tools)
     for start in range(0, len(sample.text), PIECE_CHARACTERS):

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from accel.train.offline import questions, speed_up, writing
 from accel.train.offline.ranks import joined
 from accel.train.offline.workspace import Saved, Workspace, digest, locked
 from accel.utils.progress import Progress, silent
-from drafters.dflash.shape import Tables
+from drafters.dflash.shape import Shape, Tables
 from drafters.train.metrics import DraftMetrics, draft_metrics
 from drafters.train.trainer import PIECE_ANCHORS, Trainer, frequent_tokens, from_first_rank
 
@@ -33,14 +33,8 @@ MAX_PROMPT_TOKENS = 1024
 # With a budget of steps, each anchor is trained on about this often.
 EPOCHS = 2
 SAVE_SECONDS = 60.0
-# Progress is scored on few of the held-out answers, since that takes from the training time.
+# Progress reports use only a few held-out answers, since they take from the training time.
 REPORTS, REPORTED_ANSWERS = 5, 12
-
-Note = Callable[[str], None]
-
-
-def _say_nothing(message: str) -> None:
-    pass
 
 
 def train_drafter(
@@ -53,7 +47,7 @@ def train_drafter(
     device: str | None = None,
     dtype: str | None = None,
     progress: Progress = silent,
-    note: Note = _say_nothing,
+    note: Callable[[str], None] = lambda message: None,
     data_field: str | None = None,
 ) -> speed_up.Comparison | None:
     """Under torchrun, only the first rank writes the folder and returns the speed-up."""
@@ -69,9 +63,12 @@ def train_drafter(
 
     with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
         if rank:
-            progress, note = silent, _say_nothing
+            progress, note = silent, lambda message: None
         model = with_plain_generation(load_exact(target, place, dtype), target.tokenizer)
-        run = _Run(target, model, recipe, start, rank, ranks, progress, note)
+        start_shape = start.shape if start else None
+        recipe = design.resolved(recipe, model.device, start_shape)
+        shape = design.shape_for(target, recipe, model.device, start_shape)
+        run = _Run(target, model, recipe, shape, start, rank, ranks, progress, note)
         workspace = run.write_answers(samples, folder)
         trainer, origin = run.train(workspace)
         if not rank:
@@ -102,76 +99,73 @@ def _replaceable(output: Path, overwrite: bool) -> tuple[str, ...]:
     return drafter_files.FILES if overwrite and drafter_files.is_ours(output) else ()
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        target: Checkpoint,
-        model: Any,
-        recipe: Recipe,
-        start: DrafterFiles | None,
-        rank: int,
-        ranks: int,
-        progress: Progress,
-        note: Note,
-    ) -> None:
-        self._target, self._model, self._rank, self._ranks = target, model, rank, ranks
-        self._progress, self._note = progress, note
-        self._start, first = start, start.shape if start else None
-        self._recipe = design.resolved(recipe, model.device, first)
-        self._shape = design.shape_for(target, self._recipe, model.device, first)
-        self.answer_tokens = min(recipe.answer_tokens, target.model_spec.context // 2)
+    """One rank's part of a training run. `recipe` is resolved."""
+
+    target: Checkpoint
+    model: Any
+    recipe: Recipe
+    shape: Shape
+    start: DrafterFiles | None
+    rank: int
+    ranks: int
+    progress: Progress
+    log: Callable[[str], None]
+
+    @property
+    def answer_tokens(self) -> int:
+        return min(self.recipe.answer_tokens, self.target.model_spec.context // 2)
 
     def write_answers(self, samples: Sequence[Sample], folder: Path) -> Workspace:
-        recipe, target, layer_ids = self._recipe, self._target, self._shape.layer_ids
+        recipe, target, layer_ids = self.recipe, self.target, self.shape.layer_ids
         most = min(MAX_PROMPT_TOKENS, target.model_spec.context - self.answer_tokens)
         seed = recipe.answer_seed or 0
-        held_out, others = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
-        size = writing.batch_size(self._model, 2 * self.answer_tokens)
+        held_out, training = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
+        size = writing.batch_size(self.model, 2 * self.answer_tokens)
         answers = {
-            "model": (target.fingerprint(), str(self._model.dtype), layer_ids, size),
+            "model": (target.fingerprint(), str(self.model.dtype), layer_ids, size),
             "chat template": drafter_files.template_fingerprint(target),
             "data": (digest([asdict(sample) for sample in samples]), recipe.built_in),
             "seed": seed,
             "answer length": self.answer_tokens,
-            "number of processes": self._ranks,
+            "number of processes": self.ranks,
         }
-        workspace = Workspace(folder, self._rank, answers, asdict(recipe))
+        workspace = Workspace(folder, self.rank, answers, asdict(recipe))
         if workspace.answers.files:
-            self._note(f"Going on from {workspace.answers.tokens:,} tokens of answers in {folder}")
-        # A resumed training must find the very examples that it began with.
+            self.log(f"Going on from {workspace.answers.tokens:,} tokens of answers in {folder}")
+        # A resumed training must see exactly the examples that it began with.
         if from_first_rank(workspace.has_state):
             return workspace
 
-        sizes = (layer_ids, self.answer_tokens)
-        if not self._rank:
-            batches = iter([held_out[at : at + size] for at in range(0, len(held_out), size)])
-            whole = writing.Budget(math.inf, math.inf, math.inf)
-            writing.fill(workspace.held_out, self._model, batches, *sizes, whole, 0, silent)
-        batches = itertools.islice(writing.batches_of(others, size), self._rank, None, self._ranks)
-        budget = self._writing_budget(workspace)
-        writing.fill(workspace.answers, self._model, batches, *sizes, budget, seed, self._progress)
+        fill = partial(writing.fill, self.model, layer_ids, self.answer_tokens)
+        if not self.rank:
+            unlimited = writing.Budget(math.inf, math.inf, math.inf)
+            fill(workspace.held_out, writing.batched(iter(held_out), size), unlimited, 0, silent)
+        batches = itertools.islice(writing.batched(training, size), self.rank, None, self.ranks)
+        fill(workspace.answers, batches, self._writing_budget(workspace), seed, self.progress)
         return workspace
 
     def _writing_budget(self, workspace: Workspace) -> writing.Budget:
-        recipe, tokens, seconds = self._recipe, math.inf, math.inf
+        recipe, tokens, seconds = self.recipe, math.inf, math.inf
         if recipe.tokens:
-            tokens = recipe.tokens / self._ranks
+            tokens = recipe.tokens / self.ranks
         elif recipe.steps:
             tokens = recipe.steps * (recipe.batch or 1) * PIECE_ANCHORS / EPOCHS
         else:
             seconds = max(1e-3, WRITING_SHARE * recipe.seconds - workspace.held_out.seconds)
-        room = recipe.store_gb * 1e9 - workspace.held_out.nbytes * self._ranks
+        room = recipe.store_gb * 1e9 - workspace.held_out.nbytes * self.ranks
         if room <= 0:
             raise AccelError(f"--store-gb {recipe.store_gb} is too little for the held-out answers")
-        return writing.Budget(tokens, seconds, room / self._ranks)
+        return writing.Budget(tokens, seconds, room / self.ranks)
 
     def train(self, workspace: Workspace) -> tuple[Trainer, dict[str, Any]]:
-        recipe, trainer = self._recipe, self._trainer(workspace)
+        recipe, trainer = self.recipe, self._trainer(workspace)
         spent = 0.0
         if saved := from_first_rank(workspace.load()):
             trainer.resume(saved.state, saved.steps)
             spent = saved.seconds
-            self._note(f"Going on from step {saved.steps:,}")
+            self.log(f"Going on from step {saved.steps:,}")
         seconds = recipe.training_seconds(workspace.answers.seconds + workspace.held_out.seconds)
         started, saved_at, reports = time.perf_counter() - spent, spent, None
         losses: list[float] = []
@@ -179,58 +173,56 @@ class _Run:
             spent = time.perf_counter() - started
             done = trainer.steps / recipe.steps if recipe.steps else spent / seconds
             done = from_first_rank(done)
-            self._progress("Training", min(100, int(100 * done)), 100)
+            self.progress("Training", min(100, int(100 * done)), 100)
             if done >= 1 and trainer.steps:
                 break
             is_due, reports = reports != int(done * REPORTS), int(done * REPORTS)
-            if not self._rank and (is_due or spent - saved_at > SAVE_SECONDS):
+            if not self.rank and (is_due or spent - saved_at > SAVE_SECONDS):
                 workspace.save(Saved(trainer.state(), trainer.steps, saved_at := spent))
             if is_due and losses:
                 self._report(trainer, workspace, losses)
             losses.append(trainer.step(min(done, 0.999)))
         origin: dict[str, Any] = {"recipe": asdict(recipe), "steps": trainer.steps}
-        origin["processes"] = self._ranks
+        origin["processes"] = self.ranks
         origin["answer_tokens"] = workspace.answers.tokens
-        origin["recipe"]["init"] = self._start and self._start.folder.name
+        origin["recipe"]["init"] = self.start and self.start.folder.name
         self._report(trainer, workspace, losses)
-        found = draft_metrics(trainer.scorer, workspace.held_out.examples)
-        origin["held_out_tokens_per_pass"] = round(found.tokens_per_pass, 3)
-        self._note(_details(found))
+        metrics = draft_metrics(trainer.scorer, workspace.held_out.examples)
+        origin["held_out_tokens_per_pass"] = round(metrics.tokens_per_pass, 3)
+        self.log(_details(metrics))
         return trainer, origin
 
     def _trainer(self, workspace: Workspace) -> Trainer:
-        recipe, shape, examples = self._recipe, self._shape, workspace.answers.examples
+        recipe, shape, examples = self.recipe, self.shape, workspace.answers.examples
         assert recipe.learning_rate and recipe.batch
         if not examples:
             raise AccelError(f"--store-gb {recipe.store_gb} leaves no room for any answer")
         ids = None
         if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
             ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
-            ids = ids.to(self._model.device)
-        frozen = tables_of(self._model)
-        tables = Tables(*frozen, ids, cached=target_kv_after(self._model, shape.layer_ids))
-        settings = (recipe.loss, recipe.learning_rate, recipe.batch, recipe.seed)
-        start = self._start.load(*frozen)[0] if self._start else None
-        return Trainer(shape, tables, examples, *settings, start)
+            ids = ids.to(self.model.device)
+        frozen = tables_of(self.model)
+        tables = Tables(*frozen, ids, cached=target_kv_after(self.model, shape.layer_ids))
+        start = self.start.load(*frozen)[0] if self.start else None
+        rate, batch = recipe.learning_rate, recipe.batch
+        return Trainer(shape, tables, examples, recipe.loss, rate, batch, recipe.seed, start)
 
     def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> None:
         examples = workspace.held_out.examples
-        tokens = trainer.scorer.tokens_per_pass(
-            examples[:: 1 + len(examples) // (REPORTED_ANSWERS + 1)]
-        )
+        stride = 1 + len(examples) // (REPORTED_ANSWERS + 1)
+        tokens = trainer.scorer.tokens_per_pass(examples[::stride])
         loss = f"loss {sum(losses) / len(losses):.2f}, " if losses else ""
-        self._note(
-            f"Step {trainer.steps:,}: {loss}{tokens:.2f} tokens per pass on held-out prompts"
-        )
+        self.log(f"Step {trainer.steps:,}: {loss}{tokens:.2f} tokens per pass on held-out prompts")
         losses.clear()
 
 
-def _details(found: DraftMetrics) -> str:
-    slots = ", ".join(f"{share:.0%}" for share in found.slots)
-    text = f"On all held-out prompts, {found.tokens_per_pass:.2f} tokens per pass. "
+def _details(metrics: DraftMetrics) -> str:
+    slots = ", ".join(f"{share:.0%}" for share in metrics.slots)
+    text = f"On all held-out prompts, {metrics.tokens_per_pass:.2f} tokens per pass. "
     text += f"Each slot is right, if the earlier ones are, in {slots} of the drafts"
-    if found.harmful_edits is not None:
-        text += f"; {found.harmful_edits:.0%} of the edits harm, and {found.helpful_edits:.0%} help"
-    if found.gates:
-        text += f"; the gates are {', '.join(f'{gate:.0%}' for gate in found.gates)} open"
+    if metrics.harmful_edits is not None:
+        harmful, helpful = metrics.harmful_edits, metrics.helpful_edits
+        text += f"; {harmful:.0%} of the edits harm, and {helpful:.0%} help"
+    if metrics.gates:
+        text += f"; the gates are {', '.join(f'{gate:.0%}' for gate in metrics.gates)} open"
     return text

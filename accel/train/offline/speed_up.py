@@ -31,33 +31,33 @@ Comparison = dict[str, Result]
 def measure(
     model: Any, folder: Path, prompts: Sequence[list[int]], tokens: int, progress: Progress
 ) -> Comparison:
-    """The ways take turns at each prompt. The prompt's own pass is not timed."""
+    """Run every variant on each prompt, in alternating order. Prefill is not timed."""
     runtime = runtime_of(model)
-    ways = {
+    variants = {
         PLAIN: {},
         "lookup": sources_for(None, model),
         "drafter and lookup": sources_for(DrafterFiles.find(folder), model),
     }
-    experience = {name: Experience() for name in ways}
-    runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in ways}
+    experience = {name: Experience() for name in variants}
+    runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in variants}
     chosen = prompts[:: max(1, len(prompts) // PROMPTS)][:PROMPTS]
     for index, prompt in enumerate(chosen):
         ids = torch.tensor([prompt], device=model.device)
         options = {"max_new_tokens": tokens, "do_sample": False}
-        for name in list(ways)[:: -1 if index % 2 else 1]:
-            runtime.sources, runtime.experience = ways[name], experience[name]
+        for name in list(variants)[:: -1 if index % 2 else 1]:
+            runtime.sources, runtime.experience = variants[name], experience[name]
             out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
             runs[name].append((stats(model), out[0].tolist()))
         progress("Timing", index + 1, len(chosen))
 
-    def result(own: list[tuple[Any, list[int]]]) -> Result:
-        pairs = list(zip(runs[PLAIN], own, strict=True))
-        written = sum(done.new_tokens - 1 for done, _ in own)
+    def result(measured: list[tuple[Any, list[int]]]) -> Result:
+        pairs = list(zip(runs[PLAIN], measured, strict=True))
+        written = sum(done.new_tokens - 1 for done, _ in measured)
         return Result(
-            written / sum(done.decode_seconds for done, _ in own),
-            written / max(1, sum(done.target_passes - 1 for done, _ in own)),
+            written / sum(done.decode_seconds for done, _ in measured),
+            written / max(1, sum(done.target_passes - 1 for done, _ in measured)),
             [plain.decode_seconds / done.decode_seconds for (plain, _), (done, _) in pairs],
             all(expected == actual for (_, expected), (_, actual) in pairs),
         )
 
-    return {name: result(own) for name, own in runs.items()}
+    return {name: result(measured) for name, measured in runs.items()}

@@ -13,11 +13,11 @@ from drafters.train.examples import Example
 
 
 class Store:
-    """Numbered files that appear whole or not at all. They are mapped, and not read into memory.
+    """Numbered files, written atomically and memory-mapped.
 
     Attributes:
-        tokens: how many the answers have.
-        seconds: how long they took to write.
+        tokens: the total length of the answers.
+        seconds: the time that generating them took.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -34,11 +34,11 @@ class Store:
             for index, example in enumerate(examples)
             for name, tensor in example._asdict().items()
         }
-        write_whole(self._next_path(), tensors, {"seconds": str(seconds)})
+        save_atomically(self._next_path(), tensors, {"seconds": str(seconds)})
         self._open_next()
 
     def delete(self) -> None:
-        """Leaves any file that it has not written."""
+        """Delete the store's files, and leave any others."""
         while self.files:
             self.files -= 1
             self._next_path().unlink()
@@ -65,7 +65,7 @@ class Store:
         self.nbytes += sum(example.nbytes for example in examples)
 
 
-def write_whole(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+def save_atomically(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
     try:
         with staged_file(path, is_private=True) as staged:
             save_file(tensors, staged, metadata)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from accel.errors import AccelError
 from accel.io import locks, staging
 from accel.io.json_files import read_json
-from accel.train.offline.store import Store, write_whole
+from accel.train.offline.store import Store, save_atomically
 
 MANIFEST, LOCK = "answers.json", "lock"
 
@@ -25,17 +25,17 @@ class Saved(NamedTuple):
 
 
 class Workspace:
-    """One rank's part of a folder that is `locked`.
+    """One rank's part of the work folder. Use it inside `locked`.
 
     Args:
-        answers: all that the answers depend on. A folder that holds others is refused.
-        training: all else that the training depends on. Each such run has its own state.
+        answers: the settings that the answers depend on. A folder made with others is refused.
+        training: the other settings of the training. Each combination has its own state file.
     """
 
     def __init__(
         self, folder: Path, rank: int, answers: dict[str, Any], training: dict[str, Any]
     ) -> None:
-        self._shared, self._folder = folder, _own(folder, rank)
+        self._shared, self._folder = folder, _rank_folder(folder, rank)
         self._claim(json.loads(json.dumps(answers)))
         self.held_out, self.answers = (Store(self._folder / n) for n in ("held-out", "answers"))
         self._state = self._folder / f"state-{digest(training)[:16]}.safetensors"
@@ -50,14 +50,14 @@ class Workspace:
         try:
             with safe_open(self._state, "pt") as file:
                 state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                notes = file.metadata()
-                return Saved(state, int(notes["steps"]), float(notes["seconds"]))
+                metadata = file.metadata()
+                return Saved(state, int(metadata["steps"]), float(metadata["seconds"]))
         except (SafetensorError, KeyError, TypeError) as error:
             raise AccelError(f"{self._state} is damaged; delete it to train afresh") from error
 
     def save(self, saved: Saved) -> None:
-        notes = {"steps": str(saved.steps), "seconds": str(saved.seconds)}
-        write_whole(self._state, {k: x.contiguous() for k, x in saved.state.items()}, notes)
+        metadata = {"steps": str(saved.steps), "seconds": str(saved.seconds)}
+        save_atomically(self._state, {k: x.contiguous() for k, x in saved.state.items()}, metadata)
 
     def clear(self, keep_answers: bool) -> None:
         self._state.unlink(missing_ok=True)
@@ -67,7 +67,7 @@ class Workspace:
             for pattern in ("state-*.safetensors", MANIFEST, LOCK):
                 for path in self._folder.glob(pattern):
                     path.unlink()
-            # They stay if they hold another rank's part, or a file of the user's.
+            # The folders stay if they hold another rank's part, or a file of the user's.
             with suppress(OSError):
                 self._folder.rmdir()
                 self._shared.rmdir()
@@ -88,15 +88,15 @@ class Workspace:
 def locked(folder: Path, rank: int) -> Iterator[None]:
     # It holds the user's prompts and the answers to them.
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    staging.make_private(_own(folder, rank))
-    lock = locks.hold(_own(folder, rank) / LOCK, f"another run is using {folder}")
+    staging.make_private(_rank_folder(folder, rank))
+    lock = locks.hold(_rank_folder(folder, rank) / LOCK, f"another run is using {folder}")
     try:
         yield
     finally:
         lock.release()
 
 
-def _own(folder: Path, rank: int) -> Path:
+def _rank_folder(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank}"
 
 

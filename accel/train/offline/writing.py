@@ -17,13 +17,13 @@ from accel.train.offline.store import Store
 from accel.utils.progress import Progress
 
 LABEL = "Writing answers"
-# A CPU is bound by arithmetic long before this, and more rows only make the last batch longer.
+# A CPU is compute-bound long before this, and more rows only make the last batch longer.
 CPU_BATCH, GPU_BATCH = 64, 256
 CACHE_BYTES = 8 << 30
 
 
 class Budget(NamedTuple):
-    """Writing ends at the first of these. `tokens` counts those of the answers."""
+    """Writing stops at the first limit reached. `tokens` counts answer tokens only."""
 
     tokens: float
     seconds: float
@@ -36,22 +36,22 @@ def batch_size(model: Any, sequence_tokens: int) -> int:
     return max(1, min(most, CACHE_BYTES // row_bytes))
 
 
-def batches_of(questions: Iterator[Question], size: int) -> Iterator[list[Question]]:
-    while True:
-        yield list(itertools.islice(questions, size))
+def batched(questions: Iterator[Question], size: int) -> Iterator[list[Question]]:
+    while batch := list(itertools.islice(questions, size)):
+        yield batch
 
 
 def fill(
-    store: Store,
     model: Any,
-    batches: Iterator[Sequence[Question]],
     layer_ids: Sequence[int],
     answer_tokens: int,
+    store: Store,
+    batches: Iterator[Sequence[Question]],
     budget: Budget,
     seed: int,
     progress: Progress,
 ) -> None:
-    """Goes on where the store ends. It writes at least one batch, if that fits the disk."""
+    """Resume after the store's last batch. Write at least one, if it fits `budget.nbytes`."""
 
     def report(written: int, started: float) -> float:
         tokens, seconds = store.tokens + written, store.seconds + time.perf_counter() - started

@@ -16,7 +16,7 @@ NICENESS = 10
 
 
 def main(job: str, traffic: str, reports: str) -> None:
-    # Ctrl-C is for the server, whose end closes the pipes.
+    # Ctrl-C is for the server, whose exit closes the pipes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.nice(NICENESS)
     with suppress(OSError):

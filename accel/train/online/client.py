@@ -1,4 +1,4 @@
-"""The server's end of the trainer's process. Only its two threads ever wait for that."""
+"""The server's handle on the trainer process. Only its two background threads block on it."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ from drafters.online.recording import Transcript
 
 logger = logging.getLogger(__name__)
 
-# A trainer that has been silent for this long is taken to use no core.
+# A trainer that has been silent for this long is assumed to use no cores.
 SILENT_SECONDS = 30
 
 
@@ -32,8 +32,8 @@ class TrainerClient:
     """The pipes have no name, so no other process can send traffic or ask for a swap.
 
     Args:
-        tables: from `wire.pack_tables`.
-        load: makes a source of drafts from the folder's drafter.
+        tables: from `messages.pack_tables`.
+        load: loads the folder's drafter as a draft source.
         most_waiting: how many transcripts may wait for the trainer. Further ones are dropped.
     """
 
@@ -65,8 +65,8 @@ class TrainerClient:
 
     @property
     def busy_threads(self) -> int:
-        is_heard = self.is_alive and time.monotonic() - self._reported_at < SILENT_SECONDS
-        return self.report.threads if is_heard else 0
+        is_active = self.is_alive and time.monotonic() - self._reported_at < SILENT_SECONDS
+        return self.report.threads if is_active else 0
 
     def offer(self, transcript: Transcript) -> None:
         try:
@@ -80,7 +80,7 @@ class TrainerClient:
     def _send(self, pipe: Connection) -> None:
         while True:
             item = self._waiting.get()
-            # If the trainer is gone, `_listen` says so, and what still waits is let go.
+            # If the trainer is gone, `_listen` reports it, and queued items are dropped.
             with suppress(OSError):
                 pipe.send_bytes(item if isinstance(item, bytes) else messages.pack_transcript(item))
             del item
@@ -92,10 +92,10 @@ class TrainerClient:
             except (EOFError, OSError):
                 break
             self.report, self._reported_at = report, time.monotonic()
-            if report.note:
-                logger.info("accel: %s", report.note)
-            if report.problem:
-                logger.warning("accel: %s", report.problem)
+            if report.info:
+                logger.info("accel: %s", report.info)
+            if report.warning:
+                logger.warning("accel: %s", report.warning)
             if report.has_saved:
                 self._fetch()
         self.is_alive, self.report = False, self.report._replace(buffer_bytes=0)
@@ -107,4 +107,4 @@ class TrainerClient:
         try:
             self._winners.append(self._load(DrafterFiles.find(self._folder)))
         except Exception as error:  # whatever it is, serving must go on
-            logger.warning("accel: the new drafter stays out: %s", first_line(error))
+            logger.warning("accel: cannot load the new drafter: %s", first_line(error))

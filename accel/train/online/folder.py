@@ -1,4 +1,4 @@
-"""The folder of `--learn`. Between any two system calls it holds a whole drafter, or none yet."""
+"""The `--learn` folder. Even after a crash it holds a complete drafter, or none yet."""
 
 import hashlib
 import itertools
@@ -13,12 +13,12 @@ from accel.io import locks, staging
 from accel.io.drafter_files import CONFIG, FILES, WEIGHTS, DrafterFiles
 
 LOCK, ORIGINAL = ".learning", "original"
-# Holds the hash of the last winner's weights, which alone may be replaced without a copy.
+# Holds the hash of the last weights learnt here. Only those are replaced without a backup.
 WINNER = ".winner"
 
 
 def find(folder: Path) -> DrafterFiles | None:
-    """The drafter to go on from. A folder that holds anything else is refused."""
+    """The drafter to resume from. A folder that holds anything else is refused."""
     if folder.exists() and not folder.is_dir():
         raise AccelError(f"--learn takes a folder, and {folder} is a file")
     staging.clear_leftovers(folder)
@@ -34,9 +34,9 @@ def find(folder: Path) -> DrafterFiles | None:
 
 
 def lock(folder: Path) -> BaseFileLock:
-    """Keeps other servers out until it is released."""
+    """Lock other servers out of the folder."""
     try:
-        # A drafter can give away the text that it has learnt from.
+        # A drafter can leak the text that it has learnt from.
         staging.make_private(folder)
         return locks.hold(folder / LOCK, f"another server is learning in {folder}")
     except OSError as error:
@@ -44,10 +44,10 @@ def lock(folder: Path) -> BaseFileLock:
 
 
 def replace(folder: Path, write: Callable[[Path], None]) -> None:
-    """`write` fills an empty folder with a drafter of the shape that is there already.
+    """Replace the drafter. `write` fills an empty folder with one of the same shape.
 
-    Any version's vocabulary goes with any version's weights, and the config, which makes it a
-    drafter, comes last.
+    An interruption is safe: any version's vocabulary works with any version's weights, and the
+    config, which marks the folder as a drafter, is moved last.
     """
     with staging.staged_folder(folder, lambda: (WINNER, *FILES), CONFIG, is_private=True) as new:
         write(new)
@@ -56,7 +56,7 @@ def replace(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def _keep_original(folder: Path) -> None:
-    """Copies a drafter that was not learnt here, unless a copy is there already."""
+    """Back up a drafter that was not learnt here, unless a backup exists."""
     if not (folder / CONFIG).exists():
         return
     present = _hash_of(folder)

@@ -1,9 +1,9 @@
-"""What the launcher resolves for the trainer. It imports no torch."""
+"""The trainer's settings, as resolved by the launcher. It imports no torch."""
 
 from dataclasses import dataclass
 
 DEFAULT_SHARE, DEFAULT_GB = 0.25, 2.0
-# Of the bytes, running requests get this share, and the queue to the trainer as much again.
+# The share of `nbytes` for recording running requests. The queue to the trainer gets the same.
 SERVER_SHARE = 1 / 8
 # A request with `custom_params={CONSENT: False}` is never recorded.
 CONSENT = "accel_learn"

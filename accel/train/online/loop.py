@@ -1,4 +1,4 @@
-"""The trainer's loop: take in traffic, train within the share, and save each winner."""
+"""The trainer's loop: receive traffic, train within the compute share, save better drafters."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from drafters.dflash.shape import Shape, Tables
 from drafters.online.learner import Evaluation, Learner
 from drafters.online.replay import Replay
 
-# Shares of the rate that `train-drafter` starts with. A trained drafter has more to lose.
+# Multipliers of `train-drafter`'s learning rate. A trained drafter has more to lose.
 FRESH_RATE, TRAINED_RATE = 0.7, 0.3
 # The server's sender needs a moment between two transcripts.
 GAP_SECONDS, MOST_READING_SECONDS, IDLE_SECONDS = 0.01, 0.25, 1.0
@@ -49,7 +49,7 @@ class Training:
         self._learner = self._new_learner(device)
 
     def run(self) -> None:
-        """Ends with an `EOFError` or a `BrokenPipeError`, when the server does."""
+        """Loop until the server exits, which raises `EOFError` or `BrokenPipeError`."""
         while True:
             if not (self._duty and self._learner.can_step):
                 self._report(0)
@@ -78,7 +78,7 @@ class Training:
         return Learner(shape, tables, network, self._replay, vocabulary, rate, recipe.batch)
 
     def _receive(self, seconds: float) -> None:
-        """Takes in traffic for this long, and then what is still waiting."""
+        """Receive traffic for `seconds`, and then briefly drain the backlog."""
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > -MOST_READING_SECONDS:
             if not self._traffic.poll(max(left, GAP_SECONDS)):
@@ -92,20 +92,20 @@ class Training:
             f"traffic, against {evaluation.live:.2f} now"
         )
         if not evaluation.is_won:
-            self._report(self._threads, note=f"{score}, and stays out")
+            self._report(self._threads, info=f"{score}, and is not used")
             return
         try:
             folder.replace(Path(self._job.folder), functools.partial(self._write, evaluation))
         except (OSError, ValueError) as error:
-            problem = f"cannot save the new drafter, so the old one goes on serving: {error}"
-            self._report(self._threads, problem=problem)
+            warning = f"cannot save the new drafter, so the old one goes on serving: {error}"
+            self._report(self._threads, warning=warning)
             return
         self._learner.live = evaluation.candidate
-        self._report(self._threads, has_saved=True, note=f"{score}, and goes live")
+        self._report(self._threads, has_saved=True, info=f"{score}, and goes live")
 
     def _write(self, evaluation: Evaluation, staging: Path) -> None:
-        notes = {"served_steps": self._learner.steps}
-        origin = notes | {"held_out_tokens_per_pass": round(evaluation.new, 3)}
+        tokens_per_pass = round(evaluation.new, 3)
+        origin = {"served_steps": self._learner.steps, "held_out_tokens_per_pass": tokens_per_pass}
         drafter_files.write(staging, *evaluation.candidate, self._target, origin, self._start)
 
     def _report(self, threads: int, **more: Any) -> None:

@@ -12,19 +12,19 @@ from quant.weights import Weight
 
 
 class Report(NamedTuple):
-    """From the trainer.
+    """The trainer's status.
 
     Attributes:
-        threads: how many it is about to use on the CPU.
-        has_saved: whether the folder holds a drafter that has just won.
+        threads: how many CPU threads it is about to use.
+        has_saved: whether it has just saved a better drafter to the folder.
     """
 
     threads: int
     buffer_bytes: int
     steps: int
     has_saved: bool = False
-    note: str | None = None
-    problem: str | None = None
+    info: str | None = None
+    warning: str | None = None
 
     def packed(self) -> bytes:
         return json.dumps(self).encode()
@@ -46,12 +46,12 @@ def unpack_transcript(message: bytes) -> Transcript:
 
 
 def pack_tables(embedding: Weight, head: Weight) -> bytes:
-    """The server's own, so that the trainer need not load the model."""
+    """The server sends its embedding and head, so that the trainer need not load the model."""
     tables = {"embedding": embedding} | ({} if head is embedding else {"head": head})
     return save({name: table.dense().cpu().contiguous() for name, table in tables.items()})
 
 
 def unpack_tables(message: bytes, vocabulary: int, device: torch.device) -> tuple[Weight, Weight]:
-    # A server pads its tables with rows that are no tokens.
+    # A server pads its tables beyond the vocabulary.
     tables = {name: Weight(x[:vocabulary].to(device)) for name, x in load(message).items()}
     return tables["embedding"], tables.get("head", tables["embedding"])

@@ -15,7 +15,7 @@ from drafters.online.recording import row_bytes
 
 
 def resumed(options: ServeOptions, target: Checkpoint) -> DrafterFiles | None:
-    """The drafter in the folder, which takes the place of `draft`."""
+    """The drafter in the `--learn` folder, which overrides `draft`."""
     if files := folder.find(_folder(options)) if "learn" in options else None:
         files.check_fits(target.config)
         files.warn_of_differences(target)
