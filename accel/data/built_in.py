@@ -8,25 +8,25 @@ from pathlib import Path
 
 _SHARES = {"chat": 0.6, "code": 0.25, "maths": 0.15}
 _ENTRIES = tomllib.loads(Path(__file__).with_name("templates.toml").read_text(encoding="utf-8"))
-# A draw may repeat this often before the repeat is let through.
+# A repeated prompt is accepted only if this many draws are all repeats.
 _TRIES = 20
 
 
 def prompts(seed: int) -> Iterator[str]:
     """An endless mix, with hardly any repeats in the first tens of thousands."""
-    chance, seen = random.Random(seed), set()
+    rng, seen = random.Random(seed), set()
 
     def fill(blank: re.Match[str]) -> str:
         if blank[1] in _ENTRIES:
-            return expand(chance.choice(_ENTRIES[blank[1]]))
+            return expand(rng.choice(_ENTRIES[blank[1]]))
         low, high = blank[1].split("-")
-        return str(chance.randint(int(low), int(high)))
+        return str(rng.randint(int(low), int(high)))
 
     def expand(template: str) -> str:
         return re.sub(r"\{([\w-]+)\}", fill, template)
 
     while True:
-        (kind,) = chance.choices(list(_SHARES), list(_SHARES.values()))
+        (kind,) = rng.choices(list(_SHARES), list(_SHARES.values()))
         draws = [expand(f"{{{kind}}}") for _ in range(_TRIES)]
         prompt = next((draw for draw in draws if draw not in seen), draws[0])
         seen.add(prompt)

@@ -1,7 +1,7 @@
 """Turns logged chats into the messages and tools that transformers' chat templates take.
 
-Logs follow OpenAI's chat API, old or new, Anthropic's, or ShareGPT's format. Each `place` is for
-error messages.
+Logs follow OpenAI's chat API, old or new, Anthropic's, or ShareGPT's format. A `place` argument
+locates the record in error messages.
 """
 
 import ast
@@ -26,7 +26,7 @@ MEDIA = ("image", "audio", "video", "file", "document")
 
 
 def folded(record: dict[str, Any]) -> dict[str, Any]:
-    """With its keys stripped and in lower case."""
+    """The record with its keys stripped and lower-cased."""
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
@@ -43,7 +43,7 @@ def are_schemas(tools: Any) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a string spells, as JSON or as pandas writes it, or else `value`."""
+    """Parse a string that holds a list or object, as JSON or pandas' repr. Else return `value`."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
@@ -56,12 +56,12 @@ def parsed(value: Any) -> Any:
 def as_string(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise AccelError(f"{what} must be a string, not {type(value).__name__}")
-    # JSON can spell half a surrogate pair, which no tokenizer takes.
+    # JSON can encode a lone surrogate, which no tokenizer accepts.
     return value.encode("utf-8", "replace").decode()
 
 
 def read_messages(value: Any, place: str, system: Any = None) -> tuple[Message, ...]:
-    """Each has a `role` and a string as `content`, and keeps its other fields."""
+    """Normalize messages to a `role` and a string `content`, keeping their other fields."""
     if isinstance(value := parsed(value), str):
         raise AccelError(f"{place}: messages is not valid JSON")
     if not is_chat(value):
@@ -73,31 +73,28 @@ def read_messages(value: Any, place: str, system: Any = None) -> tuple[Message, 
 
 
 def read_tools(value: Any, place: str) -> tuple[Tool, ...]:
-    """Each as `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+    """Normalize tools to `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
     tools = []
     for tool in _objects(value, f"{place}: tools"):
         if "function" not in tool and "name" in tool:
-            function = {
-                "parameters" if key == "input_schema" else key: field
-                for key, field in tool.items()
-                if key != "type"
-            }
+            renamed = {"input_schema": "parameters"}
+            function = {renamed.get(k, k): field for k, field in tool.items() if k != "type"}
             tool = {"type": "function", "function": function}
         tools.append(tool)
     return tuple(_encodable(tools))
 
 
 def as_request(message: Message) -> Message:
-    """For OpenAI's API, which takes a call's arguments as a string."""
+    """Convert a message for OpenAI's API, which takes a tool call's arguments as a string."""
     calls = []
     for call in message.get("tool_calls", ()):
-        arguments = _spelled(call["function"]["arguments"])
+        arguments = _as_json(call["function"]["arguments"])
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls} if calls else message
 
 
 def _with_role(logged: dict[str, Any]) -> dict[str, Any]:
-    """A logged message under OpenAI's names, where it has ShareGPT's."""
+    """Rename a message's ShareGPT keys to OpenAI's."""
     message = folded(logged)
     if "role" in message or not {"from", "value"} <= message.keys():
         return message
@@ -107,7 +104,7 @@ def _with_role(logged: dict[str, Any]) -> dict[str, Any]:
 
 
 def _messages(logged: dict[str, Any], place: str) -> Iterator[Message]:
-    """One message, after any tool results that it holds."""
+    """Yield any tool results that a logged message holds, and then the message."""
     role = as_string(logged["role"], f"{place}: a role").strip().lower()
     # Templates ask whether a field is there, and exports fill the absent ones with null.
     message = {key: value for key, value in logged.items() if value is not None}
@@ -119,7 +116,7 @@ def _messages(logged: dict[str, Any], place: str) -> Iterator[Message]:
 
     content = message.get("content", "")
     if role == "tool" and not _is_text(content):
-        content = _spelled(content)
+        content = _as_json(content)
     texts, has_results = [], False
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -141,7 +138,7 @@ def _messages(logged: dict[str, Any], place: str) -> Iterator[Message]:
 
 
 def _is_text(content: Any) -> bool:
-    """A tool may return any JSON instead."""
+    """Whether a tool's result is message content, and not arbitrary JSON."""
     if isinstance(content, list):
         is_one_string = len(content) == 1 and isinstance(content[0], str)
         return is_one_string or (bool(content) and all(map(_is_part, content)))
@@ -181,11 +178,9 @@ def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     given = (function.get(key) for key in ("arguments", "input", "parameters"))
     # Templates write the arguments as JSON themselves, and would quote a string again.
     arguments = parsed(next(filter(None, given), {}))
-    named = {"id": call["id"]} if call.get("id") is not None else {}
-    return named | {
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
+    call_id = {"id": call["id"]} if call.get("id") is not None else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return call_id | {"type": "function", "function": function}
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -197,9 +192,9 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     return items
 
 
-def _spelled(value: Any) -> str:
+def _as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _encodable(value: list[Any]) -> list[Any]:
-    return list(json.loads(as_string(_spelled(value), "")))
+    return list(json.loads(as_string(_as_json(value), "")))

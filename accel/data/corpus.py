@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ ANSWER_TOKENS = 256
 PIECE_CHARACTERS = 2000
 ANSWER_BATCH = 16
 TRAINING_ANSWER_TOKENS, TRAINING_BATCH = 224, 48
-# The other prompts go without the chat template, whose system prompt would fill the text.
+# Only one prompt in this many gets the chat template, whose system prompt would fill the text.
 CHAT_EVERY = 4
 
 
@@ -42,9 +43,7 @@ def calibration_sequences(
             else prompts.arbitrary_ids(8, model.config.vocab_size, 8 * index)
             for index, prompt in enumerate(prompts.PROMPTS)
         ]
-    questions = [question[: limit - answer_tokens] for question in questions]
-
-    return finished + _answers(model, questions, answer_tokens, ANSWER_BATCH, progress)
+    return finished + _answers(model, questions, limit, answer_tokens, ANSWER_BATCH, progress)
 
 
 def training_sequences(
@@ -55,7 +54,7 @@ def training_sequences(
     tokens: int,
     progress: Progress,
 ) -> list[list[int]]:
-    """About so many tokens, for a scorer. The model writes what the samples lack."""
+    """About `tokens` tokens to train a scorer on. The model generates what the samples lack."""
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
     finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens)
@@ -72,32 +71,15 @@ def training_sequences(
             question = prompts.encode_prompt(tokenizer, next(texts))
         questions.append(question)
         lacking -= len(question) + answer_tokens
-    questions = [question[: limit - answer_tokens] for question in questions]
-    sequences = finished + _answers(model, questions, answer_tokens, TRAINING_BATCH, progress)
+    answered = _answers(model, questions, limit, answer_tokens, TRAINING_BATCH, progress)
+    sequences = finished + answered
     return random.Random(0).sample(sequences, len(sequences))
 
 
 def record_of(sequences: Sequence[Sequence[int]], source: str) -> dict[str, Any]:
-    """What a manifest says of the text."""
+    """The manifest entry that identifies the text."""
     digest = hashlib.sha256(str(sequences).encode()).hexdigest()
     return {"source": source, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}
-
-
-def _answers(
-    model: Any, questions: list[list[int]], tokens: int, batch: int, progress: Progress
-) -> list[list[int]]:
-    steps, done = -(-len(questions) // batch) * tokens, 0
-
-    def count_step(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        nonlocal done
-        progress("Writing text", done := done + 1, steps)
-        return scores
-
-    return [
-        sequence
-        for first in range(0, len(questions), batch)
-        for sequence in _answer(model, questions[first : first + batch], tokens, count_step)
-    ]
 
 
 def _choose(
@@ -121,9 +103,8 @@ def _choose(
         if sample.messages:
             ids = prompts.encode_chat(tokenizer, sample.messages, sample.tools)[:limit]
         else:
-            ids = tokenizer(sample.text[start : start + PIECE_CHARACTERS], verbose=False).input_ids[
-                :limit
-            ]
+            text = sample.text[start : start + PIECE_CHARACTERS]
+            ids = tokenizer(text, verbose=False).input_ids[:limit]
         if sample.messages and sample.messages[-1]["role"] != "assistant":
             questions.append(ids)
             tokens += len(ids) + answer_tokens
@@ -133,14 +114,16 @@ def _choose(
     return finished, questions
 
 
-def _answer(
-    model: Any, questions: list[list[int]], tokens: int, count_step: Any
+def _answers(
+    model: Any, questions: list[list[int]], limit: int, tokens: int, size: int, progress: Progress
 ) -> list[list[int]]:
-    width = max(map(len, questions))
-    ids = torch.tensor([[0] * (width - len(q)) + q for q in questions], device=model.device)
-    mask = torch.tensor(
-        [[0] * (width - len(q)) + [1] * len(q) for q in questions], device=model.device
-    )
+    """Extend each question by `tokens` tokens, to at most `limit`, in batches of `size`."""
+    steps, done = math.ceil(len(questions) / size) * tokens, itertools.count(1)
+
+    def count_step(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        progress("Writing text", next(done), steps)
+        return scores
+
     # Sampling gives more varied text than greedy decoding, which soon repeats itself.
     config = GenerationConfig(
         do_sample=True,
@@ -151,7 +134,14 @@ def _answer(
         max_new_tokens=tokens,
         pad_token_id=0,
     )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        out = model.generate(ids, config, attention_mask=mask, logits_processor=[count_step])
-    return [q + answer for q, answer in zip(questions, out[:, width:].tolist(), strict=True)]
+    sequences = []
+    for first in range(0, len(questions), size):
+        batch = [question[: limit - tokens] for question in questions[first : first + size]]
+        width = max(map(len, batch))
+        ids = torch.tensor([[0] * (width - len(q)) + q for q in batch], device=model.device)
+        mask = ids.new_tensor([[0] * (width - len(q)) + [1] * len(q) for q in batch])
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            out = model.generate(ids, config, attention_mask=mask, logits_processor=[count_step])
+        sequences += [q + answer for q, answer in zip(batch, out[:, width:].tolist(), strict=True)]
+    return sequences

@@ -32,7 +32,7 @@ class _Row:
 
     @property
     def width(self) -> int:
-        """Without the empty cells that a spreadsheet pads a row with."""
+        """The number of cells, without the empty ones that a spreadsheet pads a row with."""
         return max((index for index, cell in enumerate(self.cells, 1) if cell), default=0)
 
     @property
@@ -47,9 +47,9 @@ class _Row:
 def read_rows(
     text: str, path: Path, names: Sequence[str], optional: Collection[str] = ()
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's line, and its cells by their headings in lower case.
+    """Yield each row's line number, and its cells keyed by their lower-case headings.
 
-    The header has one of `names`. Neither those nor the `optional` ones may appear twice.
+    The header must have one of `names`. No column in `names` or `optional` may appear twice.
     """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header = _find_header(text, path, names)
@@ -123,42 +123,37 @@ def _head(text: str, delimiter: str) -> list[_Row]:
 
 def _is_title_of(title: _Row, row: _Row, head: list[_Row], names: Sequence[str]) -> bool:
     """Whether `row`, further down, is the header of a table that `title` stands above."""
-    between = [own for own in head if title.first_line < own.first_line < row.first_line]
-    below = [own for own in head if own.first_line > row.first_line]
+    between = [r for r in head if title.first_line < r.first_line < row.first_line]
+    below = [r for r in head if r.first_line > row.first_line]
     if row.first_line == title.first_line or not below:
         return False
-    is_table = not between and all(len(own.cells) == len(row.cells) for own in below)
-    if (
-        is_table
-        and _heads_prose(row, below, names)
-        and not _heads_prose(title, [row, *below], names)
-    ):
+    is_table = not between and all(len(r.cells) == len(row.cells) for r in below)
+    has_prose = is_table and _heads_prose(row, below, names)
+    if has_prose and not _heads_prose(title, [row, *below], names):
         return True
-    if row.has_values:
-        return False
-    if any(own.width >= row.width for own in between):
+    if row.has_values or any(r.width >= row.width for r in between):
         return False
     if row.width > title.width:
-        return 2 * sum(row.width <= len(own.cells) <= len(row.cells) for own in below) >= len(below)
+        return 2 * sum(row.width <= len(r.cells) <= len(row.cells) for r in below) >= len(below)
     is_set_apart = row.first_line > title.last_line + 1 and row.width == 1
     return title.has_values or (is_set_apart and not between)
 
 
 def _is_record(row: _Row, above: list[_Row], below: list[_Row], names: Sequence[str]) -> bool:
     """Whether the name in `row` is a value, as in a column of types."""
-    recurs = any(own.columns(names) & row.columns(names) for own in below if own.cells != row.cells)
+    recurs = any(r.columns(names) & row.columns(names) for r in below if r.cells != row.cells)
     if row.has_values:
         has_prose = any(map(_PROSE.fullmatch, row.cells)) and not _heads_prose(row, below, names)
         return bool(above or recurs or has_prose or _NUMBER.fullmatch(row.cells[0]))
-    headers = [own for own in above if own.width >= row.width and not own.has_values]
+    headers = [r for r in above if r.width >= row.width and not r.has_values]
     # Notes above a table end with a blank line.
-    is_set_apart = all(own.last_line + 1 < row.first_line for own in above)
+    is_set_apart = all(r.last_line + 1 < row.first_line for r in above)
     return bool(headers) and (recurs or not is_set_apart)
 
 
 def _heads_prose(row: _Row, below: list[_Row], names: Sequence[str]) -> bool:
     """Whether a column that `row` names holds more than single words and numbers."""
-    cells = (own.cells[at] for own in below for at in row.columns(names) if at < len(own.cells))
+    cells = (r.cells[at] for r in below for at in row.columns(names) if at < len(r.cells))
     return any(map(_PROSE.fullmatch, cells))
 
 

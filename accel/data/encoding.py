@@ -8,7 +8,7 @@ import charset_normalizer
 from accel.errors import AccelError, warn
 
 WIDE_UNICODE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
-# The likelier come first. Windows-1252 is the only Latin one: given the others too,
+# Most likely first. Windows-1252 is the only Latin one: given the others too,
 # charset-normalizer 3.5 took 21 of 48 samples of Western European text for one of them.
 CODE_PAGES = (
     *("cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5"),
@@ -30,7 +30,7 @@ def decode_text(raw: bytes, path: Path | str) -> str:
         raise AccelError(f"{path}, line {line}: not valid UTF-8 text")
     if not matches:
         raise NotTextError(f"{path} is binary, damaged or in an unknown encoding; save it as UTF-8")
-    # Among equals, the library would prefer an encoding with several bytes to a character.
+    # Break ties by our order, since the library would prefer a multi-byte encoding.
     chaos, coherence = matches[0].chaos + 0.005, matches[0].coherence - 0.02
     tied = [match for match in matches if match.chaos < chaos and match.coherence > coherence]
     # Accents come singly or in pairs, and other scripts in runs.
@@ -47,7 +47,7 @@ def decode_text(raw: bytes, path: Path | str) -> str:
 
 
 def _possible_encodings(raw: bytes) -> list[str]:
-    """Given all, the library takes a UTF-8 log for UTF-16, and damaged UTF-8 for a code page."""
+    """Unrestricted, the library takes a UTF-8 log for UTF-16, and damaged UTF-8 for a code page."""
     if 0 in raw:
         return ["utf_8", *WIDE_UNICODE]
     invalid = len(raw) - len(raw.decode("utf-8", "ignore").encode())

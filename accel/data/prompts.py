@@ -45,7 +45,7 @@ Why does ice float? Water expands as it freezes, so its density falls to about 0
 def encode_chat(
     tokenizer: Any, messages: Sequence[Message], tools: Sequence[Tool] = ()
 ) -> list[int]:
-    """The ids of a chat, ready for the answer unless it ends with one.
+    """The ids of a chat, with the generation prompt unless it ends with an answer.
 
     A model without a chat template gets the messages as plain paragraphs.
     """
@@ -89,5 +89,5 @@ def probe_ids(tokenizer: Any, vocabulary: int, context: int) -> list[int]:
 
 
 def arbitrary_ids(count: int, vocabulary: int, first: int = 0) -> list[int]:
-    """A fixed stand-in for text, for a model that comes without a tokenizer."""
+    """Fixed pseudo-random ids, for a model that comes without a tokenizer."""
     return [(index * index * 2654435761 >> 7) % vocabulary for index in range(first, first + count)]

@@ -38,13 +38,13 @@ class Writer:
     """Makes documents of `pieces`, which are token ids. Without a tokenizer, facts are random."""
 
     def __init__(self, tokenizer: Any, pieces: Sequence[Sequence[int]]) -> None:
-        self._tokenizer, self._chance = tokenizer, random.Random(0)
+        self._tokenizer, self._rng = tokenizer, random.Random(0)
         special = set(tokenizer.all_special_ids if tokenizer else ())
         self._chats = [token for piece in pieces for token in piece]
         self._plain = [token for token in self._chats if token not in special]
 
     def repeated(self, length: int) -> list[tuple[list[int], range, range]]:
-        """Chats that repeat a text of about this length, with the places of its two copies."""
+        """Chats that repeat a text of about this length, with the positions of both copies."""
         mark = "<<the text>>"
         start: list[int] = []
         middle: list[int] = []
@@ -64,12 +64,12 @@ class Writer:
         documents = []
         for text, facts in self._documents(length * 3 // 4):
             ending: list[int] = []
-            self._chance.shuffle(facts)
+            self._rng.shuffle(facts)
             while len(text) + len(ending) < min(length, len(text) * 4 // 3):
                 if facts:
                     fact = facts.pop()
                     ending += fact.question + fact.statement
-                at = self._chance.randrange(len(text))
+                at = self._rng.randrange(len(text))
                 ending += self._encode("\nIt said:") + text[at : at + QUOTED_TOKENS]
             documents.append((text + ending)[:length])
         return documents
@@ -80,7 +80,7 @@ class Writer:
             facts = [self._fact() for _ in range(max(1, length // TOKENS_PER_FACT))]
             room = max(1, length - sum(len(fact.statement) for fact in facts))
             text = source[max(0, min(at, len(source) - room)) :][:room]
-            places = sorted((self._chance.randint(1, len(text)) for _ in facts), reverse=True)
+            places = sorted((self._rng.randint(1, len(text)) for _ in facts), reverse=True)
             for place, fact in zip(places, facts, strict=True):
                 text[place:place] = fact.statement
             documents.append((text[:length], facts))
@@ -88,27 +88,27 @@ class Writer:
         return documents
 
     def _fact(self) -> Fact:
-        chance = self._chance
+        rng = self._rng
         if not self._tokenizer:
-            return Fact(chance.choices(self._plain, k=RANDOM_FACT_TOKENS), [])
+            return Fact(rng.choices(self._plain, k=RANDOM_FACT_TOKENS), [])
 
         def word() -> str:
-            return "".join(chance.choices(SYLLABLES, k=chance.randint(2, 3)))
+            return "".join(rng.choices(SYLLABLES, k=rng.randint(2, 3)))
 
         blanks = {
             "owner": word().title(),
-            "thing": chance.choice(THINGS),
-            "price": f"${chance.randrange(10, 9000)}.{chance.randrange(100):02}",
-            "date": f"{chance.randint(1, 28)} {chance.choice(MONTHS)} {chance.randint(1950, 2030)}",
-            "serial": "".join(chance.choices(string.ascii_uppercase + string.digits, k=8)),
+            "thing": rng.choice(THINGS),
+            "price": f"${rng.randrange(10, 9000)}.{rng.randrange(100):02}",
+            "date": f"{rng.randint(1, 28)} {rng.choice(MONTHS)} {rng.randint(1950, 2030)}",
+            "serial": "".join(rng.choices(string.ascii_uppercase + string.digits, k=8)),
             "address": f"{word()}@{word()}.example",
-            "weight": f"{chance.uniform(1, 900):.1f}",
+            "weight": f"{rng.uniform(1, 900):.1f}",
             "path": f"{word()}/{word()}.pdf",
-            "time": f"{chance.randrange(24)}:{chance.randrange(60):02}",
+            "time": f"{rng.randrange(24)}:{rng.randrange(60):02}",
         }
-        statement, question = chance.choice(FACTS)
+        statement, question = rng.choice(FACTS)
         while "{word}" in statement:
-            other = self._tokenizer.decode(chance.choices(self._plain)).strip()
+            other = self._tokenizer.decode(rng.choices(self._plain)).strip()
             statement = statement.replace("{word}", other if other.isalpha() else word(), 1)
         return Fact(
             self._encode(f" {statement.format(**blanks)}"),

@@ -14,29 +14,29 @@ from accel.data.chat_logs import folded, is_chat, parsed
 from accel.data.encoding import NotTextError, decode_text
 from accel.errors import AccelError, first_line
 
-# Fields that go with the one that holds the text.
+# Fields that are read along with the text's field.
 COMPANIONS = ("answer", "task", "tools", "functions", "system")
 ANSWERS = ("completion", "input", "context", "output", "response")
 PARQUET_ROWS, GZIP_BYTES = 256, 1 << 24
 
-# Each record with its place, for messages.
+# Each record follows its location, which error messages use.
 Records = Iterator[tuple[str, Any]]
 
 
 def most_bytes() -> int:
-    """Reading holds several copies of a text, so more would only end in the kernel's kill."""
+    """Reading holds several copies of a text, so a larger one would run out of memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
 
 
 class RecordReader:
-    """Reads the files of one `source`, whose text is in one of `fields`, within the memory."""
+    """Reads the files of `source`, up to `most_bytes()` in all. The text is in one of `fields`."""
 
     def __init__(self, source: Path, fields: Sequence[str], takes_plain_text: bool) -> None:
         self._source, self._fields, self._takes_plain_text = source, fields, takes_plain_text
         self._bytes = 0
 
     def read(self, path: Path) -> Records:
-        """A plain text is one record."""
+        """A plain text file is one record."""
         is_gzipped = path.suffix.lower() == ".gz"
         suffix = (Path(path.stem) if is_gzipped else path).suffix.lower()
         if suffix == ".parquet" and not is_gzipped:
@@ -84,7 +84,7 @@ class RecordReader:
                 if names.keys().isdisjoint(self._fields):
                     raise AccelError(f"{path}: {csv_files.lacks_column(self._fields, list(names))}")
                 wanted = (*self._fields, *COMPANIONS, *ANSWERS)
-                columns, row = [own for name, own in names.items() if name in wanted], 0
+                columns, row = [column for name, column in names.items() if name in wanted], 0
                 for batch in file.iter_batches(PARQUET_ROWS, columns=columns):
                     self._count(batch.nbytes)
                     for record in batch.to_pylist():
@@ -105,7 +105,7 @@ class RecordReader:
 
 
 def _json_records(text: str, path: Path, suffix: str, fields: Sequence[str]) -> Records:
-    """JSON and JSON Lines are both a run of values, whatever the file is called."""
+    """JSON and JSON Lines are both read as a sequence of values, whatever the file's suffix."""
 
     def has_field(record: dict[str, Any]) -> bool:
         return not folded(record).keys().isdisjoint(fields)
@@ -118,13 +118,9 @@ def _json_records(text: str, path: Path, suffix: str, fields: Sequence[str]) -> 
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             # A JSON Lines record that is cut short fails only in the line after it.
-            is_record = suffix != ".json" and text[counted : counted + 2] not in (
-                "{\n",
-                "[\n",
-            )
-            raise AccelError(
-                f"{path}, line {line if is_record else error.lineno}: invalid JSON ({error.msg})"
-            ) from error
+            is_record = suffix != ".json" and not text.startswith(("{\n", "[\n"), counted)
+            line = line if is_record else error.lineno
+            raise AccelError(f"{path}, line {line}: invalid JSON ({error.msg})") from error
         except RecursionError as error:
             raise AccelError(f"{path}, line {line}: the JSON is nested too deeply") from error
         if isinstance(value, dict) and not has_field(value):
@@ -139,10 +135,9 @@ def _json_records(text: str, path: Path, suffix: str, fields: Sequence[str]) -> 
 
 def _csv_records(text: str, path: Path, fields: Sequence[str]) -> Records:
     for line, record in csv_files.read_rows(text, path, fields, ("answer", "task", "tools")):
-        # A cell spells a list as text.
+        # A cell may hold a serialized list.
         for name in record.keys() & {*fields, "completion"} - {"text"}:
-            if is_chat(cell := parsed(record[name])) or (
-                name == "turns" and isinstance(cell, list)
-            ):
+            cell = parsed(record[name])
+            if is_chat(cell) or (name == "turns" and isinstance(cell, list)):
                 record[name] = cell
         yield f"line {line}", record

@@ -12,7 +12,7 @@ from accel.data.encoding import NotTextError
 from accel.data.records import RecordReader
 from accel.errors import AccelError, warn
 
-# The first that a record fills is read. `question` is GSM8K's, `turns` MT-Bench's,
+# A record's first non-empty field is read. `question` is GSM8K's, `turns` MT-Bench's,
 # `conversations` ShareGPT's and `instruction` Alpaca's.
 FIELDS = ("messages", "text", "prompt", "question", "turns", "conversations", "instruction")
 CHATS = ("messages", "conversations")
@@ -28,14 +28,14 @@ class Sample:
     tools: tuple[Tool, ...] = ()
 
     def as_prompt(self) -> "Sample":
-        """A chat for the model to answer: without its last answer, or with the text as asked."""
+        """A chat for the model to answer: drop the last answer, or make the text a user message."""
         chat = self.messages or ({"role": "user", "content": self.text},)
         is_answered = len(chat) > 1 and chat[-1]["role"] == "assistant"
         return replace(self, text="", messages=chat[:-1] if is_answered else chat)
 
 
 def read_data(source: Location | None, field: str | None) -> list[Sample]:
-    """For the options `data` and `data_field`."""
+    """The samples for the options `data` and `data_field`."""
     if field is not None and not source:
         raise AccelError("data_field applies to a data file; give one with data")
     return read_samples(source, field) if source else []
@@ -64,7 +64,7 @@ def read_samples(source: Location, field: str | None = None) -> list[Sample]:
 
 
 def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
-    """Each prompt in a file, between its place and its record's `answer`."""
+    """The location, prompt and `answer` field of each record in a file."""
     path, found = Path(source).expanduser(), []
     for place, record in RecordReader(path, FIELDS, True).read(path):
         if sample := _sample(record, place, FIELDS):
@@ -85,7 +85,7 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 def _sample(record: Any, place: str, names: tuple[str, ...]) -> Sample | None:
-    """From the first of `names` that it fills. None for a blank record."""
+    """Read the record's first non-empty field among `names`. None for a blank record."""
     if record is None or record == {}:
         return None
     if isinstance(record, str | list):
@@ -128,7 +128,7 @@ def _chat(fields: dict[str, Any], name: str, place: str) -> tuple[Message, ...]:
         return messages
     if isinstance(fields[answer], list):
         return messages + chat_logs.read_messages(fields[answer], place)
-    # An answer may be a number, such as a class's.
+    # An answer may be a number, such as a class label.
     content = str(fields[answer]) if isinstance(fields[answer], int | float) else text_of(answer)
     return (*messages, {"role": "assistant", "content": content})
 

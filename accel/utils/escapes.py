@@ -4,12 +4,12 @@ import logging
 import re
 from typing import Any
 
-# All but tabs and line ends. A surrogate stands for a byte of a file name, which may be one too.
+# Controls except tabs and line ends, and surrogates: a file name's raw bytes may be controls too.
 _CONTROLS = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    r"""With control characters spelled out, such as `\x1b`."""
+    r"""The text with control characters escaped, such as `\x1b`."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -19,12 +19,12 @@ class _PrintableRecord(logging.LogRecord):
 
 
 def escape_logs() -> None:
-    """For every logger of this process, since libraries log the names that they are given."""
+    """Escape the messages of every logger, since libraries log the names that they are given."""
     logging.setLogRecordFactory(_PrintableRecord)
 
 
 class PrintableStream:
-    """A text stream that writes what it is given in printable form."""
+    """A text stream that escapes control characters."""
 
     def __init__(self, stream: Any) -> None:
         self.raw_stream = stream

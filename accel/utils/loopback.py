@@ -10,7 +10,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def environment(host: str) -> dict[str, str]:
-    """Defaults for a server on one machine."""
+    """Default environment variables for a server on one machine."""
     interface = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     variables = {"SGLANG_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": interface}
     # A server that others can reach may be sent weights by a trainer, through NCCL.
@@ -30,6 +30,6 @@ def new_rendezvous() -> str:
 
 
 def meet_in_file(rendezvous: str, original: Callable[..., str], *, dist_port: int) -> str:
-    """Torch's TCP store listens on every address, whichever it is given."""
+    """Use a file store, since torch's TCP store always listens on every address."""
     method = original(dist_port=dist_port)
     return Path(f"{rendezvous}-{dist_port}").as_uri() if method.startswith("tcp:") else method

@@ -1,8 +1,8 @@
-"""How long work reports its progress without printing."""
+"""The callback through which long-running work reports its progress."""
 
 from collections.abc import Callable
 
-# Called with what is being done, the steps finished, and the steps in all.
+# Called with a label, the finished steps and the total steps.
 Progress = Callable[[str, int, int], None]
 
 

@@ -23,6 +23,6 @@ def _shadow(name: str) -> Path | None:
     if origin is None:
         return None
     path = Path(origin).resolve()
-    # Another checkout of accel is no stranger's file.
+    # Another checkout of accel does not count as shadowing.
     is_ours = path.name == "__init__.py" and (path.parents[1] / "accel" / "errors.py").exists()
     return None if is_ours else path

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Human-readable byte counts."""
 
 
 def size(count: float) -> str:

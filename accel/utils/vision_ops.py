@@ -1,7 +1,7 @@
 """Lets torchvision's CUDA build be imported beside torch's CPU build.
 
 SGLang needs torchvision's Python code even for text, and transformers imports it wherever it is
-installed. The import fails only for want of two operators' declarations, and nothing calls them.
+installed. The import fails only because two operators are undeclared, and nothing calls them.
 """
 
 import functools
