@@ -28,15 +28,14 @@ CHECKS = ("parity", "graphs", "replay", "disassembly")
 TIMINGS = {"sweep": 20, "attention": 13, "packed": 7, "eviction": 3, "scan": 7, "decode": 20}
 PARTS = [*CHECKS, *TIMINGS]
 SWEPT = ["4/128/step", "2/128/step", "16/128/step", "4/128/block", "8/128/step", "2/128/block"]
+OUTPUT = Path("gpu-check.json")
 
 app = terminal.new_app("Check, tune and time the Triton kernels.")
 
 
 @app.command()
 def check(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON.")] = Path(
-        "gpu-check.json"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON.")] = OUTPUT,
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Run on the CPU, at tiny sizes.")
     ] = False,
@@ -67,22 +66,20 @@ def check(
     sections = _passed_before(output, rehearse) if resume and output.exists() else []
     sections = sections or [Section("parts", "Parts", [])]
     outcomes = sections[0]
-    left = [n for n in PARTS if n in (part or PARTS) and n not in (own.name for own in sections)]
+    left = [n for n in PARTS if n in (part or PARTS) and n not in (s.name for s in sections)]
     while left:
         names = [name for name in left if name in CHECKS] or left[:1]
-        share = (
-            TIMINGS[names[0]] / sum(map(TIMINGS.__getitem__, left)) if names[0] in TIMINGS else 1
-        )
+        share = TIMINGS[names[0]] / sum(TIMINGS[n] for n in left) if names[0] in TIMINGS else 1
         limit, left = (end - time.monotonic()) * share, left[len(names) :]
         for name, outcome in run_together(names, rehearse, entry or SWEPT, limit).items():
-            outcomes.rows.append(_verdict(name, outcome))
+            outcomes.rows.append(_outcome_row(name, outcome))
             sections.append(Section(name, name.capitalize(), outcome.rows))
             if tune and name == "sweep":
                 _store_winners(outcome.rows)
         document = results.as_document("gpu-check", settings, sections, machine)
         staging.write_file(output, f"{json.dumps(document, indent=2)}\n".encode())
 
-    shown = [Section(s.name, s.title, [r for r in s.rows if _is_news(r)]) for s in sections]
+    shown = [Section(s.name, s.title, [r for r in s.rows if _is_printed(r)]) for s in sections]
     results.print_sections([s for s in (*shown[1:], outcomes) if s.rows], machine)
     typer.echo(f"Wrote {output}." + " A rehearsal's times mean nothing." * rehearse)
     raise typer.Exit(any(row["outcome"] == "failed" for row in outcomes.rows))
@@ -114,7 +111,7 @@ def _machine(rehearse: bool) -> Row:
     return {"kernels": backends.TRITON, "triton": metadata.version("triton"), "gpu": gpu}
 
 
-def _verdict(name: str, outcome: Outcome) -> Row:
+def _outcome_row(name: str, outcome: Outcome) -> Row:
     is_late = outcome.code is None
     # A sweep does what its time allows.
     has_ended = outcome.code == 0 or (is_late and name == "sweep" and bool(outcome.rows))
@@ -134,8 +131,8 @@ def _store_winners(rows: Sequence[Row]) -> None:
     tuning.store(tuning.chip_of(torch.device("cuda")), winners)
 
 
-def _is_news(row: Row) -> bool:
-    """The sweep's losers, the missing baselines and the tests that passed are in the JSON alone."""
+def _is_printed(row: Row) -> bool:
+    """Slower sweep configurations, missing baselines and passed tests go only into the JSON."""
     is_detail = row.get("is_best") is False or "refused" in row or "unavailable" in row
     is_detail = is_detail or row.get("outcome") == "passed"
     return not is_detail or not row.get("ok", True)

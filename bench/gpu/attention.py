@@ -1,6 +1,6 @@
 """Attention's time under CUDA graphs, beside the fastest bfloat16 attention and a plain copy."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -10,83 +10,51 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from accel.errors import first_line
 from bench.core import timing
 from bench.core.results import Row
-from bench.gpu.stage import Stage
+from bench.gpu.stage import Stage, Step
 from bench.kernels import operators
+from bench.kernels.operators import COLD_BYTES, HEAD_DIM, KV_HEADS, attention_steps, format_of
 from kvcache.quantization.codecs import exact_format
-
-Step = Callable[[], object]
 
 # Batch, cached tokens and new tokens.
 CASES = [(8, 32768, 1), (1, 8192, 1), (1, 32768, 1), (1, 131072, 1), (64, 4096, 1), (8, 32768, 8)]
 BACKENDS = ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"]
-# So many that launching a graph and waiting for it do not count.
-STEPS_IN_A_GRAPH = 64
-
-
-def microseconds(
-    stage: Stage, graphs: Mapping[str, Callable[[], object]], rounds: int
-) -> dict[str, list[float]]:
-    """Each round's time for one step, of graphs from `graph_of`."""
-    seconds = timing.interleave(graphs, stage.pick(rounds, 1))
-    steps = stage.pick(STEPS_IN_A_GRAPH, 1)
-    return {name: [1e6 * s / steps for s in times] for name, times in seconds.items()}
-
-
-def graph_of(stage: Stage, steps: Sequence[Step]) -> Step:
-    """Goes round the steps, each on its own copy of the data, and waits for the end."""
-
-    def go_round() -> None:
-        for index in range(stage.pick(STEPS_IN_A_GRAPH, 1)):
-            steps[index % len(steps)]()
-
-    replay = stage.captured(go_round)
-
-    def run(kept_alive: object = steps) -> None:
-        replay()
-        stage.synchronize()
-
-    return run
 
 
 def compare(stage: Stage) -> Iterator[Row]:
-    heads, dim, cold = stage.pick(
-        (operators.KV_HEADS, operators.HEAD_DIM, operators.COLD_BYTES), (1, 32, 1)
-    )
+    heads, dim, cold = stage.pick((KV_HEADS, HEAD_DIM, COLD_BYTES), (1, 32, 1))
     formats = {"bfloat16 pages": exact_format(torch.bfloat16)}
-    formats |= {
-        kv: operators.format_of(kv) for kv in stage.pick(["int8", "int4", "int2"], ["int4"])
-    }
+    formats |= {kv: format_of(kv) for kv in stage.pick(["int8", "int4", "int2"], ["int4"])}
     for batch, tokens, queries in stage.pick(CASES, [(1, 200, 1)]):
         case = {"batch": batch, "tokens": tokens, "new_tokens": queries}
         cache = torch.randn(2, batch, heads, tokens, dim, dtype=torch.bfloat16)
         caches = operators.copies(cache.clone, cache.nbytes, cold)
         contenders: dict[str, Sequence[Step]] = {
-            "copy": [partial(cache.copy_, own) for own in caches],
+            "copy": [partial(cache.copy_, source) for source in caches],
             **_sdpa_steps(caches, queries),
         }
         for name, fmt in formats.items():
-            contenders[name] = operators.attention_steps(
-                fmt, tokens, batch, queries, cold, heads, dim
-            )
+            contenders[name] = attention_steps(fmt, tokens, batch, queries, cold, heads, dim)
         graphs = {}
         for name, steps in contenders.items():
             try:
-                graphs[name] = graph_of(stage, steps)
+                graphs[name] = stage.graph_of(steps)
             except RuntimeError as error:
                 if name in formats:
                     raise
                 yield {**case, "kernel": name, "unavailable": first_line(error)[:100]}
 
-        times = microseconds(stage, graphs, 9)
-        best = timing.fastest(times, "bfloat16")
-        for name, own in times.items():
-            row: Row = {**case, "kernel": name, "microseconds": timing.spread(own)}
+        timings = stage.microseconds(graphs, 9)
+        best = timing.fastest(timings, "bfloat16")
+        for name, times in timings.items():
+            row: Row = {**case, "kernel": name, "microseconds": timing.spread(times)}
             # A copy both reads and writes.
             moved = cache.nbytes * (2 if name == "copy" else 1)
             if name in formats:
                 moved = batch * heads * tokens * 2 * formats[name].keys.row_bytes(dim)
-            row["gb_per_second"] = timing.spread([moved / us / 1e3 for us in own])
-            yield row | ({} if name == "copy" else {"speed_over_bfloat16": timing.ratio(best, own)})
+            row["gb_per_second"] = timing.spread([moved / us / 1e3 for us in times])
+            if name != "copy":
+                row["speed_over_bfloat16"] = timing.ratio(best, times)
+            yield row
         del contenders, graphs, caches
 
 

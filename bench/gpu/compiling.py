@@ -1,4 +1,4 @@
-"""Compiles launches for a chip that need not be here, and reads what the compiler made."""
+"""Cross-compiles kernel launches for any GPU, and inspects the binaries."""
 
 import re
 import subprocess
@@ -42,7 +42,7 @@ class Binary:
 
 
 def misfit(launch: Launch, capability: int) -> str | None:
-    """Why a launch is not fit to ship for this chip, if it is not."""
+    """Why a launch cannot be shipped for this compute capability, or None if it can."""
     try:
         binary = compile_for(launch, capability)
     except (triton.TritonError, RuntimeError) as error:
@@ -70,7 +70,5 @@ def _dump(cubin: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        return subprocess.run(
-            [tool, flag, file.name], capture_output=True, text=True, check=True
-        ).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

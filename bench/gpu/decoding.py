@@ -62,9 +62,8 @@ def decode(stage: Stage) -> Iterator[Row]:
     expected = theirs()
     for kv in stage.pick([EXACT, "int4", "int2"], [EXACT, "int4"]):
         if kv != EXACT:
-            host.use_parts(
-                model, Parts(KVPart(KVSettings.resolve({"kv": kv}), probe=prompt[0, :128].tolist()))
-            )
+            part = KVPart(KVSettings.resolve({"kv": kv}), probe=prompt[0, :128].tolist())
+            host.use_parts(model, Parts(part))
         ours = prefilled(model, accel.new_cache(model))
         actual = ours()
         with native.use_backend(native.REFERENCE):

@@ -1,14 +1,13 @@
 """One eviction's selection and compaction under CUDA graphs, beside PyTorch's top-k."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 from bench.core import timing
 from bench.core.results import Row
-from bench.gpu.attention import graph_of, microseconds
-from bench.gpu.stage import Stage
+from bench.gpu.stage import Stage, Step
 from bench.kernels import operators
 from kvcache.eviction.rule import EVICT_EVERY
 from kvcache.kernels import compact, select
@@ -28,13 +27,12 @@ def compare(stage: Stage) -> Iterator[Row]:
         store.begin([0], "decode")
         priorities = torch.randn(layers, heads, survivors + EVICT_EVERY)
         order, kept = select(priorities, survivors)
-        steps: dict[str, Callable[[], object]] = {
+        layer, batch = store.operands(0)
+        steps: dict[str, Step] = {
             "torch.topk, all layers": partial(priorities.topk, survivors, sorted=False),
             "select, all layers": partial(select, priorities, survivors),
-            "compact, one int4 layer": partial(
-                compact, *store.operands(0), order[0], kept[0], WINDOW
-            ),
+            "compact, one int4 layer": partial(compact, layer, batch, order[0], kept[0], WINDOW),
         }
-        times = microseconds(stage, {k: graph_of(stage, [step]) for k, step in steps.items()}, 5)
-        for name, own in times.items():
-            yield {"survivors": survivors, "kernel": name, "microseconds": timing.spread(own)}
+        graphs = {name: stage.graph_of([step]) for name, step in steps.items()}
+        for name, times in stage.microseconds(graphs, 5).items():
+            yield {"survivors": survivors, "kernel": name, "microseconds": timing.spread(times)}

@@ -45,7 +45,7 @@ def recordings() -> dict[str, list[dict[str, Any]]]:
 
 
 def replayed(pair: ParityPair, events: list[dict[str, Any]]) -> list[float]:
-    """Each forward's error."""
+    """Each forward batch's error."""
     errors = []
     for event in events:
         if "forward_mode" in event:

@@ -1,4 +1,4 @@
-"""Two server pools that get the same work: one in Triton under graphs, one on the references."""
+"""Two server pools with the same inputs: Triton under CUDA graphs, and the PyTorch reference."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -26,7 +26,7 @@ Forward = dict[str, Any]
 
 
 class ForwardMode(NamedTuple):
-    """Stands for SGLang's enumeration."""
+    """A stand-in for SGLang's enum."""
 
     name: str
 
@@ -50,7 +50,7 @@ class ParityPair:
         self.graphs: dict[tuple[int, int], tuple[list[torch.Tensor], Callable[[], Any]]] = {}
 
     def error(self, forward: Forward) -> float:
-        """Runs one forward, given by SGLang's own fields and each request's `pages`."""
+        """Runs one forward batch, given by SGLang's own fields and each request's `pages`."""
         for row, pages in zip(forward["req_pool_indices"], forward["pages"], strict=True):
             self._slots[row, ::PAGE_TOKENS][: len(pages)] = torch.tensor(pages) * PAGE_TOKENS
         width, requests = forward.get("draft_token_num", 1), len(forward["seq_lens"])

@@ -13,16 +13,7 @@ from pathlib import Path
 import torch
 
 from bench.core.results import Row
-from bench.gpu import (
-    attention,
-    disassembly,
-    eviction,
-    graphs,
-    packed_products,
-    pytest_rows,
-    scanning,
-    sweep,
-)
+from bench.gpu import attention, disassembly, eviction, graphs, packed, pytest_rows, scan, sweep
 from bench.gpu.stage import Stage
 from quant.kernels import backends
 
@@ -30,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def parity(stage: Stage) -> Iterator[Row]:
-    """The tests that all forms of an operator share."""
+    """The tests that all back ends of an operator share."""
     chosen = stage.pick("triton", "triton and (heads_may_differ or thin_part)")
     workers = ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 3)))] if find_spec("xdist") else []
     options = ["-k", chosen, "-o", "addopts=", "--tb=short", "-p", pytest_rows.__name__]
@@ -63,9 +54,9 @@ def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
         "disassembly": disassembly.report,
         "sweep": partial(sweep.sweep, keys=keys),
         "attention": attention.compare,
-        "packed": packed_products.compare,
+        "packed": packed.compare,
         "eviction": eviction.compare,
-        "scan": scanning.compare,
+        "scan": scan.compare,
         "decode": decode,
     }
     torch.manual_seed(0)

@@ -18,7 +18,7 @@ LOG_CHARACTERS = 6000
 
 
 class Outcome(NamedTuple):
-    """`rows` are those that the part got to, and `code` is None if it ran out of time."""
+    """`rows` are what the part wrote before it ended. `code` is None if it ran out of time."""
 
     rows: list[Row]
     code: int | None
@@ -62,7 +62,7 @@ def _start(
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Ends its workers too."""
+    """Kills the process group, so that a part's workers end too."""
     if process.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

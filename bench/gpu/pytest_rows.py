@@ -6,7 +6,6 @@ from typing import Any
 
 PIPE = "ACCEL_TEST_ROWS"
 
-
 _pipe: list[int] = []
 
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from accel.config.kv import KVSettings
-from accel.runtime.kv_specs import format_for
+from bench.kernels.operators import format_of
 from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
@@ -20,7 +19,7 @@ def parse(key: str) -> tuple[Format, int, int]:
     """An entry's usual format, its head size, and its new tokens in each sequence."""
     bits, dim, kind = key.split("/")
     floats = {"16": torch.bfloat16, "32": torch.float32}.get(bits)
-    fmt = exact_format(floats) if floats else format_for(KVSettings.resolve({"kv": f"int{bits}"}))
+    fmt = exact_format(floats) if floats else format_of(f"int{bits}")
     return fmt, int(dim), TOKENS_OF_KIND[kind]
 
 
@@ -38,7 +37,7 @@ def operands(fmt: Format, dim: int, count: int, sequences: int) -> tuple[Layer, 
 def decode_step(
     fmt: Format, dim: int, count: int, config: Config, sequences: int = 8
 ) -> dict[str, Launch]:
-    """One layer's launches, by kernel name. That they can be planned shows that none syncs."""
+    """One layer's launches, by kernel name. Planning them on the meta device shows none syncs."""
     layer, batch = operands(fmt, dim, count, sequences)
     dtype = torch.float32 if fmt.keys.bits == 32 else torch.bfloat16
     rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)

@@ -1,12 +1,18 @@
 """Where a part of the check runs: on a GPU at full size, or rehearsed in Triton's interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
+from bench.core import timing
+
+# Enough that the cost of launching a graph and waiting for it is negligible.
+STEPS_IN_A_GRAPH = 64
+
 T = TypeVar("T")
+Step = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -43,3 +49,24 @@ class Stage:
             return result
 
         return replay
+
+    def graph_of(self, steps: Sequence[Step]) -> Step:
+        """A graph that cycles through `steps`, each on its own copy of the data, and syncs."""
+
+        def cycle() -> None:
+            for index in range(self.pick(STEPS_IN_A_GRAPH, 1)):
+                steps[index % len(steps)]()
+
+        replay = self.captured(cycle)
+
+        def run(kept_alive: object = steps) -> None:
+            replay()
+            self.synchronize()
+
+        return run
+
+    def microseconds(self, graphs: Mapping[str, Step], rounds: int) -> dict[str, list[float]]:
+        """The time of one step in each round, for graphs from `graph_of`."""
+        seconds = timing.interleave(graphs, self.pick(rounds, 1))
+        steps = self.pick(STEPS_IN_A_GRAPH, 1)
+        return {name: [1e6 * s / steps for s in times] for name, times in seconds.items()}

@@ -1,4 +1,4 @@
-"""Finds each tuning entry's fastest configuration among those that are right and spill nothing."""
+"""Finds each tuning entry's fastest configuration among the correct ones that do not spill."""
 
 import itertools
 import multiprocessing
@@ -13,7 +13,7 @@ import torch
 
 from bench.core import timing
 from bench.core.results import Row
-from bench.gpu import attention, compiling, shipped
+from bench.gpu import compiling, shipped
 from bench.gpu.stage import Stage
 from bench.kernels import operators
 from kvcache.kernels.gpu import tuning
@@ -75,24 +75,24 @@ def _compare(stage: Stage, key: str, configs: list[Config]) -> Iterator[Row]:
     cold = stage.pick(operators.COLD_BYTES, 1)
     cases = [_steps(stage, key, *case, cold) for case in stage.pick(CASES, CASES[:1])]
 
-    def scores(runners: list[Config], rounds: int) -> list[tuple[Config, dict[str, float]]]:
+    def scores(tried: list[Config], rounds: int) -> list[tuple[Config, dict[str, float]]]:
         times = []
         for steps in cases:
             graphs = {}
-            for config in runners:
+            for config in tried:
                 with backends.use_triton(**asdict(config)):
-                    graphs[str(config)] = attention.graph_of(stage, steps)
-            times.append(attention.microseconds(stage, graphs, rounds).values())
+                    graphs[str(config)] = stage.graph_of(steps)
+            times.append(stage.microseconds(graphs, rounds).values())
         means = [
-            timing.spread([statistics.geometric_mean(one) for one in zip(*own, strict=True)])
-            for own in zip(*times, strict=True)
+            timing.spread(list(map(statistics.geometric_mean, zip(*by_case, strict=True))))
+            for by_case in zip(*times, strict=True)
         ]
-        return sorted(zip(runners, means, strict=True), key=lambda pair: pair[1]["median"])
+        return sorted(zip(tried, means, strict=True), key=lambda pair: pair[1]["median"])
 
-    heats = scores(configs, 3)
-    best = [config for config, _ in heats[: stage.pick(FINALISTS, 1)]]
-    finals = scores([replace(c, programs=n) for c in best for n in stage.pick(PROGRAMS, [1])], 3)
-    for place, (config, score) in enumerate(finals + heats):
+    screened = scores(configs, 3)
+    best = [config for config, _ in screened[: stage.pick(FINALISTS, 1)]]
+    tuned = scores([replace(c, programs=n) for c in best for n in stage.pick(PROGRAMS, [1])], 3)
+    for place, (config, score) in enumerate(tuned + screened):
         yield {"entry": key, **asdict(config), "microseconds": score, "is_best": place == 0}
 
 

@@ -1,15 +1,14 @@
 """The scan from pinned host memory: the CUDA gathers against indexing, and each stage's time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 from bench.core import timing
 from bench.core.results import Row
-from bench.gpu.attention import graph_of, microseconds
-from bench.gpu.stage import Stage
-from bench.kernels import operators as shapes
+from bench.gpu.stage import Stage, Step
+from bench.kernels.operators import GROUP, HEAD_DIM, KV_HEADS
 from bench.scan.plans import CHANNEL_BITS
 from kvcache import kernels
 from kvcache.kernels import gather
@@ -25,9 +24,9 @@ def compare(stage: Stage) -> Iterator[Row]:
     if not stage.is_rehearsal and not gather.has_cupy():
         yield {"kernel": "all", "unavailable": "CuPy is not installed"}
         return
-    heads, dim, tokens = stage.pick((shapes.KV_HEADS, shapes.HEAD_DIM, 1 << 20), (1, 16, 1024))
+    heads, dim, tokens = stage.pick((KV_HEADS, HEAD_DIM, 1 << 20), (1, 16, 1024))
     store, rows = _filled(stage, heads, dim, tokens)
-    queries, variances = torch.randn(heads, shapes.GROUP, dim), torch.randn(heads, dim).exp()
+    queries, variances = torch.randn(heads, GROUP, dim), torch.randn(heads, dim).exp()
     widths: list[int] = stage.pick([56, 136, round(dim * CHANNEL_BITS)], [8])
     for bits in widths:
         depths = water_fill(queries, variances, bits)
@@ -39,15 +38,15 @@ def compare(stage: Stage) -> Iterator[Row]:
         found = scores.gather(2, chosen.long() % planes.SEGMENT).sort(descending=True).values
         on_host = (chosen.flatten(1).cpu(), torch.arange(heads, device="cpu")[:, None])
         is_fetched = torch.equal(gather.gather_rows(rows, chosen.flatten(1)).cpu(), rows[on_host])
-        steps: dict[str, Callable[[], object]] = {
+        steps: dict[str, Step] = {
             "gather planes": partial(gather.gather_planes, store, depths, bits),
             "gather, scan and top-k": scan,
             "gather rows and attend": partial(kernels.attend_chosen, rows, queries, chosen, 0.1),
         }
         ok = is_fetched and torch.allclose(found, ranked, atol=1e-2)
-        times = microseconds(stage, {k: graph_of(stage, [step]) for k, step in steps.items()}, 3)
-        for name, own in times.items():
-            yield {"bits": bits, "kernel": name, "microseconds": timing.spread(own), "ok": ok}
+        graphs = {name: stage.graph_of([step]) for name, step in steps.items()}
+        for name, times in stage.microseconds(graphs, 3).items():
+            yield {"bits": bits, "kernel": name, "microseconds": timing.spread(times), "ok": ok}
 
 
 def _filled(stage: Stage, heads: int, dim: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
