@@ -17,8 +17,9 @@ from accel.utils.progress import Progress
 from bench.core import passages, results, tasks
 from bench.core.candidates import BFLOAT16, FLOAT32, candidates, check_length, load_peer
 from bench.core.log_probs import Passage, decoded_log_probs, mean_kl, plain_log_probs
+from bench.core.tracking import tracked
 from bench.engines.decoding import Generating
-from bench.speed import decoding
+from bench.speed.decoding import compare_engines
 from bench.speed.speculation import Settings, speculation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,17 +56,12 @@ def demo(
             )
             for kv in FORMATS
         }
-        engines: dict[str, Generating] = {}
-        answers = {}
-        for name, loaded in models.items():
-            progress("Reading the document", len(engines), len(models))
+        engines, answers = {}, {}
+        for name, loaded in tracked(models.items(), "Reading the document", progress):
             engines[name] = Generating(loaded, ids)
             answers[name] = _answer(engines[name], tokenizer, ids.shape[1])
-        progress("Reading the document", len(models), len(models))
         half = engines[FLOAT32].continued_by(load_peer(checkpoint, torch.bfloat16))
-        rows = decoding.compare_engines(
-            {BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress
-        )
+        rows = compare_engines({BFLOAT16: half} | engines, 1, ROUND_TOKENS, ROUNDS, progress)
         divergences = _divergences(models, tokenizer, progress)
         exact = candidates([model], {"kv": "exact"})
         work = tasks.tasks(tokenizer, (), ["edit", "maths"])
@@ -108,8 +104,7 @@ def _divergences(models: dict[str, Any], tokenizer: Any, progress: Progress) -> 
     ]
     expected = torch.cat([plain_log_probs(models[FLOAT32], case) for case in cases])
     divergences = {FLOAT32: 0.0}
-    for name, model in list(models.items())[1:]:
-        progress("Scoring KL", len(divergences), len(models) - 1)
+    for name, model in tracked(list(models.items())[1:], "Scoring KL", progress):
         actual = torch.cat([decoded_log_probs(model, case)[0] for case in cases])
         divergences[name] = mean_kl(expected, actual)
     return divergences

@@ -26,9 +26,9 @@ FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
 
 @dataclass(frozen=True)
 class Candidate:
-    """`checkpoint` is the dense model that it is judged against, and `source` what it loads.
+    """`source` is the checkpoint to load, and `checkpoint` the dense model to compare it with.
 
-    `kv` and `policy` are the parts of its name that a plot groups by.
+    Plots group candidates by `kv` and `policy`.
     """
 
     name: str
@@ -49,8 +49,13 @@ class Candidate:
 
 
 def load_peer(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """The stock model, which generates with the same settings as a candidate."""
+    """The plain transformers model, with the same generation settings as a candidate."""
     return with_plain_generation(checkpoint.load_plain(dtype), checkpoint.tokenizer)
+
+
+def rrq_bits(checkpoint: Checkpoint) -> int:
+    """0 without RRQ weights."""
+    return (checkpoint.packing.weight_bits or 0) if checkpoint.packing else 0
 
 
 def candidates(
@@ -59,7 +64,7 @@ def candidates(
     defaults: Sequence[str] = (),
     with_plain_rounding: bool = False,
 ) -> list[Candidate]:
-    """One for each combination of the load options `given`, of which any may be a list.
+    """A candidate for each combination of the load options in `given`. Any may be a list.
 
     Without `kv`, a bundle is measured as it is, and a plain model in the `defaults` formats.
     """
@@ -71,12 +76,12 @@ def candidates(
     located = {source: locate(source) for source in sources}
     if len({checkpoint.fingerprint() for checkpoint, _ in located.values()}) > 1:
         raise AccelError("the sources must share one base model")
-    packed = [own.packing for own, _ in located.values() if own.packing]
+    packed = [checkpoint.packing for checkpoint, _ in located.values() if checkpoint.packing]
     if ("weight_bits" in lists or with_plain_rounding) and not any(p.weight_bits for p in packed):
         raise AccelError("--weight-bits and --plain-rounding need a source with RRQ weights")
-    if "shortlist" in lists and all(own.shortlist is None for own in packed):
+    if "shortlist" in lists and all(packing.shortlist is None for packing in packed):
         raise AccelError("--shortlist needs a source with a packed head beside its tied table")
-    evicts = "evict" in lists or any(EvictionPart.of(own) for _, own in located.values())
+    evicts = "evict" in lists or any(EvictionPart.of(bundle) for _, bundle in located.values())
     if lists.keys() & {"keep", "kv_budget"} and not evicts:
         raise AccelError("--keep and --kv-budget apply to eviction; choose a policy with --evict")
 
@@ -84,32 +89,33 @@ def candidates(
     dense, has_subject = _dense(list(located.values())), packed or evicts or "scan" in lists
     for source, (checkpoint, bundle) in located.items():
         usual = [resolve({}, bundle).kv.kv] if bundle else [EXACT] if has_subject else defaults
-        is_rrq = bool(checkpoint.packing and checkpoint.packing.weight_bits)
+        roundings = (False, True) if with_plain_rounding and rrq_bits(checkpoint) else (False,)
         for options in _combinations({"kv": usual} | lists, checkpoint, bundle):
             settings = resolve(options, bundle)
-            own = checkpoint.read_as(settings.weights)
-            check_settings(settings, own.model_spec, own.name)
-            eviction = (part := Parts.find(settings, bundle, own).eviction) and part.settings
-            words = ("accel", settings.kv, own.packing, eviction, settings.scan)
+            variant = checkpoint.read_as(settings.weights)
+            check_settings(settings, variant.model_spec, variant.name)
+            eviction = (part := Parts.find(settings, bundle, variant).eviction) and part.settings
+            words = ("accel", settings.kv, variant.packing, eviction, settings.scan)
             policy = eviction.evict if eviction else None
-            for is_rounded in (False, True) if is_rrq and with_plain_rounding else (False,):
+            is_fitted = (
+                settings.kv.is_calibrated or variant.packing or (part and part.policy.weights)
+            )
+            for is_rounded in roundings:
                 name = " ".join(str(word) for word in words if word)
                 name = name.replace("rrq", "rounded") if is_rounded else name
-                is_fitted = (
-                    settings.kv.is_calibrated or own.packing or (part and part.policy.weights)
-                )
                 if name in found and is_fitted:
                     scorer = settings.eviction.evict if settings.eviction else None
                     name += f" ({scorer if scorer != policy else source})"
-                labels = (is_rounded, str(settings.kv), policy)
-                found.setdefault(name, Candidate(name, dense, bundle, options, own, *labels))
+                kv = str(settings.kv)
+                candidate = Candidate(name, dense, bundle, options, variant, is_rounded, kv, policy)
+                found.setdefault(name, candidate)
     return list(found.values())
 
 
 def _combinations(
     lists: Mapping[str, Sequence[Any]], checkpoint: Checkpoint, bundle: Bundle | None
 ) -> Iterator[LoadOptions]:
-    """Each drops the options that do not apply to it. `keep` and `kv_budget` are alternatives."""
+    """Drops the options that do not apply to a combination. `keep` and `kv_budget` are one axis."""
     packing, seen = checkpoint.packing, []
     order = dict.fromkeys(("kv", "weight_bits", "shortlist", "evict", "keep", "scan", *lists))
     axes = {name: [{name: value} for value in lists.get(name, ())] for name in order}

@@ -11,7 +11,7 @@ from accel.hf.cache import CACHE_KEYWORD, PagedCache
 
 @dataclass(frozen=True)
 class Passage:
-    """`ids` `[tokens]` from `position` on. The first `history` of them are not scored."""
+    """`ids` `[tokens]` start at `position`. The first `history` tokens are context, not scored."""
 
     ids: torch.Tensor
     history: int
@@ -19,17 +19,15 @@ class Passage:
 
     def inputs(self, start: int, stop: int) -> dict[str, torch.Tensor]:
         ids = self.ids[None, start:stop]
-        return {
-            "input_ids": ids,
-            "position_ids": self.position + start + torch.arange(ids.shape[1]).to(ids)[None],
-        }
+        positions = self.position + start + torch.arange(ids.shape[1]).to(ids)
+        return {"input_ids": ids, "position_ids": positions[None]}
 
 
 @torch.no_grad()
 def plain_log_probs(plain: Any, passage: Passage, cache: Any = None) -> torch.Tensor:
     """`[scored, vocabulary]`: the predictions that follow each scored token.
 
-    A `cache` holds the beginning of the history.
+    A `cache`, if given, holds the beginning of the history.
     """
     start, stop = 0 if cache is None else cache.get_seq_length(), len(passage.ids)
     caching = {"use_cache": False} if cache is None else {CACHE_KEYWORD: cache}
@@ -38,14 +36,14 @@ def plain_log_probs(plain: Any, passage: Passage, cache: Any = None) -> torch.Te
 
 
 def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
-    """The same through accel's cache, in blocks that equal single steps, and the bytes held."""
+    """`[scored, vocabulary]` as single decode steps on accel's cache give it, and its bytes."""
     cache = prefilled(model, passage)
     return continued(model, passage, cache), cache.nbytes
 
 
 @torch.no_grad()
 def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> PagedCache:
-    """A new cache of the history, or `cache` with the rest of it."""
+    """Prefills the history into a new cache, or what is missing of it into `cache`."""
     cache = accel.new_cache(model) if cache is None else cache
     if (start := cache.get_seq_length()) < passage.history:
         inputs = passage.inputs(start, passage.history)
@@ -56,7 +54,7 @@ def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> 
 
 @torch.no_grad()
 def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
-    """`[scored, vocabulary]`, after the history in `cache`."""
+    """Log-probabilities `[scored, vocabulary]`, given a `cache` that holds the history."""
     inputs = passage.inputs(passage.history, len(passage.ids))
     return model(**inputs, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(-1)
 
@@ -66,7 +64,7 @@ def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return max(0.0, float((expected.exp() * (expected - actual)).sum(-1).mean()))
 
 
-def surprise(log_probs: torch.Tensor, passage: Passage) -> float:
-    """The mean loss in nats of `log_probs` `[scored, vocabulary]`, whose last has no next token."""
+def cross_entropy(log_probs: torch.Tensor, passage: Passage) -> float:
+    """The mean in nats, from `log_probs` `[scored, vocabulary]`. The last row has no label."""
     following = passage.ids[passage.history + 1 :, None]
     return -float(log_probs[:-1].gather(1, following).sum()) / max(1, len(following))

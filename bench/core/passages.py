@@ -12,7 +12,7 @@ from accel.data.samples import read_samples
 from accel.errors import AccelError
 
 CODE_MODULES = ("argparse", "tarfile", "zipfile", "logging", "subprocess", "pickle")
-# Tokens are seldom longer than this, so a slice of so many characters each is long enough.
+# Tokens are seldom longer than this, so it bounds how much text must be tokenized.
 CHARACTERS_PER_TOKEN = 12
 
 
@@ -38,7 +38,7 @@ def texts(data: Sequence[str] = (), field: str | None = None) -> dict[str, str]:
 
 
 def joined(named: Mapping[str, str]) -> tuple[str, str]:
-    """One name and one text."""
+    """The names as one name, and the texts as one text."""
     return " and ".join(named), "\n\n".join(named.values())
 
 

@@ -5,16 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from accel.config.kv import EXACT
-from accel.errors import AccelError
 from accel.io.staging import staged_file
 from bench.core.results import NAME_PARTS, Row
-
-FORMATS = (".svg", ".png", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise AccelError(f"--plot takes a file that ends in {', '.join(FORMATS)}")
 
 
 def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) -> None:
@@ -25,13 +17,13 @@ def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) 
     rows = [row | found.get(row["setting"], {}) for row in divergence]
     rows = [row for row in rows if row["position"] == rows[0]["position"]]
     formats, policies = ([*dict.fromkeys(row[key] for row in rows)] for key in NAME_PARTS)
-    measures = {"kl": "KL to float32, nats"} | (
-        {"found": "Share of needles found"} if found else {}
-    )
+    measures = {"kl": "KL to float32, nats"}
+    if found:
+        measures["found"] = "Share of needles found"
     figure = Figure((1 + 3.2 * len(formats), 0.8 + 2.7 * len(measures)), layout="constrained")
     panels = figure.subplots(len(measures), len(formats), sharex="col", sharey="row", squeeze=False)
-    for (measure, label), own_panels in zip(measures.items(), panels, strict=True):
-        for kv, panel in zip(formats, own_panels, strict=True):
+    for (measure, label), panel_row in zip(measures.items(), panels, strict=True):
+        for kv, panel in zip(formats, panel_row, strict=True):
             for colour, policy in enumerate(policies):
                 points = sorted(
                     (100 / row["saving_over_bfloat16"], row[measure])
@@ -43,7 +35,7 @@ def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) 
             panel.set_xlim(left=0)
             panel.xaxis.set_major_formatter("{x:g}%")
             panel.grid(alpha=0.3)
-        own_panels[0].set_ylabel(label)
+        panel_row[0].set_ylabel(label)
     for kv, panel in zip(formats, panels[0], strict=True):
         panel.set_title("exact, in float32" if kv == EXACT else kv)
     figure.supxlabel("Bytes held, as a share of a whole bfloat16 cache", fontsize="medium")
@@ -52,7 +44,7 @@ def plot_quality(divergence: Sequence[Row], needles: Sequence[Row], path: Path) 
 
 
 def plot_scan_errors(rows: Sequence[Row], path: Path) -> None:
-    """A scan with a single row is a level line."""
+    """A scan with a single row is drawn as a horizontal line."""
     from matplotlib.figure import Figure
 
     figure = Figure((7, 4), layout="constrained")
@@ -72,7 +64,7 @@ def plot_scan_errors(rows: Sequence[Row], path: Path) -> None:
 
 
 def plot_learning(rows: Sequence[Row], streams: Sequence[str], path: Path) -> None:
-    """A line for each stream's held-out prompts, and a heavy one for those that are streaming."""
+    """A line for each stream's held-out prompts, drawn heavier while that stream runs."""
     from matplotlib.figure import Figure
 
     figure = Figure((7, 4), layout="constrained")
@@ -80,8 +72,8 @@ def plot_learning(rows: Sequence[Row], streams: Sequence[str], path: Path) -> No
     for colour, name in enumerate(streams):
         values = [row[f"on {name}"] for row in rows]
         style: dict[str, Any] = {"color": f"C{colour}"}
-        own = [at for at, row in enumerate(rows) if row["stream"] == name]
-        span = slice(max(0, own[0] - 1), own[-1] + 1)
+        running = [at for at, row in enumerate(rows) if row["stream"] == name]
+        span = slice(max(0, running[0] - 1), running[-1] + 1)
         panel.plot(minutes, values, ".-", linewidth=0.7, **style)
         panel.plot(minutes[span], values[span], "o-", linewidth=2.5, label=name, **style)
         panel.axhline(values[0], linestyle=":", label=f"{name}, at the start", **style)

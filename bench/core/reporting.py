@@ -1,4 +1,4 @@
-"""The options that `accel-bench`'s commands share, and how they end."""
+"""The options that `accel-bench`'s commands share, and the output of their results."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,8 @@ from accel.config.model import MethodOptions
 from accel.errors import AccelError
 from accel.io import staging
 
+PLOT_FORMATS = (".svg", ".png", ".pdf")
+
 
 def check_output(path: Path | None) -> Path | None:
     if path and (path.is_dir() or not path.parent.is_dir()):
@@ -20,7 +22,7 @@ def check_output(path: Path | None) -> Path | None:
 
 
 def check_replaceable(path: Path | None, mark: bytes, what: str) -> Path | None:
-    """A file that is there already must be an earlier one of ours, with `mark` near its start."""
+    """Refuses to overwrite a file unless `mark` near its start shows that accel-bench wrote it."""
     if check_output(path) and path and path.is_file():
         with path.open("rb") as file:
             if (start := file.read(4096)) and mark not in start:
@@ -32,19 +34,29 @@ def check_result(path: Path | None) -> Path | None:
     return check_replaceable(path, b'"benchmark": ', "a result")
 
 
+def check_plot(path: Path | None) -> Path | None:
+    if check_output(path) and path and path.suffix.lower() not in PLOT_FORMATS:
+        raise AccelError(f"--plot takes a file that ends in {', '.join(PLOT_FORMATS)}")
+    return path
+
+
+def plot_option(text: str) -> Any:
+    return typer.Option(metavar="FILE", callback=check_plot, help=text)
+
+
 Sources = Annotated[
     list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
 ]
-# The options of which a benchmark compares several values.
+# A benchmark compares all the values that these options are given.
 REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", "weight_bits", "shortlist")
 method_flags = flags(MethodOptions, without=("draft", "scan_dir"), repeatable=REPEATABLE)
 data_flags = flags(DataOptions, repeatable=("data",))
 PlainRounding = Annotated[
-    bool, typer.Option("--plain-rounding", help="Set plain rounding beside each width of RRQ.")
+    bool, typer.Option("--plain-rounding", help="Compare each RRQ width with plain rounding.")
 ]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
 LlamaCpp = Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")]
-Rounds = Annotated[int, typer.Option(min=1, help="How often the contenders take turns.")]
+Rounds = Annotated[int, typer.Option(min=1, help="How many times each contender is timed.")]
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", callback=check_result, help="Also save the JSON here."),
@@ -52,7 +64,7 @@ Output = Annotated[
 
 
 def take_texts(options: dict[str, Any]) -> dict[str, str]:
-    """Takes `data_flags` out of a command's options, and reads what they name."""
+    """Pops `data_flags` from a command's options, and reads the files that they name."""
     from bench.core import passages
 
     return passages.texts(options.pop("data") or (), options.pop("data_field"))
@@ -61,12 +73,9 @@ def take_texts(options: dict[str, Any]) -> dict[str, str]:
 def report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:
     from bench.core import results
 
-    settings = {
-        key: value for key, value in call.params.items() if key not in ("as_json", "output")
-    }
-    document = json.dumps(
-        results.as_document(call.info_name or "", settings, sections), indent=2, default=str
-    )
+    settings = {key: call.params[key] for key in call.params if key not in ("as_json", "output")}
+    result = results.as_document(call.info_name or "", settings, sections)
+    document = json.dumps(result, indent=2, default=str)
     if as_json:
         typer.echo(document)
     else:

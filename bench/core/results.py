@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from rich import box
+from rich.console import JustifyMethod
 from rich.table import Table
 
 from accel.cli import terminal
@@ -19,7 +20,7 @@ from accel.version import __version__
 from quant import native
 
 FORMAT_VERSION = 1
-# A setting's name has these already, so only the JSON lists them.
+# These columns repeat parts of a setting's name, so tables omit them.
 NAME_PARTS = ("kv_format", "policy")
 SPREAD = ("median", "low", "high")
 
@@ -35,7 +36,7 @@ class Section:
     rows: list[Row]
 
     def columns(self) -> dict[str, bool]:
-        """Those that are shown, and whether each holds text."""
+        """The columns to show, and whether each holds text."""
         names = dict.fromkeys(key for row in self.rows for key in row if key not in NAME_PARTS)
         return {name: any(isinstance(row.get(name), str) for row in self.rows) for name in names}
 
@@ -75,16 +76,14 @@ def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
         columns = section.columns()
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for column, is_text in columns.items():
-            table.add_column(
-                heading(column), justify="left" if is_text else "right", overflow="fold"
-            )
+            justify: JustifyMethod = "left" if is_text else "right"
+            table.add_column(heading(column), justify=justify, overflow="fold")
         for row in section.rows:
             table.add_row(*(cell(column, row.get(column)) for column in columns))
         screen.print(f"\n{section.title}", style="bold")
         screen.print(table)
-    screen.print(
-        "\n" + ", ".join(f"{key} {value}" for key, value in machine(gpu).items()), style="dim"
-    )
+    about = ", ".join(f"{key} {value}" for key, value in machine(gpu).items())
+    screen.print(f"\n{about}", style="dim")
 
 
 def heading(column: str) -> str:

@@ -12,14 +12,15 @@ from quant.packed import PackedWeight
 
 
 def round_plainly(model: Any, dense: Checkpoint) -> None:
-    """Overwrites the layers of a model with RRQ weights."""
+    """Replaces a model's RRQ weights in place with round-to-nearest ones of the same width."""
     source = DenseCheckpoint(dense, packs_layers=True)
     for name in source.linears:
-        own = model.get_submodule(name).matrix
-        read = partial(_rounded, source.matrix(name), own.grid.bits)
-        fresh = PackedWeight(own.grid, (own.outputs, own.inputs), read, own.data.device, own.dtype)
-        own.data.copy_(fresh.data)
-        own.scales.copy_(fresh.scales)
+        packed = model.get_submodule(name).matrix
+        read = partial(_rounded, source.matrix(name), packed.grid.bits)
+        shape = (packed.outputs, packed.inputs)
+        fresh = PackedWeight(packed.grid, shape, read, packed.data.device, packed.dtype)
+        packed.data.copy_(fresh.data)
+        packed.scales.copy_(fresh.scales)
 
 
 def _rounded(dense: torch.Tensor, bits: int, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:

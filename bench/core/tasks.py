@@ -59,7 +59,7 @@ _FUNCTIONS = (
     return None''',
 )
 _NEW_NAMES = ("helper", "process", "compute", "run", "solve", "handle", "apply", "step")
-_BACKENDS = ("Write a story about", "Write an essay on", "Write a long letter about", "Describe")
+_GENRES = ("Write a story about", "Write an essay on", "Write a long letter about", "Describe")
 _TOPICS = (
     "a winter in the mountains",
     "the history of printing",
@@ -75,8 +75,8 @@ EDITS = tuple(
     for name in _NEW_NAMES
     for function in _FUNCTIONS
 )
-PROSE = tuple(f"{_BACKENDS[(n + n // 8) % 4]} {_TOPICS[n % 8]}." for n in range(32))
-# Unlike the templates that drafters are trained on.
+PROSE = tuple(f"{_GENRES[(n + n // 8) % 4]} {_TOPICS[n % 8]}." for n in range(32))
+# These differ on purpose from the templates that drafters are trained on.
 _PROBLEMS = (
     "A ferry carries {} cars on each crossing and crosses {} times a day. How many cars does it "
     "carry in a week?",
@@ -134,11 +134,11 @@ def prompt_of(tokenizer: Any, sample: Sample) -> list[int]:
 def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
     """The first of each group, then the second of each, and so on."""
     longest = max(map(len, groups.values()))
-    return [own[at] for at in range(longest) for own in groups.values() if at < len(own)]
+    return [group[at] for at in range(longest) for group in groups.values() if at < len(group)]
 
 
 def streams(sources: Sequence[str], field: str | None = None) -> dict[str, list[Sample]]:
-    """Each file's different prompts under its name. `PYTHON` needs no file."""
+    """Each file's distinct prompts, keyed by its name. The source `PYTHON` is built in."""
     found = {}
     for source in sources:
         samples = _functions() if source == PYTHON else read_samples(source, field)

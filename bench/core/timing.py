@@ -17,7 +17,7 @@ def interleave(
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds + 1):
-        # Reversing keeps anyone from always following the same neighbour.
+        # Alternate the order, so that no contender always runs after the same one.
         for name in names[:: -1 if index % 2 else 1]:
             started = time.perf_counter()
             contenders[name]()
@@ -34,6 +34,6 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> dict[st
     return spread([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
-def fastest(seconds: Mapping[str, list[float]], prefix: str) -> list[float]:
-    """The rounds of the best contender whose name starts so."""
+def fastest(seconds: Mapping[str, list[float]], prefix: str = "") -> list[float]:
+    """The times of the fastest contender whose name starts with `prefix`."""
     return min((s for name, s in seconds.items() if name.startswith(prefix)), key=statistics.median)

@@ -9,21 +9,12 @@ from accel.cli.flags import AsJson, flags
 from accel.config.draft import DraftOptions
 from accel.config.model import MethodOptions
 from accel.config.schema import validate
-from bench.core import passages
-from bench.core.reporting import (
-    REPEATABLE,
-    LlamaCpp,
-    Output,
-    Rounds,
-    Sources,
-    data_flags,
-    report,
-    take_texts,
-)
+from bench.core import passages, reporting
+from bench.core.reporting import REPEATABLE, LlamaCpp, Output, Rounds, Sources
 from bench.document.requests import Task, requests
 
 
-@data_flags
+@reporting.data_flags
 @flags(MethodOptions, only=("kv", "weight_bits", "draft"), repeatable=REPEATABLE)
 def document(
     call: typer.Context,
@@ -42,13 +33,14 @@ def document(
 ) -> None:
     """Summaries or edits of a long text, with and without drafts, beside the peers."""
     from bench.core.candidates import candidates
-    from bench.document.comparison import Settings, compare
+    from bench.document.comparison import compare
+    from bench.speed.speculation import Settings
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
-    text = passages.joined(take_texts(options))
+    text = passages.joined(reporting.take_texts(options))
     chosen = candidates(sources, options, ["int4"])
     asked = requests(chosen[0].checkpoint.require_tokenizer(), task, text, context)
     with terminal.progress_bars() as progress:
-        settings = Settings(draft, answer_tokens, rounds, transformers, llama_cpp)
-        sections = compare(chosen, asked, settings, progress)
-    report(call, sections, as_json, output)
+        settings = Settings(draft, 1, answer_tokens, rounds, transformers)
+        sections = compare(chosen, asked, settings, llama_cpp, progress)
+    reporting.report(call, sections, as_json, output)

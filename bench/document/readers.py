@@ -1,4 +1,4 @@
-"""Engines that read a document once, and begin every answer from its cache."""
+"""Engines that prefill a document once, and start every answer from its cache."""
 
 import copy
 import time
@@ -32,7 +32,7 @@ class Reader:
         return cls(model, cache, time.perf_counter() - started)
 
     @classmethod
-    def own(cls, model: Any, ids: list[int]) -> "Reader":
+    def accel(cls, model: Any, ids: list[int]) -> "Reader":
         started = time.perf_counter()
         cache = log_probs.prefilled(model, Passage(torch.tensor(ids), len(ids)))
         return cls(model, cache, time.perf_counter() - started)
@@ -42,7 +42,7 @@ class Reader:
         return Reader.plain(model, ids) if cache is None else Reader(model, cache)
 
     def rewound(self) -> Any:
-        """A cache of the document alone. A plain one is gigabytes, and so is cut and not copied."""
+        """The document's cache. A plain one takes gigabytes, so it is cropped and not copied."""
         if isinstance(self._cache, PagedCache) or any(self._cache.is_sliding):
             return copy.deepcopy(self._cache)
         if surplus := self._cache.get_seq_length() - self.length:
@@ -61,18 +61,18 @@ class Reader:
 
 @dataclass(frozen=True)
 class Resuming:
-    """One way for a reader to answer. `most` cuts its answers short."""
+    """Answers from a reader's cache. `max_tokens` caps the answers' length."""
 
     reader: Reader
     answerer: Answerer
-    most: int | None = None
+    max_tokens: int | None = None
 
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
         answerer = replace(self.answerer, options={CACHE_KEYWORD: self.reader.rewound()})
-        return answerer.answer(prompts, min(tokens, self.most or tokens))
+        return answerer.answer(prompts, min(tokens, self.max_tokens or tokens))
 
     def costs(self) -> Row:
-        """Of reading the document. A way with drafts shares them with the plain one."""
+        """The prefill's time and bytes, reported only once for a reader: without drafts."""
         if self.answerer.reference:
             return {}
         return {"prompt_seconds": self.reader.prompt_seconds, "kv_bytes": self.reader.kv_bytes}
@@ -80,16 +80,16 @@ class Resuming:
 
 @dataclass(frozen=True)
 class LlamaCppResuming:
-    """`lookup` is how many tokens it drafts, and `length` those of the document."""
+    """`length` is the document's tokens, and `lookup` how many tokens it drafts."""
 
     reader: LlamaCpp
     length: int
     ends: frozenset[int]
     lookup: int = 0
-    most: int | None = None
+    max_tokens: int | None = None
 
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
-        [prompt], tokens = prompts, min(tokens, self.most or tokens)
+        [prompt], tokens = prompts, min(tokens, self.max_tokens or tokens)
         self.reader.rewind(self.length)
         self.reader.read(prompt[self.length :])
         row, passes = [int(self.reader.logits().argmax())], 1

@@ -1,4 +1,4 @@
-"""What is asked about the document. It comes first, so that all prompts share its cache."""
+"""Requests about a document. The document comes first, so that all prompts share its cache."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ SUMMARIES = (
     "In three paragraphs, sum up the text above.",
     "Give a detailed summary of the text above.",
 )
-# The words to change are taken from here, so that a short answer meets them.
+# The words to replace come from the opening, so that a short answer reaches them.
 OPENING_CHARACTERS = 1000
 
 
@@ -39,7 +39,7 @@ def requests(tokenizer: Any, task: Task, text: tuple[str, str], tokens: int) -> 
     [ids] = passages.cut(tokenizer, *text, 1, tokens)
     document = tokenizer.decode(ids, skip_special_tokens=True)
     texts = _edits(document) if task is Task.EDIT else list(SUMMARIES)
-    encoded = [prompts.encode_prompt(tokenizer, f"{document}\n\n{own}") for own in texts]
+    encoded = [prompts.encode_prompt(tokenizer, f"{document}\n\n{request}") for request in texts]
     # Every prompt keeps a token of its own, whose logits start the answer.
     columns = zip(*(prompt[:-1] for prompt in encoded), strict=False)
     shared = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]

@@ -1,4 +1,4 @@
-"""Ways to answer a batch of prompts, as a rule greedily, timed from the first token to the last."""
+"""Generates answers to a batch of prompts, greedily by default, and times the decode phase."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ Prompts = Sequence[Sequence[int]]
 
 
 class AlwaysWrong:
-    """The worst case: sure of a token that no answer holds."""
+    """The worst drafter: it confidently proposes a token that no answer contains."""
 
     def __init__(self, token: int) -> None:
         self._token = token
@@ -31,7 +31,7 @@ class AlwaysWrong:
 
 @dataclass(frozen=True)
 class Answers:
-    """`rows` end with their end token, if they reached one. `passes` has the prompt's too."""
+    """`rows` include their EOS token, if they reached one. `passes` includes the prefill."""
 
     rows: list[list[int]]
     passes: int
@@ -49,7 +49,7 @@ class Answerer:
     """`reference` names the answerer whose output this one should give.
 
     Attributes:
-        sources: accel's drafters; None for a model of transformers' own.
+        sources: accel's draft sources; None for a plain transformers model.
         options: for `generate`.
         ignores_cost: whether whole drafts are verified, whatever that does to the speed.
     """
@@ -78,7 +78,7 @@ class Answerer:
                 streamer=watch,
                 **{"do_sample": False} | self.options,
             )
-        rows = [_up_to_end(row, end_tokens(self.model)) for row in out[:, width:].tolist()]
+        rows = [_up_to_eos(row, eos_tokens(self.model)) for row in out[:, width:].tolist()]
         timed = max(1, sum(map(len, rows)) - watch.first_tokens)
         seconds = watch.ended - watch.started
         drafts = stats(self.model).drafts if self.sources else DraftStats()
@@ -113,10 +113,15 @@ class _Stopwatch:
         self.ended = time.perf_counter()
 
 
-def end_tokens(model: Any) -> frozenset[int]:
+def seconds_per_token(answers: Mapping[str, Sequence[Answers]]) -> dict[str, list[float]]:
+    """Each engine's value in each round."""
+    return {name: [a.seconds_per_token for a in rounds] for name, rounds in answers.items()}
+
+
+def eos_tokens(model: Any) -> frozenset[int]:
     ends = model.generation_config.eos_token_id
     return frozenset([ends] if isinstance(ends, int) else ends or ())
 
 
-def _up_to_end(row: list[int], ends: frozenset[int]) -> list[int]:
+def _up_to_eos(row: list[int], ends: frozenset[int]) -> list[int]:
     return next((row[: n + 1] for n, token in enumerate(row) if token in ends), row)

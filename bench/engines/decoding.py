@@ -1,7 +1,7 @@
-"""Models that have read a prompt and decode on request, through their ordinary `generate`."""
+"""A prefilled model that decodes on request, through its ordinary `generate`."""
 
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -9,21 +9,12 @@ from transformers import DynamicCache
 from accel.hf.cache import CACHE_KEYWORD
 
 
-class Engine(Protocol):
-    prompt_seconds: float | None
-
-    def decode(self, tokens: int) -> None:
-        """Makes this many greedy single-token passes."""
-
-    def kv_bytes(self) -> int | None: ...
-
-
 class Generating:
     """A transformers model, plain or from accel.
 
     Args:
         ids: `[batch, tokens]`.
-        cache: one that already holds all but the last token. Otherwise the prompt is read now.
+        cache: one that already holds all but the last token. Without it, `ids` are prefilled.
     """
 
     def __init__(self, model: Any, ids: torch.Tensor, cache: Any = None) -> None:
@@ -35,6 +26,7 @@ class Generating:
             self.prompt_seconds = time.perf_counter() - started
 
     def decode(self, tokens: int) -> None:
+        """Runs `tokens` greedy decode steps."""
         output = self.model.generate(
             self.ids,
             attention_mask=torch.ones_like(self.ids),
@@ -61,10 +53,10 @@ def cache_bytes(cache: Any) -> int:
 
 
 def cast_cache(cache: Any, model: Any) -> DynamicCache | None:
-    """For a plain model of another dtype, unless the cache has sliding windows.
+    """A copy of `cache` in a plain `model`'s dtype, or None if it has sliding windows.
 
     A CPU without bfloat16 units takes minutes over a long prompt, and the time to decode does
-    not depend on who filled the cache.
+    not depend on which model filled the cache.
     """
     if any(cache.is_sliding):
         return None

@@ -36,10 +36,8 @@ def check(checkpoint: Checkpoint) -> None:
         raise AccelError(f"--llama-cpp needs accel-llm's llama-cpp extra: {error}") from error
     llama_cpp._logger.set_verbose(False)
     llama_cpp.llama_backend_init()
-    if (
-        torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and b"AVX2 = 1" not in llama_cpp.llama_print_system_info()
-    ):
+    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if has_avx and b"AVX2 = 1" not in llama_cpp.llama_print_system_info():
         raise AccelError(
             "this llama.cpp was built without AVX2 and is no fair peer; build it from source"
         )
@@ -60,9 +58,8 @@ def engine_maker(
     with ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory())) / "model.gguf"
         _write_gguf(gguf, checkpoint.load_plain(), path, kind, layers)
-        handle = llama_cpp.llama_model_load_from_file(
-            bytes(path), llama_cpp.llama_model_default_params()
-        )
+        settings = llama_cpp.llama_model_default_params()
+        handle = llama_cpp.llama_model_load_from_file(bytes(path), settings)
         if not handle:
             raise AccelError(f"llama.cpp cannot load {checkpoint.name}")
         stack.callback(llama_cpp.llama_model_free, handle)
@@ -86,9 +83,8 @@ class Weights:
         if not context:
             raise AccelError(f"llama.cpp refuses this model with its {setting}")
         self.cleanup.callback(api.llama_free, context)
-        return LlamaCpp(
-            api, context, api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle)), ids
-        )
+        vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle))
+        return LlamaCpp(api, context, vocabulary, ids)
 
 
 class LlamaCpp:
@@ -104,17 +100,16 @@ class LlamaCpp:
             self._feed(ids[start : start + PROMPT_CHUNK])
 
     def logits(self, index: int = -1) -> Any:
-        """`[vocabulary]`, after that token of the last pass."""
-        return np.ctypeslib.as_array(
-            self._api.llama_get_logits_ith(self._context, index), (self._vocabulary,)
-        )
+        """`[vocabulary]`, at position `index` of the last forward batch."""
+        pointer = self._api.llama_get_logits_ith(self._context, index)
+        return np.ctypeslib.as_array(pointer, (self._vocabulary,))
 
     def decode(self, tokens: int) -> None:
         for _ in range(tokens):
             self._feed([int(self.logits().argmax())])
 
     def step(self, token: int, drafts: int) -> list[int]:
-        """The greedy tokens after `token` from one pass, which verifies up to so many drafts."""
+        """One greedy pass after `token`, verifying up to `drafts` tokens. Returns the output."""
         draft: list[int] = []
         if drafts:
             lookup = self._api.llama_speculative.LlamaPromptLookupDecoding(LONGEST_MATCH, drafts)
@@ -173,9 +168,8 @@ def _write_gguf(gguf: Any, model: Any, path: Path, kind: str, layers: int | None
         tensor = parameter.detach().to(torch.float16 if parameter.ndim == 2 else torch.float32)
         if ".q_proj" in name or ".k_proj" in name:
             # llama.cpp's RoPE pairs neighbouring channels.
-            tensor = (
-                tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
+            halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
+            tensor = halves.transpose(1, 2).flatten(0, 2)
         stored, values = names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy()
         if kind == Q8_0 and tensor.ndim == 2 and name not in ragged:
             blocks = gguf.GGMLQuantizationType.Q8_0

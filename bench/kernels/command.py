@@ -7,12 +7,7 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson, flags
 from accel.config.kv import KVOptions
-from bench.core.reporting import (
-    Batch,
-    Output,
-    Rounds,
-    report,
-)
+from bench.core.reporting import Batch, Output, Rounds, report
 
 
 @flags(KVOptions, only=["kv"], repeatable=["kv"])
@@ -40,16 +35,16 @@ def kernels(
     **options: Any,
 ) -> None:
     """Attention and linear kernels against PyTorch, and against one read of their data."""
-    from bench.kernels import operators as measure
+    from bench.kernels import operators
     from bench.kernels.packed_linears import packed_linears
 
     formats = options["kv"] or ["exact", "int8", "k8v4", "int4", "int2"]
     sections = []
     with terminal.progress_bars() as progress:
         if lengths := [n for n in context or [32768] if n]:
-            sections.append(measure.attention(formats, lengths, batch, queries, rounds, progress))
+            sections.append(operators.attention(formats, lengths, batch, queries, rounds, progress))
         if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
-            sections.append(measure.linears(counts, rounds, progress))
+            sections.append(operators.linears(counts, rounds, progress))
         if packed:
             sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
     report(call, sections, as_json, output)

@@ -1,14 +1,15 @@
 """Kernel times at Qwen3-8B's shapes, on random data.
 
-Each contender goes round several copies of its data, so that, as in a real model, nothing is
+Each contender cycles through several copies of its data, so that, as in a real model, nothing is
 still in the CPU's cache when its turn comes again.
 """
 
 import copy
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -36,22 +37,23 @@ FILL_TOKENS = 4096
 T = TypeVar("T")
 
 
-def in_turn(
-    make: Callable[[], T], nbytes: int, use: Callable[[T], object], cold_bytes: int
-) -> Callable[[], object]:
-    cycle = itertools.cycle(copies(make, nbytes, cold_bytes))
-    return lambda: use(next(cycle))
+def cycling(step: Callable[[Any], object], inputs: Sequence[Any]) -> Callable[[], object]:
+    """Each call runs `step` on the next of `inputs`."""
+    cycle = itertools.cycle(inputs)
+    return lambda: step(next(cycle))
 
 
 def copies(make: Callable[[], T], nbytes: int, cold_bytes: int) -> list[T]:
+    """Enough copies of `nbytes` each to fill `cold_bytes`, and at least one."""
     return [make() for _ in range(max(1, -(-cold_bytes // nbytes)))]
 
 
 def attention_step(
     kv: str, tokens: int, batch: int = 1, queries: int = 1, cold_bytes: int = COLD_BYTES
 ) -> Callable[[], object]:
-    steps = itertools.cycle(attention_steps(format_of(kv), tokens, batch, queries, cold_bytes))
-    return lambda: next(steps)()
+    return cycling(
+        operator.call, attention_steps(format_of(kv), tokens, batch, queries, cold_bytes)
+    )
 
 
 def format_of(kv: str) -> Format:
@@ -101,9 +103,8 @@ def attention_steps(
 
 def linear_step(rows: int, cold_bytes: int = COLD_BYTES) -> Callable[[], object]:
     dense = torch.randn(INNER, HIDDEN, dtype=torch.bfloat16)
-    return in_turn(
-        partial(Weight, dense), dense.nbytes, partial(linear, torch.randn(rows, HIDDEN)), cold_bytes
-    )
+    step = partial(linear, torch.randn(rows, HIDDEN))
+    return cycling(step, copies(partial(Weight, dense), dense.nbytes, cold_bytes))
 
 
 def attention(
@@ -142,9 +143,8 @@ def linears(row_counts: Sequence[int], rounds: int, progress: Progress) -> Secti
     dense = torch.randn(INNER, HIDDEN)
     read = _read(dense.nbytes // 2)
     for count in row_counts:
-        plain = in_turn(
-            dense.clone, dense.nbytes, partial(F.linear, torch.randn(count, HIDDEN)), COLD_BYTES
-        )
+        step = partial(F.linear, torch.randn(count, HIDDEN))
+        plain = cycling(step, copies(dense.clone, dense.nbytes, COLD_BYTES))
         contenders = {"read": read, "accel": linear_step(count), "torch": plain}
         seconds = timing.interleave(contenders, rounds, f"Linear, {count} rows", progress)
         rows.append(
@@ -159,7 +159,8 @@ def linears(row_counts: Sequence[int], rounds: int, progress: Progress) -> Secti
 
 
 def _read(nbytes: int) -> Callable[[], object]:
-    return in_turn(partial(torch.ones, nbytes, dtype=torch.uint8), nbytes, checksum, COLD_BYTES)
+    ones = partial(torch.ones, nbytes, dtype=torch.uint8)
+    return cycling(checksum, copies(ones, nbytes, COLD_BYTES))
 
 
 def _random_basis(heads: int, dim: int) -> Basis:

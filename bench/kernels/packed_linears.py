@@ -1,6 +1,5 @@
 """Packed matrices against our 16-bit linear layer, at Qwen3-8B's shapes and on random codes."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from accel.io.packing_config import SHORTLIST
 from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.results import Row, Section
-from bench.kernels.operators import COLD_BYTES, HIDDEN, INNER, copies
+from bench.kernels.operators import COLD_BYTES, HIDDEN, INNER, copies, cycling
 from quant.grids import LARGEST_SCALE, Grid
 from quant.head import Head, Thin
 from quant.kernels import linear
@@ -27,7 +26,7 @@ HEAD_GRID = Grid(4, unit=0.01 / LARGEST_SCALE, centre=7.5)
 def random_packed(
     grid: Grid, outputs: int, inputs: int, dtype: torch.dtype, kind: Any = PackedWeight
 ) -> Any:
-    """On the default device."""
+    """A matrix of random codes, on the default device."""
 
     def read(rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
         count, groups = rows.stop - rows.start, -(-inputs // grid.group)
@@ -50,33 +49,21 @@ def random_head(outputs: int, inputs: int, dtype: torch.dtype, exact: Weight | N
 def contenders(
     vocabulary: int, inner: int, hidden: int, dtype: torch.dtype, cold_bytes: int
 ) -> Iterator[tuple[str, dict[str, list[Weight]]]]:
-    """For the head and then a layer: each contender's copies, enough of them to stay cold."""
+    """Yields the head's shape, then a layer's, with enough copies of each format to stay cold."""
 
     def many(make: Callable[[], Weight]) -> list[Weight]:
         first = make()
-        return [
-            first,
-            *(
-                copies(make, first.nbytes, cold_bytes - first.nbytes)
-                if first.nbytes < cold_bytes
-                else ()
-            ),
-        ]
+        missing = cold_bytes - first.nbytes
+        return [first, *copies(make, first.nbytes, missing)] if missing > 0 else [first]
 
     def dense(outputs: int) -> Weight:
         return Weight(torch.empty(outputs, hidden, dtype=dtype).uniform_(-0.1, 0.1))
 
     tables = many(partial(dense, vocabulary))
     head = partial(random_head, vocabulary, hidden, dtype)
-    yield (
-        f"{vocabulary} × {hidden}",
-        {
-            DENSE: tables,
-            "archead": many(head),
-            "archead, shortlist": many(partial(head, tables[0])),
-        },
-    )
-    del tables
+    heads = {"archead": many(head), "archead, shortlist": many(partial(head, tables[0]))}
+    yield f"{vocabulary} × {hidden}", {DENSE: tables, **heads}
+    del tables, heads
     widths = {
         f"rrq{b}": many(partial(random_packed, Grid(b), inner, hidden, dtype)) for b in (8, 6, 4, 2)
     }
@@ -87,8 +74,8 @@ def packed_linears(row_counts: Sequence[int], rounds: int, progress: Progress) -
     rows: list[Row] = []
     for shape, weights in contenders(VOCABULARY, INNER, HIDDEN, torch.bfloat16, COLD_BYTES):
         for count in row_counts or [1]:
-            x = torch.randn(count, HIDDEN)
-            steps = {name: partial(_next, x, itertools.cycle(own)) for name, own in weights.items()}
+            step = partial(linear, torch.randn(count, HIDDEN))
+            steps = {name: cycling(step, matrices) for name, matrices in weights.items()}
             seconds = timing.interleave(steps, rounds, f"{shape}, {count} rows", progress)
             rows += [
                 {
@@ -96,13 +83,9 @@ def packed_linears(row_counts: Sequence[int], rounds: int, progress: Progress) -
                     "rows": count,
                     "kernel": name,
                     "weight_bytes": weights[name][0].nbytes,
-                    "ms": timing.spread([1000 * s for s in own]),
-                    "speed_over_bfloat16": timing.ratio(seconds[DENSE], own),
+                    "ms": timing.spread([1000 * s for s in times]),
+                    "speed_over_bfloat16": timing.ratio(seconds[DENSE], times),
                 }
-                for name, own in seconds.items()
+                for name, times in seconds.items()
             ]
     return Section("packed_linear", "Packed weights against our 16-bit linear, random codes", rows)
-
-
-def _next(x: torch.Tensor, weights: Iterator[Weight]) -> torch.Tensor:
-    return linear(x, next(weights))

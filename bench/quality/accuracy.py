@@ -56,21 +56,17 @@ def accuracy(
     prompts = [prompt_of(tokenizer, question.prompt) for question in questions]
     check_length(checkpoint, max(map(len, prompts)) + tokens)
 
-    def numbers(name: str, model: Any) -> list[Decimal | None]:
+    def grade(name: str, model: Any) -> list[bool]:
         texts: list[str] = []
         for at in range(0, len(prompts), BATCH):
             rows = Answerer(model).answer(prompts[at : at + BATCH], tokens).rows
             texts += tokenizer.batch_decode(rows, skip_special_tokens=True)
             progress(f"Questions, {name}", len(texts), len(prompts))
-        return list(map(final_number, texts))
+        return [final_number(text) == q.answer for text, q in zip(texts, questions, strict=True)]
 
-    found = {FLOAT32: numbers(FLOAT32, load_peer(checkpoint, torch.float32))}
-    found |= {own.name: numbers(own.name, own.load()) for own in chosen}
-    right = {
-        name: [number == q.answer for number, q in zip(own, questions, strict=True)]
-        for name, own in found.items()
-    }
-    rows = [{"setting": name} | _row(own, right[FLOAT32]) for name, own in right.items()]
+    right = {FLOAT32: grade(FLOAT32, load_peer(checkpoint, torch.float32))}
+    right |= {candidate.name: grade(candidate.name, candidate.load()) for candidate in chosen}
+    rows = [{"setting": name} | _row(grades, right[FLOAT32]) for name, grades in right.items()]
     return Section("accuracy", f"Greedy answers of up to {tokens} tokens", rows)
 
 

@@ -8,20 +8,12 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson
 from accel.errors import AccelError
-from bench.core.reporting import (
-    Output,
-    PlainRounding,
-    Sources,
-    check_output,
-    data_flags,
-    method_flags,
-    report,
-    take_texts,
-)
+from bench.core import reporting
+from bench.core.reporting import Output, PlainRounding, Sources, plot_option
 
 
-@data_flags
-@method_flags
+@reporting.data_flags
+@reporting.method_flags
 def quality(
     call: typer.Context,
     sources: Sources,
@@ -40,10 +32,7 @@ def quality(
     varied_needles: Annotated[
         bool, typer.Option("--varied-needles", help="Plant four kinds of fact, not codes alone.")
     ] = False,
-    plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", callback=check_output, help="Draw quality against bytes."),
-    ] = None,
+    plot: Annotated[Path | None, plot_option("Draw quality against bytes.")] = None,
     rollouts: Annotated[
         int, typer.Option(min=0, help="Sampled answers for the sampler-mismatch report.")
     ] = 0,
@@ -60,33 +49,31 @@ def quality(
 ) -> None:
     """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
     from bench.core.candidates import candidates
-    from bench.core.plots import check_plot, plot_quality
+    from bench.core.plots import plot_quality
     from bench.quality.accuracy import accuracy, read_questions
     from bench.quality.divergence import divergence
     from bench.quality.needles import recall
     from bench.quality.rollouts import mismatch
 
-    if plot:
-        check_plot(plot)
-        if not passages:
-            raise AccelError("--plot needs --passages above 0")
-    texts, asked = take_texts(options), read_questions(questions)[:answers] if questions else []
+    if plot and not passages:
+        raise AccelError("--plot needs --passages above 0")
+    texts = reporting.take_texts(options)
+    asked = read_questions(questions)[:answers] if questions else []
     chosen = candidates(sources, options, ("int8", "int4"), plain_rounding)
     sections = []
     with terminal.progress_bars() as progress:
-        if needles:
-            needle_context = min(needle_context, chosen[0].checkpoint.model_spec.context - 64)
         if passages:
             sections.append(
                 divergence(chosen, texts, history, scored, position or [0], passages, progress)
             )
         if needles:
-            haystack = (*next(iter(texts.items())), needle_context)
-            sections.append(recall(chosen, *haystack, needles, progress, varied_needles))
+            name, text = next(iter(texts.items()))
+            tokens = min(needle_context, chosen[0].checkpoint.model_spec.context - 64)
+            sections.append(recall(chosen, name, text, tokens, needles, progress, varied_needles))
         if asked:
             sections.append(accuracy(chosen, asked, answer_tokens, progress))
         if rollouts:
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
-    report(call, sections, as_json, output)
+    reporting.report(call, sections, as_json, output)
     if plot:
         plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)

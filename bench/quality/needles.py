@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ import torch
 from accel.hf.cache import CACHE_KEYWORD
 from accel.utils.progress import Progress
 from bench.core import passages
-from bench.core.candidates import Candidate, check_length
+from bench.core.candidates import FLOAT32, Candidate, check_length
 from bench.core.log_probs import Passage, continued, prefilled
 from bench.core.results import Row, Section
+from bench.core.tracking import tracked
 
 NAMES = ("Orion", "Lyra", "Draco", "Vega", "Cygnus", "Pegasus", "Altair", "Rigel")
 # Needles lie in this first share of the text, clear of a default recent window.
@@ -23,10 +25,10 @@ _TOWNS = ("Lisbon", "Nairobi", "Helsinki", "Adelaide", "Montreal", "Seville", "O
 _PEOPLE = (("Alice", "Martin", "Irene", "Samuel", "Nora"), ("Fischer", "Okafor", "Moreau", "Grant"))
 # No scorer is trained on these kinds of fact, nor on their wording.
 KINDS: dict[str, Callable[[random.Random], object]] = {
-    "secret code for": lambda chance: chance.randrange(10_000, 100_000),
-    "passphrase for": lambda chance: " ".join(chance.sample(_WORDS, 2)),
-    "home port of": lambda chance: chance.choice(_TOWNS),
-    "captain of": lambda chance: " ".join(map(chance.choice, _PEOPLE)),
+    "secret code for": lambda rng: rng.randrange(10_000, 100_000),
+    "passphrase for": lambda rng: " ".join(rng.sample(_WORDS, 2)),
+    "home port of": lambda rng: rng.choice(_TOWNS),
+    "captain of": lambda rng: " ".join(map(rng.choice, _PEOPLE)),
 }
 
 
@@ -46,9 +48,8 @@ def needle_of(tokenizer: Any, seed: int, kind: str = next(iter(KINDS))) -> Needl
     subject, answer = f"{kind} {NAMES[seed % len(NAMES)]}", f" {KINDS[kind](random.Random(seed))}"
     question = f"\n\nQuestion: What is the {subject}?\nAnswer: The {subject} is"
     asked = encode(question + answer)
-    return Needle(
-        encode(f"\nThe {subject} is{answer}.\n"), asked, len(asked) - len(encode(question))
-    )
+    planted = encode(f"\nThe {subject} is{answer}.\n")
+    return Needle(planted, asked, len(asked) - len(encode(question)))
 
 
 def plant(haystack: list[int], needles: Sequence[tuple[float, Needle]]) -> list[int]:
@@ -68,11 +69,12 @@ def cases(
     texts = -(-count // len(kinds))
     haystacks, found = passages.cut(tokenizer, name, text, min(texts, 4), tokens), []
     for at in range(texts):
-        numbers = range(at, count, texts)
-        own = [needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)]) for n in numbers]
-        depths = [DEPTH * (n + 0.5) / count for n in numbers]
-        own = [needle._replace(depth=depth) for needle, depth in zip(own, depths, strict=True)]
-        found.append((plant(haystacks[at % len(haystacks)], [(n.depth, n) for n in own]), own))
+        needles = []
+        for n in range(at, count, texts):
+            needle = needle_of(tokenizer, n, kinds[(n // texts + at) % len(kinds)])
+            needles.append(needle._replace(depth=DEPTH * (n + 0.5) / count))
+        ids = plant(haystacks[at % len(haystacks)], [(n.depth, n) for n in needles])
+        found.append((ids, needles))
     return found
 
 
@@ -91,37 +93,35 @@ def recall(
     progress: Progress,
     is_varied: bool = False,
 ) -> Section:
-    """Each needle is asked for on its own, after its text has been read."""
+    """Each needle is asked for on its own, after its text has been prefilled."""
     checkpoint = chosen[0].checkpoint
     check_length(checkpoint, tokens + 64)
     planted = cases(checkpoint.require_tokenizer(), name, text, tokens, count, is_varied)
     # With a small vocabulary, a question takes more than those 64 tokens.
-    room = checkpoint.model_spec.context - max(len(n.asked) for _, own in planted for n in own)
+    room = checkpoint.model_spec.context - max(len(n.asked) for _, group in planted for n in group)
     if tokens > room:
         planted = cases(checkpoint.tokenizer, name, text, tokens := room, count, is_varied)
 
     def found(label: str, answers: Callable[[list[Passage]], Iterator[torch.Tensor]]) -> list[bool]:
         hits: list[bool] = []
-        for done, (ids, needles) in enumerate(planted, 1):
+        for ids, needles in tracked(planted, f"Needles, {label}", progress):
             asked = [Passage(torch.tensor(ids + needle.asked), tokens) for needle in needles]
             hits += map(is_recalled, answers(asked), needles)
-            progress(f"Needles, {label}", done, len(planted))
         return hits
 
-    dense = "transformers float32"
-    hits = {dense: found(dense, partial(_plain_answers, checkpoint.load_plain(torch.float32)))}
+    hits = {FLOAT32: found(FLOAT32, partial(_plain_answers, checkpoint.load_plain(torch.float32)))}
     for candidate in chosen:
         hits[candidate.name] = found(candidate.name, partial(_answers, candidate.load()))
     depths = [needle.depth for _, needles in planted for needle in needles]
     rows: list[Row] = [
         {
             "setting": label,
-            "found": sum(own),
+            "found": sum(recalled),
             "needles": count,
-            "share_of_dense": sum(own) / sum(hits[dense]) if any(hits[dense]) else None,
-            **by_depth(depths, own),
+            "share_of_dense": sum(recalled) / sum(hits[FLOAT32]) if any(hits[FLOAT32]) else None,
+            **by_depth(depths, recalled),
         }
-        for label, own in hits.items()
+        for label, recalled in hits.items()
     ]
     title = f"Needles in {tokens:,} tokens of {name}, asked for after packing and eviction"
     return Section("needles", title, rows)
@@ -132,17 +132,17 @@ def by_depth(depths: Sequence[float], hits: Sequence[bool]) -> Row:
     quarters: dict[int, list[bool]] = {}
     for depth, hit in sorted(zip(depths, hits, strict=True)):
         quarters.setdefault(int(4 * depth), []).append(hit)
-    return {f"depth_{25 * n}_to_{25 * n + 25}": sum(own) / len(own) for n, own in quarters.items()}
+    return {f"depth_{25 * n}_to_{25 * n + 25}": fmean(found) for n, found in quarters.items()}
 
 
 @torch.no_grad()
 def _plain_answers(plain: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:
     cache = plain(**asked[0].inputs(0, asked[0].history), use_cache=True, logits_to_keep=1)
-    for own in asked:
+    for passage in asked:
         copied = {CACHE_KEYWORD: copy.deepcopy(cache[CACHE_KEYWORD])}
-        yield plain(**own.inputs(own.history, len(own.ids)), **copied).logits[0]
+        yield plain(**passage.inputs(passage.history, len(passage.ids)), **copied).logits[0]
 
 
 def _answers(model: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:
     cache = prefilled(model, asked[0])
-    return (continued(model, own, copy.deepcopy(cache)) for own in asked)
+    return (continued(model, passage, copy.deepcopy(cache)) for passage in asked)

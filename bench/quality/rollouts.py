@@ -6,21 +6,23 @@ from dataclasses import asdict, replace
 import torch
 
 from accel.config.kv import KV4_RL
+from accel.config.model import LoadOptions
 from accel.data import prompts
 from accel.utils.progress import Progress
-from bench.core.candidates import Candidate, check_length
+from bench.core.candidates import BFLOAT16, Candidate, check_length
 from bench.core.log_probs import Passage, decoded_log_probs, mean_kl, plain_log_probs
 from bench.core.results import Row, Section
+from bench.core.tracking import tracked
 from bench.quality.mismatch import RATIO_CAP, sampler_mismatch
+
+UNPROTECTED: LoadOptions = {"sinks": 0, "recent": 0}
 
 
 def mismatch(chosen: Sequence[Candidate], count: int, tokens: int, progress: Progress) -> Section:
     """Samples from the first candidate, then scores those same tokens under every setting."""
     checkpoint = chosen[0].checkpoint
     unprotected = [
-        replace(
-            c, name=f"{c.name}, no sinks or window", options={**c.options, "sinks": 0, "recent": 0}
-        )
+        replace(c, name=f"{c.name}, no sinks or window", options=c.options | UNPROTECTED)
         for c in chosen
         if c.options.get("kv") == KV4_RL
     ]
@@ -37,7 +39,7 @@ def mismatch(chosen: Sequence[Candidate], count: int, tokens: int, progress: Pro
 
     rows: list[Row] = []
     plain = checkpoint.load_plain(torch.bfloat16)
-    rows.append(row("transformers bfloat16", [plain_log_probs(plain, p) for p in rollouts]))
+    rows.append(row(BFLOAT16, [plain_log_probs(plain, p) for p in rollouts]))
     for candidate in (*chosen, *unprotected):
         model = candidate.load()
         rows.append(row(candidate.name, [decoded_log_probs(model, p)[0] for p in rollouts]))
@@ -52,10 +54,9 @@ def _sample(sampler: Candidate, count: int, tokens: int, progress: Progress) -> 
     tokenizer, model = sampler.checkpoint.require_tokenizer(), sampler.load()
     rollouts = []
     torch.manual_seed(0)
-    for index in range(count):
-        prompt = torch.tensor(
-            [prompts.encode_prompt(tokenizer, prompts.PROMPTS[index % len(prompts.PROMPTS)])]
-        )
+    for index in tracked(range(count), "Sampling rollouts", progress):
+        text = prompts.PROMPTS[index % len(prompts.PROMPTS)]
+        prompt = torch.tensor([prompts.encode_prompt(tokenizer, text)])
         check_length(sampler.checkpoint, prompt.shape[1] + tokens)
         # Nothing may reshape the distribution, so a rollout goes on past an end-of-text token.
         ids = model.generate(
@@ -68,5 +69,4 @@ def _sample(sampler: Candidate, count: int, tokens: int, progress: Progress) -> 
             top_k=0,
         )
         rollouts.append(Passage(ids[0], prompt.shape[1]))
-        progress("Sampling rollouts", index + 1, count)
     return rollouts

@@ -29,32 +29,32 @@ class Chart(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """A chart for each value of the `facets`, with a series for each value of the `names`."""
+    """A chart for each value of the `facets` columns, with a series for each value of `series`."""
 
     title: str
     x: str | None
     y: str
-    names: Sequence[str]
+    series: str
     facets: Sequence[str] = ()
 
 
 _KINDS = {
-    "decoding": [_Kind("Decoding speed", "context", SPEED, ["engine"])],
-    "document": [_Kind("Decoding speed", None, SPEED, ["engine"])],
+    "decoding": [_Kind("Decoding speed", "context", SPEED, "engine")],
+    "document": [_Kind("Decoding speed", None, SPEED, "engine")],
     "serving": [
-        _Kind("Throughput", "concurrency", SPEED, ["server"]),
-        _Kind("Decoding speed", "concurrency", f"decode_{SPEED}", ["server"]),
+        _Kind("Throughput", "concurrency", SPEED, "server"),
+        _Kind("Decoding speed", "concurrency", f"decode_{SPEED}", "server"),
     ],
-    "speculation": [_Kind("Decoding speed", None, SPEED, ["engine"], ["task"])],
-    "sources": [_Kind("Acceptance", "slot", "share_accepted", ["task"], ["engine", "source"])],
-    "drafters": [_Kind("Speed-up", None, "over_plain", ["drafts"])],
-    "slots": [_Kind("Acceptance", "slot", "share_accepted", ["drafts"])],
+    "speculation": [_Kind("Decoding speed", None, SPEED, "engine", ["task"])],
+    "sources": [_Kind("Acceptance", "slot", "share_accepted", "task", ["engine", "source"])],
+    "drafters": [_Kind("Speed-up", None, "over_plain", "drafts")],
+    "slots": [_Kind("Acceptance", "slot", "share_accepted", "drafts")],
     "divergence": [
-        _Kind("Quality against the cache", "kv_bytes", "kl", ["setting"], ["position"]),
-        _Kind("Quality against the weights", "weight_bytes", "kl", ["setting"], ["position"]),
+        _Kind("Quality against the cache", "kv_bytes", "kl", "setting", ["position"]),
+        _Kind("Quality against the weights", "weight_bytes", "kl", "setting", ["position"]),
     ],
-    "screening": [_Kind("Quality against bytes", "total_bytes", "kl", ["choice"])],
-    "races": [_Kind("Speed-up", None, "over_plain", ["mix"], ["context"])],
+    "screening": [_Kind("Quality against bytes", "total_bytes", "kl", "choice")],
+    "races": [_Kind("Speed-up", None, "over_plain", "mix", ["context"])],
 }
 
 
@@ -64,8 +64,7 @@ def charts_of(section: Section) -> Iterator[Chart]:
         for row in _by_slot(section.rows) if kind.x == "slot" else section.rows:
             if point := _point(row, kind):
                 facet = "; ".join(f"{heading(key)} {row[key]}" for key in kind.facets if key in row)
-                name = ", ".join(str(row.get(key, "")) for key in kind.names)
-                facets[facet].setdefault(name, []).append(point)
+                facets[facet].setdefault(str(row.get(kind.series, "")), []).append(point)
         for facet, series in facets.items():
             yield _chart(kind, facet, series)
 

@@ -29,6 +29,6 @@ def report(
     page = render([read_run(path.expanduser()) for path in files])
     check_replaceable(output, b"<title>accel benchmark report</title>", "a page")
     is_private = any(staging.is_private_file(path.expanduser()) for path in files)
-    # JSON can spell half a surrogate pair.
+    # JSON strings may contain lone surrogates.
     staging.write_file(output, page.encode(errors="replace"), is_private)
     terminal.note(f"Wrote {output}.")

@@ -35,9 +35,10 @@ def as_svg(chart: Chart) -> str:
         x, median, low, high = zip(*points, strict=True)
         panel.plot(x, median, marker=marker(index)[0], color=colour(index), clip_on=False)
         panel.vlines(x, low, high, color=colour(index))
+    every_point = [point for points in chart.series.values() for point in points]
     if chart.x in ("context", "concurrency"):
         panel.set_xscale("symlog", linthresh=1)
-        panel.set_xticks(sorted({point.x for own in chart.series.values() for point in own}))
+        panel.set_xticks(sorted({point.x for point in every_point}))
         panel.xaxis.set_major_formatter("{x:,.0f}")
         panel.xaxis.set_minor_locator(NullLocator())
     elif chart.x.endswith("bytes"):
@@ -48,7 +49,7 @@ def as_svg(chart: Chart) -> str:
     if chart.y == "kl":
         panel.set_yscale("symlog", linthresh=KL_FLOOR, linscale=0.3)
         panel.yaxis.set_major_formatter("{x:g}")
-    highest = max(point.high for own in chart.series.values() for point in own)
+    highest = max(point.high for point in every_point)
     top = max(2 * highest, 2 * KL_FLOOR) if chart.y == "kl" else 1.08 * highest or 1
     panel.set(xlabel=heading(chart.x), ylabel=heading(chart.y), ylim=(0, top))
     panel.spines[["top", "right"]].set_visible(False)

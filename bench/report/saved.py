@@ -18,12 +18,12 @@ class Run(NamedTuple):
     sections: list[Section]
 
 
-_FIELDS = {"benchmark": str, "date": str, "machine": dict, "settings": dict, "results": dict}
+_ABOUT = {"benchmark": str, "date": str, "machine": dict, "settings": dict}
 
 
 def read_run(path: Path) -> Run:
     document = read_json(path)
-    for name, kind in _FIELDS.items():
+    for name, kind in (_ABOUT | {"results": dict}).items():
         if not isinstance(document.get(name), kind):
             raise AccelError(f"{path} is not a result of accel-bench: it has no valid {name!r}")
     check_version(document, path, FORMAT_VERSION)
@@ -33,8 +33,7 @@ def read_run(path: Path) -> Run:
         _check_rows(rows, f"{path}, results.{name}")
         title = titles.get(name) or name.replace("_", " ").capitalize()
         sections.append(Section(name, str(title), rows))
-    about = (document[name] for name in ("benchmark", "date", "machine", "settings"))
-    return Run._make([path.name, *about, sections])
+    return Run(path.name, sections=sections, **{name: document[name] for name in _ABOUT})
 
 
 def is_number(value: Any) -> bool:

@@ -15,6 +15,7 @@ from accel.utils.progress import Progress
 from bench.core import passages
 from bench.core.candidates import Candidate, candidates, check_length
 from bench.core.results import Row, Section
+from bench.core.tracking import tracked
 from bench.quality.needles import recall
 from bench.scan import plans
 from kvcache import kernels
@@ -49,7 +50,8 @@ def on_model(
     sections = [attention_errors(chosen[0], texts, tokens, scans["scan_bits"], progress)]
     if needles:
         chosen.append(replace(ExactTopK(**vars(chosen[0])), name=EXACT))
-        sections.append(recall(chosen, *next(iter(texts.items())), tokens, needles, progress, True))
+        name, text = next(iter(texts.items()))
+        sections.append(recall(chosen, name, text, tokens, needles, progress, is_varied=True))
     return sections
 
 
@@ -60,7 +62,7 @@ def attention_errors(
     bits: Sequence[int],
     progress: Progress,
 ) -> Section:
-    """Every layer sees the dense model's queries and keys. The basis is the sequence's own."""
+    """Every layer sees the dense model's queries and keys. The basis is fitted to the sequence."""
     check_length(candidate.checkpoint, tokens)
     model, tokenizer = candidate.load(), candidate.checkpoint.require_tokenizer()
     runtime, observed = runtime_of(model), ObservedTransformer(model)
@@ -74,43 +76,35 @@ def attention_errors(
             return
         rows, scale = torch.stack((seen.keys, seen.values), 2), observed.layers[layer].scale
         grouped = seen.queries.unflatten(1, (rows.shape[1], -1))
-        methods = list(_methods(scan, runtime.specs, layer, seen.queries, seen.keys, bits))
+        methods = list(_methods(scan, runtime.specs, layer, seen, bits))
         for position in positions:
-            own = grouped[position]
-            every = torch.arange(position + 1, dtype=torch.int32).repeat(*own.shape[:2], 1)
-            dense = kernels.attend_chosen(rows, own, every, scale)
+            queries = grouped[position]
+            every = torch.arange(position + 1, dtype=torch.int32).repeat(*queries.shape[:2], 1)
+            dense = kernels.attend_chosen(rows, queries, every, scale)
             for name, index, plan, budget in methods:
                 vars(index).update(plan=plan, bits=budget)
-                chosen = index.choose(own, position, partial(hosted.keys_at, rows))
-                gap = (
-                    kernels.attend_chosen(rows, own, chosen, scale) - dense
-                ).norm() / dense.norm()
-                found[name, budget].append((getattr(index, "read", 0.0), float(gap)))
+                chosen = index.choose(queries, position, partial(hosted.keys_at, rows))
+                sparse = kernels.attend_chosen(rows, queries, chosen, scale)
+                error = float((sparse - dense).norm() / dense.norm())
+                found[name, budget].append((getattr(index, "read", 0.0), error))
 
-    for done, (name, text) in enumerate(texts.items(), 1):
+    for name, text in tracked(texts.items(), "Attention errors", progress):
         observed.observe(passages.cut(tokenizer, name, text, 1, tokens)[0], measure)
-        progress("Attention errors", done, len(texts))
-    table: list[Row] = [
-        {
-            "scan": name,
-            "bits_read": statistics.mean(read for read, _ in own) or None,
-            "error": statistics.mean(gap for _, gap in own),
-        }
-        for (name, _), own in found.items()
-    ]
+    table: list[Row] = []
+    for (name, _), samples in found.items():
+        bits_read, error = map(statistics.mean, zip(*samples, strict=True))
+        table.append({"scan": name, "bits_read": bits_read or None, "error": error})
     title = f"Relative error of attention to {scan.keys} of {tokens:,} real keys"
     return Section("scan_errors", title, table)
 
 
 def _methods(
-    scan: Scan,
-    specs: Any,
-    layer: int,
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    bits: Sequence[int],
+    scan: Scan, specs: Any, layer: int, seen: AttentionInputs, bits: Sequence[int]
 ) -> Iterator[tuple[str, KeyIndex, plans.Plan | None, float]]:
-    raw, principal = (replace(scan, rotates=own).new_indexes(specs)[layer] for own in (False, True))
+    """Each scan to compare: its name, index, plan and budget in bits."""
+    queries, keys = seen.queries, seen.keys
+    raw = replace(scan, rotates=False).new_indexes(specs)[layer]
+    principal = replace(scan, rotates=True).new_indexes(specs)[layer]
     ours, early = principal if scan.rotates else raw, slice(SINKS, len(keys) // 2)
     fixed = plans.double_sparsity(by_kv_head(queries[early], keys.shape[1]), keys[early])
     for name, index, plan in (

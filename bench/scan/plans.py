@@ -1,4 +1,4 @@
-"""The scans to compare with. Each only chooses other planes, for the same codes and kernel."""
+"""The scans to compare with. They share Fathom's codes and kernel, and read other bit planes."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ def whole_channels(importance: torch.Tensor, bits: float) -> torch.Tensor:
 
 
 def sparq(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:
-    """SparQ (arXiv 2312.04985): where this query is largest."""
+    """SparQ (arXiv 2312.04985): the channels in which this query is largest."""
     return whole_channels(queries.abs().sum(1), bits)
 
 
@@ -39,7 +39,7 @@ def double_sparsity(queries: torch.Tensor, keys: torch.Tensor) -> Plan:
 
 
 def bits_read(depths: torch.Tensor) -> float:
-    """For each key, from the bytes that the kernel reads for `depths` `[heads, dim]`."""
+    """The bits of each key that the kernel reads, given `depths` `[heads, dim]`."""
     return 8 * float(planes.run_bytes(depths).sum()) / len(depths) / planes.SEGMENT
 
 
@@ -60,7 +60,7 @@ class PlannedIndex(Fathom):
 
 
 class ExactIndex(KeyIndex):
-    """Ranks the keys themselves: the best that any scan can do."""
+    """Exact top-k on the full keys: the upper bound for any scan."""
 
     @staticmethod
     def bytes_for(tokens: int, spec: LayerSpec) -> int:

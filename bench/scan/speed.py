@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import cast
 
@@ -12,7 +12,7 @@ from accel.errors import AccelError
 from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.results import Row, Section
-from bench.kernels import operators as shapes
+from bench.kernels import operators
 from bench.scan import plans
 from kvcache import kernels
 from kvcache.layer import LayerSpec
@@ -33,15 +33,13 @@ COMPARED_BITS = 136
 MOST_EXACT_TOKENS = 1 << 17
 FULL, DENSE = "full 4-bit", "dense int4"
 
-Step = Callable[[], object]
-
 
 class Synthetic:
-    """Gaussian rows and queries. `sizes` `[2, heads, dim]` are the keys' and the queries'."""
+    """Gaussian rows and queries. `sizes` `[2, heads, dim]` scale the keys and the queries."""
 
-    def __init__(self, heads: int = shapes.KV_HEADS, dim: int = shapes.HEAD_DIM) -> None:
-        self.sizes = (SPREAD * torch.randn(2, heads, dim)).exp()
-        self.spec = LayerSpec(heads, dim)
+    def __init__(self) -> None:
+        self.spec = LayerSpec(operators.KV_HEADS, operators.HEAD_DIM)
+        self.sizes = (SPREAD * torch.randn(2, self.spec.heads, self.spec.dim)).exp()
 
     def rows(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = torch.randn(2, count, *self.sizes.shape[1:])
@@ -49,7 +47,7 @@ class Synthetic:
 
     def queries(self) -> torch.Tensor:
         """`[heads, group, dim]`."""
-        return torch.randn(self.spec.heads, shapes.GROUP, self.spec.dim) * self.sizes[1, :, None]
+        return torch.randn(self.spec.heads, operators.GROUP, self.spec.dim) * self.sizes[1, :, None]
 
 
 def scan_speed(
@@ -59,11 +57,11 @@ def scan_speed(
     steps: list[Row] = []
     for tokens in contexts:
         try:
-            own_scans, own_steps = _measure(tokens, bits, keys, rounds, progress)
+            scan_rows, step_rows = _measure(tokens, bits, keys, rounds, progress)
         except NoRoomError as error:
             raise AccelError(f"--context {tokens} does not fit: {error}") from error
-        scans += [{"tokens": tokens} | row for row in own_scans]
-        steps += [{"tokens": tokens} | row for row in own_steps]
+        scans += [{"tokens": tokens} | row for row in scan_rows]
+        steps += [{"tokens": tokens} | row for row in step_rows]
     shape = f"synthetic keys at Qwen3-8B's shape, {keys} attended"
     return [
         Section("scan_speed", f"One layer's plan, scan and top-k: {shape}", scans),
@@ -76,11 +74,11 @@ def _measure(
 ) -> tuple[list[Row], list[Row]]:
     data = Synthetic()
     # Enough layers that none is still in the CPU's cache when its turn comes again.
-    layers = -(-shapes.COLD_BYTES // (tokens * data.spec.page_bytes // planes.BLOCK // 4))
+    layers = -(-operators.COLD_BYTES // (tokens * data.spec.page_bytes // planes.BLOCK // 4))
     scan = Scan(Fathom, bits[0], keys, keys, tokens, [None] * layers, True, HostMemory())
     scan.memory.check_room(int(1.5 * layers * tokens * data.spec.page_bytes / planes.BLOCK))
     exact = [data.spec] * layers
-    packed = [LayerSpec(data.spec.heads, data.spec.dim, shapes.format_of("int4"))] * layers
+    packed = [LayerSpec(data.spec.heads, data.spec.dim, operators.format_of("int4"))] * layers
     hosted = ScanningStore(exact, CPU, scan)
     stores: dict[str, KVStore] = {
         "Fathom, exact rows": hosted,
@@ -89,21 +87,17 @@ def _measure(
         **({"dense exact": KVStore(exact, CPU)} if tokens <= MOST_EXACT_TOKENS else {}),
     }
     appending = _fill(stores, data, tokens, progress)
-    seconds = timing.interleave(
-        {name: partial(_step, store, data) for name, store in stores.items()},
-        rounds,
-        "Steps",
-        progress,
-    )
+    contenders = {name: partial(_step, store, data) for name, store in stores.items()}
+    seconds = timing.interleave(contenders, rounds, "Steps", progress)
     steps: list[Row] = [
         {
             "attention": name,
-            "milliseconds": timing.spread([1e3 * s / layers for s in own]),
-            "speed_over_dense_int4": timing.ratio(seconds[DENSE], own),
+            "milliseconds": timing.spread([1e3 * s / layers for s in times]),
+            "speed_over_dense_int4": timing.ratio(seconds[DENSE], times),
             "held_bytes": stores[name].nbytes // layers,
             "append_microseconds": 1e6 * appending[name] / layers / tokens,
         }
-        for name, own in seconds.items()
+        for name, times in seconds.items()
     ]
     indexes = cast(list[Fathom], list(hosted.scanner.indexes[0].values()))
     return _scans(indexes, data, bits, keys, rounds, progress), steps
@@ -131,7 +125,7 @@ def _fill(
 
 
 def _step(store: KVStore, data: Synthetic) -> None:
-    """It is never committed, so the length stays."""
+    """One decode step. It is never committed, so the context keeps its length."""
     store.begin([1], "decode")
     queries, (keys, values) = data.queries().flatten(0, 1)[None], data.rows(1)
     for layer in range(len(store.specs)):
@@ -149,8 +143,8 @@ def _scans(
     variances, tokens = data.sizes[0] ** 2, range(SINKS, indexes[0].length)
     compared = f"SparQ, {COMPARED_BITS} bits"
     methods: dict[str, tuple[plans.Plan, float]] = {
-        **{f"Fathom, {own} bits": (water_fill, own) for own in bits},
-        **{f"SparQ, {own} bits": (plans.sparq, own) for own in bits},
+        **{f"Fathom, {n} bits": (water_fill, n) for n in bits},
+        **{f"SparQ, {n} bits": (plans.sparq, n) for n in bits},
         compared: (plans.sparq, COMPARED_BITS),
         FULL: (plans.loki, data.spec.dim * plans.CHANNEL_BITS),
     }
@@ -161,7 +155,7 @@ def _scans(
             depths = plan(queries, variances, budget)
             kernels.scan(index.store, queries, depths, budget, tokens, min(keys, len(tokens)))
 
-    def read(share: float, places: "itertools.count[int]") -> None:
+    def read(share: float, places: Iterator[int]) -> None:
         for index in indexes:
             whole = index.store.flatten()
             size = int(len(whole) * share * index.length / planes.SEGMENT / len(index.store))
@@ -169,10 +163,10 @@ def _scans(
             checksum(whole[next(places) % (len(whole) // size) * size :][:size])
 
     depths = {name: plan(data.queries(), variances, n) for name, (plan, n) in methods.items()}
-    read_bits = {name: plans.bits_read(own) for name, own in depths.items()}
-    contenders: dict[str, Step] = {name: partial(run, *own) for name, own in methods.items()}
-    for name, own in read_bits.items():
-        contenders[f"read {name}"] = partial(read, own / read_bits[FULL], itertools.count())
+    read_bits = {name: plans.bits_read(depths[name]) for name in methods}
+    contenders = {name: partial(run, plan, budget) for name, (plan, budget) in methods.items()}
+    for name, bits_read in read_bits.items():
+        contenders[f"read {name}"] = partial(read, bits_read / read_bits[FULL], itertools.count())
     seconds = timing.interleave(contenders, rounds, "Scans", progress)
     return [
         {

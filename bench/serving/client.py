@@ -1,10 +1,11 @@
-"""Streams completions from an OpenAI-compatible server, and notes when each token arrives."""
+"""Streams completions from an OpenAI-compatible server, and records when each token arrives."""
 
 import json
 import re
 import time
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import httpx
@@ -18,7 +19,7 @@ _METRIC = re.compile(r"^(sglang:accel_\w+)(?:\{.*\})? ([\d.e+]+)$", re.MULTILINE
 
 @dataclass(frozen=True)
 class Reply:
-    """`chunks` has each piece's time of arrival, and how many tokens had come by then."""
+    """`chunks` has each chunk's arrival time, and the number of tokens received by then."""
 
     sent: float
     prompt_tokens: int
@@ -28,9 +29,9 @@ class Reply:
         return max((tokens for arrival, tokens in self.chunks if arrival <= moment), default=0)
 
     def gaps(self) -> list[float]:
-        """The seconds before each token but the first. A piece's tokens share its wait."""
+        """Inter-token latencies in seconds. The tokens of one chunk share its wait equally."""
         gaps = []
-        for (before, had), (arrival, has) in zip(self.chunks, self.chunks[1:], strict=False):
+        for (before, had), (arrival, has) in pairwise(self.chunks):
             count = max(1, round(has - had))
             gaps += [(arrival - before) / count] * count
         return gaps
@@ -77,10 +78,10 @@ class Client:
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
             raise AccelError(f"{self.url} does not stream in OpenAI's format") from error
 
-    def chat(self, prompt: Sample, most_tokens: int, custom: Any = None) -> str:
+    def chat(self, prompt: Sample, max_tokens: int, custom: Any = None) -> str:
         """The greedy answer. `custom` is SGLang's `custom_params`."""
         messages = list(map(as_request, prompt.messages))
-        request = {"model": self.model, "messages": messages, "max_tokens": most_tokens}
+        request = {"model": self.model, "messages": messages, "max_tokens": max_tokens}
         request |= {"temperature": 0, "custom_params": custom}
         if prompt.tools:
             request["tools"] = prompt.tools

@@ -8,7 +8,7 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson, flags
 from accel.config.data import FieldOptions
-from bench.core.reporting import Output, Rounds, check_output, data_flags, report, take_texts
+from bench.core.reporting import Output, Rounds, data_flags, plot_option, report, take_texts
 
 ServedModel = Annotated[str | None, typer.Option(help="The first one listed, by default.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="ACCEL_API_KEY", help="Sent to every URL.")]
@@ -40,15 +40,17 @@ def serve(
     output: Output = None,
     **options: Any,
 ) -> None:
-    """Throughput and latency of running servers. Several take turns, against the first."""
+    """Throughput and latency of running servers. Several are compared with the first."""
     from bench.serving.client import Client
     from bench.serving.load import serving
 
     text = "\n\n".join(take_texts(options).values())
     clients = [Client(url, model, api_key, timeout) for url in urls]
     with terminal.progress_bars() as progress:
-        sizes = (concurrency or (1, 4, 16), context, new_tokens, rounds)
-        section = serving(clients, text, *sizes, shared_prefix, progress)
+        levels = concurrency or (1, 4, 16)
+        section = serving(
+            clients, text, levels, context, new_tokens, rounds, shared_prefix, progress
+        )
     del call.params["api_key"]
     report(call, [section], as_json, output)
 
@@ -73,10 +75,7 @@ def learn(
     held_out: Annotated[int, typer.Option(min=1, help="Held-out prompts of each stream.")] = 12,
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 8,
     answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 192,
-    plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", callback=check_output, help="Draw acceptance against time."),
-    ] = None,
+    plot: Annotated[Path | None, plot_option("Draw acceptance against time.")] = None,
     model: ServedModel = None,
     api_key: ApiKey = None,
     timeout: Timeout = 600,
@@ -86,16 +85,12 @@ def learn(
 ) -> None:
     """Tokens per pass on held-out prompts, while a server learns from streams of others."""
     from bench.core import tasks
-    from bench.core.plots import check_plot, plot_learning
+    from bench.core.plots import plot_learning
     from bench.serving.client import Client
     from bench.serving.learning import Settings, learning
 
-    if plot:
-        check_plot(plot)
-    streams, client = (
-        tasks.streams(prompts, options["data_field"]),
-        Client(url, model, api_key, timeout),
-    )
+    streams = tasks.streams(prompts, options["data_field"])
+    client = Client(url, model, api_key, timeout)
     with terminal.progress_bars() as progress:
         settings = Settings(minutes, probes, held_out, concurrency, answer_tokens)
         section = learning(client, streams, settings, progress)

@@ -1,4 +1,4 @@
-"""Streams prompts at a server that learns, and follows its acceptance on held-out ones."""
+"""Sends prompts to a server that trains online, and tracks acceptance on held-out ones."""
 
 import itertools
 import threading
@@ -12,6 +12,7 @@ from accel.errors import AccelError
 from accel.train.online.job import CONSENT
 from accel.utils.progress import Progress
 from bench.core.results import Row, Section
+from bench.core.tracking import tracked
 from bench.serving.client import Client
 
 POLL_SECONDS = 2.0
@@ -31,7 +32,7 @@ class Settings(NamedTuple):
 def learning(
     client: Client, streams: Mapping[str, Sequence[Sample]], settings: Settings, progress: Progress
 ) -> Section:
-    """The streams follow each other. The first prompts of each are held out."""
+    """Runs the streams one after another. The first prompts of each are held out."""
     for name, chats in streams.items():
         if len(chats) <= settings.held_out:
             raise AccelError(f"{name} needs more than the {settings.held_out} held-out prompts")
@@ -43,11 +44,9 @@ def learning(
     for name, chats in streams.items():
         fresh = itertools.cycle([c for c in chats if c not in held_out[name]] or chats[-1:])
         begun = time.monotonic()
-        for index in range(settings.probes):
-            progress(name, index, settings.probes)
+        for index in tracked(range(settings.probes), name, progress):
             run.stream(fresh, begun + 60 * settings.minutes * (index + 1) / settings.probes)
             rows.append(run.probe(name))
-        progress(name, settings.probes, settings.probes)
     return Section("learning", f"{client.model} while it learns: tokens per pass", rows)
 
 
@@ -62,13 +61,13 @@ class _Run:
         self._checks = itertools.cycle(itertools.chain(*zip(*held_out.values(), strict=True)))
 
     def stream(self, chats: Iterator[Sample], until: float) -> None:
-        """Meanwhile, each swap is followed by a held-out prompt."""
-        is_over, turn = threading.Event(), threading.Lock()
+        """Sends `chats` until the deadline, and a held-out prompt after each drafter swap."""
+        is_over, lock = threading.Event(), threading.Lock()
 
         def send() -> int:
             sent = 0
             while not is_over.is_set():
-                with turn:
+                with lock:
                     chat = next(chats)
                 self._client.chat(chat, self._settings.answer_tokens)
                 sent += 1
@@ -77,7 +76,7 @@ class _Run:
         with ThreadPoolExecutor(self._settings.concurrency) as pool:
             senders = [pool.submit(send) for _ in range(self._settings.concurrency)]
             try:
-                while time.monotonic() < until and not any(own.done() for own in senders):
+                while time.monotonic() < until and not any(s.done() for s in senders):
                     time.sleep(min(POLL_SECONDS, max(0, until - time.monotonic())))
                     if (swaps := self._client.metrics().get(_SWAPS, 0)) != self._swaps:
                         self._swaps = swaps
@@ -87,7 +86,7 @@ class _Run:
         self._requests += sum(sender.result() for sender in senders)
 
     def probe(self, stream: str) -> Row:
-        """The held-out prompts go one at a time, and nothing else does."""
+        """Measures acceptance on the held-out prompts, one at a time and with no other load."""
         row: Row = {"minute": (time.monotonic() - self._started) / 60, "stream": stream}
         after = self._client.metrics()
         row |= {"requests": self._requests, "swaps": int(after.get(_SWAPS, 0))}

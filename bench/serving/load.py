@@ -11,6 +11,7 @@ import numpy as np
 from accel.utils.progress import Progress
 from bench.core.results import Row, Section
 from bench.core.timing import ratio, spread
+from bench.core.tracking import tracked
 from bench.serving.client import Client, Reply
 
 SAMPLE_CHARACTERS = 1000
@@ -38,17 +39,14 @@ def serving(
     rows = []
     for concurrency in concurrencies:
         waves: list[list[Wave]] = [[] for _ in clients]
-        for index in range(rounds):
-            progress(f"{concurrency} at once", index, rounds)
+        for index in tracked(range(rounds), f"{concurrency} at once", progress):
             chosen = list(itertools.islice(prompts, concurrency))
-            for client, own in list(zip(clients, waves, strict=True))[:: -1 if index % 2 else 1]:
-                own.append(_wave(client, chosen, new_tokens))
-        progress(f"{concurrency} at once", rounds, rounds)
-        for client, own in zip(clients, waves, strict=True):
-            rows.append(
-                {"server": client.url.partition("://")[2], "concurrency": concurrency, **_row(own)}
-            )
-            speeds, first = _decode_speeds(own), _decode_speeds(waves[0])
+            for client, done in list(zip(clients, waves, strict=True))[:: -1 if index % 2 else 1]:
+                done.append(_wave(client, chosen, new_tokens))
+        for client, done in zip(clients, waves, strict=True):
+            row = {"server": client.url.partition("://")[2], "concurrency": concurrency}
+            speeds, first = _decode_speeds(done), _decode_speeds(waves[0])
+            rows.append(row | _row(done))
             if len(clients) > 1 and speeds and first:
                 rows[-1]["decode_speed_up"] = ratio(speeds, first)
     title = f"Serving {clients[0].model}: {new_tokens} new tokens a request, {rounds} waves"
@@ -56,7 +54,7 @@ def serving(
 
 
 def _prompts(text: str, characters: int) -> Iterator[str]:
-    """Each starts in its own way, so that no server finds it in its prefix cache."""
+    """Each has a random prefix, so that it misses the server's prefix cache."""
     endless = text * (2 + characters // len(text))
     for index in itertools.count():
         start = index * characters % len(text)
@@ -64,7 +62,7 @@ def _prompts(text: str, characters: int) -> Iterator[str]:
 
 
 def _characters_for(tokens: int, clients: Sequence[Client], text: str) -> int:
-    """Asks the servers, which also warms them up: the tokenizer need not be here."""
+    """Asks the servers, so that no local tokenizer is needed. This also warms them up."""
     samples = list(itertools.islice(_prompts(text, min(SAMPLE_CHARACTERS, 4 * tokens)), 4))
     waves = [_wave(client, samples, 8) for client in clients]
     return max(1, tokens * sum(map(len, samples)) // sum(r.prompt_tokens for r in waves[0]))
@@ -92,9 +90,8 @@ def _row(waves: Sequence[Wave]) -> Row:
     }
     for name, seconds in waits.items():
         for label, share in (("median", 0.5), ("p99", 0.99)):
-            row[f"{name}_ms_{label}"] = (
-                1e3 * float(np.quantile(seconds, share)) if seconds else None
-            )
+            milliseconds = 1e3 * float(np.quantile(seconds, share)) if seconds else None
+            row[f"{name}_ms_{label}"] = milliseconds
     return row
 
 
@@ -104,7 +101,7 @@ def _throughput(wave: Wave) -> float:
 
 
 def _decode_speeds(waves: Sequence[Wave]) -> list[float] | None:
-    """Tokens a second while all of a wave's requests decode. None if one had to wait its turn."""
+    """Tokens a second while all of a wave's requests decode. None if any was queued."""
     speeds = []
     for wave in waves:
         start = max(reply.chunks[0][0] for reply in wave)

@@ -16,38 +16,38 @@ def pooled(answers: Sequence[Answers]) -> DraftStats:
 
 
 def repetition(answers: Sequence[Answers]) -> float:
-    """The share of tokens that end a run of 8 which their answer has had before."""
+    """The share of tokens that complete an 8-gram seen earlier in the same answer."""
     rows = [row for answer in answers for row in answer.rows]
     runs = [list(zip(*(row[at:] for at in range(REPEATED_RUN)), strict=False)) for row in rows]
-    return sum(len(own) - len(set(own)) for own in runs) / max(1, sum(map(len, rows)))
+    return sum(len(ngrams) - len(set(ngrams)) for ngrams in runs) / max(1, sum(map(len, rows)))
 
 
 def sections(answers: Mapping[tuple[str, str], Sequence[Answers]]) -> list[Section]:
-    """`answers` are by task and engine."""
+    """`answers` is keyed by task and engine."""
     rounds: list[Row] = []
     sources: list[Row] = []
     engines: defaultdict[str, DraftStats] = defaultdict(DraftStats)
-    for (task, engine), own in answers.items():
-        if not (record := pooled(own)).rounds:
+    for (task, engine), batches in answers.items():
+        if not (stats := pooled(batches)).rounds:
             continue
-        engines[engine] += record
-        seconds = sum(answer.seconds for answer in own)
+        engines[engine] += stats
+        seconds = sum(answer.seconds for answer in batches)
         rounds.append(
             {
                 "task": task,
                 "engine": engine,
-                "acceptance_length": record.tokens / record.rounds,
-                "drafting_share": record.draft_seconds / seconds,
-                "verifying_share": record.verify_seconds / seconds,
-                "repetition": repetition(own),
+                "acceptance_length": stats.tokens / stats.rounds,
+                "drafting_share": stats.draft_seconds / seconds,
+                "verifying_share": stats.verify_seconds / seconds,
+                "repetition": repetition(batches),
             }
         )
-        sources += [{"task": task, "engine": engine} | row for row in _by_source(record)]
+        sources += [{"task": task, "engine": engine} | row for row in _by_source(stats)]
     contexts = [
         {"engine": engine, "context_up_to": length, "rounds": count}
-        | {"acceptance_length": record.tokens_at[length] / count}
-        for engine, record in engines.items()
-        for length, count in sorted(record.rounds_at.items())
+        | {"acceptance_length": stats.tokens_at[length] / count}
+        for engine, stats in engines.items()
+        for length, count in sorted(stats.rounds_at.items())
     ]
     return [
         Section("acceptance", "Tokens for each round, pooled, and shares of the time", rounds),
@@ -56,18 +56,18 @@ def sections(answers: Mapping[tuple[str, str], Sequence[Answers]]) -> list[Secti
     ]
 
 
-def _by_source(record: DraftStats) -> list[Row]:
+def _by_source(stats: DraftStats) -> list[Row]:
     rows = []
-    for source in sorted({source for source, _ in record.verified}):
-        accepted = sum(n for (own, _), n in record.accepted.items() if own == source)
-        chosen = record.verified[source, 0]
+    for source in sorted({source for source, _ in stats.verified}):
+        accepted = sum(n for (name, _), n in stats.accepted.items() if name == source)
+        chosen = stats.verified[source, 0]
         row: Row = {
             "source": source,
-            "share_of_rounds": chosen / record.rounds,
+            "share_of_rounds": chosen / stats.rounds,
             "acceptance_length": 1 + accepted / chosen,
         }
         for slot in range(SLOTS_SHOWN):
-            if verified := record.verified[source, slot]:
-                row[f"slot_{slot + 1}"] = record.accepted[source, slot] / verified
+            if verified := stats.verified[source, slot]:
+                row[f"slot_{slot + 1}"] = stats.accepted[source, slot] / verified
         rows.append(row)
     return rows

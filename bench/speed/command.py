@@ -9,23 +9,13 @@ from accel.cli.flags import AsJson, Model, flags
 from accel.config.data import FieldOptions
 from accel.config.draft import DraftOptions
 from accel.config.schema import validate
-from bench.core.reporting import (
-    Batch,
-    LlamaCpp,
-    Output,
-    PlainRounding,
-    Rounds,
-    Sources,
-    data_flags,
-    method_flags,
-    report,
-    take_texts,
-)
+from bench.core import reporting
+from bench.core.reporting import Batch, LlamaCpp, Output, PlainRounding, Rounds, Sources, report
 
 
-@data_flags
+@reporting.data_flags
 @flags(DraftOptions)
-@method_flags
+@reporting.method_flags
 def speed(
     call: typer.Context,
     sources: Sources,
@@ -63,30 +53,31 @@ def speed(
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
     from bench.core import passages, tasks
     from bench.core.candidates import candidates
-    from bench.speed import decoding as measure
+    from bench.speed.decoding import decoding, memory_peaks
     from bench.speed.speculation import Settings, speculation
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
     field = options["data_field"]
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
     by_context = bool(context or llama_cpp or options["data"]) or not by_task
-    text, contexts = passages.joined(take_texts(options)), context or [512]
+    text, contexts = passages.joined(reporting.take_texts(options)), context or [512]
     defaults = ("exact", "int4") if by_context else ("exact",)
     chosen = candidates(sources, options, defaults, plain_rounding)
     sections = []
     with terminal.progress_bars() as progress:
         if by_task:
-            work = tasks.tasks(
-                chosen[0].checkpoint.require_tokenizer(), prompts or (), task or (), field
+            tokenizer = chosen[0].checkpoint.require_tokenizer()
+            work = tasks.tasks(tokenizer, prompts or (), task or (), field)
+            settings = Settings(
+                draft, batch, answer_tokens, rounds, transformers, always_wrong, whole_drafts
             )
-            extras = (transformers, always_wrong, whole_drafts)
-            settings = Settings(draft, batch, answer_tokens, rounds, *extras)
             sections += speculation(chosen, work, settings, progress)
         if by_context:
-            sizes = (batch, new_tokens, rounds)
-            sections.append(measure.decoding(chosen, text, contexts, *sizes, llama_cpp, progress))
+            sections.append(
+                decoding(chosen, text, contexts, batch, new_tokens, rounds, llama_cpp, progress)
+            )
         if peak_memory:
-            sections.append(measure.peak_memory(chosen, text, max(contexts), batch, progress))
+            sections.append(memory_peaks(chosen, text, max(contexts), batch, progress))
     report(call, sections, as_json, output)
 
 

@@ -16,13 +16,16 @@ import torch
 from accel.errors import AccelError
 from accel.utils.progress import Progress
 from bench.core import passages, timing
-from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer
+from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer, rrq_bits
 from bench.core.results import Row, Section
+from bench.core.tracking import tracked
 from bench.engines import llama_cpp
-from bench.engines.decoding import Engine, Generating
+from bench.engines.decoding import Generating
 
 EXACT = "accel exact"
 PEAK_NEW_TOKENS = 32
+
+Engine = Generating | llama_cpp.LlamaCpp
 
 
 def decoding(
@@ -40,7 +43,7 @@ def decoding(
     check_length(checkpoint, max(contexts) + written)
     if with_llama_cpp and batch > 1:
         raise AccelError("--llama-cpp is measured at batch 1 only")
-    has_rrq = any(own.source.packing and own.source.packing.weight_bits for own in chosen)
+    has_rrq = any(rrq_bits(candidate.source) for candidate in chosen)
     kind = llama_cpp.Q8_0 if has_rrq else llama_cpp.F16
     rows: list[Row] = []
     for context in contexts:
@@ -63,10 +66,8 @@ def decoding(
             for done, (name, make) in enumerate(makers.items(), 2):
                 engines[name] = make()
                 progress(label, done, len(makers) + 1)
-            rows += [
-                {"context": context} | row
-                for row in compare_engines(engines, batch, tokens, rounds, progress)
-            ]
+            compared = compare_engines(engines, batch, tokens, rounds, progress)
+            rows += [{"context": context} | row for row in compared]
     title = (
         f"Decoding {checkpoint.name}, batch {batch}: "
         f"median (lowest–highest) of {rounds} rounds of {tokens} tokens"
@@ -79,32 +80,23 @@ def compare_engines(
 ) -> list[Row]:
     steps = {name: partial(engine.decode, tokens) for name, engine in engines.items()}
     seconds = timing.interleave(steps, rounds, "Decoding", progress)
-    peers = [
-        peer
-        for peer in ("transformers", "llama.cpp")
-        if any(name.startswith(peer) for name in engines)
-    ]
     is_packed = any(name.startswith(f"{EXACT} ") for name in engines)
-    dense = seconds.get(EXACT) if is_packed else None
-    return [
-        {
-            "engine": name,
-            "tokens_per_second": timing.spread([batch * tokens / s for s in seconds[name]]),
-            **{
-                f"over_best_{peer.replace('.', '_')}": timing.ratio(
-                    timing.fastest(seconds, peer), seconds[name]
-                )
-                for peer in peers
-            },
-            **({"over_16_bit_accel": timing.ratio(dense, seconds[name])} if dense else {}),
-            "kv_bytes": engine.kv_bytes(),
-            "prompt_seconds": engine.prompt_seconds,
-        }
-        for name, engine in engines.items()
-    ]
+    rows = []
+    for name, engine in engines.items():
+        times = seconds[name]
+        row: Row = {"engine": name}
+        row["tokens_per_second"] = timing.spread([batch * tokens / s for s in times])
+        for peer in ("transformers", "llama.cpp"):
+            if any(other.startswith(peer) for other in engines):
+                best = timing.fastest(seconds, peer)
+                row[f"over_best_{peer.replace('.', '_')}"] = timing.ratio(best, times)
+        if is_packed and EXACT in seconds:
+            row["over_16_bit_accel"] = timing.ratio(seconds[EXACT], times)
+        rows.append(row | {"kv_bytes": engine.kv_bytes(), "prompt_seconds": engine.prompt_seconds})
+    return rows
 
 
-def peak_memory(
+def memory_peaks(
     chosen: Sequence[Candidate], text: tuple[str, str], context: int, batch: int, progress: Progress
 ) -> Section:
     checkpoint = chosen[0].checkpoint
@@ -115,13 +107,10 @@ def peak_memory(
         **{candidate.name: candidate.load for candidate in chosen},
     }
     rows: list[Row] = []
-    for name, load in loaders.items():
-        progress("Peak memory", len(rows), len(loaders))
+    for name, load in tracked(loaders.items(), "Peak memory", progress):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows.append(
-                {"engine": name, "peak_bytes": process.submit(_peak_bytes, load, ids).result()}
-            )
-    progress("Peak memory", len(rows), len(loaders))
+            peak = process.submit(_peak_bytes, load, ids).result()
+        rows.append({"engine": name, "peak_bytes": peak})
     title = (
         f"Peak resident memory of a new process that loads, reads {context:,} tokens "
         f"and writes {PEAK_NEW_TOKENS}"

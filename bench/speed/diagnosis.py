@@ -1,4 +1,4 @@
-"""Why a drafter is seldom accepted. Each likely cause is tried out on the task's own answers."""
+"""Why a drafter is seldom accepted. Each likely cause is tested on the task's own answers."""
 
 import copy
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ from drafters.train.examples import Example
 from drafters.train.scoring import Scorer
 
 PROMPTS, ANSWER_TOKENS = 6, 96
-# Accepted drafts for each round are low under this, or under this share of those in training.
+# Acceptance is low below this many drafts a round, or below this share of the rate in training.
 LOW_DRAFTS, LOW_SHARE = 0.3, 0.6
-# Another reading of the checkpoint must accept this many times the drafts, and this many more.
+# An alternative counts as better if its accepted drafts exceed both this factor and this margin.
 BETTER_TIMES, BETTER_BY = 1.1, 0.1
 
 
-def is_suspect(files: DrafterFiles, record: DraftStats) -> bool:
+def is_suspect(files: DrafterFiles, stats: DraftStats) -> bool:
     """The controller may have held drafts back, so only `diagnose` can tell."""
-    return _is_low(files, record.tokens / max(1, record.rounds))
+    return _is_low(files, stats.tokens / max(1, stats.rounds))
 
 
 def _is_low(files: DrafterFiles, tokens_per_pass: float) -> bool:
@@ -38,20 +38,20 @@ def diagnose(
 ) -> Row | None:
     """None if whole drafts are accepted well enough."""
     shape, depth = files.shape, target.model_spec.layers
-    moves = [m for m in (0, -1, 1) if all(0 <= index + m < depth for index in shape.layer_ids)]
-    tapped = sorted({index + move for index in shape.layer_ids for move in moves})
+    offsets = [m for m in (0, -1, 1) if all(0 <= index + m < depth for index in shape.layer_ids)]
+    aux_layers = sorted({index + offset for index in shape.layer_ids for offset in offsets})
     scorer = scorer_for(files, model)
-    network, tables = scorer.network, scorer.tables
 
-    def answered(own: Sequence[Sequence[int]]) -> list[Example]:
-        room = target.model_spec.context - max(map(len, own))
-        return answer(model, own, tapped, min(ANSWER_TOKENS, room))
+    def answered(batch: Sequence[Sequence[int]]) -> list[Example]:
+        room = target.model_spec.context - max(map(len, batch))
+        return answer(model, batch, aux_layers, min(ANSWER_TOKENS, room))
 
-    def score(examples: list[Example], move: int = 0, is_shifted: bool = shape.is_shifted) -> float:
-        trial, columns = copy.copy(network), [tapped.index(i + move) for i in shape.layer_ids]
-        trial.shape = replace(shape, is_shifted=is_shifted)
+    def score(examples: list[Example], offset: int = 0, flips_layout: bool = False) -> float:
+        trial = copy.copy(scorer.network)
+        columns = [aux_layers.index(i + offset) for i in shape.layer_ids]
+        trial.shape = replace(shape, is_shifted=shape.is_shifted != flips_layout)
         moved = [example._replace(features=example.features[:, columns]) for example in examples]
-        return Scorer(trial, tables).tokens_per_pass(moved)
+        return Scorer(trial, scorer.tables).tokens_per_pass(moved)
 
     examples = answered(prompts[:PROMPTS])
     if not _is_low(files, found := score(examples)):
@@ -64,12 +64,12 @@ def diagnose(
         return {"tokens_per_pass": found, "cause": cause, "evidence": evidence}
 
     has_layouts = shape.block > 1 and not shape.method
-    if has_layouts and is_better(other := score(examples, is_shifted=not shape.is_shifted)):
+    if has_layouts and is_better(other := score(examples, flips_layout=True)):
         setting = f"sample_from_anchor: {str(not shape.is_shifted).lower()}"
         return row("layout", f"it gets {other:.2f} with {setting} in its config.json")
-    other, move = max((score(examples, move), move) for move in moves[1:] or moves)
+    other, offset = max((score(examples, offset), offset) for offset in offsets[1:] or offsets)
     if is_better(other):
-        ids = [index + move for index in shape.layer_ids]
+        ids = [index + offset for index in shape.layer_ids]
         return row("layer ids", f"it gets {other:.2f} with the target_layer_ids {ids}")
     for difference in files.differences(target)[::-1]:
         cause = "template" if "template" in difference else "model"
@@ -78,8 +78,7 @@ def diagnose(
     usual = score(answered([encode_prompt(target.tokenizer, next(texts)) for _ in range(PROMPTS)]))
     trained = files.origin.get("held_out_tokens_per_pass", 0)
     if is_better(usual) or is_better(trained):
-        where = (
-            f"{usual:.2f} on built-in prompts" if usual > trained else f"{trained:.2f} in training"
-        )
-        return row("domain", f"it got {where}; train it with such prompts in --data")
+        where = "on built-in prompts" if usual > trained else "in training"
+        best = max(usual, trained)
+        return row("domain", f"it got {best:.2f} {where}; train it with such prompts in --data")
     return row("training", f"it gets only {usual:.2f} on built-in prompts too; train it for longer")

@@ -20,7 +20,7 @@ from bench.core import timing
 from bench.core.candidates import check_length
 from bench.core.results import Row, Section
 from bench.core.tasks import in_turn
-from bench.engines.answering import Answerer, Answers, Prompts
+from bench.engines.answering import Answerer, Answers, Prompts, seconds_per_token
 from bench.speed import acceptance
 from bench.speed.speculation import batches_of, compare, take_turns
 from drafters.base import Source
@@ -52,28 +52,29 @@ def comparison(
     drafters = _named(drafts, target)
     prompts = in_turn(tasks)
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
-    check_length(target, max(map(len, prompts[: max(settings[:2])])) + settings.tokens)
+    used = max(settings.answers, settings.rounds)
+    check_length(target, max(map(len, prompts[:used])) + settings.tokens)
     model = with_plain_generation(load_exact(target, "cpu", None), target.tokenizer)
     both = {name: sources_for(files, model) for name, files in drafters.items()}
     alone = {LOOKUP: sources_for(None, model)}
-    alone |= {name: {DRAFTER: own[DRAFTER]} for name, own in both.items()}
+    alone |= {name: {DRAFTER: sources[DRAFTER]} for name, sources in both.items()}
 
-    ways: dict[str, dict[str, Source]] = {PLAIN: {}, **alone}
-    ways |= {f"{name} and {LOOKUP}": own for name, own in both.items()}
-    answerers = {name: Answerer(model, PLAIN, own) for name, own in ways.items()}
+    variants: dict[str, dict[str, Source]] = {PLAIN: {}, **alone}
+    variants |= {f"{name} and {LOOKUP}": sources for name, sources in both.items()}
+    answerers = {name: Answerer(model, PLAIN, sources) for name, sources in variants.items()}
     answers = take_turns(answerers, timed, settings.tokens, "Timing", progress)
     costs = _ms_per_draft(model, alone, timed, min(settings.tokens, COST_TOKENS), progress)
+    seconds = seconds_per_token(answers)
     rows: list[Row] = []
     for name, sources in alone.items():
         row: Row = {"drafts": name}
         for column, options in (("tokens_per_pass", GREEDY), ("at_temperature_1", SAMPLED)):
             row[column] = _tokens_per_pass(model, sources, counted, settings.tokens, options)
         row["ms_per_draft"] = costs[name]
-        record = acceptance.pooled(answers[name])
-        row["drafting_ms"] = 1e3 * record.draft_seconds / max(1, record.rounds)
-        row["over_plain"] = _speed_up(answers[PLAIN], answers[name])
+        row["drafting_ms"] = _drafting_ms(answers[name])
+        row["over_plain"] = timing.ratio(seconds[PLAIN], seconds[name])
         if name in both:
-            row["with_lookup"] = _speed_up(answers[PLAIN], answers[f"{name} and {LOOKUP}"])
+            row["with_lookup"] = timing.ratio(seconds[PLAIN], seconds[f"{name} and {LOOKUP}"])
         row["output"] = compare(PLAIN, answerers[PLAIN], timed, answers[PLAIN], answers[name])
         rows.append(row)
         progress("Counting accepted drafts", len(rows), len(alone))
@@ -89,7 +90,7 @@ def comparison(
 
 
 def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]:
-    """By the last part of each one's name, if that tells them apart."""
+    """Keyed by the last part of each path, unless that is ambiguous."""
     names = [Path(draft).name for draft in drafts]
     is_clear = len({*names, PLAIN, LOOKUP}) == len(names) + 2
     found = {}
@@ -102,16 +103,20 @@ def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]
 
 def _ms_per_draft(
     model: Any,
-    ways: Mapping[str, dict[str, Source]],
+    sources: Mapping[str, dict[str, Source]],
     batches: Sequence[Prompts],
     tokens: int,
     progress: Progress,
 ) -> dict[str, float]:
-    """With a draft in every pass: the controller rests a poor drafter, which hides its cost."""
-    answerers = {name: Answerer(model, None, own, ignores_cost=True) for name, own in ways.items()}
+    """Forces a draft in every pass: the controller would pause a poor drafter and hide its cost."""
+    answerers = {name: Answerer(model, None, sources[name], ignores_cost=True) for name in sources}
     answers = take_turns(answerers, batches, tokens, "Timing drafts", progress)
-    records = {name: acceptance.pooled(own) for name, own in answers.items()}
-    return {name: 1e3 * own.draft_seconds / max(1, own.rounds) for name, own in records.items()}
+    return {name: _drafting_ms(answers[name]) for name in sources}
+
+
+def _drafting_ms(answers: Sequence[Answers]) -> float:
+    stats = acceptance.pooled(answers)
+    return 1e3 * stats.draft_seconds / max(1, stats.rounds)
 
 
 def _tokens_per_pass(
@@ -122,12 +127,8 @@ def _tokens_per_pass(
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))
-        record = acceptance.pooled([answerer.answer(batch, tokens) for batch in batches])
-    return record.tokens / record.rounds if record.rounds else 1.0
-
-
-def _speed_up(plain: Sequence[Answers], own: Sequence[Answers]) -> Any:
-    return timing.ratio(*([a.seconds_per_token for a in answers] for answers in (plain, own)))
+        stats = acceptance.pooled([answerer.answer(batch, tokens) for batch in batches])
+    return stats.tokens / stats.rounds if stats.rounds else 1.0
 
 
 def _slots(
@@ -136,10 +137,10 @@ def _slots(
     examples: dict[tuple[int, ...], list[Example]] = {}
     rows: list[Row] = []
     for name, files in drafters.items():
-        if (taps := files.shape.layer_ids) not in examples:
+        if (layers := files.shape.layer_ids) not in examples:
             batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))
-            examples[taps] = [e for batch in batches for e in answer(model, batch, taps, tokens)]
-        found = draft_metrics(scorer_for(files, model), examples[taps])
+            examples[layers] = [e for ids in batches for e in answer(model, ids, layers, tokens)]
+        found = draft_metrics(scorer_for(files, model), examples[layers])
         row: Row = {"drafts": name}
         row |= {f"slot_{n}": x for n, x in enumerate(found.slots[: acceptance.SLOTS_SHOWN], 1)}
         row["last_over_first"] = found.last_over_first

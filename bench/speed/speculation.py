@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +14,9 @@ from accel.io.drafter_files import DrafterFiles
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing
-from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer
+from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer, rrq_bits
 from bench.core.results import Row, Section
+from bench.engines import answering
 from bench.engines.answering import AlwaysWrong, Answerer, Answering, Answers, Prompts
 from bench.speed import acceptance, diagnosis
 
@@ -25,7 +26,7 @@ WARM_UP_TOKENS = 4
 
 
 class Settings(NamedTuple):
-    """`tokens` is the longest answer, and `whole_drafts` has the controller ignore all costs."""
+    """`tokens` is the longest answer, and `whole_drafts` makes the controller ignore costs."""
 
     draft: str | None
     batch: int
@@ -42,12 +43,13 @@ def speculation(
     settings: Settings,
     progress: Progress,
 ) -> list[Section]:
-    """Each round answers a task's next `batch` prompts, going round them if need be."""
-    checkpoint, (_, batch, tokens, rounds, *_) = chosen[0].checkpoint, settings
+    """Each round answers a task's next `batch` prompts, wrapping around if need be."""
+    checkpoint = chosen[0].checkpoint
+    batch, tokens, rounds = settings.batch, settings.tokens, settings.rounds
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
     files = _drafter(chosen, settings)
     answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
-    answerers |= own_answerers(chosen, settings)
+    answerers |= accel_answerers(chosen, settings)
 
     rows: list[Row] = []
     causes: list[Row] = []
@@ -56,7 +58,7 @@ def speculation(
         batches = batches_of(prompts, batch, rounds)
         answers = take_turns(answerers, batches, tokens, f"Answering {task}", progress)
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
-        everything |= {(task, name): own for name, own in answers.items()}
+        everything |= {(task, name): answers[name] for name in answers}
         alone = f"{chosen[0].name}, {DRAFTER}"
         if files and diagnosis.is_suspect(files, acceptance.pooled(answers[alone])):
             found = diagnosis.diagnose(files, checkpoint, answerers[alone].model, prompts)
@@ -80,42 +82,35 @@ def batches_of(prompts: Prompts, batch: int, count: int) -> list[Prompts]:
     ]
 
 
-def own_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str, Answerer]:
-    """Each candidate under its name, and with each way to draft."""
-    files = _drafter(chosen, settings)
-    return {name: way for own in chosen for name, way in _own(own, files, settings).items()}
+def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str, Answerer]:
+    """Each candidate without drafts, and with each draft source.
+
+    Lookup alone is always timed beside a drafter: a model that repeats itself flatters both.
+    """
+    files, answerers = _drafter(chosen, settings), {}
+    for candidate in chosen:
+        model, name = candidate.load(), candidate.name
+        sources = sources_for(files, model, settings.draft)
+        if rrq_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
+            sources |= prefix_source(candidate.source, settings.draft, "cpu", None)
+        variants = {key: {key: source} for key, source in sources.items()}
+        if DRAFTER in sources:
+            variants[f"{DRAFTER} and {LOOKUP}"] = sources
+        if settings.with_always_wrong:
+            token = candidate.checkpoint.tokenizer.unk_token_id or 0
+            variants["always wrong"] = {"wrong": partial(AlwaysWrong, token)}
+        answerers[name] = Answerer(model, FLOAT32 if settings.with_transformers else None, {})
+        for label, variant in variants.items():
+            answerer = Answerer(model, name, variant, ignores_cost=settings.whole_drafts)
+            answerers[f"{name}, {label}"] = answerer
+    return answerers
 
 
 def _drafter(chosen: Sequence[Candidate], settings: Settings) -> DrafterFiles | None:
-    return find_drafter(settings.draft, max((own.source for own in chosen), key=_weight_bits))
+    return find_drafter(settings.draft, max((c.source for c in chosen), key=rrq_bits))
 
 
-def _own(
-    candidate: Candidate, files: DrafterFiles | None, settings: Settings
-) -> dict[str, Answerer]:
-    """Lookup alone always stands beside a drafter: a model that repeats itself flatters both."""
-    model, name = candidate.load(), candidate.name
-    both = sources_for(files, model, settings.draft)
-    if _weight_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
-        both |= prefix_source(candidate.source, settings.draft, "cpu", None)
-    ways = {key: {key: source} for key, source in both.items()}
-    if DRAFTER in both:
-        ways[f"{DRAFTER} and {LOOKUP}"] = both
-    if settings.with_always_wrong:
-        token = candidate.checkpoint.tokenizer.unk_token_id or 0
-        ways["always wrong"] = {"wrong": partial(AlwaysWrong, token)}
-    plain = Answerer(model, FLOAT32 if settings.with_transformers else None, {})
-    return {name: plain} | {
-        f"{name}, {way}": Answerer(model, name, own, ignores_cost=settings.whole_drafts)
-        for way, own in ways.items()
-    }
-
-
-def _weight_bits(source: Checkpoint) -> int:
-    return (source.packing.weight_bits or 0) if source.packing else 0
-
-
-def _peers(checkpoint: Any, batch: int) -> dict[str, Answerer]:
+def _peers(checkpoint: Checkpoint, batch: int) -> dict[str, Answerer]:
     peers = {}
     for name, dtype in ((FLOAT32, torch.float32), (BFLOAT16, torch.bfloat16)):
         peers[name] = Answerer(model := load_peer(checkpoint, dtype))
@@ -131,6 +126,7 @@ def take_turns(
     label: str,
     progress: Progress,
 ) -> dict[str, list[Answers]]:
+    """Every answerer answers each batch, in interleaved order and after a short warm-up."""
     answers: dict[str, list[Answers]] = {name: [] for name in answerers}
 
     def answer_next(name: str) -> None:
@@ -139,10 +135,18 @@ def take_turns(
         else:
             answers[name].append(answerers[name].answer(batches[0][:1], WARM_UP_TOKENS))
 
-    timing.interleave(
-        {n: partial(answer_next, n) for n in answerers}, len(batches), label, progress
-    )
-    return {name: own[1:] for name, own in answers.items()}
+    steps = {name: partial(answer_next, name) for name in answerers}
+    timing.interleave(steps, len(batches), label, progress)
+    return {name: rounds[1:] for name, rounds in answers.items()}
+
+
+def speed_row(engine: str, rounds: Sequence[Answers]) -> Row:
+    tokens = sum(max(map(len, answers.rows)) for answers in rounds)
+    return {
+        "engine": engine,
+        "tokens_per_second": timing.spread([1 / answers.seconds_per_token for answers in rounds]),
+        "tokens_per_pass": tokens / sum(answers.passes for answers in rounds),
+    }
 
 
 def _row(
@@ -151,13 +155,8 @@ def _row(
     answers: Mapping[str, list[Answers]],
     batches: Sequence[Prompts],
 ) -> Row:
-    seconds = {n: [answer.seconds_per_token for answer in own] for n, own in answers.items()}
-    own, reference = answers[name], answerers[name].reference
-    row: Row = {
-        "engine": name,
-        "tokens_per_second": timing.spread([1 / s for s in seconds[name]]),
-        "tokens_per_pass": sum(max(map(len, a.rows)) for a in own) / sum(a.passes for a in own),
-    }
+    seconds, reference = answering.seconds_per_token(answers), answerers[name].reference
+    row = speed_row(name, answers[name])
     rivals = {
         "over_own_plain": [reference] if reference and name.startswith(reference) else [],
         "over_transformers": [FLOAT32, BFLOAT16],
@@ -165,9 +164,10 @@ def _row(
     }
     for column, names in rivals.items():
         if present := {n: seconds[n] for n in names if n in seconds}:
-            row[column] = timing.ratio(timing.fastest(present, ""), seconds[name])
+            row[column] = timing.ratio(timing.fastest(present), seconds[name])
     if reference:
-        row["output"] = compare(reference, answerers[reference], batches, answers[reference], own)
+        expected = answers[reference]
+        row["output"] = compare(reference, answerers[reference], batches, expected, answers[name])
     return row
 
 
@@ -178,7 +178,7 @@ def compare(
     expected: Sequence[Answers],
     actual: Sequence[Answers],
 ) -> str:
-    """A gap near the arithmetic's rounding error is a tie that fell the other way, and no fault."""
+    """Describes the first differing token. A logit gap near rounding error is a tie, not a bug."""
     prompts = [prompt for prompts in batches for prompt in prompts]
     wanted, found = ([row for a in answers for row in a.rows] for answers in (expected, actual))
     for number, (prompt, *pair) in enumerate(zip(prompts, wanted, found, strict=True), 1):

@@ -42,8 +42,7 @@ def tune(
         ),
     ] = None,
     sweep: Annotated[
-        bool,
-        typer.Option("--sweep", help="Then try every other mix too, beyond --minutes."),
+        bool, typer.Option("--sweep", help="Then try every other mix too, beyond --minutes.")
     ] = False,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -58,12 +57,12 @@ def tune(
         raise AccelError(f"--max-kl must be a number from 0 on, not {max_kl}")
     if not 0 < minutes < math.inf:
         raise AccelError(f"--minutes must be a number above 0, not {minutes}")
-    limits = (max_kl, math.inf if memory is None else bytes_in(memory), minutes)
+    limit = math.inf if memory is None else bytes_in(memory)
     from bench.tune import run
 
-    wanted = (model, output, context, options["data"] or (), *limits)
+    data, field, device = options["data"] or (), options["data_field"], options["device"]
     request = run.Request(
-        *wanted, evict, overwrite, options["device"], sweep, options["data_field"]
+        model, output, context, data, field, max_kl, limit, minutes, evict, overwrite, device, sweep
     )
     with terminal.progress_bars() as progress:
         sections = run.tune(request, progress, terminal.note)
@@ -78,7 +77,7 @@ def tune(
 
 
 def bytes_in(text: str) -> int:
-    """GB is a power of ten, and GiB one of two."""
+    """Parses a size. GB is decimal and GiB is binary."""
     match = re.fullmatch(r"([\d_]*\.?\d+(?:e\d\d?)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not match or not float(match[1].replace("_", "")):
         raise AccelError(f"--memory takes a size such as 4GB, 512MiB or 2000000000, not {text!r}")

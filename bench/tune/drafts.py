@@ -1,6 +1,7 @@
 """Chooses the source of drafts. They change no output, so only speed and memory decide."""
 
-from typing import Any, NamedTuple
+from statistics import mean
+from typing import Any
 
 from accel.config.draft import AUTO, LOOKUP
 from accel.config.schema import NONE
@@ -10,7 +11,7 @@ from accel.runtime.draft_sources import find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.results import Row
-from bench.engines.answering import Answerer, Answers, Prompts
+from bench.engines.answering import Answerer, Answers, Prompts, seconds_per_token
 from bench.speed import acceptance
 from bench.speed.speculation import batches_of, take_turns
 from bench.tune.mixes import MARGIN
@@ -19,30 +20,27 @@ from bench.tune.text import Text
 ANSWER_TOKENS = 96
 
 
-class Choice(NamedTuple):
-    draft: str | None
-    rows: list[Row]
-
-
 def choose(
     model: Any, target: Checkpoint, text: Text, spare_bytes: float, progress: Progress
-) -> Choice:
-    ways = {NONE: {}, LOOKUP: sources_for(None, model)}
+) -> tuple[str | None, list[Row]]:
+    """The fastest value for the `draft` option, and a row for each measurement."""
+    variants = {NONE: {}, LOOKUP: sources_for(None, model)}
     files = find_drafter(AUTO, target)
     if files and sum(path.stat().st_size for path in files.folder.iterdir()) <= spare_bytes:
-        ways[AUTO] = sources_for(files, model)
-    answerers = {name: Answerer(model, sources=own) for name, own in ways.items()}
+        variants[AUTO] = sources_for(files, model)
+    answerers = {name: Answerer(model, sources=sources) for name, sources in variants.items()}
     answers = answered(answerers, text.prompts, "Timing drafts", progress)
     best = NONE
-    for name, own in answers.items():
-        best = name if _pace(answers[best]) > MARGIN * _pace(own) else best
+    for name in answers:
+        if _pace(answers[best]) > MARGIN * _pace(answers[name]):
+            best = name
     rows = _rows("choosing", answers)
     if best != NONE:
         pair = {name: answerers[name] for name in (NONE, best)}
         answers = answered(pair, text.held_out_prompts, "Confirming drafts", progress)
         rows += _rows("held out", answers)
         best = best if _pace(answers[NONE]) > _pace(answers[best]) else NONE
-    return Choice(None if best == NONE else best, rows)
+    return None if best == NONE else best, rows
 
 
 def answered(
@@ -53,18 +51,18 @@ def answered(
 
 
 def _pace(answers: list[Answers]) -> float:
-    """Seconds for a token, with each prompt counting alike."""
-    return sum(answer.seconds_per_token for answer in answers) / len(answers)
+    """Seconds per token, with equal weight for each prompt."""
+    return mean(answer.seconds_per_token for answer in answers)
 
 
 def _rows(prompts: str, answers: dict[str, list[Answers]]) -> list[Row]:
-    seconds = {name: [a.seconds_per_token for a in own] for name, own in answers.items()}
+    seconds = seconds_per_token(answers)
     return [
         {
             "prompts": prompts,
             "draft": name,
             "over_no_drafts": timing.ratio(seconds[NONE], seconds[name]),
-            "repetition": acceptance.repetition(own),
+            "repetition": acceptance.repetition(rounds),
         }
-        for name, own in answers.items()
+        for name, rounds in answers.items()
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from accel.config.kv import EXACT
 
-# Each runs from the least loss to the most.
+# WIDTHS, FORMATS and KEEPS are ordered from the least quality loss to the most.
 WIDTHS = (8, 6, 4)
 ARCHEAD, RRQ, FATHOM, KVZAP = "archead", "rrq", "fathom", "kvzap"
 FORMATS = ("int8", "k8v4", "int4", "k4v2", "int2")
@@ -30,7 +30,7 @@ class Mix:
 
     @property
     def axes(self) -> tuple["Mix", ...]:
-        """Each choice on its own."""
+        """This mix split into one mix for each axis."""
         return self.weights, Mix(kv=self.kv), Mix(keep=self.keep, scans=self.scans)
 
     def __str__(self) -> str:
@@ -48,8 +48,8 @@ PLAIN = Mix()
 
 
 def expected_kl(mix: Mix, kl: Mapping[Mix, float]) -> float:
-    """Small, independent errors add up. `kl` has that of each choice on its own."""
-    return sum(kl[own] for own in mix.axes)
+    """Small, independent errors add up. `kl` has the KL of each single choice."""
+    return sum(kl[choice] for choice in mix.axes)
 
 
 def finalists(
@@ -58,9 +58,9 @@ def finalists(
     attentions: Sequence[Mix],
     is_allowed: Callable[[Mix], bool],
 ) -> list[Mix]:
-    """For each cache, the first of `weights` that the limits leave room for.
+    """Pairs each cache setting with the first of `weights` that the limits allow.
 
-    The weights that are fastest on a short context are so on a long one too, while a cache's
+    The weights that are fastest on a short context stay fastest on a long one, while a cache's
     speed shows only at its length. Eviction and the scan go with the widest and the narrowest
     format that is allowed.
     """
@@ -68,9 +68,7 @@ def finalists(
     for attention in (PLAIN, *attentions):
         allowed = []
         for kv in formats:
-            mixes = (
-                replace(own, kv=kv, keep=attention.keep, scans=attention.scans) for own in weights
-            )
+            mixes = (replace(w, kv=kv, keep=attention.keep, scans=attention.scans) for w in weights)
             allowed += [mix for mix in mixes if is_allowed(mix)][:1]
         found += allowed if attention == PLAIN else allowed[:1] + allowed[-1:]
     return [mix for mix in dict.fromkeys(found) if mix != PLAIN]

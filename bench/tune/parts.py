@@ -33,16 +33,16 @@ from bench.tune.mixes import ARCHEAD, FATHOM, FORMATS, KEEPS, RRQ, WIDTHS, Mix
 from kvcache.quantization.codecs import exact_format
 from kvcache.store import held_bytes
 
-# Packing a head that is less of the weights than this gains less than a trial can tell.
+# If the head is a smaller share of the weights, packing it gains too little to measure.
 HEAD_SHARE = 0.1
 
 
 class Parts:
-    """They are fitted to the model's own text, so all of the user's is held out.
+    """The parts are fitted to text that the model generates, so all user data is held out.
 
     Attributes:
         weights: the ways to pack the weights, each from the most bits to the fewest.
-        left_out: why any was not made.
+        left_out: the reason for each part that could not be made.
     """
 
     def __init__(
@@ -84,24 +84,22 @@ class Parts:
             for kv in (EXACT, *FORMATS)
             for keep in keeps
         ]
-        return mixes + [
-            replace(m, scans=True) for m in mixes if not m.keep and self.scan_pays(m.kv)
-        ]
+        scans = [replace(m, scans=True) for m in mixes if not m.keep and self.scan_pays(m.kv)]
+        return mixes + scans
 
     def load(self, mix: Mix) -> Any:
         model = loading.load(self._checkpoint(mix), self._calibrated, self._options(mix))
         return with_plain_generation(model, self.base.tokenizer)
 
     def cache_bytes(self, mix: Mix, dtype: torch.dtype) -> int:
-        """Without eviction's notes and the scan's planes, which only a trial counts."""
+        """An estimate. Eviction features and the scan's bit planes are counted only in a trial."""
         model_spec, tokens = self.base.model_spec, self.context
         specs = kv_specs.exact_specs(model_spec, exact_format(dtype))
         parts = self._parts(mix)
         if mix.kv != EXACT:
             specs = kv_specs.packed_specs(model_spec, parts.kv.settings, parts.kv.transforms)
-        return held_bytes(
-            specs, parts.eviction.rule.most_held(tokens) if parts.eviction else tokens
-        )
+        held_tokens = parts.eviction.rule.most_held(tokens) if parts.eviction else tokens
+        return held_bytes(specs, held_tokens)
 
     def write(self, mix: Mix, draft: str | None, folder: Path, overwrite: bool) -> None:
         parts = replace(self._parts(mix), draft=draft).storable()
@@ -111,11 +109,11 @@ class Parts:
 
     def _compress(self, name: str, **wanted: Any) -> Bundle:
         with warnings.catch_warnings():
-            # Of widths that are then never chosen.
+            # The search never chooses the widths that this warns about.
             warnings.filterwarnings("ignore", ".* ruins this model")
-            places = (self.base.name, self._folder / name)
-            accel.compress(*places, device=self.device, progress=self._progress, **wanted)
-        return open_bundle(self._folder / name)
+            model, folder = self.base.name, self._folder / name
+            accel.compress(model, folder, device=self.device, progress=self._progress, **wanted)
+        return open_bundle(folder)
 
     def _can_pack(self, with_layers: bool) -> bool:
         try:
@@ -132,8 +130,8 @@ class Parts:
 
     def _options(self, mix: Mix) -> LoadOptions:
         options: LoadOptions = {"kv": mix.kv, "weight_bits": mix.weight_bits, "device": self.device}
-        if mix.keep and self._scorer and (own := EvictionPart.of(self._scorer)):
-            policy = str(self._scorer.folder) if own.policy.weights else own.settings.evict
+        if mix.keep and self._scorer and (part := EvictionPart.of(self._scorer)):
+            policy = str(self._scorer.folder) if part.policy.weights else part.settings.evict
             options |= {"evict": policy, "keep": mix.keep}
         return options | {"scan": FATHOM if mix.scans else NONE}
 
@@ -148,7 +146,7 @@ class Parts:
         return packed.read_as(WeightSettings(mix.weight_bits))
 
     def _copy_weights(self, mix: Mix, stage: Path) -> dict[str, Any]:
-        """Returns what the manifest says of them. The mix's width becomes the default."""
+        """Returns the weights' manifest entry. The mix's width becomes the default."""
         source = self._checkpoint(mix)
         assert source.packing
         for path in (path for name in MODEL_FILES for path in source.folder.glob(name)):

@@ -26,20 +26,20 @@ SHORTEST_CONTEXT = 2 * text.SCORED
 
 
 class Request(NamedTuple):
-    """`accel-bench tune --help` explains each."""
+    """`accel-bench tune --help` explains each field."""
 
     model: str
     output: Path
     context: int
     data: Sequence[str]
+    data_field: str | None
     max_kl: float
     memory: float
     minutes: float
     evict: str | None
     overwrite: bool
     device: str | None
-    sweeps: bool = False
-    data_field: str | None = None
+    sweeps: bool
 
 
 def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> list[Section]:
@@ -84,11 +84,10 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
         note(f"The fewest measurements took {minutes:.1f} minutes, which is over --minutes.")
     chosen = {"mix": str(mix), "draft": draft or NONE, "total_bytes": nbytes, "minutes": minutes}
     short = len(cases.short[0].passage.ids)
+    comparisons = search.comparisons
     sections = [
         Section("screening", f"Each choice alone: KL at {short:,} tokens", search.screening),
-        Section(
-            "races", "Each mix against the plain model and the fastest so far", search.comparisons
-        ),
+        Section("races", "Each mix against the plain model and the fastest so far", comparisons),
         Section("confirmation", f"Held-out text at {context:,} tokens", search.confirmations),
         Section("sweep", f"Every other mix against the search's choice, {searched}", swept),
         Section("drafts", "Drafts on that mix, with short prompts", rows),

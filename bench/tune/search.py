@@ -1,4 +1,4 @@
-"""Screens each choice on short text, races the best mixes, and confirms the winner."""
+"""Screens each choice on short text, times the best mixes, and confirms the winner."""
 
 import statistics
 import time
@@ -13,16 +13,17 @@ from accel.utils.units import size
 from bench.core import timing
 from bench.core.log_probs import mean_kl
 from bench.core.results import Row
+from bench.core.tracking import tracked
 from bench.tune import trials
 from bench.tune.mixes import FORMATS, KEEPS, KVZAP, MARGIN, PLAIN, Mix, expected_kl, finalists
 from bench.tune.parts import Parts
 from bench.tune.text import Case, Text
 from bench.tune.trials import Reader, Score
 
-# A mix may lose one in so many of the needles that the plain model finds.
+# A mix may lose one in this many of the needles that the plain model finds.
 NEEDLES_PER_LOSS = 8
 FEWEST_PASSAGES = 2
-# Screening may take this share of the time that is left for it and all after it.
+# Screening may take this share of the remaining time.
 SCREENING_SHARE = 0.4
 
 
@@ -73,7 +74,7 @@ class Search:
 
         attentions = [Mix(scans=True)] * self._parts.scan_pays(EXACT)
         mixes = finalists(weights, formats, attentions, self._is_allowed)
-        has_room = min(self._weight_bytes[own] for own in weights) < self._limits.memory
+        has_room = min(self._weight_bytes[mix] for mix in weights) < self._limits.memory
         can_evict = has_room and None in self._parts.base.model_spec.windows
         must_evict = can_evict and not mixes and not self._is_allowed(PLAIN)
         if policy != NONE and (policy or must_evict):
@@ -114,15 +115,12 @@ class Search:
                 break
 
     def _screen(self, ladder: Sequence[Mix]) -> list[Mix]:
-        """Those that stay inside the limit on KL. The rest of a ladder only loses more."""
+        """The mixes before the first that exceeds the KL limit; later ones only lose more."""
         for done, mix in enumerate(ladder):
-            model, pairs = (
-                self._parts.load(mix),
-                zip(self._text.short, self._expected, strict=False),
-            )
+            model = self._parts.load(mix)
             self._kl[mix] = statistics.mean(
                 mean_kl(expected.log_probs, Reader(model, case).score().log_probs)
-                for case, expected in pairs
+                for case, expected in zip(self._text.short, self._expected, strict=False)
             )
             self._weight_bytes[mix] = trials.weight_bytes(model)
             row = {"choice": str(mix), "kl": self._kl[mix], "total_bytes": self._bytes(mix)}
@@ -133,51 +131,49 @@ class Search:
         return list(ladder)
 
     def _compare_at_length(self, mixes: Sequence[Mix]) -> list[Mix]:
-        """Returns those to confirm, in the order to try them."""
+        """Times `mixes` at the full context. Returns the ones to confirm, best first."""
         if not mixes:
             return []
         started = time.monotonic()
         plain = Reader(self._plain, self._text.long)
         self._reading_seconds = time.monotonic() - started
         mixes = sorted(mixes, key=lambda mix: (expected_kl(mix, self._kl), -self._bytes(mix)))
-        # Confirming reads each held-out passage twice, and a race takes about as long as reading.
+        # Confirming prefills each held-out passage twice. A comparison costs about one prefill.
         readings = self._seconds_left() / self._reading_seconds - 2 * len(self._text.held_out)
         if (count := max(2, int(readings / 2))) < len(mixes):
             self._note(f"Time is short, so {count} of {len(mixes)} mixes are raced.")
-            # The one that loses least is there to fall back on.
+            # Keep the mix with the least loss as a fallback.
             mixes = [mixes[0], *mixes[1 - count :]]
         if self._is_allowed(PLAIN):
             return self._climb(mixes, plain, self._text.long)[::-1]
         leaders = self._climb(mixes, plain, self._text.long, must_beat_plain=False)
-        # The leaders may pass the memory by what its estimate leaves out.
+        # The memory estimate is a lower bound, so keep smaller mixes in case no leader fits.
         least = min(map(self._bytes, leaders))
         return leaders[::-1] + [mix for mix in mixes if self._bytes(mix) < least]
 
     def _climb(
         self, mixes: Sequence[Mix], plain: Reader, case: Case, must_beat_plain: bool = True
     ) -> list[Mix]:
-        """Takes mixes from the least loss to the most. Returns those that beat all before them.
+        """Times `mixes`, ordered by loss, and returns those faster than all earlier ones.
 
-        Each races the plain model and the leader, so that at most three are in memory.
+        Each is compared with the plain model and the leader only, so at most three are in memory.
         """
         leaders: list[Mix] = []
-        field, tokens = {PLAIN: plain}, len(case.passage.ids)
-        for done, mix in enumerate(mixes, 1):
-            field[mix] = Reader(self._parts.load(mix), case)
-            seconds, rival = trials.time_readers(field), leaders[-1] if leaders else PLAIN
+        readers, tokens = {PLAIN: plain}, len(case.passage.ids)
+        for mix in tracked(mixes, f"Timing at {tokens:,} tokens", self._progress):
+            readers[mix] = Reader(self._parts.load(mix), case)
+            seconds, rival = trials.time_readers(readers), leaders[-1] if leaders else PLAIN
             lead = timing.ratio(seconds[rival], seconds[mix])
             row = {"mix": str(mix), "context": tokens, "expected_kl": expected_kl(mix, self._kl)}
-            self.comparisons.append(
-                row | _speeds(seconds, mix) | {"leader": str(rival), "over_leader": lead}
-            )
+            row |= _speeds(seconds, mix) | {"leader": str(rival), "over_leader": lead}
+            self.comparisons.append(row)
             if lead["median"] > MARGIN or not (leaders or must_beat_plain):
                 leaders.append(mix)
-            field = {own: field[own] for own in (PLAIN, *leaders[-1:])}
-            self._progress(f"Racing at {tokens:,} tokens", done, len(mixes))
+            readers = {kept: readers[kept] for kept in (PLAIN, *leaders[-1:])}
         return leaders
 
     def confirm(self, mix: Mix, may_hurry: bool = True) -> Winner | None:
-        """At the full length, on text that has played no part in the choice."""
+        """Checks `mix` against the limits at the full context, on held-out text."""
         model, cases, scores = self._parts.load(mix), self._text.held_out, list[Score]()
         seconds: dict[Mix, list[float]] = {}
         for index, case in enumerate(cases):
@@ -185,22 +181,21 @@ class Search:
             if is_late and index >= FEWEST_PASSAGES:
                 self._note(f"Time is short, so {mix} is confirmed on {index} passages.")
                 break
-            field = {mix: Reader(model, case)}
-            if is_new := index == len(self._held_out):
-                field[PLAIN] = Reader(self._plain, case)
-                self._held_out.append(field[PLAIN].score())
-            scores.append(field[mix].score())
+            readers = {mix: Reader(model, case)}
+            if index == len(self._held_out):
+                readers[PLAIN] = Reader(self._plain, case)
+                self._held_out.append(readers[PLAIN].score())
+            scores.append(readers[mix].score())
             if not index:
-                seconds = trials.time_readers(
-                    field if is_new else field | {PLAIN: Reader(self._plain, case)}
-                )
+                if PLAIN not in readers:
+                    readers[PLAIN] = Reader(self._plain, case)
+                seconds = trials.time_readers(readers)
             self._progress(f"Confirming {mix}", index + 1, len(cases))
 
         pairs = list(zip(self._held_out, scores, strict=False))
-        kl = statistics.mean(mean_kl(plain.log_probs, own.log_probs) for plain, own in pairs)
-        wanted, found = (
-            sum(sum(score.recalled) for score in part) for part in zip(*pairs, strict=True)
-        )
+        kl = statistics.mean(mean_kl(plain.log_probs, score.log_probs) for plain, score in pairs)
+        wanted = sum(sum(plain.recalled) for plain, _ in pairs)
+        found = sum(sum(score.recalled) for score in scores)
         nbytes, speeds = max(score.nbytes for score in scores), _speeds(seconds, mix)
         faults = {
             "over the KL": kl > self._limits.kl,
@@ -230,13 +225,13 @@ class Search:
         smallest = min([PLAIN, *mixes], key=self._bytes)
         return (
             f"nothing fits {size(self._limits.memory)} within a KL of {limit:g}; "
-            f"the smallest mix that does not pass it is {smallest}, at "
+            f"the smallest mix within that KL is {smallest}, at "
             f"{size(self._bytes(smallest))}"
         )
 
 
 def _speeds(seconds: dict[Mix, list[float]], mix: Mix) -> Row:
     return {
-        "tokens_per_second": timing.spread([1 / own for own in seconds[mix]]),
+        "tokens_per_second": timing.spread([1 / s for s in seconds[mix]]),
         "over_plain": timing.ratio(seconds[PLAIN], seconds[mix]),
     }

@@ -1,4 +1,4 @@
-"""Splits the user's text and prompts into those to choose with and those to confirm on."""
+"""Splits the user's text and prompts into a half for the search and a held-out half."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from bench.quality import needles
 from bench.quality.needles import Needle
 
 SCORED, PASSAGES, PROMPTS = 256, 4, 6
-# Rounding costs about as much after this many tokens as after many more.
+# The KL from quantization is about the same at this context as at much longer ones.
 SHORT_CONTEXT = 1024
 BUILT_IN_TASKS = ("prose", "maths", "edit")
 
@@ -61,7 +61,7 @@ def split(
 
 
 def _cut(tokenizer: Any, texts: dict[str, str], tokens: int) -> list[list[int]]:
-    """Up to `PASSAGES`, from the texts in turn. Those that are too short alone are joined."""
+    """Up to `PASSAGES`, from the texts in turn. If any text is too short, all are joined."""
     found = {name: _as_many_as_fit(tokenizer, text, tokens) for name, text in texts.items()}
     if not all(found.values()):
         found = {"all": _as_many_as_fit(tokenizer, "\n\n".join(texts.values()), tokens)}
@@ -83,18 +83,18 @@ def _as_many_as_fit(tokenizer: Any, text: str, tokens: int) -> list[list[int]]:
 def _with_needles(tokenizer: Any, ids: list[int], index: int) -> tuple[list[int], list[Needle]]:
     """One of each kind, at depths that differ from passage to passage."""
     kinds, reach = list(needles.KINDS), needles.DEPTH * (1 - SCORED / len(ids))
-    own = [needles.needle_of(tokenizer, index * len(kinds) + n, k) for n, k in enumerate(kinds)]
+    planted = [needles.needle_of(tokenizer, index * len(kinds) + n, k) for n, k in enumerate(kinds)]
     places = [(n + index) % len(kinds) + index / PASSAGES for n in range(len(kinds))]
     depths = [reach * place / len(kinds) for place in places]
-    return needles.plant(ids, [*zip(depths, own, strict=True)]), own
+    return needles.plant(ids, [*zip(depths, planted, strict=True)]), planted
 
 
 def _prompts(tokenizer: Any, data: Sequence[str], field: str | None, context: int) -> Prompts:
-    """The data's own, if it has enough. Plain text asks for nothing, so built-in tasks do."""
+    """The data's prompts, or built-in ones if it has too few. Plain text has none."""
     chats = [sample for path in data for sample in read_samples(path, field) if sample.messages]
     spread = chats[:: 1 + len(chats) // (8 * PROMPTS)]
-    own = dict.fromkeys(tuple(tasks.prompt_of(tokenizer, sample)) for sample in spread)
-    fitting: Prompts = [ids for ids in own if len(ids) <= min(context, SHORT_CONTEXT) - SCORED]
+    distinct = dict.fromkeys(tuple(tasks.prompt_of(tokenizer, sample)) for sample in spread)
+    fitting: Prompts = [ids for ids in distinct if len(ids) <= min(context, SHORT_CONTEXT) - SCORED]
     if len(fitting) < 2 * PROMPTS:
         fitting = tasks.in_turn(tasks.tasks(tokenizer, (), BUILT_IN_TASKS))
     return fitting[: 2 * PROMPTS]

@@ -29,7 +29,7 @@ class Score(NamedTuple):
 
 
 class Reader:
-    """A model that has read a case's history. Each measurement goes on from a copy of its cache."""
+    """A model prefilled with a case's history. Each measurement starts from a copy of its cache."""
 
     def __init__(self, model: Any, case: Case) -> None:
         self.model, self._case = model, case
@@ -59,7 +59,7 @@ def weight_bytes(model: Any) -> int:
 
 
 def time_readers(readers: Mapping[Mix, Reader]) -> dict[Mix, list[float]]:
-    """Each mix's seconds for a token, in each round."""
-    steps = {str(mix): partial(own.engine().decode, ROUND_TOKENS) for mix, own in readers.items()}
+    """Each mix's seconds per token, in each round."""
+    steps = {str(mix): partial(r.engine().decode, ROUND_TOKENS) for mix, r in readers.items()}
     seconds = timing.interleave(steps, ROUNDS)
-    return {mix: [own / ROUND_TOKENS for own in seconds[str(mix)]] for mix in readers}
+    return {mix: [s / ROUND_TOKENS for s in seconds[str(mix)]] for mix in readers}

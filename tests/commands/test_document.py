@@ -44,7 +44,7 @@ def test_an_answer_from_the_kept_cache_is_that_of_the_whole_prompt(llama, is_our
     asked, plain = asked_of(llama), tiny.plain(llama)
     if is_ours:
         model = accel.load(llama, device="cpu")
-        way = Resuming(Reader.own(model, asked.shared), Answerer(model, sources={}))
+        way = Resuming(Reader.accel(model, asked.shared), Answerer(model, sources={}))
     else:
         way = Resuming(Reader.plain(plain, asked.shared), Answerer(plain))
     assert len(asked.shared) >= 200
@@ -56,7 +56,7 @@ def test_lookup_in_llama_cpp_saves_passes_and_keeps_its_answer(llama):
     pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
     asked = asked_of(llama, Task.EDIT)
     with ExitStack() as cleanup, pytest.warns(AccelWarning, match="stay in F16"):
-        ways, trials = peers.llama_cpp(
+        ways, trials = peers.fastest_llama_cpp(
             Checkpoint.find(llama), asked, 512, frozenset(), cleanup, lambda *_: None
         )
         drafting = ways[f"{peers.LLAMA_CPP}, lookup of 2"]
