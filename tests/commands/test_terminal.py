@@ -22,7 +22,7 @@ app = terminal.new_app("")
 def show(name: str):
     print("print", name)
     typer.echo(f"echo {name}")
-    terminal.features(f"note {name}")
+    terminal.note(f"note {name}")
     terminal.print_rows([[f"cell {name}"]], f"heading {name}")
     with terminal.progress_bars() as progress:
         progress(f"bar {name}", 1, 1)
