@@ -23,7 +23,7 @@ def locate(
     """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
     source = os.fspath(source)
     bundle = open_bundle(source) if is_bundle(source) else None
-    if bundle and not bundle.is_whole:
+    if bundle and not bundle.has_weights:
         return bundle.find_base(None if base is None else os.fspath(base)), bundle
     if base is not None:
         raise AccelError(f"base applies to bundles without weights, and {source} is not one")

@@ -126,7 +126,7 @@ class Batch(HasDescriptor):
         residual_starts: `[sequences, heads]`. Earlier tokens, except the sinks, have left the
             residual window.
         residuals: `[sequences]`, the index of each sequence's residual window.
-        most_tokens: an upper bound on a sequence's new tokens, which sizes the GPU launches.
+        max_tokens: an upper bound on a sequence's new tokens, which sizes the GPU launches.
     """
 
     table: torch.Tensor
@@ -134,7 +134,7 @@ class Batch(HasDescriptor):
     offsets: torch.Tensor
     residual_starts: torch.Tensor
     residuals: torch.Tensor
-    most_tokens: int
+    max_tokens: int
 
     def pool_places(
         self, sequence: int, head: int | torch.Tensor, positions: torch.Tensor

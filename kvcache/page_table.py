@@ -46,7 +46,7 @@ class PageTable:
         if not self._rows:
             self._rows, self._oldest = [[] for _ in starts], [0] * len(starts)
             self._rebuild()
-        self.check_reach(starts)
+        self.check_truncate(starts)
         wanted = [
             (row, column)
             for row, start, end in zip(self._rows, starts, ends, strict=True)
@@ -80,15 +80,15 @@ class PageTable:
         self._free[:0] = range(blocks - 1, self._blocks - 1, -1)
         self._blocks = max(blocks, self._blocks)
 
-    def reaches(self, sequence: int, length: int) -> bool:
+    def can_truncate(self, sequence: int, length: int) -> bool:
         """Whether the whole sliding window is still stored after a rollback to `length`."""
         if not self.window or not length:
             return True
         return max(0, length + 1 - self.window) >= self._oldest[sequence]
 
-    def check_reach(self, lengths: Sequence[int]) -> None:
+    def check_truncate(self, lengths: Sequence[int]) -> None:
         for sequence, length in enumerate(lengths):
-            if not self.reaches(sequence, length):
+            if not self.can_truncate(sequence, length):
                 raise ValueError(
                     f"cannot go back to {length} tokens: a sliding-window layer has already "
                     f"dropped the tokens before {self._oldest[sequence]}"

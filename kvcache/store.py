@@ -64,15 +64,15 @@ class KVStore:
             return list(counts), "prefill"
         return [min(count, MAX_DECODE_TOKENS) for count in counts], "decode"
 
-    def reaches(self, sequence: int, length: int) -> bool:
+    def can_truncate(self, sequence: int, length: int) -> bool:
         """Whether the sequence can be rolled back to `length` with no token missing."""
-        return all(table.reaches(sequence, length) for table in self._tables.values())
+        return all(table.can_truncate(sequence, length) for table in self._tables.values())
 
     def residual_start(self, sequence: int) -> int:
         """The first position, after the sinks, that is still in the residual window."""
         return self._residual_starts[sequence] if self.recent else 0
 
-    def expect(self, lengths: Sequence[int]) -> None:
+    def preallocate(self, lengths: Sequence[int]) -> None:
         """Sizes the pools for sequences this long, which saves copying them as they grow."""
         for table in self._tables.values():
             table.grow(sum(min(pages_for(n), table.max_columns or n) for n in lengths))
@@ -144,7 +144,7 @@ class KVStore:
         if any(not 0 <= new <= old for new, old in zip(lengths, self.lengths, strict=True)):
             raise ValueError(f"cannot shorten sequences of {self.lengths} tokens to {lengths}")
         for table in self._tables.values():
-            table.check_reach(lengths)
+            table.check_truncate(lengths)
         for table in self._tables.values():
             table.truncate(lengths)
         self.lengths = list(lengths)

@@ -14,7 +14,7 @@ from quant.weights import Matrix, Weight
 SHORTLIST_ROWS = 256
 
 
-class Thin(NamedTuple):
+class LowRank(NamedTuple):
     """The low-rank term: `left` `[outputs, rank]` times `right` `[rank, inputs]`."""
 
     left: Weight
@@ -22,25 +22,27 @@ class Thin(NamedTuple):
 
 
 class Head(PackedWeight):
-    """The matrix is its codes plus `thin`. Set the attributes before the first use.
+    """The matrix is its codes plus `low_rank`. Set the attributes before the first use.
 
     Attributes:
         exact: the unquantized table, if that is in memory anyway. Each row's `shortlist`
             largest logits are then recomputed from it, and `rows` gives its rows.
     """
 
-    thin: Thin | None = None
+    low_rank: LowRank | None = None
     exact: Weight | None = None
     shortlist = 0
 
     def tensors(self) -> list[torch.Tensor]:
-        thin = [*self.thin.left.tensors(), self.thin.right] if self.thin else []
-        return super().tensors() + thin
+        low_rank = [*self.low_rank.left.tensors(), self.low_rank.right] if self.low_rank else []
+        return super().tensors() + low_rank
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         logits = super().multiply(x)
-        if self.thin:
-            logits += linear(F.linear(x.float(), self.thin.right).to(x.dtype), self.thin.left)
+        if self.low_rank:
+            logits += linear(
+                F.linear(x.float(), self.low_rank.right).to(x.dtype), self.low_rank.left
+            )
         if self.exact:
             inputs = x.contiguous().view(-1, x.shape[-1]).split(SHORTLIST_ROWS)
             outputs = logits.view(-1, self.outputs).split(SHORTLIST_ROWS)
@@ -54,14 +56,17 @@ class Head(PackedWeight):
         if self.exact:
             return self.exact.reference_rows(ids)
         rows = super().reference_rows(ids)
-        if self.thin:
-            rows += self.thin.left.reference_rows(ids).float() @ self.thin.right
+        if self.low_rank:
+            rows += self.low_rank.left.reference_rows(ids).float() @ self.low_rank.right
         return rows
 
     def describe(self) -> Matrix:
         matrix = super().describe()
-        if self.thin:
-            matrix.left, matrix.right = self.thin.left.descriptor, native.span(self.thin.right)
+        if self.low_rank:
+            matrix.left, matrix.right = (
+                self.low_rank.left.descriptor,
+                native.span(self.low_rank.right),
+            )
         if self.exact:
             matrix.exact, matrix.shortlist = self.exact.descriptor, self.shortlist
         return matrix

@@ -49,9 +49,9 @@ class Job:
     def training_text(self, tokens: int) -> list[list[int]]:
         return corpus.training_sequences(*self._writer(), tokens, self.progress)
 
-    def record_of(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:
+    def manifest_entry(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:
         """The manifest's record of a calibration or training text."""
-        return corpus.record_of(text, self.source)
+        return corpus.manifest_entry(text, self.source)
 
     def _writer(self) -> tuple[Any, Any, Sequence[Sample], int]:
         return self.host.model, self.checkpoint.tokenizer, self.samples, self.host.context

@@ -76,7 +76,7 @@ def training_sequences(
     return random.Random(0).sample(sequences, len(sequences))
 
 
-def record_of(sequences: Sequence[Sequence[int]], source: str) -> dict[str, Any]:
+def manifest_entry(sequences: Sequence[Sequence[int]], source: str) -> dict[str, Any]:
     """The manifest entry that identifies the text."""
     digest = hashlib.sha256(str(sequences).encode()).hexdigest()
     return {"source": source, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}

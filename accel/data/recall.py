@@ -59,7 +59,7 @@ class Writer:
             chats.append((ids, first, range(len(ids) - len(text), len(ids))))
         return chats
 
-    def questioned(self, length: int) -> list[list[int]]:
+    def with_questions(self, length: int) -> list[list[int]]:
         """Documents of up to this length, whose last quarter asks for facts and quotes the rest."""
         documents = []
         for text, facts in self._documents(length * 3 // 4):

@@ -23,13 +23,13 @@ PARQUET_ROWS, GZIP_BYTES = 256, 1 << 24
 Records = Iterator[tuple[str, Any]]
 
 
-def most_bytes() -> int:
+def max_bytes() -> int:
     """Reading holds several copies of a text, so a larger one would run out of memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
 
 
 class RecordReader:
-    """Reads the files of `source`, up to `most_bytes()` in all. The text is in one of `fields`."""
+    """Reads the files of `source`, up to `max_bytes()` in all. The text is in one of `fields`."""
 
     def __init__(self, source: Path, fields: Sequence[str], takes_plain_text: bool) -> None:
         self._source, self._fields, self._takes_plain_text = source, fields, takes_plain_text
@@ -98,7 +98,7 @@ class RecordReader:
 
     @staticmethod
     def _check_size(path: Path, size: int) -> None:
-        if size > (most := most_bytes()):
+        if size > (most := max_bytes()):
             raise AccelError(
                 f"{path} has more than {most:,} bytes, a quarter of the memory; give a sample of it"
             )

@@ -11,7 +11,7 @@ from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.model import new_cache
-from drafters.train.examples import Example, teacher_of
+from drafters.train.examples import Example, top_logits
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 # An answer ends once it repeats a run of this many tokens, since a loop teaches nothing.
@@ -51,18 +51,16 @@ def answer(
     model: Any,
     prompts: Sequence[Sequence[int]],
     layer_ids: Sequence[int],
-    most_tokens: int,
+    max_tokens: int,
     draws: Sequence[torch.Generator | None] = (),
     on_step: Callable[[int], object] = lambda written: None,
 ) -> list[Example]:
     """Greedy answers, or sampled ones where `draws` has a generator. No padding is computed."""
-    rows = [
-        _Row(list(p), len(p) + most_tokens, d) for p, d in itertools.zip_longest(prompts, draws)
-    ]
+    rows = [_Row(list(p), len(p) + max_tokens, d) for p, d in itertools.zip_longest(prompts, draws)]
     ends = model.generation_config.eos_token_id
     end_tokens = ends if isinstance(ends, list) else [ends]
     cache = new_cache(model)
-    cache.store.expect([row.end for row in rows])
+    cache.store.preallocate([row.end for row in rows])
     with AuxHiddenStates(layer_ids, cache).on(model) as aux_hidden:
         # Prefill the common prefix, such as the template's system prompt, only once.
         if shared := _common_start([row.tokens[:-1] for row in rows]):
@@ -81,7 +79,7 @@ def answer(
             lasts = torch.tensor([len(block) for block in blocks if block]).cumsum(0) - 1
             lasts = lasts.to(model.device)
             logits = forward_ragged(model, cache, blocks, stored, logits_to_keep=lasts).logits[0]
-            best = zip(*(part.cpu() for part in teacher_of(logits.float())), strict=True)
+            best = zip(*(part.cpu() for part in top_logits(logits.float())), strict=True)
             hidden = aux_hidden.take()
             for row, start, block, features in zip(rows, stored, blocks, hidden, strict=True):
                 if not block:

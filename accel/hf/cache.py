@@ -78,7 +78,7 @@ class PagedCache(Cache):
 
     def can_roll_back(self, lengths: Sequence[int]) -> bool:
         rows = range(len(self.store.lengths))
-        return len(lengths) == len(rows) and all(map(self.store.reaches, rows, lengths))
+        return len(lengths) == len(rows) and all(map(self.store.can_truncate, rows, lengths))
 
     def add_columns(self, columns: int, real: torch.Tensor | None) -> None:
         """Counts a forward's columns. `real` `[batch, columns]` is false on padding."""

@@ -7,7 +7,7 @@ from accel.hf.target_kv import target_kv_after
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
 from drafters.base import Source
-from drafters.train.scoring import Scorer
+from drafters.train.scoring import DraftScorer
 
 
 def sources_for(
@@ -15,12 +15,12 @@ def sources_for(
 ) -> dict[str, Source]:
     if not files:
         return draft_sources.sources(draft)
-    cached = target_kv_after(model, files.shape.layer_ids)
-    drafter = draft_sources.load_drafter(files, *tables_of(model), cached)
+    target_kv = target_kv_after(model, files.shape.layer_ids)
+    drafter = draft_sources.load_drafter(files, *tables_of(model), target_kv)
     return draft_sources.sources(draft, drafter)
 
 
-def scorer_for(files: DrafterFiles, model: Any) -> Scorer:
+def scorer_for(files: DrafterFiles, model: Any) -> DraftScorer:
     network, tables = files.load(*tables_of(model))
-    tables = tables._replace(cached=target_kv_after(model, files.shape.layer_ids))
-    return Scorer(network.float().to(model.device), tables)
+    tables = tables._replace(target_kv=target_kv_after(model, files.shape.layer_ids))
+    return DraftScorer(network.float().to(model.device), tables)

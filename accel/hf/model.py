@@ -16,7 +16,7 @@ from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import PagedForward, check_outputs, mark_prompt
 from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import Runtime
-from accel.hf.speculation import Speculation, obstacle
+from accel.hf.speculation import Speculation, unsupported_feature
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
 from accel.io.model_spec import ModelSpec
@@ -80,10 +80,10 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
     if eviction := parts.eviction:
         eviction = replace(eviction, policy=eviction.policy.to(device))
     # Exact rows move to host memory when the scan starts, and quantized ones stay in their pages.
-    scan, is_hosted = parts.scan, kv.settings.is_exact
-    scan = scan if scan and scanning.can_start(scan.settings, spec, is_hosted) else None
+    scan, is_offloaded = parts.scan, kv.settings.is_exact
+    scan = scan if scan and scanning.can_start(scan.settings, spec, is_offloaded) else None
     if scan:
-        runtime.scan = scanning.build(scan.settings, spec, observed, scan.bases, is_hosted)
+        runtime.scan = scanning.build(scan.settings, spec, observed, scan.bases, is_offloaded)
     runtime.parts = Parts(kv, eviction, scan, parts.draft)
 
 
@@ -132,7 +132,7 @@ class AccelModel(_Stock):
         runtime, rules = self._accel, (logits_processor, stopping_criteria, generation_config)
         # An assistant writes too few tokens at a time for drafts to pay.
         may_draft = bool(runtime.sources) and not generation_config.is_assistant
-        reason = may_draft and obstacle(
+        reason = may_draft and unsupported_feature(
             self, len(input_ids), logits_processor, generation_config, inputs
         )
         if reason:
@@ -141,10 +141,10 @@ class AccelModel(_Stock):
             with sparing_finished_rows(inputs.get(CACHE_KEYWORD), stopping_criteria) as criteria:
                 rules = (logits_processor, criteria, generation_config)
                 return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
-        controller = Controller(runtime.sources, runtime.experience)
+        controller = Controller(runtime.sources, runtime.estimates)
         result = Speculation(self, controller, input_ids, *rules, streamer, inputs).run()
         if collector := collector_of(runtime):
-            collector.drafts = controller.record
+            collector.drafts = controller.stats
         return result
 
     def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:

@@ -48,18 +48,18 @@ def reuse_prefix(
     before = np.pad(real.cumsum(1), ((0, 0), (1, 0)))
     columns = min(_last_column(before, np.array(shared)), real.shape[1] - 1)
 
-    def reaches(columns: int) -> bool:
-        return all(map(cache.store.reaches, sources, before[:, columns].tolist()))
+    def can_truncate(columns: int) -> bool:
+        return all(map(cache.store.can_truncate, sources, before[:, columns].tolist()))
 
     # The residual window may have moved on. Reading its tokens again puts them back.
     window_starts = np.maximum(before[:, -1] - cache.store.recent, 0)
     is_whole = window_starts >= [cache.store.residual_start(source) for source in sources]
     earlier = min(columns, _last_column(before, np.where(is_whole, before[:, -1], window_starts)))
-    columns = earlier if reaches(earlier) else columns
+    columns = earlier if can_truncate(earlier) else columns
 
-    if not before[:, columns].any() or (cache.is_disposable and not reaches(columns)):
+    if not before[:, columns].any() or (cache.is_disposable and not can_truncate(columns)):
         cache.reset()
-    elif reaches(columns):
+    elif can_truncate(columns):
         cache.keep(sources, real[:, :columns])
     else:
         cause = "eviction" if cache.evicting else "a sliding window"

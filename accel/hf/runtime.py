@@ -16,7 +16,7 @@ from accel.hf.stats import Stats
 from accel.io.model_spec import ModelSpec
 from accel.resolve import Parts
 from drafters.base import Source
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
@@ -103,7 +103,7 @@ class Runtime:
     scan: Scan | None = None
     is_private: bool = False
     sources: dict[str, Source] = field(default_factory=dict)
-    experience: Experience = field(default_factory=Experience)
+    estimates: Estimates = field(default_factory=Estimates)
     stats: Stats | None = None
 
     @property

@@ -34,7 +34,7 @@ _KNOWN_INPUTS = {
 }
 
 
-def obstacle(
+def unsupported_feature(
     model: Any, rows: int, logits_processors: Any, config: Any, inputs: Mapping[str, Any]
 ) -> str | None:
     """The feature that prevents speculative decoding in this `generate`, or None."""
@@ -157,7 +157,7 @@ class Speculation:
         is_free = transcript.ends_are_known and self._sampler.is_greedy
         lead = 0 if is_free else written - transcript.released
         to_context = self._model._accel.model_spec.context - self._first_positions[row] - written
-        to_end = transcript.most_steps - written - 1
+        to_end = transcript.max_steps - written - 1
         # An eviction waits until no token of the row can be rolled back.
         if lead and (store := self._cache.evicting) and store.is_due(row):
             return -1

@@ -15,17 +15,17 @@ from quant import kernels
 
 
 def target_kv_after(model: Any, layer_ids: Sequence[int]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """`Tables.cached` for the layers that follow these."""
+    """`Tables.target_kv` for the layers that follow these."""
     layers = decoder_layers(model)
     kv = _gpt2_kv if model.config.model_type == "gpt2" else _rotary_kv
     dtype = torch.float32 if model.device.type == "cpu" else model.dtype
 
     @torch.no_grad()
-    def cached(features: torch.Tensor) -> torch.Tensor:
+    def target_kv(features: torch.Tensor) -> torch.Tensor:
         aux_hidden = zip(layer_ids, features.to(dtype).unbind(1), strict=True)
         return torch.stack([torch.stack(kv(layers[i + 1], hidden)) for i, hidden in aux_hidden], 2)
 
-    return cached
+    return target_kv
 
 
 def _rotary_kv(layer: Any, x: torch.Tensor) -> list[torch.Tensor]:

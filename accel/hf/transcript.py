@@ -27,7 +27,7 @@ class Transcript:
         self.ends_are_known = all(
             type(criterion) in (EosTokenCriteria, MaxLengthCriteria) for criterion in criteria
         )
-        self.most_steps = (criteria.max_length or 2**62) - self.start
+        self.max_steps = (criteria.max_length or 2**62) - self.start
         self._criteria, self._streamer = criteria, streamer
         self._ids = prompt.clone()
         self._is_open, self._has_stopped = [True] * rows, [False] * rows
@@ -71,7 +71,7 @@ class Transcript:
                 steps.append(logits.new_zeros(len(self.written), len(logits)))
             steps[step][row] = scores if name == "scores" else logits
         self.written[row] += 1
-        self._is_open[row] = token not in self._end_tokens and step + 1 < self.most_steps
+        self._is_open[row] = token not in self._end_tokens and step + 1 < self.max_steps
         while not self.is_done and self._column_is_ready():
             self._release()
 

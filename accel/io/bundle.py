@@ -76,7 +76,7 @@ class Bundle:
         return staging.is_private_file(self.folder / MANIFEST)
 
     @property
-    def is_whole(self) -> bool:
+    def has_weights(self) -> bool:
         """Whether it is a packed checkpoint, and so needs no base model."""
         return "packed" in self.manifest["parts"]
 

@@ -92,7 +92,7 @@ def read_shape(fields: Mapping[str, Any]) -> Shape:
     )
 
 
-def written(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
+def to_config(shape: Shape, target_layers: int, context: int) -> dict[str, Any]:
     """The config.json of a drafter trained by accel. Some fields repeat, as loaders differ."""
     section = {"block_size": shape.block, "mask_token_id": shape.mask_token}
     window = max(layer_mask.window or 0 for layer_mask in shape.layer_masks) or None

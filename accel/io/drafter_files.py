@@ -132,9 +132,11 @@ class DrafterFiles:
             Weight(tensors[name].to(device, dtype)) if name in tensors else table
             for name, table in ((_EMBEDDING, embedding), (_HEAD, head))
         )
-        is_cut = 0 < self.shape.head_rows < self.shape.vocabulary
-        ids = self._vocabulary(tensors[_OFFSETS] if is_cut else None)
-        return network, Tables(embedding, head, ids if ids is None else ids.to(device), is_cut)
+        is_head_reduced = 0 < self.shape.head_rows < self.shape.vocabulary
+        ids = self._vocabulary(tensors[_OFFSETS] if is_head_reduced else None)
+        return network, Tables(
+            embedding, head, ids if ids is None else ids.to(device), is_head_reduced
+        )
 
     def _vocabulary(self, offsets: torch.Tensor | None) -> torch.Tensor | None:
         ids: Any
@@ -170,7 +172,7 @@ def write(
         tensors = {k: tensors.get(_plain_name(k), x) for k, x in _tensors(like.folder).items()}
         ids = ids if (like.folder / VOCABULARY).exists() else None
     else:
-        config = drafter_config.written(network.shape, spec.layers, spec.context)
+        config = drafter_config.to_config(network.shape, spec.layers, spec.context)
     if not like or like.origin:
         config["accel"] = config.get("accel", {}) | {
             "format_version": FORMAT_VERSION,

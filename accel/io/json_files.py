@@ -9,12 +9,12 @@ from typing import Any
 from accel.errors import AccelError
 
 # The index of the largest published checkpoints is far smaller.
-MOST_BYTES = 100_000_000
+MAX_BYTES = 100_000_000
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise AccelError(f"{path} has {size:,} bytes, and a JSON file may have {MOST_BYTES:,}")
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise AccelError(f"{path} has {size:,} bytes, and a JSON file may have {MAX_BYTES:,}")
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:

@@ -52,13 +52,13 @@ def load_drafter(
     files: DrafterFiles,
     embedding: Weight,
     head: Weight,
-    cached: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    target_kv: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Source:
-    """`cached` is `Tables.cached`, for a drafter that reads the target's keys and values."""
+    """`target_kv` is `Tables.target_kv`, for a drafter that reads the target's keys and values."""
     network, tables = files.load(embedding, head)
     dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype
     dtype = torch.float32 if dtype is torch.float64 else dtype
-    return BlockSource(network, tables._replace(cached=cached), dtype)
+    return BlockSource(network, tables._replace(target_kv=target_kv), dtype)
 
 
 def draft_limit(width: int, room: int, evicting_length: int | None) -> int:

@@ -49,7 +49,7 @@ class PackedFiles:
         key = (name, device, dtype, rows or range(entry.outputs), columns or range(entry.inputs))
         if (found := self._held.get(key)) is None:
             self._held[key] = found = self._read(entry, *key)
-            correction = found.thin.left if isinstance(found, Head) and found.thin else None
+            correction = found.low_rank.left if isinstance(found, Head) and found.low_rank else None
             for part in (found, correction):
                 if isinstance(part, PackedWeight):
                     check_weight(part)

@@ -36,15 +36,15 @@ def check(settings: ScanSettings, model_spec: ModelSpec) -> None:
         raise AccelError(f"scan_dir must be a writable folder, and {folder} is not")
 
 
-def start_of(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) -> int:
+def start_length(settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool) -> int:
     fixed = FIXED_BYTES // (model_spec.kv_heads * model_spec.head_dim * 8)
     fetches = ROWS_PER_FETCH * settings.scan_keys * model_spec.query_heads // model_spec.kv_heads
-    return settings.scan_from or (fixed + fetches) * (1 if is_hosted else LATER_ON_PAGES)
+    return settings.scan_from or (fixed + fetches) * (1 if is_offloaded else LATER_ON_PAGES)
 
 
-def can_start(settings: ScanSettings, model_spec: ModelSpec, is_hosted: bool) -> bool:
+def can_start(settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool) -> bool:
     """Whether the scan starts within the model's context. Warns if it does not."""
-    if (start := start_of(settings, model_spec, is_hosted)) > model_spec.context:
+    if (start := start_length(settings, model_spec, is_offloaded)) > model_spec.context:
         warn(
             f"the scan would start at {start:,} tokens, past this model's context, so attention "
             "stays dense; scan_from starts it before it pays"
@@ -57,10 +57,10 @@ def build(
     model_spec: ModelSpec,
     model: ObservedModel,
     bases: Sequence[KeyBasis],
-    is_hosted: bool,
+    is_offloaded: bool,
 ) -> Scan:
-    """`is_hosted` says whether K and V move to host memory instead of staying in pages."""
-    start, folder = start_of(settings, model_spec, is_hosted), settings.scan_dir
+    """`is_offloaded` says whether K and V move to host memory instead of staying in pages."""
+    start, folder = start_length(settings, model_spec, is_offloaded), settings.scan_dir
     device = model.device
     is_pinned = device.type == "cuda" and not folder and has_cupy()
     if device.type != "cpu" and not is_pinned:
@@ -73,11 +73,11 @@ def build(
         start,
         model_spec.context,
         [layer.frequencies for layer in model.layers],
-        rotates(model_spec),
+        uses_pca(model_spec),
         HostMemory(Path(folder) if folder else None, is_pinned),
         [basis.to(device) for basis in bases],
     )
 
 
-def rotates(model_spec: ModelSpec) -> bool:
+def uses_pca(model_spec: ModelSpec) -> bool:
     return model_spec.model_type not in NORMED_KEYS

@@ -125,7 +125,7 @@ def _with_options(
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
         checkpoint = checkpoint or Checkpoint.find(model, revision, is_checked=True)
     Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
-    if methods.scan and not scanning.can_start(methods.scan, spec, is_hosted=False):
+    if methods.scan and not scanning.can_start(methods.scan, spec, is_offloaded=False):
         methods = replace(methods, scan=None)
     if "learn" in options:
         methods = replace(methods, draft=methods.draft or LOOKUP)

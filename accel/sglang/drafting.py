@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 from accel.runtime.draft_sources import draft_limit
 from drafters.base import Request, Source
 from drafters.control.controller import Controller
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 
 
 class Drafting:
@@ -21,7 +21,7 @@ class Drafting:
     def __init__(
         self, sources: Mapping[str, Source], width: int, context: int, evicts: bool
     ) -> None:
-        self.controller = Controller(sources, Experience())
+        self.controller = Controller(sources, Estimates())
         self._width, self._context, self._evicts = width, context, evicts
         self._ranks = get_parallel().tp_group
         # Under the overlap scheduler, a request's own `output_ids` lag behind by one round.

@@ -37,13 +37,13 @@ class Scheduling:
 
     def may_evict(self, request: Any) -> bool:
         end = _max_length(request)
-        return self._rule.keep != 1 and end - end % EVICT_EVERY > self._rule.held_at(end)
+        return self._rule.keep != 1 and end - end % EVICT_EVERY > self._rule.budget_at(end)
 
-    def most_shared(self, request: Any) -> int | None:
+    def max_shared(self, request: Any) -> int | None:
         """A cached prefix cannot be evicted, so it may use only half of the kept tokens' budget."""
         if not self.may_evict(request):
             return None
-        room = self._rule.held_at(len(request.origin_input_ids)) - self._rule.window
+        room = self._rule.budget_at(len(request.origin_input_ids)) - self._rule.window
         return room // 2
 
     def admit(self, batch: Any, request: Any, cached: int) -> None:
@@ -122,13 +122,13 @@ class Scheduling:
 
     def _decode_peak(self, end: int) -> int:
         """SGLang allocates up to two draft blocks ahead."""
-        most = self._rule.most_held(end) + 2 * (get_spec().speculative_num_draft_tokens or 0)
+        most = self._rule.peak_tokens(end) + 2 * (get_spec().speculative_num_draft_tokens or 0)
         return most + -most % PAGE_TOKENS
 
     def _prefill_peak(self, prompt: int) -> int:
         """SGLang reserves one spare page for each request that it admits."""
         chunk = get_schedule().chunked_prefill_size
-        return self._rule.most_held(prompt) + (chunk if chunk > 0 else prompt) + PAGE_TOKENS
+        return self._rule.peak_tokens(prompt) + (chunk if chunk > 0 else prompt) + PAGE_TOKENS
 
     def _longest(self, capacity: int) -> int:
         """The longest sequence that an empty pool can prefill, as it must after a retraction."""

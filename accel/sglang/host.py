@@ -68,13 +68,13 @@ class Host:
             self.scheduling.evictor = pool.evictor
         return pool
 
-    def limit_prefix(self, most_tokens: int, request: Any, length: int) -> int:
+    def limit_prefix(self, max_tokens: int, request: Any, length: int) -> int:
         """Limit prefix reuse. A cached prefix is only usable while its sinks are in the bank."""
-        if (most_shared := self.scheduling.most_shared(request)) is not None:
-            most_tokens = min(most_tokens, most_shared)
+        if (max_shared := self.scheduling.max_shared(request)) is not None:
+            max_tokens = min(max_tokens, max_shared)
         bank = self._pool.sinks
         if bank is None or self._sink_key(request) in bank:
-            return most_tokens
+            return max_tokens
         if bank.is_full and not self._has_missed_sinks:
             self._has_missed_sinks = True
             logger.warning(

@@ -33,12 +33,10 @@ class Learning:
     ) -> None:
         self._aux_layers, self._tables, self._config = tuple(aux_layers), tables, config
         self._size = (len(aux_layers), tables[1].inputs)
-        self._most_rows = max(1, job.server_bytes // row_bytes(*self._size))
+        self._max_rows = max(1, job.server_bytes // row_bytes(*self._size))
         self._rows: dict[int, tuple[Any, Row]] = {}
         self._threads = torch.get_num_threads() if job.serving_device == "cpu" else 0
-        self.trainer = TrainerClient(
-            job, messages.pack_tables(*tables), self._load, self._most_rows
-        )
+        self.trainer = TrainerClient(job, messages.pack_tables(*tables), self._load, self._max_rows)
         self.swaps = 0
         if job.start:
             logger.info("accel: learning goes on from the drafter in %s", job.start)
@@ -72,7 +70,7 @@ class Learning:
     def between_rounds(self, rows: Collection[int], controller: Controller) -> None:
         for row in self._rows.keys() - (rows if self.trainer.is_alive else ()):
             self._close(row)
-        if source := self.trainer.take_winner():
+        if source := self.trainer.take_new_drafter():
             reader = controller.swap(draft_sources.DRAFTER, source)
             # The old drafter's keys and values are useless, so replay the recorded features.
             for row, (_, recorded) in self._rows.items():
@@ -88,7 +86,7 @@ class Learning:
         features: torch.Tensor,
         teacher: Sequence[torch.Tensor],
     ) -> None:
-        """Record a round: `features` `[tokens, aux_layers * hidden]` and `teacher_of(logits)`."""
+        """Record a round: `features` `[tokens, aux_layers * hidden]` and `top_logits(logits)`."""
         features, first = features.unflatten(1, self._size).cpu(), 0
         logits, ids = (part.cpu() for part in teacher)
         for row, anchor, draft, tokens, count in zip(
@@ -103,7 +101,7 @@ class Learning:
     def _wants(self, request: Any) -> bool:
         given = request.sampling_params.custom_params
         consents = not isinstance(given, dict) or bool(given.get(CONSENT, True))
-        return consents and self.trainer.is_alive and len(self._rows) < self._most_rows
+        return consents and self.trainer.is_alive and len(self._rows) < self._max_rows
 
     def _close(self, row: int) -> None:
         request, recorded = self._rows.pop(row)

@@ -53,13 +53,13 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
     sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
     budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
-    most_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
+    max_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
     if policy:
         # Evicting requests are small, so more fit than the residual windows' usual share allows.
-        typical = pages_for(rule.most_held(configurator.model_config.context_len // 2))
-        fewest = min(MAX_REQUESTS, max(1, sizer.requests_within(budget, most_pages, typical)))
+        typical = pages_for(rule.peak_tokens(configurator.model_config.context_len // 2))
+        fewest = min(MAX_REQUESTS, max(1, sizer.requests_within(budget, max_pages, typical)))
     requests = range(asked, asked + 1) if asked else range(fewest, MAX_REQUESTS + 1)
-    capacity = sizer.fit(budget, most_pages, requests)
+    capacity = sizer.fit(budget, max_pages, requests)
 
     held, residuals = sizer.held_bytes(capacity), sizer.residual_bytes(capacity)
     if capacity.pages < MIN_PAGES:

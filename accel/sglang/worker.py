@@ -23,7 +23,7 @@ from accel.sglang.learning import Learning
 from accel.sglang.metrics import Metrics
 from accel.sglang.plan import Plan
 from accel.sglang.verify import verify_drafts
-from drafters.train.examples import teacher_of
+from drafters.train.examples import top_logits
 
 
 class Algorithm(CustomSpecAlgo):
@@ -118,7 +118,7 @@ class Worker(BaseSpecWorker):
         features = self._pop_features(result)
         # The sampler overwrites the logits.
         logits = result.logits_output.next_token_logits
-        teacher = teacher_of(logits) if learning and learning.is_recording else None
+        teacher = top_logits(logits) if learning and learning.is_recording else None
         accepted = verify_drafts(self.target_worker, batch, blocks, result.logits_output)
         counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
         written = [row[:count] for row, count in zip(tokens, counts, strict=True)]

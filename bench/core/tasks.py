@@ -131,7 +131,7 @@ def prompt_of(tokenizer: Any, sample: Sample) -> list[int]:
     return prompts.encode_chat(tokenizer, sample.as_prompt().messages, sample.tools)
 
 
-def in_turn(groups: Mapping[str, Sequence[T]]) -> list[T]:
+def round_robin(groups: Mapping[str, Sequence[T]]) -> list[T]:
     """The first of each group, then the second of each, and so on."""
     longest = max(map(len, groups.values()))
     return [group[at] for at in range(longest) for group in groups.values() if at < len(group)]

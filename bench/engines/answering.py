@@ -10,7 +10,7 @@ import torch
 from accel.hf.model import runtime_of, stats
 from bench.core.log_probs import Passage, decoded_log_probs, plain_log_probs
 from drafters.base import Draft, Request, Source
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 from drafters.control.stats import DraftStats
 
 Prompts = Sequence[Sequence[int]]
@@ -65,7 +65,7 @@ class Answerer:
             # Each run starts as a new process would, knowing neither the costs nor the hit rates.
             runtime = runtime_of(self.model)
             runtime.sources = self.sources
-            runtime.experience = Experience(ignores_cost=self.ignores_cost)
+            runtime.estimates = Estimates(ignores_cost=self.ignores_cost)
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])

@@ -41,7 +41,7 @@ class Binary:
         return loops
 
 
-def misfit(launch: Launch, capability: int) -> str | None:
+def unfit_reason(launch: Launch, capability: int) -> str | None:
     """Why a launch cannot be shipped for this compute capability, or None if it can."""
     try:
         binary = compile_for(launch, capability)

@@ -61,7 +61,7 @@ def _fault(stage: Stage, key: str, config: Config) -> tuple[bool, str | None]:
     if not stage.is_rehearsal:
         major, minor = torch.cuda.get_device_capability()
         launch = shipped.decode_step(fmt, dim, count, config)["attend_in_splits"]
-        if reason := compiling.misfit(launch, 10 * major + minor):
+        if reason := compiling.unfit_reason(launch, 10 * major + minor):
             return False, reason
     with stage.device, backends.use_triton(**asdict(config)):
         (step,) = _steps(stage, key, 2, 1000, cold_bytes=1)

@@ -12,7 +12,7 @@ from bench.core import timing
 from bench.core.results import Row, Section
 from bench.kernels.operators import COLD_BYTES, HIDDEN, INNER, copies, cycling
 from quant.grids import LARGEST_SCALE, Grid
-from quant.head import Head, Thin
+from quant.head import Head, LowRank
 from quant.kernels import linear
 from quant.methods import archead
 from quant.packed import PackedWeight
@@ -41,7 +41,7 @@ def random_packed(
 def random_head(outputs: int, inputs: int, dtype: torch.dtype, exact: Weight | None = None) -> Head:
     head: Head = random_packed(HEAD_GRID, outputs, inputs, dtype, Head)
     left = random_packed(archead.LEFT_GRID, outputs, archead.RANK, dtype)
-    head.thin = Thin(left, torch.randn(archead.RANK, inputs) / 8)
+    head.low_rank = LowRank(left, torch.randn(archead.RANK, inputs) / 8)
     head.exact, head.shortlist = exact, SHORTLIST
     return head
 

@@ -21,7 +21,7 @@ from bench.scan import plans
 from kvcache import kernels
 from kvcache.calibration.moments import by_kv_head
 from kvcache.calibration.observed import AttentionInputs
-from kvcache.sparse import hosted
+from kvcache.sparse import offload
 from kvcache.sparse.basis import water_fill
 from kvcache.sparse.index import SINKS, KeyIndex, Scan
 
@@ -83,7 +83,7 @@ def attention_errors(
             dense = kernels.attend_chosen(rows, queries, every, scale)
             for name, index, plan, budget in methods:
                 vars(index).update(plan=plan, bits=budget)
-                chosen = index.choose(queries, position, partial(hosted.keys_at, rows))
+                chosen = index.choose(queries, position, partial(offload.keys_at, rows))
                 sparse = kernels.attend_chosen(rows, queries, chosen, scale)
                 error = float((sparse - dense).norm() / dense.norm())
                 found[name, budget].append((getattr(index, "read", 0.0), error))
@@ -103,9 +103,9 @@ def _methods(
 ) -> Iterator[tuple[str, KeyIndex, plans.Plan | None, float]]:
     """Each scan to compare: its name, index, plan and budget in bits."""
     queries, keys = seen.queries, seen.keys
-    raw = replace(scan, rotates=False).new_indexes(specs)[layer]
-    principal = replace(scan, rotates=True).new_indexes(specs)[layer]
-    ours, early = principal if scan.rotates else raw, slice(SINKS, len(keys) // 2)
+    raw = replace(scan, uses_pca=False).new_indexes(specs)[layer]
+    principal = replace(scan, uses_pca=True).new_indexes(specs)[layer]
+    ours, early = principal if scan.uses_pca else raw, slice(SINKS, len(keys) // 2)
     fixed = plans.double_sparsity(by_kv_head(queries[early], keys.shape[1]), keys[early])
     for name, index, plan in (
         ("Fathom", ours, water_fill),

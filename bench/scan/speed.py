@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 SPREAD = 0.55
 COMPARED_BITS = 136
 # Dense float32 pages would double the memory that the run needs.
-MOST_EXACT_TOKENS = 1 << 17
+MAX_EXACT_TOKENS = 1 << 17
 FULL, DENSE = "full 4-bit", "dense int4"
 
 
@@ -79,12 +79,12 @@ def _measure(
     scan.memory.check_room(int(1.5 * layers * tokens * data.spec.page_bytes / planes.BLOCK))
     exact = [data.spec] * layers
     packed = [LayerSpec(data.spec.heads, data.spec.dim, operators.format_of("int4"))] * layers
-    hosted = ScanningStore(exact, CPU, scan)
+    offloaded = ScanningStore(exact, CPU, scan)
     stores: dict[str, KVStore] = {
-        "Fathom, exact rows": hosted,
+        "Fathom, exact rows": offloaded,
         "Fathom, int4 pages": ScanningStore(packed, CPU, scan),
         DENSE: KVStore(packed, CPU),
-        **({"dense exact": KVStore(exact, CPU)} if tokens <= MOST_EXACT_TOKENS else {}),
+        **({"dense exact": KVStore(exact, CPU)} if tokens <= MAX_EXACT_TOKENS else {}),
     }
     appending = _fill(stores, data, tokens, progress)
     contenders = {name: partial(_step, store, data) for name, store in stores.items()}
@@ -99,7 +99,7 @@ def _measure(
         }
         for name, times in seconds.items()
     ]
-    indexes = cast(list[Fathom], list(hosted.scanner.indexes[0].values()))
+    indexes = cast(list[Fathom], list(offloaded.scanner.indexes[0].values()))
     return _scans(indexes, data, bits, keys, rounds, progress), steps
 
 
@@ -110,7 +110,7 @@ def _fill(
     seconds = dict.fromkeys(stores, 0.0)
     for name, store in stores.items():
         if "exact rows" not in name:
-            store.expect([tokens + 1])
+            store.preallocate([tokens + 1])
     for start in range(0, tokens, planes.SEGMENT):
         rows = data.rows(min(planes.SEGMENT, tokens - start))
         for name, store in stores.items():

@@ -14,7 +14,7 @@ from accel.io.drafter_files import DrafterFiles
 from bench.core.results import Row
 from drafters.control.stats import DraftStats
 from drafters.train.examples import Example
-from drafters.train.scoring import Scorer
+from drafters.train.scoring import DraftScorer
 
 PROMPTS, ANSWER_TOKENS = 6, 96
 # Acceptance is low below this many drafts a round, or below this share of the rate in training.
@@ -51,7 +51,7 @@ def diagnose(
         columns = [aux_layers.index(i + offset) for i in shape.layer_ids]
         trial.shape = replace(shape, is_shifted=shape.is_shifted != flips_layout)
         moved = [example._replace(features=example.features[:, columns]) for example in examples]
-        return Scorer(trial, scorer.tables).tokens_per_pass(moved)
+        return DraftScorer(trial, scorer.tables).tokens_per_pass(moved)
 
     examples = answered(prompts[:PROMPTS])
     if not _is_low(files, found := score(examples)):

@@ -19,7 +19,7 @@ from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.candidates import check_length
 from bench.core.results import Row, Section
-from bench.core.tasks import in_turn
+from bench.core.tasks import round_robin
 from bench.engines.answering import Answerer, Answers, Prompts, seconds_per_token
 from bench.speed import acceptance
 from bench.speed.speculation import batches_of, compare, take_turns
@@ -50,7 +50,7 @@ def comparison(
     progress: Progress,
 ) -> list[Section]:
     drafters = _named(drafts, target)
-    prompts = in_turn(tasks)
+    prompts = round_robin(tasks)
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
     used = max(settings.answers, settings.rounds)
     check_length(target, max(map(len, prompts[:used])) + settings.tokens)

@@ -72,7 +72,7 @@ class Parts:
 
     def scan_pays(self, kv: str) -> bool:
         model_spec = self.base.model_spec
-        start = scanning.start_of(ScanSettings(), model_spec, is_hosted=kv == EXACT)
+        start = scanning.start_length(ScanSettings(), model_spec, is_offloaded=kv == EXACT)
         return None in model_spec.windows and start < self.context
 
     def all_mixes(self) -> list[Mix]:
@@ -98,7 +98,7 @@ class Parts:
         parts = self._parts(mix)
         if mix.kv != EXACT:
             specs = kv_specs.packed_specs(model_spec, parts.kv.settings, parts.kv.transforms)
-        held_tokens = parts.eviction.rule.most_held(tokens) if parts.eviction else tokens
+        held_tokens = parts.eviction.rule.peak_tokens(tokens) if parts.eviction else tokens
         return held_bytes(specs, held_tokens)
 
     def write(self, mix: Mix, draft: str | None, folder: Path, overwrite: bool) -> None:

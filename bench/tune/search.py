@@ -22,7 +22,7 @@ from bench.tune.trials import Reader, Score
 
 # A mix may lose one in this many of the needles that the plain model finds.
 NEEDLES_PER_LOSS = 8
-FEWEST_PASSAGES = 2
+MIN_PASSAGES = 2
 # Screening may take this share of the remaining time.
 SCREENING_SHARE = 0.4
 
@@ -110,7 +110,7 @@ class Search:
         for case in self._text.short:
             self._expected.append(Reader(self._plain, case).score())
             count, spent = len(self._expected), time.monotonic() - started
-            if FEWEST_PASSAGES <= count < len(self._text.short) and spent > allowed:
+            if MIN_PASSAGES <= count < len(self._text.short) and spent > allowed:
                 self._note(f"Time is short, so each choice is screened on {count} passages.")
                 break
 
@@ -178,7 +178,7 @@ class Search:
         seconds: dict[Mix, list[float]] = {}
         for index, case in enumerate(cases):
             is_late = may_hurry and self._seconds_left() < 3 * self._reading_seconds
-            if is_late and index >= FEWEST_PASSAGES:
+            if is_late and index >= MIN_PASSAGES:
                 self._note(f"Time is short, so {mix} is confirmed on {index} passages.")
                 break
             readers = {mix: Reader(model, case)}

@@ -70,7 +70,7 @@ def _cut(tokenizer: Any, texts: dict[str, str], tokens: int) -> list[list[int]]:
             f"{' and '.join(texts)} must have {tokens:,} tokens in each half, one to choose with "
             "and one to confirm on; give more --data, or a shorter --context"
         )
-    return tasks.in_turn(found)[:PASSAGES]
+    return tasks.round_robin(found)[:PASSAGES]
 
 
 def _as_many_as_fit(tokenizer: Any, text: str, tokens: int) -> list[list[int]]:
@@ -96,5 +96,5 @@ def _prompts(tokenizer: Any, data: Sequence[str], field: str | None, context: in
     distinct = dict.fromkeys(tuple(tasks.prompt_of(tokenizer, sample)) for sample in spread)
     fitting: Prompts = [ids for ids in distinct if len(ids) <= min(context, SHORT_CONTEXT) - SCORED]
     if len(fitting) < 2 * PROMPTS:
-        fitting = tasks.in_turn(tasks.tasks(tokenizer, (), BUILT_IN_TASKS))
+        fitting = tasks.round_robin(tasks.tasks(tokenizer, (), BUILT_IN_TASKS))
     return fitting[: 2 * PROMPTS]

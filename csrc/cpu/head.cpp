@@ -67,8 +67,8 @@ void project_head(const Kernels& kernels, Span x, const Matrix& head, Span out) 
     for (int64_t row = 0; row < rows; ++row) {
       kernels.dots(states + row * inputs, right, rank, inputs, inputs, narrow + row * rank);
     }
-    const Projection thin{head.left, out};
-    project(kernels, {narrow, 4 * rows * rank}, nullptr, &thin, 1, kNoGate, out);
+    const Projection low_rank{head.left, out};
+    project(kernels, {narrow, 4 * rows * rank}, nullptr, &low_rank, 1, kNoGate, out);
   }
   if (head.exact) recompute_largest(kernels, states, rows, head, static_cast<float*>(out.data));
 }

@@ -77,8 +77,8 @@ constexpr int64_t kMaxRank = 64;
 inline const float* checked_right(const Matrix& head) {
   const Matrix& left = *head.left;
   require(left.inputs > 0 && left.inputs <= kMaxRank && left.outputs == head.outputs,
-          "the thin part does not fit the head");
-  return elements<float>(head.right, left.inputs * head.inputs, "the thin part");
+          "the low-rank term does not fit the head");
+  return elements<float>(head.right, left.inputs * head.inputs, "the low-rank term");
 }
 
 void project(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,

@@ -11,13 +11,13 @@ from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
 from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
 from drafters.kernels.weights import Converter
-from drafters.methods.base import Method, likeliest
+from drafters.methods.base import Method, greedy
 from quant import native
 from quant.kernels import linear
 from quant.weights import Weight
 
 # A draft ends once the product of its confidences falls to this.
-HOPELESS = 0.05
+MIN_CHANCE = 0.05
 MAX_CONTEXT_TOKENS = 1024
 
 
@@ -49,7 +49,7 @@ class Chooser:
         self._known = set(self._ids)
         all_ids = torch.arange(self._shape.vocabulary, device=self._device)
         self.ids = all_ids if tables.ids is None else tables.ids.long()
-        self._grows = tables.ids is not None and not tables.is_cut
+        self._grows = tables.ids is not None and not tables.is_head_reduced
         if tables.ids is not None and self._grows:
             self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
         head = network.markov_head
@@ -78,7 +78,7 @@ class Chooser:
         if self._markov and not native.wants_reference() and not any(r.pick for r in requests):
             pairs = zip(extras, requests, strict=True)
             chains = [Chain(extra.tensor, extra.rows, r.context[-1], r.limit) for extra, r in pairs]
-            return greedy_drafts(self._markov, states, chains, HOPELESS)
+            return greedy_drafts(self._markov, states, chains, MIN_CHANCE)
         return self._slot_by_slot(states, requests, extras)
 
     def _slot_by_slot(
@@ -92,7 +92,7 @@ class Chooser:
             active_rows = [
                 row
                 for row, chances in enumerate(confidences)
-                if len(chances) == slot < requests[row].limit and math.prod(chances) > HOPELESS
+                if len(chances) == slot < requests[row].limit and math.prod(chances) > MIN_CHANCE
             ]
             if not active_rows:
                 break
@@ -138,7 +138,7 @@ def method_drafts(method: Method, blocks: Blocks, requests: Sequence[Request]) -
     """A method's drafts, each truncated to its request's limit."""
 
     def choose(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
-        columns = likeliest(logits, ids, first)
+        columns = greedy(logits, ids, first)
         for row, request in enumerate(requests):
             for at in range(min(logits.shape[1], request.limit - first) if request.pick else 0):
                 assert request.pick

@@ -29,8 +29,8 @@ class LiveBlocks(Blocks):
         features = torch.cat([part for row in rows for part in row.features]).to(source.dtype)
         self._context = linear(features.flatten(1), source.fuse) if source.fuse else None
         if source.reader:
-            assert source.tables.cached
-            self._cached = source.tables.cached(features).to(source.dtype)
+            assert source.tables.target_kv
+            self._target_kv = source.tables.target_kv(features).to(source.dtype)
         # As in the network, all contexts come first and then all blocks.
         positions = [at for row in rows for at in range(row.end - row.pending, row.end)]
         positions += [row.end + slot for row in rows for slot in range(self.shape.block)]
@@ -108,7 +108,7 @@ class LiveBlocks(Blocks):
         first = 2 * (index - len(self._source.layers))
         kept = [[cache[first + part][: -layer.block] for cache in self._caches] for part in (0, 1)]
         if is_first:
-            new_kv = cross.kv(self._cached, self._angles)
+            new_kv = cross.kv(self._target_kv, self._angles)
             for caches, rows in zip(kept, new_kv, strict=True):
                 for cache, part in zip(caches, rows.split(self._fresh), strict=True):
                     cache[-len(part) :] = part

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from drafters.base import Draft, Reader, Request, Source
 from drafters.control.accounts import FIRST_CREDIT, Account
 from drafters.control.costs import CostCurve
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 from drafters.control.stats import DraftStats
 
 # A hit rate averages over about this many recent outcomes per row.
@@ -29,14 +29,14 @@ class Controller:
     def __init__(
         self,
         sources: Mapping[str, Source],
-        experience: Experience,
+        estimates: Estimates,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.record = DraftStats()
+        self.stats = DraftStats()
         self._drafters = {name: source() for name, source in sources.items()}
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
         self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
-        self._experience, self._clock = experience, clock
+        self._experience, self._clock = estimates, clock
         self._drafts: dict[str, Mapping[int, Draft]] = {}
         self._chosen: dict[int, tuple[str, list[float]]] = {}
         self._displaced: dict[int, list[float]] = {}
@@ -66,7 +66,7 @@ class Controller:
             widths = self._experience.picker(len(requests)).pick(by_row, len(requests))
         self._widths = {row: widths[row] for row in requests}
         self._started = self._clock()
-        self.record.draft_seconds += self._started - draft_started
+        self.stats.draft_seconds += self._started - draft_started
         return {
             row: self._drafts[self._chosen[row][0]][row].tokens[:width] if width else ()
             for row, width in self._widths.items()
@@ -82,11 +82,11 @@ class Controller:
         self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
         self._previous = (curve, tokens, seconds)
         self._score_drafts(written)
-        self.record.verify_seconds += seconds
+        self.stats.verify_seconds += seconds
         for row, width in self._widths.items():
             if written[row]:
                 source = self._chosen[row][0] if width else ""
-                self.record.count(self._lengths[row], source, width, len(written[row]))
+                self.stats.count(self._lengths[row], source, width, len(written[row]))
 
     def forget(self, row: int) -> None:
         """Drops a finished row's state, for continuous batching."""

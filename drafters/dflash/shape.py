@@ -92,17 +92,17 @@ class Tables(NamedTuple):
 
     Attributes:
         ids: `[n]`, the tokens that may be drafted, or None for all.
-        is_cut: whether `head` holds only the rows of `ids`. If not, context tokens may be
+        is_head_reduced: whether `head` holds only the rows of `ids`. If not, context tokens may be
             drafted too.
-        cached: maps features `[tokens, aux_layers, hidden]` to the keys and values of the
+        target_kv: maps features `[tokens, aux_layers, hidden]` to the keys and values of the
             target's next layers, `[2, tokens, aux_layers, kv_width]`.
     """
 
     embedding: Weight
     head: Weight
     ids: torch.Tensor | None = None
-    is_cut: bool = False
-    cached: Callable[[torch.Tensor], torch.Tensor] | None = None
+    is_head_reduced: bool = False
+    target_kv: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 @functools.cache

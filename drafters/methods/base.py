@@ -29,14 +29,14 @@ class Guess(NamedTuple):
 Choose = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
-def likeliest(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
+def greedy(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
     """The greedy `Choose`."""
     # On a CPU, NumPy's argmax is nine times as fast as torch's.
     is_plain = logits.is_cpu and logits.dtype is torch.float32
     return torch.from_numpy(logits.detach().numpy().argmax(2)) if is_plain else logits.argmax(2)
 
 
-def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = likeliest) -> Guess:
+def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = greedy) -> Guess:
     """Chooses all the slots at once, by `logits` `[n, drafts, columns]`."""
     columns = choose(logits, blocks.ids, 0)
     return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns)

@@ -25,13 +25,13 @@ class CrossAttention(nn.Module):
         is_gated = shape.context == HYBRID_CONTEXT
         self.gate = nn.Parameter(torch.zeros(shape.hidden)) if is_gated else None
 
-    def kv(self, cached: torch.Tensor, angles: Angles) -> tuple[torch.Tensor, torch.Tensor]:
+    def kv(self, target_kv: torch.Tensor, angles: Angles) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values `[tokens, kv_heads, dim]`, rotated by the first `tokens` angles.
 
-        `cached` is the target's K (before RoPE) and V, `[2, tokens, aux_layers, kv_width]`.
+        `target_kv` is the target's K (before RoPE) and V, `[2, tokens, aux_layers, kv_width]`.
         """
-        cos, sin = (part[: cached.shape[1]] for part in angles)
-        keys, values = F.rms_norm(cached, cached.shape[-1:], eps=1e-6).flatten(2)
+        cos, sin = (part[: target_kv.shape[1]] for part in angles)
+        keys, values = F.rms_norm(target_kv, target_kv.shape[-1:], eps=1e-6).flatten(2)
         keys = self.k_proj(keys).unflatten(1, self._heads).to(cos.dtype)
         return rotate(self.k_norm(keys), cos, sin), self.v_proj(values).unflatten(1, self._heads)
 

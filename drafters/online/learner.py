@@ -12,11 +12,11 @@ from drafters.dflash.shape import Shape, Tables
 from drafters.online.replay import Replay
 from drafters.train.examples import Example
 from drafters.train.losses import DISTILL
-from drafters.train.scoring import Scorer
+from drafters.train.scoring import DraftScorer
 from drafters.train.trainer import Trainer, frequent_tokens
 
 # The features' scales are fixed by the first examples, so there must be several.
-FEWEST_EXAMPLES, FEWEST_HELD_OUT = 16, 4
+MIN_EXAMPLES, MIN_HELD_OUT = 16, 4
 WARM_UP_STEPS, EVALUATION_STEPS = 20, 64
 # A method's curriculum assumes a run of finite length, so online it restarts at this interval.
 CYCLE_STEPS = 1000
@@ -38,7 +38,7 @@ class Evaluation(NamedTuple):
     candidate: Drafter
     live: float
     new: float
-    is_won: bool
+    is_better: bool
 
 
 def wins(live: Sequence[int], new: Sequence[int]) -> bool:
@@ -76,7 +76,7 @@ class Learner:
 
     @property
     def can_step(self) -> bool:
-        has_begun = self._trainer or len(self._replay.training) >= FEWEST_EXAMPLES
+        has_begun = self._trainer or len(self._replay.training) >= MIN_EXAMPLES
         return bool(has_begun) and self._replay.credit > 0
 
     def step(self) -> Evaluation | None:
@@ -94,7 +94,7 @@ class Learner:
         self._mean = self._mean or latest
         for mean, weight in zip(self._mean.parameters(), latest.parameters(), strict=True):
             mean.lerp_(weight, MEAN_SHARE)
-        if self.steps % EVALUATION_STEPS or len(self._replay.held_out) < FEWEST_HELD_OUT:
+        if self.steps % EVALUATION_STEPS or len(self._replay.held_out) < MIN_HELD_OUT:
             return None
         # Evaluate it in the precision that it will be saved in.
         rounded = copy.deepcopy(self._mean).bfloat16().float()
@@ -114,5 +114,5 @@ class Learner:
     def _rounds(self, drafter: Drafter | None, examples: Sequence[Example]) -> list[int]:
         if drafter is None:
             return [len(example.anchors) for example in examples]
-        scorer = Scorer(drafter.network, self._tables._replace(ids=drafter.ids))
+        scorer = DraftScorer(drafter.network, self._tables._replace(ids=drafter.ids))
         return [len(scorer.accepted(example)) for example in examples]

@@ -12,7 +12,7 @@ from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
 
 
-class Piece(NamedTuple):
+class AnchorSet(NamedTuple):
     """Some of an example's anchors, `[n]`."""
 
     example: Example
@@ -41,7 +41,7 @@ class StoredBlocks(Blocks):
         network: Network,
         tables: Tables,
         scales: torch.Tensor | None,
-        pieces: Sequence[Piece],
+        pieces: Sequence[AnchorSet],
         columns: Columns,
     ) -> None:
         self._network, self._tables, self._columns = network, tables, columns
@@ -53,8 +53,8 @@ class StoredBlocks(Blocks):
         self._layout = self._kv_layout = network.layout([*map(len, features)], starts, joined.dtype)
         self._reader = reader_of(network)
         if self._reader:
-            assert tables.cached
-            self._cached = tables.cached(joined).float()
+            assert tables.target_kv
+            self._target_kv = tables.target_kv(joined).float()
         if self.shape.context == KV_CONTEXT:
             self._layout = network.layout([0] * len(pieces), starts, joined.dtype)
             self._context = joined.new_empty(0, self.shape.hidden)
@@ -95,7 +95,7 @@ class StoredBlocks(Blocks):
     def _read_cache(self, index: int, x: torch.Tensor) -> torch.Tensor:
         assert self._reader
         cross, layout = self._reader.before(index), self._kv_layout
-        kv = cross.kv(self._cached, layout.angles)
+        kv = cross.kv(self._target_kv, layout.angles)
         masks = layout.masks[self.shape.layer_masks[index]]
         keys, values = (part.split(layout.context_sizes) for part in kv)
         queries = cross.queries(x, layout.angles).split(layout.row_sizes)

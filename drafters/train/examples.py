@@ -39,7 +39,7 @@ class Example(NamedTuple):
         return Example(*(tensor.to(device) for tensor in self))
 
 
-def teacher_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def top_logits(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best chunks first."""
     chunk = 64
     if logits.shape[1] % chunk or logits.shape[1] < chunk * TEACHER_TOKENS:

@@ -7,7 +7,7 @@ import torch
 
 from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
-from drafters.train.scoring import Scorer, rounds_of
+from drafters.train.scoring import DraftScorer, rounds_of
 
 
 class DraftMetrics(NamedTuple):
@@ -31,12 +31,12 @@ class DraftMetrics(NamedTuple):
         return self.slots[-1] / self.slots[0] if self.slots[0] else 0.0
 
 
-def draft_metrics(scorer: Scorer, examples: Sequence[Example]) -> DraftMetrics:
+def draft_metrics(scorer: DraftScorer, examples: Sequence[Example]) -> DraftMetrics:
     drafts, rounds = scorer.network.shape.drafts, []
     reached, right = torch.zeros(2, drafts)
     edits = harmful = helpful = 0
     for example in filter(lambda example: example.anchors, examples):
-        lengths, has_changed = scorer.right_prefixes(example)
+        lengths, has_changed = scorer.accepted_prefixes(example)
         rounds += rounds_of(lengths[:, -1].tolist())
         last, slots = lengths[:, -1:], torch.arange(drafts)
         exists = torch.arange(len(last), 0, -1)[:, None] > slots

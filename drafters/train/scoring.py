@@ -9,8 +9,8 @@ from torch import nn
 from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
 from drafters.methods.assembly import method_of
-from drafters.methods.base import likeliest
-from drafters.train.blocks import Columns, Piece, StoredBlocks
+from drafters.methods.base import greedy
+from drafters.train.blocks import AnchorSet, Columns, StoredBlocks
 from drafters.train.examples import Example
 
 SCORED_ANCHORS = 64
@@ -40,7 +40,7 @@ class Truth(NamedTuple):
     teacher_logits: torch.Tensor
 
 
-class Scorer(nn.Module):
+class DraftScorer(nn.Module):
     """`scales` `[aux_layers * hidden]` multiply the features, if they are given."""
 
     def __init__(
@@ -54,22 +54,25 @@ class Scorer(nn.Module):
         self.tables = tables
         all_ids = torch.arange(tables.head.outputs, device=self.device)
         self._ids = all_ids if tables.ids is None else tables.ids
-        self._rows = tables.head.rows(all_ids if tables.is_cut else self._ids).float()
+        self._rows = tables.head.rows(all_ids if tables.is_head_reduced else self._ids).float()
 
-    def forward(self, pieces: Sequence[Piece]) -> Scores:
+    def forward(self, pieces: Sequence[AnchorSet]) -> Scores:
         """The teacher-forced scores of the backbone and its Markov head."""
         blocks, truth = self.blocks(pieces)
         return Scores(self.forced_logits(blocks, truth).float(), *truth[1:])
 
     def blocks(
-        self, pieces: Sequence[Piece], negatives: torch.Tensor | None = None, is_blind: bool = False
+        self,
+        pieces: Sequence[AnchorSet],
+        negatives: torch.Tensor | None = None,
+        is_blind: bool = False,
     ) -> tuple[StoredBlocks, Truth]:
         """`negatives` `[n]` are scored beside the draft vocabulary and the pieces' own tokens.
 
         With `is_blind`, a block may draft its example's tokens only once seen, as in decoding.
         """
         shape = self.network.shape
-        pieces = [Piece(p.example.to(self.device), p.anchors.to(self.device)) for p in pieces]
+        pieces = [AnchorSet(p.example.to(self.device), p.anchors.to(self.device)) for p in pieces]
         columns = self._columns(pieces, negatives, is_blind)
         tokens, is_real, teacher_ids, teacher_logits = map(
             torch.cat, zip(*(_targets(piece, shape.drafts) for piece in pieces), strict=True)
@@ -92,7 +95,7 @@ class Scorer(nn.Module):
         return logits
 
     @torch.no_grad()
-    def right_prefixes(self, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
+    def accepted_prefixes(self, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
         """How many tokens of each anchor's greedy draft are right, and if a pass changed it.
 
         Both are `[anchors, passes]`. A pass that was not needed repeats the one before.
@@ -100,9 +103,9 @@ class Scorer(nn.Module):
         method, found = method_of(self.network), []
         anchors = torch.tensor(example.anchors, dtype=torch.long)
         for part in anchors.split(SCORED_ANCHORS):
-            blocks, truth = self.blocks([Piece(example, part)], is_blind=True)
+            blocks, truth = self.blocks([AnchorSet(example, part)], is_blind=True)
             if method:
-                drafts = [guess.tokens for guess in method.draft(blocks, likeliest)]
+                drafts = [guess.tokens for guess in method.draft(blocks, greedy)]
                 drafts += drafts[-1:] * (method.settings.passes + 1 - len(drafts))
             else:
                 best = self.forced_logits(blocks, truth).argmax(2, keepdim=True)
@@ -116,7 +119,9 @@ class Scorer(nn.Module):
 
     def accepted(self, example: Example) -> list[int]:
         """How many drafted tokens greedy decoding accepts in each round of the whole answer."""
-        return rounds_of(self.right_prefixes(example)[0][:, -1].tolist()) if example.anchors else []
+        return (
+            rounds_of(self.accepted_prefixes(example)[0][:, -1].tolist()) if example.anchors else []
+        )
 
     def tokens_per_pass(self, examples: Sequence[Example]) -> float:
         """Pooled over all rounds, including the bonus token."""
@@ -124,10 +129,10 @@ class Scorer(nn.Module):
         return 1 + sum(rounds) / max(1, len(rounds))
 
     def _columns(
-        self, pieces: Sequence[Piece], negatives: torch.Tensor | None, is_blind: bool
+        self, pieces: Sequence[AnchorSet], negatives: torch.Tensor | None, is_blind: bool
     ) -> Columns:
         ids, fixed = self._ids, len(self._ids)
-        if self.tables.ids is None or self.tables.is_cut:
+        if self.tables.ids is None or self.tables.is_head_reduced:
             return Columns(ids, self._rows, fixed)
         others = [p.example.tokens for p in pieces] + ([] if negatives is None else [negatives])
         extra = torch.cat([part.to(self.device) for part in others]).unique()
@@ -148,7 +153,7 @@ def rounds_of(lengths: Sequence[int]) -> list[int]:
     return rounds
 
 
-def _targets(piece: Piece, drafts: int) -> tuple[torch.Tensor, ...]:
+def _targets(piece: AnchorSet, drafts: int) -> tuple[torch.Tensor, ...]:
     """The tokens after each anchor, which of those exist, and the teacher's top ids and logits."""
     example, last = piece.example, len(piece.example.tokens) - 1
     positions = piece.anchors[:, None] + torch.arange(1, drafts + 1, device=piece.anchors.device)

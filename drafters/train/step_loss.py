@@ -10,9 +10,9 @@ from torch import nn
 from drafters.dflash.blocks import Blocks
 from drafters.methods.assembly import method_of
 from drafters.methods.base import Method
-from drafters.train.blocks import Piece
+from drafters.train.blocks import AnchorSet
 from drafters.train.losses import decay, loss_of, weighted_mean
-from drafters.train.scoring import Scorer, Scores
+from drafters.train.scoring import DraftScorer, Scores
 
 # Random tokens that each step also scores. Untrained, they would be drafted by a full-head engine.
 NEGATIVES = 128
@@ -21,15 +21,15 @@ NEGATIVES = 128
 class Objective(nn.Module):
     """If the method sets `FREEZES_AT`, `frozen` is a copy that tracks the network until then."""
 
-    def __init__(self, scorer: Scorer, loss: str, seed: int) -> None:
+    def __init__(self, scorer: DraftScorer, loss: str, seed: int) -> None:
         super().__init__()
         self.scorer, self.kind, self.seed = scorer, loss, seed
         self.frozen = None
         if (method := method_of(scorer.network)) and method.FREEZES_AT:
             network = copy.deepcopy(scorer.network).requires_grad_(False)
-            self.frozen = Scorer(network, scorer.tables, scorer.scales)
+            self.frozen = DraftScorer(network, scorer.tables, scorer.scales)
 
-    def forward(self, pieces: Sequence[Piece], step: int, progress: float) -> torch.Tensor:
+    def forward(self, pieces: Sequence[AnchorSet], step: int, progress: float) -> torch.Tensor:
         method = method_of(self.scorer.network)
         if self.frozen and method and progress < (method.FREEZES_AT or 0):
             self.frozen.load_state_dict(self.scorer.state_dict())
@@ -43,13 +43,13 @@ class StepLossInputs:
     """See `drafters.methods.base.LossInputs`."""
 
     def __init__(
-        self, objective: Objective, pieces: Sequence[Piece], step: int, progress: float
+        self, objective: Objective, pieces: Sequence[AnchorSet], step: int, progress: float
     ) -> None:
         self._objective, self.step, self.progress = objective, step, progress
         self._generator = torch.Generator().manual_seed(objective.seed + step)
         vocabulary = objective.scorer.network.shape.vocabulary
         negatives = torch.randint(vocabulary, (NEGATIVES,), generator=self._generator)
-        self._blocks_of = partial(Scorer.blocks, pieces=pieces, negatives=negatives)
+        self._blocks_of = partial(DraftScorer.blocks, pieces=pieces, negatives=negatives)
         self.blocks, self.truth = self._blocks_of(objective.scorer)
         self.tokens, self.labels = self.truth.tokens, self.truth.labels
 

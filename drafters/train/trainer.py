@@ -15,10 +15,10 @@ from torch import nn
 from drafters.dflash.network import MLPHead, Network
 from drafters.dflash.shape import KV_CONTEXT, Shape, Tables
 from drafters.methods.assembly import assemble, method_of
-from drafters.train.blocks import Piece
+from drafters.train.blocks import AnchorSet
 from drafters.train.examples import Example
 from drafters.train.optimizer import Soap
-from drafters.train.scoring import Scorer
+from drafters.train.scoring import DraftScorer
 from drafters.train.step_loss import Objective
 
 PIECE_ANCHORS = 48
@@ -83,7 +83,7 @@ class Trainer:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             self._network = _initial_network(shape, tables, start, scales).to(device)
-        self.scorer = Scorer(self._network, tables, scales.to(device))
+        self.scorer = DraftScorer(self._network, tables, scales.to(device))
         self._objective = Objective(self.scorer, loss, seed)
         self._model: nn.Module = self._objective
         if dist.is_initialized():
@@ -100,7 +100,7 @@ class Trainer:
         """
         self.steps += 1
         pieces = [
-            Piece(example, torch.tensor(anchors))
+            AnchorSet(example, torch.tensor(anchors))
             for example, anchors in itertools.islice(self._order, self._pieces)
         ]
         device = self.scorer.device

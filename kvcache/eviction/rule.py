@@ -26,7 +26,7 @@ class Rule:
     budget: int | None = None
     is_equal: bool = False
 
-    def held_at(self, seen: int) -> int:
+    def budget_at(self, seen: int) -> int:
         """With equal heads, the most tokens that stay after an eviction at this length."""
         if self.budget is not None:
             return self.budget
@@ -34,6 +34,6 @@ class Rule:
         wanted = protected + int((self.keep or 0) * max(0, seen - protected))
         return max(pages_for(protected), wanted // PAGE_TOKENS) * PAGE_TOKENS
 
-    def most_held(self, seen: int) -> int:
+    def peak_tokens(self, seen: int) -> int:
         """With equal heads, the most tokens that decoding up to this length ever holds."""
-        return min(seen, self.held_at(seen) + EVICT_EVERY)
+        return min(seen, self.budget_at(seen) + EVICT_EVERY)

@@ -94,7 +94,7 @@ class EvictionState:
         return self.seen - self.scored + (0 if self.ranks is None else self.ranks.shape[2])
 
     @property
-    def shortest(self) -> int:
+    def min_length(self) -> int:
         """The least length that it can be truncated to."""
         return self.scored + self._delay if self.evicted or self.memory is not None else 0
 
@@ -107,10 +107,10 @@ class EvictionState:
         return replace(self, seen=seen, features=(*self.features, unpinned), queries=latest)
 
     def truncated(self, seen: int) -> Self:
-        if seen < self.shortest:
+        if seen < self.min_length:
             raise ValueError(
                 f"cannot go back to {seen} tokens: eviction has passed them, "
-                f"and allows no fewer than {self.shortest}"
+                f"and allows no fewer than {self.min_length}"
             )
         features, queries = (_cut(x, self.seen - seen) for x in (self.features, self.queries))
         state = replace(self, seen=seen, features=features, queries=queries)
@@ -141,7 +141,7 @@ class EvictionState:
             order, kept = kernels.select(scores.contiguous(), count, self._threshold(scores))
             state = replace(state, survivors=self.survivors + int(kept.sum()) / kept.numel())
         else:
-            room = rule.held_at(max(self.prompt, end + rule.window)) - rule.window - self.pinned
+            room = rule.budget_at(max(self.prompt, end + rule.window)) - rule.window - self.pinned
             survivors = min(max(0, room), ranks.shape[2])
             order, kept = kernels.select(priorities.contiguous(), survivors)
             ranks = ranks.gather(2, order[..., :survivors].long())

@@ -97,12 +97,12 @@ class EvictingStore(KVStore):
         seen, step = self.counted or [0] * len(counts), PREFILL_CHUNK if is_prompt else EVICT_EVERY
         return [min(count, step - at % step) for count, at in zip(counts, seen, strict=True)], mode
 
-    def reaches(self, sequence: int, length: int) -> bool:
+    def can_truncate(self, sequence: int, length: int) -> bool:
         state, runs = self._evictor.states[sequence], self._skipped[sequence]
         counted = length - sum(len(range(run.start, min(run.stop, length))) for run in runs)
         # Tokens before an eviction attended to ones that it dropped, so cannot be recomputed.
-        least = min(state.seen, state.scored_at) if state.shortest else 0
-        return counted >= least and super().reaches(sequence, length)
+        least = min(state.seen, state.scored_at) if state.min_length else 0
+        return counted >= least and super().can_truncate(sequence, length)
 
     def residual_start(self, sequence: int) -> int:
         start = max(self._fresh_from[sequence], super().residual_start(sequence))
@@ -227,7 +227,7 @@ class EvictingStore(KVStore):
         numbers = torch.from_numpy(np.concatenate(parts, axis=None).astype(np.int32))
         # Only a GPU's launches depend on it.
         most = max(counts) if self.device.type != "cpu" else max(MAX_DECODE_TOKENS, *counts)
-        if self._head_batches and self._head_batches[0].most_tokens == most:
+        if self._head_batches and self._head_batches[0].max_tokens == most:
             self._numbers.copy_(numbers)
             return
         with torch.inference_mode(False):

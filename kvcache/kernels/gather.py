@@ -15,7 +15,7 @@ def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
-def reaches(store: torch.Tensor, device: torch.device) -> bool:
+def is_accessible(store: torch.Tensor, device: torch.device) -> bool:
     """Whether the device's own kernels can read this host memory."""
     if device.type != "cuda":
         return device.type == "cpu"
@@ -51,7 +51,7 @@ def gather_rows(rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         rows: `[tokens, heads, 2, dim]`, contiguous.
         chosen: int32 `[heads, count]`.
     """
-    if chosen.is_cuda and rows.is_cpu and reaches(rows, chosen.device):
+    if chosen.is_cuda and rows.is_cpu and is_accessible(rows, chosen.device):
         from kvcache.kernels.gpu import cuda
 
         out = chosen.new_empty(*chosen.shape, *rows.shape[2:], dtype=rows.dtype)

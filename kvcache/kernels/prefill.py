@@ -55,7 +55,7 @@ def exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Laye
     table = (
         (pages.cumsum(0) - pages)[:, None, None]
         + total * torch.arange(spec.heads, device=device)[:, None]
-        + torch.arange(max(1, pages_for(batch.most_tokens)), device=device)
+        + torch.arange(max(1, pages_for(batch.max_tokens)), device=device)
     )
     exact = LayerSpec(spec.heads, spec.dim, exact_format(keys.dtype), window=spec.window)
     layer = Layer(exact, device)

@@ -35,7 +35,7 @@ def scan(
     if not 0 < count <= len(tokens) or tokens.stop > len(store) * planes.SEGMENT:
         raise ValueError(f"cannot take {count} of the tokens {tokens} from this store")
     store = store[: -(-tokens.stop // planes.SEGMENT)]
-    if not gather.reaches(store, queries.device):
+    if not gather.is_accessible(store, queries.device):
         return scan(store, queries.cpu(), depths.cpu(), bits, tokens, count).to(queries.device)
     backend = backends.backend_on(queries.device)
     if backend in NATIVE_BACKENDS:

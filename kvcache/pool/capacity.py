@@ -49,16 +49,16 @@ class Sizer:
     def residual_bytes(self, capacity: Capacity) -> int:
         return (capacity.requests + 1) * self._residual
 
-    def requests_within(self, budget: int, most_pages: int | None, pages: int) -> int:
+    def requests_within(self, budget: int, max_pages: int | None, pages: int) -> int:
         """How many requests of this many pages fit, each with its residual window."""
         count = budget // (pages * self._page + self._residual + self._tables)
-        return count if most_pages is None else min(count, most_pages // pages)
+        return count if max_pages is None else min(count, max_pages // pages)
 
     def held_bytes(self, capacity: Capacity) -> int:
         pages = (capacity.pages + 1) * self._page + capacity.sink_slots * self._sinks
         return pages + self.residual_bytes(capacity) + (capacity.requests + 1) * self._tables + 4
 
-    def fit(self, budget: int, most_pages: int | None, requests: range) -> Capacity:
+    def fit(self, budget: int, max_pages: int | None, requests: range) -> Capacity:
         """The capacity with the most pages that fits the budget. It may have none.
 
         Args:
@@ -67,7 +67,7 @@ class Sizer:
         """
 
         def with_most_pages(count: int) -> Capacity:
-            limit = budget // self._page if most_pages is None else most_pages
+            limit = budget // self._page if max_pages is None else max_pages
             too_many = bisect.bisect_right(
                 range(limit + 1), budget, key=lambda n: self.held_bytes(self._capacity(n, count))
             )

@@ -79,7 +79,7 @@ class SharedPool:
         rows: torch.Tensor,
         lengths: torch.Tensor,
         counts: torch.Tensor,
-        most_tokens: int,
+        max_tokens: int,
     ) -> Batch:
         """Fills in the tables in place, which invalidates the previous batch.
 
@@ -87,7 +87,7 @@ class SharedPool:
             slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
             rows: `[sequences]`.
             lengths: `[sequences]`, the tokens seen before the new ones.
-            counts: `[sequences]`, the new tokens, none above `most_tokens`.
+            counts: `[sequences]`, the new tokens, none above `max_tokens`.
         """
         table, all_lengths, residual_starts, residuals = (x[: len(rows)] for x in self._tables)
         offsets = self._offsets[: len(rows) + 1]
@@ -102,7 +102,7 @@ class SharedPool:
         torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])
         torch.index_select(self._residual_starts, 0, rows, out=residual_starts)
         residuals.copy_(rows)
-        return Batch(table, all_lengths, offsets, residual_starts, residuals, most_tokens)
+        return Batch(table, all_lengths, offsets, residual_starts, residuals, max_tokens)
 
     def _join_residuals(self, spec: LayerSpec, rows: int, device: torch.device) -> list[Pages]:
         """One buffer holds all layers' residual windows, so that sinks are copied in one step."""

@@ -24,10 +24,10 @@ class KeyBasis:
     axes: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, keys: Moment, rotates: bool) -> "KeyBasis":
-        """Fits a basis to the keys' moment. With `rotates`, it uses their principal axes."""
+    def of(cls, keys: Moment, uses_pca: bool) -> "KeyBasis":
+        """Fits a basis to the keys' moment. With `uses_pca`, it uses their principal axes."""
         covariance, mean = keys.about(keys.mean).nan_to_num(), keys.mean.float().contiguous()
-        if not rotates:
+        if not uses_pca:
             return cls(mean, covariance.diagonal(0, 1, 2).float().clamp(min=0))
         variances, axes = torch.linalg.eigh(covariance)
         return cls(mean, variances.float().clamp(min=0), axes.float().contiguous())

@@ -29,7 +29,7 @@ class Scan:
         keys: how many keys each query head attends to.
         start: a query with fewer tokens than this attends to all.
         frequencies: the RoPE frequencies, `[dim / 2]`.
-        rotates: whether a basis fitted per sequence uses principal axes.
+        uses_pca: whether a basis fitted per sequence uses principal axes.
         bases: calibrated key bases. Without them, each sequence fits its own.
     """
 
@@ -39,7 +39,7 @@ class Scan:
     start: int
     context: int
     frequencies: Sequence[torch.Tensor | None]
-    rotates: bool
+    uses_pca: bool
     memory: HostMemory
     bases: Sequence[KeyBasis] = ()
 

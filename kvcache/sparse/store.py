@@ -9,9 +9,9 @@ import torch
 from kvcache import kernels
 from kvcache.layer import Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
-from kvcache.sparse import hosted
-from kvcache.sparse.hosted import HostedRows
+from kvcache.sparse import offload
 from kvcache.sparse.index import Scan
+from kvcache.sparse.offload import OffloadedKV
 from kvcache.sparse.scanner import Scanner, keys_at
 from kvcache.store import KVStore
 
@@ -30,16 +30,16 @@ class ScanningStore(KVStore):
     def reset(self) -> None:
         super().reset()
         self.scanner = Scanner(self.specs, self.scan)
-        self.hosted: list[HostedRows] = []
+        self.offloaded: list[OffloadedKV] = []
 
     @property
     def nbytes(self) -> int:
         """Bytes held, including host memory."""
-        return super().nbytes + self.scanner.nbytes + self._hosted_bytes()
+        return super().nbytes + self.scanner.nbytes + self._offloaded_bytes()
 
     @property
     def is_dense(self) -> bool:
-        return not self.scanner.indexes and not self.hosted
+        return not self.scanner.indexes and not self.offloaded
 
     @property
     def is_lossless(self) -> bool:
@@ -58,11 +58,11 @@ class ScanningStore(KVStore):
         self.check_batch(counts)
         lengths = self.lengths or [0] * len(counts)
         ends = list(map(sum, zip(lengths, counts, strict=True)))
-        is_hosted = self.is_exact and (bool(self.hosted) or max(ends) >= self.scan.start)
-        row_bytes = max(0, self._row_bytes(ends) - self._hosted_bytes()) if is_hosted else 0
+        is_offloaded = self.is_exact and (bool(self.offloaded) or max(ends) >= self.scan.start)
+        row_bytes = max(0, self._row_bytes(ends) - self._offloaded_bytes()) if is_offloaded else 0
         self.scan.memory.check_room(row_bytes)
         self.scanner.begin(range(len(counts)), lengths, counts, row_bytes)
-        if is_hosted and not self.hosted:
+        if is_offloaded and not self.offloaded:
             self._move_to_host(len(ends))
         super().begin(counts, mode)
 
@@ -78,40 +78,40 @@ class ScanningStore(KVStore):
             return super().attend(index, queries, keys, values, scale)
         if not len(queries):
             return queries
-        if self._mode == "prefill" and not self.hosted:
+        if self._mode == "prefill" and not self.offloaded:
             out = kernels.attend_prefill(*self.operands(index), queries, keys, values, scale)
             self.write(index, keys, values)
             return out
         self.write(index, keys, values)
-        if not self.hosted:
+        if not self.offloaded:
             return self.scanner.attend(index, *self.operands(index), queries, scale)
 
         outs, parts = [], (x.split(list(self.counts)) for x in (queries, keys, values))
         for sequence, (q, k, v) in enumerate(zip(*parts, strict=True)):
             if not len(q):
                 continue
-            rows = self.hosted[sequence].rows(index, self._ends[sequence])
+            rows = self.offloaded[sequence].rows(index, self._ends[sequence])
             if self._mode == "decode":
                 key_index = self.scanner.indexes.get(sequence, {}).get(index)
-                outs.append(hosted.attend_decoding(rows, key_index, q, scale))
+                outs.append(offload.attend_decoding(rows, key_index, q, scale))
             else:
                 history = rows[: self.lengths[sequence]]
-                outs.append(hosted.attend_prefilling(self.specs[index], history, q, k, v, scale))
+                outs.append(offload.attend_prefilling(self.specs[index], history, q, k, v, scale))
         return torch.cat(outs)
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """A prefill also indexes its keys, which would otherwise hold up the first step."""
-        if not self.hosted or self.specs[index].window:
+        if not self.offloaded or self.specs[index].window:
             super().write(index, keys, values)
         if self.specs[index].window:
             return
         parts = zip(*(x.split(list(self.counts)) for x in (keys, values)), strict=True)
         for sequence, (k, v) in enumerate(parts):
-            if self.hosted:
-                rows = self.hosted[sequence].append(index, self.lengths[sequence], k, v)
+            if self.offloaded:
+                rows = self.offloaded[sequence].append(index, self.lengths[sequence], k, v)
             if self._mode == "prefill" and (end := self._ends[sequence]) >= self.scan.start:
-                if self.hosted:
-                    read = partial(hosted.keys_at, rows)
+                if self.offloaded:
+                    read = partial(offload.keys_at, rows)
                 else:
                     layer, batch = self.operands(index)
                     read = partial(keys_at, layer, batch.only(sequence))
@@ -123,18 +123,18 @@ class ScanningStore(KVStore):
         if not self.is_dense:
             ends = [self.lengths[sequence] for sequence in order]
             wanted = sum(self.scan.index_bytes(self.specs, n) for n in ends if n >= self.scan.start)
-            wanted += self._row_bytes(ends) if self.hosted else 0
-            self.scan.memory.check_room(wanted - self.scanner.nbytes - self._hosted_bytes())
+            wanted += self._row_bytes(ends) if self.offloaded else 0
+            self.scan.memory.check_room(wanted - self.scanner.nbytes - self._offloaded_bytes())
         rows = [
-            copy.deepcopy(self.hosted[old]) if old in order[:place] else self.hosted[old]
-            for place, old in enumerate(order if self.hosted else ())
+            copy.deepcopy(self.offloaded[old]) if old in order[:place] else self.offloaded[old]
+            for place, old in enumerate(order if self.offloaded else ())
         ]
         self.scanner.select(order)
         super().select(order)
-        self.hosted = rows
+        self.offloaded = rows
 
     def _move_to_host(self, sequences: int) -> None:
-        moved = [HostedRows(self.scan, self.specs) for _ in range(sequences)]
+        moved = [OffloadedKV(self.scan, self.specs) for _ in range(sequences)]
         if any(self.lengths):
             super().begin([0] * sequences, "decode")
         for sequence, length in enumerate(self.lengths):
@@ -146,10 +146,10 @@ class ScanningStore(KVStore):
         for index in self._full:
             self.layers[index] = Layer(self.specs[index], self.device)
         del self._tables[None]
-        self.hosted, self._batches = moved, {}
+        self.offloaded, self._batches = moved, {}
 
-    def _hosted_bytes(self) -> int:
-        return sum(rows.nbytes for rows in self.hosted)
+    def _offloaded_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self.offloaded)
 
     def _row_bytes(self, lengths: Sequence[int]) -> int:
-        return len(self._full) * sum(lengths) * hosted.token_bytes(self.specs[0])
+        return len(self._full) * sum(lengths) * offload.token_bytes(self.specs[0])

@@ -11,7 +11,7 @@ import torch
 
 from quant import bits
 from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, scale_of
-from quant.head import Head, Thin
+from quant.head import Head, LowRank
 from quant.methods.base import StoredMatrix, WeightFormat
 from quant.methods.feedback import Feedback
 from quant.packed import PackedWeight, slabs
@@ -104,7 +104,7 @@ class Int4Head(WeightFormat):
         )
         if left := self.read_left(stored):
             right = stored.tensor("weight_right", torch.float32, (RANK, stored.shape[1]))
-            head.thin = Thin(left, right.to(stored.device, copy=True))
+            head.low_rank = LowRank(left, right.to(stored.device, copy=True))
         return head
 
 

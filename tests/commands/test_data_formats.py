@@ -127,7 +127,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, message):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz"])
 def test_the_limit_counts_unpacked_bytes(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "most_bytes", lambda: 50_000)
+    monkeypatch.setattr(records, "max_bytes", lambda: 50_000)
     path = saved(tmp_path / name, [{"text": "a" * 1000}] * 100)
     assert path.stat().st_size < 50_000
     with pytest.raises(accel.AccelError, match="more than 50,000 bytes"):

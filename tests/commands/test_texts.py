@@ -184,13 +184,13 @@ def test_what_cannot_be_read_is_named_with_its_line(tmp_path, name, content, mes
 
 def test_too_much_data_is_refused_unread(tmp_path):
     with (tmp_path / "huge.txt").open("wb") as sparse:
-        sparse.truncate(records.most_bytes() + 1)
+        sparse.truncate(records.max_bytes() + 1)
     with pytest.raises(accel.AccelError, match=r"huge\.txt has more than .* quarter of the memory"):
         read_samples(tmp_path)
 
 
 def test_a_folders_texts_count_together(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "most_bytes", lambda: 10)
+    monkeypatch.setattr(records, "max_bytes", lambda: 10)
     for name in "ab":
         (tmp_path / name).write_text("sixsix")
     with pytest.raises(accel.AccelError, match=f"{tmp_path.name} has more than 10 bytes"):

@@ -10,6 +10,6 @@ def widest(picker, chances, rows):
 @pytest.fixture
 def verify_everything(monkeypatch):
     """Takes timing out of the tests, and makes even hopeless drafts reach the model."""
-    monkeypatch.setattr("drafters.control.experience.HitRate.add", lambda *_: None)
+    monkeypatch.setattr("drafters.control.estimates.HitRate.add", lambda *_: None)
     monkeypatch.setattr("drafters.control.accounts.Account.charge", lambda *_: None)
     monkeypatch.setattr("drafters.control.widths.WidthPicker.pick", widest)

@@ -103,11 +103,11 @@ def network(config):
 
 
 def tables(ids=None):
-    def cached(features):
+    def target_kv(features):
         return torch.stack((features[..., :64], features[..., -64:]))
 
     frozen = (Weight(torch.randn(tiny.VOCABULARY, HIDDEN) / 3) for _ in range(2))
-    return Tables(*frozen, ids, cached=cached)
+    return Tables(*frozen, ids, target_kv=target_kv)
 
 
 def example(length=40, aux_layers=2):
@@ -131,7 +131,7 @@ def overfitted(folder, target, model, prompts, tokens, markov=True, steps=120, *
     shape = design.shape_for(target, design.resolved(Recipe(markov=markov, **changes), cpu), cpu)
     examples = answer(model, prompts, shape.layer_ids, tokens)
     rate = 0.72 / shape.hidden
-    tables = Tables(*tables_of(model), cached=target_kv_after(model, shape.layer_ids))
+    tables = Tables(*tables_of(model), target_kv=target_kv_after(model, shape.layer_ids))
     trainer = Trainer(shape, tables, examples, "ce", rate, len(prompts), seed=0)
     for step in range(steps):
         trainer.step(step / steps)

@@ -2,7 +2,7 @@
 
 from accel.hf.model import runtime_of
 from drafters.base import Draft
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 from tests import tiny
 
 
@@ -25,7 +25,7 @@ class Oracle:
 def draft_with(model, drafter):
     runtime = runtime_of(model)
     runtime.sources = {"test": lambda: drafter} if drafter else {}
-    runtime.experience = Experience()
+    runtime.estimates = Estimates()
     return model
 
 
@@ -33,5 +33,5 @@ def alone(model):
     """The drafter without lookup, and without the clock."""
     runtime = runtime_of(model)
     runtime.sources.pop("lookup")
-    runtime.experience = Experience(ignores_cost=True)
+    runtime.estimates = Estimates(ignores_cost=True)
     return model

@@ -14,8 +14,8 @@ from accel.hf.model import runtime_of, tables_of
 from accel.io.drafter_files import DrafterFiles
 from bench.core import tasks
 from drafters.block_drafter import choosing
-from drafters.control.experience import Experience
-from drafters.train.scoring import Scorer
+from drafters.control.estimates import Estimates
+from drafters.train.scoring import DraftScorer
 from tests import tiny
 from tests.conftest import SMOL
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
@@ -38,7 +38,7 @@ def test_a_batch_gets_transformers_tokens(checkpoint, trained, name, options):
 
 @pytest.mark.parametrize("config", EVERY.values(), ids=EVERY)
 def test_a_useless_drafter_changes_nothing(llama, tmp_path, config, monkeypatch, verify_everything):
-    monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
     model, inputs = accel.load(llama, draft=saved(tmp_path, config)), encoded()
     assert torch.equal(generated(alone(model), inputs), generated(tiny.plain(llama), inputs))
     assert accel.stats(model).drafted_tokens > 50
@@ -66,7 +66,7 @@ def test_packed_pages_and_later_turns_go_with_it(llama, trained):
 def test_sampling_keeps_the_joint_distribution(
     llama, tmp_path, monkeypatch, verify_everything, name
 ):
-    monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
     prompt, outcomes = torch.tensor([[1, 2]]), torch.tensor(list(product(range(3), repeat=3)))
     logits = tiny.plain(llama)(torch.cat((prompt.expand(27, -1), outcomes), 1)).logits[:, 1:-1, :3]
     chances = logits.softmax(-1).gather(2, outcomes[..., None]).prod(1).flatten()
@@ -83,14 +83,14 @@ def test_sampling_keeps_the_joint_distribution(
 
 
 def test_decoding_accepts_what_training_reports(llama, trained, monkeypatch):
-    monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
-    monkeypatch.setattr(choosing, "HOPELESS", 0)
+    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     files = DrafterFiles.find(trained("llama"))
     model = alone(accel.load(llama, draft=files.folder))
     prompt = prompts.encode_prompt(tiny.tokenizer(), "What is a tide?")
     (example,) = answer(model, [prompt], files.shape.layer_ids, 40)
     network, tables = files.load(*tables_of(model))
-    rounds = Scorer(network.float(), tables).accepted(example)
+    rounds = DraftScorer(network.float(), tables).accepted(example)
     model.generate(torch.tensor([prompt]), max_new_tokens=40)
     assert (accel.stats(model).drafts.rounds, accel.stats(model).accepted_tokens) == (
         len(rounds),
@@ -110,7 +110,7 @@ class TestTheShippedDrafter:
             """The record of an answer that is the same as without drafts."""
             ids, answers = torch.tensor([prompts.encode_prompt(smol.tokenizer, text)]), []
             for runtime.sources in ({}, sources):
-                runtime.experience = Experience(ignores_cost=True)
+                runtime.estimates = Estimates(ignores_cost=True)
                 answers.append(model.generate(ids, max_new_tokens=tokens, do_sample=False))
             assert torch.equal(*answers)
             return accel.stats(model).drafts

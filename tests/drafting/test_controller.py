@@ -7,7 +7,7 @@ import pytest
 from drafters.base import Draft, Request
 from drafters.control.controller import Controller
 from drafters.control.costs import CostCurve
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 from drafters.verify import accept
 
 MACHINES = {
@@ -38,9 +38,9 @@ class World:
 
         return Drafter
 
-    def speed(self, sources, rounds=300, experience=None):
+    def speed(self, sources, rounds=300, estimates=None):
         """Tokens per time, over those of plain decoding."""
-        self.controller = Controller(sources, experience or Experience(), lambda: self.now)
+        self.controller = Controller(sources, estimates or Estimates(), lambda: self.now)
         return self.go_on(rounds)
 
     def go_on(self, rounds):
@@ -68,10 +68,10 @@ class World:
 @pytest.mark.parametrize("hit_rate", [0, 0.3, 0.6, 0.9, 0.99])
 @pytest.mark.slow
 def test_it_nears_the_best_fixed_width_and_never_loses(machine, rows, hit_rate):
-    world, experience = World(machine, rows), Experience()
+    world, estimates = World(machine, rows), Estimates()
     sources = {"a": world.source(lambda _: hit_rate)}
-    world.speed(sources, 100, experience)
-    assert world.speed(sources, 300, experience) > max(0.95, 0.8 * world.best_speed(hit_rate))
+    world.speed(sources, 100, estimates)
+    assert world.speed(sources, 300, estimates) > max(0.95, 0.8 * world.best_speed(hit_rate))
 
 
 @pytest.mark.parametrize("rows", [1, 8, 32])

@@ -17,7 +17,7 @@ from accel.io.checkpoint import Checkpoint
 from accel.train.offline import questions
 from bench.speed import diagnosis
 from drafters.train import losses
-from drafters.train.examples import teacher_of
+from drafters.train.examples import top_logits
 from drafters.train.optimizer import Soap
 from drafters.train.scoring import Scores
 from tests import tiny
@@ -45,7 +45,7 @@ def test_d11_examples_hold_the_ids_that_are_served(checkpoint, name):
 
 def test_the_quick_top_k_is_torchs():
     logits = torch.randn(5, 4096)
-    assert_close(teacher_of(logits), tuple(logits.topk(8)))
+    assert_close(top_logits(logits), tuple(logits.topk(8)))
 
 
 def test_held_out_prompts_are_never_trained_on_and_repeats_are_sampled():

@@ -7,16 +7,16 @@ from torch.testing import assert_close
 from drafters.dflash.shape import MethodSettings
 from drafters.methods import dspine, flashmap
 from drafters.methods.assembly import method_of
-from drafters.methods.base import guess, likeliest
+from drafters.methods.base import greedy, guess
 from drafters.train.metrics import draft_metrics
-from drafters.train.scoring import Piece, Scorer
+from drafters.train.scoring import AnchorSet, DraftScorer
 from drafters.train.step_loss import Objective, StepLossInputs
 from tests.drafting.networks import HIDDEN, METHOD_CONFIGS, example, network, tables
 
 
 def lesson_for(name, progress=0.5, **changes):
-    scorer = Scorer(network(METHOD_CONFIGS[name] | changes), tables())
-    pieces = [Piece(example(300), torch.arange(1, 290))]
+    scorer = DraftScorer(network(METHOD_CONFIGS[name] | changes), tables())
+    pieces = [AnchorSet(example(300), torch.arange(1, 290))]
     return method_of(scorer.network), StepLossInputs(
         Objective(scorer, "ce", 0), pieces, 1, progress
     )
@@ -37,14 +37,14 @@ def test_k_passes_of_xpress_give_the_first_k_tokens_of_a_loop(passes):
     refine = method.refiner(blocks)[1]
     for slot in range(6):
         looped[:, slot] = guess(blocks, refine(looped)).tokens[:, slot]
-    drafted = method.draft(blocks, likeliest)[-1].tokens
+    drafted = method.draft(blocks, greedy)[-1].tokens
     assert torch.equal(drafted[:, :passes], looped[:, :passes])
     assert not torch.equal(drafted, looped)
 
 
 def test_xpress_is_trained_on_the_passes_that_draft():
     method, inputs = lesson_for("xpress")
-    guesses = method.draft(inputs.blocks, likeliest)
+    guesses = method.draft(inputs.blocks, greedy)
     inputs.tokens = guesses[0].tokens
     (forced,), (bare,), (free,) = scored_logits(method, inputs)
     assert_close([bare, forced, free], [own.logits for own in guesses[:3]])
@@ -62,7 +62,7 @@ def test_xpress_stores_the_tables_that_it_learnt():
 
 def test_dspines_transition_cache_holds_what_training_scores():
     method, inputs = lesson_for("dspine")
-    bare, walked = method.draft(inputs.blocks, likeliest)
+    bare, walked = method.draft(inputs.blocks, greedy)
     inputs.tokens = walked.tokens
     _, (refined, among) = scored_logits(method, inputs)
     assert_close(refined.sort().values, walked.logits.sort().values, atol=1e-4, rtol=0)
@@ -74,7 +74,7 @@ def test_dspine_tells_the_true_predecessor_only_at_first():
     def depends_on_truth(progress):
         method, inputs = lesson_for("dspine", progress)
         told = scored_logits(method, inputs)[0][0]
-        return (told != method.draft(inputs.blocks, likeliest)[0].logits).any(2).any(1).float()
+        return (told != method.draft(inputs.blocks, greedy)[0].logits).any(2).any(1).float()
 
     assert 0.4 < depends_on_truth(0.1).mean() < 0.6
     assert not depends_on_truth(0.34).any()
@@ -117,7 +117,7 @@ def test_tensors_have_the_authors_names():
 def test_proposal_mix_puts_right_the_slots_that_it_names(mix):
     method, inputs = lesson_for("dedit")
     method.settings = MethodSettings("dedit", 16, 3, mix)
-    draft = method.draft(inputs.blocks, likeliest)[0]
+    draft = method.draft(inputs.blocks, greedy)[0]
     inputs.tokens = draft.tokens + 1
     is_told = method.proposal_mix(draft, inputs) == inputs.tokens
     by_sureness = is_told.gather(1, draft.confidences().argsort(1, descending=mix == "sure"))
@@ -127,17 +127,17 @@ def test_proposal_mix_puts_right_the_slots_that_it_names(mix):
 
 def test_dedit_is_trained_on_the_passes_that_draft():
     method, inputs = lesson_for("dedit", method_proposal_mix="none")
-    guesses = method.draft(inputs.blocks, likeliest)
+    guesses = method.draft(inputs.blocks, greedy)
     assert_close(
         [term for (term,) in scored_logits(method, inputs)], [g.logits for g in guesses[:2]]
     )
 
 
 def test_the_study_counts_slots_and_harmful_edits(monkeypatch):
-    scorer = Scorer(network(METHOD_CONFIGS["dedit"]), tables())
+    scorer = DraftScorer(network(METHOD_CONFIGS["dedit"]), tables())
     lengths = torch.tensor([[1, 3], [2, 0], [1, 1], [0, 0]])
     changes = torch.tensor([[0, 1], [0, 1], [0, 1], [0, 0]]).bool()
-    monkeypatch.setattr(scorer, "right_prefixes", lambda _: (lengths, changes))
+    monkeypatch.setattr(scorer, "accepted_prefixes", lambda _: (lengths, changes))
     found = draft_metrics(scorer, [example(6)])
     assert (found.harmful_edits, found.helpful_edits) == (1 / 3, 1 / 3)
     assert (found.slots, found.tokens_per_pass) == ([0.5, 0.5, 1], 4)
@@ -166,8 +166,8 @@ def test_flashmaps_target_lands_where_two_half_jumps_do():
 
 
 def test_flashmaps_second_stage_copies_the_end_of_its_first():
-    scorer = Scorer(network(METHOD_CONFIGS["flashmap"]), tables())
-    objective, pieces = Objective(scorer, "ce", 0), [Piece(example(), torch.arange(1, 30))]
+    scorer = DraftScorer(network(METHOD_CONFIGS["flashmap"]), tables())
+    objective, pieces = Objective(scorer, "ce", 0), [AnchorSet(example(), torch.arange(1, 30))]
     scorer.network.norm.weight.mul_(2)
     assert objective(pieces, 2, 0.9) > 0.1
     objective(pieces, 2, 0.6)

@@ -18,9 +18,9 @@ from drafters.base import Request
 from drafters.block_drafter import choosing
 from drafters.block_drafter.drafting import BlockSource
 from drafters.methods.assembly import method_of
-from drafters.methods.base import likeliest
+from drafters.methods.base import greedy
 from drafters.train.metrics import draft_metrics
-from drafters.train.scoring import Piece, Scorer
+from drafters.train.scoring import AnchorSet, DraftScorer
 from tests import tiny
 from tests.drafting.networks import (
     METHOD_CONFIGS,
@@ -39,14 +39,14 @@ every_config = pytest.mark.parametrize("config", METHOD_CONFIGS.values(), ids=ME
 
 def drafted_logits(scorer, case, anchors):
     """`[anchors, drafts, vocabulary]`: what the last pass chose by, on stored features."""
-    blocks, truth = scorer.blocks([Piece(case, torch.tensor(anchors))], is_blind=True)
+    blocks, truth = scorer.blocks([AnchorSet(case, torch.tensor(anchors))], is_blind=True)
     seen = {}
 
     def choose(logits, ids, first):
         for at, own in enumerate(logits.unbind(1)):
             whole = torch.full((len(own), tiny.VOCABULARY), -torch.inf)
             seen[first + at] = whole.scatter_reduce(1, ids[:, at], own, "amax")
-        return likeliest(logits, ids, first)
+        return greedy(logits, ids, first)
 
     if method := method_of(scorer.network):
         method.draft(blocks, choose)
@@ -59,7 +59,7 @@ def drafted_logits(scorer, case, anchors):
 @every_config
 def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
-    monkeypatch.setattr(choosing, "HOPELESS", 0)
+    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
     model, frozen = network(config), tables(ids)
     cases = [example(aux_layers=len(model.shape.layer_ids)) for _ in range(2)]
@@ -82,7 +82,7 @@ def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch
         starts = anchors
         drafter.propose({row: request(cases[row], anchors[row], seen[row]) for row in (0, 1)})
         for case, anchor, own in zip(cases, anchors, seen, strict=True):
-            expected = drafted_logits(Scorer(model, frozen), case, [anchor, 35])[0]
+            expected = drafted_logits(DraftScorer(model, frozen), case, [anchor, 35])[0]
             # With few tokens to choose from, a Markov head cannot be given the true ones.
             slots = 1 if model.markov_head and ids is not None else model.shape.drafts
             actual = torch.stack([own[slot] for slot in range(slots)])
@@ -93,7 +93,7 @@ def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch
 
 @every_config
 def test_features_at_and_after_the_anchor_are_not_seen(config):
-    scorer = Scorer(network(config), tables())
+    scorer = DraftScorer(network(config), tables())
     case = example(aux_layers=len(scorer.network.shape.layer_ids))
 
     def logits(scrambled_from):
@@ -108,8 +108,8 @@ def test_features_at_and_after_the_anchor_are_not_seen(config):
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @pytest.mark.slow
 def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe, monkeypatch):
-    monkeypatch.setattr("drafters.control.experience.NEGLIGIBLE_CHANCE", 0)
-    monkeypatch.setattr(choosing, "HOPELESS", 0)
+    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     asked, plain = tiny.ids(4, 6), accel.load(llama, device="cpu")
     target = Checkpoint.find(llama)
     shape = overfitted(tmp_path, target, plain, asked.tolist(), 25, steps=160, **recipe)
@@ -139,9 +139,9 @@ def test_kvshot_reads_what_transformers_caches(checkpoint, name):
     scale = plain.model.rotary_emb.attention_scaling if name == "qwen3" else 1
     output = plain(tiny.ids(9, 1), output_hidden_states=True, use_cache=True)
     layer = output.past_key_values.layers[1]
-    cached = target_kv_after(accel.load(checkpoint(name), device="cpu"), [0])
+    target_kv = target_kv_after(accel.load(checkpoint(name), device="cpu"), [0])
     expected = torch.stack((layer.keys / scale, layer.values)).flatten(2)[:, :, None]
-    assert tiny.error(cached(output.hidden_states[1]), expected) < 1e-4
+    assert tiny.error(target_kv(output.hidden_states[1]), expected) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from accel.hf.cache import CACHE_KEYWORD
 from drafters.base import Request
 from drafters.block_drafter import choosing
 from drafters.block_drafter.drafting import BlockSource
-from drafters.train.scoring import Piece, Scorer
+from drafters.train.scoring import AnchorSet, DraftScorer
 from tests import tiny
 from tests.drafting.networks import CONFIGS, HIDDEN, example, network, tables
 
@@ -20,7 +20,7 @@ every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 @every_config
 def test_d12_drafting_gives_the_logits_of_training(backend, config, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
-    monkeypatch.setattr(choosing, "HOPELESS", 0)
+    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
     model, frozen, cases = network(config), tables(), [example(), example()]
     drafter, starts, drafts = (
@@ -43,20 +43,22 @@ def test_d12_drafting_gives_the_logits_of_training(backend, config, monkeypatch)
                 drafter.observe(row, at, case.features[at : min(at + 4, anchors[row])])
         starts = anchors
         drafter.propose({row: forced(cases[row], anchors[row], seen[row]) for row in (0, 1)})
-        pieces = [Piece(c, torch.tensor([a, 35])) for c, a in zip(cases, anchors, strict=True)]
-        expected = Scorer(model, frozen)(pieces).logits[::2]
+        pieces = [AnchorSet(c, torch.tensor([a, 35])) for c, a in zip(cases, anchors, strict=True)]
+        expected = DraftScorer(model, frozen)(pieces).logits[::2]
         assert expected.shape[1] == drafts
         assert_close(torch.stack([*map(torch.stack, seen)]), expected, atol=2e-4, rtol=0)
 
 
 @every_config
 def test_d12_features_at_and_after_the_anchor_are_not_seen(config):
-    scorer, case = Scorer(network(config), tables()), example()
+    scorer, case = DraftScorer(network(config), tables()), example()
 
     def logits(scrambled_from):
         features = case.features.clone()
         features[scrambled_from:].normal_()
-        return scorer([Piece(case._replace(features=features), torch.tensor([20, 30]))]).logits[0]
+        return scorer([AnchorSet(case._replace(features=features), torch.tensor([20, 30]))]).logits[
+            0
+        ]
 
     assert torch.equal(logits(20), logits(40))
     assert not torch.allclose(logits(19), logits(40), atol=1e-3)
@@ -65,7 +67,9 @@ def test_d12_features_at_and_after_the_anchor_are_not_seen(config):
 @pytest.mark.parametrize(("name", "first"), [("fill-in", 3), ("shifted", 4)])
 def test_the_layout_decides_how_many_tokens_follow_the_anchor(name, first):
     case = example()
-    scores = Scorer(network(CONFIGS[name]), tables())([Piece(case, torch.tensor([10, 37]))])
+    scores = DraftScorer(network(CONFIGS[name]), tables())(
+        [AnchorSet(case, torch.tensor([10, 37]))]
+    )
     assert scores.labels[0].tolist() == case.tokens[11 : 11 + first].tolist()
     assert scores.labels[1].tolist() == [*case.tokens[38:].tolist(), -1, -1][:first]
 
@@ -138,7 +142,10 @@ def test_tap_i_is_transformers_hidden_state_i_plus_one(checkpoint, name):
 
 @every_config
 def test_training_in_bfloat16_scores_much_the_same(config):
-    scorer, pieces = Scorer(network(config), tables()), [Piece(example(), torch.tensor([3, 30]))]
+    scorer, pieces = (
+        DraftScorer(network(config), tables()),
+        [AnchorSet(example(), torch.tensor([3, 30]))],
+    )
     with torch.autocast("cpu", torch.bfloat16):
         quick = scorer(pieces).logits
     assert 0 < tiny.error(quick, scorer(pieces).logits) < 0.05

@@ -185,7 +185,7 @@ def test_the_users_text_is_trained_on_and_topped_up(llama, tmp_path):
 def test_training_text_asks_for_facts_from_far_back():
     tokenizer = tiny.tokenizer()
     writer = recall.Writer(tokenizer, [tokenizer("x" * 3000).input_ids])
-    text = tokenizer.decode(writer.questioned(2048)[0])
+    text = tokenizer.decode(writer.with_questions(2048)[0])
     answers = re.findall(r"\n[A-Z][^\n]*?[?.]( [^\n]+\.)\nIt said", text[1536:])
     assert len(answers) >= 3
     assert all(answer in text[:1536] for answer in answers)

@@ -260,14 +260,14 @@ def test_a_row_that_ends_early_keeps_its_tokens_for_the_next_turn(llama, draft, 
     assert_close(actual[:1], forward(model, turn, solo), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("policy", "shortest"), [("kvzap", 216), ("kvpop-delayed", 224)])
-def test_a_crop_goes_back_to_the_last_eviction_and_no_further(llama, policy, shortest):
+@pytest.mark.parametrize(("policy", "min_length"), [("kvzap", 216), ("kvpop-delayed", 224)])
+def test_a_crop_goes_back_to_the_last_eviction_and_no_further(llama, policy, min_length):
     model, ids = evicting(llama, policy, kv_budget=100, recent=40), tiny.ids(1, 400)
     cache = accel.new_cache(model)
     in_pieces(model, ids[:, :280], cache, [260, 20])
     expected = in_pieces(model, ids[:, 280:], copy.deepcopy(cache), 8)
-    with pytest.raises(ValueError, match=f"no fewer than {shortest}"):
-        cache.crop(shortest - 1)
+    with pytest.raises(ValueError, match=f"no fewer than {min_length}"):
+        cache.crop(min_length - 1)
     cache.crop(260)
     in_pieces(model, tiny.ids(1, 20), cache, 10)
     cache.crop(260)
@@ -323,4 +323,4 @@ def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
     for part in features.split(512, 2):
         state, _ = state.extended(part).select(None)
     assert state.ranks.max() == 9
-    assert state.pinned + state.survivors + 128 == state.rule.held_at(8000)
+    assert state.pinned + state.survivors + 128 == state.rule.budget_at(8000)

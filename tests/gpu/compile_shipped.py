@@ -76,4 +76,6 @@ def scan_launches():
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     named = launches(f"sm_{capability}")
-    json.dump({name: compiling.misfit(launch, capability) for name, launch in named}, sys.stdout)
+    json.dump(
+        {name: compiling.unfit_reason(launch, capability) for name, launch in named}, sys.stdout
+    )

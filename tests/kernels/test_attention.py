@@ -21,7 +21,7 @@ FORMATS = {
     "int4": Format(Codec(4), Codec(4), sinks=4, recent=32),
     "int2": Format(Codec(2), Codec(2), sinks=70, recent=5),
     "k8v4": Format(Codec(8), Codec(4), sinks=0, recent=128),
-    "k4v2-no-ring": Format(Codec(4), Codec(2)),
+    "k4v2-no-window": Format(Codec(4), Codec(2)),
     "oscar": Format(Codec(2, True, 0.96), Codec(2, True, 0.92), sinks=4, recent=0),
     "kv4-rl": Format(AFFINE4, AFFINE4, Codec(8, affine=True), 16, 128),
 }
@@ -163,7 +163,7 @@ def test_a_flat_tail_survives_beside_a_strong_key(fast_backend, bits, lead):
     assert_close(attend(*arguments), reference(*arguments, written=True)[0], atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["int4", "k4v2-no-ring"])
+@pytest.mark.parametrize("name", ["int4", "k4v2-no-window"])
 @pytest.mark.parametrize("lead", [7.0, 20.0])
 def test_a_long_tail_counts_beside_a_strong_sink(fast_backend, name, lead):
     """With so large a value in the tail, it shows even at a weight below float16's range."""

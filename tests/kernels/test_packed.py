@@ -104,7 +104,7 @@ def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_backend, shor
     head.shortlist, head.bias = shortlist, torch.randn(130)
     with native.use_backend(native.REFERENCE):
         dense = PackedWeight.reference_rows(head, torch.arange(130))
-        dense += head.thin.left.dense() @ head.thin.right
+        dense += head.low_rank.left.dense() @ head.low_rank.right
     rough = F.linear(x, dense, head.bias)
     largest = rough.topk(min(shortlist, 130)).indices
     expected = rough.scatter(2, largest, F.linear(x, table, head.bias).gather(2, largest))

@@ -68,7 +68,7 @@ def test_the_launch_does_not_change_the_result(programs, shape):
 
 def test_pages_beyond_four_gigabytes_are_reached():
     """The pool's other pages are never touched, so on a CPU they take no memory."""
-    paged = Paged(LayerSpec(1, 128, FORMATS["k4v2-no-ring"]), 1, 128)
+    paged = Paged(LayerSpec(1, 128, FORMATS["k4v2-no-window"]), 1, 128)
     rows = torch.randn(3, 100, 1, 128)
 
     def attended():

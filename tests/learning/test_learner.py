@@ -63,7 +63,7 @@ def test_from_nothing_a_copy_wins_and_it_waits_when_the_traffic_is_used_up(llama
     assert not Learner(*settings, Replay(1 << 30), 200, 0.01, 4).can_step
     own = Learner(*settings, traffic(model, shape), 200, 0.01, 4)
     evaluation = first_contest(own)
-    assert evaluation.is_won
+    assert evaluation.is_better
     assert evaluation.new > 1.1 > evaluation.live == 1
     assert len(evaluation.candidate.ids) == 200
     while own.can_step:
@@ -83,7 +83,7 @@ def test_a_copy_that_has_learnt_nonsense_stays_out(model, trained):
     buffer = traffic(model, files.shape, spoil)
     evaluation = first_contest(Learner(files.shape, tables, network, buffer, 64, 0.01, 4))
     assert evaluation.new < evaluation.live
-    assert not evaluation.is_won
+    assert not evaluation.is_better
 
 
 def test_a_win_must_stand_above_the_noise():

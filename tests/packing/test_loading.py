@@ -91,7 +91,7 @@ def test_packed_pages_and_drafts_go_with_it(packed, trained, draft):
     )
     model = accel.load(folder, draft=trained("llama") if draft == "drafter" else draft)
     model = model if draft == "lookup" else alone(model)
-    model._accel.experience.ignores_cost = True
+    model._accel.estimates.ignores_cost = True
     assert model._accel.parts.kv.settings.kv == "int4"
     assert torch.equal(generated(model, inputs), generated(accel.load(folder), inputs))
     assert accel.stats(model).accepted_tokens > 0

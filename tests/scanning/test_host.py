@@ -72,7 +72,7 @@ def masked_logits(source, ids, made):
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3", "gpt2"])
 def test_logits_are_those_of_attention_to_the_chosen_keys(checkpoint, name, monkeypatch):
     """It starts dense, moves to the host within a block, and has a later turn."""
-    monkeypatch.setattr("kvcache.sparse.hosted.HISTORY_TOKENS", 150)
+    monkeypatch.setattr("kvcache.sparse.offload.HISTORY_TOKENS", 150)
     model, ids = scanning(checkpoint(name)), tiny.ids(1, 520)
     with choices() as made:
         logits = in_pieces(model, ids, accel.new_cache(model), [280, 10, 20, *[1] * 50, 140, 20])
@@ -167,7 +167,7 @@ def test_appending_never_moves_the_store_and_bytes_grow_in_line(tmp_path, is_map
         in_pieces(model, tiny.ids(1, 4200), cache, [4196, 4])
         store, length = cache.store, cache.get_seq_length()
         places.add(
-            (store.hosted[0].rows(0, 1).data_ptr(), store.scanner.indexes[0][0].store.data_ptr())
+            (store.offloaded[0].rows(0, 1).data_ptr(), store.scanner.indexes[0][0].store.data_ptr())
         )
         needed = length * 2 * 2 * 32 * 4 + planes.store_bytes(length, 2, 32)
         assert needed <= cache.nbytes < needed + 150_000

@@ -82,8 +82,8 @@ def drafter_rounds(source, draft, prompt, tokens, **options):
     """The transformers host's passes after the prompt's, if it verifies the drafter's all."""
     model = alone(accel.load(source, draft=draft, **options))
     with (
-        mock.patch("drafters.control.experience.NEGLIGIBLE_CHANCE", 0),
-        mock.patch("drafters.block_drafter.choosing.HOPELESS", 0),
+        mock.patch("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0),
+        mock.patch("drafters.block_drafter.choosing.MIN_CHANCE", 0),
     ):
         greedy(model, prompt, tokens)
     return accel.stats(model).target_passes - 1

@@ -17,9 +17,9 @@ def register():
     from accel.sglang import aux_hidden
     from accel.sglang.worker import Worker
     from drafters.block_drafter import choosing
-    from drafters.control import experience
+    from drafters.control import estimates
 
-    choosing.HOPELESS = 0
+    choosing.MIN_CHANCE = 0
     stock_prefill = Worker._prefill
 
     def prefill(worker, batch):
@@ -32,7 +32,7 @@ def register():
                 worker.drafter_folder = folder
         return stock_prefill(worker, batch)
 
-    stock_round, negligible = Worker._round, experience.NEGLIGIBLE_CHANCE
+    stock_round, negligible = Worker._round, estimates.NEGLIGIBLE_CHANCE
 
     def scripted_round(worker, batch):
         controller = worker.drafting.controller
@@ -43,7 +43,7 @@ def register():
         def plan(asked):
             is_alone = any(params.get("alone") for params in given.values())
             controller._experience.ignores_cost = is_alone
-            experience.NEGLIGIBLE_CHANCE = 0 if is_alone else negligible
+            estimates.NEGLIGIBLE_CHANCE = 0 if is_alone else negligible
             hidden = {"lookup": controller._drafters.pop("lookup")} if is_alone else {}
             drafts = type(controller).plan(controller, asked)
             controller._drafters = hidden | controller._drafters

@@ -86,7 +86,7 @@ class Dense:
             scored = torch.arange(self.scored if is_final else SINKS, end)
             scored = scored[is_held[scored, head]]
             ranked = scored[self.scores[scored, head].argsort()]
-            wanted = store.rule.held_at(end + RECENT) + len(self) % EVICT_EVERY
+            wanted = store.rule.budget_at(end + RECENT) + len(self) % EVICT_EVERY
             extra = is_held[:, head].sum() - (store.held[0, sequence, head] if is_final else wanted)
             is_held[ranked[: max(0, extra)], head] = False
         return replace(self, is_held=is_held, scored=end)

@@ -118,7 +118,7 @@ class EvictionPart(Part):
             "settings": {k: v for k, v in asdict(part.settings).items() if v is not None},
             "training": part.training,
             "scorer_bytes": sum(weight.nbytes for weight in part.policy.weights.values()),
-            "tokens_held": {n: min(n, part.rule.held_at(n)) for n in lengths},
+            "tokens_held": {n: min(n, part.rule.budget_at(n)) for n in lengths},
         }
         return {"eviction": fields}
 
@@ -173,7 +173,7 @@ class EvictionStage(Stage):
         def make_teacher(tokens: int) -> tuple[Teacher, dict[str, Any]]:
             text = job.training_text(tokens)
             writer = Writer(job.checkpoint.tokenizer, text)
-            record = job.record_of(text) | {"is_imported": not self._learned}
+            record = job.manifest_entry(text) | {"is_imported": not self._learned}
             return Teacher(job.host, text, writer, job.progress), record
 
         if self._learned:

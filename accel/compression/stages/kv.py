@@ -161,7 +161,7 @@ class KVStage(Stage):
         text, is_oscar = job.calibration_text, settings.kv_transform == OSCAR
         transforms = (fit.fit_oscar if is_oscar else fit.fit_balanced)(job.host, text, job.progress)
         positions = max(map(len, text)) if is_oscar else job.host.context
-        return KVPart(settings, transforms, job.record_of(text) | {"positions": positions})
+        return KVPart(settings, transforms, job.manifest_entry(text) | {"positions": positions})
 
 
 def _layers_by_kind(specs: Sequence[LayerSpec]) -> dict[str, str]:

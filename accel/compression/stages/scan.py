@@ -81,12 +81,14 @@ class ScanStage(Stage):
         return options.get("scan", NONE) != NONE
 
     def run(self, job: Job) -> ScanPart:
-        from accel.runtime.scanning import rotates
+        from accel.runtime.scanning import uses_pca
         from kvcache.calibration.fit import moments
         from kvcache.sparse.basis import KeyBasis
 
         assert job.settings.scan
         text, spec = job.calibration_text, job.checkpoint.model_spec
         layers = moments(job.host, text, job.progress)
-        bases = [KeyBasis.of(layer.keys, rotates(spec)) for layer in layers]
-        return ScanPart(job.settings.scan, bases, job.record_of(text) | {"positions": spec.context})
+        bases = [KeyBasis.of(layer.keys, uses_pca(spec)) for layer in layers]
+        return ScanPart(
+            job.settings.scan, bases, job.manifest_entry(text) | {"positions": spec.context}
+        )

@@ -134,5 +134,8 @@ class WeightsStage(Stage):
         # Nested formats need no source model: their widest width can be the KL's reference.
         if self._head or job.is_loaded or not WEIGHT_FORMATS[self.label].widths:
             self._packing.measure_source(job.host.model, text)
-        record = {"settings": self._chosen, "calibration": job.record_of(text) if text else None}
+        record = {
+            "settings": self._chosen,
+            "calibration": job.manifest_entry(text) if text else None,
+        }
         return WeightsPart(record, self._packing.write)

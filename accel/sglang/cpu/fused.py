@@ -21,13 +21,13 @@ _BODIES = ("LlamaModel", "Qwen2Model", "Qwen3Model")
 
 
 def fuse(model: Any) -> None:
-    if reason := _obstacle(getattr(model, "model", None)):
+    if reason := _unsupported_feature(getattr(model, "model", None)):
         logger.warning("accel: layers run operator by operator, which is slower, for %s", reason)
     else:
         model.model.forward = _Forward(model.model)
 
 
-def _obstacle(body: Any) -> str | None:
+def _unsupported_feature(body: Any) -> str | None:
     if type(body).__name__ not in _BODIES:
         return "this architecture"
     if get_parallel().tp_size > 1:

@@ -24,25 +24,25 @@ class Question(NamedTuple):
 
 
 def split(
-    tokenizer: Any, samples: Sequence[Sample], built_in_share: float, most_tokens: int, seed: int
+    tokenizer: Any, samples: Sequence[Sample], built_in_share: float, max_tokens: int, seed: int
 ) -> tuple[list[Question], Iterator[Question]]:
     """The held-out prompts, and an endless stream of training prompts."""
     rng = random.Random(seed)
     # As Python's integers, the ids would take nine times the memory.
     encoded = (array("i", ids).tobytes() for s in samples for ids in _encode(tokenizer, s))
     given = list(dict.fromkeys(encoded))
-    fitting = [ids for ids in given if len(_unpacked(ids)) <= most_tokens]
+    fitting = [ids for ids in given if len(_unpacked(ids)) <= max_tokens]
     if given and not fitting:
-        raise AccelError(f"every prompt in the data is longer than {most_tokens} tokens")
+        raise AccelError(f"every prompt in the data is longer than {max_tokens} tokens")
     if len(fitting) < len(given):
-        warn(f"{len(given) - len(fitting)} prompts of over {most_tokens} tokens are left out")
+        warn(f"{len(given) - len(fitting)} prompts of over {max_tokens} tokens are left out")
     if given and len(fitting) * HELD_OUT_SHARE < 1 and not built_in_share:
         warn(f"the data has only {len(fitting)} prompts, so built-in ones are added")
         built_in_share = 0.5
     share = built_in_share if given else 1.0
     rng.shuffle(fitting)
     generated = (
-        tuple(prompts.encode_prompt(tokenizer, text)[-most_tokens:])
+        tuple(prompts.encode_prompt(tokenizer, text)[-max_tokens:])
         for text in built_in.prompts(seed)
     )
 

@@ -202,7 +202,7 @@ class _Run:
             ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
             ids = ids.to(self.model.device)
         frozen = tables_of(self.model)
-        tables = Tables(*frozen, ids, cached=target_kv_after(self.model, shape.layer_ids))
+        tables = Tables(*frozen, ids, target_kv=target_kv_after(self.model, shape.layer_ids))
         start = self.start.load(*frozen)[0] if self.start else None
         rate, batch = recipe.learning_rate, recipe.batch
         return Trainer(shape, tables, examples, recipe.loss, rate, batch, recipe.seed, start)

@@ -10,7 +10,7 @@ from accel.hf.drafting import sources_for
 from accel.hf.model import runtime_of, stats
 from accel.io.drafter_files import DrafterFiles
 from accel.utils.progress import Progress
-from drafters.control.experience import Experience
+from drafters.control.estimates import Estimates
 
 PROMPTS = 6
 PLAIN = "plain"
@@ -38,14 +38,14 @@ def measure(
         "lookup": sources_for(None, model),
         "drafter and lookup": sources_for(DrafterFiles.find(folder), model),
     }
-    experience = {name: Experience() for name in variants}
+    estimates = {name: Estimates() for name in variants}
     runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in variants}
     chosen = prompts[:: max(1, len(prompts) // PROMPTS)][:PROMPTS]
     for index, prompt in enumerate(chosen):
         ids = torch.tensor([prompt], device=model.device)
         options = {"max_new_tokens": tokens, "do_sample": False}
         for name in list(variants)[:: -1 if index % 2 else 1]:
-            runtime.sources, runtime.experience = variants[name], experience[name]
+            runtime.sources, runtime.estimates = variants[name], estimates[name]
             out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
             runs[name].append((stats(model), out[0].tolist()))
         progress("Timing", index + 1, len(chosen))

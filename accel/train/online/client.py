@@ -34,17 +34,17 @@ class TrainerClient:
     Args:
         tables: from `messages.pack_tables`.
         load: loads the folder's drafter as a draft source.
-        most_waiting: how many transcripts may wait for the trainer. Further ones are dropped.
+        max_waiting: how many transcripts may wait for the trainer. Further ones are dropped.
     """
 
     def __init__(
-        self, job: Job, tables: bytes, load: Callable[[DrafterFiles], Source], most_waiting: int
+        self, job: Job, tables: bytes, load: Callable[[DrafterFiles], Source], max_waiting: int
     ) -> None:
         self._folder, self._load = Path(job.folder), load
         self._lock = folder.lock(self._folder)
         self.is_alive, self.dropped = True, 0
         self.report, self._reported_at = messages.Report(0, 0, 0), 0.0
-        self._waiting: queue.Queue[Transcript | bytes] = queue.Queue(most_waiting)
+        self._waiting: queue.Queue[Transcript | bytes] = queue.Queue(max_waiting)
         self._waiting.put(tables)
         self._winners: deque[Source] = deque(maxlen=1)
 
@@ -74,7 +74,7 @@ class TrainerClient:
         except queue.Full:
             self.dropped += 1
 
-    def take_winner(self) -> Source | None:
+    def take_new_drafter(self) -> Source | None:
         return self._winners.pop() if self._winners else None
 
     def _send(self, pipe: Connection) -> None:

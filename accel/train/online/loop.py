@@ -23,7 +23,7 @@ from drafters.online.replay import Replay
 # Multipliers of `train-drafter`'s learning rate. A trained drafter has more to lose.
 FRESH_RATE, TRAINED_RATE = 0.7, 0.3
 # The server's sender needs a moment between two transcripts.
-GAP_SECONDS, MOST_READING_SECONDS, IDLE_SECONDS = 0.01, 0.25, 1.0
+GAP_SECONDS, MAX_PREFILL_SECONDS, IDLE_SECONDS = 0.01, 0.25, 1.0
 
 
 def fresh_shape(target: Checkpoint, serving_device: str) -> Shape:
@@ -71,7 +71,7 @@ class Training:
         frozen = messages.unpack_tables(self._traffic.recv_bytes(), shape.vocabulary, device)
         network, tables = start.load(*frozen) if start else (None, Tables(*frozen))
         if start:
-            vocabulary = 0 if tables.ids is None or tables.is_cut else len(tables.ids)
+            vocabulary = 0 if tables.ids is None or tables.is_head_reduced else len(tables.ids)
         else:
             vocabulary = recipe.vocabulary if recipe.vocabulary < shape.vocabulary else 0
         rate = recipe.learning_rate * (TRAINED_RATE if start else FRESH_RATE)
@@ -80,7 +80,7 @@ class Training:
     def _receive(self, seconds: float) -> None:
         """Receive traffic for `seconds`, and then briefly drain the backlog."""
         end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > -MOST_READING_SECONDS:
+        while (left := end - time.monotonic()) > -MAX_PREFILL_SECONDS:
             if not self._traffic.poll(max(left, GAP_SECONDS)):
                 break
             self._replay.add(messages.unpack_transcript(self._traffic.recv_bytes()))
@@ -91,7 +91,7 @@ class Training:
             f"step {self._learner.steps:,} drafts {evaluation.new:.2f} tokens per pass on held-out "
             f"traffic, against {evaluation.live:.2f} now"
         )
-        if not evaluation.is_won:
+        if not evaluation.is_better:
             self._report(self._threads, info=f"{score}, and is not used")
             return
         try:

@@ -10,7 +10,7 @@ from accel.runtime.devices import usable_device
 from accel.train.online import folder
 from accel.train.online.job import DEFAULT_GB, DEFAULT_SHARE, SERVER_SHARE, Job
 from drafters.dflash.shape import Shape
-from drafters.online.learner import FEWEST_EXAMPLES
+from drafters.online.learner import MIN_EXAMPLES
 from drafters.online.recording import row_bytes
 
 
@@ -30,7 +30,7 @@ def resolve(
     serving_device: str,
 ) -> Job:
     gb = options.get("learn_gb") or DEFAULT_GB
-    least = row_bytes(len(shape.layer_ids), shape.hidden) * FEWEST_EXAMPLES / (1 - 2 * SERVER_SHARE)
+    least = row_bytes(len(shape.layer_ids), shape.hidden) * MIN_EXAMPLES / (1 - 2 * SERVER_SHARE)
     if gb * 1e9 < least:
         raise AccelError(f"learn_gb={gb:g} is too little; this model needs {1.01e-9 * least:.3g}")
     device = options.get("learn_device") or serving_device

@@ -25,7 +25,7 @@ EPOCHS, RATE, DECAY = 12, 1e-2, 0.1
 # Each token is labelled at a keep fraction from this range, so that one scorer serves any budget.
 SHARES = (0.05, 0.4)
 # The mean attention of fewer future queries than this is mostly noise.
-FEWEST_QUERIES = 64
+MIN_QUERIES = 64
 SCALE_EXAMPLES = 32
 DOCUMENT_TOKENS = 2048
 
@@ -120,7 +120,7 @@ class Example(NamedTuple):
 def _examples(teacher: Teacher, window: int) -> list[Example]:
     """Each document's keys and values, and the attention that they get after the `window`."""
     model, rng, lengths = teacher.model, random.Random(0), list[int]()
-    documents = teacher.recall.questioned(min(DOCUMENT_TOKENS, model.context))
+    documents = teacher.recall.with_questions(min(DOCUMENT_TOKENS, model.context))
 
     def example(layer: int, x: AttentionInputs) -> tuple[torch.Tensor, ...]:
         scores = future.scores(x.queries, x.keys, model.layers[layer].scale, window)
@@ -184,7 +184,7 @@ def fit(
     mean, spread = sample.mean(1, keepdim=True), sample.std(1, keepdim=True).clamp(min=1e-6)
 
     def target(example: Example) -> tuple[torch.Tensor, torch.Tensor]:
-        wanted = example.scores[..., rule.sinks : -rule.window - FEWEST_QUERIES].to(device)
+        wanted = example.scores[..., rule.sinks : -rule.window - MIN_QUERIES].to(device)
         shares = torch.empty(wanted.shape[-1], device=device).uniform_(*SHARES)
         return wanted, cut_offs(wanted, shares)
 

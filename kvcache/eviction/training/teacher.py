@@ -22,7 +22,7 @@ class RecallText(Protocol):
     def repeated(self, length: int) -> list[tuple[list[int], range, range]]:
         """Chats that repeat a text of about this length, with the positions of both copies."""
 
-    def questioned(self, length: int) -> list[list[int]]:
+    def with_questions(self, length: int) -> list[list[int]]:
         """Documents of up to this length, which end by asking for their facts."""
 
 

@@ -22,7 +22,7 @@ MAX_RESIDUAL_SPLITS = 6
 MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
 # Left alone, the assembler spills a few registers to fit more programs than are launched.
-MOST_REGISTERS = 255
+MAX_REGISTERS = 255
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:
@@ -54,7 +54,7 @@ def attend(
     spec, fmt, transform = layer.spec, layer.spec.format, layer.spec.transform
     (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
     group = query_heads // heads
-    count, blocks = tokens * group, triton.cdiv(batch.most_tokens * group, config.rows)
+    count, blocks = tokens * group, triton.cdiv(batch.max_tokens * group, config.rows)
     # The lengths are not known here. Splits that get no pages exit at once.
     wanted = processors * config.programs // max(1, heads * max(sequences, count // config.rows))
     most = triton.cdiv(columns * PAGE_TOKENS, splits.MIN_TOKENS.value)
@@ -84,7 +84,7 @@ def attend(
             *(residual_splits, parts, blocks, group, *_layouts(layer), spec.window is not None),
             *(is_integer, config.rows, config.tokens, RESIDUAL_TILE_TOKENS, config.stages),
         ),
-        {"num_warps": config.warps, "maxnreg": MOST_REGISTERS},
+        {"num_warps": config.warps, "maxnreg": MAX_REGISTERS},
     )
     width = triton.next_power_of_2(dim)
     rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE else BASIS_ROWS
@@ -96,7 +96,7 @@ def attend(
             *(transform.values.mean, transform.values.decode, _stride(transform.values), scale),
             *(count, parts, group, dim, width, rows, max(1, MERGED_ELEMENTS // (rows * width))),
         ),
-        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2, "maxnreg": MOST_REGISTERS},
+        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2, "maxnreg": MAX_REGISTERS},
     )
     return [rotate, read, merge]
 

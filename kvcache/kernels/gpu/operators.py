@@ -30,10 +30,10 @@ def attend(
     """See `kvcache.kernels.attend_partly`."""
     _check(layer, batch, queries)
     fmt = layer.spec.format
-    if written and fmt.recent and batch.most_tokens + fmt.recent - 1 > fmt.residual_capacity:
+    if written and fmt.recent and batch.max_tokens + fmt.recent - 1 > fmt.residual_capacity:
         raise ValueError("the block of new tokens is longer than the residual window's slack")
     chip, processors = _chip(queries.device)
-    rows = batch.most_tokens * queries.shape[1] // layer.spec.heads
+    rows = batch.max_tokens * queries.shape[1] // layer.spec.heads
     config = tuning.config_for(chip, tuning.key_of(layer.spec, rows))
     if changes := backends.config_changes():
         config = replace(config, **changes)

@@ -49,7 +49,7 @@ class Fathom(KeyIndex):
         if not scan.bases and not self._fitted:
             sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
             moment = moment_of(read(sample), sample, scan.frequencies[self.layer], scan.context)
-            self._fitted, self._sampled = KeyBasis.of(moment, scan.rotates).to(device), end
+            self._fitted, self._sampled = KeyBasis.of(moment, scan.uses_pca).to(device), end
         while start < end:
             stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)
             keys = self.basis.keys(read(torch.arange(start, stop, device=device).int()))

@@ -17,7 +17,7 @@ from kvcache.sparse.index import KeyIndex, Scan
 HISTORY_TOKENS = 4096
 
 
-class HostedRows:
+class OffloadedKV:
     """Each layer's rows are `[tokens, heads, 2, dim]`, so one fetch gets a key and its value."""
 
     def __init__(self, scan: Scan, specs: Sequence[LayerSpec]) -> None:

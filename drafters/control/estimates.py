@@ -55,7 +55,7 @@ class HitRate:
 
 
 @dataclass
-class Experience:
+class Estimates:
     """`ignores_cost` is for benchmarks: it verifies every token whose chance is not negligible."""
 
     ignores_cost: bool = False
