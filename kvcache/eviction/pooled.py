@@ -12,7 +12,7 @@ import torch
 from kvcache.eviction.evictor import Evictor, query_dtype
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import EVICT_EVERY, Rule
-from kvcache.eviction.state import EvictionState, queries_kept
+from kvcache.eviction.state import queries_kept
 from kvcache.layer import LayerSpec
 from kvcache.pool.shared import SharedPool
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS, pages_for
@@ -46,13 +46,16 @@ class PoolEvictor(Evictor):
         graph_tokens = 0 if device.type == "cpu" else rows * MAX_DECODE_TOKENS
         super().__init__(policy, rule, specs, query_heads, device, graph_tokens)
         self._pool = pool
+        # An eviction that drops nothing leaves the gap where it is, so the state cannot tell it.
+        self._gaps: dict[int, range] = {}
 
     def forget(self, row: int) -> None:
-        if _gap(self.states.pop(row, None)):
+        self.states.pop(row, None)
+        if self._gaps.pop(row, None):
             self._pool.leave_gap(row, range(0))
 
     def evicted(self, row: int) -> int:
-        return len(_gap(self.states.get(row)))
+        return len(self._gaps.get(row, ()))
 
     def free_pages(self, row: int, length: int, slots: torch.Tensor) -> torch.Tensor | None:
         """Truncates the row to `length`, and evicts if that is due.
@@ -69,15 +72,13 @@ class PoolEvictor(Evictor):
         rows, lengths, counts = torch.tensor([[row], [length], [0]], device=slots.device)
         batch = self._pool.batch(slots, rows, lengths, counts, 0)
         self.evict(row, [(layer, batch) for layer in self._pool.layers], moves_tail=False)
-        old, new = _gap(state), _gap(self.states[row])
+        state, old = self.states[row], self._gaps.get(row, range(0))
+        new = range(state.pinned + int(state.survivors), state.scored)
         if len(new) == len(old):
             return None
         live = torch.cat((slots[row, : old.start], slots[row, old.stop : new.stop]))
         slots[row, : new.start] = live[: new.start]
         slots[row, new.start : new.stop] = 0
+        self._gaps[row] = new
         self._pool.leave_gap(row, new)
         return live[new.start :: PAGE_TOKENS].long() // PAGE_TOKENS
-
-
-def _gap(state: EvictionState | None) -> range:
-    return range(state.pinned + int(state.survivors), state.scored) if state else range(0)

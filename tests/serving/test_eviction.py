@@ -86,6 +86,15 @@ def test_an_aborted_request_gives_its_pages_back(server):
     assert_all_pages_are_back(server)
 
 
+def test_a_kept_share_grows_with_the_answer(llama, tmp_path):
+    """The server rounds `recent` up to a page."""
+    flags = f"--evict window --recent 16 --max-total-tokens {POOL}"
+    prompt, model = random_ids(30), accel.load(llama, evict="window", recent=64)
+    with servers.running((*servers.ACCEL_SERVE, llama), flags, tmp_path) as server:
+        assert server.generate(prompt, 800)["output_ids"] == greedy(model, prompt, 800)
+        assert_all_pages_are_back(server)
+
+
 def test_two_ranks_with_packed_pages_drafts_and_retractions(tmp_path):
     bundle = bundle_of(tmp_path, "qwen3", "kvzap", kv="int8", kv_budget=192, recent=64)
     packed, whole = accel.load(bundle), accel.load(bundle, evict="none")
