@@ -113,6 +113,7 @@ def _json_records(text: str, path: Path, suffix: str, fields: Sequence[str]) -> 
     decoder, content = json.JSONDecoder(strict=False), re.compile(r"\S")
     position, counted, line = 0, 0, 1
     while start := content.search(text, position):
+        is_first = not position
         line, counted = line + text.count("\n", counted, start.start()), start.start()
         try:
             value, position = decoder.raw_decode(text, start.start())
@@ -123,14 +124,24 @@ def _json_records(text: str, path: Path, suffix: str, fields: Sequence[str]) -> 
             raise AccelError(f"{path}, line {line}: invalid JSON ({error.msg})") from error
         except RecursionError as error:
             raise AccelError(f"{path}, line {line}: the JSON is nested too deeply") from error
-        if isinstance(value, dict) and not has_field(value):
-            lists = [item for item in value.values() if isinstance(item, list)]
-            is_whole_file = not content.search(text, position) and not text[:counted].strip()
-            value = lists[0] if len(lists) == 1 and is_whole_file else value
+        is_whole_file = is_first and not content.search(text, position)
+        value = _unwrapped(value, fields) if is_whole_file and isinstance(value, dict) else value
         if isinstance(value, list) and (not is_chat(value) or any(map(has_field, value))):
             yield from ((f"line {line}, item {n}", item) for n, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
+
+
+def _unwrapped(file: dict[str, Any], fields: Sequence[str]) -> Any:
+    """The records of a file such as `{"data": [...]}`, or else the file as one record."""
+    lists = [item for item in file.values() if isinstance(item, list)]
+    if len(lists) != 1:
+        return file
+    if not (names := folded(file).keys() & fields):
+        return lists[0]
+    # These two are also usual names beside, or for, a list of records.
+    is_ambiguous = names <= {"conversations", "instruction"} and not folded(file).keys() & ANSWERS
+    return lists[0] if is_ambiguous and lists[0] and not is_chat(lists[0]) else file
 
 
 def _csv_records(text: str, path: Path, fields: Sequence[str]) -> Records:

@@ -46,7 +46,7 @@ def read_samples(source: Location, field: str | None = None) -> list[Sample]:
     path = Path(source).expanduser()
     if not path.exists():
         raise AccelError(f"there is no file or folder {path}")
-    names = FIELDS if field is None else (field.strip().lower(),)
+    names = _names(field)
     reader, samples, skipped = RecordReader(path, names, field is None), [], []
     for file in _visible_files(path) if path.is_dir() else [path]:
         try:
@@ -63,11 +63,11 @@ def read_samples(source: Location, field: str | None = None) -> list[Sample]:
     return [sample for sample in samples if sample]
 
 
-def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
+def read_answered(source: str | Path, field: str | None = None) -> list[tuple[str, Sample, str]]:
     """The location, prompt and `answer` field of each record in a file."""
-    path, found = Path(source).expanduser(), []
-    for place, record in RecordReader(path, FIELDS, True).read(path):
-        if sample := _sample(record, place, FIELDS):
+    path, names, found = Path(source).expanduser(), _names(field), []
+    for place, record in RecordReader(path, names, True).read(path):
+        if sample := _sample(record, place, names):
             answer = folded(record).get("answer") if isinstance(record, dict) else None
             if isinstance(answer, bool) or not isinstance(answer, str | int | float):
                 raise AccelError(f"{place}: the record needs an answer, as text or a number")
@@ -75,6 +75,10 @@ def read_answered(source: str | Path) -> list[tuple[str, Sample, str]]:
     if not found:
         raise AccelError(f"{path} holds no questions")
     return found
+
+
+def _names(field: str | None) -> tuple[str, ...]:
+    return FIELDS if field is None else (field.strip().lower(),)
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
@@ -126,11 +130,13 @@ def _chat(fields: dict[str, Any], name: str, place: str) -> tuple[Message, ...]:
         messages = ({"role": "user", "content": text_of(name)},)
     if not (answer := _first_filled(fields, *answers.get(name, ()))):
         return messages
-    if isinstance(fields[answer], list):
+    if is_chat(fields[answer]):
         return messages + chat_logs.read_messages(fields[answer], place)
+    if not isinstance(fields[answer], str | int | float):
+        warn(f"the field {answer} is left out where it is neither text nor a chat")
+        return messages
     # An answer may be a number, such as a class label.
-    content = str(fields[answer]) if isinstance(fields[answer], int | float) else text_of(answer)
-    return (*messages, {"role": "assistant", "content": content})
+    return (*messages, {"role": "assistant", "content": as_string(str(fields[answer]), answer)})
 
 
 def _first_filled(fields: dict[str, Any], *names: str) -> str | None:

@@ -36,9 +36,9 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(re.sub("[,$]", "", found[0 if mark else -1]))
 
 
-def read_questions(path: str) -> list[Question]:
+def read_questions(path: str, field: str | None = None) -> list[Question]:
     questions = []
-    for place, prompt, answer in read_answered(path):
+    for place, prompt, answer in read_answered(path, field):
         if (number := final_number(answer)) is None:
             raise AccelError(f"{place}: the answer has no number")
         is_worked = FINAL_MARK in answer or any(word.isalpha() for word in answer.split())

@@ -57,8 +57,8 @@ def quality(
 
     if plot and not passages:
         raise AccelError("--plot needs --passages above 0")
+    asked = read_questions(questions, options["data_field"])[:answers] if questions else []
     texts = reporting.take_texts(options)
-    asked = read_questions(questions)[:answers] if questions else []
     chosen = candidates(sources, options, ("int8", "int4"), plain_rounding)
     sections = []
     with terminal.progress_bars() as progress:

@@ -11,7 +11,7 @@ import pytest
 
 import accel
 from accel.data import records
-from accel.data.samples import Sample, read_samples
+from accel.data.samples import Sample, read_answered, read_samples
 
 
 def chat(*contents, system=None):
@@ -76,6 +76,32 @@ NAMES = ["a.parquet", "a.jsonl", "a.json", "a.csv", "a.jsonl.gz", "a.csv.gz"]
 def test_each_layout_gives_the_same_samples_in_each_container(tmp_path, case, name):
     record, expected = CASES[case]
     assert read_samples(saved(tmp_path / name, [record, record])) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ({"conversations": [CASES["messages"][0]] * 2}, [chat("Hi", "Ho")] * 2),
+        ({"instruction": "Be brief", "data": ["a", {"text": "b"}]}, [Sample("a"), Sample("b")]),
+        ({"instruction": "Hi", "output": "Ho", "tags": ["a"]}, [chat("Hi", "Ho")]),
+        (CASES["sharegpt"][0], [CASES["sharegpt"][1]]),
+    ],
+)
+def test_one_object_is_a_record_or_holds_them(tmp_path, content, expected):
+    assert read_samples(saved(tmp_path / "a.json", content)) == expected
+
+
+@pytest.mark.parametrize("completion", [{"choices": []}, ["a", "b"]])
+def test_a_completion_that_is_no_answer_is_left_out(tmp_path, completion):
+    path = saved(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": completion}])
+    with pytest.warns(accel.AccelWarning, match="completion is left out"):
+        assert read_samples(path) == [chat("Hi")]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_questions_take_a_field_too(tmp_path, name):
+    path = saved(tmp_path / name, [{"problem": "What is 1+1?", "answer": "2"}])
+    assert [row[1:] for row in read_answered(path, "problem")] == [(Sample("What is 1+1?"), "2")]
 
 
 def test_sharegpts_tool_calls_reach_the_template(tmp_path):
