@@ -39,7 +39,7 @@ configs = {key: tuning.config_for("sm_90", key) for key in ("4/128/step", "2/128
 rows = [disassembly.describe(*entry) for entry in configs.items()]
 greedy = dataclasses.replace(configs["4/128/step"], rows=32, warps=1)
 launch = shipped.decode_step(*shipped.parse("4/128/step"), greedy)["attend_in_splits"]
-print(json.dumps([*rows, compiling.misfit(launch, 90)]))
+print(json.dumps([*rows, compiling.unfit_reason(launch, 90)]))
 """
     int4, int2, fault = compiled("-c", program)
     assert 0.5 < int4["instructions_per_value"] < 5

@@ -105,7 +105,7 @@ def test_a_file_that_appears_meanwhile_stays(llama, tmp_path, existed):
 
     accel.compress(llama, output, head="int4", overwrite=True, progress=save_notes)
     assert (output / "notes.txt").read_text() == "mine"
-    assert Bundle.open(output).is_whole
+    assert Bundle.open(output).has_weights
 
 
 def test_with_a_file_in_the_way_both_it_and_the_result_are_kept(tmp_path):

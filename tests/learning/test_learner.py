@@ -199,7 +199,7 @@ def test_the_trainers_memory_stays_flat(tmp_path):
 def test_both_trainers_limit_those_caches_before_they_start(llama, tmp_path, capsys):
     seen = []
 
-    def start(*arguments):
+    def start(*arguments, **keywords):
         seen.append(os.environ.pop("ONEDNN_PRIMITIVE_CACHE_CAPACITY", None))
         raise EOFError
 

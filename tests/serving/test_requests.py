@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import accel
+from accel.hf.model import runtime_of
 from tests import tiny
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
@@ -74,7 +75,9 @@ def test_answers_are_those_of_the_transformers_host(server, saved, monkeypatch):
         server.flush()
         reply = server.generate(prompt, 280, LOGPROBS)
         exact = accel.load(saved, kv="exact", evict="none", scan="none", draft="none")
-        assert_agrees(model, exact, prompt, reply, cuts=range(256, len(prompt), 256))
+        # A server fits the scan's basis to the whole prompt, whatever its chunks.
+        cuts = () if runtime_of(model).scan else range(256, len(prompt), 256)
+        assert_agrees(model, exact, prompt, reply, cuts)
 
 
 def sampling(**params):
