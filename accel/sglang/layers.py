@@ -40,7 +40,7 @@ class RankLayers:
             transforms = [t.of_heads(heads) for t in parts.kv.transforms] or self._probe()
             placed = [transform.to(device) for transform in transforms]
             self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed)
-        self.policy = parts.eviction and parts.eviction.policy.of_heads(heads).to(device)
+        self.policy = parts.eviction.policy.of_heads(heads).to(device) if parts.eviction else None
         self.scan = None
         if parts.scan:
             bases = [basis.to(device, heads) for basis in parts.scan.bases]
