@@ -63,6 +63,7 @@ def test_packed_pages_and_later_turns_go_with_it(llama, trained):
 
 
 @pytest.mark.parametrize("name", ["mlp head", *METHOD_CONFIGS])
+@pytest.mark.slow
 def test_sampling_keeps_the_joint_distribution(
     llama, tmp_path, monkeypatch, verify_everything, name
 ):
