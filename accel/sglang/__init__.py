@@ -6,5 +6,5 @@ TESTED_VERSION = "1.0.1"
 NAME = "accel"
 # The attention backend that runs SGLang's DFLASH algorithm on the CPU platform.
 BLOCKS_BACKEND = "accel_blocks"
-# `accel serve` sets this to enable the plugin for a hub bundle; a flag would override its settings.
+# `accel serve` sets this to enable the plugin for a bundle; a flag would override its settings.
 ASKED = "ACCEL_SERVE"

@@ -1,22 +1,47 @@
 """Adds `--accel-*` flags and `Engine(accel_*=...)` keywords, which `ServerArgs` cannot hold."""
 
 import argparse
-from typing import Any
+import difflib
+import os
+import sys
+from functools import partial
+from typing import Any, NoReturn
 
 from accel.config.schema import options_of
 from accel.config.serve import ServeOptions, flag_of, serve_options
 from accel.errors import AccelError
+from accel.sglang import ASKED
+from accel.utils.escapes import printable
 
 PREFIX = "accel_"
 # Holds Engine's keywords from `take_keywords` until its `ServerArgs` are resolved, right after.
 _from_engine: dict[str, Any] = {}
 
 
-def add_to_parser(result: None, parser: argparse.ArgumentParser) -> None:
+def is_asked() -> bool:
+    """Whether this process's command line turns the plugin on."""
+    return ASKED in os.environ or any(word.startswith("--accel-") for word in sys.argv)
+
+
+def add_to_parser(result: None, parser: Any) -> None:
+    if is_asked():
+        parser.error = partial(_refuse, parser)
     group = parser.add_argument_group("accel")
     for name, option in options_of(ServeOptions).items():
         text = option.help.replace("%", "%%")
         group.add_argument(flag_of(name), type=option.type, metavar=option.metavar, help=text)
+
+
+def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    """One line, in place of the 500 of SGLang's usage."""
+    if unknown := message.partition("unrecognized arguments: ")[2]:
+        flag = unknown.split()[0].partition("=")[0]
+        known = list(parser._option_string_actions)
+        if not flag.startswith("--accel-"):
+            known = [name.replace("--accel-", "--") for name in known]
+        close = [name for name in difflib.get_close_matches(flag, known, 1) if name != flag]
+        message += f"; did you mean {close[0]}?" if close else ""
+    raise SystemExit(f"accel: error: {printable(message)}")
 
 
 def keep_parsed(server_args: Any, cls: type, parsed: argparse.Namespace) -> None:

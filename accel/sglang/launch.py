@@ -21,9 +21,9 @@ def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> No
         )
     if source.startswith("~"):
         source = os.path.expanduser(source)
-    # Any option turns the plugin on, and so does a bundle's folder.
-    if not options and not Path(source, "accel.json").exists():
-        if hub.has_file(source, "accel.json", None):
+    # Any option turns the plugin on, but would override a bundle's settings.
+    if not options:
+        if Path(source, "accel.json").exists() or hub.has_file(source, "accel.json", None):
             os.environ[ASKED] = "1"
         else:
             options = {"kv": EXACT}

@@ -1,9 +1,8 @@
 """The two entry points. SGLang calls them in every process, the first during its own import."""
 
 import os
-import sys
 
-from accel.sglang import ASKED, NAME
+from accel.sglang import NAME
 from accel.sglang.plan import Plan
 
 
@@ -20,12 +19,10 @@ def activate() -> str | None:
 
 def register() -> None:
     """Add our flags. The other hooks are installed only if the launcher has made a plan."""
-    from accel.sglang import hooks, support
+    from accel.sglang import flags, hooks, support
 
     plan = Plan.inherited()
-    is_asked = (
-        plan or ASKED in os.environ or any(argument.startswith("--accel-") for argument in sys.argv)
-    )
+    is_asked = plan or flags.is_asked()
     try:
         if is_asked:
             support.check_version()

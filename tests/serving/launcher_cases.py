@@ -16,7 +16,8 @@ from sglang.srt.server_args import prepare_server_args
 def outcome(flags):
     before = dict(os.environ)
     try:
-        arguments = prepare_server_args(flags)
+        with mock.patch.object(sys, "argv", ["launch_server", *flags]):
+            arguments = prepare_server_args(flags)
         arguments.resolve_once()
     except SystemExit as error:
         return {"error": str(error)}

@@ -14,6 +14,8 @@ pytestmark = servers.needs_sglang
 REFUSALS = {
     "LLAMA --accel-kv int3": "unknown kv format 'int3'",
     "LLAMA --accel-kv int4 --accel-kv-transform balanced": "needs calibration",
+    "LLAMA --accel-kv int4 --evcit snapkv": "arguments: --evcit snapkv; did you mean --evict?",
+    "LLAMA --accel-kv int4 --tp-size x": "invalid int value: 'x'",
     "LLAMA --accel-draft eagle": "unknown draft 'eagle'",
     "LLAMA --accel-draft /no/such/drafter": "there is no drafter's folder /no/such/drafter",
     "LLAMA --accel-draft KVSHOT": "the kv context, which runs in the transformers host only",
