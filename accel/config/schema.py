@@ -9,6 +9,7 @@ import inspect
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
@@ -91,6 +92,7 @@ def options_of(group: Any) -> dict[str, Option]:
         kind = _TYPES.get(typed.get("type"), str)
         limits = [f"{words} {typed[key]}" for key, words in _LIMITS.items() if key in typed]
         text = " ".join(schema["description"].split())
+        noun = "a path" if "metavar" in schema else _NOUNS[kind]
         found[name] = Option(
             name,
             kind,
@@ -98,7 +100,7 @@ def options_of(group: Any) -> dict[str, Option]:
             text + (f" One of {schema['choices']}." if "choices" in schema else ""),
             group.__doc__.rstrip("."),
             schema.get("metavar"),
-            f"{_NOUNS[kind]} {' and '.join(limits)}".replace(" at least", " of at least").strip(),
+            f"{noun} {' and '.join(limits)}".replace(" at least", " of at least").strip(),
         )
     return found
 
@@ -108,7 +110,7 @@ def validate(group: type[T], values: Mapping[str, Any]) -> T:
     declared: Any = group
     if unknown := values.keys() - (options := options_of(declared)).keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {name: value for name, value in values.items() if value is not None}
+    given = {name: _as_plain(value) for name, value in values.items() if value is not None}
     try:
         return cast(T, _adapter(declared).validate_python(given, strict=is_typeddict(group)))
     except ValidationError as failure:
@@ -139,6 +141,11 @@ def given_for(settings: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def overridden(settings: T, options: Mapping[str, Any]) -> T:
     return replace(settings, **given_for(settings, options))  # type: ignore[type-var]
+
+
+def _as_plain(value: Any) -> Any:
+    """Strict validation would refuse NumPy's integers."""
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
 
 @functools.cache

@@ -65,7 +65,9 @@ def read_messages(value: Any, place: str, system: Any = None) -> tuple[Message, 
     if isinstance(value := parsed(value), str):
         raise AccelError(f"{place}: messages is not valid JSON")
     if not is_chat(value):
-        raise AccelError(f"{place}: messages must be a list of objects with a role and content")
+        raise AccelError(
+            f"{place}: messages must be a list of objects with a role and content (or from, value)"
+        )
     messages = [message for logged in value for message in _messages(_with_role(logged), place)]
     if system and messages[0]["role"] != "system":
         messages[:0] = _messages({"role": "system", "content": system}, place)

@@ -6,6 +6,7 @@ import pydoc
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer.main
 
@@ -15,6 +16,7 @@ from accel.compression.stages import CompressOptions
 from accel.config.model import LoadOptions
 from accel.config.schema import options_of, validate
 from accel.config.serve import ServeOptions
+from accel.hf.model import runtime_of
 from tests.commands.running import in_subprocess
 
 SHARED = "kv kv_transform sinks recent evict keep kv_budget scan scan_bits scan_keys scan_from"
@@ -64,6 +66,7 @@ def test_a_type_checker_knows_the_keywords(tmp_path):
         ),
         ({"recent": "8"}, "recent must be a whole number"),
         ({"keep": float("inf")}, "keep must be a number above 0 and at most 1, not inf"),
+        ({"base": ["a"]}, "base must be a path"),
         ({"kv": 4}, "kv must be text, not 4"),
         ({"draft": ["lookup"]}, "draft must be text"),
         ({"weight_bits": 5}, "weight_bits must be 2, 4, 6 or 8, not 5"),
@@ -74,6 +77,12 @@ def test_a_bad_value_gets_one_line_with_what_is_allowed(given, message):
     with pytest.raises(accel.AccelError) as refusal:
         accel.load("./absent", **given)
     assert str(refusal.value).startswith(message)
+
+
+def test_numpys_numbers_are_numbers(llama):
+    model = accel.load(llama, evict="window", sinks=np.int64(2), keep=np.float32(0.5))
+    settings = runtime_of(model).parts.eviction.settings
+    assert (type(settings.sinks), settings.sinks, settings.keep) == (int, 2, 0.5)
 
 
 def test_an_unknown_keyword_is_a_type_error_and_none_is_no_choice():
