@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
         if is_served or {"smol", "trained"} & {*item.fixturenames} or "triton" in item.name:
             item.add_marker(pytest.mark.slow)
     # Long files go first, so that no worker is left with one at the end.
-    items.sort(key=lambda item: item.path.parent.name not in ("serving", "gpu", "kernels"))
+    items.sort(key=lambda item: item.path.parent.name not in ("tests", "serving", "gpu", "kernels"))
 
 
 @pytest.fixture(autouse=True)
