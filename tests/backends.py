@@ -1,4 +1,4 @@
-"""The forms in which a test can run an operator. Triton's run on the GPU, or else interpreted."""
+"""The back ends on which a test can run an operator. Without a GPU, Triton's are interpreted."""
 
 import dataclasses
 import functools

@@ -38,7 +38,7 @@ def _in_backend(name):
 
 @pytest.fixture(params=[native.REFERENCE, *native.NATIVE_BACKENDS])
 def backend(request):
-    """Runs the test once in every form of the CPU's kernels."""
+    """Runs the test once on every CPU back end."""
     yield from _in_backend(request.param)
 
 

@@ -79,7 +79,8 @@ def expected(llama):
 
 def test_it_learns_from_nothing_outlives_its_trainer_and_resumes(llama, expected, tmp_path):
     learnt, command = tmp_path / "learnt", (*servers.ACCEL_SERVE, llama)
-    flags = f"--learn {learnt} --learn-share 0.5 {SGLANG_FLAGS}"
+    # A small budget shortens the queue that must fill while the trainer is stopped.
+    flags = f"--learn {learnt} --learn-share 0.5 --learn-gb 0.25 {SGLANG_FLAGS}"
     env = servers.with_plugin(tmp_path, "scripted_plugin")
     with servers.running(command, flags, tmp_path, env) as server:
         trainer, unlimited = trainer_of(server), resource.RLIM_INFINITY
