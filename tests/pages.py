@@ -12,8 +12,9 @@ from kvcache.quantization.codecs import pages_for
 
 def random_transform(heads, dim):
     def basis():
-        encode = torch.linalg.qr(torch.randn(heads, dim, dim)).Q * (0.7 + 0.6 * torch.rand(dim))
-        return Basis.of(torch.randn(heads, dim) / 2, encode, torch.linalg.inv(encode).mT)
+        rotation = torch.linalg.qr(torch.randn(heads, dim, dim)).Q
+        stretch = 0.7 + 0.6 * torch.rand(dim)
+        return Basis.of(torch.randn(heads, dim) / 2, rotation * stretch, rotation / stretch)
 
     return Transform(basis(), basis())
 

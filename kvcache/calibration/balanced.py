@@ -23,4 +23,6 @@ def fit(moments: LayerMoments, output_weight: torch.Tensor) -> Transform:
 
 def _basis(rows: Moment, reader: torch.Tensor) -> Basis:
     encode = balance(rows.about(rows.mean), reader)
-    return Basis.of(rows.mean, encode, torch.linalg.inv(encode).mT)
+    # After `torch.set_num_threads`, torch 2.13's batched LU is wrong for heads of 192 or more.
+    inverse = torch.stack([torch.linalg.inv(head) for head in encode])
+    return Basis.of(rows.mean, encode, inverse.mT)

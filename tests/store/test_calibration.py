@@ -1,3 +1,6 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -95,6 +98,21 @@ def test_dead_channels_and_heads_leave_the_transform_invertible():
         assert_close(
             basis.encode @ basis.decode.mT, torch.eye(DIM).repeat(2, 1, 1), atol=1e-3, rtol=0
         )
+
+
+def fit_on_two_threads(dim):
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    return balanced.fit(moments(torch.randn(3, 600, 4, dim)), torch.randn(600, 4 * dim))
+
+
+@pytest.mark.slow
+def test_wide_heads_are_inverted_after_set_num_threads():
+    # The call changes MKL for the rest of its process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        transform = pool.submit(fit_on_two_threads, 256).result()
+    for basis in (transform.keys, transform.values):
+        assert_close(basis.encode @ basis.decode.mT, torch.eye(256).repeat(4, 1, 1))
 
 
 def test_oscar_levels_the_query_moment_and_weights_values_by_their_keys():
