@@ -32,6 +32,7 @@ def outcomes(results):
 
 
 @needs_triton
+@pytest.mark.exhaustive
 def test_a_rehearsal_runs_every_part(tmp_path):
     done, results = check(tmp_path, "--rehearse", "--seconds", "1800")
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ import pytest
 
 from tests.backends import needs_triton
 
-pytestmark = [needs_triton, pytest.mark.slow]
+pytestmark = [needs_triton, pytest.mark.exhaustive]
 ROOT = Path(__file__).parents[2]
 
 
@@ -22,7 +22,6 @@ def compiled(*arguments):
     return json.loads(done.stdout)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
 def test_every_shipped_configuration_fits_the_chip_without_spills(capability):
     faults = compiled("-m", "tests.gpu.compile_shipped", str(capability))
