@@ -1,6 +1,7 @@
 """The Python API."""
 
 import inspect
+import os
 import textwrap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,14 +12,16 @@ import torch
 
 from accel.compression import pipeline
 from accel.compression.stages import CompressOptions
-from accel.config.model import DeviceOptions, LoadOptions
+from accel.config.model import DeviceOptions, LoadOptions, hub_options
 from accel.config.schema import add_keywords, options_of, validate
+from accel.errors import AccelError
 from accel.hf import loading
 from accel.hf.generation import with_plain_generation
 from accel.hf.model import new_cache, stats
 from accel.hf.observed import ObservedTransformer
 from accel.hf.stats import Stats
 from accel.io.checkpoint import Checkpoint
+from accel.io.loaded import LoadedModel
 from accel.resolve import locate
 from accel.utils.progress import Progress, silent
 
@@ -43,17 +46,25 @@ def _documenting(group: Any) -> Callable[[F], F]:
 
 
 @_documenting(LoadOptions)
-def load(source: str | Path, **options: Unpack[LoadOptions]) -> Any:
+def load(source: str | Path | torch.nn.Module, **options: Unpack[LoadOptions]) -> Any:
     """Loads a transformers model that decodes on accel's kernels and cache.
 
     Options that are given override a bundle's, and "none" turns a bundle's method off.
 
     Args:
-        source: a hub id, a checkpoint folder or a bundle.
+        source: a hub id, a checkpoint folder, a bundle, or a transformers model, which is
+            converted in place and returned.
     """
     options = validate(LoadOptions, options)
     with _on_cpu(options):
-        return loading.load(*locate(source, options.get("base")), options)
+        if isinstance(source, str | os.PathLike):
+            return loading.load(
+                *locate(source, options.get("base"), **hub_options(options)), options
+            )
+        if unused := options.keys() & {"base", "revision", "subfolder"}:
+            raise AccelError(f"{min(unused)} applies to files, not to a loaded model")
+        loading.load(LoadedModel.of(source), None, options)
+        return source
 
 
 @_documenting(CompressOptions)
@@ -89,6 +100,10 @@ def compress(
 def _on_cpu(options: DeviceOptions) -> AbstractContextManager[Any]:
     """Files are read and fitted on the CPU. A default CUDA device is only where the model goes."""
     default = torch.get_default_device()
-    if default.type == "cuda" and options.get("device") in (None, "auto"):
+    if (
+        default.type == "cuda"
+        and options.get("device") in (None, "auto")
+        and "device_map" not in options
+    ):
         options["device"] = default
     return nullcontext() if default.type == "cpu" else torch.device("cpu")

@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from accel.compression.parts import open_bundle
 from accel.compression.stage import Part
@@ -14,20 +16,28 @@ from accel.config.model import MethodOptions, Settings
 from accel.config.schema import Location
 from accel.errors import AccelError
 from accel.io.bundle import Bundle, is_bundle
-from accel.io.checkpoint import Checkpoint
+from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, TOKENIZER_FILES, Checkpoint
+from accel.io.hub import find_folder, has_file
 
 
 def locate(
-    source: Location, base: Location | None = None, revision: str | None = None
+    source: Location, base: Location | None = None, **hub: Any
 ) -> tuple[Checkpoint, Bundle | None]:
-    """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one."""
+    """The checkpoint behind a hub id, a model's folder or a bundle, and the bundle if it is one.
+
+    `hub` has the `HubOptions`.
+    """
     source = os.fspath(source)
-    bundle = open_bundle(source) if is_bundle(source) else None
+    folder = Path(source, hub.get("subfolder", "")).expanduser()
+    # A bundle without weights has no config, and nothing else leads to its files on the hub.
+    if has_file(source, MANIFEST, **hub) and not has_file(source, "config.json", **hub):
+        folder = find_folder(source, [*BUNDLE_FILES, *TOKENIZER_FILES], **hub)
+    bundle = open_bundle(folder) if is_bundle(folder) else None
     if bundle and not bundle.has_weights:
-        return bundle.find_base(None if base is None else os.fspath(base)), bundle
+        return bundle.find_base(None if base is None else os.fspath(base), hub.get("token")), bundle
     if base is not None:
         raise AccelError(f"base applies to bundles without weights, and {source} is not one")
-    checkpoint = Checkpoint.find(source, revision)
+    checkpoint = Checkpoint.find(source, **hub)
     if bundle and not checkpoint.packing:
         raise AccelError(f"the bundle {source} is damaged: its config.json is not a packed model's")
     if not bundle and is_bundle(checkpoint.folder):
@@ -67,6 +77,11 @@ class Parts:
             ScanPart.find(settings.scan, bundle) if settings.scan else None,
             settings.draft,
         )
+
+    @property
+    def moves_tokens(self) -> bool:
+        """Whether tokens are moved or fetched from their slots."""
+        return bool(self.eviction or self.scan)
 
     def storable(self) -> list[Part]:
         """The parts that a bundle can store."""

@@ -22,17 +22,18 @@ class Basis(Structure):
 
 
 class Storage(Structure):
-    _fields_ = (("pool", Pages), ("residual", Pages), ("basis", Basis))
+    _fields_ = (("pool", Pages), ("residual", Pages), ("basis", Basis), ("dim", c_int64))
 
 
 class Layer(Structure):
     _fields_ = (
         ("keys", Storage),
         ("values", Storage),
-        *(
-            (name, c_int64)
-            for name in ("heads", "dim", "sinks", "recent", "residual_pages", "window")
-        ),
+        *((name, c_int64) for name in ("heads", "sinks", "recent", "residual_pages", "window")),
+        *((name, c_int64) for name in ("is_chunked", "is_latent")),
+        ("softcap", c_double),
+        ("drift", Span),
+        ("drift_pages", c_int64),
     )
 
 
@@ -68,4 +69,4 @@ def storage(pool: layout.Pages, residual: layout.Pages, stored_in: basis.Basis) 
         return Pages(span(source.data, torch.uint8), Codec(codec.bits, codec.affine, codec.clip))
 
     parts = Basis(span(stored_in.mean), span(stored_in.encode), span(stored_in.decode))
-    return Storage(pages(pool), pages(residual), parts)
+    return Storage(pages(pool), pages(residual), parts, pool.dim)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
 from kvcache import descriptors
 from kvcache.quantization.basis import Transform
-from kvcache.quantization.codecs import PAGE_TOKENS, Format
+from kvcache.quantization.codecs import PAGE_TOKENS, Codec, Format
 from kvcache.quantization.layout import Pages
 from quant.native import HasDescriptor, span
 
@@ -18,24 +18,54 @@ Mode = Literal["prefill", "decode"]
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """How a layer stores its KV heads. With a `window`, a query sees only that many tokens."""
+    """How a layer stores its KV heads, and what a query sees of them.
+
+    Attributes:
+        window: a query sees only this many tokens.
+        is_chunked: the window starts at a multiple of its size, instead of sliding.
+        value_dim: the size of a value, if it is not `dim`.
+        softcap: a logit x becomes `softcap * tanh(x / softcap)`, unless this is 0.
+        is_latent: each key is also the value, and is stored once, in the keys' codec and basis.
+    """
 
     heads: int
     dim: int
     format: Format = field(default_factory=Format)
     transform: Transform = field(default_factory=Transform)
     window: int | None = None
+    is_chunked: bool = False
+    value_dim: int = 0
+    softcap: float = 0.0
+    is_latent: bool = False
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields["value_dim"] = self.value_dim or self.dim
+        if self.is_latent:
+            fields["format"] = replace(self.format, values=self.format.keys)
+            fields["transform"] = replace(self.transform, values=self.transform.keys)
 
     @property
     def page_bytes(self) -> int:
         """The size of 64 tokens' K and V in all heads."""
-        row = sum(codec.row_bytes(self.dim) for codec in (self.format.keys, self.format.values))
-        return self.heads * PAGE_TOKENS * row
+        return PAGE_TOKENS * self._row_bytes(self.format.keys, self.format.values)
 
     @property
     def residual_row_bytes(self) -> int:
         """The size of one token's K and V in a residual window, in all heads."""
-        return self.heads * 2 * self.format.residual.row_bytes(self.dim)
+        return self._row_bytes(self.format.residual, self.format.residual)
+
+    def oldest_seen(self, positions: torch.Tensor) -> torch.Tensor:
+        """The first position that the queries at `positions` `[...]` see."""
+        if not self.window:
+            return torch.zeros_like(positions)
+        if self.is_chunked:
+            return positions - positions % self.window
+        return (positions + 1 - self.window).clamp(min=0)
+
+    def _row_bytes(self, keys: Codec, values: Codec) -> int:
+        value_bytes = 0 if self.is_latent else values.row_bytes(self.value_dim)
+        return self.heads * (keys.row_bytes(self.dim) + value_bytes)
 
 
 def full_attention_layers(specs: Sequence[LayerSpec]) -> list[int]:
@@ -53,41 +83,43 @@ class Layer(HasDescriptor):
     def __init__(self, spec: LayerSpec, device: torch.device) -> None:
         self.spec = spec
         self.keys = Pages.empty(spec.format.keys, spec.dim, True, device)
-        self.values = Pages.empty(spec.format.values, spec.dim, False, device)
         self.residual_keys = Pages.empty(spec.format.residual, spec.dim, True, device)
-        self.residual_values = Pages.empty(spec.format.residual, spec.dim, False, device)
+        self.pools, self.residuals = [self.keys], [self.residual_keys]
+        if not spec.is_latent:
+            self.pools.append(Pages.empty(spec.format.values, spec.value_dim, False, device))
+            self.residuals.append(Pages.empty(spec.format.residual, spec.value_dim, False, device))
+        self.values, self.residual_values = self.pools[-1], self.residuals[-1]
 
     @property
     def nbytes(self) -> int:
-        parts = (self.keys, self.values, self.residual_keys, self.residual_values)
-        return sum(pages.data.untyped_storage().nbytes() for pages in parts)
+        return sum(pages.data.untyped_storage().nbytes() for pages in self.pools + self.residuals)
 
     def grow(self, pages: int, sequences: int) -> None:
         """Makes room for this many pages, and for this many sequences' residual windows."""
         self._forget_addresses()
-        for pool in (self.keys, self.values):
+        for pool in self.pools:
             pool.grow(pages)
-        for residual in (self.residual_keys, self.residual_values):
+        for residual in self.residuals:
             residual.grow(sequences * self.spec.heads * self.spec.format.residual_pages)
 
     def repack(self, kept: torch.Tensor, pages: int) -> None:
         """Reallocates the pool with `pages` pages, starting with the pages `kept` `[n]`."""
         self._forget_addresses()
-        for pool in (self.keys, self.values):
+        for pool in self.pools:
             fresh = pool.data.new_empty(pages, pool.data.shape[1])
             torch.index_select(pool.data, 0, kept, out=fresh[: len(kept)])
             pool.data = fresh
 
     def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         """Copies within the pool; both arguments are page ids `[n]`."""
-        for pool in (self.keys, self.values):
+        for pool in self.pools:
             pool.data[targets] = pool.data[sources]
 
     def select_residuals(self, sequences: torch.Tensor) -> None:
         """Keeps copies of the residual windows of `sequences` `[n]`, in that order."""
         if pages := self.spec.heads * self.spec.format.residual_pages:
             self._forget_addresses()
-            for residual in (self.residual_keys, self.residual_values):
+            for residual in self.residuals:
                 windows = residual.data.unflatten(0, (-1, pages))
                 residual.data = windows.index_select(0, sequences).flatten(0, 1)
 
@@ -103,11 +135,13 @@ class Layer(HasDescriptor):
 
     @functools.cached_property
     def descriptor(self) -> descriptors.Layer:
-        spec, fmt = self.spec, self.spec.format
+        spec, fmt, drift = self.spec, self.spec.format, self.spec.transform.drift
         return descriptors.Layer(
             descriptors.storage(self.keys, self.residual_keys, spec.transform.keys),
             descriptors.storage(self.values, self.residual_values, spec.transform.values),
-            *(spec.heads, spec.dim, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0),
+            *(spec.heads, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0),
+            *(spec.is_chunked, spec.is_latent, spec.softcap),
+            *((span(drift.table), drift.pages) if drift else ()),
         )
 
     def _forget_addresses(self) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,17 +11,34 @@ from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.page_table import PageTable
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
 
+Devices = torch.device | Sequence[torch.device]
+
+
+class Group(NamedTuple):
+    """Layers that agree in these share a page table."""
+
+    window: int | None
+    heads: int
+    device: torch.device
+
 
 class KVStore:
     """A forward pass is `begin`, one `attend` for each layer, and `commit`.
 
     A pass that is never committed leaves the sequences at their old lengths. The first pass fixes
     the number of sequences, and only real tokens are stored, never padding.
+
+    Args:
+        device: one for all layers, or each layer's.
     """
 
-    def __init__(self, specs: Sequence[LayerSpec], device: torch.device) -> None:
-        self.specs, self.device = list(specs), device
-        self._heads = specs[0].heads
+    def __init__(self, specs: Sequence[LayerSpec], device: Devices) -> None:
+        self.devices = [device] * len(specs) if isinstance(device, torch.device) else list(device)
+        self.specs, self.device = list(specs), self.devices[0]
+        self._groups = [
+            Group(x.window, x.heads, on) for x, on in zip(specs, self.devices, strict=True)
+        ]
+        self._chunk_sizes = {spec.window for spec in specs if spec.window and spec.is_chunked}
         self._residual_capacity = min(spec.format.residual_capacity for spec in specs)
         self.recent = max(spec.format.recent for spec in specs)
         self.is_exact = not any(spec.format.values.has_codes for spec in specs)
@@ -28,13 +46,12 @@ class KVStore:
 
     def reset(self) -> None:
         """Forgets every sequence and releases the memory."""
-        self.layers = [Layer(spec, self.device) for spec in self.specs]
+        self.layers = list(map(Layer, self.specs, self.devices))
         self.lengths: list[int] = []
-        windows = {spec.window for spec in self.specs}
-        self._tables = {window: PageTable(self._heads, window, self.device) for window in windows}
+        self._tables = {x: PageTable(x.heads, x.window, x.device) for x in set(self._groups)}
         self._residual_starts: list[int] = []
         self._room: tuple[int, ...] = ()
-        self._batches: dict[int | None, Batch] = {}
+        self._batches: list[Batch | None] = []
         self.counts: Sequence[int] = ()
         self._ends: list[int] = []
         self._mode: Mode = "decode"
@@ -59,9 +76,13 @@ class KVStore:
         """How many of these new tokens one pass may take, and in which mode.
 
         Prompt tokens may attend to each other unquantized. Others must match single-token decoding.
+        A prefill ends where the chunk of a chunked window does.
         """
         if is_prompt or (self.is_lossless and max(counts) > MAX_DECODE_TOKENS):
-            return list(counts), "prefill"
+            lengths, most = self.lengths or [0] * len(counts), list(counts)
+            for size in self._chunk_sizes:
+                most = [min(n, size - at % size) for n, at in zip(most, lengths, strict=True)]
+            return most, "prefill"
         return [min(count, MAX_DECODE_TOKENS) for count in counts], "decode"
 
     def can_truncate(self, sequence: int, length: int) -> bool:
@@ -101,19 +122,19 @@ class KVStore:
             max(start, end - self._residual_capacity)
             for start, end in zip(residual_starts, self._ends, strict=True)
         ]
-        lengths, offsets, starts, residuals = (
-            torch.tensor(numbers, dtype=torch.int32, device=self.device)
-            for numbers in (
-                [[length] * self._heads for length in self.lengths],
-                [0, *itertools.accumulate(counts)],
-                [[start] * self._heads for start in residual_starts],
-                range(len(counts)),
+        batches = {}
+        for group, table in self._tables.items():
+            lengths, offsets, starts, residuals = (
+                torch.tensor(numbers, dtype=torch.int32, device=group.device)
+                for numbers in (
+                    [[length] * group.heads for length in self.lengths],
+                    [0, *itertools.accumulate(counts)],
+                    [[start] * group.heads for start in residual_starts],
+                    range(len(counts)),
+                )
             )
-        )
-        self._batches = {
-            window: Batch(table.tensor, lengths, offsets, starts, residuals, max(counts))
-            for window, table in self._tables.items()
-        }
+            batches[group] = Batch(table.tensor, lengths, offsets, starts, residuals, max(counts))
+        self._batches = list(map(batches.get, self._groups))
 
     def attend(
         self,
@@ -122,10 +143,12 @@ class KVStore:
         keys: torch.Tensor,
         values: torch.Tensor,
         scale: float,
+        sink_logits: torch.Tensor | None = None,
+        writes: bool = True,
     ) -> torch.Tensor:
-        """Runs `kernels.write_and_attend`, which documents the shapes, on one layer."""
-        layer, batch = self.operands(index)
-        return kernels.write_and_attend(layer, batch, self._mode, queries, keys, values, scale)
+        """Runs `kernels.write_and_attend`, which documents the arguments, on one layer."""
+        given = (queries, keys, values, scale, sink_logits, writes)
+        return kernels.write_and_attend(*self.operands(index), self._mode, *given)
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Stores the new tokens without attending."""
@@ -133,11 +156,12 @@ class KVStore:
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         """One layer's pages and its tables for the current pass."""
-        layer = self.layers[index]
-        return layer, self._batches[layer.spec.window]
+        batch = self._batches[index]
+        assert batch is not None
+        return self.layers[index], batch
 
     def commit(self, is_last_chunk: bool = True) -> None:
-        self.lengths, self._batches = self._ends, {}
+        self.lengths, self._batches = self._ends, []
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Shortens the sequences. Tokens that the residual window has lost are read from pages."""
@@ -159,22 +183,25 @@ class KVStore:
         self._residual_starts = [self._residual_starts[sequence] for sequence in order]
         for table in self._tables.values():
             table.select(order)
-        index = torch.tensor(order, device=self.device)
-        for layer in self.layers:
-            layer.select_residuals(index)
+        indices = {device: torch.tensor(order, device=device) for device in set(self.devices)}
+        for layer, device in zip(self.layers, self.devices, strict=True):
+            layer.select_residuals(indices[device])
+
+    def _drop_full_tables(self) -> None:
+        """For a subclass that holds the full-attention layers' tokens in another way."""
+        self._tables = {group: table for group, table in self._tables.items() if group.window}
 
     def _reserve(self) -> None:
         copies = {
-            window: table.reserve(self.lengths, self._ends)
-            for window, table in self._tables.items()
+            group: table.reserve(self.lengths, self._ends) for group, table in self._tables.items()
         }
         room = (len(self.lengths), *(table.pages for table in self._tables.values()))
         if room == self._room and not any(copies.values()):
             return
-        for layer in self.layers:
-            table = self._tables.get(layer.spec.window)
+        for layer, group in zip(self.layers, self._groups, strict=True):
+            table = self._tables.get(group)
             layer.grow(table.pages if table else 0, len(self.lengths))
-            if pages := copies.get(layer.spec.window):
+            if pages := copies.get(group):
                 layer.copy_pages(*pages)
         self._room = room
 

@@ -6,17 +6,23 @@ import torch
 
 from kvcache.kernels import write
 from kvcache.layer import Batch, Layer
-from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.quantization.codecs import pages_for
 
 
-def random_transform(heads, dim):
-    def basis():
+def random_transform(heads, dim, value_dim=None, drift=None):
+    """`drift` is the steps of a drift, and the pages in each."""
+
+    def basis(dim):
         rotation = torch.linalg.qr(torch.randn(heads, dim, dim)).Q
         stretch = 0.7 + 0.6 * torch.rand(dim)
         return Basis.of(torch.randn(heads, dim) / 2, rotation * stretch, rotation / stretch)
 
-    return Transform(basis(), basis())
+    return Transform(
+        basis(dim),
+        basis(value_dim or dim),
+        drift=drift and Drift(torch.randn(drift[0], heads, dim), drift[1]),
+    )
 
 
 def buffers(layer):
@@ -52,19 +58,27 @@ class Paged:
 
     def append(self, counts, keys=None, values=None):
         """Writes new tokens, random unless given, and returns their batch."""
-        shape = (sum(counts), self.layer.spec.heads, self.layer.spec.dim)
-        batch = self.batch(counts)
-        write(self.layer, batch, *(torch.randn(shape) if x is None else x for x in (keys, values)))
+        spec, batch = self.layer.spec, self.batch(counts)
+        keys = torch.randn(sum(counts), spec.heads, spec.dim) if keys is None else keys
+        values = torch.randn(*keys.shape[:2], spec.value_dim) if values is None else values
+        write(self.layer, batch, keys, values)
         self.lengths = self.lengths + batch.offsets.diff()[:, None]
         return batch
 
 
-def dense_attention(queries, keys, values, scale, window=None):
+def dense_attention(queries, keys, values, scale, window=None, chunk=None, softcap=0, sinks=None):
     """The last tokens of one sequence attend causally. Each is `[tokens, its heads, dim]`."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
     age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     hidden = (age < 0) | (age >= (window or len(keys)))
     logits = torch.einsum("qhd,khd->hqk", queries.double(), keys) * scale
-    weights = logits.masked_fill(hidden, -torch.inf).softmax(-1)
+    if chunk:
+        hidden |= age > torch.arange(len(keys) - len(queries), len(keys))[:, None] % chunk
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits).masked_fill(
+        hidden, -torch.inf
+    )
+    if sinks is not None:
+        logits = torch.cat((logits, sinks.view(-1, 1, 1).expand(-1, len(queries), 1)), -1)
+    weights = logits.softmax(-1)[..., : len(keys)]
     return torch.einsum("hqk,khd->qhd", weights, values).float()

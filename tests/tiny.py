@@ -5,7 +5,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import accel
-from accel.hf.cache import CACHE_KEYWORD
+from accel.probe.trace import CACHE_KEYWORD
 
 VOCABULARY = 300
 PAD, END = 256, 257

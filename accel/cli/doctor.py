@@ -16,7 +16,7 @@ from accel.config.kv import KVSettings
 from accel.errors import first_line
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
-from accel.io.model_spec import ModelSpec
+from accel.hf.loading import adopt
 from accel.resolve import Parts
 from accel.sglang import TESTED_VERSION
 from quant import native
@@ -113,7 +113,7 @@ def _logit_errors(device: torch.device) -> dict[str, float]:
         model(ids[:, :-8], **cache)
         return float((model(ids[:, -8:], **cache).logits - expected).norm() / expected.norm())
 
-    model = host.adopt(copy.deepcopy(plain), ModelSpec.of(config))
+    model = adopt(copy.deepcopy(plain))
     exact = error(model)
     settings = KVSettings.resolve({"kv": "int4", "recent": 16})
     host.use_parts(model, Parts(KVPart(settings, probe=ids[0].tolist())))

@@ -8,7 +8,7 @@ import typer
 import accel
 from accel.cli import terminal
 from accel.cli.flags import Source, flags
-from accel.config.model import LoadOptions
+from accel.config.model import LoadOptions, hub_options
 from accel.config.schema import validate
 from accel.utils.units import size
 
@@ -40,7 +40,7 @@ def generate(
     text = decode_text(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     if not text.strip():
         raise accel.AccelError("the prompt is empty")
-    checkpoint, bundle = locate(source, options.get("base"))
+    checkpoint, bundle = locate(source, options.get("base"), **hub_options(options))
     tokenizer = checkpoint.require_tokenizer()
     text = text.encode("utf-8", "replace").decode()
     ids = encode_prompt(tokenizer, text) if chat else tokenizer(text, verbose=False).input_ids

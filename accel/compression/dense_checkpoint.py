@@ -1,70 +1,151 @@
 """Reads and validates the tensors of the checkpoint that is being packed."""
 
+import copy
+import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
-from accel.io.packing_config import HEAD
+from accel.io.json_files import read_json
 from accel.io.shards import Shards
+from accel.probe.anatomy import Anatomy
+from accel.probe.configs import auto_class
 from quant.weights import TILE_DTYPES
+
+# A gate with fewer outputs than this saves next to nothing.
+MIN_OUTPUTS = 16
+# The share of a model that may stay dense before that is announced.
+MOST_DENSE = 0.25
 
 
 class DenseCheckpoint:
-    """`linears` names the layers' matrices, and `embedding` the table."""
+    """Tensors come from the mapped files, or through transformers if it renames or joins them.
+
+    Attributes:
+        linears: the names of the layers' matrices. A stack of experts counts as one.
+        tables: the tables of tokens besides the `embedding`, such as Gemma 4's for its layers.
+    """
 
     def __init__(self, checkpoint: Checkpoint, packs_layers: bool) -> None:
-        self.checkpoint, config = checkpoint, checkpoint.config
-        self.body: dict[str, Any] | None = getattr(config, "quantization_config", None)
-        if config.model_type == "gemma3":
-            raise AccelError("a multimodal checkpoint cannot be packed; save its text model first")
-        if packs_layers and (self.body or config.model_type == "qwen3_moe"):
-            kind = "layers that another tool has quantized" if self.body else "mixtures of experts"
-            raise AccelError(f"weights='rrq' does not apply to {kind}; a packed head does")
-        self.shards = Shards(checkpoint.weight_files())
+        self.checkpoint, anatomy = checkpoint, checkpoint.anatomy
+        self.body: dict[str, Any] | None = getattr(checkpoint.config, "quantization_config", None)
+        self.head, self.embedding = anatomy.head, anatomy.embedding
+        if packs_layers and self.body:
+            raise AccelError(
+                "weights='rrq' does not apply to layers that another tool has quantized; "
+                "a packed head does"
+            )
+        if not {self.head, self.embedding} <= anatomy.matrices.keys():
+            raise AccelError(
+                "the head cannot be packed: this model computes with its weight itself"
+            )
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
-        self._prefix, self._modules = model.base_model_prefix + ".", dict(model.named_modules())
-        table = model.get_input_embeddings()
-        self.embedding = next(name for name, module in self._modules.items() if module is table)
-        self.linears = [
-            n for n, m in self._modules.items() if isinstance(m, nn.Linear | Conv1D) and n != HEAD
-        ]
-
-        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        has_table = self.key(f"{self.embedding}.weight") in self.shards.shapes
-        has_head = self.key(f"{HEAD}.weight") in self.shards.shapes
-        self.is_tied = bool(config.tie_word_embeddings) and (
-            not (has_table and has_head)
-            or torch.equal(self._stored(self.embedding), self._stored(HEAD))
+            model = auto_class(anatomy.config).from_config(copy.deepcopy(anatomy.config))
+        self._prefix = model.base_model_prefix + "."
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self.linears, self.tables = (
+            _matrices_to_pack(anatomy, self._modules) if packs_layers else ([], [])
         )
-        self._table = HEAD if has_head and not has_table else self.embedding
-        if self.is_tied:
-            del shapes[f"{self.embedding if self._table == HEAD else HEAD}.weight"]
-        for name, shape in shapes.items():
-            # Experts and quantized layers are stored in other shapes. Loading checks those.
-            is_quantized = self.body and name.removesuffix(".weight") in self.linears
-            if ".experts." not in name and not is_quantized:
-                self.shards.require(self.key(name), shape)
-        for name in self.shards.shapes:
-            self.shards.finite(name)
-        if self.matrix(HEAD).dtype not in TILE_DTYPES:
+        if packs_layers:
+            self._warn_of_dense(model)
+
+        self._shards = Shards(checkpoint.weight_files())
+        self.nbytes = sum(self._shards.finite(name).nbytes for name in self._shards.shapes)
+        self._state: dict[str, torch.Tensor] = {}
+        is_tied = self._modules[self.head].weight is self._modules[self.embedding].weight
+        self._loaded = None if self._is_direct(model, is_tied) else self._load()
+        self._state = self._loaded.state_dict() if self._loaded else {}
+        for name, meta in () if self._loaded or self.body else model.state_dict().items():
+            if self._has(name):
+                self._shards.require(self._key(name), meta.shape)
+        found = [name for name in (self.embedding, self.head) if self._has(f"{name}.weight")]
+        self._table = found[0]
+        self.is_tied = is_tied and torch.equal(self._stored(found[0]), self._stored(found[-1]))
+        if self.matrix(self.head).dtype not in TILE_DTYPES:
             raise AccelError(f"{checkpoint.name}'s head is already quantized")
 
-    def key(self, name: str) -> str:
-        """A tensor's name in the files. GPT-2's lack the base model's prefix."""
-        short = name.removeprefix(self._prefix)
-        return short if short in self.shards.shapes else name
+    def config(self) -> dict[str, Any]:
+        """The config.json that goes with the tensors' names."""
+        if not self._loaded:
+            return read_json(self.checkpoint.folder / "config.json")
+        fields = json.loads(self._loaded.config.to_json_string())
+        return dict(fields, architectures=[type(self._loaded).__name__])
 
-    def matrix(self, module: str) -> torch.Tensor:
-        """`[outputs, inputs]`, in the mapped file."""
-        is_table = self.is_tied and module in (HEAD, self.embedding)
-        tensor = self._stored(self._table if is_table else module)
-        return tensor.T if isinstance(self._modules[module], Conv1D) else tensor
+    def matrix(self, name: str) -> torch.Tensor:
+        """`[outputs, inputs]`."""
+        if name not in self._modules:
+            layout = self.checkpoint.anatomy.experts[name.rpartition(".")[0]]
+            return layout.upright(self._tensor(name)).flatten(0, 1)
+        is_table = self.is_tied and name in (self.head, self.embedding)
+        tensor = self._stored(self._table if is_table else name)
+        return tensor.T if isinstance(self._modules[name], Conv1D) else tensor
+
+    def others(self, matrices: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """All tensors but these matrices."""
+        taken = {self._key(self._parameter_of(name)) for name in matrices}
+        for name in self._state or self._shards.shapes:
+            if name not in taken:
+                # The file format takes no tensors that share memory.
+                yield name, self._state[name].clone() if self._state else self._shards.view(name)
+
+    def _is_direct(self, model: Any, is_tied: bool) -> bool:
+        """Whether the files hold what is packed under the model's own names."""
+        vocabulary = [f"{name}.weight" for name in (self.head, self.embedding)]
+        # Untying the head unties every other tensor too, so each must then be stored.
+        others = [*map(self._parameter_of, self.linears + self.tables)]
+        others += model.all_tied_weights_keys.keys() - vocabulary
+        found = [self._key(name) in self._shards.shapes for name in vocabulary + others]
+        return (any(found[:2]) if is_tied else all(found[:2])) and all(found[2:])
+
+    def _load(self) -> Any:
+        if self.body:
+            raise AccelError("the head cannot be packed: this quantized checkpoint has other names")
+        return self.checkpoint.load_plain()
+
+    def _warn_of_dense(self, model: Any) -> None:
+        is_idle = self.checkpoint.anatomy.is_idle
+        sizes = {name: x.numel() for name, x in model.named_parameters() if not is_idle(name)}
+        packed = {
+            *map(self._parameter_of, (*self.linears, *self.tables, self.head, self.embedding))
+        }
+        left = {name: size for name, size in sizes.items() if name not in packed}
+        if sum(left.values()) > max(1 << 20, MOST_DENSE * sum(sizes.values())):
+            largest = max(left, key=left.__getitem__)
+            warn(f"weights such as {largest} stay dense, since the model computes with them itself")
+
+    def _parameter_of(self, matrix: str) -> str:
+        return f"{matrix}.weight" if matrix in self._modules else matrix
+
+    def _key(self, name: str) -> str:
+        """A tensor's name where it is read. GPT-2's files lack the base model's prefix."""
+        short = name.removeprefix(self._prefix)
+        return short if short in self._shards.shapes and not self._state else name
+
+    def _has(self, name: str) -> bool:
+        return self._key(name) in (self._state or self._shards.shapes)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        return self._state[name] if self._state else self._shards.view(self._key(name))
 
     def _stored(self, module: str) -> torch.Tensor:
-        return self.shards.view(self.key(f"{module}.weight"))
+        return self._tensor(f"{module}.weight")
+
+
+def _matrices_to_pack(anatomy: Anatomy, modules: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Routers stay dense, since their errors pick other experts. So do tables of positions."""
+    routers = {(name.rpartition(".")[0], x.experts) for name, x in anatomy.experts.items()}
+    linears, tables = [], []
+    for name, (outputs, _) in anatomy.matrices.items():
+        if name in (anatomy.head, anatomy.embedding):
+            continue
+        if isinstance(modules[name], nn.Embedding):
+            tables += [name] * (outputs == anatomy.matrices[anatomy.embedding][0])
+        elif outputs >= MIN_OUTPUTS and (name.rpartition(".")[0], outputs) not in routers:
+            linears.append(name)
+    stacks = [f"{name}.{stack}" for name, x in anatomy.experts.items() for stack in x.shapes]
+    return linears + stacks, tables

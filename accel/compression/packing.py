@@ -15,8 +15,9 @@ from accel.data import prompts
 from accel.errors import AccelError, explained
 from accel.io import shards
 from accel.io.checkpoint import Checkpoint
-from accel.io.json_files import read_json, write_json
+from accel.io.json_files import write_json
 from accel.io.packing_config import DENSE, HEAD, SHORTLIST, TIED, MatrixConfig, PackingConfig
+from accel.probe.configs import text_config
 from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
 
 
@@ -38,7 +39,7 @@ class Packing:
         self._head, self._weights, self._drops_table = head, weights, embedding == "packed"
         self._widths = WEIGHT_FORMATS[weights].widths if weights else ()
         self._default_width = weight_bits or max(self._widths, default=None)
-        sizes = (checkpoint.config.vocab_size, checkpoint.model_spec.context)
+        sizes = (text_config(checkpoint.config).vocab_size, checkpoint.model_spec.context)
         self._probe = prompts.probe_ids(checkpoint.tokenizer, *sizes)
         self._expected: torch.Tensor | None = None
         self._moment = torch.empty(0)
@@ -48,12 +49,18 @@ class Packing:
     def measure_source(self, model: Any, sequences: Sequence[Sequence[int]]) -> None:
         """Records the second moment of the head's inputs, and the predictions on the probe."""
         self._expected = self._predictions(model)
-        self._moment = torch.zeros(2 * [model.lm_head.in_features], dtype=torch.float64)
-        for done, ids in enumerate(sequences, 1):
-            output = model.base_model(input_ids=torch.tensor([ids], device=model.device))
-            states = output.last_hidden_state[0].float()
+        head = model.get_submodule(self._source.head)
+        self._moment = torch.zeros(2 * [head.in_features], dtype=torch.float64)
+
+        def record(module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            states = inputs[0][0].float()
             self._moment += (states.T @ states).cpu()
-            self._progress("Reading the head's inputs", done, len(sequences))
+            return inputs[0][:, -1:]
+
+        with head.register_forward_pre_hook(record):
+            for done, ids in enumerate(sequences, 1):
+                model(input_ids=torch.tensor([ids], device=model.device))
+                self._progress("Reading the head's inputs", done, len(sequences))
         if not self._moment.isfinite().all():
             raise AccelError("the model's final activations are not finite")
 
@@ -65,8 +72,9 @@ class Packing:
             self._modules,
             base.fingerprint(),
             self._default_width,
-            SHORTLIST if self._modules[HEAD].exact else None,
+            SHORTLIST if self._modules[source.head].exact else None,
             body=source.body,
+            head=None if source.head == HEAD else source.head,
         )
         if (generation := base.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
@@ -77,22 +85,25 @@ class Packing:
         packing.warn_if_ruined(list(packing.kl))
         return {
             "kl_against": against,
-            "source_bytes": sum(source.shards.view(name).nbytes for name in source.shards.shapes),
+            "source_bytes": source.nbytes,
         }
 
     def _write_config(self, folder: Path, packing: PackingConfig) -> None:
-        config = read_json(self._source.checkpoint.folder / "config.json")
+        config = self._source.config() | {"quantization_config": packing.as_config()}
         # Otherwise a host would put the table in the packed head's place.
-        config |= {"tie_word_embeddings": False, "quantization_config": packing.as_config()}
+        for part in (config, config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False
         write_json(folder / "config.json", config)
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         source = self._source
         is_shared = source.is_tied and (not self._head or self._drops_table)
         methods = dict.fromkeys(source.linears, self._weights) if self._weights else {}
+        if self._weights:
+            methods |= dict.fromkeys(source.tables, self._weights)
         if source.is_tied or self._weights:
             methods[source.embedding] = TIED if is_shared else self._weights or DENSE
-        methods[HEAD] = str(self._head or self._weights)
+        methods[source.head] = str(self._head or self._weights)
         for done, (name, method) in enumerate(methods.items()):
             self._progress("Packing", done, len(methods))
             with explained(f"cannot pack {name}", ValueError):
@@ -100,11 +111,8 @@ class Packing:
             yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
         self._progress("Packing", len(methods), len(methods))
         if source.is_tied and not is_shared:
-            self._modules[HEAD] = replace(self._modules[HEAD], exact=source.embedding)
-        taken = {source.key(f"{name}.weight") for name in methods}
-        for name in source.shards.shapes:
-            if name not in taken:
-                yield name, source.shards.view(name)
+            self._modules[source.head] = replace(self._modules[source.head], exact=source.embedding)
+        yield from source.others(methods)
 
     def _pack(self, name: str, method: str) -> tuple[MatrixConfig, dict[str, torch.Tensor]]:
         dense = self._source.matrix(name)

@@ -7,7 +7,7 @@ from typing import cast
 from accel.compression.job import Job
 from accel.compression.parts import write_bundle
 from accel.compression.stages import STAGES, CompressOptions, kv
-from accel.config.model import MethodOptions, Settings
+from accel.config.model import MethodOptions, Settings, hub_options
 from accel.data.samples import read_data
 from accel.errors import AccelError, warn
 from accel.io import bundle
@@ -39,12 +39,12 @@ def compress(
     bundle.check_destination(folder, overwrite)
     samples = read_data(data, options.get("data_field"))
 
-    checkpoint = Checkpoint.find(model)
+    checkpoint = Checkpoint.find(model, **hub_options(options))
     if checkpoint.packing:
         raise AccelError(f"{model} is already compressed; compress its base model")
     if bundle.is_bundle(checkpoint.folder):
         warn(f"the settings that {model} was saved with are not taken over; give them as options")
-    check_settings(settings, checkpoint.model_spec, checkpoint.name)
+    check_settings(settings, checkpoint.model_spec)
     if samples:
         checkpoint.require_tokenizer()
     source = Path(data).resolve().name if data else "the model's own text"

@@ -7,7 +7,7 @@ from accel.config.draft import DraftOptions
 from accel.config.eviction import EvictOptions, EvictSettings
 from accel.config.kv import HADAMARD, KVOptions, KVSettings
 from accel.config.scan import ScanOptions, ScanSettings
-from accel.config.schema import FOLDER, NONE, Location, Options, overridden
+from accel.config.schema import FOLDER, NONE, Location, Options, options_of, overridden
 from accel.config.weights import WeightOptions, WeightSettings
 
 if TYPE_CHECKING:
@@ -29,6 +29,36 @@ class DeviceOptions(Options, total=False):
     so there it applies to the stored weights only."""
 
 
+class HubOptions(Options, total=False):
+    """Hugging Face Hub."""
+
+    revision: str | None
+    """The branch, tag or commit to download."""
+    subfolder: str | None
+    """The folder inside the repository that holds the model."""
+    token: str | bool | None
+    """An access token. The default is that of `hf auth login`, or HF_TOKEN."""
+
+
+def hub_options(options: HubOptions) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in options_of(HubOptions)}
+
+
+class PlacementOptions(Options, total=False):
+    """Device."""
+
+    device_map: str | int | dict[str, Any] | Device | None
+    """Spreads the layers over devices: auto, balanced or sequential, or in Python each module's
+    device by its name. Layers on the CPU are also computed there."""
+
+
+class AdapterOptions(Options, total=False):
+    """Adapters."""
+
+    adapter: Annotated[Location | None, FOLDER]
+    """A PEFT adapter's folder or hub id, such as a LoRA's."""
+
+
 class BundleOptions(Options, total=False):
     """Bundles."""
 
@@ -40,7 +70,9 @@ class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, WeightOp
     """The options that both hosts take. They override a bundle's settings."""
 
 
-class LoadOptions(MethodOptions, DeviceOptions, BundleOptions):
+class LoadOptions(
+    MethodOptions, DeviceOptions, PlacementOptions, AdapterOptions, HubOptions, BundleOptions
+):
     """The options of `accel.load`."""
 
 

@@ -40,7 +40,7 @@ def calibration_sequences(
         questions += [
             prompts.encode_prompt(tokenizer, prompt)
             if tokenizer
-            else prompts.arbitrary_ids(8, model.config.vocab_size, 8 * index)
+            else prompts.arbitrary_ids(8, model.config.get_text_config().vocab_size, 8 * index)
             for index, prompt in enumerate(prompts.PROMPTS)
         ]
     return finished + _answers(model, questions, limit, answer_tokens, ANSWER_BATCH, progress)
@@ -64,7 +64,9 @@ def training_sequences(
     texts = itertools.chain(prompts.PROMPTS, built_in.prompts(0))
     while lacking > 0:
         if not tokenizer:
-            question = prompts.arbitrary_ids(8, model.config.vocab_size, 8 * len(questions))
+            question = prompts.arbitrary_ids(
+                8, model.config.get_text_config().vocab_size, 8 * len(questions)
+            )
         elif len(questions) % CHAT_EVERY:
             question = tokenizer(next(texts)).input_ids
         else:

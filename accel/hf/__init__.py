@@ -1,6 +1,4 @@
 """The transformers host."""
 
-from accel.utils import vision_ops
-
-# Before any of transformers' models is imported.
-vision_ops.declare_if_missing()
+# It prepares the import of transformers' models.
+import accel.probe  # noqa: F401

@@ -11,6 +11,7 @@ from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.model import new_cache
+from accel.hf.runtime import runtime_of
 from drafters.train.examples import Example, top_logits
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
@@ -64,7 +65,9 @@ def answer(
     with AuxHiddenStates(layer_ids, cache).on(model) as aux_hidden:
         # Prefill the common prefix, such as the template's system prompt, only once.
         if shared := _common_start([row.tokens[:-1] for row in rows]):
-            model.base_model(torch.tensor([shared], device=model.device), **{CACHE_KEYWORD: cache})
+            runtime_of(model).body(
+                torch.tensor([shared], device=model.device), **{CACHE_KEYWORD: cache}
+            )
             cache.batch_select_indices([0] * len(rows))
             first = aux_hidden.take()[0].bfloat16()
             for row in rows:

@@ -33,8 +33,11 @@ def limit_candidates(generator: Any, cache: PagedCache, has_embeddings: bool) ->
     def get_candidates(ids: torch.Tensor, **keywords: Any) -> tuple[torch.Tensor, Any]:
         nonlocal is_first
         candidates, logits = propose(ids, **keywords)
-        # The first drafts run in the prefill, where they would see the prompt uncompressed.
-        is_barred = is_first and (has_embeddings or not cache.store.is_lossless)
+        # The first drafts run in the prefill, where they would see the prompt uncompressed,
+        # and where a recurrent layer could not undo them.
+        is_barred = is_first and (
+            has_embeddings or not cache.store.is_lossless or bool(cache.states)
+        )
         most = 0 if is_barred else cache.draft_limit(0, MAX_DECODE_TOKENS, candidates.shape[1])
         is_first = False
         logits = logits[:, :most] if most and logits is not None else None

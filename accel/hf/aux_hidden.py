@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from accel.hf.batch import current_batch
 from accel.hf.cache import PagedCache
-from accel.hf.convert import decoder_layers
+from accel.hf.runtime import runtime_of
 
 
 class AuxHiddenStates:
@@ -21,11 +22,13 @@ class AuxHiddenStates:
 
     @contextmanager
     def on(self, model: Any) -> Iterator["AuxHiddenStates"]:
-        layers = decoder_layers(model)
+        layers = runtime_of(model).blocks() if self._layer_ids else ()
         with ExitStack() as hooks:
+            self._cache.keeps_hidden_states = bool(self._layer_ids)
+            hooks.callback(setattr, self._cache, "keeps_hidden_states", False)
             for index in set(self._layer_ids):
                 hook = partial(self._keep, index)
-                hooks.enter_context(layers[index].register_forward_hook(hook, with_kwargs=True))
+                hooks.enter_context(layers[index].register_forward_hook(hook))
             yield self
 
     def take(self) -> Sequence[torch.Tensor]:
@@ -33,13 +36,13 @@ class AuxHiddenStates:
         passes, self._passes = self._passes, []
         return passes[0] if len(passes) == 1 else [*map(torch.cat, zip(*passes, strict=True))]
 
-    def _keep(self, index: int, layer: Any, given: Any, named: dict[str, Any], out: Any) -> None:
-        batch = named["accel_batch"]
+    def _keep(self, index: int, layer: Any, given: Any, out: Any) -> None:
+        batch = current_batch()
         # Another thread may be decoding with the same model.
         if batch.cache is not self._cache:
             return
         self._outputs[index] = out[0] if isinstance(out, tuple) else out
         if index == max(self._layer_ids):
-            joined = torch.stack([self._outputs[i] for i in self._layer_ids], 2)
-            real = joined.flatten(0, 1) if batch.real is None else joined[batch.real]
-            self._passes.append(real.split(self._cache.store.counts))
+            device, dtype = batch.runtime.device, batch.runtime.dtype
+            joined = torch.stack([self._outputs[i].to(device, dtype) for i in self._layer_ids], 2)
+            self._passes.append(batch.tokens(joined).split(self._cache.store.counts))

@@ -1,25 +1,23 @@
 """The KV store as a transformers `Cache`."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import Cache, LlamaModel
+from transformers import Cache
 
 from accel.errors import AccelError
 from accel.hf.cache_identity import CacheIdentity
+from accel.hf.recurrent_state import RecurrentStates
 from accel.hf.token_log import TokenLog
+from accel.probe.trace import CACHE_KEYWORD
 from accel.runtime.draft_sources import draft_limit
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
 
-# Later versions of transformers renamed the argument, and warn about the old name.
-CACHE_KEYWORD = (
-    "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
-)
+__all__ = ["CACHE_KEYWORD", "PagedCache"]
 
 
 class PagedCache(Cache):
@@ -28,6 +26,10 @@ class PagedCache(Cache):
     Attributes:
         identity: the weights and settings that made it. None only in accel's internal passes.
         is_disposable: whether it is an assistant model's, which resets if it cannot roll back.
+        states: a hybrid's recurrent states.
+        keeps_hidden_states: whether someone reads the layers' outputs, so none may be left out.
+        running_columns: during a pass, the cached columns as the stock layers should count them.
+        handed: what the running layer gave to `update`.
     """
 
     is_compileable = False
@@ -36,14 +38,17 @@ class PagedCache(Cache):
     def __init__(self, store: KVStore, identity: CacheIdentity | None = None) -> None:
         super().__init__(layers=[])
         self.store, self.identity, self.log = store, identity, TokenLog()
-        self.is_prefilling = self.is_disposable = False
+        self.is_prefilling = self.is_disposable = self.keeps_hidden_states = False
+        self.states: RecurrentStates | None = None
+        self.running_columns: int | None = None
+        self.handed: tuple[torch.Tensor, ...] = ()
         self._columns = 0
         self._pad_columns: list[list[int]] = []
 
     @property
     def nbytes(self) -> int:
-        """Bytes held: pages, whether filled or not, residual windows and page tables."""
-        return self.store.nbytes
+        """Bytes held: pages, whether filled or not, residual windows, page tables and states."""
+        return self.store.nbytes + (self.states.nbytes if self.states else 0)
 
     @property
     def evicting(self) -> EvictingStore | None:
@@ -71,14 +76,30 @@ class PagedCache(Cache):
             yield
         except BaseException:
             if before and self.can_roll_back(before):
-                self.store.truncate(before)
+                self.truncate(before)
             else:
                 self.reset()
             raise
 
     def can_roll_back(self, lengths: Sequence[int]) -> bool:
         rows = range(len(self.store.lengths))
-        return len(lengths) == len(rows) and all(map(self.store.can_truncate, rows, lengths))
+        return len(lengths) == len(rows) and all(map(self.can_truncate, rows, lengths))
+
+    def can_truncate(self, row: int, length: int) -> bool:
+        is_kept = not self.states or self.states.sequences[row].can_truncate(length)
+        return is_kept and self.store.can_truncate(row, length)
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        """Shortens each row's tokens, and leaves the columns as they are."""
+        rows = list(zip(self.states.sequences, lengths, strict=True)) if self.states else []
+        if lost := [length for state, length in rows if not state.can_truncate(length)]:
+            raise AccelError(
+                f"cannot go back to {lost[0]} tokens: a recurrent layer undoes only its last block"
+            )
+        states = [state.truncated(length) for state, length in rows]
+        self.store.truncate(lengths)
+        if self.states:
+            self.states.sequences = states
 
     def add_columns(self, columns: int, real: torch.Tensor | None) -> None:
         """Counts a forward's columns. `real` `[batch, columns]` is false on padding."""
@@ -112,14 +133,14 @@ class PagedCache(Cache):
             lengths.append(self._columns - len(pads[-1]))
             if pads[-1] != sorted({*old_pads, *range(end, self._columns)}):
                 raise AccelError("attention_mask may change for cached tokens only at a row's end")
-        self.store.truncate(lengths)
+        self.truncate(lengths)
         self._pad_columns = pads
 
     def keep(self, rows: Sequence[int], real: np.ndarray) -> None:
         """Keeps a prefix of these rows, laid out as `real` `[rows, columns]`, false on padding."""
         if list(rows) != list(range(self.batch_size)):
             self.batch_select_indices(rows)
-        self.store.truncate(real.sum(1).tolist())
+        self.truncate(real.sum(1).tolist())
         self._columns = real.shape[1]
         self._pad_columns = [np.flatnonzero(~row).tolist() for row in real]
 
@@ -134,7 +155,7 @@ class PagedCache(Cache):
         pads = [[column for column in row if column < columns] for row in self._pad_columns]
         lengths = [columns - len(row) for row in pads]
         try:
-            self.store.truncate(lengths)
+            self.truncate(lengths)
             self._columns, self._pad_columns = columns, pads
         except ValueError:
             if not self.is_disposable:
@@ -143,6 +164,7 @@ class PagedCache(Cache):
 
     def reset(self) -> None:
         self.store.reset()
+        self.states = self.states and RecurrentStates()
         self._columns, self._pad_columns, self.log = 0, [], TokenLog()
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
@@ -151,6 +173,8 @@ class PagedCache(Cache):
             rows = every[torch.as_tensor(indices, device="cpu")].view(-1).tolist()
             self.store.select(rows)
             self.log.select(rows)
+            if self.states:
+                self.states.sequences = [self.states.sequences[row] for row in rows]
             self._pad_columns = [list(self._pad_columns[row]) for row in rows]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -161,6 +185,8 @@ class PagedCache(Cache):
         self.batch_select_indices([row for row in rows for _ in range(repeats)])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        if self.running_columns is not None:
+            return self.running_columns
         # An evicting store empties itself if an eviction is interrupted.
         if self._columns and not self.store.lengths:
             self.reset()
@@ -169,8 +195,19 @@ class PagedCache(Cache):
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
 
-    def update(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise AccelError("an accel cache works only with the model that accel.load returned")
+    def update(self, key_states: Any, value_states: Any, *unused: Any, **more: Any) -> Any:
+        """Hands K and V through. The attention function stores them, since it has the queries."""
+        if self.running_columns is None:
+            raise AccelError("an accel cache works only with the model that accel.load returned")
+        self.handed = key_states, value_states
+        return self.handed
+
+    def has_previous_state(self, *unused: Any, **more: Any) -> bool:
+        return any(self.store.lengths)
+
+    def columns_of(self, row: int) -> int:
+        """A row's tokens and the padding among them, while rows advance separately."""
+        return self.store.lengths[row] + len(self._pad_columns[row]) if self._pad_columns else 0
 
     @property
     def batch_size(self) -> int:

@@ -14,7 +14,7 @@ from accel.config.eviction import EvictSettings
 from accel.config.kv import KVSettings
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 
 _BLOCK_BYTES = 4096
 # Fields of a config that change no key or value.
@@ -54,29 +54,53 @@ class CacheIdentity:
 
 
 class Checksum:
-    """A hash of a base model's config and weights, renewed after any `load_state_dict`."""
+    """A hash of a base model's config and weights, and of the PEFT adapters that are active.
 
-    def __init__(self, base: Any) -> None:
-        self._base = base
+    Attributes:
+        derived: what has been computed from the weights. It is emptied when they change.
+    """
+
+    def __init__(self, model: Any, base: Any) -> None:
+        self._model, self._base = model, base
         config = {k: v for k, v in base.config.to_dict().items() if not _INCIDENTAL.search(k)}
         self._config = json.dumps(config, sort_keys=True, default=str).encode()
         self._value: str | None = _digest(base, self._config)
+        self._adapters, self._adapted = "", list[Any]()
+        self._names: tuple[str, ...] = ()
+        self.derived: dict[Any, Any] = {}
         for module in base.modules():
             module.register_load_state_dict_post_hook(self._forget)
 
     @property
     def value(self) -> str:
-        self._value = self._value or _digest(self._base, self._config)
+        if (adapters := self._active_adapters()) != self._adapters:
+            self._adapters = adapters
+            self._forget()
+        self._value = self._value or _digest(self._base, self._config + adapters.encode())
         return self._value
+
+    def _active_adapters(self) -> str:
+        if (names := tuple(vars(self._model).get("peft_config") or ())) != self._names:
+            self._names = names
+            self._adapted = [m for m in self._base.modules() if "base_layer" in m._modules]
+        first = next(iter(self._adapted), None)
+        return (
+            first
+            and f"{first.active_adapters} {first.disable_adapters} {getattr(first, 'scaling', '')}"
+        ) or ""
 
     def _forget(self, *unused: Any) -> None:
         self._value = None
+        self.derived.clear()
 
 
 def _digest(module: nn.Module, config: bytes) -> str:
     """Hashes block sums of the weights, which covers every byte at memory speed."""
     digest = hashlib.sha256(config)
     for tensor in itertools.chain(module.parameters(), module.buffers()):
+        # A skeleton's large tensors are views of one vector.
+        if tensor.untyped_storage().nbytes() < tensor.nbytes:
+            continue
         data = tensor.detach().reshape(-1).view(torch.uint8)
         data = data.clone() if data.storage_offset() % 8 else data
         whole = len(data) - len(data) % _BLOCK_BYTES

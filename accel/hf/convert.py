@@ -1,101 +1,136 @@
-"""Replaces the modules of one stock model with ours. No class of transformers is changed."""
+"""Moves one stock model's weights to our kernels. No class of transformers is changed."""
 
-import functools
+import copy
+from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from accel.errors import AccelError, warn
-from accel.hf.layers import FusedLayer, GPT2Attention, RotaryAttention
-from accel.hf.modules import Embedding, Experts, Linear
-from accel.hf.packed_modules import PackedModule
+from accel.errors import AccelError
+from accel.hf.experts import Experts
+from accel.hf.modules import Embedding, HoldsMatrix, Linear, TransposedLinear, mix_in, take_over
+from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
-from accel.io.model_spec import gate_of
+from accel.probe.anatomy import Anatomy
+from accel.probe.experts import ExpertLayout
 from quant.memory import release
 from quant.weights import Weight
 
 
-def convert(model: Any) -> None:
-    place = (model.dtype, model.device)
-    _convert_vocabulary(model)
-    for index, layer in enumerate(decoder_layers(model)):
-        _convert_linears(layer, place)
-        if model.config.model_type == "gpt2":
-            layer.attn = GPT2Attention(layer.attn, index, _gpt2_scale(layer.attn, index))
-            continue
-        activation = gate_of(model.config)
-        if (experts := getattr(layer.mlp, "experts", None)) is not None:
-            if not holds_only(experts, "gate_up_proj", "down_proj"):
-                raise AccelError("accel does not run experts that another tool has quantized")
-            layer.mlp.experts = Experts(experts.gate_up_proj, experts.down_proj, activation)
-        layer.self_attn = RotaryAttention(layer.self_attn, index, layer.self_attn.scaling)
-        mix_in(layer, FusedLayer)
-        layer.prepare(index, activation)
-    if any(isinstance(getattr(m, "matrix", None), ThirdPartyWeight) for m in model.modules()):
-        warn(
-            "layers that another tool has quantized run on that tool's kernels, which may be slower"
-        )
-    if model.device.type == "cpu":
-        # Transformers refuses to cast a quantized model, but only floats are left in this one.
-        nn.Module.float(model)
-        # The remaining parameters are small, and copying them releases the mapped checkpoint.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
+def convert(model: Any, anatomy: Anatomy, owns_weights: bool) -> None:
+    """If the model `owns_weights`, nothing else refers to them, and each is freed at once."""
+    converter = _Converter(model, anatomy, owns_weights)
+    # Linear layers go first, so that a tied table shares the head's matrix.
+    names = sorted(
+        anatomy.matrices, key=lambda name: isinstance(model.get_submodule(name), nn.Embedding)
+    )
+    for name in names:
+        converter.matrix(name, is_vocabulary=name in (anatomy.head, anatomy.embedding))
+    for name, layout in anatomy.experts.items():
+        converter.experts(model.get_submodule(name), layout)
+    for name, module in model.named_modules():
+        if not anatomy.is_idle(name):
+            _widen(module, name, anatomy)
+    for module in model.modules():
+        if isinstance(module, HoldsMatrix) and (bias := module._parameters.get("bias")) is not None:
+            module.matrix.bias = bias.data
 
 
-def decoder_layers(model: Any) -> Any:
-    return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+def activation_like(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor like the activations of weights on this device."""
+    return torch.empty(0, device=device, dtype=torch.float32 if device.type == "cpu" else dtype)
 
 
-def mix_in(module: Any, mixin: type) -> None:
-    module.__class__ = _mixed(mixin, module.__class__)
+class _Converter:
+    def __init__(self, model: Any, anatomy: Anatomy, owns_weights: bool) -> None:
+        self._shapes = anatomy.matrices
+        self._model, self._dtype, self._owns_weights = model, model.dtype, owns_weights
+        self._users = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+        self._made: dict[int, Weight] = {}
+        self._counted: set[int] = set()
 
-
-@functools.cache
-def _mixed(mixin: type, stock: type) -> Any:
-    # `save_pretrained` records the class's name as the architecture, and transformers looks up a
-    # model's weight conversions and its source by the class's module.
-    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
-
-
-def _convert_vocabulary(model: Any) -> None:
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    head_matrix = _take(head)
-    is_tied = hasattr(head, "weight") and table.weight is head.weight
-    matrix = head_matrix if is_tied else _take(table)
-    is_scaled = hasattr(table, "embed_scale") or getattr(table, "scale", None)
-    scale = model.config.hidden_size**0.5 if is_scaled else None
-    model.set_input_embeddings(Embedding(matrix, scale))
-    model.lm_head = Linear(head_matrix)
-    if matrix is head_matrix:
-        model.lm_head._buffers.clear()
-
-
-def _convert_linears(parent: nn.Module, place: tuple[Any, Any]) -> None:
-    for name, child in list(parent.named_children()):
-        if isinstance(child, PackedModule):
-            setattr(parent, name, Linear(child.matrix, child.is_transposed))
-        elif isinstance(child, nn.Linear | Conv1D) or hasattr(child, "in_features"):
-            matrix = ThirdPartyWeight(child, *place) if is_third_party(child) else _take(child)
-            setattr(parent, name, Linear(matrix, transposed=isinstance(child, Conv1D)))
+    def matrix(self, name: str, is_vocabulary: bool) -> None:
+        module = self._model.get_submodule(name)
+        # PEFT has wrapped the module.
+        while "base_layer" in module._modules:
+            name, module = f"{name}.base_layer", module.base_layer
+        if isinstance(module, Packed):
+            matrix = module.matrix
+        elif isinstance(module, HoldsMatrix):
+            return
+        elif not is_third_party(module):
+            matrix = self._taken(
+                module.weight, isinstance(module, Conv1D), module._parameters.get("bias")
+            )
+        elif is_vocabulary and not holds_only(module, "weight", "bias"):
+            raise AccelError(
+                "accel does not run a head or embedding that another tool has quantized"
+            )
+        elif isinstance(module, nn.Embedding):
+            return
         else:
-            _convert_linears(child, place)
+            shape = self._shapes[name.replace(".base_layer", "")]
+            device = next(iter(module.state_dict().values())).device
+            matrix = ThirdPartyWeight(module, shape, self._dtype, device)
+            self._model.set_submodule(name, module := nn.Linear(*shape[::-1], False, "meta"))
+        kinds = ((nn.Embedding, Embedding), (Conv1D, TransposedLinear), (nn.Linear, Linear))
+        take_over(module, next(ours for stock, ours in kinds if isinstance(module, stock)))
+        module.hide("weight")
+        module.matrix = matrix
+        self._hold(module, [matrix])
+
+    def experts(self, module: Any, layout: ExpertLayout) -> None:
+        """On a GPU, transformers' grouped products are faster than ours, unless packed."""
+        if isinstance(module, Packed):
+            module.__class__ = module.unpacked_class
+            self._hold(module, list(module.matrices))
+            return
+        tensors = module.state_dict(keep_vars=True)
+        if "forward" in vars(module) or not all(x.is_cpu for x in tensors.values()):
+            return
+        if not layout.shapes.keys() <= tensors.keys() or not holds_only(module, *tensors):
+            raise AccelError("on a CPU, accel does not run experts that another tool has quantized")
+        matrices = []
+        for name in layout.shapes:
+            matrices += map(Weight, layout.upright(tensors[name]))
+            self._release(tensors[name], matrices[-1])
+        mix_in(module, Experts)
+        module.hide(*layout.shapes)
+        module.layout = layout
+        self._hold(module, matrices)
+
+    def _taken(
+        self, weight: torch.Tensor, is_transposed: bool, bias: torch.Tensor | None
+    ) -> Weight:
+        if (matrix := self._made.get(id(weight))) is None:
+            matrix = self._made[id(weight)] = Weight(weight.T if is_transposed else weight)
+        elif bias is not None:
+            matrix = copy.copy(matrix)
+        self._release(weight, matrix)
+        return matrix
+
+    def _release(self, weight: torch.Tensor, matrix: Weight) -> None:
+        self._users[id(weight)] -= 1
+        if self._owns_weights and matrix.tiled and not self._users[id(weight)]:
+            release(weight)
+
+    def _hold(self, module: Any, matrices: list[Weight]) -> None:
+        first = matrices[0].tensors()[0]
+        like = activation_like(first.device, self._dtype)
+        module.hold(matrices, like, is_counted=first.data_ptr() not in self._counted)
+        self._counted.add(first.data_ptr())
 
 
-def _take(stock: Any) -> Weight:
-    """Takes a stock module's matrix, which leaves the module unusable."""
-    if isinstance(stock, PackedModule):
-        return stock.matrix
-    if not holds_only(stock, "weight", "bias"):
-        raise AccelError("accel does not run a head or embedding that another tool has quantized")
-    dense = stock.weight.T if isinstance(stock, Conv1D) else stock.weight
-    matrix = Weight(dense, getattr(stock, "bias", None))
-    if matrix.tiled:
-        release(stock.weight)
-    return matrix
-
-
-def _gpt2_scale(attention: Any, index: int) -> float:
-    scale = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
-    return float(scale / (index + 1) if attention.scale_attn_by_inverse_layer_idx else scale)
+def _widen(module: Any, name: str, anatomy: Anatomy) -> None:
+    """A CPU computes in float32. Copying the small tensors also releases the mapped checkpoint."""
+    for parameter in module.parameters(recurse=False):
+        if parameter.is_cpu and parameter.is_floating_point() and parameter.is_contiguous():
+            parameter.data = parameter.data.to(torch.float32, copy=True)
+    for key, buffer in module.named_buffers(recurse=False):
+        if buffer.is_cpu and buffer.is_floating_point():
+            # A table that was computed in 16 bits, such as Gemma's scale, gets its digits back.
+            exact = anatomy.buffers.get(f"{name}.{key}", buffer)
+            is_same = exact.shape == buffer.shape and torch.equal(exact.to(buffer.dtype), buffer)
+            module._buffers[key] = (exact if is_same else buffer).to(torch.float32, copy=True)

@@ -1,31 +1,43 @@
 """The base model's forward, on our cache.
 
-It builds a `ForwardBatch`, which reaches our layers as `accel_batch`. Extra keywords:
+It sets the `ForwardBatch` that our layers read. Extra keywords:
 
 - `accel_counts`: the input is one ragged row, with this many new tokens of each cached sequence.
 - `accel_is_prompt`: only the last logits are used, so the new tokens may attend to each other
   unquantized. Any other input goes through the cache as it would in decoding.
+- `accel_default_positions`: `position_ids` only repeat what the model would count by itself.
 - `accel_observer`: an `Observer`.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 from accel.errors import AccelError
+from accel.hf.batch import ForwardBatch, current_batch, running_batch
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.runtime import ForwardBatch, Runtime
+from accel.hf.runtime import Runtime
 from accel.hf.stats import collector_of
 from accel.hf.token_log import tokens_of
 from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
 
-# Transformers passes a 4D mask through, so this empty one stops it from building a causal mask.
-_NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")
-PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_MEDIA = re.compile(
+    r"pixel|image|video|audio|input_features|encoder_hidden_states|cross_attention_states"
+)
+PER_TOKEN_INPUTS = (
+    "input_ids",
+    "inputs_embeds",
+    "position_ids",
+    "token_type_ids",
+    "mm_token_type_ids",
+)
 _PER_LAYER_OUTPUTS = ("hidden_states", "router_logits")
 
 _Stock: Any = object
@@ -40,15 +52,28 @@ def mark_prompt(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
             keywords["accel_is_prompt"] = True
 
 
-def check_outputs(keywords: dict[str, Any], config: Any) -> None:
+def check_keywords(keywords: dict[str, Any], config: Any) -> None:
+    if media := [name for name, x in keywords.items() if x is not None and _MEDIA.search(name)]:
+        raise AccelError(
+            f"accel runs text alone, without images or other media, and got {media[0]}"
+        )
     if keywords.get("output_attentions") or config.output_attentions:
         raise AccelError("output_attentions is not supported: accel builds no attention matrix")
 
 
 def forward_ragged(
-    model: Any, cache: PagedCache, rows: Sequence[Sequence[int]], starts: Sequence[int], **more: Any
+    model: Any,
+    cache: PagedCache,
+    rows: Sequence[Sequence[int]],
+    starts: Sequence[int],
+    are_given: bool = False,
+    **more: Any,
 ) -> Any:
-    """Runs each cached sequence's new tokens, from position `starts[row]`, without padding."""
+    """Runs each cached sequence's new tokens, from position `starts[row]`, without padding.
+
+    Unless the positions `are_given`, a model that counts them in its own way does so.
+    """
+    more["accel_default_positions"] = not are_given
     ids = [token for row in rows for token in row]
     positions = [at + n for row, at in zip(rows, starts, strict=True) for n in range(len(row))]
     both = torch.tensor([[ids], [positions]], device=model.device)
@@ -66,7 +91,7 @@ class PagedForward(_Stock):
         if arguments:
             names = inspect.signature(stock).parameters
             keywords = dict(zip(names, arguments, strict=False)) | keywords
-        check_outputs(keywords, self.config)
+        check_keywords(keywords, self.config)
         inputs = _inputs_of(keywords)
         if inputs.ndim < 2 or 0 in inputs.shape:
             raise AccelError("the input must be [batch, tokens], with at least one token")
@@ -74,46 +99,88 @@ class PagedForward(_Stock):
         if keywords.get("inputs_embeds") is not None:
             keywords["inputs_embeds"] = keywords["inputs_embeds"].to(self.dtype)
 
-        cache = self._cache_for(keywords)
+        wants_tuple, keywords["return_dict"] = keywords.get("return_dict") is False, True
+        cache, wants_cache = self._cache_for(keywords)
         real = _real_columns(keywords.get("attention_mask"), rows, columns, cache)
         ragged = keywords.pop("accel_counts", None)
         counts = ragged or ([columns] * rows if real is None else real.sum(1).tolist())
         is_prompt = keywords.pop("accel_is_prompt", False) or cache.is_prefilling
         cache.store.check_batch(counts)
         # A model with RoPE may generate past its context, as in transformers.
-        if is_prompt or max(counts) > MAX_DECODE_TOKENS or runtime.model_spec.model_type == "gpt2":
-            lengths = zip(cache.store.lengths or [0] * len(counts), counts, strict=True)
-            runtime.check_context(max(map(sum, lengths)))
-        if keywords.get("position_ids") is None:
-            positions = torch.arange(columns, device=inputs.device) + cache.get_seq_length()
-            keywords["position_ids"] = positions[None]
-        cache.log.write(cache.store.lengths, counts, *tokens_of(self, keywords, real))
+        end = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=True)))
+        if is_prompt or max(counts) > MAX_DECODE_TOKENS or end > (runtime.anatomy.limit or end):
+            runtime.check_context(end)
+        are_default = keywords.pop("accel_default_positions", keywords.get("position_ids") is None)
+        keywords["position_ids"] = _positions(keywords, inputs, cache)
+        cache.log.write(cache.store.lengths, counts, *tokens_of(runtime.model, keywords, real))
+        if are_default and not runtime.anatomy.follows_positions:
+            del keywords["position_ids"]
 
         real = None if real is None else real.to(runtime.device)
         mode: Mode = "decode"
         chunk, mode = (counts, mode) if ragged else cache.store.next_chunk(counts, is_prompt)
-        whole = ForwardBatch(cache, rows, columns, real, keywords.pop("accel_observer", None), mode)
-        keywords["attention_mask"] = _NO_MASK
-        if chunk == counts:
-            output = _run_batch(stock, whole, counts, keywords)
+        observer = keywords.pop("accel_observer", None)
+        whole = ForwardBatch(runtime, cache, rows, columns, real, observer, mode)
+        keywords["attention_mask"] = None
+        is_one_pass = chunk == counts and (runtime.anatomy.follows_positions or not ragged)
+        # Gemma 4 leaves the other tokens out of its last layers.
+        if not (is_prompt and is_one_pass) or whole.is_watched or cache.keeps_hidden_states:
+            keywords.pop("logits_to_keep", None)
+        if is_one_pass:
+            output = _run_batch(stock, whole, counts, keywords, cache.get_seq_length())
         else:
             with cache.all_or_nothing():
-                output = _in_chunks(stock, whole, counts, is_prompt, keywords)
+                output = _in_chunks(stock, whole, counts, is_prompt, bool(ragged), keywords)
         cache.add_columns(0 if ragged else columns, real)
         if collector := collector_of(runtime):
             collector.count_pass(cache)
-        return output
+        if not wants_cache:
+            output = type(output)(**{name: x for name, x in output.items() if x is not cache})
+        return output.to_tuple() if wants_tuple else output
 
-    def _cache_for(self, keywords: dict[str, Any]) -> PagedCache:
+    def _cache_for(self, keywords: dict[str, Any]) -> tuple[PagedCache, bool]:
+        """The layers always get a cache. The flag says whether the caller does too."""
         given = [keywords.pop(name, None) for name in ("cache", "past_key_values")]
         cache = next((item for item in given if item is not None), None)
+        is_wanted = True
         if cache is None:
             _refuse_packed_sequences(keywords)
             cache, wanted = self._accel.empty_cache(), keywords.get("use_cache")
-            if not (self.config.use_cache if wanted is None else wanted):
-                return cache
-        keywords[CACHE_KEYWORD] = self._accel.checked(cache)
-        return cache
+            is_wanted = getattr(self.config, "use_cache", True) if wanted is None else wanted
+        keywords[CACHE_KEYWORD], keywords["use_cache"] = self._accel.checked(cache), True
+        return cache, is_wanted
+
+
+def keep_rope_scaling(rotary: Any) -> None:
+    """Dynamic scaling and LongRoPE go by the last position, which each chunk must be told."""
+
+    def extend(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if (last := current_batch().last_position) is None:
+            return None
+        if len(arguments) < 2:
+            return arguments, keywords | {
+                "position_ids": F.pad(keywords["position_ids"], (0, 1), value=last)
+            }
+        return (arguments[0], F.pad(arguments[1], (0, 1), value=last), *arguments[2:]), keywords
+
+    def cut(module: Any, arguments: Any, angles: Any) -> Any:
+        is_extended = current_batch().last_position is not None
+        return tree_map(lambda x: x[..., :-1, :], angles) if is_extended else None
+
+    rotary.register_forward_pre_hook(extend, with_kwargs=True)
+    rotary.register_forward_hook(cut)
+
+
+def _positions(keywords: dict[str, Any], inputs: torch.Tensor, cache: PagedCache) -> torch.Tensor:
+    """`[batch or 1, columns]`."""
+    positions: torch.Tensor | None = keywords.get("position_ids")
+    if positions is None:
+        return torch.arange(inputs.shape[1], device=inputs.device)[None] + cache.get_seq_length()
+    if positions.ndim == 3 and (positions != positions[0]).any():
+        raise AccelError(
+            "position_ids differ among their axes, as an image's do; accel runs text alone"
+        )
+    return positions[0] if positions.ndim == 3 else positions
 
 
 def _inputs_of(keywords: dict[str, Any]) -> torch.Tensor:
@@ -129,15 +196,26 @@ def _run_batch(
     batch: ForwardBatch,
     counts: list[int],
     keywords: dict[str, Any],
+    cached_columns: int,
     is_last_chunk: bool = True,
 ) -> Any:
     """Makes room for `counts` tokens in the store, runs the layers, and commits the tokens."""
+    cache = batch.cache
     try:
-        batch.cache.store.begin(counts, batch.mode)
+        cache.store.begin(counts, batch.mode)
     except NoRoomError as error:
         raise AccelError(str(error)) from error
-    output = stock(**keywords, accel_batch=batch)
-    batch.cache.store.commit(is_last_chunk)
+    if cache.states:
+        cache.states.begin(len(counts))
+    token, cache.running_columns = running_batch.set(batch), cached_columns
+    try:
+        output = stock(**keywords)
+    finally:
+        running_batch.reset(token)
+        cache.running_columns, cache.handed = None, ()
+    cache.store.commit(is_last_chunk)
+    if cache.states:
+        cache.states.commit(cache.store.lengths)
     return output
 
 
@@ -146,9 +224,13 @@ def _in_chunks(
     whole: ForwardBatch,
     counts: list[int],
     is_prompt: bool,
+    is_ragged: bool,
     keywords: dict[str, Any],
 ) -> Any:
-    """Splits the input into the chunks that the store asks for, and joins their outputs."""
+    """Splits the input into the chunks that the store asks for, and joins their outputs.
+
+    A chunk's sequences share one row, unless the model places tokens by the cache's length.
+    """
     cache, store, shape = whole.cache, whole.cache.store, (whole.rows, whole.columns)
     inputs = {
         name: keywords[name].expand(whole.rows, *keywords[name].shape[1:]).flatten(0, 1)
@@ -158,7 +240,8 @@ def _in_chunks(
     cells = torch.arange(whole.rows * whole.columns, device=store.device)
     cells = cells if whole.real is None else cells[whole.real.flatten()]
     pending, left = list(cells.split(counts)), counts
-    wants_tuple, keywords["return_dict"] = keywords.get("return_dict") is False, True
+    is_joined, columns = whole.runtime.anatomy.follows_positions, cache.get_seq_length()
+    last = int(inputs["position_ids"].max()) if "position_ids" in inputs else None
     buffers: dict[tuple[str, int], torch.Tensor] = {}
 
     def join(key: tuple[str, int], part: torch.Tensor | None, at: torch.Tensor) -> Any:
@@ -171,18 +254,26 @@ def _in_chunks(
         return buffers[key].unflatten(0, shape if part.ndim == 3 else (-1,))
 
     while any(left):
-        chunk, mode = store.next_chunk(left, is_prompt)
+        chunk, mode = (left, "decode") if is_ragged else store.next_chunk(left, is_prompt)
+        first = 0
+        if not is_joined:
+            row = next(row for row, count in enumerate(chunk) if count)
+            run = pending[row][: chunk[row]]
+            # Such a model counts padding too, so a chunk ends before any.
+            count = int((run - torch.arange(len(run), device=run.device) == run[0]).sum())
+            chunk = [count * (other == row) for other in range(len(chunk))]
+            first = cache.columns_of(row) if is_ragged else columns + int(run[0]) % whole.columns
         at = torch.cat([row[:n] for row, n in zip(pending, chunk, strict=True)])
         pending = [row[n:] for row, n in zip(pending, chunk, strict=True)]
         left = [len(row) for row in pending]
-        batch = ForwardBatch(cache, 1, len(at), None, whole.observer, mode)
+        batch = ForwardBatch(whole.runtime, cache, 1, len(at), None, whole.observer, mode, last)
         chunk_inputs = {name: x[at][None] for name, x in inputs.items()}
-        output = _run_batch(stock, batch, chunk, keywords | chunk_inputs, not any(left))
+        output = _run_batch(stock, batch, chunk, keywords | chunk_inputs, first, not any(left))
         output.last_hidden_state = join(("last_hidden_state", 0), output.last_hidden_state, at)
         for name in _PER_LAYER_OUTPUTS:
             if parts := output.get(name):
                 output[name] = tuple(join((name, n), part, at) for n, part in enumerate(parts))
-    return output.to_tuple() if wants_tuple else output
+    return output
 
 
 def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:

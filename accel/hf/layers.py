@@ -1,150 +1,91 @@
-"""Attention on the KV store, and a decoder layer that runs as one or a few fused kernels."""
+"""Fused forms of common modules. `accel.hf.fusion` finds the modules that each one equals."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from accel.hf.runtime import ForwardBatch
+from accel.hf.attention import attend
+from accel.hf.batch import ForwardBatch, current_batch
 from kvcache.kernels import Decoder, decode_layer
 from quant import kernels
 from quant.kernels import RMSNorm
 
 # A long prompt goes through the MLP in slices, whose inner activations are its largest tensors.
 MLP_ROWS = 1024
+_Stock: Any = object
 
 
-def fused_norm(module: Any) -> RMSNorm:
-    if hasattr(module, "variance_epsilon"):
-        return RMSNorm(module.weight, module.variance_epsilon)
-    return RMSNorm(module.weight, module.eps, offset=1.0)
+class Fused(_Stock):
+    """Mixed into the stock class, whose forward runs again if a part is replaced, as by PEFT."""
+
+    _parts: Sequence[tuple[dict[str, Any], str, Any]]
+
+    def watch_parts(self) -> None:
+        self._parts = [(m._modules, *child) for m in self.modules() for child in m._modules.items()]
+
+    def is_intact(self) -> bool:
+        return all([siblings[name] is part for siblings, name, part in self._parts])  # noqa: C419
 
 
-class Attention(nn.Module):
-    """Takes over a stock attention module's children, under the same names."""
+class FusedNorm(_Stock):
+    norm: RMSNorm
 
-    def __init__(self, stock: Any, index: int, scale: float) -> None:
-        super().__init__()
-        for name, child in stock.named_children():
-            self.add_module(name, child)
-        self.layer_idx, self.head_dim, self.scaling = index, stock.head_dim, scale
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return kernels.rms_norm(x, self.norm)
 
 
-class RotaryAttention(Attention):
-    """Llama's attention, with Qwen2's biases and the head norms of Qwen3 and Gemma 3."""
+class FusedMLP(Fused):
+    activation_name: str
 
-    def head_norms(self) -> tuple[RMSNorm | None, RMSNorm | None]:
-        parts = self._modules
-        if "q_norm" not in parts:
-            return None, None
-        return fused_norm(parts["q_norm"]), fused_norm(parts["k_norm"])
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = self.fused(x) if self.is_intact() else super().forward(x)
+        return out
 
-    def forward(
-        self,
-        hidden: torch.Tensor,
-        norm: RMSNorm,
-        angles: tuple[torch.Tensor, torch.Tensor],
-        batch: ForwardBatch,
-        residual: torch.Tensor | None,
+    def fused(
+        self, x: torch.Tensor, norm: RMSNorm | None = None, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """`residual + attention(norm(hidden))`, all `[batch, columns, hidden]`."""
-        parts: Any = self._modules
-        matrices = (parts["q_proj"].matrix, parts["k_proj"].matrix, parts["v_proj"].matrix)
-        heads = (batch.rows * batch.columns, -1, self.head_dim)
-        queries, keys, values = (x.view(heads) for x in kernels.linears(hidden, matrices, norm))
-        cos, sin = batch.angles(*angles)
-        query_norm, key_norm = self.head_norms()
-        kernels.rope_(queries, cos, sin, query_norm)
-        kernels.rope_(keys, cos, sin, key_norm)
-        normalised = partial(norm.reference, hidden)
-        out = batch.attend(self.layer_idx, queries, keys, values, self.scaling, normalised)
-        out = out.view(batch.rows, batch.columns, -1)
-        return kernels.linear(out, parts["o_proj"].matrix, residual)
-
-
-class GPT2Attention(Attention):
-    """Goes into the stock block, whose layer norms and MLP stay as they are."""
-
-    def forward(
-        self, hidden: torch.Tensor, *, accel_batch: ForwardBatch, **unused: Any
-    ) -> tuple[torch.Tensor, None]:
-        """`hidden` is `[batch, columns, hidden]`."""
-        parts: Any = self._modules
-        joined = parts["c_attn"](hidden).flatten(0, 1).unflatten(1, (3, -1, self.head_dim))
-        queries, keys, values = joined.transpose(0, 1).contiguous()
-        out = accel_batch.attend(
-            self.layer_idx, queries, keys, values, self.scaling, lambda: hidden
-        )
-        return parts["c_proj"](out.view(hidden.shape)), None
-
-
-class FusedLayer(nn.Module):
-    """Mixed into the stock layer's class, by which transformers finds its hidden states."""
-
-    activation: str
-    index: int
-    decoder: Decoder | None
-
-    def prepare(self, index: int, activation: str) -> None:
-        """Call this once the children are final. Gemma and MoE layers get no `decoder`."""
-        self.index, self.activation, self.decoder = index, activation, None
-        parts: Any = self._modules
-        attention, mlp = parts["self_attn"], parts["mlp"]
-        if "pre_feedforward_layernorm" in parts or hasattr(mlp, "experts"):
-            return
-        query_norm, key_norm = attention.head_norms()
-        self.decoder = Decoder(
-            fused_norm(parts["input_layernorm"]),
-            query_norm,
-            key_norm,
-            fused_norm(parts["post_attention_layernorm"]),
-            attention.q_proj.matrix,
-            attention.k_proj.matrix,
-            attention.v_proj.matrix,
-            attention.o_proj.matrix,
-            mlp.gate_proj.matrix,
-            mlp.up_proj.matrix,
-            mlp.down_proj.matrix,
-            activation,
-            attention.scaling,
+        """`residual + mlp(norm(x))`, all `[..., tokens, hidden]`. The residual is `x`, or None."""
+        if x.shape[-2] > MLP_ROWS:
+            slices = x.split(MLP_ROWS, -2)
+            parts = [self.fused(part, norm, None if residual is None else part) for part in slices]
+            return torch.cat(parts, -2)
+        gate, up, down = (self._modules[f"{name}_proj"].matrix for name in ("gate", "up", "down"))
+        return kernels.linear(
+            kernels.gated_linear(x, gate, up, self.activation_name, norm), down, residual
         )
 
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        *,
-        position_embeddings: tuple[torch.Tensor, torch.Tensor],
-        accel_batch: ForwardBatch,
-        **unused: Any,
+
+class FusedLayer(Fused):
+    """A layer like Llama's or Qwen's. A plain decode step of it is one native call."""
+
+    decoder: Decoder
+    has_rope: bool
+
+    def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        """`hidden_states` is `[rows, columns, hidden]`."""
+        if not self.is_intact():
+            return super().forward(hidden_states, *arguments, **keywords)
+        batch = current_batch()
+        use, store, d = batch.next_use(), batch.cache.store, self.decoder
+        cos, sin = batch.angles(*keywords["position_embeddings"])
+        if not self.has_rope:
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
+        if batch.mode == "decode" and batch.real is None and not batch.observer and store.is_dense:
+            buffer = evicting.score_buffer if (evicting := batch.cache.evicting) else None
+            inputs = buffer.inputs_for(use.layer, d) if buffer else None
+            return decode_layer(d, *store.operands(use.layer), hidden_states, cos, sin, inputs)
+        x = batch.tokens(hidden_states)
+        batch.hidden = d.attention_norm.reference(hidden_states) if batch.is_watched else None
+        x = kernels.linear(self._attend(batch, use, x, cos, sin), d.output, x)
+        return batch.cells(self._modules["mlp"].fused(x, d.mlp_norm, x))
+
+    def _attend(
+        self, batch: ForwardBatch, use: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> torch.Tensor:
-        """`hidden_states` is `[batch, columns, hidden]`."""
-        if self.decoder and accel_batch.is_plain_decode:
-            operands = accel_batch.cache.store.operands(self.index)
-            cos, sin = accel_batch.angles(*position_embeddings)
-            buffer = accel_batch.score_buffer
-            inputs = buffer.inputs_for(self.index, self.decoder) if buffer else None
-            return decode_layer(self.decoder, *operands, hidden_states, cos, sin, inputs)
-
-        parts: Any = self._modules
-        attention, hidden = parts["self_attn"], hidden_states
-        first, second = fused_norm(parts["input_layernorm"]), parts["post_attention_layernorm"]
-        if "pre_feedforward_layernorm" not in parts:
-            hidden = attention(hidden, first, position_embeddings, accel_batch, hidden)
-            return self._mlp(hidden, fused_norm(second), add_input=True)
-        # Gemma also normalises each branch's output.
-        hidden = hidden + second(attention(hidden, first, position_embeddings, accel_batch, None))
-        branch = self._mlp(hidden, fused_norm(parts["pre_feedforward_layernorm"]), add_input=False)
-        return hidden + parts["post_feedforward_layernorm"](branch)
-
-    def _mlp(self, hidden: torch.Tensor, norm: RMSNorm, add_input: bool) -> torch.Tensor:
-        if hidden.shape[1] > MLP_ROWS:
-            slices = hidden.split(MLP_ROWS, 1)
-            return torch.cat([self._mlp(part, norm, add_input) for part in slices], 1)
-        mlp: Any = self._modules["mlp"]
-        parts = mlp._modules
-        if "experts" in parts:
-            return hidden + mlp(norm.reference(hidden))
-        gate, up = parts["gate_proj"].matrix, parts["up_proj"].matrix
-        inner = kernels.gated_linear(hidden, gate, up, self.activation, norm)
-        return kernels.linear(inner, parts["down_proj"].matrix, hidden if add_input else None)
+        d = self.decoder
+        joined = kernels.linears(x, (d.query, d.key, d.value), d.attention_norm)
+        queries, keys, values = (part.unflatten(1, (-1, cos.shape[1])) for part in joined)
+        kernels.rope_(queries, cos, sin, d.query_norm)
+        kernels.rope_(keys, cos, sin, d.key_norm)
+        return attend(batch, use, queries, keys, values).flatten(1)

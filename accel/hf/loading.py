@@ -8,12 +8,20 @@ import torch
 from accel.config.draft import PREFIX_DRAFTS
 from accel.config.model import DTYPES, LoadOptions
 from accel.config.weights import WeightSettings
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.hf import model as host
+from accel.hf import placement
+from accel.hf.adapters import apply_adapter, find_adapter
 from accel.hf.drafting import sources_for
+from accel.hf.fusion import fuse
 from accel.hf.prefix_drafts import PrefixDrafter
+from accel.hf.runtime import runtime_of
+from accel.hf.third_party_weights import ThirdPartyWeight
+from accel.hf.trial import try_host
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
+from accel.io.loaded import LoadedModel
+from accel.probe.anatomy import Anatomy, anatomy_of
 from accel.resolve import Parts, resolve
 from accel.runtime import draft_sources
 from accel.runtime.checks import check_settings
@@ -21,24 +29,32 @@ from accel.runtime.devices import usable_device, warn_if_slow
 from accel.runtime.kernel_checks import check_pages
 from drafters.base import Source
 
+# The share of a model that may stay on PyTorch's float32 products before that is announced.
+_MOST_UNCONVERTED = 0.1
+
 
 def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) -> Any:
     """Loads the result of `locate`. The options must be validated."""
     settings = resolve(options, bundle)
     checkpoint = checkpoint.read_as(settings.weights)
-    check_settings(settings, checkpoint.model_spec, checkpoint.name)
+    check_settings(settings, checkpoint.model_spec)
     parts = Parts.find(settings, bundle, checkpoint)
     drafter = draft_sources.find_drafter(settings.draft, checkpoint)
+    adapter = options.get("adapter") and find_adapter(str(options["adapter"]), options.get("token"))
+    if options.get("device") and options.get("device_map") is not None:
+        raise AccelError("give device or device_map, not both")
 
-    device, dtype = options.get("device"), options.get("dtype")
-    model = load_exact(checkpoint, device, dtype)
+    device, dtype = options.get("device_map", options.get("device")), options.get("dtype")
+    model = load_exact(checkpoint, device, dtype, is_map="device_map" in options)
+    if adapter:
+        apply_adapter(model, adapter)
     host.use_parts(model, parts, None if parts.kv.settings.is_exact else checkpoint.tokenizer)
     _check_kernels(model)
-    runtime = host.runtime_of(model)
+    runtime = runtime_of(model)
     runtime.is_private = bool(bundle and bundle.is_private)
     if settings.draft:
         runtime.sources = sources_for(drafter, model, settings.draft)
-        runtime.sources |= prefix_source(checkpoint, settings.draft, device, dtype)
+        runtime.sources |= prefix_source(checkpoint, settings.draft, model.device, dtype)
         # A checkpoint that asks for transformers' drafts would turn ours off.
         model.generation_config.prompt_lookup_num_tokens = None
     return model
@@ -48,31 +64,68 @@ def prefix_source(checkpoint: Checkpoint, draft: Any, device: Any, dtype: Any) -
     """A second copy of the model at fewer bits, if `draft` asks for one."""
     if not (bits := PREFIX_DRAFTS.get(draft)):
         return {}
+    if checkpoint.anatomy.recurrent:
+        raise AccelError(f"draft={draft!r} does not go with recurrent layers; use 'lookup'")
     coarse = load_exact(checkpoint.read_as(WeightSettings(bits, 0)), device, dtype)
     return {draft_sources.DRAFTER: partial(PrefixDrafter, coarse)}
 
 
 def load_exact(
-    checkpoint: Checkpoint, device: str | torch.device | None, dtype: str | torch.dtype | None
+    checkpoint: Checkpoint, device: Any, dtype: str | torch.dtype | None, is_map: bool = False
 ) -> Any:
-    """The checkpoint on our kernels, with exact pages."""
-    place = usable_device(device)
-    warn_if_slow(place)
-    wanted = _dtype(dtype)
+    """The checkpoint on our kernels, with exact pages. If `is_map`, `device` is a `device_map`."""
+    is_loaded, wanted = isinstance(checkpoint, LoadedModel), _dtype(dtype)
+    devices = placement.devices_of(device) if is_map else {"": usable_device(device)}
+    try_host(checkpoint.anatomy)
     # Widening the weights would double their traffic and change no result.
-    if place.type == "cpu" and wanted is torch.float32:
+    is_cpu = not isinstance(devices, str) and all(on.type == "cpu" for on in devices.values())
+    if is_cpu and wanted is torch.float32:
         wanted = checkpoint.lossless_dtype()
     plain = checkpoint.load_plain(wanted or "auto")
-    model = host.adopt(plain.to(place), checkpoint.model_spec)
+    placement.remove_hooks(plain)
+    if device is not None or not is_loaded:
+        placement.place(plain, checkpoint.anatomy, devices)
+    model = adopt(plain, checkpoint.anatomy, owns_weights=not is_loaded)
+    for place in set(runtime_of(model).devices):
+        warn_if_slow(place)
+    _warn_of_stock_products(model)
     _check_kernels(model)
     return model
 
 
+def adopt(model: Any, anatomy: Anatomy | None = None, owns_weights: bool = True) -> Any:
+    """Moves a stock model, in place, to our kernels and to exact pages."""
+    fusions = try_host(anatomy := anatomy or anatomy_of(model.config, type(model)))
+    host.attach(model, anatomy, owns_weights)
+    fuse(model, fusions)
+    return model
+
+
+def _warn_of_stock_products(model: Any) -> None:
+    if any(isinstance(getattr(m, "matrix", None), ThirdPartyWeight) for m in model.modules()):
+        warn(
+            "layers that another tool has quantized run on that tool's kernels, which may be slower"
+        )
+    is_idle = runtime_of(model).anatomy.is_idle
+    left = {k: x.numel() for k, x in model.named_parameters() if x.is_cpu and not is_idle(k)}
+    if (
+        max(left.values(), default=0) > 1 << 20
+        and sum(left.values()) > _MOST_UNCONVERTED * model.num_parameters()
+    ):
+        warn(
+            f"the model computes with weights such as {max(left, key=left.__getitem__)} itself, so "
+            "they stay in float32 on PyTorch's products, which are slower"
+        )
+
+
 def _check_kernels(model: Any) -> None:
-    runtime = host.runtime_of(model)
-    group = runtime.model_spec.query_heads // runtime.model_spec.kv_heads
+    runtime = runtime_of(model)
     evicts = bool(runtime.parts.eviction)
-    check_pages(runtime.specs, group, runtime.dtype, runtime.device, evicts, runtime.scan)
+    for shape, spec, device in zip(
+        runtime.model_spec.layers, runtime.specs, runtime.devices, strict=True
+    ):
+        group = shape.query_heads // shape.kv_heads
+        check_pages([spec], group, runtime.dtype_on(device), device, evicts, runtime.scan)
 
 
 def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:

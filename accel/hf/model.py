@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from accel.errors import AccelError, warn
-from accel.hf import assisted, prefix, saving
+from accel.hf import assisted, attention, placement, prefix, saving
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.cache_identity import Checksum
-from accel.hf.convert import convert, mix_in
+from accel.hf.convert import convert
 from accel.hf.endings import sparing_finished_rows
-from accel.hf.forward import PagedForward, check_outputs, mark_prompt
+from accel.hf.forward import PagedForward, check_keywords, keep_rope_scaling, mark_prompt
+from accel.hf.modules import HoldsMatrix, mix_in
 from accel.hf.observed import ObservedTransformer
-from accel.hf.runtime import Runtime
+from accel.hf.recurrent import RecurrentLayer
+from accel.hf.runtime import Runtime, runtime_of
 from accel.hf.speculation import Speculation, unsupported_feature
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
-from accel.io.model_spec import ModelSpec
+from accel.probe.anatomy import Anatomy
+from accel.probe.configs import fixed_rope_length, text_config
+from accel.probe.skeleton import use_attention
 from accel.resolve import Parts
 from accel.runtime import kv_specs, scanning
 from drafters.control.controller import Controller
@@ -41,31 +46,43 @@ def stats(model: Any) -> Stats:
     return last
 
 
-def runtime_of(model: Any) -> Runtime:
-    if not isinstance(runtime := getattr(model, "_accel", None), Runtime):
-        raise AccelError(f"this {type(model).__name__} did not come from accel.load")
-    return runtime
-
-
 def tables_of(model: Any) -> tuple[Weight, Weight]:
     """The embedding and the output head."""
-    return model.get_input_embeddings().matrix, model.lm_head.matrix
+    tables = [
+        getattr(x, "matrix", None)
+        for x in (model.get_input_embeddings(), model.get_output_embeddings())
+    ]
+    if tables[0] is None or tables[1] is None:
+        raise AccelError("a block drafter needs a plain embedding and head; use draft='lookup'")
+    return tables[0], tables[1]
 
 
-def adopt(model: Any, model_spec: ModelSpec) -> Any:
-    """Moves a stock model, in place, to our kernels and to exact pages."""
-    weight_dtype, base = model.dtype, model.base_model
-    convert(model.requires_grad_(False))
-    specs = kv_specs.exact_specs(model_spec, exact_format(model.dtype))
-    runtime = Runtime(model_spec, specs, model.device, model.dtype, weight_dtype, Checksum(base))
-    mix_in(base, PagedForward)
+def attach(model: Any, anatomy: Anatomy, owns_weights: bool) -> None:
+    """Gives a stock model, in place, our weights, our attention function and exact pages."""
+    weight_dtype, body = model.dtype, model.get_submodule(anatomy.body)
+    convert(model.requires_grad_(False), anatomy, owns_weights)
+    placement.connect(model, anatomy, weight_dtype)
+    use_attention(model, attention.NAME)
+    for name, empty in anatomy.recurrent.items():
+        mix_in(module := model.get_submodule(name), RecurrentLayer)
+        module.state_name, module.empty_state = name, empty
+    for module in body.modules() if fixed_rope_length(anatomy.config) else ():
+        if hasattr(module, "rope_type"):
+            keep_rope_scaling(module)
+
+    device = placement.device_of(model, anatomy.embedding)
+    devices = [placement.device_of(model, use.module) for use in anatomy.uses if use.is_first]
+    runtime = Runtime(model, anatomy, [], devices, device, weight_dtype, Checksum(model, body))
+    layers = zip(anatomy.spec.layers, devices, strict=True)
+    runtime.specs = [layer.stored_as(exact_format(runtime.dtype_on(on))) for layer, on in layers]
+    mix_in(body, PagedForward)
     mix_in(model, AccelModel)
-    model._accel = base._accel = runtime
+    model._accel = body._accel = runtime
     model.register_forward_pre_hook(mark_prompt, with_kwargs=True)
     # Trainers turn the cache off for gradient checkpointing, and save the config like that.
-    model.config.use_cache = model.generation_config.use_cache = True
+    text_config(model.config).use_cache = model.generation_config.use_cache = True
     model.generation_config.cache_implementation = None
-    return model.eval()
+    model.eval()
 
 
 def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
@@ -76,15 +93,29 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
         if not (transforms := kv.transforms):
             ids = kv.probe or observed.probe_ids(tokenizer)
             transforms, kv = fit_hadamard(observed, ids), replace(kv, probe=ids)
-        runtime.specs = kv_specs.packed_specs(spec, kv.settings, [t.to(device) for t in transforms])
+        placed = [t.to(on) for t, on in zip(transforms, runtime.devices, strict=True)]
+        runtime.specs = kv_specs.packed_specs(spec, kv.settings, placed, parts.moves_tokens)
     if eviction := parts.eviction:
+        attention.watch_inputs(runtime)
         eviction = replace(eviction, policy=eviction.policy.to(device))
     # Exact rows move to host memory when the scan starts, and quantized ones stay in their pages.
     scan, is_offloaded = parts.scan, kv.settings.is_exact
     scan = scan if scan and scanning.can_start(scan.settings, spec, is_offloaded) else None
     if scan:
+        if len(set(runtime.devices)) > 1:
+            raise AccelError("scan does not go with a device_map over several devices")
         runtime.scan = scanning.build(scan.settings, spec, observed, scan.bases, is_offloaded)
     runtime.parts = Parts(kv, eviction, scan, parts.draft)
+
+
+def _refuse_media_tokens(prompt: Any, config: Any) -> None:
+    """A chat template leaves these where an image belongs. Alone, they would be read as text."""
+    for name in ("image_token_id", "video_token_id", "audio_token_id"):
+        token = getattr(config, name, None) if text_config(config) is not config else None
+        if isinstance(token, int) and isinstance(prompt, torch.Tensor) and (prompt == token).any():
+            raise AccelError(
+                f"accel runs text alone, and the prompt has a place for {name.split('_')[0]}"
+            )
 
 
 _Stock: Any = object
@@ -96,16 +127,29 @@ class AccelModel(_Stock):
 
     _accel: Runtime
 
+    @property
+    def device(self) -> torch.device:
+        return self._accel.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._accel.dtype
+
+    # A vision wrapper's own would make positions on three axes, which only an image needs.
+    _prepare_position_ids_for_generation = GenerationMixin._prepare_position_ids_for_generation
+
     def generate(self, inputs: torch.Tensor | None = None, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("cache_implementation") == "paged":
             self.generate_batch()
+        prompt = keywords.get("input_ids") if inputs is None else inputs
+        check_keywords(keywords, self.config)
+        _refuse_media_tokens(prompt, self._accel.anatomy.config)
         collector = StatsCollector()
         token = running.set((self._accel, collector))
         try:
             result = super().generate(inputs, *arguments, **keywords)
         finally:
             running.reset(token)
-        prompt = keywords.get("input_ids") if inputs is None else inputs
         sequences = getattr(result, "sequences", result)
         new_tokens = sequences.shape[-1] - (0 if prompt is None else prompt.shape[-1])
         self._accel.stats = collector.stats(new_tokens, backends.backend_on(self._accel.device))
@@ -133,7 +177,7 @@ class AccelModel(_Stock):
         # An assistant writes too few tokens at a time for drafts to pay.
         may_draft = bool(runtime.sources) and not generation_config.is_assistant
         reason = may_draft and unsupported_feature(
-            self, len(input_ids), logits_processor, generation_config, inputs
+            self, input_ids, logits_processor, generation_config, inputs
         )
         if reason:
             warn(f"drafting is off, since it does not go with {reason}")
@@ -198,7 +242,7 @@ class AccelModel(_Stock):
                 f"cache_implementation={kind!r} cannot be used; accel has its own cache"
             )
         # Check these before a reused cache is truncated.
-        check_outputs(model_kwargs, self.config)
+        check_keywords(model_kwargs, self.config)
         mask = model_kwargs.get("attention_mask")
         if mask is not None and mask.ndim == 2 and mask.numel() and not mask[:, -1].all():
             raise AccelError(
@@ -234,11 +278,10 @@ class AccelModel(_Stock):
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         """A copy in the standard layout: change weights with `load_state_dict`, not in place."""
         state = super().state_dict(*arguments, **keywords)
-        table = self.get_input_embeddings()
-        if table.matrix is self.lm_head.matrix:
-            start = keywords.get("prefix", "")
-            name = next(name for name, module in self.named_modules() if module is table)
-            state[f"{start}lm_head.weight"] = state[f"{start}{name}.weight"]
+        shared: dict[int, torch.Tensor] = {}
+        for name, module in self.named_modules(prefix=keywords.get("prefix", "").rstrip(".")):
+            if isinstance(module, HoldsMatrix) and (key := f"{name}.weight") in state:
+                state[key] = shared.setdefault(module.matrix.tensors()[0].data_ptr(), state[key])
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
@@ -258,6 +301,8 @@ class AccelModel(_Stock):
     ) -> None:
         """Saves an ordinary checkpoint, and beside it the settings that `accel.load` applies."""
         self._refuse_if_quantized("saved; copy its folder")
+        if vars(self).get("peft_config"):
+            raise AccelError("a model with an adapter cannot be saved; load it with adapter= again")
         folder = Path(save_directory).resolve()
         if bundle.is_compressed(folder):
             raise AccelError(f"{folder} holds a bundle, which saving would replace")
@@ -277,13 +322,17 @@ class AccelModel(_Stock):
             raise AccelError(f"a packed or quantized model cannot be {what}")
 
     def tie_weights(self, *arguments: Any, **keywords: Any) -> None:
-        """Tied weights already share one matrix, and there is no `.weight` to tie."""
+        """Tied weights already share one matrix, and `.weight` has no values to tie."""
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        held = {id(m): m for module in self.modules() for m in getattr(module, "matrices", ())}
-        if exclude_embeddings:
-            del held[id(self.get_input_embeddings().matrix)]
-        tiled = sum(m.outputs * (m.inputs + (m.bias is not None)) for m in held.values())
+        held, left_out = {}, set()
+        for module in self.modules():
+            found = {m.tensors()[0].data_ptr(): m for m in getattr(module, "matrices", ())}
+            held |= found
+            left_out |= set(
+                found if exclude_embeddings and isinstance(module, torch.nn.Embedding) else ()
+            )
+        tiled = sum(m.outputs * m.inputs for key, m in held.items() if key not in left_out)
         others = int(super().num_parameters(only_trainable, exclude_embeddings))
         return others if only_trainable else others + tiled
 

@@ -1,42 +1,73 @@
 """Modules that hold weights in the kernel's layout and show the standard one in a state dict.
 
-None has a `.weight`, because other code would multiply those tiles as if they were a matrix.
+Each takes over a stock module in place, and goes below that module's own class, whose forward may
+scale an embedding or pick experts.
 """
 
-from typing import Any
+import functools
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError
 from quant import kernels
 from quant.weights import Weight
 
 
-class NoWeightError(AccelError, AttributeError):
+class NoWeightError(AccelError):
     pass
 
 
-class HoldsWeights(nn.Module):
-    """Subclasses define their state dict's tensors by `shapes`, `export` and `assign`."""
+class WeightStandIn(torch.Tensor):
+    """Has a matrix's shape, dtype and device, which models and PEFT read, but no values."""
 
-    def __init__(self, *matrices: Weight) -> None:
-        super().__init__()
-        self.matrices = matrices
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+        make: Any = torch.Tensor._make_wrapper_subclass
+        stand_in: torch.Tensor = make(WeightStandIn, shape, dtype=like.dtype, device=like.device)
+        return stand_in
+
+    @classmethod
+    def __torch_dispatch__(cls, *unused: Any, **more: Any) -> NoReturn:  # type: ignore[override]
+        raise NoWeightError(
+            "a loaded model's .weight has no values, so read model.state_dict(); for that reason "
+            "it cannot merge an adapter, or assist a model with another tokenizer while sampling"
+        )
+
+    def __repr__(self, **unused: Any) -> str:  # type: ignore[override]
+        return f"WeightStandIn({tuple(self.shape)})"
+
+
+class HoldsWeights(nn.Module):
+    """Subclasses define the state dict's tensors for their `shapes`, by `export` and `assign`."""
+
+    matrices: tuple[Weight, ...]
+    shapes: dict[str, tuple[int, ...]]
+    like: torch.Tensor
+
+    def hold(self, matrices: list[Weight], like: torch.Tensor, is_counted: bool = True) -> None:
+        """`like` has the activations' dtype and device. A tied matrix `is_counted` only once."""
+        self.matrices, self.like = tuple(matrices), like
         # As bytes, they count toward the memory footprint and are safe from casts.
-        for index, tensor in enumerate(x for matrix in matrices for x in matrix.tensors()):
+        tensors = (x for matrix in matrices for x in matrix.tensors())
+        for index, tensor in enumerate(tensors if is_counted else ()):
             self.register_buffer(f"_tiles{index}", tensor.view(torch.uint8), persistent=False)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise NoWeightError(
-                "accel's layers have no .weight, so read model.state_dict(); for that reason the "
-                "model cannot assist one with another tokenizer while do_sample is on"
-            )
-        return super().__getattr__(name)
+    def hide(self, *names: str) -> None:
+        """Drops the stock tensors of these names, and notes their shapes."""
+        self.shapes = {name: tuple(getattr(self, name).shape) for name in names}
+        for name in names:
+            self._parameters.pop(name, None)
+            vars(self).pop(name, None)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        raise NotImplementedError
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("shapes", ()):
+            return WeightStandIn.of(self.shapes[name], self.like)
+        return super().__getattr__(name)
 
     def export(self, name: str) -> torch.Tensor:
         raise NotImplementedError
@@ -45,7 +76,8 @@ class HoldsWeights(nn.Module):
         raise NotImplementedError
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: self.export(name) for name in self.shapes()})
+        destination.update({prefix + name: self.export(name) for name in self.shapes})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -57,9 +89,9 @@ class HoldsWeights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        shapes = self.shapes()
-        for name, shape in shapes.items():
-            value = state_dict.get(prefix + name)
+        others = dict(state_dict)
+        for name, shape in self.shapes.items():
+            value = others.pop(prefix + name, None)
             if value is None:
                 missing_keys.append(prefix + name)
             elif value.shape != shape:
@@ -68,93 +100,61 @@ class HoldsWeights(nn.Module):
                 )
             else:
                 self.assign(name, value.detach())
-        unexpected_keys += [
-            key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in shapes
-        ]
+        reports = (missing_keys, unexpected_keys, error_msgs)
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, *reports)
 
 
-class Linear(HoldsWeights):
-    """Stands in for `nn.Linear`, or for GPT-2's `Conv1D`, whose weight is `transposed`."""
+class HoldsMatrix(HoldsWeights):
+    """GPT-2's `Conv1D` has its weight transposed."""
 
-    def __init__(self, matrix: Weight, transposed: bool = False) -> None:
-        super().__init__(matrix)
-        self.matrix, self.transposed = matrix, transposed
-        self.in_features, self.out_features = matrix.inputs, matrix.outputs
+    matrix: Weight
+    is_transposed = False
 
+    def export(self, name: str) -> torch.Tensor:
+        return self.matrix.dense().T.contiguous() if self.is_transposed else self.matrix.dense()
+
+    def assign(self, name: str, value: torch.Tensor) -> None:
+        self.matrix.assign(value.T if self.is_transposed else value)
+
+    def extra_repr(self) -> str:
+        return f"{self.matrix.inputs}, {self.matrix.outputs}, {self.matrix.dtype}"
+
+
+class Linear(HoldsMatrix, nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return kernels.linear(x, self.matrix)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        shape = (self.out_features, self.in_features)
-        bias = {} if self.matrix.bias is None else {"bias": shape[:1]}
-        return {"weight": shape[::-1] if self.transposed else shape, **bias}
 
-    def export(self, name: str) -> torch.Tensor:
-        if name == "bias" and self.matrix.bias is not None:
-            return self.matrix.bias
-        return self.matrix.dense().T.contiguous() if self.transposed else self.matrix.dense()
-
-    def assign(self, name: str, value: torch.Tensor) -> None:
-        if name == "bias" and self.matrix.bias is not None:
-            self.matrix.bias.copy_(value)
-        else:
-            self.matrix.assign(value.T if self.transposed else value)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, {self.matrix.dtype}"
+class TransposedLinear(HoldsMatrix, Conv1D):
+    is_transposed = True
+    forward = Linear.forward
 
 
-class Embedding(Linear):
+class Embedding(HoldsMatrix, nn.Embedding):
     """Looks rows up in a matrix, which a tied head shares."""
 
-    def __init__(self, matrix: Weight, scale: float | None) -> None:
-        super().__init__(matrix)
-        self.scale = scale
-        self.num_embeddings, self.embedding_dim = matrix.outputs, matrix.inputs
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = self.matrix.rows(x)
-        return rows if self.scale is None else rows * self.scale
+        return self.matrix.rows(x)
 
 
-class Experts(HoldsWeights):
-    """The gated MLPs of a mixture of experts.
+def take_over(module: Any, ours: type) -> None:
+    """Puts our class between the module's stock class and the torch class that both extend."""
+    module.__class__ = _below(vars(type(module)).get("stock_class", type(module)), ours)
 
-    Args:
-        gate_up: `[experts, 2 * width, hidden]`.
-        down: `[experts, hidden, width]`.
-    """
 
-    def __init__(self, gate_up: torch.Tensor, down: torch.Tensor, activation: str) -> None:
-        halves = [Weight(half) for expert in gate_up for half in expert.chunk(2)]
-        downs = [Weight(expert) for expert in down]
-        super().__init__(*halves, *downs)
-        self.activation = activation
-        self._matrices = {"gate_up_proj": halves, "down_proj": downs}
-        self._shapes = {"gate_up_proj": tuple(gate_up.shape), "down_proj": tuple(down.shape)}
+def mix_in(module: Any, mixin: type) -> None:
+    """Puts a mixin above the module's class."""
+    module.__class__ = _above(mixin, module.__class__)
 
-    def forward(
-        self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
-    ) -> torch.Tensor:
-        """`hidden` is `[tokens, hidden]`; `chosen` and `shares` are `[tokens, top_k]`."""
-        halves, downs = self._matrices.values()
-        out = torch.zeros_like(hidden)
-        for expert in chosen.unique().tolist():
-            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            gate, up = halves[2 * expert : 2 * expert + 2]
-            inner = kernels.gated_linear(hidden[tokens], gate, up, self.activation)
-            weighted = kernels.linear(inner, downs[expert]) * shares[tokens, ranks, None]
-            out.index_add_(0, tokens, weighted)
-        return out
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self._shapes
+@functools.cache
+def _below(stock: type, ours: type) -> Any:
+    bases = (ours,) if issubclass(ours, stock) else (stock, ours)
+    return type(stock.__name__, bases, {"stock_class": stock, "__module__": ours.__module__})
 
-    def export(self, name: str) -> torch.Tensor:
-        stacked = torch.cat([matrix.dense() for matrix in self._matrices[name]])
-        return stacked.view(self._shapes[name])
 
-    def assign(self, name: str, value: torch.Tensor) -> None:
-        matrices = self._matrices[name]
-        for matrix, part in zip(matrices, value.flatten(0, 1).chunk(len(matrices)), strict=True):
-            matrix.assign(part)
+@functools.cache
+def _above(mixin: type, stock: type) -> Any:
+    # `save_pretrained` records the class's name as the architecture, and transformers looks up a
+    # model's weight conversions and its source by the class's module.
+    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})

@@ -3,9 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from accel.hf.attention import watch_inputs
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.layers import Attention
+from accel.hf.latent import expansion_of
+from accel.hf.runtime import runtime_of
+from accel.probe.attention import Use
 from accel.runtime import kv_specs
 from accel.runtime.observed import HostModel
 from kvcache.calibration.observed import Observer
@@ -14,30 +18,38 @@ from kvcache.store import KVStore
 
 class ObservedTransformer(HostModel):
     def __init__(self, model: Any) -> None:
-        self._attentions: list[Any] = [m for m in model.modules() if isinstance(m, Attention)]
-        layers = [(m.scaling, _frequencies(model, m.layer_idx)) for m in self._attentions]
-        super().__init__(model, model._accel.model_spec, model.device, layers)
-
-    def output_weight(self, layer: int) -> torch.Tensor:
-        attention = self._attentions[layer]
-        output = attention.c_proj if hasattr(attention, "c_proj") else attention.o_proj
-        dense: torch.Tensor = output.matrix.dense()
-        return dense
-
-    def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
-        store = KVStore(kv_specs.exact_specs(self.model._accel.model_spec), self.device)
-        self.model.base_model(
-            input_ids=ids[None],
-            position_ids=positions[None],
-            accel_observer=observer,
-            **{CACHE_KEYWORD: PagedCache(store)},
+        self._runtime = runtime_of(model)
+        anatomy = self._runtime.anatomy
+        scales = [use.scale for use in anatomy.uses if use.is_first]
+        super().__init__(
+            model, anatomy.spec, model.device, list(zip(scales, anatomy.ropes, strict=True))
         )
 
+    def output_weight(self, layer: int) -> torch.Tensor:
+        spec, uses = self._runtime.specs[layer], self._runtime.anatomy.uses
+        parts = [self._heads_of(use).float().cpu() for use in uses if use.layer == layer]
+        parts = [
+            F.pad(x, (0, spec.value_dim - x.shape[2])).unflatten(1, (spec.heads, -1)) for x in parts
+        ]
+        return torch.cat(parts, 2).flatten(1)
 
-def _frequencies(model: Any, layer: int) -> torch.Tensor | None:
-    """Gemma 3 has one set for its sliding layers and one for the others; GPT-2 has none."""
-    if (rotary := getattr(model.base_model, "rotary_emb", None)) is None:
-        return None
-    if hasattr(rotary, "inv_freq"):
-        return rotary.get_buffer("inv_freq")
-    return rotary.get_buffer(f"{model.config.layer_types[layer]}_inv_freq")
+    def _heads_of(self, use: Use) -> torch.Tensor:
+        """`[rows, query_heads, value_dim]`. Without a projection, all channels count alike."""
+        spec = self._runtime.model_spec.layers[use.layer]
+        module = use.output and self._runtime.module(use.output)
+        if not module or not hasattr(module, "matrix"):
+            return torch.eye(spec.value_dim)[:, None].expand(-1, spec.query_heads, -1)
+        heads: torch.Tensor = module.matrix.dense().unflatten(1, (spec.query_heads, -1))
+        if not use.expansion:
+            return heads
+        # A triangular factor gives a head's output the same length with far fewer rows.
+        factors = torch.linalg.qr(heads.transpose(0, 1).float(), "r").R
+        values = expansion_of(self._runtime, use, module.like).values
+        return (factors @ values.float().mT).transpose(0, 1)
+
+    def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
+        runtime = self._runtime
+        watch_inputs(runtime)
+        cache = PagedCache(KVStore(kv_specs.exact_specs(runtime.model_spec), runtime.devices))
+        inputs = {CACHE_KEYWORD: runtime.with_states(cache), "accel_observer": observer}
+        runtime.body(input_ids=ids[None], position_ids=positions[None], **inputs)

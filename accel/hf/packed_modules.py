@@ -10,88 +10,125 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError, warn
+from accel.hf.experts import Experts
+from accel.hf.modules import Embedding, Linear, TransposedLinear, mix_in, take_over
 from accel.io.checkpoint import MANIFEST, is_own_load
 from accel.io.json_files import read_json
 from accel.io.packing_config import PackingConfig
+from accel.probe.experts import ExpertLayout
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.packed_weights import PackedFiles
 from quant import kernels
-from quant.weights import Weight
+
+_Module: Any = nn.Module
 
 
-class PackedModule(nn.Module):
-    """A linear layer or an embedding. Its matrix is not a parameter: `.to()` rereads the file."""
+class Packed(_Module):
+    """Its matrices are neither parameters nor in the state dict: `.to()` rereads the file."""
 
-    matrix: Weight
+    files: PackedFiles
+    packed_name: str
 
-    def __init__(self, stock: Any, name: str, files: PackedFiles) -> None:
-        super().__init__()
-        self._name, self._files = name, files
-        self.is_table = isinstance(stock, nn.Embedding)
-        self.is_transposed = isinstance(stock, Conv1D)
-        self.scale = stock.embedding_dim**0.5 if hasattr(stock, "embed_scale") else None
-        self.bias = getattr(stock, "bias", None)
-        self._place = torch.empty(0, dtype=stock.weight.dtype, device="cpu")
-
-    def read(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self._place = self._place.to(device, dtype)
-        self.matrix = self._files.weight(self._name, device, self._place.dtype)
-        if self.bias is not None:
-            wanted = torch.float32 if device.type == "cpu" else self._place.dtype
-            self.matrix.bias = self.bias.detach().to(device, wanted)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """`x` is `[..., inputs]`, or an embedding's ids."""
-        if not self.is_table:
-            return kernels.linear(x.float() if x.is_cpu else x, self.matrix).to(x.dtype)
-        rows = self.matrix.rows(x)
-        return (rows if self.scale is None else rows * self.scale).to(self._place.dtype)
+    def read(self, like: torch.Tensor) -> None:
+        """`like` has the model's dtype and this module's device."""
+        self.like, self.matrix = like, self.files.weight(self.packed_name, like.device, like.dtype)
+        if (bias := self._parameters.get("bias")) is not None:
+            self.matrix.bias = bias.detach().to(torch.float32 if like.is_cpu else like.dtype)
 
     def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         super()._apply(function, recurse)
-        moved = function(self._place)
-        if (moved.device, moved.dtype) != (self._place.device, self._place.dtype):
-            self.read(moved.device, moved.dtype)
+        moved = function(self.like)
+        if (moved.device, moved.dtype) != (self.like.device, self.like.dtype):
+            self.read(moved)
         return self
 
-    def extra_repr(self) -> str:
-        entry = self._files.packing.modules[self._name]
-        return f"{entry.inputs}, {entry.outputs}, {entry.method}"
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        nn.Module._save_to_state_dict(self, *arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        nn.Module._load_from_state_dict(self, *arguments)
+
+
+class PackedLinear(Packed, Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return kernels.linear(x.float() if x.is_cpu else x, self.matrix).to(x.dtype)
+
+
+class PackedTransposedLinear(Packed, TransposedLinear):
+    forward = PackedLinear.forward
+
+
+class PackedEmbedding(Packed, Embedding):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.matrix.rows(x).to(self.like.dtype)
+
+
+class PackedExperts(Packed):
+    """Each stack of experts is stored as one matrix, with their rows one after another."""
+
+    def read(self, like: torch.Tensor) -> None:
+        self.like, matrices = like, []
+        for name, (outputs, _) in self.layout.shapes.items():
+            stack = (f"{self.packed_name}.{name}", like.device, like.dtype)
+            starts = range(0, self.layout.experts * outputs, outputs)
+            matrices += [self.files.weight(*stack, range(at, at + outputs)) for at in starts]
+        self.matrices = tuple(matrices)
 
 
 class PackedLoader:
-    """Hides the packed modules from transformers' loader, and reads them after it has run."""
+    """Hides the packed matrices from transformers' loader, and reads them after it has run."""
 
     def __init__(self, model: Any, paths: Sequence[str] | None, packing: PackingConfig) -> None:
         if not paths:
             raise AccelError("a packed checkpoint loads only from its safetensors files")
-        files, modules = PackedFiles(paths, packing), dict(model.named_modules())
-        self._packing, self._folder = packing, Path(paths[0]).parent
+        self._files, self._folder = PackedFiles(paths, packing), Path(paths[0]).parent
+        self._modules: dict[str, tuple[Any, ExpertLayout | None]] = {}
+        modules = dict(model.named_modules())
         for name, entry in packing.modules.items():
-            stock: Any = modules.get(name)
-            shape = tuple(stock.weight.shape) if hasattr(stock, "weight") else ()
-            shape = shape[::-1] if isinstance(stock, Conv1D) else shape
-            if shape != (entry.outputs, entry.inputs):
+            owner, _, key = (f"{name}.weight" if name in modules else name).rpartition(".")
+            module = modules.get(owner)
+            layout = (
+                ExpertLayout.of(module) if owner not in self._modules else self._modules[owner][1]
+            )
+            if layout:
+                shape = layout.stacked(key) if key in layout.shapes else ()
+            else:
+                shape = tuple(module.weight.shape) if hasattr(module, "weight") else ()
+                shape = shape[::-1] if isinstance(module, Conv1D) else shape
+            if module is None or shape != (entry.outputs, entry.inputs):
                 raise AccelError(
                     f"the quantization_config's {name} does not fit the model's config"
                 )
-            model.set_submodule(name, PackedModule(stock, name, files))
-            # GPT-2's blocks would reach into their children to initialise a weight.
-            model.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
+            # It stays as a plain attribute on the meta device, for the model to initialise.
+            vars(module)[key] = module._parameters.pop(key).detach()
+            self._modules[owner] = module, layout
         names = "|".join(map(re.escape, packing.modules))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, rf"^({names})\.weight"}
 
     def finish(self, model: Any) -> None:
         if len({parameter.device for parameter in model.parameters()}) > 1:
-            raise AccelError("a packed model cannot be split among devices by a device_map")
-        warn_if_slow(model.device)
-        self._packing.warn_if_ruined([self._packing.setting])
+            raise AccelError("only accel.load can split a packed model among devices")
+        like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
+        like, packing = like.new_empty(0, dtype=model.config.dtype), self._files.packing
+        warn_if_slow(like.device)
+        packing.warn_if_ruined([packing.setting])
         if not is_own_load.get():
             _warn_of_settings(self._folder)
-        for module in model.modules():
-            if isinstance(module, PackedModule):
-                module.read(model.device)
+        for name, (module, layout) in self._modules.items():
+            if layout:
+                mix_in(module, Experts)
+                module.layout, module.unpacked_class = layout, type(module)
+                mix_in(module, PackedExperts)
+            elif isinstance(module, nn.Embedding):
+                take_over(module, PackedEmbedding)
+            else:
+                take_over(
+                    module, PackedTransposedLinear if isinstance(module, Conv1D) else PackedLinear
+                )
+            module.hide(*(layout.shapes if layout else ["weight"]))
+            module.files, module.packed_name = self._files, name
+            module.read(like)
 
 
 def _warn_of_settings(folder: Path) -> None:

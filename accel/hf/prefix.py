@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.hf.cache import PagedCache
 from accel.hf.token_log import hashes_of, tokens_of
 
@@ -49,7 +49,7 @@ def reuse_prefix(
     columns = min(_last_column(before, np.array(shared)), real.shape[1] - 1)
 
     def can_truncate(columns: int) -> bool:
-        return all(map(cache.store.can_truncate, sources, before[:, columns].tolist()))
+        return all(map(cache.can_truncate, sources, before[:, columns].tolist()))
 
     # The residual window may have moved on. Reading its tokens again puts them back.
     window_starts = np.maximum(before[:, -1] - cache.store.recent, 0)
@@ -61,6 +61,9 @@ def reuse_prefix(
         cache.reset()
     elif can_truncate(columns):
         cache.keep(sources, real[:, :columns])
+    elif cache.states:
+        warn("the whole prompt is read again: a recurrent layer cannot go back to where it differs")
+        cache.reset()
     else:
         cause = "eviction" if cache.evicting else "a sliding window"
         raise AccelError(

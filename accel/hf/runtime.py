@@ -1,7 +1,5 @@
-"""accel's state for a loaded model, and for one forward batch."""
+"""accel's state for a loaded model."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,74 +10,19 @@ from accel.config.kv import KVSettings
 from accel.errors import AccelError
 from accel.hf.cache import PagedCache
 from accel.hf.cache_identity import CacheIdentity, Checksum
+from accel.hf.recurrent_state import RecurrentStates
 from accel.hf.stats import Stats
-from accel.io.model_spec import ModelSpec
+from accel.probe.anatomy import Anatomy
+from accel.probe.configs import text_config
+from accel.probe.model_spec import ModelSpec
 from accel.resolve import Parts
 from drafters.base import Source
 from drafters.control.estimates import Estimates
-from kvcache.calibration.observed import AttentionInputs, Observer
-from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
-from kvcache.layer import LayerSpec, Mode
+from kvcache.layer import LayerSpec
 from kvcache.sparse.index import Scan
 from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
-
-
-@dataclass
-class ForwardBatch:
-    """One forward. `real` `[batch, columns]` is false on padding, and None if there is none."""
-
-    cache: PagedCache
-    rows: int
-    columns: int
-    real: torch.Tensor | None
-    observer: Observer | None
-    mode: Mode
-    _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
-
-    @property
-    def is_plain_decode(self) -> bool:
-        """Whether nothing has to happen between a layer's operators."""
-        is_plain = self.real is None and self.observer is None and self.cache.store.is_dense
-        return self.mode == "decode" and is_plain
-
-    @functools.cached_property
-    def score_buffer(self) -> ScoreBuffer | None:
-        return store.score_buffer if (store := self.cache.evicting) else None
-
-    def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """RoPE's `[batch or 1, columns, dim]` as `[batch * columns, dim]`, cached for this pass."""
-        if id(cos) not in self._angles:
-            self._angles[id(cos)] = tuple(
-                x.expand(self.rows, -1, -1).flatten(0, 1).contiguous() for x in (cos, sin)
-            )
-        return self._angles[id(cos)]
-
-    def attend(
-        self,
-        layer: int,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        scale: float,
-        hidden: Callable[[], torch.Tensor],
-    ) -> torch.Tensor:
-        """Each tensor is `[batch * columns, heads, dim]`. Padding attends to nothing.
-
-        `hidden` gives attention's input `[batch, columns, hidden]`, which is seldom needed.
-        """
-        if self.observer:
-            self.observer(layer, AttentionInputs(queries, keys, values, hidden().flatten(0, 1)))
-        real = slice(None) if self.real is None else self.real.flatten()
-        if self.score_buffer:
-            inputs = (hidden().flatten(0, 1)[real], queries[real], keys[real], values[real])
-            self.score_buffer.add(layer, *inputs, scale)
-        if self.real is None:
-            return self.cache.store.attend(layer, queries, keys, values, scale)
-        out = torch.zeros_like(queries)
-        out[real] = self.cache.store.attend(layer, queries[real], keys[real], values[real], scale)
-        return out
 
 
 @dataclass
@@ -87,16 +30,18 @@ class Runtime:
     """accel's state for one loaded model.
 
     Attributes:
-        dtype: the activations' dtype.
+        specs, devices: for each layer that stores K and V.
+        device: where the inputs go.
         parts: its settings, with their transforms and scorer.
         is_private: whether it comes from a bundle that only its owner may read.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
     """
 
-    model_spec: ModelSpec
+    model: Any = field(repr=False)
+    anatomy: Anatomy = field(repr=False)
     specs: list[LayerSpec]
+    devices: list[torch.device]
     device: torch.device
-    dtype: torch.dtype
     weight_dtype: torch.dtype
     weights: Checksum
     parts: Parts = field(default_factory=lambda: Parts(KVPart(KVSettings())))
@@ -105,6 +50,36 @@ class Runtime:
     sources: dict[str, Source] = field(default_factory=dict)
     estimates: Estimates = field(default_factory=Estimates)
     stats: Stats | None = None
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return self.anatomy.spec
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtype_on(self.device)
+
+    @property
+    def depth(self) -> int:
+        return int(text_config(self.anatomy.config).num_hidden_layers)
+
+    @property
+    def body(self) -> Any:
+        """The model without its head."""
+        return self.module(self.anatomy.body)
+
+    def module(self, name: str) -> Any:
+        return self.model.get_submodule(name)
+
+    def blocks(self) -> Any:
+        """The decoder layers."""
+        if not self.anatomy.blocks:
+            raise AccelError("a block drafter needs a model with one list of layers; use 'lookup'")
+        return self.module(self.anatomy.blocks)
+
+    def dtype_on(self, device: torch.device) -> torch.dtype:
+        """The activations' dtype."""
+        return torch.float32 if device.type == "cpu" else self.weight_dtype
 
     @property
     def identity(self) -> CacheIdentity:
@@ -117,7 +92,11 @@ class Runtime:
         return CacheIdentity(weights, self.model_spec, kv, eviction, scan, self.device, self.dtype)
 
     def empty_cache(self) -> PagedCache:
-        return PagedCache(self._empty_store(), self.identity)
+        return self.with_states(PagedCache(self._empty_store(), self.identity))
+
+    def with_states(self, cache: PagedCache) -> PagedCache:
+        cache.states = RecurrentStates() if self.anatomy.recurrent else None
+        return cache
 
     def checked(self, cache: Any) -> PagedCache:
         """Refuses a cache that this model would not have written."""
@@ -146,8 +125,14 @@ class Runtime:
 
     def _empty_store(self) -> KVStore:
         if eviction := self.parts.eviction:
-            heads = self.model_spec.query_heads
-            return EvictingStore(self.specs, self.device, eviction.policy, eviction.rule, heads)
+            heads = self.model_spec.full_attention("evict").query_heads
+            return EvictingStore(self.specs, self.devices, eviction.policy, eviction.rule, heads)
         if self.scan:
             return ScanningStore(self.specs, self.device, self.scan)
-        return KVStore(self.specs, self.device)
+        return KVStore(self.specs, self.devices)
+
+
+def runtime_of(model: Any) -> Runtime:
+    if not isinstance(runtime := getattr(model, "_accel", None), Runtime):
+        raise AccelError(f"this {type(model).__name__} did not come from accel.load")
+    return runtime

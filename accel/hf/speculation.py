@@ -17,6 +17,7 @@ from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged
 from accel.hf.transcript import Transcript
+from accel.probe.configs import fixed_rope_length
 from drafters.base import Request
 from drafters.control.controller import Controller
 from drafters.verify import Sampler, accept
@@ -35,7 +36,7 @@ _KNOWN_INPUTS = {
 
 
 def unsupported_feature(
-    model: Any, rows: int, logits_processors: Any, config: Any, inputs: Mapping[str, Any]
+    model: Any, prompt: torch.Tensor, logits_processors: Any, config: Any, inputs: Mapping[str, Any]
 ) -> str | None:
     """The feature that prevents speculative decoding in this `generate`, or None."""
     if not isinstance(inputs.get(CACHE_KEYWORD), PagedCache) or not inputs.get("use_cache"):
@@ -43,13 +44,14 @@ def unsupported_feature(
     if unknown := [name for name in inputs.keys() - _KNOWN_INPUTS if inputs[name] is not None]:
         return min(unknown)
     # A single row calls its processors once for each token, in order, so any of them will do.
-    if rows > 1 and (name := processors.first_unknown(logits_processors)):
+    if len(prompt) > 1 and (name := processors.first_unknown(logits_processors)):
         return f"the logits processor {name} in a batch"
     if config.output_hidden_states:
         return "output_hidden_states"
-    rope = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
-    if "dynamic" in rope or "longrope" in rope:
-        return "a RoPE scaling that changes with the length"
+    fixed = fixed_rope_length(model._accel.anatomy.config)
+    embeddings = inputs.get("inputs_embeds")
+    if fixed and config.max_length + (0 if embeddings is None else embeddings.shape[1]) > fixed:
+        return f"a RoPE scaling that changes with the length, past {fixed} tokens"
     return None
 
 
@@ -100,6 +102,8 @@ class Speculation:
                 self._cache.pad_rows_to_longest()
                 if store := self._cache.evicting:
                     store.resume()
+                if self._cache.states:
+                    self._cache.states.forget_blocks()
         if self._streamer is not None:
             self._streamer.end()
         sequences = self._transcript.sequences().clone()
@@ -161,6 +165,9 @@ class Speculation:
         # An eviction waits until no token of the row can be rolled back.
         if lead and (store := self._cache.evicting) and store.is_due(row):
             return -1
+        # A recurrent layer can only undo its last block.
+        if lead and self._cache.states:
+            return -1
         return self._cache.draft_limit(row, MAX_DECODE_TOKENS - lead, min(to_end, to_context))
 
     def _write(self, row: int, block_logits: torch.Tensor, slot: int) -> int:
@@ -188,7 +195,7 @@ class Speculation:
 
     def _keep_stored(self, most: Sequence[int]) -> None:
         counts = zip(self._prompt_lengths, self._stored(), most, strict=True)
-        self._cache.store.truncate([prompt + min(now, limit) for prompt, now, limit in counts])
+        self._cache.truncate([prompt + min(now, limit) for prompt, now, limit in counts])
 
     def _drop_unreleased(self) -> None:
         """After a failure, the cache keeps no token that the caller has not been given."""
@@ -196,12 +203,13 @@ class Speculation:
         lengths = zip(self._cache.store.lengths, self._prompt_lengths, strict=False)
         wanted = [min(length, prompt + most) for length, prompt in lengths]
         if wanted and self._cache.can_roll_back(wanted):
-            self._cache.store.truncate(wanted)
+            self._cache.truncate(wanted)
 
     def _forward(self, module: Any, blocks: Mapping[int, Sequence[int]]) -> Any:
         starts = [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
         rows = [blocks.get(row, ()) for row in self._rows]
-        return forward_ragged(module, self._cache, rows, starts)
+        are_given = self._inputs.get("position_ids") is not None
+        return forward_ragged(module, self._cache, rows, starts, are_given)
 
     def _align_cache(self) -> None:
         """Makes the cache match plain decoding's: every column but the last, including padding."""
@@ -216,4 +224,4 @@ class Speculation:
             for row, stored in enumerate(self._stored())
             if (block := wanted[row][stored : stored + MAX_DECODE_TOKENS])
         }:
-            self._forward(self._model.base_model, blocks)
+            self._forward(self._model._accel.body, blocks)

@@ -10,8 +10,11 @@ from quant.weights import Weight
 
 
 def is_third_party(module: nn.Module) -> bool:
-    is_stock = type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
-    return not is_stock or not holds_only(module, "weight", "bias")
+    is_stock = (
+        type(module).__module__.startswith(("torch.nn.", "transformers.models."))
+        or type(module) is Conv1D
+    )
+    return not is_stock or "forward" in vars(module) or not holds_only(module, "weight", "bias")
 
 
 def holds_only(module: nn.Module, *names: str) -> bool:
@@ -27,9 +30,11 @@ class ThirdPartyWeight(Weight):
 
     tiled, bias = False, None
 
-    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, module: Any, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._module, self.dtype, self._device = module, dtype, device
-        self.outputs, self.inputs = module.out_features, module.in_features
+        self.outputs, self.inputs = shape
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         out: torch.Tensor = self._module(x.to(self.dtype))

@@ -47,7 +47,7 @@ def tokens_of(
     """The ids and positions of a forward's inputs where `real` `[batch, columns]` is true."""
     ids, embeddings = inputs.get("input_ids"), inputs.get("inputs_embeds")
     # GPT-2 adds the embeddings of these to its input.
-    types = inputs.get("token_type_ids") if model.config.model_type == "gpt2" else None
+    types = inputs.get("token_type_ids")
     if embeddings is not None or types is not None:
         table = model.get_input_embeddings()
         embeddings = table(ids) if embeddings is None else embeddings.to(model.dtype)

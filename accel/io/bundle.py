@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +17,9 @@ from accel.errors import AccelError
 from accel.io import staging
 from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, Checkpoint
 from accel.io.json_files import check_version, read_json, reporting_damage, write_json
-from accel.io.model_spec import ModelSpec, linear_scaling
 from accel.io.packing_config import is_packed
+from accel.probe.configs import linear_scaling
+from accel.probe.model_spec import ModelSpec
 from accel.version import __version__
 
 FORMAT_VERSION = 1
@@ -52,9 +53,7 @@ class Bundle:
                 raise ValueError("it has no parts")
             if not all(isinstance(base[key], str) for key in ("id", "fingerprint")):
                 raise TypeError("the base model's id and fingerprint must be text")
-            spec = ModelSpec(**base["geometry"] | {"windows": tuple(base["geometry"]["windows"])})
-            if type(spec.context) is not int:
-                raise TypeError("the context must be a whole number")
+            spec = ModelSpec.from_geometry(base["geometry"])
         return cls(folder, manifest, spec)
 
     def part(self, name: str, read: Callable[[dict[str, Any], "Bundle"], T]) -> T | None:
@@ -85,13 +84,18 @@ class Bundle:
         """Whether `save_pretrained` wrote it, beside an ordinary checkpoint."""
         return self.manifest["base"].get("path") == "."
 
-    def find_base(self, moved_to: str | Path | None = None) -> Checkpoint:
+    def find_base(self, moved_to: str | Path | None = None, token: Any = None) -> Checkpoint:
         """The model that the bundle was made for, checked against the manifest."""
         base = self.manifest["base"]
         if moved_to is not None:
-            checkpoint = Checkpoint.find(moved_to)
+            checkpoint = Checkpoint.find(moved_to, token=token)
         elif base.get("revision"):
-            checkpoint = Checkpoint.find(base["id"], base["revision"])
+            checkpoint = Checkpoint.find(
+                base["id"],
+                subfolder=base.get("subfolder") or "",
+                revision=base["revision"],
+                token=token,
+            )
         else:
             places = (self.folder / (base.get("path") or base["id"]), Path(base["id"]))
             found = next((place for place in places if (place / "config.json").exists()), None)
@@ -104,8 +108,9 @@ class Bundle:
         problem = f"the bundle {self.folder} was made for another model ({base['id']})"
         if self.is_own_base:
             problem = f"{self.folder / MANIFEST} is left from an earlier model, and can be deleted"
-        for name, stored in asdict(self.model_spec).items():
-            actual = getattr(checkpoint.model_spec, name)
+        made_for, found_now = self.model_spec.geometry(), checkpoint.model_spec.geometry()
+        for name in made_for | found_now:
+            stored, actual = made_for.get(name, 0), found_now.get(name, 0)
             # Format 1 may hold the context from before a linear scaling.
             scaled = name == "context" and int(stored * linear_scaling(checkpoint.config)) == actual
             if actual != stored and not scaled:
@@ -191,8 +196,9 @@ def write(
         "base": {
             "id": folder.name if is_own_base else base.name,
             "revision": base.revision,
+            **({"subfolder": base.subfolder} if base.subfolder else {}),
             "path": None if base.revision else os.path.relpath(base.folder, folder),
-            "geometry": asdict(base.model_spec),
+            "geometry": base.model_spec.geometry(),
             "fingerprint": base.fingerprint(),
         },
     }

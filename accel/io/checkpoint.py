@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.config.weights import WeightSettings
 from accel.errors import AccelError, explained, first_line
 from accel.io import third_party
-from accel.io.hub import from_hub
+from accel.io.hub import find_folder, from_hub, is_hub_id
 from accel.io.json_files import read_json
-from accel.io.model_spec import ModelSpec, check_model_type
 from accel.io.packing_config import PackingConfig, check_options, is_packed
 from accel.io.shards import INDEX, READ_ERRORS, WHOLE, Shards
+from accel.probe.anatomy import Anatomy, anatomy_of
+from accel.probe.configs import auto_class
+from accel.probe.model_spec import ModelSpec
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -53,29 +55,39 @@ class Checkpoint:
     folder: Path
     revision: str | None = None
     chosen: WeightSettings = field(default_factory=WeightSettings)
+    subfolder: str = ""
 
     @classmethod
     def find(
-        cls, source: str | Path, revision: str | None = None, is_checked: bool = False
+        cls, source: str | Path, is_checked: bool = False, subfolder: str = "", **hub: Any
     ) -> "Checkpoint":
         """Downloads the model if needed, but rejects an unsupported one before its weights.
 
-        SGLang supports more models, so its plugin has its own check and sets `is_checked`.
+        `hub` has the `revision` and the `token`. SGLang's plugin has its own check, and sets
+        `is_checked`.
         """
-        check = (lambda path: None) if is_checked else _check_config
-        name, path = str(source), Path(source).expanduser()
-        if path.is_dir():
-            check(path / "config.json")
-            return cls(str(path.resolve()), path.resolve())
-        if path.exists():
-            raise AccelError(f"{name} is a file; give the folder of a model or bundle")
-        if name.startswith((".", "/", "~")):
-            raise AccelError(f"there is no folder {name}")
-        config = Path(from_hub(hf_hub_download, name, filename="config.json", revision=revision))
-        check(config)
+        found = cls.find_config(source, subfolder, **hub)
+        if not is_checked:
+            found.anatomy  # noqa: B018 (the probe raises)
+        if not found.revision:
+            return found
         patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, *BUNDLE_FILES]
-        folder = Path(from_hub(snapshot_download, name, revision=revision, allow_patterns=patterns))
-        return cls(name, folder, folder.name)
+        folder = find_folder(found.name, patterns, subfolder, **hub | {"revision": found.revision})
+        return replace(found, folder=folder)
+
+    @classmethod
+    def find_config(cls, source: str | Path, subfolder: str = "", **hub: Any) -> "Checkpoint":
+        """As `find`, but downloads only the config."""
+        if is_hub_id(name := str(source)):
+            path = from_hub(
+                hf_hub_download, name, filename="config.json", subfolder=subfolder, **hub
+            )
+            snapshot = Path(path).parents[len(Path(subfolder).parts)]
+            return cls(name, Path(path).parent, snapshot.name, subfolder=subfolder)
+        if Path(name).expanduser().is_file():
+            raise AccelError(f"{name} is a file; give the folder of a model or bundle")
+        folder = find_folder(name, (), subfolder)
+        return cls(str(folder), folder)
 
     @functools.cached_property
     def config(self) -> Any:
@@ -92,8 +104,12 @@ class Checkpoint:
         return replace(self, chosen=chosen)
 
     @functools.cached_property
+    def anatomy(self) -> Anatomy:
+        return anatomy_of(self.config)
+
+    @property
     def model_spec(self) -> ModelSpec:
-        return ModelSpec.of(self.config)
+        return self.anatomy.spec
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -110,7 +126,7 @@ class Checkpoint:
         return self.tokenizer
 
     def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
-        """The model as transformers builds it, without a vision tower."""
+        """The model as transformers builds it."""
         self.weight_files()
         config = _read_config(self.folder)
         if self.packing:
@@ -122,7 +138,7 @@ class Checkpoint:
             if body and not AutoHfQuantizer.supports_quant_method(body):
                 method = body["quant_method"]
                 raise ValueError(f"its quantization_config has the unknown {method!r}")
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(config).from_pretrained(
                 self.folder,
                 config=config,
                 dtype=dtype,
@@ -137,10 +153,10 @@ class Checkpoint:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
         finally:
             is_own_load.reset(outer)
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(
+            key for key in report["missing_keys"] if not self.anatomy.is_idle(key)
+        ):
             raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
-        if model.config.model_type == "gemma3":
-            model = _language_model_of(model)
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
@@ -183,14 +199,6 @@ class Checkpoint:
         return [self.folder / name for name in sorted(shards)]
 
 
-def _language_model_of(multimodal: Any) -> Any:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(multimodal.config.text_config)
-    model.model, model.lm_head = multimodal.model.language_model, multimodal.lm_head
-    model.generation_config = multimodal.generation_config
-    return model.eval()
-
-
 def _sample_digest(tensor: torch.Tensor) -> str:
     rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, -1)
     chosen = [n * (len(rows) - 1) // (FINGERPRINT_ROWS - 1) for n in range(FINGERPRINT_ROWS)]
@@ -199,17 +207,20 @@ def _sample_digest(tensor: torch.Tensor) -> str:
 
 
 def _read_config(folder: Path) -> Any:
+    if not (path := folder / "config.json").exists():
+        hint = (
+            "; give its base model, and this as adapter" * (folder / "adapter_config.json").exists()
+        )
+        raise AccelError(
+            f"{folder} has no config.json or accel.json: it is not a model or bundle{hint}"
+        )
+    if not isinstance(kind := read_json(path).get("model_type"), str) or kind not in CONFIG_MAPPING:
+        raise AccelError(
+            f"the {kind!r} architecture is not supported: this transformers does not have it, and "
+            "accel runs no code from a checkpoint"
+        )
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # validation errors have no common base
         reason = " ".join(str(error).split())
-        raise AccelError(f"cannot use {folder / 'config.json'}: {reason}") from error
-
-
-def _check_config(path: Path) -> None:
-    if not path.exists():
-        raise AccelError(
-            f"{path.parent} has no config.json or accel.json: it is not a model or bundle"
-        )
-    check_model_type(read_json(path).get("model_type"))
-    ModelSpec.of(_read_config(path.parent))
+        raise AccelError(f"cannot use {path}: {reason}") from error

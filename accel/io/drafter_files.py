@@ -18,6 +18,7 @@ from accel.io.checkpoint import Checkpoint
 from accel.io.hub import from_hub
 from accel.io.json_files import read_json, write_json
 from accel.io.shards import READ_ERRORS
+from accel.probe.configs import text_config
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HIDDEN_CONTEXT, Shape, Tables
 from drafters.methods.assembly import assemble
@@ -82,7 +83,7 @@ class DrafterFiles:
 
     def check_fits(self, config: Any) -> None:
         """`config` is the target's transformers config."""
-        if reason := next(self._mismatches(getattr(config, "text_config", config)), None):
+        if reason := next(self._mismatches(text_config(config)), None):
             raise AccelError(f"the drafter {self.name} does not fit the model: {reason}")
 
     def _mismatches(self, config: Any) -> Iterator[str]:
@@ -165,14 +166,14 @@ def write(
 
     `like` is a drafter of the same shape, whose config, tensor names and own tables are kept.
     """
-    spec = target.model_spec
+    depth = text_config(target.config).num_hidden_layers
     tensors = {name: x.to("cpu", torch.bfloat16) for name, x in network.state_dict().items()}
     if like:
         config = read_json(like.folder / CONFIG)
         tensors = {k: tensors.get(_plain_name(k), x) for k, x in _tensors(like.folder).items()}
         ids = ids if (like.folder / VOCABULARY).exists() else None
     else:
-        config = drafter_config.to_config(network.shape, spec.layers, spec.context)
+        config = drafter_config.to_config(network.shape, depth, target.model_spec.context)
     if not like or like.origin:
         config["accel"] = config.get("accel", {}) | {
             "format_version": FORMAT_VERSION,

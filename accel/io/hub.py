@@ -1,9 +1,12 @@
 """Downloads from the Hugging Face Hub, with errors that say what to do."""
 
 import os
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
 from accel.errors import AccelError, first_line
@@ -36,9 +39,27 @@ def reason_of(error: BaseException) -> str:
     return reason
 
 
-def has_file(name: str, filename: str, revision: str | None) -> bool:
+def has_file(name: str, filename: str, **hub: Any) -> bool:
     """Whether `name` is a hub repository with this file. Other errors show when it is fetched."""
     try:
-        return not os.path.exists(name) and bool(hf_hub_download(name, filename, revision=revision))
+        return is_hub_id(name) and bool(hf_hub_download(name, filename, **hub))
     except Exception:
         return False
+
+
+def is_hub_id(name: str) -> bool:
+    return not name.startswith((".", "/", "~")) and not os.path.exists(name)
+
+
+def find_folder(name: str, patterns: Sequence[str], subfolder: str = "", **hub: Any) -> Path:
+    """The folder of this name, or else the hub's copy of the files that match the patterns."""
+    if is_hub_id(name):
+        wanted = [posixpath.join(subfolder, pattern) for pattern in patterns]
+        return Path(from_hub(snapshot_download, name, allow_patterns=wanted, **hub), subfolder)
+    if not (folder := Path(name, subfolder).expanduser()).is_dir():
+        raise AccelError(
+            f"{folder} is a file; give a folder"
+            if folder.exists()
+            else f"there is no folder {folder}"
+        )
+    return folder.resolve()

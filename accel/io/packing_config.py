@@ -70,6 +70,7 @@ class PackingConfig:
         fingerprint: the source checkpoint's fingerprint.
         kl: a probe's KL at each `weight_bits`, or under "all" for a head alone.
         body: the `quantization_config` of layers with third-party quantization.
+        head: the output head's module, if it is not `lm_head`.
     """
 
     modules: dict[str, MatrixConfig]
@@ -78,6 +79,7 @@ class PackingConfig:
     shortlist: int | None = None
     kl: dict[str, float] = field(default_factory=dict)
     body: dict[str, Any] | None = None
+    head: str | None = None
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "PackingConfig":
@@ -95,7 +97,7 @@ class PackingConfig:
 
     def _check(self) -> None:
         validate(WeightOptions, {"weight_bits": self.weight_bits, "shortlist": self.shortlist})
-        head = self.modules[HEAD]
+        head = self.modules[self.head_name]
         is_sound = (
             head.method not in (DENSE, TIED)
             and (not head.exact or self.modules[head.exact].method in (DENSE, *WEIGHT_FORMATS))
@@ -122,6 +124,10 @@ class PackingConfig:
                 warn(f"{subject} ruins this model: its KL on a short probe is {kl:.2f} nats")
 
     @property
+    def head_name(self) -> str:
+        return self.head or HEAD
+
+    @property
     def setting(self) -> str:
         return str(self.weight_bits or "all")
 
@@ -131,7 +137,7 @@ class PackingConfig:
         return next((m.method for m in self.modules.values() if m.method in WEIGHT_FORMATS), None)
 
     def __str__(self) -> str:
-        head = self.modules[HEAD].method
+        head = self.modules[self.head_name].method
         parts = [f"{self.weights}{self.weight_bits or ''}"] * bool(self.weights)
         if head in HEAD_FORMATS:
             is_tied = any(entry.method == TIED for entry in self.modules.values())

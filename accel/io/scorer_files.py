@@ -1,15 +1,13 @@
 """Reads published scorers, and checks that a scorer fits its model."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import safetensors.torch
 import torch
-from huggingface_hub import snapshot_download
 
 from accel.errors import AccelError, explained, first_line
 from accel.io.checkpoint import Checkpoint
-from accel.io.hub import from_hub
+from accel.io.hub import find_folder
 from accel.io.json_files import read_json
 from kvcache.eviction.policies.kvzap import KVzap
 from kvcache.eviction.policy import Policy, Tokens
@@ -19,20 +17,17 @@ _PUBLISHED_FILES = ("config.json", "model.safetensors")
 
 def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:
     """A KVzap scorer in NVIDIA's format, from a folder or the hub, and its policy's name."""
-    folder = Path(source).expanduser()
-    if not folder.exists():
-        if source.startswith((".", "/", "~")):
-            raise AccelError(f"there is no folder {source}")
-        folder = Path(from_hub(snapshot_download, source, allow_patterns=list(_PUBLISHED_FILES)))
+    folder = find_folder(source, _PUBLISHED_FILES)
     if missing := [name for name in _PUBLISHED_FILES if not (folder / name).is_file()]:
         raise AccelError(f"{source} is neither a bundle nor a KVzap scorer: it has no {missing[0]}")
     config, model_spec = read_json(folder / "config.json"), checkpoint.model_spec
     if config.get("model_type") != "kvzap":
         raise AccelError(f"{source} is not a KVzap scorer: its model_type is not 'kvzap'")
+    layer = model_spec.full_attention("evict")
     sizes = {
-        "input_dim": checkpoint.config.get_text_config().hidden_size,
-        "output_dim": model_spec.kv_heads,
-        "n_modules": model_spec.layers,
+        "input_dim": layer.input_size,
+        "output_dim": layer.kv_heads,
+        "n_modules": len(model_spec.layers),
     }
     for field, size in sizes.items():
         if config.get(field) != size:
@@ -55,12 +50,12 @@ def read_published(source: str, checkpoint: Checkpoint) -> tuple[str, Policy]:
 def check_fit(policy: Policy, checkpoint: Checkpoint) -> None:
     """Scores one dummy token, so that a shape mismatch shows at load time."""
     model_spec = checkpoint.model_spec
-    layers, heads = model_spec.windows.count(None), model_spec.kv_heads
-    hidden = torch.zeros(layers, 1, checkpoint.config.get_text_config().hidden_size)
-    rows = torch.zeros(layers, 1, heads, model_spec.head_dim)
+    layers, layer = model_spec.windows.count(None), model_spec.full_attention("evict")
+    hidden, heads = torch.zeros(layers, 1, layer.input_size), layer.kv_heads
+    keys, values = (torch.zeros(layers, 1, heads, n) for n in (layer.head_dim, layer.value_dim))
     problem = f"the scorer does not fit {checkpoint.name}"
     with explained(problem, KeyError, IndexError, ValueError, RuntimeError):
-        features = policy.features(Tokens(hidden, rows, rows))
+        features = policy.features(Tokens(hidden, keys, values))
         policy.score(features, None, 0)
         is_whole = all(len(weight) == layers for weight in policy.weights.values())
         if not is_whole or features.shape != (layers, heads, 1, policy.feature_size):

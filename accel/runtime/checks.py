@@ -2,16 +2,14 @@
 
 from accel.config.model import Settings
 from accel.errors import AccelError
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 from accel.runtime import kv_specs, scanning
 
 
-def check_settings(settings: Settings, spec: ModelSpec, model_name: str) -> None:
+def check_settings(settings: Settings, spec: ModelSpec) -> None:
     kv_specs.warn_if_poor(settings.kv)
-    if settings.eviction and None not in spec.windows:
-        raise AccelError(
-            f"evict applies to full attention, and every layer of {model_name} has a sliding window"
-        )
+    if settings.eviction:
+        spec.full_attention("evict")
     if settings.scan and settings.eviction:
         raise AccelError("scan and evict do not go together; turn one off with 'none'")
     if settings.scan:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accel.config.kv import KV4_RL, OSCAR, KVSettings, widths
 from accel.errors import warn
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 from kvcache.calibration import oscar
 from kvcache.layer import LayerSpec
 from kvcache.quantization.basis import Transform
@@ -31,17 +31,22 @@ def format_for(settings: KVSettings) -> Format:
 
 
 def exact_specs(model_spec: ModelSpec, fmt: Format | None = None) -> list[LayerSpec]:
-    return [
-        LayerSpec(model_spec.kv_heads, model_spec.head_dim, fmt or Format(), window=window)
-        for window in model_spec.windows
-    ]
+    return [layer.stored_as(fmt or Format()) for layer in model_spec.layers]
 
 
 def packed_specs(
-    model_spec: ModelSpec, settings: KVSettings, transforms: Sequence[Transform]
+    model_spec: ModelSpec,
+    settings: KVSettings,
+    transforms: Sequence[Transform],
+    moves_tokens: bool = False,
 ) -> list[LayerSpec]:
-    """Layers whose keys would not survive the chosen width get a wider one, with a warning."""
+    """Layers whose keys would not survive the chosen width get a wider one, with a warning.
+
+    Args:
+        moves_tokens: whether tokens leave their slots, so that no drift can follow them.
+    """
     fmt = format_for(settings)
+    transforms = [replace(t, drift=None) if moves_tokens else t for t in transforms]
     specs = [
         replace(spec, format=_wide_enough(fmt, transform), transform=transform)
         for spec, transform in zip(exact_specs(model_spec), transforms, strict=True)
@@ -49,7 +54,7 @@ def packed_specs(
     if widened := [
         f"{index} ({spec.format.keys.bits} bits)"
         for index, spec in enumerate(specs)
-        if spec.format != fmt
+        if spec.format.keys != fmt.keys
     ]:
         warn(
             f"{fmt.keys.bits}-bit keys would ruin attention in some layers, which keep wider "
@@ -67,7 +72,8 @@ def warn_if_poor(settings: KVSettings) -> None:
 
 
 def _wide_enough(fmt: Format, transform: Transform) -> Format:
+    sensitivity = (transform.drift or transform).sensitivity
     for bits, noise in ROUNDING_NOISE.items():
-        if bits >= fmt.keys.bits and noise * transform.sensitivity <= MAX_LOGIT_NOISE:
+        if bits >= fmt.keys.bits and noise * sensitivity <= MAX_LOGIT_NOISE:
             return fmt if bits == fmt.keys.bits else replace(fmt, keys=Codec(bits))
-    raise ValueError(f"the keys' sensitivity is {transform.sensitivity}")
+    raise ValueError(f"the keys' sensitivity is {sensitivity}")

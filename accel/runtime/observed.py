@@ -7,24 +7,26 @@ import torch
 
 from accel.data import prompts
 from accel.errors import AccelError
-from accel.io.model_spec import ModelSpec
+from accel.probe.configs import text_config
+from accel.probe.model_spec import ModelSpec
 from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
+from kvcache.calibration.rope import Rope
 
 
 class HostModel:
-    """An `ObservedModel`. A host gives each layer's scale and RoPE frequencies, and `_run`."""
+    """An `ObservedModel`. A host gives each layer's scale and RoPE, and `_run`."""
 
     def __init__(
         self,
         model: Any,
         spec: ModelSpec,
         device: torch.device,
-        layers: Sequence[tuple[float, torch.Tensor | None]],
+        layers: Sequence[tuple[float, Rope | None]],
     ) -> None:
         self.model, self.context, self.device = model, spec.context, device
         self.layers: Sequence[AttentionLayer] = [
-            AttentionLayer(*layer, window)
-            for layer, window in zip(layers, spec.windows, strict=True)
+            AttentionLayer(*layer, shape.window, shape.is_latent, shape.input_size)
+            for layer, shape in zip(layers, spec.layers, strict=True)
         ]
 
     @torch.no_grad()
@@ -41,7 +43,7 @@ class HostModel:
         raise NotImplementedError
 
     def probe_ids(self, tokenizer: Any) -> list[int]:
-        return prompts.probe_ids(tokenizer, self.model.config.vocab_size, self.context)
+        return prompts.probe_ids(tokenizer, text_config(self.model.config).vocab_size, self.context)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
         """One forward with exact attention. Both tensors are `[tokens]`."""

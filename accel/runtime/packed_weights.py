@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from accel.errors import AccelError
-from accel.io.packing_config import HEAD, TIED, MatrixConfig, PackingConfig
+from accel.io.packing_config import TIED, MatrixConfig, PackingConfig
 from accel.io.shards import Shards
 from accel.runtime.kernel_checks import check_weight
 from quant.grids import Grid
@@ -21,6 +21,7 @@ from quant.weights import Weight
 class PackedFiles:
     def __init__(self, paths: Sequence[str | Path], packing: PackingConfig) -> None:
         self.packing, self._paths, self._shards = packing, paths, Shards(paths)
+        self._checked: set[str] = set()
         self._held: weakref.WeakValueDictionary[Any, Weight] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,7 +46,7 @@ class PackedFiles:
         """
         entry = self.packing.modules[name]
         if entry.method == TIED:
-            return self.weight(HEAD, device, dtype, rows, columns)
+            return self.weight(self.packing.head_name, device, dtype, rows, columns)
         key = (name, device, dtype, rows or range(entry.outputs), columns or range(entry.inputs))
         if (found := self._held.get(key)) is None:
             self._held[key] = found = self._read(entry, *key)
@@ -66,7 +67,9 @@ class PackedFiles:
     ) -> Weight:
         def tensor(suffix: str, kind: torch.dtype | None, shape: Sequence[int]) -> torch.Tensor:
             self._shards.require(key := f"{name}.{suffix}", shape)
-            stored = self._shards.finite(key)
+            # A stack of experts is read once for each of them.
+            stored = self._shards.view(key) if key in self._checked else self._shards.finite(key)
+            self._checked.add(key)
             if kind and stored.dtype is not kind:
                 raise AccelError(f"{key} in {self._shards.folder} is {stored.dtype}, not {kind}")
             return stored

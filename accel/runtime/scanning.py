@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError, warn
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 from kvcache.calibration.observed import ObservedModel
 from kvcache.kernels.gather import has_cupy
 from kvcache.sparse.basis import KeyBasis
@@ -16,29 +16,50 @@ from kvcache.sparse.methods import SCANS
 
 # These models normalise their keys, whose raw channels then rank better than principal axes.
 NORMED_KEYS = ("qwen3", "qwen3_moe", "gemma3_text")
+# `kMaxScanDim` in csrc/cpu/api.h.
+MAX_HEAD_DIM = 256
 # Fitted to the break-even lengths in docs/results.md. A scan's fixed cost equals a dense read of
 # FIXED_BYTES, and a fetched row costs ROWS_PER_FETCH dense rows. Quantized pages are faster to read
 # densely and slower to fetch from, so they break even LATER_ON_PAGES times later.
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
 
 
+def unsupported_reason(model_spec: ModelSpec) -> str | None:
+    """Why no scan can serve this model, if none can."""
+    try:
+        layer = model_spec.full_attention("scan")
+    except AccelError as error:
+        return str(error)
+    obstacles = {
+        "a latent (MLA)": layer.is_latent,
+        "learned sinks": layer.has_sinks,
+        "a soft cap": layer.softcap,
+        "K and V of different sizes": layer.head_dim != layer.value_dim,
+        f"heads of more than {MAX_HEAD_DIM} channels": layer.head_dim > MAX_HEAD_DIM,
+        "layers that share K and V": any(x.sharers for x in model_spec.layers if not x.window),
+    }
+    return next((f"scan does not go with {name}" for name, has in obstacles.items() if has), None)
+
+
 def check(settings: ScanSettings, model_spec: ModelSpec) -> None:
     """Refuses what cannot work, before the model is loaded."""
-    most = SCANS[settings.scan].max_bits(model_spec.head_dim)
+    if reason := unsupported_reason(model_spec):
+        raise AccelError(reason)
+    dim = model_spec.full_attention("scan").head_dim
+    most = SCANS[settings.scan].max_bits(dim)
     if settings.scan_bits > most:
         raise AccelError(
             f"scan_bits={settings.scan_bits} is more than the {most:g} bits that a key of "
-            f"{model_spec.head_dim} channels has"
+            f"{dim} channels has"
         )
-    if None not in model_spec.windows:
-        raise AccelError("scan applies to full attention, and every layer has a sliding window")
     if (folder := settings.scan_dir) and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise AccelError(f"scan_dir must be a writable folder, and {folder} is not")
 
 
 def start_length(settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool) -> int:
-    fixed = FIXED_BYTES // (model_spec.kv_heads * model_spec.head_dim * 8)
-    fetches = ROWS_PER_FETCH * settings.scan_keys * model_spec.query_heads // model_spec.kv_heads
+    layer = model_spec.full_attention("scan")
+    fixed = FIXED_BYTES // (layer.kv_heads * layer.head_dim * 8)
+    fetches = ROWS_PER_FETCH * settings.scan_keys * layer.query_heads // layer.kv_heads
     return settings.scan_from or (fixed + fetches) * (1 if is_offloaded else LATER_ON_PAGES)
 
 
@@ -72,7 +93,7 @@ def build(
         settings.scan_keys,
         start,
         model_spec.context,
-        [layer.frequencies for layer in model.layers],
+        [layer.rope for layer in model.layers],
         uses_pca(model_spec),
         HostMemory(Path(folder) if folder else None, is_pinned),
         [basis.to(device) for basis in bases],

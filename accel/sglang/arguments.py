@@ -19,8 +19,8 @@ from accel.config.serve import ServeOptions
 from accel.errors import AccelError
 from accel.io import bundle, hub
 from accel.io.checkpoint import MANIFEST, Checkpoint
-from accel.io.model_spec import ModelSpec
 from accel.io.packing_config import check_options, is_packed
+from accel.probe.anatomy import anatomy_of
 from accel.resolve import Parts, locate
 from accel.resolve import resolve as resolve_settings
 from accel.runtime import scanning
@@ -110,20 +110,20 @@ def _with_options(
     """Complete the plan, and add the server arguments that it needs to `settings`."""
     model, revision, base = server_args.model_path, server_args.revision, options.get("base")
     opened, checkpoint = None, None
-    is_located = bundle.is_bundle(model) or base or hub.has_file(model, MANIFEST, revision)
+    is_located = bundle.is_bundle(model) or base or hub.has_file(model, MANIFEST, revision=revision)
     if is_located or is_packed(getattr(_config(server_args, model), "quantization_config", None)):
-        checkpoint, opened = locate(model, base, revision)
+        checkpoint, opened = locate(model, base, revision=revision)
         settings["served_model_name"] = server_args.served_model_name or model
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
     support.check_model(config, server_args.tp_size)
 
-    methods, spec = resolve_settings(options, opened), ModelSpec.of(config)
-    check_settings(methods, spec, model)
+    methods, spec = resolve_settings(options, opened), anatomy_of(config).spec
+    check_settings(methods, spec)
     check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
     if methods.eviction:
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
-        checkpoint = checkpoint or Checkpoint.find(model, revision, is_checked=True)
+        checkpoint = checkpoint or Checkpoint.find(model, is_checked=True, revision=revision)
     Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
     if methods.scan and not scanning.can_start(methods.scan, spec, is_offloaded=False):
         methods = replace(methods, scan=None)
@@ -132,6 +132,7 @@ def _with_options(
     plan = replace(
         plan,
         settings=methods,
+        model_spec=spec,
         model=str(checkpoint.folder) if checkpoint else model,
         bundle=str(opened.folder.resolve()) if opened else None,
         is_packed=bool(checkpoint and checkpoint.packing),
@@ -140,7 +141,7 @@ def _with_options(
     )
 
     if checkpoint and (packing := checkpoint.read_as(methods.weights).packing):
-        support.check_packed(server_args, config)
+        support.check_packed(server_args, config, packing)
         packing.warn_if_ruined([packing.setting])
         overrides = json.loads(server_args.json_model_override_args)
         settings["json_model_override_args"] = json.dumps(
@@ -169,7 +170,7 @@ def _with_options(
     if methods.draft:
         settings |= _draft_settings(server_args, plan)
     if "learn" in options or methods.draft not in (None, *SOURCES):
-        target = Checkpoint.find(model, revision, is_checked=True)
+        target = Checkpoint.find(model, is_checked=True, revision=revision)
         plan = _with_drafter(plan, server_args, options, target, config)
     return plan
 

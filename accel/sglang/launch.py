@@ -23,7 +23,7 @@ def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> No
         source = os.path.expanduser(source)
     # Any option turns the plugin on, but would override a bundle's settings.
     if not options:
-        if Path(source, "accel.json").exists() or hub.has_file(source, "accel.json", None):
+        if Path(source, "accel.json").exists() or hub.has_file(source, "accel.json"):
             os.environ[ASKED] = "1"
         else:
             options = {"kv": EXACT}

@@ -10,7 +10,6 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
-from accel.io.model_spec import ModelSpec
 from accel.resolve import Parts
 from accel.runtime import kv_specs, scanning
 from accel.sglang.observed import ObservedSGLangModel
@@ -26,20 +25,25 @@ class RankLayers:
     def __init__(self, plan: Plan, model: Any, model_config: Any) -> None:
         bundle = Bundle.open(plan.bundle) if plan.bundle else None
         parts = Parts.find(plan.methods, bundle, Checkpoint(plan.model, Path(plan.model)))
-        spec = ModelSpec.of(model_config.hf_config)
+        spec = plan.model_spec
+        assert spec
+        layer = spec.layers[0]
         self._kv, self._observed = parts.kv, ObservedSGLangModel(model, spec)
+        self._moves_tokens = parts.moves_tokens
         rank, ranks, device = get_parallel().tp_rank, get_parallel().tp_size, self._observed.device
-        first = rank * spec.kv_heads // ranks
-        heads = slice(first, first + max(1, spec.kv_heads // ranks))
-        shard = replace(spec, kv_heads=heads.stop - heads.start)
-        self.device, self.query_heads = device, spec.query_heads // ranks
+        first = rank * layer.kv_heads // ranks
+        heads = slice(first, first + max(1, layer.kv_heads // ranks))
+        shard = replace(
+            spec, layers=tuple(replace(x, kv_heads=heads.stop - first) for x in spec.layers)
+        )
+        self.device, self.query_heads = device, layer.query_heads // ranks
 
         if parts.kv.settings.is_exact:
             self.specs = kv_specs.exact_specs(shard, exact_format(model_config.dtype))
         else:
             transforms = [t.of_heads(heads) for t in parts.kv.transforms] or self._probe()
             placed = [transform.to(device) for transform in transforms]
-            self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed)
+            self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed, parts.moves_tokens)
         self.policy = parts.eviction.policy.of_heads(heads).to(device) if parts.eviction else None
         self.scan = None
         if parts.scan:
@@ -57,16 +61,29 @@ class RankLayers:
             for old, new in ((current.keys, probed.keys), (current.values, probed.values)):
                 if old.mean is not None and new.mean is not None:
                     old.mean.copy_(new.mean)
+            if current.drift:
+                current.drift.table.copy_(
+                    probed.drift.table if probed.drift else 0 * current.drift.table
+                )
 
     def _probe(self) -> list[Transform]:
         ids = self._kv.probe or self._observed.probe_ids(_tokenizer())
         transforms = fit_hadamard(self._observed, ids)
         # Every rank must give the same layers more bits, or their pools would differ in size.
-        worst = torch.tensor([transform.sensitivity for transform in transforms])
+        worst = torch.tensor([(t.sensitivity, (t.drift or t).sensitivity) for t in transforms])
         if get_parallel().tp_size > 1:
             group = get_parallel().tp_group.cpu_group
             torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX, group)
-        return [replace(t, sensitivity=s) for t, s in zip(transforms, worst.tolist(), strict=True)]
+        agreed = []
+        for t, (plain, drifting) in zip(transforms, worst.tolist(), strict=True):
+            # A rank without a drift goes by the others', whose keys vary more without theirs.
+            drift = t.drift and replace(t.drift, sensitivity=drifting)
+            agreed.append(
+                replace(
+                    t, sensitivity=plain if drift or self._moves_tokens else drifting, drift=drift
+                )
+            )
+        return agreed
 
 
 def _tokenizer() -> Any:

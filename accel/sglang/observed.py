@@ -11,9 +11,10 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_forward
 
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 from accel.runtime.observed import HostModel
 from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
+from kvcache.calibration.rope import Rope
 
 
 def body_of(model: Any) -> Any:
@@ -29,7 +30,7 @@ class ObservedSGLangModel(HostModel):
     """Observes only this rank's heads."""
 
     def __init__(self, model: Any, spec: ModelSpec) -> None:
-        layers = [(module.attn.scaling, _frequencies(module)) for module in attentions_of(model)]
+        layers = [(module.attn.scaling, _rope_of(module)) for module in attentions_of(model)]
         super().__init__(model, spec, next(model.parameters()).device, layers)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
@@ -77,9 +78,9 @@ class _ObservingBackend(AttentionBackend):
         return out.transpose(0, 1).flatten(1)
 
 
-def _frequencies(attention: Any) -> torch.Tensor | None:
-    """RoPE's angles at position 1, whatever its scaling."""
+def _rope_of(attention: Any) -> Rope | None:
+    """From its angles at position 1, whatever its scaling."""
     if (rotary := getattr(attention, "rotary_emb", None)) is None:
         return None
     cos, sin = rotary.cos_sin_cache[1].float().chunk(2)
-    return torch.atan2(sin, cos)
+    return Rope.in_halves(torch.atan2(sin, cos))

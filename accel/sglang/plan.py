@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pydantic import TypeAdapter
 
 from accel.config.model import Settings
+from accel.probe.model_spec import ModelSpec
 from accel.train.online.job import Job
 
 VARIABLE = "ACCEL_SGLANG_PLAN"
@@ -36,6 +37,7 @@ class Plan:
     drafter: str | None = None
     aux_layers: list[int] | None = None
     learning: Job | None = None
+    model_spec: ModelSpec | None = None
 
     @property
     def methods(self) -> Settings:

@@ -6,9 +6,19 @@ from typing import Any
 import msgspec
 
 from accel.errors import AccelError
-from accel.io.model_spec import ModelSpec
+from accel.io.packing_config import PackingConfig
+from accel.probe.anatomy import anatomy_of
+from accel.probe.configs import ropes_of
 from accel.sglang import TESTED_VERSION
 
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
+# The gate functions that the linear kernel fuses, by their names in a transformers config.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 # SGLang's settings that must keep their defaults, and what they turn on. Most read the pool as
 # floats or move it elsewhere; the others have not been tested with the plugin.
 REFUSED = {
@@ -65,7 +75,18 @@ def check_model(config: Any, ranks: int) -> None:
             f"accel does not serve hybrid models, and this {config.model_type} has layers of "
             f"type {', '.join(sorted(kinds))}"
         )
-    spec = ModelSpec.of(config)
+    if config.model_type not in MODEL_TYPES:
+        raise AccelError(
+            f"the {config.model_type!r} architecture is not supported in SGLang; "
+            f"accel serves {', '.join(MODEL_TYPES)}"
+        )
+    if any(rope.get("partial_rotary_factor", 1) != 1 for rope in ropes_of(config)):
+        raise AccelError("accel does not serve a model with a partial_rotary_factor")
+    if config.model_type != "gpt2" and config.hidden_act not in ACTIVATIONS:
+        raise AccelError(f"the {config.hidden_act!r} activation is not supported in SGLang")
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if dim != (spec := anatomy_of(config).spec.layers[0]).head_dim:
+        raise AccelError(f"head size {dim} is not supported in SGLang; it must be a multiple of 16")
     if spec.query_heads % ranks or (spec.kv_heads % ranks and ranks % spec.kv_heads):
         raise AccelError(
             f"{spec.query_heads} query heads and {spec.kv_heads} KV heads cannot be "
@@ -73,9 +94,11 @@ def check_model(config: Any, ranks: int) -> None:
         )
 
 
-def check_packed(server_args: Any, config: Any) -> None:
+def check_packed(server_args: Any, config: Any, packing: PackingConfig) -> None:
     if config.model_type == "gpt2":
         raise AccelError("accel does not serve a packed GPT-2")
+    if any(".experts." in name for name in packing.modules):
+        raise AccelError("accel does not serve packed experts")
     if config.intermediate_size % server_args.tp_size:
         raise AccelError(
             f"the MLP's {config.intermediate_size} channels do not divide by --tp-size"

@@ -10,6 +10,7 @@ from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_config import plain_frequencies
 from accel.io.drafter_files import DrafterFiles, kv_width
+from accel.probe.configs import text_config
 from drafters.dflash.shape import HIDDEN_CONTEXT, MLP_HEAD, LayerMask, MethodSettings, Shape
 from drafters.methods import METHODS
 
@@ -47,7 +48,7 @@ def shape_for(
 ) -> Shape:
     """Takes a `resolved` recipe. Plain DFlash is the format that all loaders read."""
     assert recipe.layers and recipe.drafts
-    config = getattr(target.config, "text_config", target.config)
+    config = text_config(target.config)
     hidden, tokenizer = config.hidden_size, target.require_tokenizer()
     heads = max(2, hidden // HEAD_SIZE // 2 * 2)
     unused = (tokenizer.mask_token_id, tokenizer.unk_token_id, tokenizer.pad_token_id, 0)

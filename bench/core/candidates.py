@@ -93,7 +93,7 @@ def candidates(
         for options in _combinations({"kv": usual} | lists, checkpoint, bundle):
             settings = resolve(options, bundle)
             variant = checkpoint.read_as(settings.weights)
-            check_settings(settings, variant.model_spec, variant.name)
+            check_settings(settings, variant.model_spec)
             eviction = (part := Parts.find(settings, bundle, variant).eviction) and part.settings
             words = ("accel", settings.kv, variant.packing, eviction, settings.scan)
             policy = eviction.evict if eviction else None

@@ -13,7 +13,7 @@ from accel.compression.stages.kv import KVPart
 from accel.config.kv import EXACT, KVSettings
 from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
-from accel.io.model_spec import ModelSpec
+from accel.hf.loading import adopt
 from accel.resolve import Parts
 from bench.core import timing
 from bench.core.results import Row
@@ -43,7 +43,7 @@ def decode(stage: Stage) -> Iterator[Row]:
     context, steps, rounds = stage.pick((8192, 8, 5), (150, 1, 1))
     plain = transformers.AutoModelForCausalLM.from_config(config, dtype=stage.dtype).eval()
     shared = {id(weight): weight for weight in plain.parameters() if weight.is_cuda}
-    model = host.adopt(copy.deepcopy(plain, shared), ModelSpec.of(config))
+    model = adopt(copy.deepcopy(plain, shared), owns_weights=False)
     prompt, answer = torch.randint(config.vocab_size, (1, context + steps)).split(context, 1)
     # A default device adds a hook in Python to every operator.
     torch.set_default_device(None)

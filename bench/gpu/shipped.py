@@ -7,7 +7,7 @@ from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.quantization.basis import Basis, Transform
-from kvcache.quantization.codecs import Format, exact_format
+from kvcache.quantization.codecs import MAX_HEAD_DIM, Format, exact_format
 from quant.kernels.gpu.launch import Launch
 
 META = torch.device("meta")
@@ -29,7 +29,7 @@ def operands(fmt: Format, dim: int, count: int, sequences: int) -> tuple[Layer, 
         transform = Transform(basis, basis) if fmt.keys.bits <= 8 else Transform()
         table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
     lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
-    layer = Layer(LayerSpec(HEADS, dim, fmt, transform), META)
+    layer = Layer(LayerSpec(HEADS, dim, fmt, transform, is_latent=dim == MAX_HEAD_DIM), META)
     layer.grow(COLUMNS, sequences)
     return layer, Batch(table, lengths, offsets, lengths, table.new_empty(sequences), count)
 

@@ -11,6 +11,7 @@ from accel.hf.answers import answer
 from accel.hf.drafting import scorer_for
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
+from accel.probe.configs import text_config
 from bench.core.results import Row
 from drafters.control.stats import DraftStats
 from drafters.train.examples import Example
@@ -37,7 +38,7 @@ def diagnose(
     files: DrafterFiles, target: Checkpoint, model: Any, prompts: Sequence[Sequence[int]]
 ) -> Row | None:
     """None if whole drafts are accepted well enough."""
-    shape, depth = files.shape, target.model_spec.layers
+    shape, depth = files.shape, text_config(target.config).num_hidden_layers
     offsets = [m for m in (0, -1, 1) if all(0 <= index + m < depth for index in shape.layer_ids)]
     aux_layers = sorted({index + offset for index in shape.layer_ids for offset in offsets})
     scorer = scorer_for(files, model)

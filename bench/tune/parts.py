@@ -72,8 +72,9 @@ class Parts:
 
     def scan_pays(self, kv: str) -> bool:
         model_spec = self.base.model_spec
-        start = scanning.start_length(ScanSettings(), model_spec, is_offloaded=kv == EXACT)
-        return None in model_spec.windows and start < self.context
+        if scanning.unsupported_reason(model_spec):
+            return False
+        return scanning.start_length(ScanSettings(), model_spec, kv == EXACT) < self.context
 
     def all_mixes(self) -> list[Mix]:
         keeps = (None, *KEEPS) if self._scorer else (None,)
@@ -97,7 +98,9 @@ class Parts:
         specs = kv_specs.exact_specs(model_spec, exact_format(dtype))
         parts = self._parts(mix)
         if mix.kv != EXACT:
-            specs = kv_specs.packed_specs(model_spec, parts.kv.settings, parts.kv.transforms)
+            specs = kv_specs.packed_specs(
+                model_spec, parts.kv.settings, parts.kv.transforms, parts.moves_tokens
+            )
         held_tokens = parts.eviction.rule.peak_tokens(tokens) if parts.eviction else tokens
         return held_bytes(specs, held_tokens)
 

@@ -54,7 +54,7 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
     check_length(base, context)
     # A scorer that does not fit is refused now, and not after the screening.
     settings = resolve(validate(MethodOptions, {"evict": request.evict}), None)
-    check_settings(settings, base.model_spec, base.name)
+    check_settings(settings, base.model_spec)
     if settings.eviction:
         check_policy(settings.eviction, base)
     device = usable_device(request.device)

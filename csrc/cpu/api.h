@@ -9,9 +9,9 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 9;
+constexpr int64_t kAbiVersion = 10;
 constexpr int kPageTokens = 64;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 576, kMaxScanDim = 256;
 
 enum Backend : int64_t { kPortable, kAvx2, kAvx512 };
 enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32, kCellCodes, kScaledCodes };
@@ -68,11 +68,17 @@ struct Basis {
 struct Storage {
   Pages pool, residual;
   Basis basis;
+  int64_t dim;
 };
 
+// See LayerSpec in kvcache/layer.py. A latent's `values` are its `keys`. `drift` is optional, and
+// is [steps, heads, dim] with a step for every `drift_pages` pages.
 struct Layer {
   Storage keys, values;
-  int64_t heads, dim, sinks, recent, residual_pages, window;
+  int64_t heads, sinks, recent, residual_pages, window, is_chunked, is_latent;
+  double softcap;
+  Span drift;
+  int64_t drift_pages;
 };
 
 // All int32: table [sequences, heads, columns], lengths before the new tokens and residual_starts
@@ -130,6 +136,7 @@ ACCEL_API const char* accel_linear(int64_t backend, Span x, const Norm* norm,
                                    const Projection* projections, int64_t count, int64_t gate,
                                    Span residual);
 ACCEL_API const char* accel_rows(int64_t backend, const Matrix* matrix, Span ids, Span out);
+ACCEL_API const char* accel_norm(Span x, const Norm* norm, Span out);
 ACCEL_API const char* accel_rope(Span x, int64_t dim, const Norm* norm, Span cos, Span sin);
 ACCEL_API const char* accel_write(int64_t backend, const Layer* layer, const Batch* batch,
                                   Span keys, Span values);

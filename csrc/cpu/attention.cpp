@@ -40,15 +40,16 @@ class Attention {
       : kernels_(kernels),
         store_(store),
         layer_(store.layer),
-        dim_(layer_.dim),
+        key_dim_(layer_.keys.dim),
+        value_dim_(layer_.values.dim),
         group_(group),
         scale_(scale),
         written_(written) {
     require(group >= 1 && group <= 4096 && store.tokens() * group < (1 << 30),
             "the number of query heads is out of range");
     const int64_t rows = store.tokens() * layer_.heads * group;
-    queries_ = elements<float>(queries, rows * dim_, "queries");
-    out_ = elements<float>(out, rows * dim_, "the output");
+    queries_ = elements<float>(queries, rows * key_dim_, "queries");
+    out_ = elements<float>(out, rows * value_dim_, "the output");
     log_sums_ = optional_elements<float>(log_sums, rows, "log_sums");
   }
 
@@ -71,6 +72,8 @@ class Attention {
 
     QueryRow* all_rows = scratch<QueryRow>(threads * most_rows);
     float* shared = scratch<float>(partial_floats + threads * most_rows * partial_size());
+    const int64_t page_room = layer_.is_latent ? 4 * kPageTokens * key_dim_ : 0;
+    uint8_t* spare_pages = scratch<uint8_t>(threads * page_room);
     const auto finished = std::make_unique<std::atomic<int>[]>(blocks.size());
     for_each_task(tasks.size(), threads, [&](int64_t index, int thread) {
       const Task task = tasks[index];
@@ -80,8 +83,9 @@ class Attention {
           shared + (block.splits > 1 ? block.partials
                                      : partial_floats + thread * most_rows * partial_size());
       start_rows(block, rows);
-      if (layer_.residual_pages && task.split == 0) read_residual(block, rows);
-      read_pool(block, task.split, rows);
+      uint8_t* spare = spare_pages + thread * page_room;
+      if (layer_.residual_pages && task.split == 0) read_residual(block, rows, spare);
+      read_pool(block, task.split, rows, spare);
       leave_partials(block, rows, partials + task.split * block.rows * partial_size());
       if (++finished[task.block] == block.splits) merge(block, rows, partials);
     });
@@ -89,7 +93,7 @@ class Attention {
 
  private:
   // A split writes each row's peak, its mass and its weighted sum of values.
-  int64_t partial_size() const { return 2 + dim_; }
+  int64_t partial_size() const { return 2 + value_dim_; }
 
   int stored(int64_t sequence, int64_t head) const {
     return store_.length(sequence, head) + (written_ ? store_.new_tokens(sequence) : 0);
@@ -105,7 +109,9 @@ class Attention {
   Range visible(const Block& block, int row, Tier tier) const {
     const int position =
         store_.length(block.sequence, block.head) + (block.first_row + row) / group_;
-    const int from = layer_.window ? std::max<int>(0, position + 1 - layer_.window) : 0;
+    const int from = !layer_.window      ? 0
+                     : layer_.is_chunked ? position - position % layer_.window
+                                         : std::max<int>(0, position + 1 - layer_.window);
     const int to = std::min(position + 1, stored(block.sequence, block.head));
     const int sinks = layer_.sinks;
     const int recent = std::max<int>(position + 1 - layer_.recent,
@@ -147,27 +153,70 @@ class Attention {
 
   void start_rows(const Block& block, QueryRow* rows) const {
     const HeadBasis basis = store_.basis(layer_.keys, block.head);
+    const bool needs_centre = basis.mean && (log_sums_ || layer_.softcap);
     for (int r = 0; r < block.rows; ++r) {
       QueryRow& row = rows[r];
-      const float* query = queries_ + flat_row(block, r) * dim_;
+      const float* query = queries_ + flat_row(block, r) * key_dim_;
       row.centre_logit = 0;
-      for (int c = 0; log_sums_ && basis.mean && c < dim_; ++c)
+      for (int c = 0; needs_centre && c < key_dim_; ++c)
         row.centre_logit += query[c] * basis.mean[c];
+      row.centre_logit *= scale_ * kLog2E;
       if (basis.decode) {
-        kernels_.times(query, basis.decode, dim_, row.query);
+        kernels_.times(query, basis.decode, key_dim_, row.query);
         query = row.query;
       }
-      for (int c = 0; c < dim_; ++c) row.query[c] = query[c] * (scale_ * kLog2E);
-      kernels_.round_query(row, dim_);
-      std::fill_n(row.sum, dim_ + kMaxLanes, 0.f);
+      for (int c = 0; c < key_dim_; ++c) row.query[c] = query[c] * (scale_ * kLog2E);
+      kernels_.round_query(row, key_dim_);
+      std::fill_n(row.sum, value_dim_ + kMaxLanes, 0.f);
       std::fill_n(row.mass, kMaxLanes, 0.f);
       row.shift = 0;
       row.peak = -kInfinity;
     }
   }
 
-  void read_residual(const Block& block, QueryRow* rows) const {
+  Tile empty_tile(Pages Storage::* tier) const {
+    Tile tile{};
+    tile.key_codec = (layer_.keys.*tier).codec;
+    tile.value_codec = (layer_.values.*tier).codec;
+    tile.key_dim = key_dim_;
+    tile.value_dim = value_dim_;
+    tile.softcap = layer_.softcap * kLog2E;
+    return tile;
+  }
+
+  // A latent's page is laid out as keys. It is copied to `spare` as values, once for all rows.
+  void read_tile(const Block& block, QueryRow* rows, Tile tile, uint8_t* spare) const {
+    if (layer_.is_latent) {
+      kernels_.keys_as_values(tile.keys, tile.key_codec, key_dim_, spare);
+      tile.values = spare;
+      tile.values_ahead = 0;
+    }
+    kernels_.attend_tile(rows, block.rows, tile);
+  }
+
+  // `keys_as_values` moves whole bytes, so the channels of narrow codes change places.
+  void reorder_sums(const Block& block, QueryRow* rows, const Codec& codec, bool undoes) const {
+    if (!layer_.is_latent || codec.bits >= 8) return;
+    const int fields = 8 / codec.bits, columns = key_dim_ / fields;
+    for (int r = 0; r < block.rows; ++r) {
+      float before[kMaxHeadDim];
+      std::copy_n(rows[r].sum, key_dim_, before);
+      for (int field = 0; field < fields; ++field) {
+        for (int column = 0; column < columns; ++column) {
+          const int channel = (column / 4 * fields + field) * 4 + column % 4;
+          const int place = field * columns + column;
+          rows[r].sum[undoes ? channel : place] = before[undoes ? place : channel];
+        }
+      }
+    }
+  }
+
+  void read_residual(const Block& block, QueryRow* rows, uint8_t* spare) const {
     const int slots = layer_.residual_pages * kPageTokens;
+    auto address = [&](const Storage& storage, int slot) {
+      return store_.residual_page(storage, block.sequence, block.head, slot);
+    };
+    Tile tile = empty_tile(&Storage::residual);
     for (const Tier tier : {kSinks, kRecent}) {
       const Range range = visible_to_any(block, tier);
       for (int position = range.from; position < range.to;) {
@@ -178,25 +227,20 @@ class Attention {
           rows[r].from = std::max(own.from, position);
           rows[r].to = std::min(own.to, end);
         }
-        Tile tile{store_.residual_page(layer_.keys, block.sequence, block.head, slot),
-                  store_.residual_page(layer_.values, block.sequence, block.head, slot),
-                  layer_.keys.residual.codec,
-                  layer_.values.residual.codec,
-                  0,
-                  0,
-                  position - within};
         const int next = (slot + kPageTokens) % slots;
-        tile.keys_ahead =
-            store_.residual_page(layer_.keys, block.sequence, block.head, next) - tile.keys;
-        tile.values_ahead =
-            store_.residual_page(layer_.values, block.sequence, block.head, next) - tile.values;
-        kernels_.attend_tile(rows, block.rows, dim_, tile);
+        tile.keys = address(layer_.keys, slot);
+        tile.values = address(layer_.values, slot);
+        tile.keys_ahead = address(layer_.keys, next) - tile.keys;
+        tile.values_ahead = address(layer_.values, next) - tile.values;
+        tile.origin = position - within;
+        read_tile(block, rows, tile, spare);
         position = end;
       }
     }
+    reorder_sums(block, rows, tile.key_codec, true);
   }
 
-  void read_pool(const Block& block, int split, QueryRow* rows) const {
+  void read_pool(const Block& block, int split, QueryRow* rows, uint8_t* spare) const {
     const Range pages = pool_pages(block);
     const int64_t count = pages.to - pages.from;
     const int first = pages.from + count * split / block.splits;
@@ -210,22 +254,21 @@ class Attention {
     auto address = [&](const Storage& storage, int page) {
       return store_.pool_page(storage, block.sequence, block.head, page * kPageTokens);
     };
-    Tile tile{address(layer_.keys, first),
-              address(layer_.values, first),
-              layer_.keys.pool.codec,
-              layer_.values.pool.codec,
-              0,
-              0,
-              0};
+    Tile tile = empty_tile(&Storage::pool);
+    tile.keys = address(layer_.keys, first);
+    tile.values = address(layer_.values, first);
+    reorder_sums(block, rows, tile.key_codec, false);
     for (int page = first; page < last; ++page) {
       const int next = std::min(page + 1, last - 1);
       tile.keys_ahead = address(layer_.keys, next) - tile.keys;
       tile.values_ahead = address(layer_.values, next) - tile.values;
       tile.origin = page * kPageTokens;
-      kernels_.attend_tile(rows, block.rows, dim_, tile);
+      tile.drift = store_.drift(block.head, tile.origin);
+      read_tile(block, rows, tile, spare);
       tile.keys += tile.keys_ahead;
       tile.values += tile.values_ahead;
     }
+    reorder_sums(block, rows, tile.key_codec, true);
   }
 
   void leave_partials(const Block& block, const QueryRow* rows, float* partials) const {
@@ -234,7 +277,7 @@ class Attention {
       for (const float lane : rows[r].mass) mass += lane;
       partials[0] = rows[r].peak;
       partials[1] = mass;
-      for (int c = 0; c < dim_; ++c) partials[2 + c] = rows[r].sum[c] + rows[r].shift;
+      for (int c = 0; c < value_dim_; ++c) partials[2 + c] = rows[r].sum[c] + rows[r].shift;
     }
   }
 
@@ -245,38 +288,39 @@ class Attention {
         return partials + (split * block.rows + r) * partial_size();
       };
       float peak = -kInfinity, mass = 0, sum[kMaxHeadDim];
-      std::fill_n(sum, dim_, 0.f);
+      std::fill_n(sum, value_dim_, 0.f);
       for (int split = 0; split < block.splits; ++split) peak = std::max(peak, of_split(split)[0]);
       for (int split = 0; split < block.splits; ++split) {
         const float* partial = of_split(split);
         if (partial[1] == 0) continue;
         const float weight = std::exp2(partial[0] - peak);
         mass += weight * partial[1];
-        for (int c = 0; c < dim_; ++c) sum[c] += weight * partial[2 + c];
+        for (int c = 0; c < value_dim_; ++c) sum[c] += weight * partial[2 + c];
       }
 
       const int64_t flat = flat_row(block, r);
-      float* out = out_ + flat * dim_;
-      if (log_sums_)
-        log_sums_[flat] = (peak + std::log2(mass)) / kLog2E + rows[r].centre_logit * scale_;
+      float* out = out_ + flat * value_dim_;
+      // Capped logits include the keys' mean already.
+      const float centre = layer_.softcap ? 0 : rows[r].centre_logit;
+      if (log_sums_) log_sums_[flat] = (peak + std::log2(mass) + centre) / kLog2E;
       if (mass == 0) {
-        std::fill_n(out, dim_, 0.f);
+        std::fill_n(out, value_dim_, 0.f);
         continue;
       }
-      for (int c = 0; c < dim_; ++c) sum[c] /= mass;
+      for (int c = 0; c < value_dim_; ++c) sum[c] /= mass;
       if (basis.decode) {
-        kernels_.times_transposed(sum, basis.decode, dim_, out);
+        kernels_.times_transposed(sum, basis.decode, value_dim_, out);
       } else {
-        std::copy_n(sum, dim_, out);
+        std::copy_n(sum, value_dim_, out);
       }
-      for (int c = 0; basis.mean && c < dim_; ++c) out[c] += basis.mean[c];
+      for (int c = 0; basis.mean && c < value_dim_; ++c) out[c] += basis.mean[c];
     }
   }
 
   const Kernels& kernels_;
   const Store& store_;
   const Layer& layer_;
-  const int dim_, group_;
+  const int key_dim_, value_dim_, group_;
   const float scale_;
   const bool written_;
   const float* queries_;

@@ -45,8 +45,8 @@ const char* accel_decode_layer(int64_t backend, const Decoder* decoder, const La
 
     const Projection joined[] = {{d.query, queries}, {d.key, keys}, {d.value, values}};
     pass_on(accel_linear(backend, x, &d.attention_norm, joined, 3, kNoGate, {}));
-    pass_on(accel_rope(queries, layer->dim, if_present(d.query_norm), cos, sin));
-    pass_on(accel_rope(keys, layer->dim, if_present(d.key_norm), cos, sin));
+    pass_on(accel_rope(queries, layer->keys.dim, if_present(d.query_norm), cos, sin));
+    pass_on(accel_rope(keys, layer->keys.dim, if_present(d.key_norm), cos, sin));
     if (inputs.bytes) copy_inputs(d, rows, x, queries, keys, values, inputs);
     pass_on(accel_write(backend, layer, batch, keys, values));
     const int64_t group = d.query->outputs / d.key->outputs;

@@ -75,7 +75,7 @@ struct Survivors {
 
 void compact_pool(const Store& store, const Storage& storage, bool holds_keys, int head,
                   const Survivors& s, bool moves_tail) {
-  const RowMover move(storage.pool.codec, store.layer.dim, holds_keys);
+  const RowMover move(storage.pool.codec, storage.dim, holds_keys);
   for (int place = 0; place < s.kept + (moves_tail ? s.tail : 0); ++place) {
     const int to = s.start + place;
     const int from = s.start + (place < s.kept ? s.order[place] : place - s.kept + s.candidates);
@@ -87,8 +87,8 @@ void compact_pool(const Store& store, const Storage& storage, bool holds_keys, i
 
 void shift_residual(const Store& store, const Storage& storage, bool holds_keys, int head,
                     const Survivors& s) {
-  const RowMover move(storage.residual.codec, store.layer.dim, holds_keys);
-  const int64_t bytes = page_bytes(storage.residual.codec, store.layer.dim);
+  const RowMover move(storage.residual.codec, storage.dim, holds_keys);
+  const int64_t bytes = page_bytes(storage.residual.codec, storage.dim);
   uint8_t* before = scratch<uint8_t>(bytes * store.layer.residual_pages);
   std::memcpy(before, store.residual_page(storage, 0, head, 0), bytes * store.layer.residual_pages);
   for (int i = std::max(0, s.tail - store.residual_capacity()); i < s.tail; ++i) {
@@ -121,8 +121,8 @@ const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Sp
                           int64_t tail, int64_t moves_tail) {
   return guarded([&] {
     const Store store(*layer, *batch);
-    require(batch->sequences == 1 && !layer->window,
-            "it takes one sequence, with no sliding window");
+    require(batch->sequences == 1 && !layer->window && !layer->drift.bytes,
+            "it takes one sequence, with no sliding window or drift");
     const int64_t size = order.bytes / 4 / layer->heads;
     const int32_t* orders = elements<int32_t>(order, layer->heads * size, "the order");
     const int32_t* counts = elements<int32_t>(kept, layer->heads, "the counts");
@@ -138,7 +138,7 @@ const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Sp
       store.check_pages(0, head, s.start, length);
       heads.push_back(s);
     }
-    for_each_task(2 * layer->heads, thread_count(), [&](int64_t task, int) {
+    for_each_task(store.storages() * layer->heads, thread_count(), [&](int64_t task, int) {
       const bool holds_keys = task < layer->heads;
       const int head = task % layer->heads;
       const Storage& storage = holds_keys ? layer->keys : layer->values;

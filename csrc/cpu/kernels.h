@@ -22,6 +22,9 @@ struct Tile {
   Codec key_codec, value_codec;
   ptrdiff_t keys_ahead, values_ahead;  // from this page to the next one, for prefetching
   int origin;                          // the position that slot 0 would hold
+  int key_dim, value_dim;
+  float softcap;       // in the logits' units, or zero
+  const float* drift;  // a row that was subtracted from every key, or null
 };
 
 // The running softmax of one query head at one position. Logits are in units of log 2.
@@ -33,7 +36,7 @@ struct alignas(64) QueryRow {
   float step, query_total, code_total;
   float peak;
   float shift;         // an offset still to add to every channel of `sum`
-  float centre_logit;  // the query times the mean subtracted from the keys
+  float centre_logit;  // what the keys' mean adds to every logit
   int from, to;        // the positions that this row reads from the current tiles
 };
 
@@ -59,7 +62,7 @@ constexpr int kScaleBytes = 2 * kSegmentBlocks, kPlaneBytes = 8 * kSegmentBlocks
 constexpr int kRecordBytes = kScaleBytes + kPlanes * kPlaneBytes;
 constexpr int kScanBlocks = kMaxLanes, kScanQueries = 4;
 // Scratch size in 64-byte lines: for the fields and scales, and for each query's weights.
-constexpr int kScanScratchLines = 5 * kMaxHeadDim, kScanLinesPerQuery = kMaxHeadDim / 4 + 2;
+constexpr int kScanScratchLines = 5 * kMaxScanDim, kScanLinesPerQuery = kMaxScanDim / 4 + 2;
 
 // Four channels whose codes share a width of 1, 2 or 4 bits. `tops` has their largest codes.
 struct ScanGroup {
@@ -70,10 +73,10 @@ struct ScanGroup {
 
 // The groups before `wide` have 4 bits, and those before `paired` at least 2.
 struct ScanPlan {
-  ScanGroup group[kMaxHeadDim / 4];
+  ScanGroup group[kMaxScanDim / 4];
   int groups, wide, paired;
   int queries, first, last;
-  const float* weights;  // [queries][kMaxHeadDim], in the groups' order
+  const float* weights;  // [queries][kMaxScanDim], in the groups' order
 };
 
 // kScanBlocks blocks of a segment that starts at the token `origin`, and some lines of the next.
@@ -106,7 +109,8 @@ struct Kernels {
   void (*times)(const float* x, const float* matrix, int dim, float* out);
   void (*times_transposed)(const float* x, const float* matrix, int dim, float* out);
   void (*round_query)(QueryRow& row, int dim);
-  void (*attend_tile)(QueryRow* rows, int count, int dim, const Tile& tile);
+  void (*attend_tile)(QueryRow* rows, int count, const Tile& tile);
+  void (*keys_as_values)(const uint8_t* page, const Codec& codec, int dim, uint8_t* out);
   void (*read_row)(const uint8_t* panel, int output, int inputs, int64_t type, float* out);
   void (*dots)(const float* query, const float* rows, int count, ptrdiff_t stride, int dim,
                float* out);

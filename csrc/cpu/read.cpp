@@ -74,12 +74,13 @@ const char* accel_read(const Layer* layer, const Batch* batch, Span positions, i
                        Span out) {
   return guarded([&] {
     const Store store(*layer, *batch);
-    require(batch->sequences == 1 && !layer->window,
-            "it takes one sequence, with no sliding window");
-    const int64_t heads = layer->heads, dim = layer->dim, count = positions.bytes / (4 * heads);
+    require(batch->sequences == 1 && !layer->window && !layer->drift.bytes,
+            "it takes one sequence, with no sliding window or drift");
+    const int64_t heads = layer->heads, width = layer->keys.dim + layer->values.dim,
+                  count = positions.bytes / (4 * heads);
     require(count > 0, "there are no positions");
     const int32_t* places = elements<int32_t>(positions, heads * count, "positions");
-    float* rows = elements<float>(out, count * heads * 2 * dim, "the output");
+    float* rows = elements<float>(out, count * heads * width, "the output");
     for (int head = 0; head < heads; ++head) {
       const auto [least, most] =
           std::minmax_element(places + head * count, places + (head + 1) * count);
@@ -94,16 +95,18 @@ const char* accel_read(const Layer* layer, const Batch* batch, Span positions, i
       for (const Storage* storage : {&layer->keys, &layer->values}) {
         const uint8_t* page = in_residual ? store.residual_page(*storage, 0, head, slot)
                                           : store.pool_page(*storage, 0, head, slot);
-        act(page, slot % kPageTokens, (in_residual ? storage->residual : storage->pool).codec, dim,
-            storage == &layer->keys);
+        act(page, slot % kPageTokens, (in_residual ? storage->residual : storage->pool).codec,
+            storage->dim, storage == &layer->keys || layer->is_latent);
       }
     };
     for_each_task(ceil_div(heads * count, kRowsPerTask), thread_count(), [&](int64_t task, int) {
       const int64_t end = std::min(heads * count, (task + 1) * kRowsPerTask);
       for (int64_t i = task * kRowsPerTask; i < end; ++i) {
         if (i + kRowsAhead < end) visit(i + kRowsAhead, prefetch_row);
-        float* row = rows + (i % count * heads + i / count) * 2 * dim;
-        visit(i, [&](const auto&... place) { read_row(place..., std::exchange(row, row + dim)); });
+        float* row = rows + (i % count * heads + i / count) * width;
+        visit(i, [&](const auto&... place) {
+          read_row(place..., std::exchange(row, row + layer->keys.dim));
+        });
       }
     });
   });

@@ -16,7 +16,7 @@ struct Head {
   std::vector<int32_t> lines;
 
   Head(const uint8_t* depths, const float* queries, int group, int dim)
-      : weights(group * kMaxHeadDim) {
+      : weights(group * kMaxScanDim) {
     int count = 0, width = 0;
     for (int depth = kPlanes; depth > 0; --depth) {
       for (int c = 0; c < dim; ++c) {
@@ -33,7 +33,7 @@ struct Head {
         own.depths[count % 4] = depth;
         own.tops |= ((1 << width) - (1 << (width - depth))) << 8 * (count % 4);
         for (int q = 0; q < group; ++q)
-          weights[q * kMaxHeadDim + count] = std::ldexp(queries[q * dim + c], 1 - width);
+          weights[q * kMaxScanDim + count] = std::ldexp(queries[q * dim + c], 1 - width);
         ++count;
       }
     }
@@ -79,7 +79,7 @@ const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries
   return guarded([&] {
     require(heads > 0 && heads <= 4096, "the number of heads is out of range");
     const int64_t dim = depths.bytes / heads;
-    require(dim > 0 && dim <= kMaxHeadDim, "the head size is out of range");
+    require(dim > 0 && dim <= kMaxScanDim, "the head size is out of range");
     const int64_t group = queries.bytes / (4 * heads * dim), stride = heads * dim * kRecordBytes;
     require(group > 0 && group <= kMaxGroup, "the number of query heads is out of range");
     const int64_t count = chosen.bytes / (4 * heads * group), segments = planes.bytes / stride;
@@ -154,7 +154,7 @@ const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries
 const char* accel_attend_chosen(int64_t backend, Span rows, int64_t heads, int64_t dim,
                                 Span queries, Span chosen, float scale, Span out) {
   return guarded([&] {
-    require(dim > 0 && dim <= kMaxHeadDim && dim % 16 == 0, "the head size is out of range");
+    require(dim > 0 && dim <= kMaxScanDim && dim % 16 == 0, "the head size is out of range");
     require(heads > 0 && heads <= 4096, "the number of heads is out of range");
     const int64_t group = queries.bytes / (4 * heads * dim), stride = heads * 2 * dim;
     require(group > 0, "there are no queries");

@@ -1,5 +1,7 @@
 #include "store.h"
 
+#include <cstring>
+
 namespace {
 
 // Keeps sums of positions within 32 bits.
@@ -16,8 +18,13 @@ void check_codec(const Codec& codec) {
 }  // namespace
 
 Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch) {
-  require(within(layer.dim, 16, kMaxHeadDim) && layer.dim % 16 == 0,
-          "the head size must be a multiple of 16, at most 256");
+  for (const int64_t dim : {layer.keys.dim, layer.values.dim}) {
+    require(within(dim, 16, kMaxHeadDim) && dim % 16 == 0,
+            "the head size must be a multiple of 16, at most 576");
+  }
+  require(layer.softcap >= 0, "the soft cap is out of range");
+  require(!layer.is_latent || !std::memcmp(&layer.keys, &layer.values, sizeof(Storage)),
+          "a latent's values must be its keys");
   require(within(layer.heads, 1, 4096) && within(batch.sequences, 0, 1 << 20) &&
               within(batch.columns, 1, kMaxPosition / kPageTokens),
           "the page table's shape is out of range");
@@ -29,13 +36,16 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
           "the residual window is too small for the sinks and recent tokens");
 
   check_codec(layer.keys.pool.codec);
-  pool_pages_ = layer.keys.pool.data.bytes / page_bytes(layer.keys.pool.codec, layer.dim);
+  pool_pages_ = layer.keys.pool.data.bytes / page_bytes(layer.keys.pool.codec, layer.keys.dim);
   check_codec(layer.keys.residual.codec);
   const int64_t residual_bytes =
-      layer.heads * layer.residual_pages * page_bytes(layer.keys.residual.codec, layer.dim);
+      layer.heads * layer.residual_pages * page_bytes(layer.keys.residual.codec, layer.keys.dim);
   residual_count_ = residual_bytes ? layer.keys.residual.data.bytes / residual_bytes : 0;
   check_storage(layer.keys);
   check_storage(layer.values);
+  drift_steps_ = layer.drift.bytes / (4 * layer.heads * layer.keys.dim);
+  elements<float>(layer.drift, drift_steps_ * layer.heads * layer.keys.dim, "the drift");
+  require(!drift_steps_ || (layer.drift_pages > 0 && !layer.is_latent), "the drift does not fit");
 
   const int64_t rows = batch.sequences * layer.heads;
   table_ = elements<int32_t>(batch.table, rows * batch.columns, "the page table");
@@ -59,19 +69,19 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
 void Store::check_storage(const Storage& storage) const {
   check_codec(storage.pool.codec);
   check_codec(storage.residual.codec);
-  elements<uint8_t>(storage.pool.data, pool_pages_ * page_bytes(storage.pool.codec, layer.dim),
+  elements<uint8_t>(storage.pool.data, pool_pages_ * page_bytes(storage.pool.codec, storage.dim),
                     "the pool");
   const int64_t residual_pages = residual_count_ * layer.heads * layer.residual_pages;
   elements<uint8_t>(storage.residual.data,
-                    residual_pages * page_bytes(storage.residual.codec, layer.dim),
+                    residual_pages * page_bytes(storage.residual.codec, storage.dim),
                     "the residual window");
 
   const Basis& basis = storage.basis;
-  const int64_t square = layer.dim * layer.dim;
+  const int64_t square = storage.dim * storage.dim;
   const int64_t matrices = !basis.encode.bytes                ? 0
                            : basis.encode.bytes == 4 * square ? 1
                                                               : layer.heads;
-  optional_elements<float>(basis.mean, layer.heads * layer.dim, "the mean");
+  optional_elements<float>(basis.mean, layer.heads * storage.dim, "the mean");
   elements<float>(basis.encode, matrices * square, "the transform");
   elements<float>(basis.decode, matrices * square, "the inverse transform");
 }
@@ -95,7 +105,7 @@ HeadBasis Store::basis(const Storage& storage, int64_t head) const {
     if (!span.bytes) return nullptr;
     return static_cast<const float*>(span.data) + (span.bytes == 4 * size ? 0 : head * size);
   };
-  const int64_t square = layer.dim * layer.dim;
-  return {of_head(storage.basis.mean, layer.dim), of_head(storage.basis.encode, square),
+  const int64_t square = storage.dim * storage.dim;
+  return {of_head(storage.basis.mean, storage.dim), of_head(storage.basis.encode, square),
           of_head(storage.basis.decode, square)};
 }

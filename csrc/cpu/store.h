@@ -44,13 +44,22 @@ class Store {
   }
 
   uint8_t* pool_page(const Storage& storage, int64_t sequence, int64_t head, int position) const {
-    return page(storage.pool, page_id(sequence, head, position));
+    return page(storage.pool, storage.dim, page_id(sequence, head, position));
   }
   uint8_t* residual_page(const Storage& storage, int64_t sequence, int64_t head, int slot) const {
     const int64_t first = (residuals_[sequence] * layer.heads + head) * layer.residual_pages;
-    return page(storage.residual, first + slot / kPageTokens);
+    return page(storage.residual, storage.dim, first + slot / kPageTokens);
   }
   HeadBasis basis(const Storage& storage, int64_t head) const;
+  // What the pool's keys at this position have had subtracted, or null.
+  const float* drift(int64_t head, int position) const {
+    if (!drift_steps_) return nullptr;
+    const int64_t step = std::min(position / kPageTokens / layer.drift_pages, drift_steps_ - 1);
+    return static_cast<const float*>(layer.drift.data) +
+           (step * layer.heads + head) * layer.keys.dim;
+  }
+  // A latent has only keys.
+  int storages() const { return layer.is_latent ? 1 : 2; }
 
   const Layer& layer;
   const Batch& batch;
@@ -60,11 +69,11 @@ class Store {
     return table_[(sequence * layer.heads + head) * batch.columns +
                   position / kPageTokens % batch.columns];
   }
-  uint8_t* page(const Pages& pages, int64_t id) const {
-    return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, layer.dim);
+  uint8_t* page(const Pages& pages, int64_t dim, int64_t id) const {
+    return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, dim);
   }
   void check_storage(const Storage& storage) const;
 
   const int32_t *table_, *lengths_, *offsets_, *residual_starts_, *residuals_;
-  int64_t pool_pages_, residual_count_;
+  int64_t pool_pages_, residual_count_, drift_steps_;
 };

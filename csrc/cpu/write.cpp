@@ -132,7 +132,7 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
   const Layer& layer = store.layer;
   const Storage& storage = is_key ? layer.keys : layer.values;
   const HeadBasis basis = store.basis(storage, head);
-  const int dim = layer.dim, start = store.length(sequence, head);
+  const int dim = storage.dim, start = store.length(sequence, head);
   const int end = start + store.new_tokens(sequence);
   for (int position = start; position < end; ++position) {
     // Rows that this same call would overwrite are left out.
@@ -152,15 +152,18 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
       kernels.times(row, basis.encode, dim, rotated);
       row = rotated;
     }
-    if (to_pool) {
-      put_row(row, dim, storage.pool.codec, is_key, position % kPageTokens,
-              store.pool_page(storage, sequence, head, position));
-    }
     if (to_residual) {
       const int slot = store.residual_slot(position);
       put_row(row, dim, storage.residual.codec, is_key, slot % kPageTokens,
               store.residual_page(storage, sequence, head, slot));
     }
+    if (!to_pool) continue;
+    if (const float* drift = is_key ? store.drift(head, position) : nullptr) {
+      for (int c = 0; c < dim; ++c) centred[c] = row[c] - drift[c];
+      row = centred;
+    }
+    put_row(row, dim, storage.pool.codec, is_key, position % kPageTokens,
+            store.pool_page(storage, sequence, head, position));
   }
 }
 
@@ -171,17 +174,18 @@ const char* accel_write(int64_t backend, const Layer* layer, const Batch* batch,
   return guarded([&] {
     const Kernels& kernels = kernels_of(backend);
     const Store store(*layer, *batch);
-    const int64_t heads = layer->heads, size = store.tokens() * heads * layer->dim;
-    const float* rows[2] = {elements<float>(keys, size, "keys"),
-                            elements<float>(values, size, "values")};
+    const int64_t heads = layer->heads, count = store.tokens() * heads, parts = store.storages();
+    const float* rows[2] = {elements<float>(keys, count * layer->keys.dim, "keys"),
+                            elements<float>(values, count * layer->values.dim, "values")};
     for (int64_t row = 0; row < batch->sequences * heads; ++row) {
       const int64_t sequence = row / heads, head = row % heads,
                     start = store.length(sequence, head);
       const int64_t end = start + store.new_tokens(sequence);
       store.check_pages(sequence, head, std::max(start, end - store.capacity()), end);
     }
-    for_each_task(batch->sequences * heads * 2, thread_count(), [&](int64_t task, int) {
-      write_head(kernels, store, task % 2 == 0, rows[task % 2], task / 2 / heads, task / 2 % heads);
+    for_each_task(batch->sequences * heads * parts, thread_count(), [&](int64_t task, int) {
+      const int64_t part = task % parts, row = task / parts;
+      write_head(kernels, store, part == 0, rows[part], row / heads, row % heads);
     });
   });
 }

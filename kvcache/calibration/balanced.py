@@ -16,9 +16,14 @@ def fit(moments: LayerMoments, output_weight: torch.Tensor) -> Transform:
     """Fits one layer, whose output projection is `output_weight` `[hidden, query_heads * dim]`."""
     heads, dim = moments.values.mean.shape
     columns = output_weight.to("cpu", torch.float64).unflatten(1, (heads, -1, dim))
-    keys = _basis(moments.keys, moments.queries.second)
-    values = _basis(moments.values, torch.einsum("ohgi,ohgj->hij", columns, columns))
-    return Transform(keys, values, moments.sensitivity(keys))
+    outputs = torch.einsum("ohgi,ohgj->hij", columns, columns)
+    if not moments.layer.is_latent:
+        keys = _basis(moments.keys, moments.queries.second)
+        return moments.transform(keys, _basis(moments.values, outputs))
+    # A latent's noise reaches the output as a value, and through the logit, which scales a value.
+    value_energy = (outputs * moments.values.about(moments.values.mean)).sum((1, 2), keepdim=True)
+    reader = outputs + moments.layer.scale**2 * value_energy * moments.queries.second
+    return moments.transform(latent := _basis(moments.keys, reader), latent)
 
 
 def _basis(rows: Moment, reader: torch.Tensor) -> Basis:

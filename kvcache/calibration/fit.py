@@ -38,7 +38,7 @@ def with_sensitivity(
 ) -> list[Transform]:
     """Builds transforms from K and V bases fitted elsewhere, by measuring their sensitivity."""
     return [
-        Transform(keys, values, layer.sensitivity(keys))
+        Transform(keys, keys if layer.layer.is_latent else values, layer.sensitivity(keys))
         for (keys, values), layer in zip(bases, moments(model, [ids]), strict=True)
     ]
 
@@ -46,7 +46,7 @@ def with_sensitivity(
 def moments(
     model: ObservedModel, sequences: Sequences, progress: Progress | None = None
 ) -> list[LayerMoments]:
-    recorders = [LayerRecorder(x.frequencies, model.context, x.scale) for x in model.layers]
+    recorders = [LayerRecorder(layer, model.context) for layer in model.layers]
     _record(model, sequences, [r.add for r in recorders], "Reading keys", progress)
     return [recorder.result() for recorder in recorders]
 

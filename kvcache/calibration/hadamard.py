@@ -14,9 +14,8 @@ from quant.transforms import signed_hadamard
 
 
 def fit(moments: LayerMoments) -> Transform:
-    rotation = _rotation(moments.keys.mean.shape[-1])
-    keys = Basis.of(moments.keys.mean, rotation)
-    return Transform(keys, Basis.of(moments.values.mean, rotation), moments.sensitivity(keys))
+    means = (moments.keys.mean, moments.values.mean)
+    return moments.transform(*(Basis.of(mean, _rotation(mean.shape[-1])) for mean in means))
 
 
 @functools.cache

@@ -4,12 +4,18 @@ RoPE's slow channels barely rotate within a short text, so statistics taken ther
 positions. We undo RoPE, gather statistics, and average their rotation over positions analytically.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from kvcache.quantization.basis import Basis
-from quant.kernels.rope import rotate
+from kvcache.calibration.observed import AttentionLayer
+from kvcache.calibration.rope import Rope
+from kvcache.quantization.basis import Basis, Drift, Transform
+from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
+
+# A drift costs attention a float32 row for each page, so it must cut the keys' variance this much.
+MIN_DRIFT_GAIN = 1.5
+MAX_DRIFT_STEPS = 512
 
 
 @dataclass(frozen=True)
@@ -26,24 +32,35 @@ class Moment:
         gap = self.mean - centre.to(self.mean)
         return self.second - _outer(self.mean) + _outer(gap)
 
-    def over_positions(self, frequencies: torch.Tensor, positions: int) -> "Moment":
-        """The moment after RoPE at a uniform position below `positions`.
-
-        Args:
-            frequencies: `[dim / 2]`, in radians per position.
-        """
-        # In the complex coordinates (low + i·high, low - i·high), RoPE is a diagonal of phases.
-        eye = torch.eye(len(frequencies), dtype=torch.complex128, device=self.mean.device)
-        change = torch.kron(eye.new_tensor([[1, 1], [1j, -1j]]), eye) / 2**0.5
-        rates = torch.cat((frequencies, -frequencies)).to(eye.device, torch.float64)
-
-        def mean_phase(rate: torch.Tensor) -> torch.Tensor:
-            size = torch.sinc(rate * positions / (2 * torch.pi)) / torch.sinc(rate / (2 * torch.pi))
-            return size * torch.exp(0.5j * rate * (positions - 1))
-
-        mean = (self.mean.to(eye) @ change * mean_phase(rates)) @ change.mH
-        second = change.mH @ self.second.to(eye) @ change * mean_phase(rates - rates[:, None])
+    def over_positions(self, rope: Rope, positions: int) -> "Moment":
+        """The moment after RoPE at a uniform position below `positions`."""
+        change, rates = _phase_basis(rope)
+        mean = (self.mean.to(change) @ change * _mean_phase(rates, positions)) @ change.mH
+        second = change.mH @ self.second.to(change) @ change
+        second = second * _mean_phase(rates - rates[:, None], positions)
         return Moment(mean.real, (change @ second @ change.mH).real)
+
+    def in_steps(self, rope: Rope, steps: int, tokens: int) -> tuple[torch.Tensor, "Moment"]:
+        """The mean `[steps, heads, dim]` after RoPE in each run of `tokens`, and what is left."""
+        change, rates = _phase_basis(rope)
+        mean, within = self.mean.to(change) @ change, _mean_phase(rates, tokens)
+        turns = torch.exp(1j * tokens * torch.outer(torch.arange(steps, device="cpu"), rates))
+        missed = (change * (mean.abs() ** 2 * (1 - within.abs() ** 2))[:, None]) @ change.mH
+        left = Moment(torch.zeros_like(self.mean), self.about(self.mean) + missed.real)
+        means = (mean * within * turns[:, None]) @ change.mH
+        return means.real, left.over_positions(rope, steps * tokens)
+
+
+def _phase_basis(rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
+    """In the coordinates (low + i·high, low - i·high), RoPE is a diagonal of phases, at rates."""
+    eye = torch.eye(len(rope.frequencies), dtype=torch.complex128, device="cpu")
+    change = torch.kron(eye.new_tensor([[1, 1], [1j, -1j]]), eye) / 2**0.5
+    return change[rope.order.argsort()], torch.cat((rope.frequencies, -rope.frequencies)).double()
+
+
+def _mean_phase(rates: torch.Tensor, positions: int) -> torch.Tensor:
+    size = torch.sinc(rates * positions / (2 * torch.pi)) / torch.sinc(rates / (2 * torch.pi))
+    return size * torch.exp(0.5j * rates * (positions - 1))
 
 
 class MomentSum:
@@ -69,60 +86,74 @@ class MomentSum:
 
 @dataclass(frozen=True)
 class LayerMoments:
-    """Queries are pooled by the KV head that they read. `scale` is the logits' factor."""
+    """Queries are pooled by the KV head that they read.
+
+    Attributes:
+        unturned_keys: the keys before RoPE, of which `keys` is the average over the `context`.
+    """
 
     queries: Moment
     keys: Moment
     values: Moment
-    scale: float
+    layer: AttentionLayer
+    unturned_keys: Moment
+    context: int
 
-    def sensitivity(self, keys: Basis) -> float:
-        """See `Transform.sensitivity`."""
-        dim = self.keys.mean.shape[-1]
+    def sensitivity(self, keys: Basis, moment: torch.Tensor | None = None) -> float:
+        """See `Transform.sensitivity`. `moment` `[heads, dim, dim]` is of the centred keys."""
+        moment = self.keys.about(keys.mean) if moment is None else moment
+        stored = _trace(moment, keys.encode) / moment.shape[-1]
+        noise = stored * _trace(self.queries.second, keys.decode)
+        return self.layer.scale * float(noise.max().sqrt())
 
-        def trace(moment: torch.Tensor, matrix: torch.Tensor | None) -> torch.Tensor:
-            matrix = torch.eye(dim, device=moment.device) if matrix is None else matrix
-            matrix = matrix.to(moment)
-            return (matrix * (moment @ matrix)).sum((-2, -1))
-
-        stored = trace(self.keys.about(keys.mean), keys.encode) / dim
-        return self.scale * float((stored * trace(self.queries.second, keys.decode)).max().sqrt())
+    def transform(self, keys: Basis, values: Basis) -> Transform:
+        """Adds a drift to bases that centre, if that leaves much less of the keys to round."""
+        rope, pages = self.layer.rope, -(-pages_for(self.context) // MAX_DRIFT_STEPS)
+        plain = Transform(keys, keys if self.layer.is_latent else values, self.sensitivity(keys))
+        if rope is None or self.layer.is_latent or keys.mean is None or keys.encode is None:
+            return plain
+        steps = -(-pages_for(self.context) // pages)
+        means, left = self.unturned_keys.in_steps(rope, steps, pages * PAGE_TOKENS)
+        before, after = (_trace(x, keys.encode) for x in (self.keys.about(keys.mean), left.second))
+        if (before / after.clamp(min=1e-300)).mean() < MIN_DRIFT_GAIN:
+            return plain
+        table = ((means - keys.mean).transpose(0, 1) @ keys.encode.double()).transpose(0, 1)
+        drift = Drift(table.float().contiguous(), pages, self.sensitivity(keys, left.second))
+        return replace(plain, drift=drift)
 
 
 class LayerRecorder:
-    """Gathers `LayerMoments` from the tensors that enter a layer's attention.
-
-    Args:
-        frequencies: RoPE's, `[dim / 2]`, or None for a model without it.
-        context: the positions to average over.
-    """
+    """Gathers `LayerMoments` over `context` positions, from what enters a layer's attention."""
 
     # The first tokens are outliers, and the residual window keeps them, so they are left out.
     SKIPPED = 4
 
-    def __init__(self, frequencies: torch.Tensor | None, context: int, scale: float) -> None:
-        self._frequencies = None if frequencies is None else frequencies.float().cpu()
-        self._context, self._scale = context, scale
+    def __init__(self, layer: AttentionLayer, context: int) -> None:
+        self._layer, self._context = layer, context
         self._queries, self._keys, self._values = MomentSum(), MomentSum(), MomentSum()
 
     def add(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Adds one sequence that starts at position 0: each is `[tokens, its heads, dim]`."""
         queries, keys = queries.float().cpu(), keys.float().cpu()
-        if self._frequencies is not None:
+        if rope := self._layer.rope:
             positions = torch.arange(len(keys), device=keys.device)
-            angles = torch.outer(positions, self._frequencies).repeat(1, 2)
-            queries, keys = (rotate(x, angles.cos(), -angles.sin()) for x in (queries, keys))
+            queries, keys = rope.undone(queries, positions), rope.undone(keys, positions)
         self._queries.add(by_kv_head(queries[self.SKIPPED :], keys.shape[1]))
         self._keys.add(keys[self.SKIPPED :])
         self._values.add(values[self.SKIPPED :])
 
     def result(self) -> LayerMoments:
-        queries, keys = self._queries.result(), self._keys.result()
-        if self._frequencies is not None:
-            queries, keys = (
-                m.over_positions(self._frequencies, self._context) for m in (queries, keys)
-            )
-        return LayerMoments(queries, keys, self._values.result(), self._scale)
+        queries, keys = self._queries.result(), (unturned := self._keys.result())
+        if rope := self._layer.rope:
+            queries, keys = (m.over_positions(rope, self._context) for m in (queries, keys))
+        values = self._values.result()
+        return LayerMoments(queries, keys, values, self._layer, unturned, self._context)
+
+
+def _trace(moment: torch.Tensor, matrix: torch.Tensor | None) -> torch.Tensor:
+    """`[heads]`: the mean squared length of rows with this moment, after `matrix`."""
+    matrix = torch.eye(moment.shape[-1], device=moment.device) if matrix is None else matrix
+    return (matrix.to(moment) * (moment @ matrix.to(moment))).sum((-2, -1))
 
 
 def by_kv_head(queries: torch.Tensor, heads: int) -> torch.Tensor:

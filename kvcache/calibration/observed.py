@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from kvcache.calibration.rope import Rope
+
 Sequences = Sequence[Sequence[int]]
 # Called with a label, the steps finished and the total steps.
 Progress = Callable[[str, int, int], None]
@@ -14,7 +16,8 @@ class AttentionInputs(NamedTuple):
     """The inputs of one layer's attention, for one sequence.
 
     Attributes:
-        queries, keys, values: `[tokens, their heads, dim]`, after RoPE.
+        queries, keys, values: `[tokens, their heads, dim]`, after RoPE. Where layers share K and V,
+            each KV head's group has the queries of them all.
         hidden: `[tokens, hidden]`, after the layer's norm. A server's probe leaves it empty.
     """
 
@@ -33,13 +36,17 @@ class AttentionLayer(NamedTuple):
 
     Attributes:
         scale: the factor of the attention logits.
-        frequencies: the RoPE frequencies `[dim / 2]`, or None without RoPE.
+        rope: how its keys and queries turn, if they do.
         window: the sliding window, if it has one.
+        is_latent: whether its keys are also its values.
+        input_size: the channels of attention's input.
     """
 
     scale: float
-    frequencies: torch.Tensor | None
+    rope: Rope | None
     window: int | None
+    is_latent: bool = False
+    input_size: int = 0
 
 
 class ObservedModel(Protocol):
@@ -51,4 +58,7 @@ class ObservedModel(Protocol):
         """Runs one sequence with exact attention, starting at position `start`."""
 
     def output_weight(self, layer: int) -> torch.Tensor:
-        """Attention's output projection, `[hidden, query_heads * dim]`."""
+        """Attention's output projection `[rows, query_heads * value_dim]`.
+
+        Only the length of each head's contribution matters, so the rows need not be the model's.
+        """

@@ -92,18 +92,22 @@ class Evictor:
             operands: each evicting layer, with a batch of this sequence alone.
             moves_tail: as in `kernels.compact`.
         """
+
+        def read_keys(place: int, slots: torch.Tensor) -> torch.Tensor:
+            layer, batch = operands[place]
+            return kernels.read_keys(layer, batch, slots.to(batch.table.device)).to(self._device)
+
         before = self.states[sequence]
-        after, (order, kept, tail) = before.select(
-            lambda layer, slots: kernels.read_keys(*operands[layer], slots)
-        )
+        after, (order, kept, tail) = before.select(read_keys)
         if after.evicted > before.evicted:
             for place, (layer, batch) in enumerate(operands):
-                kernels.compact(layer, batch, order[place], kept[place], tail, moves_tail)
+                chosen = (part[place].to(batch.table.device) for part in (order, kept))
+                kernels.compact(layer, batch, next(chosen), next(chosen), tail, moves_tail)
         self.states[sequence] = after
         return order.shape[2] - kept
 
     def _allocate(self, tokens: int, queries: int) -> tuple[torch.Tensor, torch.Tensor]:
-        spec, policy = self._specs[0], self.policy
+        spec, policy = self._specs[full_attention_layers(self._specs)[0]], self.policy
         shape = (self._layers, spec.heads, tokens, policy.feature_size)
         features = torch.empty(shape, dtype=torch.float32, device=self._device)
         shape = (self._layers, self._query_heads, queries if policy.query_window else 0, spec.dim)

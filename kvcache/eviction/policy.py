@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
     Attributes:
         hidden: `[layers, tokens, hidden]`, attention's input, after the layer's norm.
         keys: `[layers, tokens, heads, dim]`, after RoPE.
-        values: as `keys`.
+        values: `[layers, tokens, heads, value_dim]`.
     """
 
     hidden: torch.Tensor

@@ -32,7 +32,7 @@ class ScoreBuffer:
         self._policy, self._features, self._is_deferred = policy, features, is_deferred
         self._queries, self._query_tokens = queries, query_tokens
         self._places = {index: place for place, index in enumerate(full_attention_layers(specs))}
-        self._dim, self._scales = specs[0].dim, [1.0] * len(self._places)
+        self._spec, self._scales = specs[min(self._places)], [1.0] * len(self._places)
         self._inputs: torch.Tensor | None = None
         self._widths: Sequence[int] = ()
 
@@ -48,15 +48,18 @@ class ScoreBuffer:
         """`hidden` is `[tokens, hidden]`, and the others `[tokens, their heads, dim]`."""
         if (place := self._places.get(index)) is None:
             return
+        like = self._features
         if self._is_deferred:
-            parts = [part.flatten(1).float() for part in (hidden, queries, keys, values)]
+            parts = [part.flatten(1).to(like) for part in (hidden, queries, keys, values)]
             torch.cat(parts, 1, out=self._row(place, [part.shape[1] for part in parts], scale))
             return
         layer = slice(place, place + 1)
-        tokens = Tokens(*(part[None].float() for part in (hidden, keys, values)))
+        tokens = Tokens(*(part[None].to(like) for part in (hidden, keys, values)))
         self._features[layer] = self._policy.features(tokens, layer)
         if self._queries is not None:
-            self._queries[place] = queries[self._query_tokens].transpose(0, 1) * scale
+            self._queries[place] = (
+                queries.to(like.device)[self._query_tokens].transpose(0, 1) * scale
+            )
 
     def inputs_for(self, index: int, decoder: Decoder) -> torch.Tensor | None:
         """Replaces `add` in a deferred forward: returns the `inputs` for `decode_layer` to fill."""
@@ -71,7 +74,8 @@ class ScoreBuffer:
         if self._inputs is None:
             return self._features, self._queries
         hidden, *parts = self._inputs.split(list(self._widths), -1)
-        queries, keys, values = (part.unflatten(-1, (-1, self._dim)) for part in parts)
+        dims = (self._spec.dim, self._spec.dim, self._spec.value_dim)
+        queries, keys, values = (x.unflatten(-1, (-1, n)) for x, n in zip(parts, dims, strict=True))
         if self._queries is not None:
             scales = queries.new_tensor(self._scales).view(-1, 1, 1, 1)
             self._queries.copy_(queries.transpose(1, 2) * scales)

@@ -14,7 +14,7 @@ from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.store import KVStore
+from kvcache.store import Devices, KVStore
 
 
 class EvictingStore(KVStore):
@@ -27,18 +27,19 @@ class EvictingStore(KVStore):
     def __init__(
         self,
         specs: Sequence[LayerSpec],
-        device: torch.device,
+        device: Devices,
         policy: Policy,
         rule: Rule,
         query_heads: int,
     ) -> None:
         self.policy, self.rule, self._query_heads = policy, rule, query_heads
         self._places = {index: place for place, index in enumerate(full_attention_layers(specs))}
+        self._heads = specs[min(self._places)].heads
         super().__init__(specs, device)
 
     def reset(self) -> None:
         super().reset()
-        del self._tables[None]
+        self._drop_full_tables()
         self._evictor = Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
         self._head_tables: list[HeadTable] = []
         # Positions of padding fed to finished sequences, which eviction does not count.
@@ -50,7 +51,7 @@ class EvictingStore(KVStore):
         self._fresh_from: list[int] = []
         self._is_shared = False
         self._head_batches: list[Batch] = []
-        self._numbers = torch.empty(0, dtype=torch.int32)
+        self._numbers: dict[torch.device, torch.Tensor] = {}
 
     @property
     def score_buffer(self) -> ScoreBuffer | None:
@@ -59,7 +60,7 @@ class EvictingStore(KVStore):
     @property
     def nbytes(self) -> int:
         """Bytes held, including the eviction states."""
-        tensors = [self._numbers, *(table.tensor for table in self._head_tables)]
+        tensors = [*self._numbers.values(), *(table.tensor for table in self._head_tables)]
         tensors += [x for state in self._evictor.states.values() for x in state.tensors]
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
         return super().nbytes + sum(storages.values())
@@ -215,7 +216,7 @@ class EvictingStore(KVStore):
         self._reserved, self._head_batches = ends, []
 
     def _fill_batches(self, counts: Sequence[int]) -> None:
-        """The batches are views of one buffer, so a decode step only refills that buffer."""
+        """The batches are views of one buffer for each device, which a decode step refills."""
         held, seen = self.held, self.counted
         starts = list(map(min, self._fresh_from, seen))
         self._fresh_from = [
@@ -226,15 +227,20 @@ class EvictingStore(KVStore):
         parts = (held, residual_starts, [0, *itertools.accumulate(counts)], range(len(counts)))
         numbers = torch.from_numpy(np.concatenate(parts, axis=None).astype(np.int32))
         # Only a GPU's launches depend on it.
-        most = max(counts) if self.device.type != "cpu" else max(MAX_DECODE_TOKENS, *counts)
+        is_cpu = all(device.type == "cpu" for device in set(self.devices))
+        most = max(MAX_DECODE_TOKENS, *counts) if is_cpu else max(counts)
         if self._head_batches and self._head_batches[0].max_tokens == most:
-            self._numbers.copy_(numbers)
+            for buffer in self._numbers.values():
+                buffer.copy_(numbers)
             return
         with torch.inference_mode(False):
-            self._numbers = numbers.to(self.device, copy=True)
-        lengths, firsts, offsets, residuals = self._numbers.split([np.size(x) for x in parts])
-        lengths, firsts = lengths.view(held.shape), firsts.view(held.shape)
-        self._head_batches = [
-            Batch(table.tensor, lengths[place], offsets, firsts[place], residuals, most)
-            for place, table in enumerate(self._head_tables)
-        ]
+            devices = [self.devices[index] for index in self._places]
+            self._numbers = {device: numbers.to(device, copy=True) for device in set(devices)}
+        views = {on: x.split([np.size(part) for part in parts]) for on, x in self._numbers.items()}
+        self._head_batches = []
+        for place, (table, device) in enumerate(zip(self._head_tables, devices, strict=True)):
+            lengths, firsts, offsets, residuals = views[device]
+            lengths, firsts = lengths.view(held.shape)[place], firsts.view(held.shape)[place]
+            self._head_batches.append(
+                Batch(table.tensor, lengths, offsets, firsts, residuals, most)
+            )

@@ -31,7 +31,7 @@ def attend(layer: Layer, batch: Batch, queries: torch.Tensor, scale: float) -> t
             `q // (query_heads // heads)`.
 
     Returns:
-        `[tokens, query_heads, dim]`, in the model's basis.
+        `[tokens, query_heads, value_dim]`, in the model's basis.
     """
     return _attend(layer, batch, queries, scale, True, None)
 
@@ -62,6 +62,16 @@ def merge_(
     out.lerp_(other, share.unsqueeze(-1).to(out.dtype))
 
 
+def add_sinks_(out: torch.Tensor, log_sums: torch.Tensor, sink_logits: torch.Tensor) -> None:
+    """Lets each head also attend to a learned sink, whose value is zero, as in gpt-oss.
+
+    Args:
+        out, log_sums: from `attend_partly`.
+        sink_logits: `[query_heads]`.
+    """
+    out *= (log_sums - sink_logits).sigmoid().unsqueeze(-1)
+
+
 def _attend(
     layer: Layer,
     batch: Batch,
@@ -86,7 +96,7 @@ def _attend(
         if log_sums is not None:
             log_sums.copy_(sums)
         return out.to(queries.dtype)
-    out = torch.empty_like(queries)
+    out = queries.new_empty(len(queries), query_heads, spec.value_dim)
     accel_attend(
         BACKEND_IDS[backend],
         layer.descriptor,
@@ -106,7 +116,7 @@ def _reference(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     spec, fmt = layer.spec, layer.spec.format
     queries = queries.unflatten(1, (spec.heads, -1))
-    out = torch.zeros_like(queries)
+    out = queries.new_zeros(*queries.shape[:-1], spec.value_dim)
     log_sums = queries.new_full(queries.shape[:-1], -torch.inf)
     residual_starts = batch.residual_starts.tolist()
 
@@ -116,22 +126,23 @@ def _reference(
             last = min(count, first + REFERENCE_QUERIES)
             rows = (slice(tokens.start + first, tokens.start + last), head)
             i = torch.arange(length + first, length + last, device=queries.device)[:, None]
-            oldest = max(0, length + first + 1 - spec.window) if spec.window else 0
+            oldest = int(spec.oldest_seen(i[0]))
             stored = torch.arange(oldest, max(oldest, length + last * written), device=i.device)
 
             for j, from_residual in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
                 is_recent = (i - j < fmt.recent) & (j >= residual_starts[sequence][head])
                 in_residual = (j < fmt.sinks) | is_recent
-                seen = (in_residual == from_residual) & (j <= i)
-                if spec.window:
-                    seen &= i - j < spec.window
+                seen = (in_residual == from_residual) & (j <= i) & (j >= spec.oldest_seen(i))
                 needed = seen.any(0)
                 if not needed.any():
                     continue
                 keys, values = stored_rows(layer, batch, sequence, head, j[needed], from_residual)
                 keys = spec.transform.keys.restore(keys, head)
                 values = spec.transform.values.restore(values, head)
-                logits = (queries[rows] @ keys.T).masked_fill(~seen[:, None, needed], -torch.inf)
+                logits = queries[rows] @ keys.T
+                if spec.softcap:
+                    logits = spec.softcap * (logits / spec.softcap).tanh()
+                logits = logits.masked_fill(~seen[:, None, needed], -torch.inf)
                 sums = logits.logsumexp(-1)
                 weights = (logits - sums.nan_to_num(neginf=0)[..., None]).exp()
                 merge_(out[rows], log_sums[rows], weights @ values, sums)

@@ -30,8 +30,8 @@ def compact(
         kept: `[heads]`, from `select`.
         moves_tail: false if the caller instead removes whole pages before the tail from the table.
     """
-    if len(batch.table) != 1 or layer.spec.window:
-        raise ValueError("compaction takes one sequence, with no sliding window")
+    if len(batch.table) != 1 or layer.spec.window or layer.spec.transform.drift:
+        raise ValueError("compaction takes one sequence, with no sliding window or drift")
     backend = backends.backend_on(order.device)
     if backend == REFERENCE:
         _reference(layer, batch, order, kept, tail, moves_tail)
@@ -54,13 +54,13 @@ def _reference(
         last = torch.arange(length - tail, length, device=order.device)
         sources = torch.cat((start + order[head, :count], last[: tail * moves_tail]))
         targets = start + torch.arange(len(sources), device=order.device)
-        for pool in (layer.keys, layer.values):
+        for pool in layer.pools:
             _move(pool, batch.pool_places(0, head, sources), batch.pool_places(0, head, targets))
         if fmt.residual_pages:
             residual, last = int(batch.residuals[0]), last[-fmt.residual_capacity :]
             before = layer.residual_places(residual, head, last)
             after = layer.residual_places(residual, head, last - candidates + count)
-            for pages in (layer.residual_keys, layer.residual_values):
+            for pages in layer.residuals:
                 _move(pages, before, after)
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.kernels.attend import attend_partly, merge_
+from kvcache.kernels.attend import add_sinks_, attend_partly, merge_
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.quantization.basis import Transform
 from kvcache.quantization.codecs import PAGE_TOKENS, exact_format, pages_for
 
 
@@ -17,20 +18,29 @@ def attend_prefill(
     keys: torch.Tensor,
     values: torch.Tensor,
     scale: float,
+    sink_logits: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attention for any number of new tokens that have not been written yet.
 
-    Extra memory grows with the new tokens and not with the history.
+    Extra memory grows with the new tokens and not with the history. With a chunked window, a
+    sequence's new tokens must lie in one chunk.
 
     Args:
         queries: `[tokens, query_heads, dim]`.
-        keys, values: `[tokens, heads, dim]`.
+        keys, values: `[tokens, heads, dim or value_dim]`.
+        sink_logits: as in `add_sinks_`.
     """
     out, log_sums = attend_to_own(layer.spec, batch, queries, keys, values, scale)
-    # On a GPU, the sync to check the lengths would cost more than attending to an empty history.
-    if not queries.is_cpu or batch.lengths.any():
+    if may_have_history(batch):
         merge_(out, log_sums, *attend_partly(layer, batch, queries, scale, written=False))
+    if sink_logits is not None:
+        add_sinks_(out, log_sums, sink_logits)
     return out
+
+
+def may_have_history(batch: Batch) -> bool:
+    """On a GPU, the sync to check would cost more than attending to an empty history."""
+    return not batch.lengths.is_cpu or bool(batch.lengths.any())
 
 
 def attend_to_own(
@@ -57,7 +67,8 @@ def exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Laye
         + total * torch.arange(spec.heads, device=device)[:, None]
         + torch.arange(max(1, pages_for(batch.max_tokens)), device=device)
     )
-    exact = LayerSpec(spec.heads, spec.dim, exact_format(keys.dtype), window=spec.window)
+    exact = replace(spec, format=exact_format(keys.dtype), transform=Transform())
     layer = Layer(exact, device)
     layer.grow(total * spec.heads, len(pages))
-    return layer, replace(batch, table=table.int(), lengths=torch.zeros_like(batch.lengths))
+    zeros = batch.lengths.new_zeros(len(pages), spec.heads)
+    return layer, replace(batch, table=table.int(), lengths=zeros, residual_starts=zeros)

@@ -13,33 +13,34 @@ NO_TOKEN = 1 << 30
 def read(
     layer: Layer, batch: Batch, positions: torch.Tensor, fresh: int = NO_TOKEN
 ) -> torch.Tensor:
-    """Float32 `[n, heads, 2, dim]`: each key beside its value, in the basis they are stored in.
+    """Float32 `[n, heads, dim + value_dim]`: each key and its value, in their stored basis.
 
     Args:
-        batch: one sequence.
+        batch: one sequence, in a layer without a window or drift.
         positions: int32 `[heads, n]`, which have been written.
         fresh: the sinks, and tokens from this position on, come from the residual window if there.
     """
     spec, backend = layer.spec, backends.backend_on(positions.device)
     if backend in NATIVE_BACKENDS:
-        out = positions.new_empty(positions.shape[1], spec.heads, 2, spec.dim, dtype=torch.float32)
+        shape = (positions.shape[1], spec.heads, spec.dim + spec.value_dim)
+        out = positions.new_empty(shape, dtype=torch.float32)
         accel_read(
             layer.descriptor, batch.descriptor, span(positions, torch.int32), fresh, span(out)
         )
         return out
     heads = torch.arange(spec.heads, device=positions.device)[:, None].expand_as(positions)
     heads, places = heads.T.flatten(), positions.T.flatten().long()
-    rows = torch.stack(stored_rows(layer, batch, 0, heads, places, False), 1)
+    rows = torch.cat(stored_rows(layer, batch, 0, heads, places, False), 1)
     if spec.format.residual_pages:
-        finer = torch.stack(stored_rows(layer, batch, 0, heads, places, True), 1)
+        finer = torch.cat(stored_rows(layer, batch, 0, heads, places, True), 1)
         is_recent = places >= batch.residual_starts[0, heads].clamp(min=fresh)
-        rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None, None], rows)
+        rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None], rows)
     return rows.unflatten(0, (-1, spec.heads))
 
 
 def read_keys(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
     """As `read`, for the keys alone: `[heads, n, dim]`, in the model's basis."""
-    keys = read(layer, batch, positions)[:, :, 0].transpose(0, 1)
+    keys = read(layer, batch, positions)[..., : layer.spec.dim].transpose(0, 1)
     return layer.spec.transform.keys.restore_heads(keys)
 
 
@@ -56,4 +57,5 @@ def stored_rows(
         places = layer.residual_places(batch.residuals[sequence], head, positions)
         return layer.residual_keys.get(*places), layer.residual_values.get(*places)
     places = batch.pool_places(sequence, head, positions)
-    return layer.keys.get(*places), layer.values.get(*places)
+    keys, drift = layer.keys.get(*places), layer.spec.transform.drift
+    return keys + drift.at(head, positions) if drift else keys, layer.values.get(*places)

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvcache.kernels.attend import attend
+from kvcache.kernels.attend import add_sinks_, attend, attend_partly
 from kvcache.kernels.prefill import attend_prefill
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, Mode
@@ -16,19 +16,29 @@ def write_and_attend(
     keys: torch.Tensor,
     values: torch.Tensor,
     scale: float,
+    sink_logits: torch.Tensor | None = None,
+    writes: bool = True,
 ) -> torch.Tensor:
-    """Stores the new tokens and returns their attention, shaped as `queries`.
+    """Stores the new tokens and returns their attention, `[tokens, query_heads, value_dim]`.
 
     In decode mode a token reads all others from the layer. In prefill mode the new tokens read
     each other unquantized.
 
     Args:
         queries: `[tokens, query_heads, dim]`, the sequences' new tokens, concatenated.
-        keys, values: `[tokens, heads, dim]`.
+        keys, values: `[tokens, heads, dim or value_dim]`.
+        sink_logits: as in `add_sinks_`.
+        writes: of several layers that share these pages, only one writes: the first in decode mode,
+            and the last in prefill mode.
     """
-    if mode == "decode":
+    if mode == "prefill":
+        out = attend_prefill(layer, batch, queries, keys, values, scale, sink_logits)
+    if writes:
         write(layer, batch, keys, values)
+    if mode == "prefill":
+        return out
+    if sink_logits is None:
         return attend(layer, batch, queries, scale)
-    out = attend_prefill(layer, batch, queries, keys, values, scale)
-    write(layer, batch, keys, values)
+    out, log_sums = attend_partly(layer, batch, queries, scale, written=True)
+    add_sinks_(out, log_sums, sink_logits)
     return out

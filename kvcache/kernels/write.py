@@ -17,12 +17,13 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
 
     Args:
         keys: `[tokens, heads, dim]`, after RoPE, contiguous.
-        values: `[tokens, heads, dim]`, contiguous.
+        values: `[tokens, heads, value_dim]`, contiguous. For a latent, the keys again.
     """
-    row = (layer.spec.heads, layer.spec.dim)
-    if keys.shape[1:] != row or values.shape != keys.shape:
+    spec, rows = layer.spec, (len(keys), layer.spec.heads)
+    if keys.shape != (*rows, spec.dim) or values.shape != (*rows, spec.value_dim):
         raise ValueError(
-            f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in {row}"
+            f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in "
+            f"{spec.heads, spec.dim} and {spec.heads, spec.value_dim}"
         )
     backend = backends.backend_on(keys.device)
     if backend == REFERENCE:
@@ -42,7 +43,7 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
     kv = (
         (keys, transform.keys, layer.keys, layer.residual_keys),
         (values, transform.values, layer.values, layer.residual_values),
-    )
+    )[: len(layer.pools)]
     for sequence, head, length, tokens in batch.runs():
         end, row = length + tokens.stop - tokens.start, int(batch.residuals[sequence])
         positions = torch.arange(length, end, device=keys.device)
@@ -50,7 +51,9 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
         to_residual = (positions < fmt.sinks) | (positions >= end - fmt.residual_capacity)
         for rows, basis, pool, residual in kv:
             stored = basis.store(rows[tokens, head].float(), head)
-            pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
             if fmt.residual_pages:
                 places = layer.residual_places(row, head, positions[to_residual])
                 residual.put(*places, stored[to_residual])
+            if pool.holds_keys and transform.drift:
+                stored = stored - transform.drift.at(head, positions)
+            pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])

@@ -1,9 +1,11 @@
 """The change of basis in which a layer's keys and values are stored."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+
+from kvcache.quantization.codecs import PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,28 @@ class Basis:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """How RoPE turns the keys' mean with the position. The pool's keys are stored without it.
+
+    It follows a token's slot, so it does not go with eviction, which moves tokens.
+
+    Attributes:
+        table: float32 `[steps, heads, dim]`, in the stored basis. The last step has no end.
+        pages: how many pages one step covers.
+        sensitivity: as `Transform.sensitivity`, for keys without their drift.
+    """
+
+    table: torch.Tensor
+    pages: int
+    sensitivity: float = 0.0
+
+    def at(self, head: int | torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """`[n, dim]` for `positions` `[n]`."""
+        steps = (positions // (self.pages * PAGE_TOKENS)).clamp(max=len(self.table) - 1)
+        return self.table[steps, head]
+
+
+@dataclass(frozen=True)
 class Transform:
     """One layer's bases.
 
@@ -80,40 +104,63 @@ class Transform:
     keys: Basis = field(default_factory=Basis)
     values: Basis = field(default_factory=Basis)
     sensitivity: float = 0.0
+    drift: Drift | None = None
 
     def to(self, device: torch.device) -> "Transform":
-        return Transform(self.keys.to(device), self.values.to(device), self.sensitivity)
+        drift = self.drift and replace(self.drift, table=self.drift.table.to(device))
+        return Transform(self.keys.to(device), self.values.to(device), self.sensitivity, drift)
 
     def of_heads(self, heads: slice) -> "Transform":
-        return Transform(self.keys.of_heads(heads), self.values.of_heads(heads), self.sensitivity)
+        drift = self.drift and replace(self.drift, table=self.drift.table[:, heads].contiguous())
+        keys, values = self.keys.of_heads(heads), self.values.of_heads(heads)
+        return Transform(keys, values, self.sensitivity, drift)
 
 
 def to_tensors(transforms: Sequence[Transform]) -> dict[str, torch.Tensor]:
     """Serializes every layer's transform. docs/bundles.md has the names and shapes."""
-    tensors = {
-        f"layers.{index}.{kind}.{name}": tensor.cpu().clone()
-        for index, transform in enumerate(transforms)
-        for kind, basis in (("keys", transform.keys), ("values", transform.values))
-        for name, tensor in basis.tensors().items()
-    }
-    return tensors | {"sensitivity": torch.tensor([t.sensitivity for t in transforms])}
+    tensors = {"sensitivity": torch.tensor([t.sensitivity for t in transforms])}
+    for index, t in enumerate(transforms):
+        parts = {"keys": t.keys.tensors(), "values": t.values.tensors()}
+        if t.values is t.keys:
+            del parts["values"]
+        if t.drift:
+            parts["drift"] = {name: torch.as_tensor(x) for name, x in vars(t.drift).items()}
+        for kind, named in parts.items():
+            tensors |= {f"layers.{index}.{kind}.{k}": x.cpu().clone() for k, x in named.items()}
+    return tensors
 
 
 def from_tensors(
-    tensors: Mapping[str, torch.Tensor], layers: int, heads: int, dim: int
+    tensors: Mapping[str, torch.Tensor], shapes: Sequence[tuple[int, int, int | None]]
 ) -> list[Transform]:
-    squares = [(1, dim, dim), (heads, dim, dim)]
-    shapes: dict[str, Sequence[tuple[int, ...]]] = {"encode": squares, "decode": squares}
-    shapes |= {"mean": [(heads, dim)], "sensitivity": [(layers,)]}
-    for name, x in tensors.items():
-        if x.shape not in shapes.get(name.rpartition(".")[2], []) or not x.isfinite().all():
+    """`shapes` has each layer's heads, key size and value size, which is None for a latent."""
+    unread = dict(tensors)
+
+    def take(name: str, *allowed: tuple[int, ...]) -> torch.Tensor:
+        if (x := unread.pop(name)).shape not in allowed or not x.isfinite().all():
             raise ValueError(f"{name} does not fit the geometry of the model, or is not finite")
+        return x
 
-    def basis(prefix: str) -> Basis:
-        mean, decode = tensors.get(f"{prefix}.mean"), tensors.get(f"{prefix}.decode")
-        return Basis.of(mean, tensors[f"{prefix}.encode"], decode)
+    def basis(prefix: str, heads: int, dim: int) -> Basis:
+        squares = (1, dim, dim), (heads, dim, dim)
+        mean = take(name, (heads, dim)) if (name := f"{prefix}.mean") in unread else None
+        decode = take(name, *squares) if (name := f"{prefix}.decode") in unread else None
+        return Basis.of(mean, take(f"{prefix}.encode", *squares), decode)
 
-    return [
-        Transform(basis(f"layers.{index}.keys"), basis(f"layers.{index}.values"), sensitivity)
-        for index, sensitivity in enumerate(tensors["sensitivity"].tolist())
-    ]
+    def drift(prefix: str, heads: int, dim: int) -> Drift | None:
+        if (name := f"{prefix}.table") not in unread:
+            return None
+        table = take(name, (max(1, *unread[name].shape[:1], 1), heads, dim)).float().contiguous()
+        if (pages := int(take(f"{prefix}.pages", ()))) < 1:
+            raise ValueError(f"{prefix}.pages is not positive")
+        return Drift(table, pages, float(take(f"{prefix}.sensitivity", ())))
+
+    transforms = []
+    for index, sensitivity in enumerate(take("sensitivity", (len(shapes),)).tolist()):
+        (heads, dim, value_dim), layer = shapes[index], f"layers.{index}"
+        keys = basis(f"{layer}.keys", heads, dim)
+        values = basis(f"{layer}.values", heads, value_dim) if value_dim else keys
+        transforms.append(Transform(keys, values, sensitivity, drift(f"{layer}.drift", heads, dim)))
+    if unread:
+        raise ValueError(f"{min(unread)} does not fit the geometry of the model")
+    return transforms

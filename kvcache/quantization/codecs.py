@@ -7,7 +7,8 @@ import torch
 PAGE_TOKENS = 64
 # The most tokens that one call may add in decode mode. Residual windows have this slack.
 MAX_DECODE_TOKENS = 32
-MAX_HEAD_DIM = 256
+# An MLA latent is 512 channels and a rotary key of 64.
+MAX_HEAD_DIM = 576
 HEAD_DIM_STEP = 16
 
 # The uniform steps, in units of the row's rms, with the least error on Gaussian rows (Max, 1960).

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from kvcache.calibration.moments import Moment, MomentSum
+from kvcache.calibration.rope import Rope
 from kvcache.quantization import planes
-from quant.kernels.rope import rotate
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,18 @@ class KeyBasis:
 
 
 def moment_of(
-    keys: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor | None, context: int
+    keys: torch.Tensor, positions: torch.Tensor, rope: Rope | None, context: int
 ) -> Moment:
     """The moment of `keys` `[n, heads, dim]` at `positions` `[n]`, averaged over the context.
 
-    RoPE's `frequencies` are `[dim / 2]`. Statistics of early positions would not suit later ones.
+    Statistics of early positions would not suit later ones.
     """
     total, keys = MomentSum(), keys.float().cpu()
-    if frequencies is None:
+    if rope is None:
         total.add(keys)
         return total.result()
-    angles = torch.outer(positions.cpu().float(), frequencies.cpu()).repeat(1, 2)
-    total.add(rotate(keys, angles.cos(), -angles.sin()))
-    return total.result().over_positions(frequencies.cpu(), context)
+    total.add(rope.undone(keys, positions))
+    return total.result().over_positions(rope, context)
 
 
 def water_fill(queries: torch.Tensor, variances: torch.Tensor, bits: float) -> torch.Tensor:

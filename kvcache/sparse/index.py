@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kvcache.calibration.rope import Rope
 from kvcache.layer import LayerSpec, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.sparse.basis import KeyBasis
@@ -22,13 +23,12 @@ KeyReader = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Scan:
-    """One model's scan settings. `frequencies` and `bases` have an entry for each layer.
+    """One model's scan settings. `ropes` and `bases` have an entry for each layer.
 
     Attributes:
         bits: the bits read per key, scales included.
         keys: how many keys each query head attends to.
         start: a query with fewer tokens than this attends to all.
-        frequencies: the RoPE frequencies, `[dim / 2]`.
         uses_pca: whether a basis fitted per sequence uses principal axes.
         bases: calibrated key bases. Without them, each sequence fits its own.
     """
@@ -38,7 +38,7 @@ class Scan:
     keys: int
     start: int
     context: int
-    frequencies: Sequence[torch.Tensor | None]
+    ropes: Sequence[Rope | None]
     uses_pca: bool
     memory: HostMemory
     bases: Sequence[KeyBasis] = ()

@@ -119,5 +119,5 @@ def _attend_one(
     places = torch.arange(len(rows), dtype=torch.int32, device=query.device).repeat(spec.heads)
     if (decode := spec.transform.keys.decode) is not None:
         queries = queries @ decode
-    out = kernels.attend_chosen(rows, queries, places.view_as(chosen), scale)
+    out = kernels.attend_chosen(rows.unflatten(2, (2, -1)), queries, places.view_as(chosen), scale)
     return spec.transform.values.restore_heads(out).flatten(0, 1)

@@ -51,7 +51,7 @@ class ScanningStore(KVStore):
             lengths = zip(counts, self.lengths or [0] * len(counts), strict=True)
             dense = [min(count, self.scan.start - 1 - length) for count, length in lengths]
             if max(dense) > MAX_DECODE_TOKENS:
-                return dense, "prefill"
+                return super().next_chunk(dense, True)
         return super().next_chunk(counts, is_prompt)
 
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
@@ -73,9 +73,12 @@ class ScanningStore(KVStore):
         keys: torch.Tensor,
         values: torch.Tensor,
         scale: float,
+        sink_logits: torch.Tensor | None = None,
+        writes: bool = True,
     ) -> torch.Tensor:
+        """A layer that scans has no learned sinks, and shares its K and V with no other."""
         if self.is_dense or self.specs[index].window:
-            return super().attend(index, queries, keys, values, scale)
+            return super().attend(index, queries, keys, values, scale, sink_logits, writes)
         if not len(queries):
             return queries
         if self._mode == "prefill" and not self.offloaded:
@@ -141,15 +144,17 @@ class ScanningStore(KVStore):
             positions = torch.arange(length, dtype=torch.int32, device=self.device)
             for index in self._full if length else ():
                 layer, batch = self.operands(index)
-                rows = kernels.read(layer, batch.only(sequence), positions.repeat(self._heads, 1))
-                moved[sequence].append(index, 0, *rows.unbind(2))
+                rows = kernels.read(
+                    layer, batch.only(sequence), positions.repeat(layer.spec.heads, 1)
+                )
+                moved[sequence].append(index, 0, *rows.chunk(2, -1))
         for index in self._full:
             self.layers[index] = Layer(self.specs[index], self.device)
-        del self._tables[None]
-        self.offloaded, self._batches = moved, {}
+        self._drop_full_tables()
+        self.offloaded, self._batches = moved, []
 
     def _offloaded_bytes(self) -> int:
         return sum(rows.nbytes for rows in self.offloaded)
 
     def _row_bytes(self, lengths: Sequence[int]) -> int:
-        return len(self._full) * sum(lengths) * offload.token_bytes(self.specs[0])
+        return len(self._full) * sum(lengths) * offload.token_bytes(self.specs[self._full[0]])

@@ -1,4 +1,4 @@
-"""The RMS norm that other operators fuse in."""
+"""The RMS norm, which other operators also fuse in."""
 
 import ctypes
 from typing import NamedTuple
@@ -27,3 +27,15 @@ class RMSNorm(NamedTuple):
 
     def descriptor(self) -> Norm:
         return Norm(native.span(self.weight), self.eps, self.offset)
+
+
+_native_norm = native.function("accel_norm", native.Span, ctypes.POINTER(Norm), native.Span)
+
+
+def rms_norm(x: torch.Tensor, norm: RMSNorm) -> torch.Tensor:
+    """Normalises `[..., channels]`."""
+    if native.backend_for(x) == native.REFERENCE or x.shape[-1] != len(norm.weight):
+        return norm.reference(x)
+    out = torch.empty_like(x := x.contiguous())
+    _native_norm(native.span(x), norm.descriptor(), native.span(out))
+    return out

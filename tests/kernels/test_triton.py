@@ -12,7 +12,7 @@ import accel
 from accel.compression.stages.kv import KVPart
 from accel.config.kv import KVSettings
 from accel.hf import model as host
-from accel.io.model_spec import ModelSpec
+from accel.hf.loading import adopt
 from accel.resolve import Parts
 from kvcache.kernels import attend, attend_partly
 from kvcache.layer import LayerSpec
@@ -96,7 +96,7 @@ def test_a_batch_of_the_wrong_type_is_refused(part):
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
 def test_the_transformers_host_runs_on_them(name):
     plain = tiny.model(name).to(torch.get_default_device())
-    model = host.adopt(copy.deepcopy(plain), ModelSpec.of(plain.config))
+    model = adopt(copy.deepcopy(plain))
     ids = torch.randint(3, 256, (1, 40))
     options = {"max_new_tokens": 3, "do_sample": False}
     assert torch.equal(model.generate(ids, **options), plain.generate(ids, **options))

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel.config.kv import KVSettings
-from accel.io.model_spec import ModelSpec
+from accel.probe.model_spec import ModelSpec
 from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend

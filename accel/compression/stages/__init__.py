@@ -3,7 +3,7 @@
 from accel.compression.stage import Part, Stage
 from accel.compression.stages import draft, eviction, kv, scan, weights
 from accel.config.data import DataOptions
-from accel.config.model import DeviceOptions
+from accel.config.model import DeviceOptions, HubOptions
 
 STAGES: list[type[Stage]] = [
     kv.KVStage,
@@ -20,6 +20,7 @@ class CompressOptions(
     weights.StageOptions,
     DataOptions,
     DeviceOptions,
+    HubOptions,
 ):
     """The options of `accel.compress`."""
 

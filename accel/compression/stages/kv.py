@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from accel.compression.stage import Part, Report, Stage, Table, listed
 from accel.config.kv import BALANCED, EXACT, OSCAR, KVOptions, KVSettings
 from accel.config.schema import FOLDER, Location, validate
 from accel.errors import AccelError
-from accel.utils.units import size
+from accel.utils.units import as_ranges, size
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +55,10 @@ class KVPart(Part):
         spec, transforms = bundle.model_spec, []
         if settings.is_calibrated:
             tensors = bundle.tensors(cls.file(), entry["sha256"])
-            transforms = basis.from_tensors(tensors, spec.layers, spec.kv_heads, spec.head_dim)
+            shapes = [
+                (x.kv_heads, x.head_dim, None if x.is_latent else x.value_dim) for x in spec.layers
+            ]
+            transforms = basis.from_tensors(tensors, shapes)
         probe = [int(token) for token in entry.get("probe", ())] or None
         return cls(settings, transforms, entry.get("calibration"), probe)
 
@@ -90,8 +92,13 @@ class KVPart(Part):
         from kvcache.store import held_bytes
 
         part, spec = cls.of(bundle) or cls(KVSettings()), bundle.model_spec
-        transforms = part.transforms or [Transform()] * spec.layers
-        specs = [] if part.settings.is_exact else packed_specs(spec, part.settings, transforms)
+        transforms = part.transforms or [Transform()] * len(spec.layers)
+        is_moved = not {"evict", "scan"}.isdisjoint(bundle.manifest["parts"])
+        specs = (
+            []
+            if part.settings.is_exact
+            else packed_specs(spec, part.settings, transforms, is_moved)
+        )
         lengths = [*(n for n in LENGTHS if n < 0.9 * spec.context), spec.context] if specs else []
         return {
             "settings": asdict(part.settings),
@@ -99,7 +106,11 @@ class KVPart(Part):
             "layers": _layers_by_kind(specs),
             "transform_bytes": sum(x.nbytes for k, x in part.tensors().items() if "." in k),
             "cache_bytes": [
-                {"tokens": n, "bfloat16": spec.bfloat16_bytes(n), "accel": held_bytes(specs, n)}
+                {
+                    "tokens": n,
+                    "bfloat16": spec.bfloat16_bytes(n),
+                    "accel": held_bytes(specs, n) + spec.state_bytes,
+                }
                 for n in lengths
             ],
         }
@@ -167,14 +178,12 @@ class KVStage(Stage):
 def _layers_by_kind(specs: Sequence[LayerSpec]) -> dict[str, str]:
     kinds: dict[str, list[int]] = {}
     for index, spec in enumerate(specs):
-        window = f", last {spec.window} tokens" if spec.window else ""
-        kind = f"{spec.format.keys.bits}-bit keys, {spec.format.values.bits}-bit values{window}"
+        window = (
+            f", {'chunks of' if spec.is_chunked else 'last'} {spec.window} tokens"
+            if spec.window
+            else ""
+        )
+        rows = "latent" if spec.is_latent else f"keys, {spec.format.values.bits}-bit values"
+        kind = f"{spec.format.keys.bits}-bit {rows}{window}"
         kinds.setdefault(kind, []).append(index)
-    return {kind: _as_ranges(layers) for kind, layers in kinds.items()}
-
-
-def _as_ranges(numbers: list[int]) -> str:
-    """Formats `[0, 1, 2, 5]` as "0-2, 5"."""
-    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    runs = ([number for _, number in group] for _, group in groups)
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return {kind: as_ranges(layers) for kind, layers in kinds.items()}

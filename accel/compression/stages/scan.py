@@ -41,7 +41,8 @@ class ScanPart(Part):
         if "sha256" not in entry:
             return cls(settings)
         tensors, spec = bundle.tensors(cls.file(), entry["sha256"]), bundle.model_spec
-        bases = basis.from_tensors(tensors, spec.layers, spec.kv_heads, spec.head_dim)
+        layer = spec.full_attention("scan")
+        bases = basis.from_tensors(tensors, len(spec.layers), layer.kv_heads, layer.head_dim)
         return cls(settings, bases, entry.get("calibration"))
 
     @classmethod
@@ -88,7 +89,10 @@ class ScanStage(Stage):
         assert job.settings.scan
         text, spec = job.calibration_text, job.checkpoint.model_spec
         layers = moments(job.host, text, job.progress)
-        bases = [KeyBasis.of(layer.keys, uses_pca(spec)) for layer in layers]
+        # A sliding layer's basis is never used, but must have the others' shape.
+        full = layers[spec.windows.index(None)].keys
+        keys = [x.keys if x.keys.mean.shape == full.mean.shape else full for x in layers]
+        bases = [KeyBasis.of(moment, uses_pca(spec)) for moment in keys]
         return ScanPart(
             job.settings.scan, bases, job.manifest_entry(text) | {"positions": spec.context}
         )

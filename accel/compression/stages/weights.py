@@ -51,7 +51,6 @@ class WeightsPart(Part):
     @classmethod
     def describe(cls, bundle: Bundle) -> dict[str, Any]:
         from accel.io.checkpoint import Checkpoint
-        from accel.io.packing_config import HEAD
         from accel.io.shards import Shards
 
         if not (part := cls.of(bundle)):
@@ -73,9 +72,11 @@ class WeightsPart(Part):
             kl = packing.kl.get(str(bits or "all"))
             return {"weight_bits": bits, "bytes": sum(sizes.values()) - unread, "kl": kl}
 
-        head = packing.modules[HEAD]
+        head = packing.modules[packing.head_name]
         measured = {
-            "head_bytes": sum(n for name, n in sizes.items() if name.startswith(f"{HEAD}.weight")),
+            "head_bytes": sum(
+                n for name, n in sizes.items() if name.startswith(f"{packing.head_name}.weight")
+            ),
             "head_bfloat16_bytes": 2 * head.outputs * head.inputs,
             "widths": [read_at(bits) for bits in (layers and layers.widths) or [None]],
         }

@@ -9,9 +9,9 @@ from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 
-from accel.io.model_spec import gate_of
 from accel.sglang.backend import Backend
 from accel.sglang.packed_layers import Packed
+from accel.sglang.support import ACTIVATIONS
 from kvcache.kernels import Decoder, decode_layer, run_layer
 from quant.kernels import RMSNorm
 
@@ -43,7 +43,9 @@ def _unsupported_feature(body: Any) -> str | None:
 class _Forward:
     def __init__(self, body: Any) -> None:
         self._body, self._stock = body, body.forward
-        self._decoders = [_decoder(layer, gate_of(body.config)) for layer in body.layers]
+        self._decoders = [
+            _decoder(layer, ACTIVATIONS[body.config.hidden_act]) for layer in body.layers
+        ]
         self._rotary, self._norm = body.layers[0].self_attn.rotary_emb, _norm(body.norm)
 
     def __call__(

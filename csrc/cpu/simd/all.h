@@ -5,6 +5,7 @@
 #include "packed.h"
 #include "page_products.h"
 #include "attention.h"
+#include "latent.h"
 #include "rows.h"
 #include "ranking.h"
 #include "scan.h"
@@ -13,6 +14,7 @@
 static_assert(kLanes <= kMaxLanes);
 
 constexpr Kernels kThisBackend = {
-    interleave,   multiply,         round_row,   multiply_packed, read_packed_row, apply_gate,
-    times,        times_transposed, round_query, attend_tile,     read_row,        dots,
-    exponentiate, attend_rows,      find_cut,    scan_tile,       attend_chosen,   checksum};
+    interleave, multiply,         round_row,   multiply_packed, read_packed_row, apply_gate,
+    times,      times_transposed, round_query, attend_tile,     keys_as_values,  read_row,
+    dots,       exponentiate,     attend_rows, find_cut,        scan_tile,       attend_chosen,
+    checksum};

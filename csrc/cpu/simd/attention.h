@@ -77,6 +77,20 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
   }
 }
 
+ACCEL_INLINE void add_drift(const QueryRow& row, const Tile& tile, float* logits) {
+  Vec products = {};
+  for (int c = 0; c < tile.key_dim; c += kLanes)
+    products += load(row.query + c) * load(tile.drift + c);
+  const float logit = lane_sum(products);
+  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes)
+      store(logits + slot, load(logits + slot) + logit);
+}
+
+void cap_logits(const QueryRow& row, float cap, float* logits) {
+  for (int slot = 0; slot < kPageTokens; slot += kLanes)
+    store(logits + slot, cap * tanh((load(logits + slot) + row.centre_logit) * (1 / cap)));
+}
+
 // Masks a row's logits outside [from, to), and updates its running peak from the rest.
 ACCEL_INLINE void raise_peak(QueryRow& row, int dim, int from, int to, float* logits) {
   if (from > 0 || to < kPageTokens) {
@@ -233,31 +247,32 @@ ACCEL_INLINE void with_width(const Codec& codec, Body body) {
 }
 
 template <int Rows>
-void attend_rows(QueryRow* rows, int dim, const Tile& tile) {
+void attend_rows(QueryRow* rows, const Tile& tile) {
   const int from = greater(rows[0].from - tile.origin, 0);
   const int to = lesser(rows[Rows - 1].to - tile.origin, kPageTokens);
   if (from >= to) return;
   alignas(64) TokenFloats weights[Rows];
   with_width(tile.key_codec, [&](auto bits) {
-    page_logits<decltype(bits)::value, Rows>(rows, dim, tile, weights);
+    page_logits<decltype(bits)::value, Rows>(rows, tile.key_dim, tile, weights);
   });
   for (int r = 0; r < Rows; ++r) {
-    raise_peak(rows[r], dim, greater(rows[r].from - tile.origin, 0),
+    if (tile.drift) add_drift(rows[r], tile, weights[r]);
+    if (tile.softcap) cap_logits(rows[r], tile.softcap, weights[r]);
+    raise_peak(rows[r], tile.value_dim, greater(rows[r].from - tile.origin, 0),
                lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);
   }
   with_width(tile.value_codec, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     for (int r = 0; r < Rows; ++r) exponentiate<(kBits >= 8)>(rows[r], weights[r]);
-    page_values<kBits, Rows>(rows, dim, tile, weights, from, to);
+    page_values<kBits, Rows>(rows, tile.value_dim, tile, weights, from, to);
   });
 }
 
-void attend_tile(QueryRow* rows, int count, int dim, const Tile& page) {
+void attend_tile(QueryRow* rows, int count, const Tile& page) {
   Tile tile = page;
   for (int rounds = (count + kPageRows - 1) / kPageRows; rounds > 0; --rounds) {
     const int height = rounds == 1 ? count : (count + rounds - 1) / rounds;
-    with_constant<kPageRows>(height,
-                             [&](auto n) { attend_rows<decltype(n)::value>(rows, dim, tile); });
+    with_constant<kPageRows>(height, [&](auto n) { attend_rows<decltype(n)::value>(rows, tile); });
     rows += height;
     count -= height;
     tile.keys_ahead = tile.values_ahead = 0;

@@ -21,6 +21,15 @@ ACCEL_INLINE Vec sigmoid(Vec x) {
   return 1.f / (1.f + exp2(-maximum(-above, splat(-100.f))));
 }
 
+ACCEL_INLINE Vec tanh(Vec x) {
+  // Near zero the sigmoid would cancel, and Taylor's series is good to one rounding.
+  const Vec s = x * x;
+  const Vec series =
+      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const Ints is_large = s > 0.09f;
+  return keep(is_large, 2.f * sigmoid(2.f * x) - 1.f) + keep(~is_large, series);
+}
+
 void apply_gate(float* gates, const float* ups, int count, int64_t gate) {
   for (int i = 0; i < count; i += kLanes) {
     const Vec x = load(gates + i);

@@ -38,7 +38,7 @@ ACCEL_INLINE void spread_codes(const ScanGroup& group, const uint8_t* words, Wor
 }
 
 struct BlockWeights {
-  Words bytes[kMaxHeadDim / 4][kScanQueries];
+  Words bytes[kMaxScanDim / 4][kScanQueries];
   Vec units[kScanQueries], biases[kScanQueries];
 };
 
@@ -108,7 +108,7 @@ ACCEL_INLINE void add_up(const ScanPlan& plan, const Words* fields, int byte,
     ACCEL_UNROLL for (int t = 0; t < kScanTokens; ++t) {
       ACCEL_UNROLL for (int q = 0; q < Queries; ++q) {
         Ints& total = totals[q][8 * byte + First + t];
-        total = kScanRun == kMaxHeadDim / 4 || is_first ? signed_dot(sums[t][q])
+        total = kScanRun == kMaxScanDim / 4 || is_first ? signed_dot(sums[t][q])
                                                         : total + signed_dot(sums[t][q]);
       }
     }
@@ -147,8 +147,8 @@ ACCEL_INLINE void keep_finds(const ScanPlan& plan, const Ints (&totals)[32], Vec
 
 void scan_tile(const ScanPlan& plan, const ScanTile& tile, Finds* finds, void* scratch) {
   Words* fields = static_cast<Words*>(scratch);
-  Vec* scales = reinterpret_cast<Vec*>(fields + 4 * kMaxHeadDim);
-  BlockWeights* weights = reinterpret_cast<BlockWeights*>(scales + kMaxHeadDim);
+  Vec* scales = reinterpret_cast<Vec*>(fields + 4 * kMaxScanDim);
+  BlockWeights* weights = reinterpret_cast<BlockWeights*>(scales + kMaxScanDim);
   const int turns = (plan.queries + kScanQueries - 1) / kScanQueries;
   const int steps = kScanBlocks / kLanes * (plan.queries * 3 + turns * 64 / kScanTokens);
   Prefetches ahead{tile.next_records, tile.lines, tile.lines + tile.line_count,
@@ -159,7 +159,7 @@ void scan_tile(const ScanPlan& plan, const ScanTile& tile, Finds* finds, void* s
       scales[c] = load_float16(tile.records + plan.group[c / 4].records[c % 4] + 2 * block);
     for (int q = 0; q < plan.queries; ++q) {
       ahead.issue();
-      weigh(plan, scales, plan.weights + q * kMaxHeadDim, q % kScanQueries,
+      weigh(plan, scales, plan.weights + q * kMaxScanDim, q % kScanQueries,
             weights[q / kScanQueries]);
     }
     for (int half = 0; half < 2; ++half) {

@@ -33,7 +33,7 @@ DOCUMENT_TOKENS = 2048
 class KVpop(LearnedPolicy):
     """The stateless scorer: two layers on a token's key and value.
 
-    `first` is `[layers, heads, 2 * dim, width]` and `last` is `[layers, heads, width,
+    `first` is `[layers, heads, dim + value_dim, width]` and `last` is `[layers, heads, width,
     feature_size]`. Each has a bias whose input axis has size 1.
     """
 
@@ -192,7 +192,7 @@ def fit(
         (wanted, rivals), policy = targets[index], kind(weights)
         span = slice(rule.sinks, rule.sinks + wanted.shape[-1] + delay)
         rows = torch.cat([part[:, span] for part in examples[index][:2]], -1).to(device)
-        keys, values = (rows - mean).div_(spread).chunk(2, -1)
+        keys, values = (rows - mean).div_(spread).tensor_split([few[0].keys.shape[-1]], -1)
         predicted, _ = policy.score(policy.features(Tokens(keys, keys, values)), None, delay)
         return keep_or_drop_loss(predicted, wanted, rivals)
 

@@ -65,7 +65,7 @@ def _examples(teacher: Teacher) -> Iterator[tuple[torch.Tensor, ...]]:
     """For each chat that repeats a text, that text's hidden states and KVzip+ scores."""
     model = teacher.model
     chats = teacher.recall.repeated(min(REPEATED_TOKENS, model.context // 3))
-    hidden = len(model.output_weight(0))
+    hidden = model.layers[teacher.layers[0]].input_size
     most = MAX_EXAMPLE_BYTES // (2 * len(teacher.layers) * hidden * len(chats))
 
     @cache
@@ -76,7 +76,9 @@ def _examples(teacher: Teacher) -> Iterator[tuple[torch.Tensor, ...]]:
         first: range, second: range, chosen: torch.Tensor, layer: int, x: AttentionInputs
     ) -> tuple[torch.Tensor, ...]:
         metric = metrics(layer, x.queries.shape[1])
-        scores = kvzip.scores(*x, model.layers[layer].scale, metric, first, second)
+        scores = kvzip.scores(
+            *x, model.layers[layer].scale, metric.to(x.values.device), first, second
+        )
         return x.hidden[first.start + chosen].bfloat16(), scores[chosen]
 
     for done, (ids, first, second) in enumerate(chats, 1):

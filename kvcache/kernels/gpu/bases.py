@@ -87,6 +87,7 @@ def merge_splits(
     count: int,
     splits: int,
     group: int,
+    KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -115,9 +116,11 @@ def merge_splits(
     if log_sums is not None:
         logs = (peak + tl.log2(mass)) * LN_2
         if key_means is not None:
-            rows = rotated(queries + flat * DIM, real, None, None, channel, inside, DIM)
-            mean = tl.load(key_means + head * DIM + channel, inside, 0)
-            logs += scale * tl.sum(rows * mean[None, :], 1)
+            for first in range(0, KEY_DIM, WIDTH):
+                inner, is_key = first + channel, first + channel < KEY_DIM
+                rows = rotated(queries + flat * KEY_DIM, real, None, None, inner, is_key, KEY_DIM)
+                mean = tl.load(key_means + head * KEY_DIM + inner, is_key, 0)
+                logs += scale * tl.sum(rows * mean[None, :], 1)
         tl.store(log_sums + flat, logs, real)
     sums /= tl.where(mass == 0, 1, mass)[:, None]
     if value_means is not None:

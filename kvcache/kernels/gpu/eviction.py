@@ -183,10 +183,10 @@ def plan_compact(
     (heads, size), fmt, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
     tables = (batch.table, batch.lengths, order, kept, batch.table.shape[2])
     launches = []
-    for pool in (layer.keys, layer.values):
+    for pool in layer.pools:
         arguments = (pool.data, *tables, size, tail, tail * moves_tail, *_row_layout(pool))
         launches.append(Launch(compact_pool, (heads,), arguments, options))
-    for residual in (layer.residual_keys, layer.residual_values) if fmt.residual_pages else ():
+    for residual in layer.residuals if fmt.residual_pages else ():
         windows = residual.data.unflatten(0, (-1, heads * fmt.residual_pages))
         before = windows.index_select(0, batch.residuals)
         layout, held = _row_layout(residual), min(tail, fmt.residual_capacity)

@@ -1,5 +1,6 @@
 """Plans the kernel launches. No tensor values are read, so CUDA graphs can capture them."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import triton
 from kvcache.kernels.gpu import bases, packing, splits
 from kvcache.kernels.gpu.page_layout import layout_of
 from kvcache.kernels.gpu.tuning import Config
-from kvcache.layer import Batch, Layer
-from kvcache.quantization.basis import Basis
+from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.quantization.basis import Basis, Drift
 from kvcache.quantization.codecs import PAGE_TOKENS
 from quant.kernels.gpu.launch import Launch
 
@@ -23,20 +24,28 @@ MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
 # Left alone, the assembler spills a few registers to fit more programs than are launched.
 MAX_REGISTERS = 255
+LOG2_E = math.log2(math.e)
 
 
 def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) -> Launch:
     """The launch for `kvcache.kernels.write`, which documents the shapes."""
     spec, on_keys, on_values = layer.spec, layer.spec.transform.keys, layer.spec.transform.values
+    drift = spec.transform.drift
     arguments = (
         *(keys, values, *_pages(layer)),
         *(batch.table, batch.lengths, batch.offsets, batch.residuals),
         *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
+        *(drift and drift.table, *_drift_shape(drift)),
         *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
         *(spec.format.sinks, spec.format.residual_pages, *_layouts(layer), BASIS_ROWS),
     )
-    grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, 2)
-    return Launch(packing.write_rows, grid, arguments, {"num_warps": 4 if spec.dim <= 128 else 8})
+    grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, len(layer.pools))
+    return Launch(
+        packing.write_rows,
+        grid,
+        arguments,
+        {"num_warps": 4 if max(spec.dim, spec.value_dim) <= 128 else 8},
+    )
 
 
 def attend(
@@ -50,7 +59,10 @@ def attend(
     config: Config,
     processors: int,
 ) -> list[Launch]:
-    """The launches for `kvcache.kernels.attend_partly`, which documents the shapes."""
+    """The launches for `kvcache.kernels.attend_partly`, which documents the shapes.
+
+    A soft cap or a drift also costs a small product in PyTorch, which runs at once.
+    """
     spec, fmt, transform = layer.spec, layer.spec.format, layer.spec.transform
     (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
     group = query_heads // heads
@@ -62,7 +74,7 @@ def attend(
     parts = residual_splits + max(1, min(wanted - residual_splits, most))
 
     rotated = torch.empty_like(queries, dtype=torch.float32)
-    outputs = rotated.new_empty(tokens, query_heads, parts, dim)
+    outputs = rotated.new_empty(tokens, query_heads, parts, spec.value_dim)
     log_masses = rotated.new_empty(tokens, query_heads, parts)
     rotate = Launch(
         bases.rotate_queries,
@@ -80,23 +92,35 @@ def attend(
         (
             *(rotated, outputs, log_masses, *_pages(layer)),
             *(batch.table, batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
+            *_mean_logits(spec, queries, scale * LOG2_E),
+            *(spec.softcap * LOG2_E, *_drift_shape(transform.drift)),
             *(columns, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),
             *(residual_splits, parts, blocks, group, *_layouts(layer), spec.window is not None),
-            *(is_integer, config.rows, config.tokens, RESIDUAL_TILE_TOKENS, config.stages),
+            *(
+                spec.is_chunked,
+                is_integer,
+                config.rows,
+                config.tokens,
+                RESIDUAL_TILE_TOKENS,
+                config.stages,
+            ),
         ),
         {"num_warps": config.warps, "maxnreg": MAX_REGISTERS},
     )
-    width = triton.next_power_of_2(dim)
+    width = triton.next_power_of_2(spec.value_dim)
     rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE else BASIS_ROWS
     merge = Launch(
         bases.merge_splits,
         (triton.cdiv(count, rows), heads),
         (
-            *(outputs, log_masses, queries, out, log_sums, transform.keys.mean),
+            *(outputs, log_masses, queries, out, log_sums),
+            # Capped logits include the keys' mean already.
+            None if spec.softcap else transform.keys.mean,
             *(transform.values.mean, transform.values.decode, _stride(transform.values), scale),
-            *(count, parts, group, dim, width, rows, max(1, MERGED_ELEMENTS // (rows * width))),
+            *(count, parts, group, dim, spec.value_dim, width, rows),
+            max(1, MERGED_ELEMENTS // (rows * width)),
         ),
-        {"num_warps": 4 if dim <= 128 else 8, "num_stages": 2, "maxnreg": MAX_REGISTERS},
+        {"num_warps": 4 if width <= 128 else 8, "num_stages": 2, "maxnreg": MAX_REGISTERS},
     )
     return [rotate, read, merge]
 
@@ -108,11 +132,27 @@ def _pages(layer: Layer) -> list[torch.Tensor | None]:
 
 
 def _layouts(layer: Layer) -> list[Any]:
-    fmt, dim = layer.spec.format, layer.spec.dim
-    residuals = [
-        layout_of(fmt.residual, dim, keys) if fmt.residual_pages else None for keys in (True, False)
-    ]
-    return [layout_of(fmt.keys, dim, True), layout_of(fmt.values, dim, False), *residuals]
+    parts = (layer.keys, layer.values, layer.residual_keys, layer.residual_values)
+    layouts = [layout_of(pages.codec, pages.dim, pages.holds_keys) for pages in parts]
+    return layouts if layer.spec.format.residual_pages else [*layouts[:2], None, None]
+
+
+def _mean_logits(spec: LayerSpec, queries: torch.Tensor, scale: float) -> list[torch.Tensor | None]:
+    """The `centres` and `drifts` of `splits.attend_in_splits`."""
+    keys, drift = spec.transform.keys, spec.transform.drift
+    if not spec.softcap and not drift:
+        return [None, None]
+    rows, centres, drifts = queries.unflatten(1, (spec.heads, -1)).float() * scale, None, None
+    if spec.softcap:
+        centres = (rows * (0 if keys.mean is None else keys.mean[:, None])).sum(-1)
+    if drift:
+        rows = rows if keys.decode is None else torch.einsum("thgi,hij->thgj", rows, keys.decode)
+        drifts = torch.einsum("thgi,shi->thgs", rows, drift.table).contiguous()
+    return [centres, drifts]
+
+
+def _drift_shape(drift: Drift | None) -> tuple[int, int]:
+    return (len(drift.table), drift.pages) if drift else (0, 0)
 
 
 def _stride(basis: Basis) -> int:

@@ -93,6 +93,14 @@ def load_floats(page: tl.tensor, at: tl.tensor, mask: tl.tensor, BITS: tl.conste
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the sigmoid would cancel, and Taylor's series is good to one rounding."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s > 0.09, 2 * tl.sigmoid(2 * tl.clamp(x, -20.0, 20.0)) - 1, series)
+
+
+@triton.jit
 def digits(x: tl.tensor) -> tl.tuple:
     """Rounds float32 `x`, at most `127 * 256` in size, to `256 * high + low`, both int8."""
     # Adding 1.5 * 2**23 leaves the integer in the low bits, at a quarter of a conversion's cost.

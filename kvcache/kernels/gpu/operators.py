@@ -37,7 +37,7 @@ def attend(
     config = tuning.config_for(chip, tuning.key_of(layer.spec, rows))
     if changes := backends.config_changes():
         config = replace(config, **changes)
-    out = torch.empty_like(queries)
+    out = queries.new_empty(*queries.shape[:2], layer.spec.value_dim)
     operands = (layer, batch, queries, scale, written, out, log_sums)
     for launch in launches.attend(*operands, config, processors):
         launch.run()

@@ -9,7 +9,17 @@ TINY = tl.constexpr(1e-30)
 SEQUENCES = tl.constexpr(64)
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences", "columns", "sinks", "residual_pages"])
+@triton.jit(
+    do_not_specialize=[
+        "tokens",
+        "sequences",
+        "columns",
+        "sinks",
+        "residual_pages",
+        "drift_steps",
+        "drift_pages",
+    ]
+)
 def write_rows(
     new_keys: tl.tensor,
     new_values: tl.tensor,
@@ -25,6 +35,9 @@ def write_rows(
     value_means: tl.tensor,
     key_matrices: tl.tensor,
     value_matrices: tl.tensor,
+    drift: tl.tensor,
+    drift_steps: int,
+    drift_pages: int,
     key_stride: int,
     value_stride: int,
     tokens: int,
@@ -38,7 +51,7 @@ def write_rows(
     RESIDUAL_VALUES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The grid is `(blocks of tokens, heads, 2)`.
+    """The grid is `(blocks of tokens, heads, 2)`, whose last axis is 1 for a latent.
 
     A block may span sequences, so that a batch of single tokens shares each read of a matrix.
     """
@@ -63,15 +76,21 @@ def write_rows(
     page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages + slot // 64
     in_residual = (page, slot % 64, real & ((position < sinks) | (age <= capacity)))
 
-    at = (token.to(tl.int64) * heads + head) * KEYS.dim
+    at = token.to(tl.int64) * heads + head
     if tl.program_id(2) == 0:
-        rows, channel = _stored(new_keys + at, real, key_means, key_matrices, key_stride, KEYS)
-        _put(keys, in_pool, rows, channel, KEYS)
+        rows, channel = _stored(
+            new_keys + at * KEYS.dim, real, key_means, key_matrices, key_stride, KEYS
+        )
         if RESIDUAL_KEYS is not None:
             _put(residual_keys, in_residual, rows, channel, RESIDUAL_KEYS)
-    else:
+        if drift is not None:
+            step = tl.minimum(position // 64 // drift_pages, drift_steps - 1)
+            means = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
+            rows -= tl.load(means, real[:, None] & (channel < KEYS.dim)[None, :], 0)
+        _put(keys, in_pool, rows, channel, KEYS)
+    elif not VALUES.holds_keys:
         value_rows, order = _stored(
-            new_values + at, real, value_means, value_matrices, value_stride, VALUES
+            new_values + at * VALUES.dim, real, value_means, value_matrices, value_stride, VALUES
         )
         _put(values, in_pool, value_rows, order, VALUES)
         if RESIDUAL_VALUES is not None:

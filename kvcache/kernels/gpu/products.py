@@ -184,6 +184,9 @@ def add_values(
     """
     TOKENS: tl.constexpr = stored.shape[0]
     tile = _load(page, slot, stored, VALUES, TOKENS)
+    if VALUES.holds_keys:
+        # A latent's page is laid out as keys.
+        tile = tl.where(stored[None, :], tile.T, 0) if VALUES.bits > 8 else tile.T
     added = ()
     if VALUES.bits > 8:
         operand, faded = numbers.as_operand(weights, VALUES.bits), sums[0] * fade[None, :]

@@ -8,7 +8,7 @@ output and the base-2 logarithm of its mass, which is minus infinity if it saw n
 import triton
 import triton.language as tl
 
-from kvcache.kernels.gpu import products
+from kvcache.kernels.gpu import numbers, products
 
 # A split pays for loading its queries and storing its output, about the traffic of one page.
 MIN_TOKENS = tl.constexpr(128)
@@ -25,6 +25,8 @@ MIN_TOKENS = tl.constexpr(128)
         "residual_splits",
         "splits",
         "blocks",
+        "drift_steps",
+        "drift_pages",
     ]
 )
 def attend_in_splits(
@@ -40,6 +42,11 @@ def attend_in_splits(
     offsets: tl.tensor,
     residual_starts: tl.tensor,
     residuals: tl.tensor,
+    centres: tl.tensor,
+    drifts: tl.tensor,
+    softcap: float,
+    drift_steps: int,
+    drift_pages: int,
     columns: int,
     sinks: int,
     recent: int,
@@ -55,6 +62,7 @@ def attend_in_splits(
     RESIDUAL_KEYS: tl.constexpr,
     RESIDUAL_VALUES: tl.constexpr,
     WRAPS: tl.constexpr,
+    CHUNKED: tl.constexpr,
     INTEGER: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -64,8 +72,11 @@ def attend_in_splits(
     """The grid is `(splits * blocks, heads, sequences)`.
 
     `queries` is float32 `[tokens, heads, group, dim]`, in the keys' basis and scaled for base 2.
-    `outputs` is `[tokens, heads, group, splits, dim]`, and `log_masses` lacks its last axis.
+    `outputs` is `[tokens, heads, group, splits, value_dim]`, and `log_masses` lacks its last axis.
     `WRAPS` is for a sliding window, whose table columns wrap around.
+
+    `centres` `[tokens, heads, group]` is what the keys' mean adds to a logit. It comes only with
+    a `softcap`. `drifts` `[tokens, heads, group, drift_steps]` is what their drift adds, if any.
     """
     split, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     head, heads, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
@@ -83,10 +94,18 @@ def attend_in_splits(
     stored = length + count * written
     position = length + tl.minimum(row // group, count - 1)
     # A row sees positions `oldest` to `end`. From `fresh` on, they are in the residual window.
-    oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
+    if CHUNKED:
+        oldest = position - position % window
+    else:
+        oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     end = tl.minimum(position + 1, stored)
     fresh = tl.maximum(position + 1 - recent, tl.load(residual_starts + sequence * heads + head))
     rows = (queries + flat * KEYS.dim, real, outputs, log_masses, flat * splits + split)
+    cap, drift = (), ()
+    if centres is not None:
+        cap = (tl.load(centres + flat, real, 0), softcap)
+    if drifts is not None:
+        drift = (drifts + flat * drift_steps, drift_steps, drift_pages)
 
     if split >= residual_splits:
         pages = table + (sequence * heads + head).to(tl.int64) * columns
@@ -100,6 +119,8 @@ def attend_in_splits(
             columns,
             seen,
             part,
+            cap,
+            drift,
             KEYS,
             VALUES,
             WRAPS,
@@ -120,6 +141,7 @@ def attend_in_splits(
             shape,
             (oldest, fresh, end),
             (split, residual_splits),
+            cap,
             RESIDUAL_KEYS,
             RESIDUAL_VALUES,
             RESIDUAL_TOKENS,
@@ -135,6 +157,8 @@ def _read_pool(
     columns: tl.tensor,
     seen: tl.tuple,
     part: tl.tuple,
+    cap: tl.tuple,
+    drift: tl.tuple,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     WRAPS: tl.constexpr,
@@ -162,8 +186,14 @@ def _read_pool(
             positions = tile * TOKENS + tl.arange(0, TOKENS)
             stored = (positions - start).to(tl.uint32) < (end - start).to(tl.uint32)
             visible = (positions[:, None] - starts[None, :]).to(tl.uint32) < spans[None, :]
-            places = (keys + page * KEYS.page_bytes, values + page * VALUES.page_bytes, slot)
-            state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, INTEGER)
+            logits = products.logits(
+                keys + page * KEYS.page_bytes, slot, stored, queries, KEYS, INTEGER
+            )
+            if len(drift) > 0:
+                step = tl.minimum(column // drift[2], drift[1] - 1)
+                logits += tl.load(drift[0] + step, rows[1], 0)[None, :]
+            place = (values + page * VALUES.page_bytes, slot, stored)
+            state = _take_tile(state, logits, cap, visible, place, VALUES, INTEGER)
         _store_split(rows, state, VALUES)
 
 
@@ -174,6 +204,7 @@ def _read_residual(
     shape: tl.tuple,
     seen: tl.tuple,
     part: tl.tuple,
+    cap: tl.tuple,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -196,12 +227,11 @@ def _read_residual(
             (at >= oldest[None, :]) & (at < end[None, :]) & ((at < sinks) | (at >= fresh[None, :]))
         )
         page = tl.cast(first // 64, tl.int64)
-        places = (
-            residual[0] + page * KEYS.page_bytes,
-            residual[1] + page * VALUES.page_bytes,
-            first // TOKENS % (64 // TOKENS) * TOKENS,
-        )
-        state = _take_tile(state, queries, places, stored, visible, KEYS, VALUES, False)
+        within = first // TOKENS % (64 // TOKENS) * TOKENS
+        key_page = residual[0] + page * KEYS.page_bytes
+        logits = products.logits(key_page, within, stored, queries, KEYS, False)
+        place = (residual[1] + page * VALUES.page_bytes, within, stored)
+        state = _take_tile(state, logits, cap, visible, place, VALUES, False)
     _store_split(rows, state, VALUES)
 
 
@@ -219,18 +249,18 @@ def _empty_state(ROWS: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _take_tile(
     state: tl.tuple,
-    queries: tl.tuple,
-    places: tl.tuple,
-    stored: tl.tensor,
+    logits: tl.tensor,
+    cap: tl.tuple,
     visible: tl.tensor,
-    KEYS: tl.constexpr,
+    place: tl.tuple,
     VALUES: tl.constexpr,
     INTEGER: tl.constexpr,
 ) -> tl.tuple:
-    """One step of the online softmax. `stored` is `[TOKENS]`, and `visible` `[TOKENS, ROWS]`."""
+    """One step of the online softmax. `logits` and `visible` are `[TOKENS, ROWS]`."""
     peak, mass, sums, shifts = state
-    key_page, value_page, slot = places
-    logits = products.logits(key_page, slot, stored, queries, KEYS, INTEGER)
+    value_page, slot, stored = place
+    if len(cap) > 0:
+        logits = cap[1] * numbers.tanh((logits + cap[0][None, :]) / cap[1])
     logits = tl.where(visible, logits, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(logits, 0))
     weights, fade = tl.exp2(logits - new_peak[None, :]), tl.exp2(peak - new_peak)

@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 
 from kvcache.layer import LayerSpec
+from kvcache.quantization.codecs import MAX_HEAD_DIM
 
 TABLES = Path(__file__).with_name("tuning.json")
 DEFAULT = "default"
 # The columns of one product on the tensor cores.
 STEP_ROWS = 8
+HEAD_SIZES = (64, 128, 256, 512, MAX_HEAD_DIM)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Config:
 def key_of(spec: LayerSpec, rows: int) -> str:
     """The entry for sequences with this many query rows in a head: "bits/head size/kind"."""
     bits = max(spec.format.keys.bits, spec.format.values.bits)
-    size = next(size for size in (64, 128, 256) if spec.dim <= size)
+    size = next(size for size in HEAD_SIZES if max(spec.dim, spec.value_dim) <= size)
     return f"{bits}/{size}/{'step' if rows <= STEP_ROWS else 'block'}"
 
 

@@ -48,7 +48,7 @@ class Fathom(KeyIndex):
         scan, start = self.scan, self.length
         if not scan.bases and not self._fitted:
             sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
-            moment = moment_of(read(sample), sample, scan.frequencies[self.layer], scan.context)
+            moment = moment_of(read(sample), sample, scan.ropes[self.layer], scan.context)
             self._fitted, self._sampled = KeyBasis.of(moment, scan.uses_pca).to(device), end
         while start < end:
             stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)

@@ -1,0 +1,94 @@
+"""Runs a stock recurrent module on each sequence's own tokens and state."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map, tree_map_only
+from transformers import Cache
+
+from accel.hf.batch import current_batch
+from accel.hf.recurrent_state import joined, row_of
+
+_Stock: Any = object
+
+
+class RecurrentLayer(_Stock):
+    """Mixed into the stock module's class. Sequences with equally many new tokens run together."""
+
+    state_name: str
+    empty_state: Any
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        batch, name = current_batch(), self.state_name
+        states, counts = batch.cache.states, batch.cache.store.counts
+        assert states
+        shapes = ((batch.rows, batch.columns), (1, batch.columns))
+
+        def per_token(x: Any) -> Any:
+            if isinstance(x, torch.Tensor) and x.shape[:2] in shapes:
+                return _Tokens(batch.tokens(x.expand(batch.rows, *x.shape[1:])))
+            return _CACHE if x is batch.cache else x
+
+        inputs = tree_map(per_token, (arguments, keywords))
+        run = partial(_run, super().forward, self.empty_state, batch.runtime.depth)
+        starts = list(itertools.accumulate(counts, initial=0))
+        groups: dict[tuple[int, bool], list[int]] = {}
+        for sequence, count in enumerate(counts):
+            if count or not starts[-1]:
+                groups.setdefault((count, not states.sequences[sequence].length), []).append(
+                    sequence
+                )
+
+        outputs, places = [], []
+        for (count, _), sequences in groups.items():
+            tokens = [starts[n] + offset for n in sequences for offset in range(count)]
+            chosen = slice(None) if len(groups) == 1 else tokens
+            given = _with_tokens(inputs, lambda x, at=chosen, n=count: x[at].unflatten(0, (-1, n)))
+            output, state = run([states.sequences[n].layers.get(name) for n in sequences], given)
+            for row, sequence in enumerate(sequences):
+                may_roll_back = batch.mode == "decode" and count > 1
+                replay = partial(_replay, run, inputs, starts[sequence]) if may_roll_back else None
+                states.put(sequence, name, row_of(state, row), replay)
+            outputs.append(output)
+            places += tokens
+
+        def laid_out(*parts: Any) -> Any:
+            if not isinstance(parts[0], torch.Tensor):
+                return parts[0]
+            if len(parts) == 1:
+                return batch.cells(parts[0].flatten(0, 1))
+            order = torch.tensor(places, device=parts[0].device).argsort()
+            return batch.cells(torch.cat([part.flatten(0, 1) for part in parts])[order])
+
+        return tree_map(laid_out, *outputs)
+
+
+class _Tokens:
+    """An argument that has an entry for each token: `[tokens, ...]`."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values = values
+
+
+_CACHE = object()
+
+
+def _with_tokens(inputs: Any, choose: Callable[..., torch.Tensor]) -> Any:
+    return tree_map_only(_Tokens, lambda tokens: choose(tokens.values), inputs)
+
+
+def _run(stock: Any, empty: Any, depth: int, states: list[Any], inputs: Any) -> tuple[Any, Any]:
+    """The module's output and its new state. A state is None at the start of a sequence."""
+    state = joined([empty] if states[0] is None else states)
+    # The module asks for its own index, whichever that is.
+    cache = Cache(layers=[state] * depth)
+    arguments, keywords = tree_map(lambda x: cache if x is _CACHE else x, inputs)
+    return stock(*arguments, **keywords), state
+
+
+@torch.no_grad()
+def _replay(run: Callable[..., Any], inputs: Any, start: int, state: Any, count: int) -> Any:
+    return run([state], _with_tokens(inputs, lambda x: x[None, start : start + count]))[1]

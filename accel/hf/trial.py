@@ -1,0 +1,46 @@
+"""Tries the host on a model's skeleton, against the stock forward, before any weight is read."""
+
+import functools
+
+import torch
+
+from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.forward import forward_ragged
+from accel.hf.fusion import Fusions, find_fusions
+from accel.hf.model import attach, new_cache
+from accel.probe import skeleton
+from accel.probe.anatomy import Anatomy, probe_ids, trial_run
+from accel.probe.attention import UnsupportedError
+
+_TOLERANCE = 1e-3
+# For two sequences, how many tokens each pass gives them and how many of those are then kept.
+_PASSES = (((1, 1), (1, 1)), ((3, 1), (2, 1)), ((1, 2), (1, 2)))
+_PROMPT, _LENGTH = 2, 6
+
+
+@functools.lru_cache(64)
+def try_host(anatomy: Anatomy) -> Fusions:
+    """Refuses a model that keeps a state which we do not know of, or whose attention differs."""
+    with trial_run(anatomy.config):
+        model = skeleton.build(anatomy.config, anatomy.kind, spread=0.1)
+        ids = probe_ids(anatomy.config, 2 * _LENGTH).view(2, _LENGTH)
+        expected = model(ids, use_cache=False).logits
+        attach(model, anatomy, owns_weights=False)
+        cache = new_cache(model)
+        with cache.prefilling():
+            pairs = [
+                (model(ids[:, :_PROMPT], **{CACHE_KEYWORD: cache}).logits, expected[:, :_PROMPT])
+            ]
+        for counts, kept in _PASSES:
+            starts = list(cache.store.lengths)
+            spans = [(row, slice(at, at + counts[row])) for row, at in enumerate(starts)]
+            rows = [ids[span].tolist() for span in spans]
+            logits = forward_ragged(model, cache, rows, starts).logits[0]
+            pairs.append((logits, torch.cat([expected[span] for span in spans])))
+            cache.truncate([at + count for at, count in zip(starts, kept, strict=True)])
+        error = max(float((ours - stock).norm() / stock.norm()) for ours, stock in pairs)
+        if not error < _TOLERANCE:
+            raise UnsupportedError(
+                f"in a trial on accel's cache, its logits are off by {error:.1%}"
+            )
+        return find_fusions(model)

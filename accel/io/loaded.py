@@ -1,0 +1,88 @@
+"""A model that the user has loaded already, in the place of a checkpoint."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import PreTrainedModel
+
+from accel.config.weights import WeightSettings
+from accel.errors import AccelError
+from accel.io import third_party
+from accel.io.checkpoint import Checkpoint
+from accel.probe.anatomy import anatomy_of
+from accel.probe.configs import auto_class
+
+
+@dataclass(frozen=True)
+class LoadedModel(Checkpoint):
+    """`folder` is where it came from, if that is still known. Only its tokenizer is read there."""
+
+    model: Any = None
+
+    @classmethod
+    def of(cls, given: Any) -> "LoadedModel":
+        """Takes a transformers model, or a `PeftModel` around one."""
+        model = given.get_base_model() if hasattr(given, "get_base_model") else given
+        if not isinstance(model, PreTrainedModel):
+            raise AccelError(
+                f"source must be a name, a path or a model, not a {type(given).__name__}"
+            )
+        if hasattr(model, "_accel"):
+            raise AccelError("this model has come from accel.load already; load its source again")
+        stock = auto_class(model.config)._model_mapping[type(model.config)]
+        if type(model) is not stock and not model.can_generate():
+            raise AccelError(
+                f"a {type(model).__name__} cannot generate text; give a {stock.__name__}"
+            )
+        if any(
+            getattr(c, "is_prompt_learning", 0) for c in getattr(given, "peft_config", {}).values()
+        ):
+            raise AccelError("an adapter that learns a prompt is not supported")
+        name = model.name_or_path or type(model).__name__
+        return cls(name, _folder_of(model), model=model)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return self.model.config
+
+    @functools.cached_property
+    def anatomy(self) -> Any:
+        return anatomy_of(self.model.config, type(self.model))
+
+    @functools.cached_property
+    def packing(self) -> None:
+        return None
+
+    def read_as(self, chosen: WeightSettings) -> "LoadedModel":
+        if chosen != WeightSettings():
+            raise AccelError("weight_bits and shortlist apply to files, not to a loaded model")
+        return self
+
+    def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
+        third_party.decompress(self.model)
+        return self.model if dtype in ("auto", self.model.dtype) else self.model.to(dtype)
+
+    def lossless_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.dtype
+        return dtype
+
+    def fingerprint(self) -> str:
+        """That of the files that it was loaded from, or none."""
+        try:
+            return super().fingerprint()
+        except AccelError:
+            return ""
+
+
+def _folder_of(model: Any) -> Path:
+    if (name := model.name_or_path) and not Path(name).is_dir() and name.count("/") < 2:
+        revision = getattr(model.config, "_commit_hash", None)
+        if isinstance(
+            config := try_to_load_from_cache(name, "config.json", revision=revision), str
+        ):
+            return Path(config).parent
+    return Path(name or "/nonexistent")
