@@ -28,11 +28,7 @@ def locate(
     `hub` has the `HubOptions`.
     """
     source = os.fspath(source)
-    folder = Path(source, hub.get("subfolder", "")).expanduser()
-    # A bundle without weights has no config, and nothing else leads to its files on the hub.
-    if has_file(source, MANIFEST, **hub) and not has_file(source, "config.json", **hub):
-        folder = find_folder(source, [*BUNDLE_FILES, *TOKENIZER_FILES], **hub)
-    bundle = open_bundle(folder) if is_bundle(folder) else None
+    bundle = open_bundle(folder) if (folder := bundle_folder(source, **hub)) else None
     if bundle and not bundle.has_weights:
         return bundle.find_base(None if base is None else os.fspath(base), hub.get("token")), bundle
     if base is not None:
@@ -45,6 +41,14 @@ def locate(
         if not checkpoint.packing:
             bundle.find_base(checkpoint.folder)
     return checkpoint, bundle
+
+
+def bundle_folder(source: str, **hub: Any) -> Path | None:
+    """A bundle on disk, or one without weights on the hub. Any other comes with its checkpoint."""
+    folder = Path(source, hub.get("subfolder", "")).expanduser()
+    if has_file(source, MANIFEST, **hub) and not has_file(source, "config.json", **hub):
+        folder = find_folder(source, [*BUNDLE_FILES, *TOKENIZER_FILES], **hub)
+    return folder if is_bundle(folder) else None
 
 
 def resolve(options: MethodOptions, bundle: Bundle | None) -> Settings:

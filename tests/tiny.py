@@ -1,10 +1,11 @@
-"""Tiny random models of each supported architecture, and ways to run them."""
+"""Tiny random models, and ways to run them."""
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import accel
+from accel.probe.configs import auto_class
 from accel.probe.trace import CACHE_KEYWORD
 
 VOCABULARY = 300
@@ -91,7 +92,8 @@ def save(built, folder, **keywords):
 
 
 def plain(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    auto = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=torch.float32)
 
 
 def ids(*shape):
@@ -119,3 +121,9 @@ def decoded_logits(loaded, tokens, history, block=8):
 
 def error(actual, expected):
     return float((actual - expected).detach().norm() / expected.detach().norm())
+
+
+def kl(actual, expected):
+    """The mean KL of logits from the expected ones, in nats."""
+    actual, expected = (x.detach().log_softmax(-1) for x in (actual, expected))
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())

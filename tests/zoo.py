@@ -6,11 +6,20 @@ import sys
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
-from tests.tiny import END, PAD, VOCABULARY
+from tests.tiny import END, PAD, VOCABULARY, error, plain
 
 WINDOW = 24
+# Today's popular families. Each is tried with every feature.
+FAMILIES = (
+    *("qwen3_5_text", "qwen3_5_moe_text", "gemma2", "gemma4_text", "gpt_oss", "deepseek_v3"),
+    *("glm4_moe", "phi3", "olmo2", "smollm3", "llama4_text", "nemotron_h", "lfm2"),
+    *("granitemoehybrid", "mimo_v2_flash"),
+)
 # By the pattern of a field's name. The first match counts, and None leaves the field as it is.
 _SIZES = {
     r".*vocab(_size|_size_per_layer_input)?|ngram_vocab_size_base": VOCABULARY,
@@ -45,7 +54,9 @@ _CHANGES = {
     "dots1": _EXPERTS,
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 48},
-    "gemma4_text": _SHARED_KV,
+    "gemma2": {"attn_logit_softcapping": 2.0},
+    "gemma4_text": _SHARED_KV | {"global_head_dim": 512},
+    "mimo_v2_flash": {"head_dim": 48, "v_head_dim": 32},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -80,7 +91,9 @@ def config(kind, **changes):
 def model(kind, seed=0, **changes):
     """Norms and biases are random too, so that leaving one out changes the result."""
     built = config(kind, **changes)
-    is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and built.get_text_config() is built
+    is_causal = (
+        not hasattr(built, "text_config") or kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    )
     auto = (
         transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     )
@@ -96,6 +109,15 @@ def model(kind, seed=0, **changes):
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return made.bfloat16().eval()
+
+
+def unpacked(source, packed):
+    """The plain model with the weights that an 8-bit model holds, which are close to its own."""
+    built, state = plain(source), packed.state_dict()
+    for name, own in built.state_dict().items():
+        assert torch.equal(own, state[name]) or error(state[name], own) < 0.01, name
+    built.load_state_dict(state)
+    return built
 
 
 def _shrunk(default):

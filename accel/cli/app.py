@@ -12,8 +12,8 @@ from accel.cli.generate import generate
 from accel.cli.train_drafter import train_drafter
 from accel.compression.stage import Table
 from accel.compression.stages import CompressOptions
-from accel.config.model import DeviceOptions
-from accel.config.schema import options_of
+from accel.config.model import DeviceOptions, HubOptions
+from accel.config.schema import options_of, validate
 from accel.config.serve import ServeOptions, serve_options
 
 app = terminal.new_app("Make a language model decode faster in less memory.")
@@ -97,11 +97,20 @@ def inspect(
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
-    """Try the kernels and the host on this machine, and say why any does not work."""
+@flags(HubOptions)
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A hub id, a checkpoint folder or a bundle."),
+    ] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Try the kernels on this machine, or say what a model gets, without fetching its weights."""
     from accel.cli.doctor import FAILED, examine
+    from accel.cli.model_report import examine_model
 
-    findings = examine()
+    findings = examine_model(model, **validate(HubOptions, options)) if model else examine()
     if as_json:
         typer.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:

@@ -29,6 +29,7 @@ class PagedCache(Cache):
         states: a hybrid's recurrent states.
         keeps_hidden_states: whether someone reads the layers' outputs, so none may be left out.
         running_columns: during a pass, the cached columns as the stock layers should count them.
+        ragged: during `forward_ragged`, each sequence's count of tokens, and its `are_given`.
         handed: what the running layer gave to `update`.
     """
 
@@ -41,6 +42,7 @@ class PagedCache(Cache):
         self.is_prefilling = self.is_disposable = self.keeps_hidden_states = False
         self.states: RecurrentStates | None = None
         self.running_columns: int | None = None
+        self.ragged: tuple[list[int], bool] | None = None
         self.handed: tuple[torch.Tensor, ...] = ()
         self._columns = 0
         self._pad_columns: list[list[int]] = []
@@ -225,6 +227,10 @@ class PagedCache(Cache):
     @property
     def is_sliding(self) -> list[bool]:
         return [spec.window is not None for spec in self.store.specs]
+
+    def __bool__(self) -> bool:
+        """Phi-3's `generate` would drop an empty cache before a long prompt, if it were true."""
+        return bool(self._columns)
 
     def __len__(self) -> int:
         return len(self.store.specs)

@@ -60,7 +60,8 @@ class _Converter:
             matrix = module.matrix
         elif isinstance(module, HoldsMatrix):
             return
-        elif not is_third_party(module):
+        elif not is_third_party(module) or (is_vocabulary and _is_dense(module)):
+            vars(module).pop("forward", None)
             matrix = self._taken(
                 module.weight, isinstance(module, Conv1D), module._parameters.get("bias")
             )
@@ -121,6 +122,11 @@ class _Converter:
         like = activation_like(first.device, self._dtype)
         module.hold(matrices, like, is_counted=first.data_ptr() not in self._counted)
         self._counted.add(first.data_ptr())
+
+
+def _is_dense(module: Any) -> bool:
+    """compressed-tensors also wraps the forward of modules that it has not quantized."""
+    return holds_only(module, "weight", "bias") and module.weight.is_contiguous()
 
 
 def _widen(module: Any, name: str, anatomy: Anatomy) -> None:

@@ -2,10 +2,8 @@
 
 It sets the `ForwardBatch` that our layers read. Extra keywords:
 
-- `accel_counts`: the input is one ragged row, with this many new tokens of each cached sequence.
 - `accel_is_prompt`: only the last logits are used, so the new tokens may attend to each other
   unquantized. Any other input goes through the cache as it would in decoding.
-- `accel_default_positions`: `position_ids` only repeat what the model would count by itself.
 - `accel_observer`: an `Observer`.
 """
 
@@ -73,12 +71,15 @@ def forward_ragged(
 
     Unless the positions `are_given`, a model that counts them in its own way does so.
     """
-    more["accel_default_positions"] = not are_given
     ids = [token for row in rows for token in row]
     positions = [at + n for row, at in zip(rows, starts, strict=True) for n in range(len(row))]
     both = torch.tensor([[ids], [positions]], device=model.device)
-    more |= {CACHE_KEYWORD: cache, "accel_counts": [len(row) for row in rows]}
-    return model(input_ids=both[0], position_ids=both[1], **more)
+    # Not every model passes its keywords on to its base model.
+    cache.ragged = [len(row) for row in rows], are_given
+    try:
+        return model(input_ids=both[0], position_ids=both[1], **{CACHE_KEYWORD: cache}, **more)
+    finally:
+        cache.ragged = None
 
 
 class PagedForward(_Stock):
@@ -102,7 +103,7 @@ class PagedForward(_Stock):
         wants_tuple, keywords["return_dict"] = keywords.get("return_dict") is False, True
         cache, wants_cache = self._cache_for(keywords)
         real = _real_columns(keywords.get("attention_mask"), rows, columns, cache)
-        ragged = keywords.pop("accel_counts", None)
+        ragged, are_given = cache.ragged or (None, keywords.get("position_ids") is not None)
         counts = ragged or ([columns] * rows if real is None else real.sum(1).tolist())
         is_prompt = keywords.pop("accel_is_prompt", False) or cache.is_prefilling
         cache.store.check_batch(counts)
@@ -110,10 +111,9 @@ class PagedForward(_Stock):
         end = max(map(sum, zip(cache.store.lengths or [0] * len(counts), counts, strict=True)))
         if is_prompt or max(counts) > MAX_DECODE_TOKENS or end > (runtime.anatomy.limit or end):
             runtime.check_context(end)
-        are_default = keywords.pop("accel_default_positions", keywords.get("position_ids") is None)
         keywords["position_ids"] = _positions(keywords, inputs, cache)
         cache.log.write(cache.store.lengths, counts, *tokens_of(runtime.model, keywords, real))
-        if are_default and not runtime.anatomy.follows_positions:
+        if not are_given and not runtime.anatomy.follows_positions:
             del keywords["position_ids"]
 
         real = None if real is None else real.to(runtime.device)

@@ -95,9 +95,9 @@ def load_exact(
 
 def adopt(model: Any, anatomy: Anatomy | None = None, owns_weights: bool = True) -> Any:
     """Moves a stock model, in place, to our kernels and to exact pages."""
-    fusions = try_host(anatomy := anatomy or anatomy_of(model.config, type(model)))
-    host.attach(model, anatomy, owns_weights)
-    fuse(model, fusions)
+    trial = try_host(anatomy := anatomy or anatomy_of(model.config, type(model)))
+    host.attach(model, anatomy, owns_weights, trial.is_stepwise)
+    fuse(model, trial.fusions)
     return model
 
 

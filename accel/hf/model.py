@@ -15,7 +15,7 @@ from accel.hf.cache_identity import Checksum
 from accel.hf.convert import convert
 from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import PagedForward, check_keywords, keep_rope_scaling, mark_prompt
-from accel.hf.modules import HoldsMatrix, mix_in
+from accel.hf.modules import HoldsMatrix, HoldsWeights, mix_in
 from accel.hf.observed import ObservedTransformer
 from accel.hf.recurrent import RecurrentLayer
 from accel.hf.runtime import Runtime, runtime_of
@@ -57,15 +57,18 @@ def tables_of(model: Any) -> tuple[Weight, Weight]:
     return tables[0], tables[1]
 
 
-def attach(model: Any, anatomy: Anatomy, owns_weights: bool) -> None:
-    """Gives a stock model, in place, our weights, our attention function and exact pages."""
+def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) -> None:
+    """Gives a stock model, in place, our weights, our attention function and exact pages.
+
+    `convert` and `RecurrentLayer` describe the flags.
+    """
     weight_dtype, body = model.dtype, model.get_submodule(anatomy.body)
     convert(model.requires_grad_(False), anatomy, owns_weights)
     placement.connect(model, anatomy, weight_dtype)
     use_attention(model, attention.NAME)
     for name, empty in anatomy.recurrent.items():
         mix_in(module := model.get_submodule(name), RecurrentLayer)
-        module.state_name, module.empty_state = name, empty
+        module.state_name, module.empty_state, module.is_stepwise = name, empty, is_stepwise
     for module in body.modules() if fixed_rope_length(anatomy.config) else ():
         if hasattr(module, "rope_type"):
             keep_rope_scaling(module)
@@ -286,7 +289,10 @@ class AccelModel(_Stock):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Copies new weights in, whatever `assign` says, and probes the KV means again."""
-        self._refuse_if_quantized("given new weights; compress those")
+        own = (name for name, module in self.named_modules() if isinstance(module, HoldsWeights))
+        # An adapter's tensors may be loaded beside packed weights.
+        if any(f"{name}.weight" in state_dict for name in own):
+            self._refuse_if_quantized("given new weights; compress those")
         result = super().load_state_dict(state_dict, strict)
         if self._accel.parts.kv.probe:
             use_parts(self, self._accel.parts)

@@ -35,7 +35,7 @@ class WeightStandIn(torch.Tensor):
     def __torch_dispatch__(cls, *unused: Any, **more: Any) -> NoReturn:  # type: ignore[override]
         raise NoWeightError(
             "a loaded model's .weight has no values, so read model.state_dict(); for that reason "
-            "it cannot merge an adapter, or assist a model with another tokenizer while sampling"
+            "it cannot merge an adapter, or assist one with another tokenizer while do_sample is on"
         )
 
     def __repr__(self, **unused: Any) -> str:  # type: ignore[override]

@@ -9,6 +9,7 @@ import torch
 from accel.errors import AccelError, warn
 from accel.hf.cache import PagedCache
 from accel.hf.token_log import hashes_of, tokens_of
+from accel.probe.configs import fixed_rope_length, is_longrope
 
 
 def continues(prompt: torch.Tensor, config: Any, inputs: Mapping[str, Any]) -> int:
@@ -57,7 +58,15 @@ def reuse_prefix(
     earlier = min(columns, _last_column(before, np.where(is_whole, before[:, -1], window_starts)))
     columns = earlier if can_truncate(earlier) else columns
 
-    if not before[:, columns].any() or (cache.is_disposable and not can_truncate(columns)):
+    # LongRoPE turns all keys in another way once the text has passed this length.
+    stock = model._accel.anatomy.config
+    switch = fixed_rope_length(stock) if is_longrope(stock) else None
+    is_stale = switch and columns <= switch < max(cache.get_seq_length(), real.shape[1])
+    if (
+        is_stale
+        or not before[:, columns].any()
+        or (cache.is_disposable and not can_truncate(columns))
+    ):
         cache.reset()
     elif can_truncate(columns):
         cache.keep(sources, real[:, :columns])

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers import Cache
 
+from accel.errors import AccelError
 from accel.hf.batch import current_batch
 from accel.hf.recurrent_state import joined, row_of
 
@@ -16,10 +17,15 @@ _Stock: Any = object
 
 
 class RecurrentLayer(_Stock):
-    """Mixed into the stock module's class. Sequences with equally many new tokens run together."""
+    """Mixed into the stock module's class. Sequences with equally many new tokens run together.
+
+    Attributes:
+        is_stepwise: whether the module uses its state only when it is given a single token.
+    """
 
     state_name: str
     empty_state: Any
+    is_stepwise: bool
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         batch, name = current_batch(), self.state_name
@@ -33,15 +39,17 @@ class RecurrentLayer(_Stock):
             return _CACHE if x is batch.cache else x
 
         inputs = tree_map(per_token, (arguments, keywords))
-        run = partial(_run, super().forward, self.empty_state, batch.runtime.depth)
+        run = partial(_run, super().forward, self, batch.runtime.depth)
         starts = list(itertools.accumulate(counts, initial=0))
         groups: dict[tuple[int, bool], list[int]] = {}
         for sequence, count in enumerate(counts):
-            if count or not starts[-1]:
+            if count:
                 groups.setdefault((count, not states.sequences[sequence].length), []).append(
                     sequence
                 )
 
+        if not groups:
+            raise AccelError("attention_mask hides every token of the input")
         outputs, places = [], []
         for (count, _), sequences in groups.items():
             tokens = [starts[n] + offset for n in sequences for offset in range(count)]
@@ -67,7 +75,7 @@ class RecurrentLayer(_Stock):
 
 
 class _Tokens:
-    """An argument that has an entry for each token: `[tokens, ...]`."""
+    """An argument that has an entry for each token."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
@@ -77,16 +85,27 @@ _CACHE = object()
 
 
 def _with_tokens(inputs: Any, choose: Callable[..., torch.Tensor]) -> Any:
-    return tree_map_only(_Tokens, lambda tokens: choose(tokens.values), inputs)
+    return tree_map_only(_Tokens, lambda tokens: _Tokens(choose(tokens.values)), inputs)
 
 
-def _run(stock: Any, empty: Any, depth: int, states: list[Any], inputs: Any) -> tuple[Any, Any]:
+def _run(stock: Any, module: RecurrentLayer, depth: int, states: list[Any], inputs: Any) -> Any:
     """The module's output and its new state. A state is None at the start of a sequence."""
-    state = joined([empty] if states[0] is None else states)
+    state = joined([module.empty_state] if states[0] is None else states)
     # The module asks for its own index, whichever that is.
     cache = Cache(layers=[state] * depth)
-    arguments, keywords = tree_map(lambda x: cache if x is _CACHE else x, inputs)
-    return stock(*arguments, **keywords), state
+
+    def call(columns: slice) -> Any:
+        def filled(x: Any) -> Any:
+            return x.values[:, columns] if isinstance(x, _Tokens) else cache if x is _CACHE else x
+
+        arguments, keywords = tree_map(filled, inputs)
+        return stock(*arguments, **keywords)
+
+    if not module.is_stepwise or states[0] is None:
+        return call(slice(None)), state
+    count = next(x for x in tree_leaves(inputs) if isinstance(x, _Tokens)).values.shape[1]
+    steps = [call(slice(column, column + 1)) for column in range(count)]
+    return tree_map(lambda *x: torch.cat(x, 1) if torch.is_tensor(x[0]) else x[0], *steps), state
 
 
 @torch.no_grad()

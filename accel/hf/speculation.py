@@ -17,7 +17,7 @@ from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged
 from accel.hf.transcript import Transcript
-from accel.probe.configs import fixed_rope_length
+from accel.probe.configs import fixed_rope_length, is_longrope
 from drafters.base import Request
 from drafters.control.controller import Controller
 from drafters.verify import Sampler, accept
@@ -50,7 +50,10 @@ def unsupported_feature(
         return "output_hidden_states"
     fixed = fixed_rope_length(model._accel.anatomy.config)
     embeddings = inputs.get("inputs_embeds")
-    if fixed and config.max_length + (0 if embeddings is None else embeddings.shape[1]) > fixed:
+    start = prompt.shape[1] + (0 if embeddings is None else embeddings.shape[1])
+    # LongRoPE changes only once, and dynamic scaling with every token.
+    is_past = start > (fixed or 0) and is_longrope(model._accel.anatomy.config)
+    if fixed and start + config.max_length - prompt.shape[1] > fixed and not is_past:
         return f"a RoPE scaling that changes with the length, past {fixed} tokens"
     return None
 

@@ -84,27 +84,26 @@ class Bundle:
         """Whether `save_pretrained` wrote it, beside an ordinary checkpoint."""
         return self.manifest["base"].get("path") == "."
 
+    def find_base_config(self, token: Any = None) -> Checkpoint:
+        """The model that the bundle was made for, without its weights and unchecked."""
+        base = self.manifest["base"]
+        if base.get("revision"):
+            hub = {"revision": base["revision"], "token": token}
+            return Checkpoint.find_config(base["id"], base.get("subfolder") or "", **hub)
+        places = (self.folder / (base.get("path") or base["id"]), Path(base["id"]))
+        if found := next((place for place in places if (place / "config.json").exists()), None):
+            return Checkpoint.find_config(found.resolve())
+        raise AccelError(
+            f"the bundle's base model is no longer at {base['id']}; give its place as base"
+        )
+
     def find_base(self, moved_to: str | Path | None = None, token: Any = None) -> Checkpoint:
         """The model that the bundle was made for, checked against the manifest."""
         base = self.manifest["base"]
-        if moved_to is not None:
-            checkpoint = Checkpoint.find(moved_to, token=token)
-        elif base.get("revision"):
-            checkpoint = Checkpoint.find(
-                base["id"],
-                subfolder=base.get("subfolder") or "",
-                revision=base["revision"],
-                token=token,
-            )
+        if moved_to is None:
+            checkpoint = self.find_base_config(token).fetched(token)
         else:
-            places = (self.folder / (base.get("path") or base["id"]), Path(base["id"]))
-            found = next((place for place in places if (place / "config.json").exists()), None)
-            if found is None:
-                raise AccelError(
-                    f"the bundle's base model is no longer at {base['id']}; give its place as base"
-                )
-            checkpoint = Checkpoint.find(found)
-
+            checkpoint = Checkpoint.find(moved_to, token=token)
         problem = f"the bundle {self.folder} was made for another model ({base['id']})"
         if self.is_own_base:
             problem = f"{self.folder / MANIFEST} is left from an earlier model, and can be deleted"

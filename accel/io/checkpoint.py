@@ -66,14 +66,7 @@ class Checkpoint:
         `hub` has the `revision` and the `token`. SGLang's plugin has its own check, and sets
         `is_checked`.
         """
-        found = cls.find_config(source, subfolder, **hub)
-        if not is_checked:
-            found.anatomy  # noqa: B018 (the probe raises)
-        if not found.revision:
-            return found
-        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, *BUNDLE_FILES]
-        folder = find_folder(found.name, patterns, subfolder, **hub | {"revision": found.revision})
-        return replace(found, folder=folder)
+        return cls.find_config(source, subfolder, **hub).fetched(hub.get("token"), is_checked)
 
     @classmethod
     def find_config(cls, source: str | Path, subfolder: str = "", **hub: Any) -> "Checkpoint":
@@ -88,6 +81,18 @@ class Checkpoint:
             raise AccelError(f"{name} is a file; give the folder of a model or bundle")
         folder = find_folder(name, (), subfolder)
         return cls(str(folder), folder)
+
+    def fetched(self, token: Any = None, is_checked: bool = False) -> "Checkpoint":
+        """The result of `find_config` with all its files."""
+        if not is_checked:
+            anatomy_of(self.config)
+        if not self.revision:
+            return self
+        patterns = ["config.json", *MODEL_FILES, *TOKENIZER_FILES, *BUNDLE_FILES]
+        folder = find_folder(
+            self.name, patterns, self.subfolder, revision=self.revision, token=token
+        )
+        return replace(self, folder=folder)
 
     @functools.cached_property
     def config(self) -> Any:
@@ -156,7 +161,8 @@ class Checkpoint:
         if missing := sorted(
             key for key in report["missing_keys"] if not self.anatomy.is_idle(key)
         ):
-            raise AccelError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
+            more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+            raise AccelError(f"{self.name} lacks the tensor {missing[0]}{more}")
         model.name_or_path = model.config.name_or_path = self.name
         return model
 

@@ -60,6 +60,6 @@ def find_folder(name: str, patterns: Sequence[str], subfolder: str = "", **hub: 
         raise AccelError(
             f"{folder} is a file; give a folder"
             if folder.exists()
-            else f"there is no folder {folder}"
+            else f"there is no folder {posixpath.join(name, subfolder).rstrip('/')}"
         )
     return folder.resolve()

@@ -131,6 +131,13 @@ def _measure(config: Any, kind: Any) -> Anatomy:
         raise UnsupportedError("its text does not attend through transformers' AttentionInterface")
 
     layers, uses = layers_of(calls, modules)
+    has_window = hasattr(type(configs.text_config(config)), "sliding_window") and any(
+        cache.is_sliding
+    )
+    if has_window and not any(layer.window for layer in layers):
+        raise UnsupportedError(
+            "transformers gives it a sliding window in decoding, but not in prompts"
+        )
     unreached = [x.window for x in layers if x.window and not window_within(x.window, context)]
     layers = [
         replace(x, window=None, is_chunked=False) if x.window in unreached else x for x in layers

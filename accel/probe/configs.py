@@ -60,6 +60,10 @@ def fixed_rope_length(config: Any) -> int | None:
     return None
 
 
+def is_longrope(config: Any) -> bool:
+    return any(rope.get("rope_type") == "longrope" for rope in ropes_of(config))
+
+
 def _stated_context(config: Any) -> int:
     stated = (getattr(text_config(config), name, None) for name in _CONTEXT_FIELDS)
     return next((n for n in stated if n and n > 0), DEFAULT_CONTEXT)

@@ -72,7 +72,7 @@ struct Storage {
 };
 
 // See LayerSpec in kvcache/layer.py. A latent's `values` are its `keys`. `drift` is optional, and
-// is [steps, heads, dim] with a step for every `drift_pages` pages.
+// is [steps, heads, dim] with a step at every `drift_pages` pages.
 struct Layer {
   Storage keys, values;
   int64_t heads, sinks, recent, residual_pages, window, is_chunked, is_latent;

@@ -221,7 +221,10 @@ class Attention {
       const Range range = visible_to_any(block, tier);
       for (int position = range.from; position < range.to;) {
         const int slot = store_.residual_slot(position), within = slot % kPageTokens;
-        const int end = std::min(range.to, position + kPageTokens - within);
+        int end = std::min(range.to, position + kPageTokens - within);
+        tile.drift = store_.drift(block.head, position);
+        tile.drift.share -= within * tile.drift.slope;
+        if (tile.drift.before) end = std::min<int>(end, round_up(position + 1, kPageTokens));
         for (int r = 0; r < block.rows; ++r) {
           const Range own = visible(block, r, tier);
           rows[r].from = std::max(own.from, position);

@@ -16,6 +16,13 @@ constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetch
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
+// A token's drift lies a `share` of the way from `before` to `after`, and the next one's `slope`
+// more.
+struct DriftLine {
+  const float *before, *after;  // null without a drift
+  float share, slope;
+};
+
 // A run of tokens that lie in one page.
 struct Tile {
   const uint8_t *keys, *values;
@@ -23,8 +30,8 @@ struct Tile {
   ptrdiff_t keys_ahead, values_ahead;  // from this page to the next one, for prefetching
   int origin;                          // the position that slot 0 would hold
   int key_dim, value_dim;
-  float softcap;       // in the logits' units, or zero
-  const float* drift;  // a row that was subtracted from every key, or null
+  float softcap;    // in the logits' units, or zero
+  DriftLine drift;  // at slot 0
 };
 
 // The running softmax of one query head at one position. Logits are in units of log 2.

@@ -51,12 +51,16 @@ class Store {
     return page(storage.residual, storage.dim, first + slot / kPageTokens);
   }
   HeadBasis basis(const Storage& storage, int64_t head) const;
-  // What the pool's keys at this position have had subtracted, or null.
-  const float* drift(int64_t head, int position) const {
-    if (!drift_steps_) return nullptr;
-    const int64_t step = std::min(position / kPageTokens / layer.drift_pages, drift_steps_ - 1);
-    return static_cast<const float*>(layer.drift.data) +
-           (step * layer.heads + head) * layer.keys.dim;
+  // What keys have had subtracted, from this position to the end of its page.
+  DriftLine drift(int64_t head, int position) const {
+    if (!drift_steps_) return {};
+    const int64_t span = layer.drift_pages * kPageTokens;
+    auto corner = [&](int64_t step) {
+      return static_cast<const float*>(layer.drift.data) +
+             (std::min(step, drift_steps_ - 1) * layer.heads + head) * layer.keys.dim;
+    };
+    return {corner(position / span), corner(position / span + 1), float(position % span) / span,
+            1.f / span};
   }
   // A latent has only keys.
   int storages() const { return layer.is_latent ? 1 : 2; }

@@ -152,18 +152,20 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
       kernels.times(row, basis.encode, dim, rotated);
       row = rotated;
     }
+    if (const DriftLine line = store.drift(head, position); is_key && line.before) {
+      for (int c = 0; c < dim; ++c)
+        centred[c] = row[c] - (line.before[c] + line.share * (line.after[c] - line.before[c]));
+      row = centred;
+    }
+    if (to_pool) {
+      put_row(row, dim, storage.pool.codec, is_key, position % kPageTokens,
+              store.pool_page(storage, sequence, head, position));
+    }
     if (to_residual) {
       const int slot = store.residual_slot(position);
       put_row(row, dim, storage.residual.codec, is_key, slot % kPageTokens,
               store.residual_page(storage, sequence, head, slot));
     }
-    if (!to_pool) continue;
-    if (const float* drift = is_key ? store.drift(head, position) : nullptr) {
-      for (int c = 0; c < dim; ++c) centred[c] = row[c] - drift[c];
-      row = centred;
-    }
-    put_row(row, dim, storage.pool.codec, is_key, position % kPageTokens,
-            store.pool_page(storage, sequence, head, position));
   }
 }
 

@@ -15,7 +15,7 @@ from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
 
 # A drift costs attention a float32 row for each page, so it must cut the keys' variance this much.
 MIN_DRIFT_GAIN = 1.5
-MAX_DRIFT_STEPS = 512
+MAX_DRIFT_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,21 @@ class Moment:
         return Moment(mean.real, (change @ second @ change.mH).real)
 
     def in_steps(self, rope: Rope, steps: int, tokens: int) -> tuple[torch.Tensor, "Moment"]:
-        """The mean `[steps, heads, dim]` after RoPE in each run of `tokens`, and what is left."""
+        """The best line through the turning mean, with a corner every `tokens`, and what is left.
+
+        The corners are `[steps + 1, heads, dim]`.
+        """
         change, rates = _phase_basis(rope)
-        mean, within = self.mean.to(change) @ change, _mean_phase(rates, tokens)
-        turns = torch.exp(1j * tokens * torch.outer(torch.arange(steps, device="cpu"), rates))
-        missed = (change * (mean.abs() ** 2 * (1 - within.abs() ** 2))[:, None]) @ change.mH
+        mean, triangle = self.mean.to(change) @ change, _mean_phase(rates, tokens).abs() ** 2
+        # Least squares: a phase's product with one triangle, over that of neighbouring triangles.
+        gain = triangle * 3 / (2 + (rates * tokens).cos())
+        turns = torch.exp(1j * tokens * torch.outer(torch.arange(steps + 1, device="cpu"), rates))
+        missed = (
+            change * (mean.abs() ** 2 * (1 - gain * triangle).clamp(min=0))[:, None]
+        ) @ change.mH
         left = Moment(torch.zeros_like(self.mean), self.about(self.mean) + missed.real)
-        means = (mean * within * turns[:, None]) @ change.mH
-        return means.real, left.over_positions(rope, steps * tokens)
+        corners = (mean * gain * turns[:, None]) @ change.mH
+        return corners.real, left.over_positions(rope, steps * tokens)
 
 
 def _phase_basis(rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:

@@ -55,7 +55,9 @@ def stored_rows(
     """The dequantized keys and values `[n, dim]` at `positions` `[n]`, in the stored basis."""
     if from_residual:
         places = layer.residual_places(batch.residuals[sequence], head, positions)
-        return layer.residual_keys.get(*places), layer.residual_values.get(*places)
-    places = batch.pool_places(sequence, head, positions)
-    keys, drift = layer.keys.get(*places), layer.spec.transform.drift
-    return keys + drift.at(head, positions) if drift else keys, layer.values.get(*places)
+        keys, values = layer.residual_keys.get(*places), layer.residual_values.get(*places)
+    else:
+        places = batch.pool_places(sequence, head, positions)
+        keys, values = layer.keys.get(*places), layer.values.get(*places)
+    drift = layer.spec.transform.drift
+    return keys + drift.at(head, positions) if drift else keys, values

@@ -51,9 +51,9 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
         to_residual = (positions < fmt.sinks) | (positions >= end - fmt.residual_capacity)
         for rows, basis, pool, residual in kv:
             stored = basis.store(rows[tokens, head].float(), head)
-            if fmt.residual_pages:
-                places = layer.residual_places(row, head, positions[to_residual])
-                residual.put(*places, stored[to_residual])
             if pool.holds_keys and transform.drift:
                 stored = stored - transform.drift.at(head, positions)
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
+            if fmt.residual_pages:
+                places = layer.residual_places(row, head, positions[to_residual])
+                residual.put(*places, stored[to_residual])

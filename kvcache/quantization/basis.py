@@ -72,13 +72,13 @@ class Basis:
 
 @dataclass(frozen=True)
 class Drift:
-    """How RoPE turns the keys' mean with the position. The pool's keys are stored without it.
+    """How RoPE turns the keys' mean with the position. Keys are stored without it.
 
     It follows a token's slot, so it does not go with eviction, which moves tokens.
 
     Attributes:
-        table: float32 `[steps, heads, dim]`, in the stored basis. The last step has no end.
-        pages: how many pages one step covers.
+        table: float32 `[steps, heads, dim]`, in the stored basis: the mean at every `pages` pages.
+            It is interpolated between them, and stays at the last.
         sensitivity: as `Transform.sensitivity`, for keys without their drift.
     """
 
@@ -88,8 +88,9 @@ class Drift:
 
     def at(self, head: int | torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """`[n, dim]` for `positions` `[n]`."""
-        steps = (positions // (self.pages * PAGE_TOKENS)).clamp(max=len(self.table) - 1)
-        return self.table[steps, head]
+        span, last = self.pages * PAGE_TOKENS, len(self.table) - 1
+        before, after = (self.table[(positions // span + n).clamp(max=last), head] for n in (0, 1))
+        return before.lerp(after, (positions % span / span)[:, None])
 
 
 @dataclass(frozen=True)

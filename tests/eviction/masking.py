@@ -18,9 +18,11 @@ from tests import tiny
 
 
 def random_policy(name, model_spec, hidden):
-    layers, heads = model_spec.windows.count(None), model_spec.kv_heads
+    layers, heads = model_spec.windows.count(None), model_spec.layers[0].kv_heads
     if name.startswith("kvpop"):
-        start = _start(layers, heads, 2 * model_spec.head_dim, POLICIES[name].feature_size, 16)
+        start = _start(
+            layers, heads, 2 * model_spec.layers[0].head_dim, POLICIES[name].feature_size, 16
+        )
         return POLICIES[name]({k: x + torch.randn_like(x) / 8 for k, x in start.items()})
     if name.startswith("kvzap"):
         shapes = {"first": (1, 9, hidden), "first_bias": (1, 9), "last": (heads, 9)}

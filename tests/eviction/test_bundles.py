@@ -155,7 +155,7 @@ def test_bad_options_are_refused_at_load(llama, given, message):
 @pytest.mark.parametrize(
     ("name", "given", "message"),
     [
-        ("mistral", {"evict": "kvzap"}, "every layer of .* has a sliding window"),
+        ("mistral", {"evict": "kvzap"}, "every layer has a sliding window"),
         ("llama", {"evict": "kvpop", "recent": 600}, "may take half"),
         ("llama", {"evict": "kvzap", "train_tokens": 5}, "train_tokens must be"),
         ("llama", {"train_tokens": 5000}, "train_tokens applies"),

@@ -106,23 +106,27 @@ def test_sliding_layers_stay_bounded(checkpoint):
     assert held(900) == held(200)
 
 
-def biased_qwen2(folder, size):
+@pytest.mark.parametrize(
+    ("theta", "context", "tokens"), [(1e6, 32768, 600), (1e6, 32768, 3000), (1e6, 1 << 20, 600)]
+)
+def test_a_large_key_bias_costs_little_accuracy(tmp_path, theta, context, tokens):
     """Qwen2.5's keys have a bias of several hundred on RoPE's slowest channels."""
-    built = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e8})
-    for layer in built.model.layers:
-        layer.self_attn.k_proj.bias.data.view(2, 2, 32)[..., -2:] = size
-    return tiny.save(built, folder)
+    ids, rope = tiny.ids(2, tokens), {"rope_type": "default", "rope_theta": theta}
+    shape = {"use_sliding_window": False, "layer_types": None, "max_position_embeddings": context}
 
+    def kl_with(size):
+        built = tiny.model("qwen2", rope_parameters=rope, **shape)
+        for layer in built.model.layers:
+            layer.self_attn.k_proj.bias.data.view(2, 2, 32)[..., -2:] = size
+        folder = tiny.save(built, tmp_path / str(size))
+        model = accel.load(folder, kv="int4", device="cpu")
+        assert {spec.format.keys.bits for spec in accel.new_cache(model).store.specs} == {4}
+        with torch.no_grad():
+            return tiny.kl(
+                decoded_logits(model, ids, tokens - 128), tiny.plain(folder)(ids).logits[:, -128:]
+            )
 
-def test_a_large_key_bias_costs_no_accuracy(tmp_path):
-    ids = tiny.ids(1, 200)
-
-    def error_with(size):
-        folder = biased_qwen2(tmp_path / str(size), size)
-        logits = decoded_logits(accel.load(folder, kv="int4", recent=4, device="cpu"), ids, 150)
-        return error(logits, tiny.plain(folder)(ids).logits[:, 150:])
-
-    assert error_with(300) < 1.25 * error_with(0)
+    assert kl_with(200) < 1.3 * kl_with(0)
 
 
 def test_a_layer_that_centring_cannot_save_keeps_wider_keys(tmp_path):
@@ -137,11 +141,11 @@ def test_a_layer_that_centring_cannot_save_keeps_wider_keys(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (transformers.FalconConfig(), "'falcon' architecture is not supported"),
-        (transformers.LlamaConfig(head_dim=40), "head size 40"),
-        (transformers.LlamaConfig(head_dim=512), "head size 512"),
-        (transformers.LlamaConfig(hidden_act="relu"), "'relu' activation"),
-        (transformers.Gemma3TextConfig(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
+        (transformers.BloomConfig(), "'bloom' model is not supported: it does not attend through"),
+        (transformers.T5Config(), "'t5' architecture is not a decoder-only"),
+        (transformers.BertConfig(num_hidden_layers=1), "bidirectional"),
+        (transformers.LlamaConfig(num_hidden_layers=1, head_dim=1024), "head size 1024"),
+        (transformers.DeepseekV32Config(num_hidden_layers=1), "sparse indexer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

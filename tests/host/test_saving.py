@@ -49,7 +49,7 @@ def test_settings_come_with_a_checkpoint_from_the_hub(llama, tmp_path):
     tiny.save(model := accel.load(llama, kv="int4", device="cpu"), tmp_path)
     with (
         mock.patch("accel.io.checkpoint.hf_hub_download", return_value=tmp_path / "config.json"),
-        mock.patch("accel.io.checkpoint.snapshot_download", return_value=tmp_path),
+        mock.patch("accel.io.hub.snapshot_download", return_value=tmp_path),
     ):
         assert_same(accel.load("somebody/model", device="cpu"), model)
 

@@ -20,7 +20,7 @@ VARIANTS = {
     "512": {"dim": 512},
     "latent": {"dim": 576, "is_latent": True},
     "small-latent": {"dim": 80, "is_latent": True},
-    "drift": {"dim": 64, "drift": (2, 2)},
+    "drift": {"dim": 64, "drift": (3, 2)},
     "capped-drift": {"dim": 32, "drift": (9, 1), "softcap": 3.0, "window": 150},
 }
 PAGE_FORMATS = ["int4", "exact", "int2", "bfloat16", "kv4-rl", "int8"]
@@ -48,7 +48,11 @@ def cases():
 )
 def test_every_backend_matches_the_reference(fast_backend, variant, name):
     spec = spec_of(variant, name)
-    paged, limit = Paged(spec, 2, 400), tolerance(spec.format, fast_backend)
+    # A wide query is rounded more coarsely, so that its sums fit 16 bits.
+    paged, limit = (
+        Paged(spec, 2, 400),
+        tolerance(spec.format, fast_backend) * max(1, spec.dim / 256),
+    )
     with native.use_backend(native.REFERENCE):
         paged.append([3, 290])
     queries, batch = torch.randn(15, 6, spec.dim), paged.append([2, 13])

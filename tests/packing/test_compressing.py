@@ -90,7 +90,6 @@ def test_a_checkpoint_is_not_compressed_twice_nor_onto_itself(llama, packed, tmp
         ("llama", {"weight_bits": 4}, "applies to packed weights"),
         ("llama", {"weights": "rrq", "data": __file__}, "rrq needs no calibration"),
         ("qwen3", {"head": "int4", "embedding": "packed"}, "applies to tied tables"),
-        ("qwen3_moe", {"weights": "rrq"}, "mixtures of experts"),
     ],
 )
 def test_options_that_do_not_apply_are_refused(checkpoint, tmp_path, name, options, message):

@@ -17,6 +17,7 @@ import accel
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of
 from bench.scan.plans import ExactIndex
+from kvcache.calibration.rope import Rope
 from kvcache.quantization import planes
 from kvcache.sparse.basis import KeyBasis, moment_of
 from kvcache.sparse.index import KeyIndex
@@ -236,7 +237,7 @@ def test_a_basis_from_early_tokens_holds_at_late_positions():
     angles = torch.outer(torch.arange(8000.0), frequencies).repeat(1, 2)
     keys = rotate(keys, angles.cos(), angles.sin())
     errors = []
-    for known in (frequencies, None):
+    for known in (Rope.in_halves(frequencies), None):
         basis = KeyBasis.of(moment_of(keys[:500], torch.arange(500), known, 8000), True)
         errors.append((basis.keys(keys).square().mean(0) / basis.variances).log().abs().max())
     assert errors[0] < 0.3 < 1 < errors[1]

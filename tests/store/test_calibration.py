@@ -7,9 +7,11 @@ from torch.testing import assert_close
 
 from kvcache.calibration import balanced, hadamard, oscar
 from kvcache.calibration.moments import LayerRecorder, MomentSum
+from kvcache.calibration.observed import AttentionLayer
+from kvcache.calibration.rope import Rope
 from kvcache.kernels import attend
 from kvcache.layer import LayerSpec
-from kvcache.quantization.basis import Transform
+from kvcache.quantization.basis import Drift, Transform
 from kvcache.quantization.codecs import Codec, Format
 from quant import transforms
 from quant.kernels.rope import rotate
@@ -26,7 +28,8 @@ def at(rows, first):
 
 
 def moments(rows, frequencies=None, context=1):
-    recorder = LayerRecorder(frequencies, context, DIM**-0.5)
+    rope = None if frequencies is None else Rope.in_halves(frequencies)
+    recorder = LayerRecorder(AttentionLayer(DIM**-0.5, rope, None), context)
     recorder.add(*rows)
     return recorder.result()
 
@@ -51,8 +54,42 @@ def test_the_average_over_positions_equals_turning_by_each():
     once.add(rows)
     for row in rows:
         everywhere.add(at(row.expand(700, -1, -1), 0))
-    closed = once.result().over_positions(FREQUENCIES, 700)
+    closed = once.result().over_positions(Rope.in_halves(FREQUENCIES), 700)
     assert_close(vars(closed), vars(everywhere.result()), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [range(DIM), [*range(0, DIM, 2), *range(1, DIM, 2)], torch.randperm(DIM).tolist()],
+    ids=["halves", "interleaved", "shuffled"],
+)
+@pytest.mark.parametrize("turning", [DIM // 2, 4])
+def test_any_layout_of_rope_is_measured_and_averaged(order, turning):
+    rope = Rope(FREQUENCIES * (torch.arange(DIM // 2) < turning), torch.tensor(order))
+    row, places, every = torch.randn(1, 2, DIM) + 3, Rope.probe_positions(700), torch.arange(700)
+    found = Rope.measure(rope.undone(row.expand(len(places), -1, -1), -places), places)
+    turned, once, everywhere = (
+        rope.undone(row.expand(700, -1, -1), -every),
+        MomentSum(),
+        MomentSum(),
+    )
+    assert_close(found.undone(turned, every), row.expand(700, -1, -1), atol=1e-3, rtol=0)
+    once.add(row)
+    everywhere.add(turned)
+    assert_close(
+        vars(once.result().over_positions(found, 700)), vars(everywhere.result()), atol=1e-2, rtol=0
+    )
+    corners, left = once.result().in_steps(found, 11, 64)
+    rest = turned[:, 0] - Drift(corners.float(), 1).at(0, every)
+    assert float(rest.square().sum(1).mean()) == pytest.approx(
+        float(left.second[0].trace()), rel=0.02
+    )
+
+
+def test_keys_that_do_not_rotate_have_no_rope():
+    places = Rope.probe_positions(700)
+    assert Rope.measure(torch.randn(1, 2, DIM).expand(len(places), -1, -1), places) is None
+    assert Rope.measure(torch.randn(len(places), 2, DIM), places) is None
 
 
 def test_centring_makes_a_large_key_bias_harmless():

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel.config.kv import KVSettings
-from accel.probe.model_spec import ModelSpec
+from accel.probe.model_spec import AttentionSpec, ModelSpec
 from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend
@@ -16,7 +16,7 @@ from kvcache.store import KVStore
 from tests.pages import buffers, random_transform
 
 CPU = torch.device("cpu")
-SMOL = ModelSpec("llama", 9, 3, 64, 8192, (None,) * 30)
+SMOL = ModelSpec("llama", 8192, (AttentionSpec(9, 3, 64),) * 30)
 
 
 def specs_of(kv, model_spec=SMOL, **options):

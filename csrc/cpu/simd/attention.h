@@ -78,12 +78,18 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
 }
 
 ACCEL_INLINE void add_drift(const QueryRow& row, const Tile& tile, float* logits) {
-  Vec products = {};
-  for (int c = 0; c < tile.key_dim; c += kLanes)
-    products += load(row.query + c) * load(tile.drift + c);
-  const float logit = lane_sum(products);
-  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes)
-      store(logits + slot, load(logits + slot) + logit);
+  const DriftLine& line = tile.drift;
+  Vec starts = {}, rises = {};
+  for (int c = 0; c < tile.key_dim; c += kLanes) {
+    const Vec query = load(row.query + c), before = load(line.before + c);
+    starts += query * before;
+    rises += query * (load(line.after + c) - before);
+  }
+  const float start = lane_sum(starts), rise = lane_sum(rises);
+  ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+    const Vec share = line.share + to_float(lane_index() + slot) * line.slope;
+    store(logits + slot, load(logits + slot) + (start + share * rise));
+  }
 }
 
 void cap_logits(const QueryRow& row, float cap, float* logits) {
@@ -256,7 +262,7 @@ void attend_rows(QueryRow* rows, const Tile& tile) {
     page_logits<decltype(bits)::value, Rows>(rows, tile.key_dim, tile, weights);
   });
   for (int r = 0; r < Rows; ++r) {
-    if (tile.drift) add_drift(rows[r], tile, weights[r]);
+    if (tile.drift.before) add_drift(rows[r], tile, weights[r]);
     if (tile.softcap) cap_logits(rows[r], tile.softcap, weights[r]);
     raise_peak(rows[r], tile.value_dim, greater(rows[r].from - tile.origin, 0),
                lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);

@@ -81,13 +81,16 @@ def write_rows(
         rows, channel = _stored(
             new_keys + at * KEYS.dim, real, key_means, key_matrices, key_stride, KEYS
         )
+        if drift is not None:
+            span, mask = drift_pages * 64, real[:, None] & (channel < KEYS.dim)[None, :]
+            share = (position % span / span)[:, None]
+            for later in tl.static_range(2):
+                step = tl.minimum(position // span + later, drift_steps - 1)
+                corner = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
+                rows -= tl.load(corner, mask, 0) * (share if later else 1 - share)
+        _put(keys, in_pool, rows, channel, KEYS)
         if RESIDUAL_KEYS is not None:
             _put(residual_keys, in_residual, rows, channel, RESIDUAL_KEYS)
-        if drift is not None:
-            step = tl.minimum(position // 64 // drift_pages, drift_steps - 1)
-            means = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
-            rows -= tl.load(means, real[:, None] & (channel < KEYS.dim)[None, :], 0)
-        _put(keys, in_pool, rows, channel, KEYS)
     elif not VALUES.holds_keys:
         value_rows, order = _stored(
             new_values + at * VALUES.dim, real, value_means, value_matrices, value_stride, VALUES

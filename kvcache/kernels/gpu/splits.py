@@ -142,6 +142,7 @@ def attend_in_splits(
             (oldest, fresh, end),
             (split, residual_splits),
             cap,
+            drift,
             RESIDUAL_KEYS,
             RESIDUAL_VALUES,
             RESIDUAL_TOKENS,
@@ -190,8 +191,7 @@ def _read_pool(
                 keys + page * KEYS.page_bytes, slot, stored, queries, KEYS, INTEGER
             )
             if len(drift) > 0:
-                step = tl.minimum(column // drift[2], drift[1] - 1)
-                logits += tl.load(drift[0] + step, rows[1], 0)[None, :]
+                logits += _drift_logits(drift, rows[1][None, :], column * 64, positions[:, None])
             place = (values + page * VALUES.page_bytes, slot, stored)
             state = _take_tile(state, logits, cap, visible, place, VALUES, INTEGER)
         _store_split(rows, state, VALUES)
@@ -205,6 +205,7 @@ def _read_residual(
     seen: tl.tuple,
     part: tl.tuple,
     cap: tl.tuple,
+    drift: tl.tuple,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -230,9 +231,23 @@ def _read_residual(
         within = first // TOKENS % (64 // TOKENS) * TOKENS
         key_page = residual[0] + page * KEYS.page_bytes
         logits = products.logits(key_page, within, stored, queries, KEYS, False)
+        if len(drift) > 0:
+            logits += _drift_logits(drift, rows[1][None, :], at, at)
         place = (residual[1] + page * VALUES.page_bytes, within, stored)
         state = _take_tile(state, logits, cap, visible, place, VALUES, False)
     _store_split(rows, state, VALUES)
+
+
+@triton.jit
+def _drift_logits(
+    drift: tl.tuple, real: tl.tensor, near: tl.tensor, positions: tl.tensor
+) -> tl.tensor:
+    """`[TOKENS, ROWS]` for `positions` `[TOKENS, 1]`, each in the same page as its `near`."""
+    corners, steps, pages = drift
+    step = near // (pages * 64)
+    before = tl.load(corners[None, :] + tl.minimum(step, steps - 1), real, 0)
+    after = tl.load(corners[None, :] + tl.minimum(step + 1, steps - 1), real, 0)
+    return before + (after - before) * ((positions - step * pages * 64) / (pages * 64))
 
 
 @triton.jit
