@@ -36,7 +36,7 @@ def attention(
     # Gemma 4's layers that store nothing get only the queries whose logits are kept.
     if wanted < batch.columns:
         query = F.pad(query, (0, 0, batch.columns - wanted, 0))
-    queries, keys, values = (batch.tokens(x.transpose(1, 2)) for x in (query, key, value))
+    queries, keys, values = batch.heads(query), batch.heads(key), batch.heads(value)
     out = batch.cells(
         (attend_latent if use.expansion else attend)(batch, use, queries, keys, values, s_aux)
     )

@@ -46,9 +46,17 @@ class ForwardBatch:
             return cells.flatten(0, 1).contiguous()
         return cells[self.real.to(cells.device)]
 
+    def heads(self, x: torch.Tensor) -> torch.Tensor:
+        """Transformers' `[rows, heads, columns, dim]` as contiguous `[tokens, heads, dim]`."""
+        if self.columns == 1 and self.real is None:
+            return x.squeeze(2).contiguous()
+        return self.tokens(x.transpose(1, 2))
+
     def cells(self, tokens: torch.Tensor) -> torch.Tensor:
         """The reverse of `tokens`. Padding gets zeros."""
         if self.real is None:
+            if self.columns == 1:
+                return tokens.unsqueeze(1)
             return tokens.view(self.rows, self.columns, *tokens.shape[1:])
         cells = tokens.new_zeros(self.rows, self.columns, *tokens.shape[1:])
         cells[self.real.to(tokens.device)] = tokens

@@ -15,6 +15,7 @@ from accel.config.kv import KVSettings
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError
 from accel.probe.model_spec import ModelSpec
+from accel.probe.skeleton import is_stand_in
 
 _BLOCK_BYTES = 4096
 # Fields of a config that change no key or value.
@@ -98,8 +99,7 @@ def _digest(module: nn.Module, config: bytes) -> str:
     """Hashes block sums of the weights, which covers every byte at memory speed."""
     digest = hashlib.sha256(config)
     for tensor in itertools.chain(module.parameters(), module.buffers()):
-        # A skeleton's large tensors are views of one vector.
-        if tensor.untyped_storage().nbytes() < tensor.nbytes:
+        if is_stand_in(tensor):
             continue
         data = tensor.detach().reshape(-1).view(torch.uint8)
         data = data.clone() if data.storage_offset() % 8 else data

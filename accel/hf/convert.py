@@ -15,6 +15,7 @@ from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
 from accel.probe.anatomy import Anatomy
 from accel.probe.experts import ExpertLayout
+from accel.probe.skeleton import is_stand_in
 from quant.memory import release
 from quant.weights import Weight
 
@@ -48,7 +49,7 @@ class _Converter:
         self._shapes = anatomy.matrices
         self._model, self._dtype, self._owns_weights = model, model.dtype, owns_weights
         self._users = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
-        self._made: dict[int, Weight] = {}
+        self._made: dict[Any, Weight] = {}
         self._counted: set[int] = set()
 
     def matrix(self, name: str, is_vocabulary: bool) -> None:
@@ -58,14 +59,16 @@ class _Converter:
             name, module = f"{name}.base_layer", module.base_layer
         if isinstance(module, Packed):
             matrix = module.matrix
-        elif isinstance(module, HoldsMatrix):
+        elif isinstance(module, HoldsMatrix) or (
+            is_stand_in(module._parameters.get("weight")) and "forward" not in vars(module)
+        ):
             return
         elif not is_third_party(module) or (is_vocabulary and _is_dense(module)):
             vars(module).pop("forward", None)
             matrix = self._taken(
                 module.weight, isinstance(module, Conv1D), module._parameters.get("bias")
             )
-        elif is_vocabulary and not holds_only(module, "weight", "bias"):
+        elif is_vocabulary and not is_stand_in(module._parameters.get("weight")):
             raise AccelError(
                 "accel does not run a head or embedding that another tool has quantized"
             )
@@ -74,7 +77,10 @@ class _Converter:
         else:
             shape = self._shapes[name.replace(".base_layer", "")]
             device = next(iter(module.state_dict().values())).device
-            matrix = ThirdPartyWeight(module, shape, self._dtype, device)
+            # A skeleton's layers of one shape share their forward, and so what is derived from it.
+            matrix = self._made.setdefault(
+                module.forward, ThirdPartyWeight(module, shape, self._dtype, device)
+            )
             self._model.set_submodule(name, module := nn.Linear(*shape[::-1], False, "meta"))
         kinds = ((nn.Embedding, Embedding), (Conv1D, TransposedLinear), (nn.Linear, Linear))
         take_over(module, next(ours for stock, ours in kinds if isinstance(module, stock)))
@@ -126,13 +132,13 @@ class _Converter:
 
 def _is_dense(module: Any) -> bool:
     """compressed-tensors also wraps the forward of modules that it has not quantized."""
-    return holds_only(module, "weight", "bias") and module.weight.is_contiguous()
+    return holds_only(module, "weight", "bias") and not is_stand_in(module.weight)
 
 
 def _widen(module: Any, name: str, anatomy: Anatomy) -> None:
     """A CPU computes in float32. Copying the small tensors also releases the mapped checkpoint."""
     for parameter in module.parameters(recurse=False):
-        if parameter.is_cpu and parameter.is_floating_point() and parameter.is_contiguous():
+        if parameter.is_cpu and parameter.is_floating_point() and not is_stand_in(parameter):
             parameter.data = parameter.data.to(torch.float32, copy=True)
     for key, buffer in module.named_buffers(recurse=False):
         if buffer.is_cpu and buffer.is_floating_point():

@@ -41,8 +41,8 @@ def expansion_of(runtime: Runtime, use: Use, like: torch.Tensor) -> Expansion:
     """Read from the module's own output, so that packed weights and adapters count."""
     assert use.expansion
     module, (rank, value_dim) = runtime.module(use.expansion.module), use.expansion[1:]
-    derived = runtime.weights.derived
-    if module.forward not in derived:
+    derived, key = runtime.weights.derived, vars(module).get("matrix", module)
+    if key not in derived:
         heads = runtime.model_spec.layers[use.layer].query_heads
         with torch.no_grad():
             eye = torch.eye(rank, dtype=like.dtype, device=like.device)
@@ -51,8 +51,8 @@ def expansion_of(runtime: Runtime, use: Use, like: torch.Tensor) -> Expansion:
             matrix[..., :-value_dim].permute(1, 2, 0),
             matrix[..., -value_dim:].transpose(0, 1),
         )
-        derived[module.forward] = Expansion(keys.contiguous(), values.contiguous())
-    found: Expansion = derived[module.forward]
+        derived[key] = Expansion(keys.contiguous(), values.contiguous())
+    found: Expansion = derived[key]
     return found
 
 
@@ -68,7 +68,7 @@ def attend_latent(
     store, expansion = batch.cache.store, expansion_of(batch.runtime, use, queries)
     layer, tables = store.operands(use.layer)
     spec = layer.spec
-    rows = _padded(batch.tokens(torch.cat(batch.cache.handed, 3).transpose(1, 2)), spec.dim)
+    rows = _padded(batch.heads(torch.cat(batch.cache.handed, 3)), spec.dim)
     has_history = batch.mode == "decode" or may_have_history(tables)
     if has_history or batch.is_watched:
         absorbed = expansion.absorb(queries, spec.dim)

@@ -1,15 +1,18 @@
 """Fused forms of common modules. `accel.hf.fusion` finds the modules that each one equals."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from accel.hf.attention import attend
 from accel.hf.batch import ForwardBatch, current_batch
+from accel.hf.modules import QuickCall
+from accel.probe.trace import first_input
 from kvcache.kernels import Decoder, decode_layer
 from quant import kernels
 from quant.kernels import RMSNorm
+from quant.weights import Weight
 
 # A long prompt goes through the MLP in slices, whose inner activations are its largest tensors.
 MLP_ROWS = 1024
@@ -25,67 +28,103 @@ class Fused(_Stock):
         self._parts = [(m._modules, *child) for m in self.modules() for child in m._modules.items()]
 
     def is_intact(self) -> bool:
-        return all([siblings[name] is part for siblings, name, part in self._parts])  # noqa: C419
+        for siblings, name, part in self._parts:  # noqa: SIM110 (a generator takes twice as long)
+            if siblings[name] is not part:
+                return False
+        return True
 
 
-class FusedNorm(_Stock):
+class FusedNorm(QuickCall):
     norm: RMSNorm
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return kernels.rms_norm(x, self.norm)
 
 
-class FusedMLP(Fused):
+class FusedMLP(Fused, QuickCall):
+    """`projections` are the gate, up and down matrices."""
+
+    projections: Sequence[Weight]
     activation_name: str
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         out: torch.Tensor = self.fused(x) if self.is_intact() else super().forward(x)
         return out
 
-    def fused(
-        self, x: torch.Tensor, norm: RMSNorm | None = None, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """`residual + mlp(norm(x))`, all `[..., tokens, hidden]`. The residual is `x`, or None."""
+    def fused(self, x: torch.Tensor, norm: RMSNorm | None = None) -> torch.Tensor:
+        """`mlp(x)`, or with a norm `x + mlp(norm(x))`, for `x` `[..., tokens, hidden]`."""
         if x.shape[-2] > MLP_ROWS:
-            slices = x.split(MLP_ROWS, -2)
-            parts = [self.fused(part, norm, None if residual is None else part) for part in slices]
-            return torch.cat(parts, -2)
-        gate, up, down = (self._modules[f"{name}_proj"].matrix for name in ("gate", "up", "down"))
-        return kernels.linear(
-            kernels.gated_linear(x, gate, up, self.activation_name, norm), down, residual
-        )
+            return torch.cat([self.fused(part, norm) for part in x.split(MLP_ROWS, -2)], -2)
+        gate, up, down = self.projections
+        inner = kernels.gated_linear(x, gate, up, self.activation_name, norm)
+        return kernels.linear(inner, down, x if norm else None)
+
+
+class Projections(NamedTuple):
+    """An attention module like Llama's, with Qwen3's norms of each head if it has them."""
+
+    query: Weight
+    key: Weight
+    value: Weight
+    output: Weight
+    query_norm: RMSNorm | None
+    key_norm: RMSNorm | None
+    has_rope: bool
+
+    def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return (cos, sin) if self.has_rope else (torch.ones_like(cos), torch.zeros_like(sin))
+
+    def heads(
+        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: RMSNorm | None = None
+    ) -> list[torch.Tensor]:
+        """Queries, keys and values `[tokens, their heads, dim]`, of `x` `[tokens, hidden]`."""
+        joined = kernels.linears(x, (self.query, self.key, self.value), norm)
+        queries, keys, values = [
+            part.view(x.shape[0], part.shape[1] // cos.shape[1], cos.shape[1]) for part in joined
+        ]
+        cos, sin = self.angles(cos, sin)
+        kernels.rope_(queries, cos, sin, self.query_norm)
+        kernels.rope_(keys, cos, sin, self.key_norm)
+        return [queries, keys, values]
+
+
+class FusedAttention(Fused, QuickCall):
+    projections: Projections
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self.is_intact():
+            return super().forward(*arguments, **keywords)
+        batch = current_batch()
+        x = batch.tokens(first_input(arguments, keywords))
+        return batch.cells(self.fused(batch, x, keywords["position_embeddings"])), None
+
+    def fused(
+        self, batch: ForwardBatch, x: torch.Tensor, angles: Any, norm: RMSNorm | None = None
+    ) -> torch.Tensor:
+        """`attention(x)`, or with a norm `x + attention(norm(x))`, for `x` `[tokens, hidden]`."""
+        cos, sin = batch.angles(*angles)
+        queries, keys, values = self.projections.heads(x, cos, sin, norm)
+        out = attend(batch, batch.next_use(), queries, keys, values).flatten(1)
+        return kernels.linear(out, self.projections.output, x if norm else None)
 
 
 class FusedLayer(Fused):
     """A layer like Llama's or Qwen's. A plain decode step of it is one native call."""
 
     decoder: Decoder
-    has_rope: bool
 
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         """`hidden_states` is `[rows, columns, hidden]`."""
         if not self.is_intact():
             return super().forward(hidden_states, *arguments, **keywords)
-        batch = current_batch()
-        use, store, d = batch.next_use(), batch.cache.store, self.decoder
-        cos, sin = batch.angles(*keywords["position_embeddings"])
-        if not self.has_rope:
-            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
+        batch, d, attention = current_batch(), self.decoder, self._modules["self_attn"]
+        store, angles = batch.cache.store, keywords["position_embeddings"]
         if batch.mode == "decode" and batch.real is None and not batch.observer and store.is_dense:
+            layer = batch.next_use().layer
+            cos, sin = attention.projections.angles(*batch.angles(*angles))
             buffer = evicting.score_buffer if (evicting := batch.cache.evicting) else None
-            inputs = buffer.inputs_for(use.layer, d) if buffer else None
-            return decode_layer(d, *store.operands(use.layer), hidden_states, cos, sin, inputs)
-        x = batch.tokens(hidden_states)
+            inputs = buffer.inputs_for(layer, d) if buffer else None
+            return decode_layer(d, *store.operands(layer), hidden_states, cos, sin, inputs)
         batch.hidden = d.attention_norm.reference(hidden_states) if batch.is_watched else None
-        x = kernels.linear(self._attend(batch, use, x, cos, sin), d.output, x)
-        return batch.cells(self._modules["mlp"].fused(x, d.mlp_norm, x))
-
-    def _attend(
-        self, batch: ForwardBatch, use: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
-    ) -> torch.Tensor:
-        d = self.decoder
-        joined = kernels.linears(x, (d.query, d.key, d.value), d.attention_norm)
-        queries, keys, values = (part.unflatten(1, (-1, cos.shape[1])) for part in joined)
-        kernels.rope_(queries, cos, sin, d.query_norm)
-        kernels.rope_(keys, cos, sin, d.key_norm)
-        return attend(batch, use, queries, keys, values).flatten(1)
+        x = attention.fused(batch, batch.tokens(hidden_states), angles, d.attention_norm)
+        return batch.cells(self._modules["mlp"].fused(x, d.mlp_norm))

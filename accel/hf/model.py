@@ -68,7 +68,7 @@ def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) 
     use_attention(model, attention.NAME)
     for name, empty in anatomy.recurrent.items():
         mix_in(module := model.get_submodule(name), RecurrentLayer)
-        module.state_name, module.empty_state, module.is_stepwise = name, empty, is_stepwise
+        module.prepare(name, empty, is_stepwise)
     for module in body.modules() if fixed_rope_length(anatomy.config) else ():
         if hasattr(module, "rope_type"):
             keep_rope_scaling(module)

@@ -15,6 +15,8 @@ from accel.errors import AccelError
 from quant import kernels
 from quant.weights import Weight
 
+_Stock: Any = object
+
 
 class NoWeightError(AccelError):
     pass
@@ -40,6 +42,15 @@ class WeightStandIn(torch.Tensor):
 
     def __repr__(self, **unused: Any) -> str:  # type: ignore[override]
         return f"WeightStandIn({tuple(self.shape)})"
+
+
+class QuickCall(_Stock):
+    """Skips the machinery for hooks while there are none, which costs as much as a small kernel."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._forward_hooks or self._forward_pre_hooks:
+            return super().__call__(*arguments, **keywords)
+        return self.forward(*arguments, **keywords)
 
 
 class HoldsWeights(nn.Module):
@@ -120,7 +131,7 @@ class HoldsMatrix(HoldsWeights):
         return f"{self.matrix.inputs}, {self.matrix.outputs}, {self.matrix.dtype}"
 
 
-class Linear(HoldsMatrix, nn.Linear):
+class Linear(QuickCall, HoldsMatrix, nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return kernels.linear(x, self.matrix)
 

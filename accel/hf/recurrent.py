@@ -12,6 +12,7 @@ from transformers import Cache
 from accel.errors import AccelError
 from accel.hf.batch import current_batch
 from accel.hf.recurrent_state import joined, row_of
+from accel.probe.skeleton import scan_chunk
 
 _Stock: Any = object
 
@@ -23,9 +24,11 @@ class RecurrentLayer(_Stock):
         is_stepwise: whether the module uses its state only when it is given a single token.
     """
 
-    state_name: str
-    empty_state: Any
     is_stepwise: bool
+
+    def prepare(self, name: str, empty_state: Any, is_stepwise: bool) -> None:
+        self.state_name, self.empty_state, self.is_stepwise = name, empty_state, is_stepwise
+        self.largest_chunk = scan_chunk(self)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         batch, name = current_batch(), self.state_name
@@ -101,9 +104,13 @@ def _run(stock: Any, module: RecurrentLayer, depth: int, states: list[Any], inpu
         arguments, keywords = tree_map(filled, inputs)
         return stock(*arguments, **keywords)
 
+    hidden = next(x for x in tree_leaves(inputs) if isinstance(x, _Tokens)).values
+    count = hidden.shape[1]
+    if module.largest_chunk and hidden.is_cpu:
+        # The scan would pad a draft block to hundreds of tokens.
+        module.chunk_size = min(module.largest_chunk, count)
     if not module.is_stepwise or states[0] is None:
         return call(slice(None)), state
-    count = next(x for x in tree_leaves(inputs) if isinstance(x, _Tokens)).values.shape[1]
     steps = [call(slice(column, column + 1)) for column in range(count)]
     return tree_map(lambda *x: torch.cat(x, 1) if torch.is_tensor(x[0]) else x[0], *steps), state
 

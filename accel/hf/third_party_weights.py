@@ -10,11 +10,13 @@ from quant.weights import Weight
 
 
 def is_third_party(module: nn.Module) -> bool:
-    is_stock = (
-        type(module).__module__.startswith(("torch.nn.", "transformers.models."))
-        or type(module) is Conv1D
-    )
-    return not is_stock or "forward" in vars(module) or not holds_only(module, "weight", "bias")
+    """A model's own subclass, such as a router, may have more tensors than a weight and a bias."""
+    is_own = type(module).__module__.startswith("transformers.models.")
+    if "forward" in vars(module) or not (
+        is_own or type(module) in (nn.Linear, nn.Embedding, Conv1D)
+    ):
+        return True
+    return not holds_only(module, "weight", "bias", *(module.state_dict() if is_own else ()))
 
 
 def holds_only(module: nn.Module, *names: str) -> bool:

@@ -31,6 +31,10 @@ def try_host(anatomy: Anatomy) -> Trial:
     """Refuses a model that keeps a state which we do not know of, or whose attention differs."""
     with trial_run(anatomy.config):
         model = skeleton.build(anatomy.config, anatomy.kind, spread=0.1)
+        # One recurrent module of each class stands for the others, which are slow in PyTorch.
+        modules = [model.get_submodule(name) for name in sorted(anatomy.skippable)]
+        for module in set(modules) - set({type(module): module for module in modules}.values()):
+            skeleton.bypass(module)
         ids = probe_ids(anatomy.config, 2 * _LENGTH).view(2, _LENGTH)
         expected = model(ids, use_cache=False).logits
         attach(model, anatomy, owns_weights=False, is_stepwise=False)

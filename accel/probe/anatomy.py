@@ -37,6 +37,7 @@ class Anatomy:
         matrices: the linear layers and tables that our kernels can take, with their shapes. The
             model computes with the `.weight` of the others.
         recurrent: the modules that keep a state instead of K and V, with their empty cache layers.
+        skippable: those of them that a probe can bypass.
         idle: the parts that text never runs, such as a vision tower.
         buffers: the tables that the model computes itself, in float32.
         follows_positions: whether `position_ids` alone place a token, so sequences can share a row.
@@ -55,6 +56,7 @@ class Anatomy:
     matrices: dict[str, tuple[int, int]]
     experts: dict[str, ExpertLayout]
     recurrent: dict[str, Any]
+    skippable: frozenset[str]
     idle: tuple[str, ...]
     buffers: dict[str, torch.Tensor]
     follows_positions: bool
@@ -144,6 +146,10 @@ def _measure(config: Any, kind: Any) -> Anatomy:
     ]
     state_bytes = sum(state.nbytes for layer in cache.layers for state in states_of(layer))
     body, names = _body_of(tracer, calls), {id(m): name for name, m in model.named_modules()}
+    recurrent = _recurrent_of(tracer, calls)
+    skippable = frozenset(name for name in recurrent if tracer.outputs[name] is torch.Tensor)
+    for name in skippable:
+        skeleton.bypass(modules[name])
     return Anatomy(
         config=config,
         kind=kind,
@@ -164,7 +170,8 @@ def _measure(config: Any, kind: Any) -> Anatomy:
             for name in modules
             if name in tracer.outputs and (x := ExpertLayout.of(modules[name]))
         },
-        recurrent=_recurrent_of(tracer, calls),
+        recurrent=recurrent,
+        skippable=skippable,
         idle=_idle_parts(modules, body, tracer),
         buffers=buffers,
         follows_positions=_follows_positions(tracer, ids, context),

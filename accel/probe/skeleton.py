@@ -44,10 +44,27 @@ def use_attention(model: Any, name: str) -> None:
         config._attn_implementation = name
 
 
+def is_stand_in(tensor: Any) -> bool:
+    """Whether it is one of a skeleton's large tensors, which must never be copied."""
+    return type(tensor) is nn.Parameter and tensor.untyped_storage().nbytes() < tensor.nbytes
+
+
+def scan_chunk(module: Any) -> int | None:
+    """Mamba's scan pads any input to chunks of this size, which changes no result."""
+    return vars(module).get("chunk_size") if hasattr(module, "A_log") else None
+
+
+def bypass(module: Any) -> None:
+    """Makes a costly module a cheap function of its input, of the same shape."""
+    module.forward = lambda hidden_states, *others, **more: hidden_states.tanh()
+
+
 def _fill(module: Any, name: str, owner: Any, spread: float) -> None:
     owner = module if isinstance(module, PreTrainedModel) else owner
     for child_name, child in module.named_children():
         _fill(child, child_name, owner, spread)
+    if scan_chunk(module):
+        module.chunk_size = 4
     if buffers := dict(module.named_buffers(recurse=False)):
         module._buffers |= {k: torch.zeros(x.shape, dtype=x.dtype) for k, x in buffers.items()}
         # As `from_pretrained` does, for tables such as RoPE's.
@@ -58,16 +75,13 @@ def _fill(module: Any, name: str, owner: Any, spread: float) -> None:
         )
         module._parameters[key] = nn.Parameter(values.to(meta.dtype), requires_grad=False)
 
-    if isinstance(module, nn.Embedding) and not module.weight.is_contiguous():
-        # With a forward of its own, no host copies the table.
-        module.forward = module.forward
-    elif isinstance(module, nn.Linear | Conv1D) and module.weight.numel() > _MOST_VALUES:
+    if isinstance(module, nn.Linear | Conv1D) and is_stand_in(module.weight):
         outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
         # A small subclass may be a router, with a forward of its own.
         if type(module) in (nn.Linear, Conv1D) or min(outputs, inputs) > 1024:
             module.forward = _sparse_product(name, inputs, outputs, module.bias is not None)
-    elif (down := module._parameters.get("down_proj")) is not None and not down.is_contiguous():
-        module.forward = lambda hidden_states, *routing, **more: hidden_states.tanh()
+    elif (down := module._parameters.get("down_proj")) is not None and is_stand_in(down):
+        bypass(module)
 
 
 def _values(meta: torch.Tensor, spread: float, is_bias: bool, is_table: bool) -> torch.Tensor:

@@ -135,6 +135,9 @@ ACCEL_API void accel_use_threads(ParallelFor parallel_for, ThreadCount thread_co
 ACCEL_API const char* accel_linear(int64_t backend, Span x, const Norm* norm,
                                    const Projection* projections, int64_t count, int64_t gate,
                                    Span residual);
+// One projection and nothing else. Its spans come in halves, which ctypes passes much faster.
+ACCEL_API const char* accel_product(int64_t backend, const Matrix* matrix, void* x, int64_t x_bytes,
+                                    void* out, int64_t out_bytes);
 ACCEL_API const char* accel_rows(int64_t backend, const Matrix* matrix, Span ids, Span out);
 ACCEL_API const char* accel_norm(Span x, const Norm* norm, Span out);
 ACCEL_API const char* accel_rope(Span x, int64_t dim, const Norm* norm, Span cos, Span sin);

@@ -170,3 +170,9 @@ const char* accel_linear(int64_t backend, Span x, const Norm* norm, const Projec
     project_head(kernels_of(backend), x, *projections->matrix, projections->out);
   });
 }
+
+const char* accel_product(int64_t backend, const Matrix* matrix, void* x, int64_t x_bytes,
+                          void* out, int64_t out_bytes) {
+  const Projection projection{matrix, {out, out_bytes}};
+  return accel_linear(backend, {x, x_bytes}, nullptr, &projection, 1, kNoGate, {});
+}

@@ -28,6 +28,13 @@ def backend_on(device: torch.device) -> str:
     return native.cpu_backend() if device.type == "cpu" else native.REFERENCE
 
 
+def native_id() -> int | None:
+    """The id of the CPU's native back end, if that is in use."""
+    return (
+        native.BACKEND_IDS.get(native.cpu_backend()) if _changes is None and not _broken else None
+    )
+
+
 def mark_broken(device: torch.device, reason: str) -> None:
     """Makes this device fall back to the reference back end."""
     _broken[device] = reason

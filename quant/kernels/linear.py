@@ -40,9 +40,23 @@ _native_linear = native.function(
     native.Span,
 )
 
+_native_product = native.function(
+    "accel_product", ctypes.c_int64, ctypes.POINTER(Matrix), *[ctypes.c_void_p, ctypes.c_int64] * 2
+)
+
 
 def linear(x: torch.Tensor, weight: Weight, residual: torch.Tensor | None = None) -> torch.Tensor:
     """`residual + x @ weight.T + bias`, for `x` `[..., inputs]` and `residual` `[..., outputs]`."""
+    # A stock forward calls this for each of its matrices, so the usual case takes a short way.
+    is_usual = residual is None and weight.tiled and x.dtype is torch.float32 and x.is_cpu
+    if is_usual and (backend := backends.native_id()) is not None and x.is_contiguous():
+        *leading, inputs = x.shape
+        if inputs == weight.inputs:
+            out = x.new_empty((*leading, weight.outputs))
+            _native_product(
+                backend, weight.descriptor, x.data_ptr(), x.nbytes, out.data_ptr(), out.nbytes
+            )
+            return out
     return _project(x, (weight,), None, None, residual)[0]
 
 

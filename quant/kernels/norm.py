@@ -34,7 +34,7 @@ _native_norm = native.function("accel_norm", native.Span, ctypes.POINTER(Norm), 
 
 def rms_norm(x: torch.Tensor, norm: RMSNorm) -> torch.Tensor:
     """Normalises `[..., channels]`."""
-    if native.backend_for(x) == native.REFERENCE or x.shape[-1] != len(norm.weight):
+    if native.backend_for(x) == native.REFERENCE or x.shape[-1:] != norm.weight.shape:
         return norm.reference(x)
     out = torch.empty_like(x := x.contiguous())
     _native_norm(native.span(x), norm.descriptor(), native.span(out))
