@@ -40,6 +40,7 @@ class Layer(Structure):
 class Batch(Structure):
     _fields_ = (
         *((name, Span) for name in ("table", "lengths", "offsets", "residual_starts", "residuals")),
+        ("origins", Span),
         ("sequences", c_int64),
         ("columns", c_int64),
     )

@@ -161,6 +161,7 @@ class Batch(HasDescriptor):
             residual window.
         residuals: `[sequences]`, the index of each sequence's residual window.
         max_tokens: an upper bound on a sequence's new tokens, which sizes the GPU launches.
+        origins: `[sequences]`, RoPE's position of each one's first token, for a drift. None is 0.
     """
 
     table: torch.Tensor
@@ -169,6 +170,7 @@ class Batch(HasDescriptor):
     residual_starts: torch.Tensor
     residuals: torch.Tensor
     max_tokens: int
+    origins: torch.Tensor | None = None
 
     def pool_places(
         self, sequence: int, head: int | torch.Tensor, positions: torch.Tensor
@@ -182,7 +184,11 @@ class Batch(HasDescriptor):
         row = slice(sequence, sequence + 1)
         table, lengths, starts = self.table[row], self.lengths[row], self.residual_starts[row]
         offsets = self.offsets.new_tensor([0, count])
-        return Batch(table, lengths, offsets, starts, self.residuals[row], count)
+        origins = None if self.origins is None else self.origins[row]
+        return Batch(table, lengths, offsets, starts, self.residuals[row], count, origins)
+
+    def origin(self, sequence: int) -> torch.Tensor | int:
+        return 0 if self.origins is None else self.origins[sequence]
 
     def runs(self) -> list[tuple[int, int, int, slice]]:
         """`(sequence, head, stored length, new tokens)` for each head of each active sequence."""
@@ -198,4 +204,5 @@ class Batch(HasDescriptor):
     def descriptor(self) -> descriptors.Batch:
         sequences, _, columns = self.table.shape
         tensors = (self.table, self.lengths, self.offsets, self.residual_starts, self.residuals)
-        return descriptors.Batch(*(span(x, torch.int32) for x in tensors), sequences, columns)
+        spans = (span(x, torch.int32) for x in (*tensors, self.origins))
+        return descriptors.Batch(*spans, sequences, columns)

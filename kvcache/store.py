@@ -12,6 +12,7 @@ from kvcache.page_table import PageTable
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
 
 Devices = torch.device | Sequence[torch.device]
+MAX_ORIGIN = 1 << 28
 
 
 class Group(NamedTuple):
@@ -50,6 +51,7 @@ class KVStore:
         self.lengths: list[int] = []
         self._tables = {x: PageTable(x.heads, x.window, x.device) for x in set(self._groups)}
         self._residual_starts: list[int] = []
+        self._origins: list[int] = []
         self._room: tuple[int, ...] = ()
         self._batches: list[Batch | None] = []
         self.counts: Sequence[int] = ()
@@ -104,6 +106,16 @@ class KVStore:
                 f"the cache holds {len(self.lengths)} sequences and the input has {len(counts)}"
             )
 
+    def set_origins(self, positions: Sequence[int]) -> None:
+        """Takes each sequence's next position in RoPE, and keeps it for those that are empty."""
+        old = zip(
+            self._origins or [0] * len(positions), self.lengths or [0] * len(positions), strict=True
+        )
+        self._origins = [
+            origin if length else min(max(0, new), MAX_ORIGIN)
+            for (origin, length), new in zip(old, positions, strict=True)
+        ]
+
     def begin(self, counts: Sequence[int], mode: Mode) -> None:
         """Makes room for `counts` new tokens in the sequences."""
         if mode == "decode" and max(counts) > MAX_DECODE_TOKENS:
@@ -133,7 +145,10 @@ class KVStore:
                     range(len(counts)),
                 )
             )
-            batches[group] = Batch(table.tensor, lengths, offsets, starts, residuals, max(counts))
+            origins = lengths.new_tensor(self._origins) if any(self._origins) else None
+            batches[group] = Batch(
+                table.tensor, lengths, offsets, starts, residuals, max(counts), origins
+            )
         self._batches = list(map(batches.get, self._groups))
 
     def attend(
@@ -180,6 +195,7 @@ class KVStore:
             raise ValueError("select at least one sequence")
         order = [range(len(self.lengths))[sequence] for sequence in sequences]
         self.lengths = [self.lengths[sequence] for sequence in order]
+        self._origins = [self._origins[sequence] for sequence in order if self._origins]
         self._residual_starts = [self._residual_starts[sequence] for sequence in order]
         for table in self._tables.values():
             table.select(order)

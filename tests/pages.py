@@ -54,6 +54,8 @@ class Paged:
             torch.zeros_like(self.lengths),
             self.residuals,
             max(counts),
+            # Only a drift reads these.
+            37 * self.residuals + 5,
         )
 
     def append(self, counts, keys=None, values=None):

@@ -8,6 +8,7 @@ It sets the `ForwardBatch` that our layers read. Extra keywords:
 """
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -112,7 +113,10 @@ class PagedForward(_Stock):
         if is_prompt or max(counts) > MAX_DECODE_TOKENS or end > (runtime.anatomy.limit or end):
             runtime.check_context(end)
         keywords["position_ids"] = _positions(keywords, inputs, cache)
-        cache.log.write(cache.store.lengths, counts, *tokens_of(runtime.model, keywords, real))
+        ids, positions = tokens_of(runtime.model, keywords, real)
+        cache.log.write(cache.store.lengths, counts, ids, positions)
+        starts = itertools.accumulate(counts[:-1], initial=0)
+        cache.store.set_origins([positions[at] if at < len(positions) else 0 for at in starts])
         if not are_given and not runtime.anatomy.follows_positions:
             del keywords["position_ids"]
 

@@ -83,9 +83,9 @@ struct Layer {
 
 // All int32: table [sequences, heads, columns], lengths before the new tokens and residual_starts
 // [sequences, heads], offsets [sequences + 1] into the new tokens, and residual windows
-// [sequences].
+// and optional origins [sequences].
 struct Batch {
-  Span table, lengths, offsets, residual_starts, residuals;
+  Span table, lengths, offsets, residual_starts, residuals, origins;
   int64_t sequences, columns;
 };
 

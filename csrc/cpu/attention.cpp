@@ -221,10 +221,9 @@ class Attention {
       const Range range = visible_to_any(block, tier);
       for (int position = range.from; position < range.to;) {
         const int slot = store_.residual_slot(position), within = slot % kPageTokens;
-        int end = std::min(range.to, position + kPageTokens - within);
-        tile.drift = store_.drift(block.head, position);
+        const int end = std::min(range.to, position + kPageTokens - within);
+        tile.drift = store_.drift(block.sequence, block.head, position);
         tile.drift.share -= within * tile.drift.slope;
-        if (tile.drift.before) end = std::min<int>(end, round_up(position + 1, kPageTokens));
         for (int r = 0; r < block.rows; ++r) {
           const Range own = visible(block, r, tier);
           rows[r].from = std::max(own.from, position);
@@ -266,7 +265,7 @@ class Attention {
       tile.keys_ahead = address(layer_.keys, next) - tile.keys;
       tile.values_ahead = address(layer_.values, next) - tile.values;
       tile.origin = page * kPageTokens;
-      tile.drift = store_.drift(block.head, tile.origin);
+      tile.drift = store_.drift(block.sequence, block.head, tile.origin);
       read_tile(block, rows, tile, spare);
       tile.keys += tile.keys_ahead;
       tile.values += tile.values_ahead;

@@ -16,10 +16,10 @@ constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetch
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
-// A token's drift lies a `share` of the way from `before` to `after`, and the next one's `slope`
-// more.
+// A token's drift lies a `share` of the way from the first corner to the second, and the next
+// token's `slope` further. Past the second it heads for the third. Without a drift they are null.
 struct DriftLine {
-  const float *before, *after;  // null without a drift
+  const float* corners[3];
   float share, slope;
 };
 

@@ -54,9 +54,11 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
   offsets_ = elements<int32_t>(batch.offsets, batch.sequences + 1, "offsets");
   residual_starts_ = elements<int32_t>(batch.residual_starts, rows, "residual_starts");
   residuals_ = elements<int32_t>(batch.residuals, batch.sequences, "residuals");
+  origins_ = optional_elements<int32_t>(batch.origins, batch.sequences, "origins");
   require(offsets_[0] == 0, "offsets must start at zero");
   for (int64_t s = 0; s < batch.sequences; ++s) {
     require(within(offsets_[s + 1], offsets_[s], kMaxPosition), "offsets must not fall");
+    require(!origins_ || within(origins_[s], 0, kMaxPosition), "an origin is out of range");
     require(!layer.residual_pages || within(residuals_[s], 0, residual_count_ - 1),
             "the residual window of a sequence does not exist");
   }

@@ -51,16 +51,18 @@ class Store {
     return page(storage.residual, storage.dim, first + slot / kPageTokens);
   }
   HeadBasis basis(const Storage& storage, int64_t head) const;
-  // What keys have had subtracted, from this position to the end of its page.
-  DriftLine drift(int64_t head, int position) const {
+  // What keys have had subtracted, for a page's worth of tokens from this one on.
+  DriftLine drift(int64_t sequence, int64_t head, int token) const {
     if (!drift_steps_) return {};
     const int64_t span = layer.drift_pages * kPageTokens;
-    auto corner = [&](int64_t step) {
-      return static_cast<const float*>(layer.drift.data) +
-             (std::min(step, drift_steps_ - 1) * layer.heads + head) * layer.keys.dim;
-    };
-    return {corner(position / span), corner(position / span + 1), float(position % span) / span,
-            1.f / span};
+    const int64_t position = token + (origins_ ? origins_[sequence] : 0);
+    DriftLine line{{}, float(position % span) / span, 1.f / span};
+    for (int i = 0; i < 3; ++i) {
+      const int64_t step = std::min(position / span + i, drift_steps_ - 1);
+      line.corners[i] = static_cast<const float*>(layer.drift.data) +
+                        (step * layer.heads + head) * layer.keys.dim;
+    }
+    return line;
   }
   // A latent has only keys.
   int storages() const { return layer.is_latent ? 1 : 2; }
@@ -78,6 +80,6 @@ class Store {
   }
   void check_storage(const Storage& storage) const;
 
-  const int32_t *table_, *lengths_, *offsets_, *residual_starts_, *residuals_;
+  const int32_t *table_, *lengths_, *offsets_, *residual_starts_, *residuals_, *origins_;
   int64_t pool_pages_, residual_count_, drift_steps_;
 };

@@ -152,9 +152,10 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
       kernels.times(row, basis.encode, dim, rotated);
       row = rotated;
     }
-    if (const DriftLine line = store.drift(head, position); is_key && line.before) {
+    if (const DriftLine line = store.drift(sequence, head, position); is_key && line.corners[0]) {
+      const float *before = line.corners[0], *after = line.corners[1];
       for (int c = 0; c < dim; ++c)
-        centred[c] = row[c] - (line.before[c] + line.share * (line.after[c] - line.before[c]));
+        centred[c] = row[c] - (before[c] + line.share * (after[c] - before[c]));
       row = centred;
     }
     if (to_pool) {

@@ -60,4 +60,4 @@ def stored_rows(
         places = batch.pool_places(sequence, head, positions)
         keys, values = layer.keys.get(*places), layer.values.get(*places)
     drift = layer.spec.transform.drift
-    return keys + drift.at(head, positions) if drift else keys, values
+    return keys + drift.at(head, positions + batch.origin(sequence)) if drift else keys, values

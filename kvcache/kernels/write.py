@@ -52,7 +52,7 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
         for rows, basis, pool, residual in kv:
             stored = basis.store(rows[tokens, head].float(), head)
             if pool.holds_keys and transform.drift:
-                stored = stored - transform.drift.at(head, positions)
+                stored = stored - transform.drift.at(head, positions + batch.origin(sequence))
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
             if fmt.residual_pages:
                 places = layer.residual_places(row, head, positions[to_residual])

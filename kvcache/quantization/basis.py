@@ -74,7 +74,7 @@ class Basis:
 class Drift:
     """How RoPE turns the keys' mean with the position. Keys are stored without it.
 
-    It follows a token's slot, so it does not go with eviction, which moves tokens.
+    It goes by a token's place in its sequence, so it does not go with eviction, which moves tokens.
 
     Attributes:
         table: float32 `[steps, heads, dim]`, in the stored basis: the mean at every `pages` pages.

@@ -107,24 +107,27 @@ def test_sliding_layers_stay_bounded(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("theta", "context", "tokens"), [(1e6, 32768, 600), (1e6, 32768, 3000), (1e6, 1 << 20, 600)]
+    ("context", "tokens", "start"),
+    [(32768, 600, 0), (32768, 3000, 0), (1 << 20, 600, 0), (32768, 600, 30001)],
 )
-def test_a_large_key_bias_costs_little_accuracy(tmp_path, theta, context, tokens):
+def test_a_large_key_bias_costs_little_accuracy(tmp_path, context, tokens, start):
     """Qwen2.5's keys have a bias of several hundred on RoPE's slowest channels."""
-    ids, rope = tiny.ids(2, tokens), {"rope_type": "default", "rope_theta": theta}
+    ids, rope = tiny.ids(2, tokens), {"rope_type": "default", "rope_theta": 1e6}
     shape = {"use_sliding_window": False, "layer_types": None, "max_position_embeddings": context}
 
     def kl_with(size):
         built = tiny.model("qwen2", rope_parameters=rope, **shape)
         for layer in built.model.layers:
-            layer.self_attn.k_proj.bias.data.view(2, 2, 32)[..., -2:] = size
+            layer.self_attn.k_proj.bias.data.view(2, 2, 32)[..., -4:] = size
         folder = tiny.save(built, tmp_path / str(size))
         model = accel.load(folder, kv="int4", device="cpu")
         assert {spec.format.keys.bits for spec in accel.new_cache(model).store.specs} == {4}
-        with torch.no_grad():
-            return tiny.kl(
-                decoded_logits(model, ids, tokens - 128), tiny.plain(folder)(ids).logits[:, -128:]
-            )
+        cache, places = accel.new_cache(model), start + torch.arange(tokens)[None]
+        tiny.prefill(model, ids[:, :-128], cache, position_ids=places[:, :-128])
+        logits = tiny.forward(model, ids[:, -128:], cache, position_ids=places[:, -128:])
+        return tiny.kl(
+            logits, tiny.forward(tiny.plain(folder), ids, None, position_ids=places)[:, -128:]
+        )
 
     assert kl_with(200) < 1.3 * kl_with(0)
 

@@ -35,7 +35,7 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         *(keys, values, *_pages(layer)),
         *(batch.table, batch.lengths, batch.offsets, batch.residuals),
         *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
-        *(drift and drift.table, *_drift_shape(drift)),
+        *(drift and drift.table, batch.origins, *_drift_shape(drift)),
         *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
         *(spec.format.sinks, spec.format.residual_pages, *_layouts(layer), BASIS_ROWS),
     )
@@ -92,6 +92,7 @@ def attend(
         (
             *(rotated, outputs, log_masses, *_pages(layer)),
             *(batch.table, batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
+            batch.origins,
             *_mean_logits(spec, queries, scale * LOG2_E),
             *(spec.softcap * LOG2_E, *_drift_shape(transform.drift)),
             *(columns, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),

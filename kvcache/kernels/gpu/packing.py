@@ -36,6 +36,7 @@ def write_rows(
     key_matrices: tl.tensor,
     value_matrices: tl.tensor,
     drift: tl.tensor,
+    origins: tl.tensor,
     drift_steps: int,
     drift_pages: int,
     key_stride: int,
@@ -83,9 +84,12 @@ def write_rows(
         )
         if drift is not None:
             span, mask = drift_pages * 64, real[:, None] & (channel < KEYS.dim)[None, :]
-            share = (position % span / span)[:, None]
+            turned = position
+            if origins is not None:
+                turned += tl.load(origins + sequence)
+            share = (turned % span / span)[:, None]
             for later in tl.static_range(2):
-                step = tl.minimum(position // span + later, drift_steps - 1)
+                step = tl.minimum(turned // span + later, drift_steps - 1)
                 corner = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
                 rows -= tl.load(corner, mask, 0) * (share if later else 1 - share)
         _put(keys, in_pool, rows, channel, KEYS)

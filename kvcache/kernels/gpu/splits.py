@@ -42,6 +42,7 @@ def attend_in_splits(
     offsets: tl.tensor,
     residual_starts: tl.tensor,
     residuals: tl.tensor,
+    origins: tl.tensor,
     centres: tl.tensor,
     drifts: tl.tensor,
     softcap: float,
@@ -105,7 +106,8 @@ def attend_in_splits(
     if centres is not None:
         cap = (tl.load(centres + flat, real, 0), softcap)
     if drifts is not None:
-        drift = (drifts + flat * drift_steps, drift_steps, drift_pages)
+        origin = 0 if origins is None else tl.load(origins + sequence)
+        drift = (drifts + flat * drift_steps, drift_steps, drift_pages * 64, origin)
 
     if split >= residual_splits:
         pages = table + (sequence * heads + head).to(tl.int64) * columns
@@ -191,7 +193,7 @@ def _read_pool(
                 keys + page * KEYS.page_bytes, slot, stored, queries, KEYS, INTEGER
             )
             if len(drift) > 0:
-                logits += _drift_logits(drift, rows[1][None, :], column * 64, positions[:, None])
+                logits += _drift_logits(drift, rows[1][None, :], tile * TOKENS, positions[:, None])
             place = (values + page * VALUES.page_bytes, slot, stored)
             state = _take_tile(state, logits, cap, visible, place, VALUES, INTEGER)
         _store_split(rows, state, VALUES)
@@ -242,12 +244,18 @@ def _read_residual(
 def _drift_logits(
     drift: tl.tuple, real: tl.tensor, near: tl.tensor, positions: tl.tensor
 ) -> tl.tensor:
-    """`[TOKENS, ROWS]` for `positions` `[TOKENS, 1]`, each in the same page as its `near`."""
-    corners, steps, pages = drift
-    step = near // (pages * 64)
-    before = tl.load(corners[None, :] + tl.minimum(step, steps - 1), real, 0)
-    after = tl.load(corners[None, :] + tl.minimum(step + 1, steps - 1), real, 0)
-    return before + (after - before) * ((positions - step * pages * 64) / (pages * 64))
+    """`[TOKENS, ROWS]` for `positions` `[TOKENS, 1]`, each less than a page after its `near`."""
+    corners, steps, span, origin = drift
+    step = (near + origin) // span
+    first = tl.load(corners[None, :] + tl.minimum(step, steps - 1), real, 0)
+    second = tl.load(corners[None, :] + tl.minimum(step + 1, steps - 1), real, 0)
+    third = tl.load(corners[None, :] + tl.minimum(step + 2, steps - 1), real, 0)
+    share = (positions + origin - step * span) / span
+    return (
+        first
+        + (second - first) * tl.minimum(share, 1)
+        + (third - second) * tl.maximum(share - 1, 0)
+    )
 
 
 @triton.jit
