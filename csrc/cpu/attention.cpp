@@ -33,6 +33,11 @@ struct Task {
   int split;
 };
 
+// A distinct type, so that it gets scratch memory of its own.
+struct DriftLogit {
+  float value;
+};
+
 class Attention {
  public:
   Attention(const Kernels& kernels, const Store& store, Span queries, int64_t group, float scale,
@@ -74,6 +79,8 @@ class Attention {
     float* shared = scratch<float>(partial_floats + threads * most_rows * partial_size());
     const int64_t page_room = layer_.is_latent ? 4 * kPageTokens * key_dim_ : 0;
     uint8_t* spare_pages = scratch<uint8_t>(threads * page_room);
+    const int64_t steps = store_.drift_steps();
+    DriftLogit* drift_logits = scratch<DriftLogit>(threads * most_rows * steps);
     const auto finished = std::make_unique<std::atomic<int>[]>(blocks.size());
     for_each_task(tasks.size(), threads, [&](int64_t index, int thread) {
       const Task task = tasks[index];
@@ -83,6 +90,8 @@ class Attention {
           shared + (block.splits > 1 ? block.partials
                                      : partial_floats + thread * most_rows * partial_size());
       start_rows(block, rows);
+      for (int r = 0; steps && r < block.rows; ++r)
+        rows[r].drift_logits = &drift_logits[(thread * most_rows + r) * steps].value;
       uint8_t* spare = spare_pages + thread * page_room;
       if (layer_.residual_pages && task.split == 0) read_residual(block, rows, spare);
       read_pool(block, task.split, rows, spare);
@@ -174,6 +183,17 @@ class Attention {
     }
   }
 
+  // One pass over the steps that these tokens need costs less than a product in each page.
+  void prepare_drift(const Block& block, QueryRow* rows, Range tokens) const {
+    if (!store_.drift_steps() || tokens.from >= tokens.to) return;
+    const int first = store_.drift(block.sequence, tokens.from).steps[0];
+    const int count = store_.drift(block.sequence, tokens.to - 1).steps[2] + 1 - first;
+    for (int r = 0; r < block.rows; ++r) {
+      kernels_.dots(rows[r].query, store_.drift_row(block.head, first), count,
+                    layer_.heads * key_dim_, key_dim_, rows[r].drift_logits + first);
+    }
+  }
+
   Tile empty_tile(Pages Storage::* tier) const {
     Tile tile{};
     tile.key_codec = (layer_.keys.*tier).codec;
@@ -219,10 +239,11 @@ class Attention {
     Tile tile = empty_tile(&Storage::residual);
     for (const Tier tier : {kSinks, kRecent}) {
       const Range range = visible_to_any(block, tier);
+      prepare_drift(block, rows, range);
       for (int position = range.from; position < range.to;) {
         const int slot = store_.residual_slot(position), within = slot % kPageTokens;
         const int end = std::min(range.to, position + kPageTokens - within);
-        tile.drift = store_.drift(block.sequence, block.head, position);
+        tile.drift = store_.drift(block.sequence, position);
         tile.drift.share -= within * tile.drift.slope;
         for (int r = 0; r < block.rows; ++r) {
           const Range own = visible(block, r, tier);
@@ -256,6 +277,7 @@ class Attention {
     auto address = [&](const Storage& storage, int page) {
       return store_.pool_page(storage, block.sequence, block.head, page * kPageTokens);
     };
+    prepare_drift(block, rows, {first * kPageTokens, last * kPageTokens});
     Tile tile = empty_tile(&Storage::pool);
     tile.keys = address(layer_.keys, first);
     tile.values = address(layer_.values, first);
@@ -265,7 +287,7 @@ class Attention {
       tile.keys_ahead = address(layer_.keys, next) - tile.keys;
       tile.values_ahead = address(layer_.values, next) - tile.values;
       tile.origin = page * kPageTokens;
-      tile.drift = store_.drift(block.sequence, block.head, tile.origin);
+      tile.drift = store_.drift(block.sequence, tile.origin);
       read_tile(block, rows, tile, spare);
       tile.keys += tile.keys_ahead;
       tile.values += tile.values_ahead;

@@ -16,10 +16,10 @@ constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetch
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
-// A token's drift lies a `share` of the way from the first corner to the second, and the next
-// token's `slope` further. Past the second it heads for the third. Without a drift they are null.
+// A token's drift lies a `share` of the way from the first step to the second, and the next token's
+// `slope` further. Past the second it heads for the third. Without a drift the slope is zero.
 struct DriftLine {
-  const float* corners[3];
+  int steps[3];
   float share, slope;
 };
 
@@ -42,9 +42,10 @@ struct alignas(64) QueryRow {
   int8_t codes[kMaxHeadDim];           // the query in 8 bits
   float step, query_total, code_total;
   float peak;
-  float shift;         // an offset still to add to every channel of `sum`
-  float centre_logit;  // what the keys' mean adds to every logit
-  int from, to;        // the positions that this row reads from the current tiles
+  float shift;          // an offset still to add to every channel of `sum`
+  float centre_logit;   // what the keys' mean adds to every logit
+  float* drift_logits;  // what each step of their drift adds
+  int from, to;         // the positions that this row reads from the current tiles
 };
 
 // One panel of a matrix of codes. For cells, `unit` is 2^-bits.

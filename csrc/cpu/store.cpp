@@ -45,7 +45,9 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
   check_storage(layer.values);
   drift_steps_ = layer.drift.bytes / (4 * layer.heads * layer.keys.dim);
   elements<float>(layer.drift, drift_steps_ * layer.heads * layer.keys.dim, "the drift");
-  require(!drift_steps_ || (within(layer.drift_pages, 1, kMaxPosition) && !layer.is_latent),
+  require(!drift_steps_ ||
+              (drift_steps_ < 1 << 16 && within(layer.drift_pages, 1, kMaxPosition / kPageTokens) &&
+               !layer.is_latent),
           "the drift does not fit");
 
   const int64_t rows = batch.sequences * layer.heads;

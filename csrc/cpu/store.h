@@ -52,18 +52,20 @@ class Store {
   }
   HeadBasis basis(const Storage& storage, int64_t head) const;
   // What keys have had subtracted, for a page's worth of tokens from this one on.
-  DriftLine drift(int64_t sequence, int64_t head, int token) const {
+  DriftLine drift(int64_t sequence, int token) const {
     if (!drift_steps_) return {};
-    const int64_t span = layer.drift_pages * kPageTokens;
-    const int64_t position = token + (origins_ ? origins_[sequence] : 0);
-    DriftLine line{{}, float(position % span) / span, 1.f / span};
-    for (int i = 0; i < 3; ++i) {
-      const int64_t step = std::min(position / span + i, drift_steps_ - 1);
-      line.corners[i] = static_cast<const float*>(layer.drift.data) +
-                        (step * layer.heads + head) * layer.keys.dim;
-    }
-    return line;
+    const int span = layer.drift_pages * kPageTokens, last = drift_steps_ - 1;
+    const int position = token + (origins_ ? origins_[sequence] : 0), step = position / span;
+    const float slope = 1.f / span;
+    return {{std::min(step, last), std::min(step + 1, last), std::min(step + 2, last)},
+            (position - step * span) * slope,
+            slope};
   }
+  const float* drift_row(int64_t head, int step) const {
+    return static_cast<const float*>(layer.drift.data) +
+           (step * layer.heads + head) * layer.keys.dim;
+  }
+  int drift_steps() const { return drift_steps_; }
   // A latent has only keys.
   int storages() const { return layer.is_latent ? 1 : 2; }
 

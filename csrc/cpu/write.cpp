@@ -152,8 +152,9 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
       kernels.times(row, basis.encode, dim, rotated);
       row = rotated;
     }
-    if (const DriftLine line = store.drift(sequence, head, position); is_key && line.corners[0]) {
-      const float *before = line.corners[0], *after = line.corners[1];
+    if (const DriftLine line = store.drift(sequence, position); is_key && line.slope) {
+      const float *before = store.drift_row(head, line.steps[0]),
+                  *after = store.drift_row(head, line.steps[1]);
       for (int c = 0; c < dim; ++c)
         centred[c] = row[c] - (before[c] + line.share * (after[c] - before[c]));
       row = centred;

@@ -13,9 +13,10 @@ from kvcache.calibration.rope import Rope
 from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
 
-# A drift costs attention a float32 row for each page, so it must cut the keys' variance this much.
+# A drift costs attention a float32 row for each step, so it must cut the keys' variance this much.
 MIN_DRIFT_GAIN = 1.5
-MAX_DRIFT_STEPS = 256
+# On SmolLM2, a step in every page gains 5% of KL, and one in 8 pages loses 20% at 2 bits.
+MIN_DRIFT_PAGES, MAX_DRIFT_STEPS = 4, 256
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class LayerMoments:
 
     def transform(self, keys: Basis, values: Basis) -> Transform:
         """Adds a drift to bases that centre, if that leaves much less of the keys to round."""
-        rope, pages = self.layer.rope, -(-pages_for(self.context) // MAX_DRIFT_STEPS)
+        rope, pages = (
+            self.layer.rope,
+            max(MIN_DRIFT_PAGES, -(-pages_for(self.context) // MAX_DRIFT_STEPS)),
+        )
         plain = Transform(keys, keys if self.layer.is_latent else values, self.sensitivity(keys))
         if rope is None or self.layer.is_latent or keys.mean is None or keys.encode is None:
             return plain

@@ -77,21 +77,14 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
   }
 }
 
-ACCEL_INLINE void add_drift(const QueryRow& row, const Tile& tile, float* logits) {
-  const DriftLine& line = tile.drift;
+ACCEL_INLINE void add_drift(const QueryRow& row, const DriftLine& line, float* logits) {
+  const float first = row.drift_logits[line.steps[0]], second = row.drift_logits[line.steps[1]];
+  const float rise = second - first, turn = row.drift_logits[line.steps[2]] - second - rise;
   const bool bends = line.share + (kPageTokens - 1) * line.slope > 1;
-  Vec starts = {}, rises = {}, turns = {};
-  for (int c = 0; c < tile.key_dim; c += kLanes) {
-    const Vec query = load(row.query + c), first = load(line.corners[0] + c);
-    const Vec second = load(line.corners[1] + c);
-    starts += query * first;
-    rises += query * (second - first);
-    if (bends) turns += query * (load(line.corners[2] + c) - second - (second - first));
-  }
-  const float start = lane_sum(starts), rise = lane_sum(rises), turn = bends ? lane_sum(turns) : 0;
   ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
     const Vec share = line.share + to_float(lane_index() + slot) * line.slope;
-    const Vec drift = start + share * rise + maximum(share - 1.f, Vec{}) * turn;
+    Vec drift = first + share * rise;
+    if (bends) drift += maximum(share - 1.f, Vec{}) * turn;
     store(logits + slot, load(logits + slot) + drift);
   }
 }
@@ -266,7 +259,7 @@ void attend_rows(QueryRow* rows, const Tile& tile) {
     page_logits<decltype(bits)::value, Rows>(rows, tile.key_dim, tile, weights);
   });
   for (int r = 0; r < Rows; ++r) {
-    if (tile.drift.corners[0]) add_drift(rows[r], tile, weights[r]);
+    if (tile.drift.slope) add_drift(rows[r], tile.drift, weights[r]);
     if (tile.softcap) cap_logits(rows[r], tile.softcap, weights[r]);
     raise_peak(rows[r], tile.value_dim, greater(rows[r].from - tile.origin, 0),
                lesser(rows[r].to - tile.origin, kPageTokens), weights[r]);
