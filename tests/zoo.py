@@ -100,7 +100,7 @@ def model(kind, seed=0, **changes):
     with torch.device("meta"):
         if (size := auto.from_config(built).num_parameters()) > 3e7:
             raise ValueError(f"{kind} still has {size:,} parameters")
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(seed)
         made = auto.from_config(built)
         for parameter in made.parameters():

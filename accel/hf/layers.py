@@ -119,10 +119,11 @@ class FusedLayer(Fused):
             return super().forward(hidden_states, *arguments, **keywords)
         batch, d, attention = current_batch(), self.decoder, self._modules["self_attn"]
         store, angles = batch.cache.store, keywords["position_embeddings"]
-        if batch.mode == "decode" and batch.real is None and not batch.observer and store.is_dense:
+        buffer = evicting.score_buffer if (evicting := batch.cache.evicting) else None
+        is_plain = batch.mode == "decode" and batch.real is None and not batch.observer
+        if is_plain and store.is_dense and (not buffer or hidden_states.device == store.device):
             layer = batch.next_use().layer
             cos, sin = attention.projections.angles(*batch.angles(*angles))
-            buffer = evicting.score_buffer if (evicting := batch.cache.evicting) else None
             inputs = buffer.inputs_for(layer, d) if buffer else None
             return decode_layer(d, *store.operands(layer), hidden_states, cos, sin, inputs)
         batch.hidden = d.attention_norm.reference(hidden_states) if batch.is_watched else None

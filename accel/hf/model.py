@@ -91,7 +91,7 @@ def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) 
 def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
     """Gives a model the cache that these parts describe. A probe's text needs the `tokenizer`."""
     runtime, observed, kv = runtime_of(model), ObservedTransformer(model), parts.kv
-    spec, device = runtime.model_spec, runtime.device
+    spec = runtime.model_spec
     if not kv.settings.is_exact:
         if not (transforms := kv.transforms):
             ids = kv.probe or observed.probe_ids(tokenizer)
@@ -100,7 +100,7 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
         runtime.specs = kv_specs.packed_specs(spec, kv.settings, placed, parts.moves_tokens)
     if eviction := parts.eviction:
         attention.watch_inputs(runtime)
-        eviction = replace(eviction, policy=eviction.policy.to(device))
+        eviction = replace(eviction, policy=eviction.policy.to(runtime.devices[0]))
     # Exact rows move to host memory when the scan starts, and quantized ones stay in their pages.
     scan, is_offloaded = parts.scan, kv.settings.is_exact
     scan = scan if scan and scanning.can_start(scan.settings, spec, is_offloaded) else None

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.integrations import hub_kernels
 from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError, first_line
@@ -87,8 +89,12 @@ def anatomy_of(config: Any, kind: Any = None) -> Anatomy:
 @contextmanager
 def trial_run(config: Any) -> Iterator[None]:
     """Runs on the CPU, and turns any failure into a refusal of the model."""
+    # These make transformers take its PyTorch path, and not warn of it. Older versions would call
+    # flash-linear-attention's and Mamba's CUDA kernels on any device, if they are installed.
+    flags = dict.fromkeys(("is_torchdynamo_exporting", "is_torchdynamo_compiling"), lambda: True)
+    torch_paths = mock.patch.multiple(hub_kernels, create=True, **flags)
     try:
-        with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        with torch_paths, torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
             yield
     except Exception as error:  # a model's own code may raise anything
         reason = first_line(error)
