@@ -92,8 +92,10 @@ def save(built, folder, **keywords):
 
 
 def plain(folder):
-    auto = auto_class(transformers.AutoConfig.from_pretrained(folder))
-    return auto.from_pretrained(folder, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # In 5.17, transformers' default attention silently leaves a soft cap out.
+    eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", 0) else {}
+    return auto_class(config).from_pretrained(folder, dtype=torch.float32, **eager)
 
 
 def ids(*shape):

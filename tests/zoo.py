@@ -53,6 +53,7 @@ _CHANGES = {
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
     "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3_text": {"layer_types": _ALTERNATING},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 48},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gemma4_text": _SHARED_KV | {"global_head_dim": 512},

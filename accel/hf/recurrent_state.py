@@ -98,8 +98,6 @@ def row_of(batch: Any, row: int) -> Any:
     return layer
 
 
-def _mapped(change: Callable[..., torch.Tensor], *held: Any) -> Any:
-    """Transformers holds a layer's states in a dictionary, or before 5.20 a single one."""
-    if isinstance(held[0], dict):
-        return {key: _mapped(change, *(states[key] for states in held)) for key in held[0]}
-    return None if held[0] is None else change(*held)
+def _mapped(change: Callable[..., torch.Tensor], *held: dict[int, Any]) -> dict[int, Any]:
+    states = ((key, [layer[key] for layer in held]) for key in held[0])
+    return {key: None if rows[0] is None else change(*rows) for key, rows in states}

@@ -115,9 +115,8 @@ def probe_ids(config: Any, count: int) -> torch.Tensor:
 
 def states_of(layer: Any) -> Iterator[torch.Tensor]:
     """The states in one of transformers' cache layers, each `[batch, ...]`."""
-    for held in map(vars(layer).get, STATE_FIELDS):
-        states = held.values() if isinstance(held, dict) else [held]
-        yield from (state for state in states if state is not None)
+    for name in STATE_FIELDS:
+        yield from (state for state in vars(layer).get(name, {}).values() if state is not None)
 
 
 @functools.lru_cache(64)

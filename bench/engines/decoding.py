@@ -4,9 +4,10 @@ import time
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from accel.hf.cache import CACHE_KEYWORD
+from accel.probe.anatomy import states_of
 
 
 class Generating:
@@ -49,16 +50,18 @@ class Generating:
 def cache_bytes(cache: Any) -> int:
     if hasattr(cache, "nbytes"):
         return int(cache.nbytes)
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    held = [vars(layer).get(name) for layer in cache.layers for name in ("keys", "values")]
+    held += [state for layer in cache.layers for state in states_of(layer)]
+    return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
 def cast_cache(cache: Any, model: Any) -> DynamicCache | None:
-    """A copy of `cache` in a plain `model`'s dtype, or None if it has sliding windows.
+    """A copy of `cache` in a plain `model`'s dtype, or None unless all layers are full attention.
 
     A CPU without bfloat16 units takes minutes over a long prompt, and the time to decode does
     not depend on which model filled the cache.
     """
-    if any(cache.is_sliding):
+    if any(type(layer) is not DynamicLayer for layer in cache.layers):
         return None
     cast = DynamicCache(config=model.config)
     for index, layer in enumerate(cache.layers):

@@ -97,7 +97,9 @@ def test_the_scan_serves_a_hybrid(tmp_path):
 
 def test_a_hidden_state_that_the_probe_cannot_see_is_refused(tmp_path):
     zoo.config("recurrent_gemma").save_pretrained(tmp_path)
-    with pytest.raises(accel.AccelError, match="in a trial on accel's cache, its logits are off"):
+    with pytest.raises(
+        accel.AccelError, match=r"'recurrent_gemma' model is not supported: .*trial"
+    ):
         accel.load(tmp_path)
 
 
