@@ -162,8 +162,10 @@ class KVStore:
         writes: bool = True,
     ) -> torch.Tensor:
         """Runs `kernels.write_and_attend`, which documents the arguments, on one layer."""
-        given = (queries, keys, values, scale, sink_logits, writes)
-        return kernels.write_and_attend(*self.operands(index), self._mode, *given)
+        layer, batch = self.operands(index)
+        return kernels.write_and_attend(
+            layer, batch, self._mode, queries, keys, values, scale, sink_logits, writes
+        )
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Stores the new tokens without attending."""

@@ -99,7 +99,7 @@ class _Converter:
             return
         if not layout.shapes.keys() <= tensors.keys() or not holds_only(module, *tensors):
             raise AccelError("on a CPU, accel does not run experts that another tool has quantized")
-        matrices = []
+        matrices: list[Weight] = []
         for name in layout.shapes:
             matrices += map(Weight, layout.upright(tensors[name]))
             self._release(tensors[name], matrices[-1])

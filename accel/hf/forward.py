@@ -258,7 +258,7 @@ def _in_chunks(
         return buffers[key].unflatten(0, shape if part.ndim == 3 else (-1,))
 
     while any(left):
-        chunk, mode = (left, "decode") if is_ragged else store.next_chunk(left, is_prompt)
+        chunk, mode = (left, whole.mode) if is_ragged else store.next_chunk(left, is_prompt)
         first = 0
         if not is_joined:
             row = next(row for row, count in enumerate(chunk) if count)

@@ -183,7 +183,8 @@ def _inputs(module: Any, channels: int, smallest: float) -> torch.Tensor:
 
 def _examples(skeleton: Any, uses: Iterable[Use]) -> dict[str, _Example]:
     """What these attention modules and their layers get and give, in one stock forward."""
-    examples, anatomy = {}, runtime_of(skeleton).anatomy
+    examples: dict[str, _Example] = {}
+    anatomy = runtime_of(skeleton).anatomy
 
     def record(name: str, module: Any, arguments: Any, keywords: Any, output: Any) -> None:
         with suppress(*_MISMATCHES):

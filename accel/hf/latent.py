@@ -80,10 +80,9 @@ def attend_latent(
         )
 
     heads, value_dim = values.shape[1:]
-    given = [_padded(x, padded_size(x.shape[2])) for x in (queries, keys, values)]
-    sizes = {"dim": given[1].shape[2], "value_dim": given[2].shape[2]}
-    own_spec = replace(spec, heads=heads, is_latent=False, **sizes)
-    out, log_sums = attend_to_own(own_spec, tables, given[0], given[1], given[2], use.scale)
+    queries, keys, values = (_padded(x, padded_size(x.shape[2])) for x in (queries, keys, values))
+    own = replace(spec, heads=heads, dim=keys.shape[2], value_dim=values.shape[2], is_latent=False)
+    out, log_sums = attend_to_own(own, tables, queries, keys, values, use.scale)
     out = out[..., :value_dim].contiguous()
     if has_history:
         history, sums = kernels.attend_partly(layer, tables, absorbed, use.scale, written=False)

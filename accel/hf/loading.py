@@ -1,5 +1,6 @@
 """Loads a checkpoint into the transformers host, and turns on what its settings ask for."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,8 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     check_settings(settings, checkpoint.model_spec)
     parts = Parts.find(settings, bundle, checkpoint)
     drafter = draft_sources.find_drafter(settings.draft, checkpoint)
-    adapter = options.get("adapter") and find_adapter(str(options["adapter"]), options.get("token"))
+    name = options.get("adapter")
+    adapter = find_adapter(os.fspath(name), options.get("token")) if name else None
     if options.get("device") and options.get("device_map") is not None:
         raise AccelError("give device or device_map, not both")
 

@@ -331,7 +331,7 @@ class AccelModel(_Stock):
         """Tied weights already share one matrix, and `.weight` has no values to tie."""
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        held, left_out = {}, set()
+        held, left_out = dict[int, Weight](), set[int]()
         for module in self.modules():
             found = {m.tensors()[0].data_ptr(): m for m in getattr(module, "matrices", ())}
             held |= found

@@ -25,7 +25,7 @@ class NoWeightError(AccelError):
 class WeightStandIn(torch.Tensor):
     """Has a matrix's shape, dtype and device, which models and PEFT read, but no values."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def of(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:

@@ -86,7 +86,7 @@ class PackedLoader:
         modules = dict(model.named_modules())
         for name, entry in packing.modules.items():
             owner, _, key = (f"{name}.weight" if name in modules else name).rpartition(".")
-            module = modules.get(owner)
+            module: Any = modules.get(owner)
             layout = (
                 ExpertLayout.of(module) if owner not in self._modules else self._modules[owner][1]
             )

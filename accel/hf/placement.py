@@ -58,7 +58,7 @@ def remove_hooks(model: Any) -> None:
         for module in model.modules():
             # Accelerate leaves the stock forward behind, as an attribute that would hide ours.
             if getattr(vars(module).get("forward"), "__self__", None) is module:
-                del module.forward
+                del vars(module)["forward"]
 
 
 def connect(model: Any, anatomy: Anatomy, dtype: torch.dtype) -> None:

@@ -91,7 +91,7 @@ def trial_run(config: Any) -> Iterator[None]:
     """Runs on the CPU, and turns any failure into a refusal of the model."""
     # These make transformers take its PyTorch path, and not warn of it. Older versions would call
     # flash-linear-attention's and Mamba's CUDA kernels on any device, if they are installed.
-    flags = dict.fromkeys(("is_torchdynamo_exporting", "is_torchdynamo_compiling"), lambda: True)
+    flags: Any = {f"is_torchdynamo_{name}": lambda: True for name in ("exporting", "compiling")}
     torch_paths = mock.patch.multiple(hub_kernels, create=True, **flags)
     try:
         with torch_paths, torch.device("cpu"), torch.inference_mode(False), torch.no_grad():

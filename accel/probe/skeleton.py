@@ -79,7 +79,9 @@ def _fill(module: Any, name: str, owner: Any, spread: float) -> None:
         outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
         # A small subclass may be a router, with a forward of its own.
         if type(module) in (nn.Linear, Conv1D) or min(outputs, inputs) > 1024:
-            module.forward = _sparse_product(name, inputs, outputs, module.bias is not None)
+            vars(module)["forward"] = _sparse_product(
+                name, inputs, outputs, module.bias is not None
+            )
     elif (down := module._parameters.get("down_proj")) is not None and is_stand_in(down):
         bypass(module)
 

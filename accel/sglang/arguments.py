@@ -222,7 +222,7 @@ def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
     if asked == "float32" and _device(server_args) == "cpu":
         # Upcasting the weights would double their memory traffic and change no result.
         with suppress(AccelError):
-            checkpoint = Checkpoint.find(model, server_args.revision, is_checked=True)
+            checkpoint = Checkpoint.find(model, is_checked=True, revision=server_args.revision)
             asked = str(checkpoint.lossless_dtype())
     name = str(config.dtype if asked == "auto" else asked).removeprefix("torch.")
     return name if name in DTYPES else "float32"
