@@ -25,7 +25,7 @@ class NoWeightError(AccelError):
 class WeightStandIn(torch.Tensor):
     """Has a matrix's shape, dtype and device, which models and PEFT read, but no values."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def of(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ class WeightStandIn(torch.Tensor):
         return stand_in
 
     @classmethod
-    def __torch_dispatch__(cls, *unused: Any, **more: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *unused: Any, **more: Any) -> NoReturn:
         raise NoWeightError(
             "a loaded model's .weight has no values, so read model.state_dict(); for that reason "
             "it cannot merge an adapter, or assist one with another tokenizer while do_sample is on"

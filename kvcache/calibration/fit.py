@@ -15,12 +15,12 @@ Receiver = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 def fit_hadamard(model: ObservedModel, ids: Sequence[int]) -> list[Transform]:
     """Fits on a probe: one short sequence is enough to estimate the means."""
-    return [hadamard.fit(layer) for layer in moments(model, [ids])]
+    return [hadamard.fit(layer) for layer in moments(model, [ids], is_weighted=True)]
 
 
 def fit_balanced(model: ObservedModel, sequences: Sequences, progress: Progress) -> list[Transform]:
     transforms = []
-    for index, layer in enumerate(moments(model, sequences, progress)):
+    for index, layer in enumerate(moments(model, sequences, progress, is_weighted=True)):
         transforms.append(balanced.fit(layer, model.output_weight(index)))
         progress("Fitting", index + 1, len(model.layers))
     return transforms
@@ -44,9 +44,12 @@ def with_sensitivity(
 
 
 def moments(
-    model: ObservedModel, sequences: Sequences, progress: Progress | None = None
+    model: ObservedModel,
+    sequences: Sequences,
+    progress: Progress | None = None,
+    is_weighted: bool = False,
 ) -> list[LayerMoments]:
-    recorders = [LayerRecorder(layer, model.context) for layer in model.layers]
+    recorders = [LayerRecorder(layer, model.context, is_weighted) for layer in model.layers]
     _record(model, sequences, [r.add for r in recorders], "Reading keys", progress)
     return [recorder.result() for recorder in recorders]
 

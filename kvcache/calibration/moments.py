@@ -134,24 +134,34 @@ class LayerMoments:
 
 
 class LayerRecorder:
-    """Gathers `LayerMoments` over `context` positions, from what enters a layer's attention."""
+    """Gathers `LayerMoments` over `context` positions, from what enters a layer's attention.
+
+    Args:
+        is_weighted: whether a key or value counts by the attention that it gets. Only the error of
+            such tokens matters, and they are unlike the rest: OLMo-2's have values near zero.
+    """
 
     # The first tokens are outliers, and the residual window keeps them, so they are left out.
     SKIPPED = 4
+    # The residual window also serves the queries right after a token.
+    NEAR = 16
+    # Few tokens get most attention, so this share of the weight is spread over all.
+    EVEN_SHARE = 0.2
 
-    def __init__(self, layer: AttentionLayer, context: int) -> None:
-        self._layer, self._context = layer, context
+    def __init__(self, layer: AttentionLayer, context: int, is_weighted: bool = False) -> None:
+        self._layer, self._context, self._is_weighted = layer, context, is_weighted
         self._queries, self._keys, self._values = MomentSum(), MomentSum(), MomentSum()
 
     def add(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Adds one sequence that starts at position 0: each is `[tokens, its heads, dim]`."""
+        weights = self._weights(queries, keys) if self._is_weighted else None
         queries, keys = queries.float().cpu(), keys.float().cpu()
         if rope := self._layer.rope:
             positions = torch.arange(len(keys), device=keys.device)
             queries, keys = rope.undone(queries, positions), rope.undone(keys, positions)
         self._queries.add(by_kv_head(queries[self.SKIPPED :], keys.shape[1]))
-        self._keys.add(keys[self.SKIPPED :])
-        self._values.add(values[self.SKIPPED :])
+        self._keys.add(keys[self.SKIPPED :], weights)
+        self._values.add(values[self.SKIPPED :], weights)
 
     def result(self) -> LayerMoments:
         queries, keys = self._queries.result(), (unturned := self._keys.result())
@@ -159,6 +169,23 @@ class LayerRecorder:
             queries, keys = (m.over_positions(rope, self._context) for m in (queries, keys))
         values = self._values.result()
         return LayerMoments(queries, keys, values, self._layer, unturned, self._context)
+
+    def _weights(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """`[tokens - SKIPPED, heads]`, with a mean of 1 in each head that looks back at all."""
+        tokens, heads, _ = keys.shape
+        places = torch.arange(tokens, device=keys.device)
+        ages = places[:, None] - places
+        is_hidden = (ages < 0) | (ages >= (self._layer.window or tokens))
+        received = []
+        for group, own in zip(queries.float().chunk(heads, 1), keys.float().unbind(1), strict=True):
+            logits = (group.transpose(0, 1) @ own.T * self._layer.scale).masked_fill(
+                is_hidden, -torch.inf
+            )
+            received.append((logits.softmax(-1) * (ages >= self.NEAR)).sum((0, 1))[self.SKIPPED :])
+        attended = torch.stack(received, 1)
+        return self.EVEN_SHARE + (1 - self.EVEN_SHARE) * attended / attended.mean(0).clamp(
+            min=1e-20
+        )
 
 
 def _trace(moment: torch.Tensor, matrix: torch.Tensor | None) -> torch.Tensor:

@@ -92,6 +92,20 @@ def test_keys_that_do_not_rotate_have_no_rope():
     assert Rope.measure(torch.randn(len(places), 2, DIM), places) is None
 
 
+def test_weighting_by_attention_spares_the_tokens_that_get_it():
+    """As in OLMo-2, a few tokens draw the attention, and their values lack the others' mean."""
+    queries, keys, values = torch.randn(3, 600, 1, DIM)
+    queries[..., 0], keys[::20, :, 0] = 8, 6
+    values = (values + 3) * torch.where(torch.arange(600) % 20 == 0, 0.05, 1)[:, None, None]
+    errors = []
+    for is_weighted in (True, False):
+        recorder = LayerRecorder(AttentionLayer(DIM**-0.5, None, None), 600, is_weighted)
+        recorder.add(queries[:300], keys[:300], values[:300])
+        transform = balanced.fit(recorder.result(), torch.eye(DIM))
+        errors.append(attention_error(transform, 2, queries[300:], keys[300:], values[300:]))
+    assert errors[0] < 0.8 * errors[1]
+
+
 def test_centring_makes_a_large_key_bias_harmless():
     queries, keys, values = torch.randn(3, 400, 1, DIM)
     biased = keys + 300 * (torch.arange(DIM) < 4)
