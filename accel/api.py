@@ -61,7 +61,7 @@ def load(source: str | Path | torch.nn.Module, **options: Unpack[LoadOptions]) -
             return loading.load(
                 *locate(source, options.get("base"), **hub_options(options)), options
             )
-        if unused := options.keys() & {"base", "revision", "subfolder"}:
+        if unused := options.keys() & {"adapter", "base", "revision", "subfolder"}:
             raise AccelError(f"{min(unused)} applies to files, not to a loaded model")
         loading.load(LoadedModel.of(source), None, options)
         return source
@@ -88,6 +88,8 @@ def compress(
         progress: called with a label, the steps done and the steps in all.
     """
     options = validate(CompressOptions, options)
+    if not isinstance(model, str | os.PathLike):
+        raise AccelError("compress reads a model's files; give its name, or save it first")
 
     def load_exact(checkpoint: Checkpoint) -> ObservedTransformer:
         loaded = loading.load_exact(checkpoint, options.get("device"), options.get("dtype"))

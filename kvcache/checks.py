@@ -11,7 +11,7 @@ from kvcache.kernels.gather import gather_rows
 from kvcache.kernels.scan import reference_scores
 from kvcache.layer import LayerSpec, Mode
 from kvcache.quantization import planes
-from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.sparse.basis import water_fill
 from kvcache.store import KVStore
 from quant import native
@@ -28,25 +28,28 @@ PASSES: tuple[tuple[Mode, int], ...] = (
 
 
 def small_spec(spec: LayerSpec) -> LayerSpec:
-    """A spec that uses the same kernels, with short windows and no transform."""
+    """A spec that uses the same kernels, with short windows and an empty transform."""
     fmt = replace(
         spec.format, sinks=min(spec.format.sinks, 16), recent=min(spec.format.recent, 128)
     )
-    return LayerSpec(spec.heads, spec.dim, fmt, window=spec.window and min(spec.window, 200))
+    # No prefill of `PASSES` may cross the end of a chunk.
+    window = spec.window and (PASSES[0][1] if spec.is_chunked else min(spec.window, 200))
+    drift = spec.transform.drift and Drift(torch.empty(0), 1)
+    return replace(spec, format=fmt, transform=Transform(drift=drift), window=window)
 
 
 def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: torch.device) -> float:
     """Checks write and attention on a `small_spec`, with `group` query heads per KV head."""
     normal = seeded_normal(device)
     if spec.format.values.has_codes:
-        basis = Basis.of(
-            0.1 * normal(spec.heads, spec.dim), signed_hadamard(spec.dim, device)[None]
+        on_keys, on_values = (
+            Basis.of(0.1 * normal(spec.heads, dim), signed_hadamard(dim, device)[None])
+            for dim in (spec.dim, spec.value_dim)
         )
-        spec = replace(spec, transform=Transform(basis, basis))
-    inputs = [
-        [normal(count, n * spec.heads, spec.dim).to(dtype) for n in (group, 1, 1)]
-        for _, count in PASSES
-    ]
+        drift = spec.transform.drift and Drift(normal(4, spec.heads, spec.dim) / 2, 1)
+        spec = replace(spec, transform=Transform(on_keys, on_values, drift=drift))
+    shapes = ((group * spec.heads, spec.dim), (spec.heads, spec.dim), (spec.heads, spec.value_dim))
+    inputs = [[normal(count, *shape).to(dtype) for shape in shapes] for _, count in PASSES]
 
     def run() -> torch.Tensor:
         store, outs = KVStore([spec], device), []
@@ -65,7 +68,7 @@ def eviction_error(spec: LayerSpec, device: torch.device) -> float:
     filled, priorities = KVStore([spec], device), normal(spec.heads, candidates)
     filled.begin([length := spec.format.sinks + candidates + tail], "prefill")
     with native.use_backend(native.REFERENCE):
-        filled.write(0, *normal(2, length, spec.heads, spec.dim))
+        filled.write(0, *(normal(length, spec.heads, dim) for dim in (spec.dim, spec.value_dim)))
     filled.commit()
     left = torch.arange(length - candidates + count, dtype=torch.int32, device=device)
 

@@ -10,6 +10,7 @@ from accel.errors import AccelError
 from accel.hf.trial import try_host
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
+from accel.io.third_party import is_mxfp4
 from accel.probe.anatomy import Anatomy
 from accel.probe.configs import fixed_rope_length, text_config
 from accel.probe.model_spec import AttentionSpec, ModelSpec
@@ -31,7 +32,7 @@ def examine_model(source: str, **hub: Any) -> list[Finding]:
         checkpoint = Bundle.open(folder).find_base_config(hub.get("token"))
     else:
         checkpoint = Checkpoint.find_config(source, **hub)
-    anatomy = checkpoint.anatomy
+    anatomy, body = checkpoint.anatomy, getattr(checkpoint.config, "quantization_config", None)
     summary = (
         f"{checkpoint.name}: {anatomy.spec.model_type}, context of {anatomy.spec.context:,} tokens"
     )
@@ -39,9 +40,7 @@ def examine_model(source: str, **hub: Any) -> list[Finding]:
         Finding("model", WORKS, summary),
         *_layers(anatomy),
         *_cache_sizes(anatomy.spec),
-        *features(
-            anatomy, is_quantized=bool(getattr(checkpoint.config, "quantization_config", None))
-        ),
+        *features(anatomy, is_quantized=bool(body) and not is_mxfp4(body)),
     ]
 
 

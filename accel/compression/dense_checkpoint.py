@@ -13,6 +13,7 @@ from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
 from accel.io.json_files import read_json
 from accel.io.shards import Shards
+from accel.io.third_party import is_mxfp4
 from accel.probe.anatomy import Anatomy
 from accel.probe.configs import auto_class
 from quant.weights import TILE_DTYPES
@@ -35,6 +36,8 @@ class DenseCheckpoint:
         self.checkpoint, anatomy = checkpoint, checkpoint.anatomy
         self.body: dict[str, Any] | None = getattr(checkpoint.config, "quantization_config", None)
         self.head, self.embedding = anatomy.head, anatomy.embedding
+        if packs_layers and is_mxfp4(self.body):
+            self.body = None
         if packs_layers and self.body:
             raise AccelError(
                 "weights='rrq' does not apply to layers that another tool has quantized; "

@@ -14,6 +14,7 @@ from accel.config.eviction import EvictSettings
 from accel.config.kv import KVSettings
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError
+from accel.io.adapter_files import check_adapters
 from accel.probe.model_spec import ModelSpec
 from accel.probe.skeleton import is_stand_in
 
@@ -81,14 +82,19 @@ class Checksum:
         return self._value
 
     def _active_adapters(self) -> str:
-        if (names := tuple(vars(self._model).get("peft_config") or ())) != self._names:
+        """Every forward asks, so this is also where an adapter that PEFT has added is checked."""
+        configs = vars(self._model).get("peft_config") or {}
+        if (names := tuple(configs)) != self._names:
+            check_adapters(configs.values())
             self._names = names
             self._adapted = [m for m in self._base.modules() if "base_layer" in m._modules]
-        first = next(iter(self._adapted), None)
-        return (
-            first
-            and f"{first.active_adapters} {first.disable_adapters} {getattr(first, 'scaling', '')}"
-        ) or ""
+        if not self._adapted:
+            return ""
+        # PEFT passes each row's adapter through a hook.
+        hooks = (first := self._adapted[0])._forward_pre_hooks.values()
+        if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+            raise AccelError("adapter_names is not supported; choose one adapter with set_adapter")
+        return f"{first.active_adapters} {first.disable_adapters} {getattr(first, 'scaling', '')}"
 
     def _forget(self, *unused: Any) -> None:
         self._value = None

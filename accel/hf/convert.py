@@ -13,6 +13,7 @@ from accel.hf.experts import Experts
 from accel.hf.modules import Embedding, HoldsMatrix, Linear, TransposedLinear, mix_in, take_over
 from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
+from accel.io.adapter_files import PEFT_WRAPPED
 from accel.probe.anatomy import Anatomy
 from accel.probe.experts import ExpertLayout
 from accel.probe.skeleton import is_stand_in
@@ -23,14 +24,11 @@ from quant.weights import Weight
 def convert(model: Any, anatomy: Anatomy, owns_weights: bool) -> None:
     """If the model `owns_weights`, nothing else refers to them, and each is freed at once."""
     converter = _Converter(model, anatomy, owns_weights)
-    # Linear layers go first, so that a tied table shares the head's matrix.
-    names = sorted(
-        anatomy.matrices, key=lambda name: isinstance(model.get_submodule(name), nn.Embedding)
-    )
-    for name in names:
-        converter.matrix(name, is_vocabulary=name in (anatomy.head, anatomy.embedding))
+    # What may be refused goes first. The head precedes a tied table, which shares its matrix.
     for name, layout in anatomy.experts.items():
         converter.experts(model.get_submodule(name), layout)
+    for name in sorted(anatomy.matrices, key=lambda x: (x != anatomy.head, x != anatomy.embedding)):
+        converter.matrix(name, is_vocabulary=name in (anatomy.head, anatomy.embedding))
     for name, module in model.named_modules():
         if not anatomy.is_idle(name):
             _widen(module, name, anatomy)
@@ -53,10 +51,9 @@ class _Converter:
         self._counted: set[int] = set()
 
     def matrix(self, name: str, is_vocabulary: bool) -> None:
-        module = self._model.get_submodule(name)
-        # PEFT has wrapped the module.
-        while "base_layer" in module._modules:
-            name, module = f"{name}.base_layer", module.base_layer
+        module, shape = self._model.get_submodule(name), self._shapes[name]
+        while inner := next((key for key in PEFT_WRAPPED if key in module._modules), None):
+            name, module = f"{name}.{inner}", module._modules[inner]
         if isinstance(module, Packed):
             matrix = module.matrix
         elif isinstance(module, HoldsMatrix) or (
@@ -75,7 +72,6 @@ class _Converter:
         elif isinstance(module, nn.Embedding):
             return
         else:
-            shape = self._shapes[name.replace(".base_layer", "")]
             device = next(iter(module.state_dict().values())).device
             # A skeleton's layers of one shape share their forward, and so what is derived from it.
             matrix = self._made.setdefault(

@@ -27,15 +27,14 @@ from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
 
-_MEDIA = re.compile(
-    r"pixel|image|video|audio|input_features|encoder_hidden_states|cross_attention_states"
-)
+_MEDIA = re.compile(r"pixel|image|video|audio|input_features|encoder_|cross_attention_states")
 PER_TOKEN_INPUTS = (
     "input_ids",
     "inputs_embeds",
     "position_ids",
     "token_type_ids",
     "mm_token_type_ids",
+    "per_layer_inputs",
 )
 _PER_LAYER_OUTPUTS = ("hidden_states", "router_logits")
 
@@ -51,8 +50,13 @@ def mark_prompt(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
             keywords["accel_is_prompt"] = True
 
 
+def is_given(value: Any) -> bool:
+    """For text alone, a vision wrapper's `generate` passes an empty dictionary of images."""
+    return value is not None and not (isinstance(value, dict) and not value)
+
+
 def check_keywords(keywords: dict[str, Any], config: Any) -> None:
-    if media := [name for name, x in keywords.items() if x is not None and _MEDIA.search(name)]:
+    if media := [name for name, x in keywords.items() if is_given(x) and _MEDIA.search(name)]:
         raise AccelError(
             f"accel runs text alone, without images or other media, and got {media[0]}"
         )

@@ -82,12 +82,14 @@ def find_fusions(skeleton: Any) -> Fusions:
 
 
 def fuse(model: Any, fusions: Fusions) -> None:
-    """Skips a module whose parts are not the stock ones, as under an adapter."""
+    """Skips a module whose parts are not the stock ones, as under an adapter or a hook."""
     if (unfused := os.environ.get("ACCEL_UNFUSED", "")) not in ("", "layer", "attention"):
         raise AccelError(f"ACCEL_UNFUSED must be layer or attention, not {unfused!r}")
 
     def install(name: str, kind: Any, **attributes: Any) -> None:
-        mix_in(module := model.get_submodule(name), kind)
+        if _is_hooked(module := model.get_submodule(name)):
+            raise KeyError(name)
+        mix_in(module, kind)
         vars(module).update(attributes)
         if kind is not FusedNorm:
             module.watch_parts()
@@ -104,6 +106,18 @@ def fuse(model: Any, fusions: Fusions) -> None:
             install(name, FusedAttention, projections=_projections_of(model, use, fusions))
             if _layer_of(use) in fusions.layers and not unfused:
                 install(_layer_of(use), FusedLayer, decoder=_decoder_of(model, use, fusions))
+
+
+def _is_hooked(module: Any) -> bool:
+    """Whether the user has given it a forward of their own, or one of its parts a hook."""
+    parts = (part for child in module.children() for part in child.modules())
+    hooks = (
+        hook for m in parts for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
+    )
+    is_foreign = (
+        not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
+    )
+    return any(is_foreign) or any("forward" in vars(part) for part in module.modules())
 
 
 def _layer_of(use: Use) -> str:

@@ -12,13 +12,14 @@ from accel.config.weights import WeightSettings
 from accel.errors import AccelError, warn
 from accel.hf import model as host
 from accel.hf import placement
-from accel.hf.adapters import apply_adapter, find_adapter
+from accel.hf.adapters import apply_adapter
 from accel.hf.drafting import sources_for
 from accel.hf.fusion import fuse
 from accel.hf.prefix_drafts import PrefixDrafter
 from accel.hf.runtime import runtime_of
 from accel.hf.third_party_weights import ThirdPartyWeight
 from accel.hf.trial import try_host
+from accel.io.adapter_files import find_adapter
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.io.loaded import LoadedModel

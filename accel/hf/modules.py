@@ -36,8 +36,9 @@ class WeightStandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *unused: Any, **more: Any) -> NoReturn:
         raise NoWeightError(
-            "a loaded model's .weight has no values, so read model.state_dict(); for that reason "
-            "it cannot merge an adapter, or assist one with another tokenizer while do_sample is on"
+            "something computes with a loaded model's .weight, which has no values; read "
+            "model.state_dict(). So it cannot merge an adapter, find Gemma 4's ids from "
+            "inputs_embeds, or assist a model with another tokenizer while do_sample is on"
         )
 
     def __repr__(self, **unused: Any) -> str:  # type: ignore[override]

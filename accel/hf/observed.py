@@ -12,7 +12,7 @@ from accel.hf.runtime import runtime_of
 from accel.probe.attention import Use
 from accel.runtime import kv_specs
 from accel.runtime.observed import HostModel
-from kvcache.calibration.observed import Observer
+from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.store import KVStore
 
 
@@ -48,8 +48,21 @@ class ObservedTransformer(HostModel):
         return (factors @ values.float().mT).transpose(0, 1)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
-        runtime = self._runtime
+        runtime, chunks = self._runtime, dict[int, list[AttentionInputs]]()
+
+        def when_whole(layer: int, inputs: AttentionInputs) -> None:
+            """A chunked window makes the text go through in several passes."""
+            chunks.setdefault(layer, []).append(inputs)
+            if sum(len(chunk.keys) for chunk in chunks[layer]) == len(ids):
+                parts = zip(*chunks.pop(layer), strict=True)
+                observer(
+                    layer,
+                    inputs
+                    if len(inputs.keys) == len(ids)
+                    else AttentionInputs(*map(torch.cat, parts)),
+                )
+
         watch_inputs(runtime)
         cache = PagedCache(KVStore(kv_specs.exact_specs(runtime.model_spec), runtime.devices))
-        inputs = {CACHE_KEYWORD: runtime.with_states(cache), "accel_observer": observer}
+        inputs = {CACHE_KEYWORD: runtime.with_states(cache), "accel_observer": when_whole}
         runtime.body(input_ids=ids[None], position_ids=positions[None], **inputs)

@@ -15,7 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from accel.hf import processors
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.forward import forward_ragged
+from accel.hf.forward import forward_ragged, is_given
 from accel.hf.transcript import Transcript
 from accel.probe.configs import fixed_rope_length, is_longrope
 from drafters.base import Request
@@ -41,7 +41,7 @@ def unsupported_feature(
     """The feature that prevents speculative decoding in this `generate`, or None."""
     if not isinstance(inputs.get(CACHE_KEYWORD), PagedCache) or not inputs.get("use_cache"):
         return "use_cache=False"
-    if unknown := [name for name in inputs.keys() - _KNOWN_INPUTS if inputs[name] is not None]:
+    if unknown := [name for name in inputs.keys() - _KNOWN_INPUTS if is_given(inputs[name])]:
         return min(unknown)
     # A single row calls its processors once for each token, in order, so any of them will do.
     if len(prompt) > 1 and (name := processors.first_unknown(logits_processors)):

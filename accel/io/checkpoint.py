@@ -136,7 +136,13 @@ class Checkpoint:
         config = _read_config(self.folder)
         if self.packing:
             config.quantization_config = self.packing.as_config()
-        body = self.packing.body if self.packing else getattr(config, "quantization_config", None)
+        body: Any = (
+            self.packing.body if self.packing else getattr(config, "quantization_config", None)
+        )
+        if third_party.is_mxfp4(body):
+            body["dequantize"] = True
+            if self.packing:
+                config.quantization_config["body"] = body
         outer = is_own_load.set(True)
         try:
             # Transformers would only warn, and take the codes for weights.

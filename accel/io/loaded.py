@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from accel.config.weights import WeightSettings
 from accel.errors import AccelError
 from accel.io import third_party
+from accel.io.adapter_files import PEFT_WRAPPED, check_adapters
 from accel.io.checkpoint import Checkpoint
-from accel.probe.anatomy import anatomy_of
+from accel.probe.anatomy import anatomy_of, holds, outline_of
 from accel.probe.configs import auto_class
 
 
@@ -38,12 +39,30 @@ class LoadedModel(Checkpoint):
             raise AccelError(
                 f"a {type(model).__name__} cannot generate text; give a {stock.__name__}"
             )
-        if any(
-            getattr(c, "is_prompt_learning", 0) for c in getattr(given, "peft_config", {}).values()
-        ):
-            raise AccelError("an adapter that learns a prompt is not supported")
-        name = model.name_or_path or type(model).__name__
-        return cls(name, _folder_of(model), model=model)
+        check_adapters(getattr(given, "peft_config", {}).values())
+        found = cls(model.name_or_path or type(model).__name__, _folder_of(model), model=model)
+        found._check_unchanged()
+        return found
+
+    def _check_unchanged(self) -> None:
+        """The probe and the trial see only what the config builds."""
+        modules, anatomy = dict(self.model.named_modules(remove_duplicate=False)), self.anatomy
+        for name, expected in anatomy.outline.items():
+            module = modules.get(name)
+            # PEFT and quantizers replace the modules that hold weights.
+            is_wrapped = module is not None and not module._modules.keys().isdisjoint(PEFT_WRAPPED)
+            if module is not None and (
+                is_wrapped
+                or name in anatomy.matrices
+                or any(holds(x, name) for x in anatomy.experts)
+            ):
+                continue
+            actual = {} if module is None else outline_of(module)
+            if changed := [key for key, value in expected.items() if actual.get(key) != value]:
+                raise AccelError(
+                    f"the {changed[-1]} of {name} is not what the model's config gives, and accel "
+                    "runs only a model that its config describes"
+                )
 
     @functools.cached_property
     def config(self) -> Any:
@@ -63,8 +82,13 @@ class LoadedModel(Checkpoint):
         return self
 
     def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
+        # A cast would also round the tensors that transformers keeps in float32.
+        if dtype not in ("auto", self.model.dtype):
+            raise AccelError(
+                f"the model is {self.model.dtype}; give dtype to from_pretrained instead"
+            )
         third_party.decompress(self.model)
-        return self.model if dtype in ("auto", self.model.dtype) else self.model.to(dtype)
+        return self.model
 
     def lossless_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.dtype

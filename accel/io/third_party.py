@@ -15,6 +15,11 @@ def loading_options(quantization: Mapping[str, Any] | None) -> dict[str, Any]:
     return {"key_mapping": _FP8_NAMES} if is_fp8 else {}
 
 
+def is_mxfp4(quantization: Mapping[str, Any] | None) -> bool:
+    """gpt-oss's format. It is made dense, or transformers would fetch and run a kernel for it."""
+    return bool(quantization and quantization.get("quant_method") == "mxfp4")
+
+
 def check_scales_are_used(unused_tensors: Iterable[str]) -> None:
     if scales := [name for name in unused_tensors if ".weight_scale" in name]:
         raise ValueError(f"nothing in its quantization_config applies the scale {min(scales)}")

@@ -42,6 +42,7 @@ class Anatomy:
         skippable: those of them that a probe can bypass.
         idle: the parts that text never runs, such as a vision tower.
         buffers: the tables that the model computes itself, in float32.
+        outline: `outline_of` each module inside the decoder layers.
         follows_positions: whether `position_ids` alone place a token, so sequences can share a row.
         limit: the most tokens that can run at all. A model with RoPE may pass its context.
     """
@@ -61,6 +62,7 @@ class Anatomy:
     skippable: frozenset[str]
     idle: tuple[str, ...]
     buffers: dict[str, torch.Tensor]
+    outline: dict[str, dict[str, Any]]
     follows_positions: bool
     limit: int | None
 
@@ -107,6 +109,12 @@ def holds(outer: str, inner: str) -> bool:
     return not outer or inner == outer or inner.startswith(f"{outer}.")
 
 
+def outline_of(module: Any) -> dict[str, Any]:
+    """Its class, and the numbers that its forward may read."""
+    numbers = {k: x for k, x in vars(module).items() if type(x) in (int, float) and k[0] != "_"}
+    return numbers | {"class": type(module), "chunk_size": None}
+
+
 def probe_ids(config: Any, count: int) -> torch.Tensor:
     """`[count]` ordinary tokens. Special ones lie at either end of a vocabulary."""
     size = configs.text_config(config).vocab_size
@@ -151,7 +159,10 @@ def _measure(config: Any, kind: Any) -> Anatomy:
     ]
     state_bytes = sum(state.nbytes for layer in cache.layers for state in states_of(layer))
     body, names = _body_of(tracer, calls), {id(m): name for name, m in model.named_modules()}
-    recurrent = _recurrent_of(tracer, calls)
+    recurrent, blocks = (
+        _recurrent_of(tracer, calls),
+        _blocks_of(modules, calls, configs.text_config(config)),
+    )
     skippable = frozenset(name for name in recurrent if tracer.outputs[name] is torch.Tensor)
     for name in skippable:
         skeleton.bypass(modules[name])
@@ -162,7 +173,7 @@ def _measure(config: Any, kind: Any) -> Anatomy:
         uses=tuple(uses),
         ropes=_ropes_of(tracer, ids, uses, configs.fixed_rope_length(config) or context),
         body=body,
-        blocks=_blocks_of(modules, calls, configs.text_config(config)),
+        blocks=blocks,
         embedding=names[id(model.get_input_embeddings())],
         head=names[id(model.get_output_embeddings())],
         matrices={
@@ -179,6 +190,9 @@ def _measure(config: Any, kind: Any) -> Anatomy:
         skippable=skippable,
         idle=_idle_parts(modules, body, tracer),
         buffers=buffers,
+        outline={
+            name: outline_of(m) for name, m in modules.items() if blocks and holds(blocks, name)
+        },
         follows_positions=_follows_positions(tracer, ids, context),
         limit=context
         if _run_at(tracer, ids, context + 2) is None

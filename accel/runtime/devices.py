@@ -22,6 +22,7 @@ def usable_device(device: str | torch.device | None) -> torch.device:
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+        (probe := torch.zeros(1, device=device)).item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise AccelError(f"cannot use the device '{device}': {first_line(error)[:200]}") from error

@@ -1,5 +1,8 @@
 """The launches that an entry of the tuning table stands for, without memory or a GPU."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from bench.kernels.operators import format_of
@@ -23,22 +26,28 @@ def parse(key: str) -> tuple[Format, int, int]:
     return fmt, int(dim), TOKENS_OF_KIND[kind]
 
 
-def operands(fmt: Format, dim: int, count: int, sequences: int) -> tuple[Layer, Batch]:
+def operands(
+    fmt: Format, dim: int, count: int, sequences: int, **traits: Any
+) -> tuple[Layer, Batch]:
+    """`traits` are fields of the `LayerSpec`."""
     with META:
         basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
         transform = Transform(basis, basis) if fmt.keys.bits <= 8 else Transform()
         table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
     lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
-    layer = Layer(LayerSpec(HEADS, dim, fmt, transform, is_latent=dim == MAX_HEAD_DIM), META)
+    layer = Layer(
+        replace(LayerSpec(HEADS, dim, fmt, transform, is_latent=dim == MAX_HEAD_DIM), **traits),
+        META,
+    )
     layer.grow(COLUMNS, sequences)
     return layer, Batch(table, lengths, offsets, lengths, table.new_empty(sequences), count)
 
 
 def decode_step(
-    fmt: Format, dim: int, count: int, config: Config, sequences: int = 8
+    fmt: Format, dim: int, count: int, config: Config, sequences: int = 8, **traits: Any
 ) -> dict[str, Launch]:
     """One layer's launches, by kernel name. Planning them on the meta device shows none syncs."""
-    layer, batch = operands(fmt, dim, count, sequences)
+    layer, batch = operands(fmt, dim, count, sequences, **traits)
     dtype = torch.float32 if fmt.keys.bits == 32 else torch.bfloat16
     rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
     queries = rows.repeat(1, GROUP, 1)

@@ -151,7 +151,8 @@ def from_tensors(
     def drift(prefix: str, heads: int, dim: int) -> Drift | None:
         if (name := f"{prefix}.table") not in unread:
             return None
-        table = take(name, (max(1, *unread[name].shape[:1], 1), heads, dim)).float().contiguous()
+        steps = max(1, unread[name].numel() // (heads * dim))
+        table = take(name, (steps, heads, dim)).float().contiguous()
         if (pages := int(take(f"{prefix}.pages", ()))) < 1:
             raise ValueError(f"{prefix}.pages is not positive")
         return Drift(table, pages, float(take(f"{prefix}.sensitivity", ())))

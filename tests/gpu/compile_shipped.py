@@ -14,6 +14,7 @@ from bench.gpu import compiling, shipped
 from bench.kernels import packed_linears
 from kvcache.kernels.gpu import eviction, scanning, tuning
 from kvcache.layer import LayerSpec
+from kvcache.quantization.basis import Basis, Drift, Transform
 from quant.grids import Grid
 from quant.kernels.gpu.packed_matmul import plan
 from quant.methods import archead
@@ -26,7 +27,14 @@ def launches(chip):
         fmt, dim, count = shipped.parse(key)
         step = shipped.decode_step(fmt, dim, count, tuning.config_for(chip, key))
         # The other kernels do not depend on the entry's configuration.
-        has_all = key in ("2/64/step", "4/128/step", "8/256/step", "16/128/step")
+        has_all = key in (
+            "2/64/step",
+            "4/128/step",
+            "8/256/step",
+            "16/128/step",
+            "4/512/step",
+            "4/576/step",
+        )
         yield from (
             (f"{key} {n}", x) for n, x in step.items() if has_all or n == "attend_in_splits"
         )
@@ -37,9 +45,26 @@ def launches(chip):
         yield from (
             (f"{KVSettings.resolve(options)} {name}", launch) for name, launch in step.items()
         )
+    yield from variant_launches(chip)
     yield from packed_launches()
     yield from eviction_launches()
     yield from scan_launches()
+
+
+def variant_launches(chip):
+    with shipped.META:
+        basis = Basis.of(torch.empty(8, 128), torch.empty(8, 128, 128))
+        drifting = Transform(basis, basis, drift=Drift(torch.empty(33, 8, 128), 4))
+    variants = {
+        "drift": ("4/128/step", {"transform": drifting}),
+        "drifting block": ("2/128/block", {"transform": drifting}),
+        "softcap": ("4/256/step", {"softcap": 50.0, "window": 4096}),
+        "chunks": ("4/128/step", {"window": 8192, "is_chunked": True}),
+        "narrow values": ("4/256/step", {"value_dim": 128}),
+    }
+    for name, (key, traits) in variants.items():
+        step = shipped.decode_step(*shipped.parse(key), tuning.config_for(chip, key), **traits)
+        yield from ((f"{name} {kernel}", launch) for kernel, launch in step.items())
 
 
 def packed_launches():

@@ -118,3 +118,60 @@ def test_a_loaded_vision_model_runs_as_it_is():
 def test_other_objects_are_refused(source, message):
     with pytest.raises(accel.AccelError, match=message):
         accel.load(source())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [("llama", {"use_dora": True}, "DoRA"), ("qwen3_moe", {}, "a LoRA on experts")],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_cannot_run_is_refused_on_every_way(tmp_path, kind, options, cause):
+    source, ids = tiny.save(zoo.model(kind), tmp_path / "base"), tiny.ids(1, 9)
+    adapted = adapter_for(source, folder := tmp_path / "lora", **options)
+    expected = adapted(ids).logits
+    for attempt in (
+        lambda: accel.load(source, adapter=folder),
+        lambda: accel.load(adapted),
+        lambda: peft.PeftModel.from_pretrained(accel.load(source, device="cpu"), folder)(ids),
+    ):
+        with pytest.raises((accel.AccelError, ValueError), match=f"{cause}|has no values"):
+            attempt()
+    assert error(accel.load(adapted.merge_and_unload())(ids).logits, expected) < 2e-5
+
+
+def test_an_adapter_for_each_row_is_refused(llama, tmp_path):
+    model = accel.load(adapter_for(llama, tmp_path))
+    with pytest.raises(accel.AccelError, match="adapter_names"):
+        model.generate(tiny.ids(1, 9), adapter_names=["__base__"], max_new_tokens=1)
+
+
+def test_saved_modules_of_an_adapter_take_effect(tmp_path):
+    source, ids = tiny.save(zoo.model("llama"), tmp_path / "base"), tiny.ids(1, 9)
+    adapted = adapter_for(source, tmp_path / "lora", ["q_proj"], modules_to_save=["lm_head"])
+    adapted.lm_head.modules_to_save["default"].weight.data *= 2
+    expected = adapted(ids).logits
+    assert error(accel.load(adapted)(ids).logits, expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layers: setattr(layers[0].self_attn, "scaling", 0.1),
+        lambda layers: setattr(layers[1].mlp, "act_fn", torch.nn.ReLU()),
+        lambda layers: layers.pop(1),
+    ],
+)
+def test_a_loaded_model_that_its_config_does_not_describe_is_refused(llama, change):
+    change((given := tiny.plain(llama)).model.layers)
+    with pytest.raises(accel.AccelError, match="is not what the model's config gives"):
+        accel.load(given)
+
+
+def test_a_loaded_model_keeps_its_hooks_and_its_dtype(llama):
+    given, ids = tiny.plain(llama), tiny.ids(1, 30)
+    given.model.layers[0].mlp.register_forward_hook(lambda module, x, out: 2 * out)
+    given.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, x, out: -out)
+    expected = given(ids).logits[:, 20:]
+    with pytest.raises(accel.AccelError, match="give dtype to from_pretrained"):
+        accel.load(given, dtype="bfloat16")
+    assert error(decoded_logits(accel.load(given), ids, 20), expected) < 2e-5

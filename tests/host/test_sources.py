@@ -146,6 +146,8 @@ def test_a_device_map_of_one_device_changes_nothing(llama, device_map):
         ({"device_map": {"": "cpu", "model.blocks": "cpu"}}, "names 'model.blocks'"),
         ({"device_map": {"model.layers": "cpu"}}, "gives model.embed_tokens no device"),
         ({"device_map": "everywhere"}, "cannot use the device 'everywhere'"),
+        ({"device_map": {"": "meta"}}, "cannot use the device 'meta'"),
+        ({"device_map": ["cpu"]}, "cannot use the device"),
         ({"device_map": "cpu", "device": "cpu"}, "not both"),
     ],
 )

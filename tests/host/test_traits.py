@@ -1,10 +1,15 @@
 """Traits of particular families: latents, odd head sizes, RoPE that changes, fusion and images."""
 
+import json
+
 import pytest
+import safetensors.torch
 import torch
+import transformers
 
 import accel
 from accel.hf.layers import FusedLayer, FusedMLP
+from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import runtime_of
 from tests import tiny, zoo
 from tests.tiny import decoded_logits, error
@@ -123,3 +128,40 @@ def test_a_vision_wrapper_is_packed_and_refuses_images(tmp_path, kind):
             call(ids, pixel_values=torch.zeros(1, 3, 32, 32))
     with pytest.raises(accel.AccelError, match=r"text alone.*image"):
         model.generate(ids.index_fill(1, torch.tensor(3), 299), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_a_vision_wrapper_drafts(tmp_path, kind, verify_everything):
+    (model, plain), ids = pair(zoo.model(kind), tmp_path, draft="lookup"), torch.randint(3, (2, 40))
+    options = {"max_new_tokens": 20, "suppress_tokens": list(range(3, tiny.VOCABULARY))}
+    assert torch.equal(model.generate(ids, **options), plain.generate(ids, **options))
+    assert accel.stats(model).accepted_tokens
+
+
+def test_an_observer_sees_a_chunked_text_whole(tmp_path):
+    seen, model = [], pair(zoo.model("llama4_text"), tmp_path)[0]
+    ObservedTransformer(model).observe(range(3 * zoo.WINDOW), lambda _, x: seen.append(len(x.keys)))
+    assert seen == [3 * zoo.WINDOW] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*ruins this")
+def test_mxfp4_experts_are_made_dense_and_can_be_packed(tmp_path):
+    source = tiny.save(zoo.model("gpt_oss", intermediate_size=64), tmp_path / "in")
+    tensors = safetensors.torch.load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16)).byte()
+        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122).byte()
+    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    config, ids = json.loads((source / "config.json").read_text()), tiny.ids(1, 30)
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (source / "config.json").write_text(json.dumps(config))
+    dense = transformers.Mxfp4Config(dequantize=True)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=dense, dtype=torch.float32
+    )
+    expected = torch.nn.Module.float(plain)(ids).logits
+    assert error(accel.load(source, device="cpu")(ids).logits, expected) < 2e-5
+    for options in ({"weights": "rrq"}, {"head": "int4"}):
+        packed = accel.compress(source, tmp_path / "out", overwrite=True, **options)
+        assert tiny.kl(accel.load(packed, device="cpu")(ids).logits, expected) < 0.02
