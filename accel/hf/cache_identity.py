@@ -15,6 +15,7 @@ from accel.config.kv import KVSettings
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError
 from accel.io.adapter_files import check_adapters
+from accel.probe.anatomy import Anatomy
 from accel.probe.model_spec import ModelSpec
 from accel.probe.skeleton import is_stand_in
 
@@ -62,11 +63,12 @@ class Checksum:
         derived: what has been computed from the weights. It is emptied when they change.
     """
 
-    def __init__(self, model: Any, base: Any) -> None:
-        self._model, self._base = model, base
+    def __init__(self, model: Any, anatomy: Anatomy) -> None:
+        self._model, self._anatomy = model, anatomy
+        self._base = base = model.get_submodule(anatomy.body)
         config = {k: v for k, v in base.config.to_dict().items() if not _INCIDENTAL.search(k)}
         self._config = json.dumps(config, sort_keys=True, default=str).encode()
-        self._value: str | None = _digest(base, self._config)
+        self._value: str | None = _digest(base, anatomy, self._config)
         self._adapters, self._adapted = "", list[Any]()
         self._names: tuple[str, ...] = ()
         self.derived: dict[Any, Any] = {}
@@ -78,7 +80,9 @@ class Checksum:
         if (adapters := self._active_adapters()) != self._adapters:
             self._adapters = adapters
             self._forget()
-        self._value = self._value or _digest(self._base, self._config + adapters.encode())
+        self._value = self._value or _digest(
+            self._base, self._anatomy, self._config + adapters.encode()
+        )
         return self._value
 
     def _active_adapters(self) -> str:
@@ -101,11 +105,12 @@ class Checksum:
         self.derived.clear()
 
 
-def _digest(module: nn.Module, config: bytes) -> str:
+def _digest(module: nn.Module, anatomy: Anatomy, config: bytes) -> str:
     """Hashes block sums of the weights, which covers every byte at memory speed."""
     digest = hashlib.sha256(config)
-    for tensor in itertools.chain(module.parameters(), module.buffers()):
-        if is_stand_in(tensor):
+    named = (module.named_parameters(anatomy.body), module.named_buffers(anatomy.body))
+    for name, tensor in itertools.chain(*named):
+        if is_stand_in(tensor) or anatomy.is_idle(name):
             continue
         data = tensor.detach().reshape(-1).view(torch.uint8)
         data = data.clone() if data.storage_offset() % 8 else data

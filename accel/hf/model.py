@@ -75,7 +75,7 @@ def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) 
 
     device = placement.device_of(model, anatomy.embedding)
     devices = [placement.device_of(model, use.module) for use in anatomy.uses if use.is_first]
-    runtime = Runtime(model, anatomy, [], devices, device, weight_dtype, Checksum(model, body))
+    runtime = Runtime(model, anatomy, [], devices, device, weight_dtype, Checksum(model, anatomy))
     layers = zip(anatomy.spec.layers, devices, strict=True)
     runtime.specs = [layer.stored_as(exact_format(runtime.dtype_on(on))) for layer, on in layers]
     mix_in(body, PagedForward)

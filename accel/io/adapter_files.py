@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from accel.errors import AccelError, explained
 from accel.io.hub import find_folder
+from accel.io.json_files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The names under which PEFT keeps a module that it has wrapped.
@@ -37,7 +38,7 @@ def find_adapter(source: str, token: str | bool | None) -> Adapter:
     with explained("adapter needs PEFT; pip install peft", ImportError):
         import peft
     with explained(f"cannot read {folder / CONFIG}", ValueError, TypeError, KeyError):
-        config = peft.PeftConfig.from_pretrained(str(folder))
+        config = peft.PeftConfig.from_peft_type(**read_json(folder / CONFIG))
     check_adapters([config])
     if (start := getattr(config, "init_lora_weights", True)) not in _PLAIN_STARTS:
         raise AccelError(f"the adapter {source} was trained on weights that {start} had changed")

@@ -129,8 +129,9 @@ def merge_splits(
     if matrices is None:
         _store(target, sums, channel, inside)
     else:
-        for first in range(0, DIM, 2 * PREFILL_CHUNK):
-            outer = first + tl.arange(0, 2 * PREFILL_CHUNK)
+        STEP: tl.constexpr = 2 * PREFILL_CHUNK if WIDTH <= 256 else 8192 // WIDTH
+        for first in range(0, DIM, STEP):
+            outer = first + tl.arange(0, STEP)
             at = matrices + head * matrix_stride + outer[None, :] * DIM + channel[:, None]
             part = tl.load(at, inside[:, None] & (outer < DIM)[None, :], 0)
             if ROWS == 1:

@@ -19,7 +19,7 @@ BASIS_ROWS = 16
 QUERY_CHANNELS = 32
 RESIDUAL_TILE_TOKENS = 16
 MAX_RESIDUAL_SPLITS = 6
-# With more splits there are few rows, and each is merged by a program of its own.
+# With more splits there are few rows, and each is merged by a program of its own. So is a wide one.
 MAX_SPLITS_OF_JOINT_MERGE = 8
 MERGED_ELEMENTS = 4096
 # Left alone, the assembler spills a few registers to fit more programs than are launched.
@@ -40,11 +40,12 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         *(spec.format.sinks, spec.format.residual_pages, *_layouts(layer), BASIS_ROWS),
     )
     grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, len(layer.pools))
+    warps = 4 if (widest := max(spec.dim, spec.value_dim)) <= 128 else 8 if widest <= 512 else 16
     return Launch(
         packing.write_rows,
         grid,
         arguments,
-        {"num_warps": 4 if max(spec.dim, spec.value_dim) <= 128 else 8},
+        {"num_warps": warps},
     )
 
 
@@ -109,7 +110,7 @@ def attend(
         {"num_warps": config.warps, "maxnreg": MAX_REGISTERS},
     )
     width = triton.next_power_of_2(spec.value_dim)
-    rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE else BASIS_ROWS
+    rows = 1 if parts > MAX_SPLITS_OF_JOINT_MERGE or width > 256 else BASIS_ROWS
     merge = Launch(
         bases.merge_splits,
         (triton.cdiv(count, rows), heads),

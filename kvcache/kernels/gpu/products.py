@@ -98,6 +98,12 @@ def _has_shift(part: PageLayout, integer: bool) -> bool:
 
 
 @triton.constexpr_function
+def _precision(part: PageLayout) -> str | None:
+    """The three parts of tf32x3 do not fit for a wide head."""
+    return None if part.bits < 32 else "tf32x3" if part.width <= 256 else "ieee"
+
+
+@triton.constexpr_function
 def _unit(bits: int, integer: bool) -> float:
     return 2.0 ** (bits - 8) if integer else 1.0
 
@@ -147,7 +153,7 @@ def logits(
     operands, unit, total = queries
     tile = _load(page, slot, stored, KEYS, TOKENS)
     if KEYS.bits > 8:
-        result = tl.dot(tile, operands[0], input_precision="tf32x3" if KEYS.bits == 32 else None)
+        result = tl.dot(tile, operands[0], input_precision=_precision(KEYS))
     else:
         sums = tl.zeros((TOKENS, unit.shape[0]), tl.int32 if INTEGER else tl.float32)
         if INTEGER and KEYS.bits == 8:
@@ -190,7 +196,7 @@ def add_values(
     added = ()
     if VALUES.bits > 8:
         operand, faded = numbers.as_operand(weights, VALUES.bits), sums[0] * fade[None, :]
-        added = (tl.dot(tile, operand, faded, "tf32x3" if VALUES.bits == 32 else None),)
+        added = (tl.dot(tile, operand, faded, _precision(VALUES)),)
     else:
         scale, shift = _scales(page, slot, VALUES, TOKENS, INTEGER)
         if _has_shift(VALUES, INTEGER):
