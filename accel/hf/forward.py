@@ -14,11 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.utils._pytree import tree_map
 
 from accel.errors import AccelError
-from accel.hf.batch import ForwardBatch, current_batch, running_batch
+from accel.hf.batch import ForwardBatch, running_batch
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.runtime import Runtime
 from accel.hf.stats import collector_of
@@ -157,26 +155,6 @@ class PagedForward(_Stock):
             is_wanted = getattr(self.config, "use_cache", True) if wanted is None else wanted
         keywords[CACHE_KEYWORD], keywords["use_cache"] = self._accel.checked(cache), True
         return cache, is_wanted
-
-
-def keep_rope_scaling(rotary: Any) -> None:
-    """Dynamic scaling and LongRoPE go by the last position, which each chunk must be told."""
-
-    def extend(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if (last := current_batch().last_position) is None:
-            return None
-        if len(arguments) < 2:
-            return arguments, keywords | {
-                "position_ids": F.pad(keywords["position_ids"], (0, 1), value=last)
-            }
-        return (arguments[0], F.pad(arguments[1], (0, 1), value=last), *arguments[2:]), keywords
-
-    def cut(module: Any, arguments: Any, angles: Any) -> Any:
-        is_extended = current_batch().last_position is not None
-        return tree_map(lambda x: x[..., :-1, :], angles) if is_extended else None
-
-    rotary.register_forward_pre_hook(extend, with_kwargs=True)
-    rotary.register_forward_hook(cut)
 
 
 def _positions(keywords: dict[str, Any], inputs: torch.Tensor, cache: PagedCache) -> torch.Tensor:

@@ -13,6 +13,7 @@ from accel.errors import AccelError, warn
 from accel.hf import model as host
 from accel.hf import placement
 from accel.hf.adapters import apply_adapter
+from accel.hf.attach import attach
 from accel.hf.drafting import sources_for
 from accel.hf.fusion import fuse
 from accel.hf.prefix_drafts import PrefixDrafter
@@ -99,7 +100,7 @@ def load_exact(
 def adopt(model: Any, anatomy: Anatomy | None = None, owns_weights: bool = True) -> Any:
     """Moves a stock model, in place, to our kernels and to exact pages."""
     trial = try_host(anatomy := anatomy or anatomy_of(model.config, type(model)))
-    host.attach(model, anatomy, owns_weights, trial.is_stepwise)
+    attach(model, anatomy, owns_weights, trial.is_stepwise)
     fuse(model, trial.fusions)
     return model
 

@@ -9,27 +9,21 @@ import torch
 from transformers import GenerationMixin
 
 from accel.errors import AccelError, warn
-from accel.hf import assisted, attention, placement, prefix, saving
+from accel.hf import assisted, attention, prefix, saving
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.cache_identity import Checksum
-from accel.hf.convert import convert
 from accel.hf.endings import sparing_finished_rows
-from accel.hf.forward import PagedForward, check_keywords, keep_rope_scaling, mark_prompt
-from accel.hf.modules import HoldsMatrix, HoldsWeights, mix_in
+from accel.hf.forward import check_keywords
+from accel.hf.modules import HoldsMatrix, HoldsWeights
 from accel.hf.observed import ObservedTransformer
-from accel.hf.recurrent import RecurrentLayer
 from accel.hf.runtime import Runtime, runtime_of
 from accel.hf.speculation import Speculation, unsupported_feature
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
-from accel.probe.anatomy import Anatomy
-from accel.probe.configs import fixed_rope_length, text_config
-from accel.probe.skeleton import use_attention
+from accel.probe.configs import text_config
 from accel.resolve import Parts
 from accel.runtime import kv_specs, scanning
 from drafters.control.controller import Controller
 from kvcache.calibration.fit import fit_hadamard
-from kvcache.quantization.codecs import exact_format
 from quant.kernels import backends
 from quant.weights import Weight
 
@@ -55,37 +49,6 @@ def tables_of(model: Any) -> tuple[Weight, Weight]:
     if tables[0] is None or tables[1] is None:
         raise AccelError("a block drafter needs a plain embedding and head; use draft='lookup'")
     return tables[0], tables[1]
-
-
-def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) -> None:
-    """Gives a stock model, in place, our weights, our attention function and exact pages.
-
-    `convert` and `RecurrentLayer` describe the flags.
-    """
-    weight_dtype, body = model.dtype, model.get_submodule(anatomy.body)
-    convert(model.requires_grad_(False), anatomy, owns_weights)
-    placement.connect(model, anatomy, weight_dtype)
-    use_attention(model, attention.NAME)
-    for name, empty in anatomy.recurrent.items():
-        mix_in(module := model.get_submodule(name), RecurrentLayer)
-        module.prepare(name, empty, is_stepwise)
-    for module in body.modules() if fixed_rope_length(anatomy.config) else ():
-        if hasattr(module, "rope_type"):
-            keep_rope_scaling(module)
-
-    device = placement.device_of(model, anatomy.embedding)
-    devices = [placement.device_of(model, use.module) for use in anatomy.uses if use.is_first]
-    runtime = Runtime(model, anatomy, [], devices, device, weight_dtype, Checksum(model, anatomy))
-    layers = zip(anatomy.spec.layers, devices, strict=True)
-    runtime.specs = [layer.stored_as(exact_format(runtime.dtype_on(on))) for layer, on in layers]
-    mix_in(body, PagedForward)
-    mix_in(model, AccelModel)
-    model._accel = body._accel = runtime
-    model.register_forward_pre_hook(mark_prompt, with_kwargs=True)
-    # Trainers turn the cache off for gradient checkpointing, and save the config like that.
-    text_config(model.config).use_cache = model.generation_config.use_cache = True
-    model.generation_config.cache_implementation = None
-    model.eval()
 
 
 def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.hf.attach import attach
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.fusion import Fusions, find_fusions
-from accel.hf.model import attach, new_cache
+from accel.hf.model import new_cache
 from accel.probe import skeleton
 from accel.probe.anatomy import Anatomy, probe_ids, trial_run
 from accel.probe.attention import UnsupportedError

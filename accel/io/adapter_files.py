@@ -37,8 +37,11 @@ def find_adapter(source: str, token: str | bool | None) -> Adapter:
         raise AccelError(f"{source} is not a PEFT adapter in safetensors: it has no {missing[0]}")
     with explained("adapter needs PEFT; pip install peft", ImportError):
         import peft
-    with explained(f"cannot read {folder / CONFIG}", ValueError, TypeError, KeyError):
-        config = peft.PeftConfig.from_peft_type(**read_json(folder / CONFIG))
+    fields = read_json(folder / CONFIG)
+    if (kind := fields.get("peft_type")) not in list(peft.PeftType):
+        raise AccelError(f"{folder / CONFIG} has the unknown peft_type {kind!r}")
+    with explained(f"cannot read {folder / CONFIG}", ValueError, TypeError):
+        config = peft.PeftConfig.from_peft_type(**fields)
     check_adapters([config])
     if (start := getattr(config, "init_lora_weights", True)) not in _PLAIN_STARTS:
         raise AccelError(f"the adapter {source} was trained on weights that {start} had changed")
