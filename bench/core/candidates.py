@@ -1,5 +1,6 @@
 """The settings that a benchmark compares: each source with each cache format."""
 
+import gc
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Candidate:
     policy: str | None = None
 
     def load(self) -> Any:
+        # A model refers to itself, so the ones before would stay until Python next collects.
+        gc.collect()
         options: LoadOptions = {**self.options, "device": "cpu", "draft": NONE}
         model = loading.load(self.source, self.bundle, options)
         if self.is_plainly_rounded:
