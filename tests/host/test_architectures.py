@@ -132,6 +132,25 @@ def test_a_large_key_bias_costs_little_accuracy(tmp_path, context, tokens, start
     assert kl_with(200) < 1.3 * kl_with(0)
 
 
+def biased_qwen2(folder, size):
+    """Qwen2.5's keys have a bias of several hundred on RoPE's slowest channels."""
+    built = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e8})
+    for layer in built.model.layers:
+        layer.self_attn.k_proj.bias.data.view(2, 2, 32)[..., -2:] = size
+    return tiny.save(built, folder)
+
+
+def test_a_large_key_bias_costs_no_accuracy(tmp_path):
+    ids = tiny.ids(1, 200)
+
+    def error_with(size):
+        folder = biased_qwen2(tmp_path / str(size), size)
+        logits = decoded_logits(accel.load(folder, kv="int4", recent=4, device="cpu"), ids, 150)
+        return error(logits, tiny.plain(folder)(ids).logits[:, 150:])
+
+    assert error_with(300) < 1.25 * error_with(0)
+
+
 def test_a_layer_that_centring_cannot_save_keeps_wider_keys(tmp_path):
     built, ids = tiny.model("qwen2"), tiny.ids(1, 200)
     built.model.layers[1].self_attn.k_proj.bias.data[:2] = 300
