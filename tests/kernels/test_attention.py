@@ -138,6 +138,19 @@ def test_a_block_sees_what_single_steps_do(page_backend, storage):
     )
 
 
+@every_format
+@pytest.mark.parametrize("group", [1, 2, 3])
+def test_a_rows_arithmetic_does_not_depend_on_its_block(native_backend, storage, group):
+    """No row reaches a new page here, which would move the splits."""
+    paged, queries = Paged(LayerSpec(2, 64, storage), 1, 305), torch.randn(5, 2 * group, 64)
+    paged.append([300])
+    block = attend(paged.layer, batch := paged.append([5]), queries, 0.1)
+    for token in range(5):
+        paged.lengths = batch.lengths + token
+        step = attend(paged.layer, paged.batch([1]), queries[token : token + 1], 0.1)
+        assert torch.equal(step[0], block[token])
+
+
 @pytest.mark.parametrize(
     ("position", "is_fine"), [(0, True), (3, True), (4, False), (267, False), (268, True)]
 )

@@ -70,9 +70,14 @@ void page_logits(const QueryRow* rows, int dim, const Tile& tile, TokenFloats* l
     const float step = Bits == 8 ? 1 : rows[r].step, total = rows[r].query_total;
     const float excess = scales.kHalf * (Bits == 8 ? total : rows[r].code_total);
     ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-      Vec logit = (load(logits[r] + slot) - excess) * (scales.scale(slot) * step);
-      if (scales.affine) logit += scales.centre(slot) * total;
-      store(logits[r] + slot, logit);
+      store(logits[r] + slot, (load(logits[r] + slot) - excess) * (scales.scale(slot) * step));
+    }
+    if (!scales.affine) continue;
+    // Hides the product above. Which of two is fused into their sum would depend on `Rows`, and a
+    // token's result on the width of its block.
+    asm volatile("" : "+r"(logits));
+    ACCEL_UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      store(logits[r] + slot, load(logits[r] + slot) + scales.centre(slot) * total);
     }
   }
 }
