@@ -58,7 +58,7 @@ def test_a_bad_batch_is_refused_before_any_write(change, message):
     ("change", "message"),
     [
         ({"dim": 24}, "multiple of 16"),
-        ({"dim": 512}, "at most 256"),
+        ({"dim": 592}, "at most 576"),
         ({"format": Format(Codec(3), Codec(4))}, "unknown page width"),
         ({"format": Format(Codec(2, True, 1.5), Codec(4))}, "clip ratio"),
         ({"transform": Transform(Basis(mean=torch.zeros(1, 32)))}, "the mean"),

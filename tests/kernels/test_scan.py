@@ -113,7 +113,7 @@ def test_rows_are_read_from_the_pool_and_the_residual(page_backend, fmt, dim):
     paged.append([10, 300])
     layer, batch, fresh = paged.layer, paged.batch([0, 0]), 300 - fmt.recent
     positions = torch.stack([torch.randperm(300) for _ in range(2)])
-    rows = read(layer, batch.only(1), positions.int(), fresh)
+    rows = read(layer, batch.only(1), positions.int(), fresh).split(dim, -1)
     for head, own in enumerate(positions):
         in_residual = (own < fmt.sinks) | (own >= fresh)
         for part, (pool, residual) in enumerate(
@@ -124,7 +124,7 @@ def test_rows_are_read_from_the_pool_and_the_residual(page_backend, fmt, dim):
                 expected[in_residual] = residual.get(
                     *layer.residual_places(int(paged.residuals[1]), head, own[in_residual])
                 )
-            assert_close(rows[:, head, part], expected)
+            assert_close(rows[part][:, head], expected)
 
 
 def test_bad_operands_are_refused(native_backend):

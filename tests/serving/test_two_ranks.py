@@ -12,6 +12,9 @@ from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, chat_ids, drafter_rounds, random_ids
 
 pytestmark = servers.needs_sglang
+# It fits the residual window. A longer one would be read from INT2 pages for the drafter's examples
+# and exactly by the server, and the drafter would learn another answer.
+SHORT_PROMPT = chat_ids()[0][:16]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def models(bundle):
 @pytest.fixture(scope="module")
 def drafter(bundle, models):
     target = Checkpoint.find(bundle.parent / "base")
-    overfitted(bundle.parent / "drafter", target, models[0], chat_ids()[:1], 19)
+    overfitted(bundle.parent / "drafter", target, models[0], [SHORT_PROMPT], 19)
     return bundle.parent / "drafter"
 
 
@@ -84,9 +87,9 @@ def test_every_socket_is_on_loopback(server):
 
 
 def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter):
-    prompt = chat_ids()[0]
-    reply = server.generate(prompt, 19, custom_params={"alone": True})
-    assert reply["meta_info"]["spec_verify_ct"] == drafter_rounds(bundle, drafter, prompt, 19) < 18
+    reply = server.generate(SHORT_PROMPT, 19, custom_params={"alone": True})
+    rounds = drafter_rounds(bundle, drafter, SHORT_PROMPT, 19)
+    assert reply["meta_info"]["spec_verify_ct"] == rounds < 15
 
 
 def test_ranks_share_one_kv_head_and_an_mlp_that_does_not_divide(tmp_path):
