@@ -14,6 +14,7 @@ from accel.hf import model as host
 from accel.hf import placement
 from accel.hf.adapters import apply_adapter
 from accel.hf.attach import attach
+from accel.hf.device_map import devices_of
 from accel.hf.drafting import sources_for
 from accel.hf.fusion import fuse
 from accel.hf.prefix_drafts import PrefixDrafter
@@ -79,7 +80,7 @@ def load_exact(
 ) -> Any:
     """The checkpoint on our kernels, with exact pages. If `is_map`, `device` is a `device_map`."""
     is_loaded, wanted = isinstance(checkpoint, LoadedModel), _dtype(dtype)
-    devices = placement.devices_of(device) if is_map else {"": usable_device(device)}
+    devices = devices_of(device) if is_map else {"": usable_device(device)}
     try_host(checkpoint.anatomy)
     # Widening the weights would double their traffic and change no result.
     is_cpu = not isinstance(devices, str) and all(on.type == "cpu" for on in devices.values())

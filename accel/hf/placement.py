@@ -8,31 +8,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accel.errors import AccelError, explained
+from accel.errors import AccelError
 from accel.hf.convert import activation_like
+from accel.hf.device_map import planned
 from accel.hf.modules import HoldsWeights
 from accel.hf.packed_modules import Packed
 from accel.probe.anatomy import Anatomy, holds
-from accel.runtime.devices import usable_device
-
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-
-
-def devices_of(device_map: Any) -> Mapping[str, torch.device] | str:
-    """A checked `device_map`: devices by module name, or one of transformers' strategies."""
-    if isinstance(device_map, str) and device_map in _STRATEGIES:
-        return device_map if torch.cuda.is_available() else {"": torch.device("cpu")}
-    named = device_map if isinstance(device_map, Mapping) else {"": device_map}
-    if "disk" in named.values():
-        raise AccelError("device_map puts layers on the disk, and accel computes where weights are")
-    places = {name: f"cuda:{at}" if isinstance(at, int) else at for name, at in named.items()}
-    return {name: usable_device(place) for name, place in places.items()}
 
 
 def place(model: Any, anatomy: Anatomy, devices: Mapping[str, torch.device] | str) -> None:
     """Moves a stock model from the CPU. A vision tower stays there, since it never runs."""
     if isinstance(devices, str):
-        devices = _planned(model, devices)
+        devices = planned(model, anatomy, devices)
     modules = dict(model.named_modules())
     if unknown := devices.keys() - modules.keys() - dict(model.named_parameters()).keys():
         raise AccelError(f"device_map names {min(unknown)!r}, which this model does not have")
@@ -82,20 +69,6 @@ def device_of(model: Any, name: str) -> torch.device:
 def _tensors_of(module: Any) -> list[torch.Tensor]:
     like = [module.like] if isinstance(module, HoldsWeights) else []
     return [*like, *module.parameters(False), *module.buffers(False)]
-
-
-def _planned(model: Any, strategy: str) -> dict[str, torch.device]:
-    """Packed matrices are not parameters, so a packed model is planned by its smaller tensors."""
-    with explained(f"device_map={strategy!r} needs accelerate", ImportError):
-        from accelerate.utils import get_balanced_memory, infer_auto_device_map
-    whole = {"no_split_module_classes": list(model._no_split_modules or ())}
-    is_low = strategy == "balanced_low_0"
-    memory = (
-        None if strategy == "sequential" else get_balanced_memory(model, low_zero=is_low, **whole)
-    )
-    found = devices_of(infer_auto_device_map(model, memory, **whole))
-    assert not isinstance(found, str)
-    return dict(found)
 
 
 def _parts(module: Any, name: str, anatomy: Anatomy) -> Iterator[tuple[Any, torch.device]]:

@@ -1,19 +1,16 @@
-"""Where a model comes from and where it goes: the hub's options, and device maps."""
+"""Models and bundles on a hub: revisions, subfolders and tokens."""
 
 import hashlib
 import json
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import huggingface_hub
 import pytest
-import torch
 
 import accel
-from tests import manual, tiny, zoo
+from tests import tiny, zoo
 from tests.commands.running import in_process
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -126,38 +123,3 @@ def test_doctor_and_a_refusal_fetch_no_weights(hub, capsys):
     with pytest.raises(accel.AccelError, match="'doge' model is not supported"):
         accel.load("me/doge", token=TOKEN)
     assert hub.fetched == {"config.json"}
-
-
-@pytest.mark.parametrize("device_map", ["auto", "cpu", {"model": "cpu", "lm_head": "cpu"}])
-def test_a_device_map_of_one_device_changes_nothing(llama, device_map):
-    if device_map == "auto" and torch.cuda.is_available():
-        pytest.skip("auto would choose the GPU")
-    ids, models = (
-        tiny.ids(1, 20),
-        (accel.load(llama, device_map=device_map), accel.load(llama, device="cpu")),
-    )
-    assert torch.equal(*(model(ids).logits for model in models))
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"device_map": {"": "cpu", "model.layers.1": "disk"}}, "on the disk"),
-        ({"device_map": {"": "cpu", "model.blocks": "cpu"}}, "names 'model.blocks'"),
-        ({"device_map": {"model.layers": "cpu"}}, "gives model.embed_tokens no device"),
-        ({"device_map": "everywhere"}, "cannot use the device 'everywhere'"),
-        ({"device_map": {"": "meta"}}, "cannot use the device 'meta'"),
-        ({"device_map": ["cpu"]}, "cannot use the device"),
-        ({"device_map": "cpu", "device": "cpu"}, "not both"),
-    ],
-)
-def test_a_bad_device_map_is_refused(llama, options, message):
-    with pytest.raises(accel.AccelError, match=message):
-        accel.load(llama, **options)
-
-
-@pytest.mark.slow
-def test_a_model_split_over_two_devices_gives_the_same_logits(tmp_path):
-    command = [sys.executable, "-m", "tests.host.second_device", str(tmp_path)]
-    done = subprocess.run(command, cwd=manual.ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
