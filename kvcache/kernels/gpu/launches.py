@@ -41,12 +41,9 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
     )
     grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, len(layer.pools))
     warps = 4 if (widest := max(spec.dim, spec.value_dim)) <= 128 else 8 if widest <= 512 else 16
-    return Launch(
-        packing.write_rows,
-        grid,
-        arguments,
-        {"num_warps": warps},
-    )
+    # A latent's slice of the matrix is 64 KB, and sm_89 has no shared memory for a second one.
+    stages = 3 if widest <= 512 else 2
+    return Launch(packing.write_rows, grid, arguments, {"num_warps": warps, "num_stages": stages})
 
 
 def attend(
