@@ -37,7 +37,7 @@ _SIZES = {
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"sliding_window(_size)?|attention_chunk_size|attention_window_size|floor_scale": WINDOW,
     r"max_position_embeddings|n_positions|max_seq_len|original_max_position_embeddings": 1024,
-    r"num_hidden_layers|n_layers?|num_layers|decoder_layers|num_layers_per_stack": 4,
+    r"num_hidden_layers|n_layers?|num_layers|depth|decoder_layers|num_layers_per_stack": 4,
 }
 _TOKENS = {"pad_token_id": PAD, "eos_token_id": END, "bos_token_id": END}
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
@@ -45,6 +45,9 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _HEAD = {"head_dim": 16}
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _SHARED_KV = {"layer_types": _ALTERNATING, "num_kv_shared_layers": 2}
+_MROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+}
 _MLA = {"num_key_value_heads": 4}
 # What the patterns get wrong, and traits that a family's default config leaves off.
 _CHANGES = {
@@ -57,6 +60,8 @@ _CHANGES = {
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 48},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gemma4_text": _SHARED_KV | {"global_head_dim": 512},
+    "glm4v_text": _MROPE,
+    "glm_ocr_text": _MROPE,
     "mimo_v2_flash": {"head_dim": 48, "v_head_dim": 32},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
@@ -65,6 +70,10 @@ _CHANGES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 2},
+    "paddleocr_vl_text": _MROPE,
+    "qwen2_5_vl_text": _MROPE,
+    "qwen2_vl_text": _MROPE,
+    "qwen2_vl_vision": {"embed_dim": 64},
     "qwen4_text": {"indexer_kv_heads": 1},
     "qwen4_moe_text": {"indexer_kv_heads": 1},
     "xmod": {"default_language": "en_XX"},
@@ -133,6 +142,9 @@ def _shrunk(default):
             fields[name] = _shrunk(part) | {"model_type": part.model_type}
         elif name in _TOKENS:
             fields[name] = _TOKENS[name]
+        elif re.fullmatch(r"(image|video)_token_(id|index)", name) and value in range(PAD):
+            # A random prompt must not ask for an image.
+            fields[name] = VOCABULARY - 1
         elif type(value) is int and size and value > 0:
             fields[name] = size
         elif name == "is_decoder":

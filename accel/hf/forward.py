@@ -58,6 +58,8 @@ def check_keywords(keywords: dict[str, Any], config: Any) -> None:
         raise AccelError(
             f"accel runs text alone, without images or other media, and got {media[0]}"
         )
+    if keywords.get("is_causal") is False:
+        raise AccelError("is_causal=False is not supported: accel's attention is causal")
     if keywords.get("output_attentions") or config.output_attentions:
         raise AccelError("output_attentions is not supported: accel builds no attention matrix")
 

@@ -89,6 +89,9 @@ def _spec_of(
         if isinstance(value, torch.Tensor) and name not in _KNOWN_TENSORS:
             feature = "sparse indexer" if "indices" in name else name.replace("_", " ")
             raise UnsupportedError(f"its attention has a {feature}")
+    # Where no row is padded, transformers makes no mask, and this flag alone decides.
+    if not call.options.get("is_causal", getattr(modules[call.module], "is_causal", True)):
+        raise UnsupportedError("its attention is bidirectional")
     (_, heads, _, dim), value_dim = call.keys.shape, call.values.shape[3]
     if expansion := _expansion_of(call, modules):
         heads, dim = 1, sum(part.shape[3] for part in call.cached)

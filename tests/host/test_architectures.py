@@ -166,6 +166,8 @@ def test_a_layer_that_centring_cannot_save_keeps_wider_keys(tmp_path):
         (transformers.BloomConfig(), "'bloom' model is not supported: it does not attend through"),
         (transformers.T5Config(), "'t5' architecture is not a decoder-only"),
         (transformers.BertConfig(num_hidden_layers=1), "bidirectional"),
+        (transformers.PaliGemmaConfig(), "bidirectional"),
+        (transformers.Gemma2Config(use_bidirectional_attention=True), "bidirectional"),
         (transformers.LlamaConfig(num_hidden_layers=1, head_dim=1024), "head size 1024"),
         (transformers.DeepseekV32Config(num_hidden_layers=1), "sparse indexer"),
     ],

@@ -17,8 +17,10 @@ OPTIONS = {"max_new_tokens": 30, "eos_token_id": None, "do_sample": False}
 def reference(kind, folder, ids, mask):
     """Transformers' float32 logits and greedy tokens, past the windows."""
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        zoo.model(kind).save_pretrained(folder)
+        (built := zoo.model(kind)).save_pretrained(folder)
         plain = tiny.plain(folder)
+        # Transformers cannot read back every model that it saves, and then makes up weights.
+        assert torch.equal(*(m.get_input_embeddings().weight.float() for m in (built, plain)))
         return plain(ids).logits, plain.generate(ids, attention_mask=mask, **OPTIONS)
 
 
@@ -47,8 +49,9 @@ def test_a_family_equals_transformers(kind, tmp_path):
 )
 def test_no_type_crashes_or_differs(kinds, least, tmp_path):
     equal, refused, unbuilt, wrong = [], {}, [], {}
+    given = inputs()
     for kind in kinds():
-        given, folder = inputs(), tmp_path / kind
+        folder = tmp_path / kind
         try:
             expected = reference(kind, folder, *given)
         except Exception:  # a shrunk config fails in transformers in many ways

@@ -228,6 +228,7 @@ def test_an_interrupted_pass_leaves_the_cache_usable(packed):
         (lambda m: forward(m, tiny.ids(1, 4), transformers.DynamicCache()), "DynamicCache"),
         (lambda m: generated(m, cache_implementation="static"), "cache_implementation"),
         (lambda m: m(tiny.ids(1, 4), output_attentions=True), "output_attentions"),
+        (lambda m: m(tiny.ids(1, 4), is_causal=False), "is_causal"),
         (lambda m: m(tiny.ids(1, 4), attention_mask=torch.ones(1, 1, 4, 4)), "2D padding mask"),
         (lambda m: m(tiny.ids(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]])), "packed into"),
         (lambda m: m(tiny.ids(1, 0)), "at least one token"),
