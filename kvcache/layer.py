@@ -148,6 +148,12 @@ class Layer(HasDescriptor):
         vars(self).pop("descriptor", None)
 
 
+def addresses_of(layer: Layer, table: torch.Tensor) -> list[int]:
+    """Where the keys, the values, their residual windows and the table are, and its columns."""
+    pages = (layer.keys, layer.values, layer.residual_keys, layer.residual_values)
+    return [*(part.data.data_ptr() for part in pages), table.data_ptr(), table.shape[2]]
+
+
 @dataclass(frozen=True)
 class Batch(HasDescriptor):
     """New tokens of several sequences, laid end to end without padding. All tensors are int32.
@@ -162,6 +168,11 @@ class Batch(HasDescriptor):
         residuals: `[sequences]`, the index of each sequence's residual window.
         max_tokens: an upper bound on a sequence's new tokens, which sizes the GPU launches.
         origins: `[sequences]`, RoPE's position of each one's first token, for a drift. None is 0.
+        counts: each sequence's new tokens, if the host knows them without reading `offsets`.
+        has_history: false if the host knows that all `lengths` are 0.
+        addresses: `addresses_of` a layer and a table, as int64 `[6]` on a GPU. The kernels then
+            read it as they run, and ignore the layer's own tensors and `table`'s contents and
+            width. So one CUDA graph serves any cache, however its pool moves.
     """
 
     table: torch.Tensor
@@ -171,6 +182,9 @@ class Batch(HasDescriptor):
     residuals: torch.Tensor
     max_tokens: int
     origins: torch.Tensor | None = None
+    counts: Sequence[int] | None = None
+    has_history: bool = True
+    addresses: torch.Tensor | None = None
 
     def pool_places(
         self, sequence: int, head: int | torch.Tensor, positions: torch.Tensor

@@ -146,9 +146,8 @@ class KVStore:
                 )
             )
             origins = lengths.new_tensor(self._origins) if any(self._origins) else None
-            batches[group] = Batch(
-                table.tensor, lengths, offsets, starts, residuals, max(counts), origins
-            )
+            tables = (table.tensor, lengths, offsets, starts, residuals)
+            batches[group] = Batch(*tables, max(counts), origins, counts, any(self.lengths))
         self._batches = list(map(batches.get, self._groups))
 
     def attend(
