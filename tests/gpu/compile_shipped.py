@@ -11,13 +11,10 @@ import torch
 from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from bench.gpu import compiling, shipped
-from bench.kernels import packed_linears
 from kvcache.kernels.gpu import eviction, scanning, tuning
 from kvcache.layer import LayerSpec
 from kvcache.quantization.basis import Basis, Drift, Transform
-from quant.grids import Grid
-from quant.kernels.gpu.packed_matmul import plan
-from quant.methods import archead
+from tests.gpu.compile_packed import packed_launches
 
 OTHER_FORMATS = [{"kv": "kv4-rl"}, {"kv": "k8v4"}, {"kv": "int2", "kv_transform": "oscar"}]
 
@@ -65,17 +62,6 @@ def variant_launches(chip):
     for name, (key, traits) in variants.items():
         step = shipped.decode_step(*shipped.parse(key), tuning.config_for(chip, key), **traits)
         yield from ((f"{name} {kernel}", launch) for kernel, launch in step.items())
-
-
-def packed_launches():
-    grids = [*map(Grid, (2, 4, 6, 8)), packed_linears.HEAD_GRID, archead.LEFT_GRID]
-    cases = [(grid, rows, torch.bfloat16) for grid in grids for rows in (4, 512)]
-    for grid, rows, dtype in [*cases, (Grid(6), 1, torch.float16), (Grid(8), 4, torch.float32)]:
-        inputs = 4096 if grid.group == 64 else grid.group
-        with shipped.META:
-            weight = packed_linears.random_packed(grid, 1024, inputs, dtype)
-            launch, _ = plan(torch.empty(rows, inputs, dtype=dtype), weight)
-        yield f"{grid}, {rows} rows of {dtype}", launch
 
 
 def eviction_launches():
