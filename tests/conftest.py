@@ -12,6 +12,7 @@ from accel.io.checkpoint import Checkpoint
 from accel.train.offline.run import train_drafter
 from quant import native
 from tests import backends, tiny
+from tests.card import Card
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,7 +22,7 @@ def pytest_collection_modifyitems(items):
     """Servers, real models, trained drafters and Triton's interpreter are slow without a mark."""
     for item in items:
         is_served = item.path.parent.name == "serving"
-        if is_served or {"smol", "trained"} & {*item.fixturenames} or "triton" in item.name:
+        if is_served or {"smol", "trained", "card"} & {*item.fixturenames} or "triton" in item.name:
             item.add_marker(pytest.mark.slow)
     # Long files go first, so that no worker is left with one at the end.
     items.sort(key=lambda item: item.path.parent.name not in ("tests", "serving", "gpu", "kernels"))
@@ -30,6 +31,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def card():
+    with Card() as pretended:
+        yield pretended
 
 
 def _in_backend(name):
