@@ -44,10 +44,18 @@ def operands(
 
 
 def decode_step(
-    fmt: Format, dim: int, count: int, config: Config, sequences: int = 8, **traits: Any
+    fmt: Format,
+    dim: int,
+    count: int,
+    config: Config,
+    sequences: int = 8,
+    in_graph: bool = True,
+    **traits: Any,
 ) -> dict[str, Launch]:
     """One layer's launches, by kernel name. Planning them on the meta device shows none syncs."""
     layer, batch = operands(fmt, dim, count, sequences, **traits)
+    if in_graph:
+        batch = replace(batch, addresses=batch.table.new_empty(6, dtype=torch.int64))
     dtype = torch.float32 if fmt.keys.bits == 32 else torch.bfloat16
     rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
     queries = rows.repeat(1, GROUP, 1)

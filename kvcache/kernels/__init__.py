@@ -6,6 +6,7 @@ from kvcache.kernels.compact import compact
 from kvcache.kernels.decoder import Decoder, decode_layer, run_layer
 from kvcache.kernels.prefill import attend_prefill
 from kvcache.kernels.read import read, read_keys
+from kvcache.kernels.rotary import Rotary
 from kvcache.kernels.scan import scan
 from kvcache.kernels.select import select
 from kvcache.kernels.step import write_and_attend
@@ -13,6 +14,7 @@ from kvcache.kernels.write import write
 
 __all__ = [
     "Decoder",
+    "Rotary",
     "attend",
     "attend_chosen",
     "attend_partly",

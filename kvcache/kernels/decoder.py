@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from kvcache.descriptors import accel_decode_layer
+from kvcache.kernels.rotary import Rotary
 from kvcache.kernels.step import write_and_attend
 from kvcache.layer import Batch, Layer, Mode
-from quant.kernels import backends, linears, rope_
+from quant.kernels import backends, linears
 from quant.kernels.decoder import Decoder, finish_layer
 from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 
@@ -74,9 +75,8 @@ def run_layer(
     """
     joined = linears(x, (d.query, d.key, d.value), d.attention_norm)
     queries, keys, values = (part.view(len(cos), -1, layer.spec.dim) for part in joined)
-    rope_(queries, cos, sin, d.query_norm)
-    rope_(keys, cos, sin, d.key_norm)
+    rope = Rotary(cos, sin, d.query_norm, d.key_norm)
+    attended = write_and_attend(layer, batch, mode, queries, keys, values, d.scale, rope=rope)
     if record:
         record(d.attention_norm.reference(x).view(len(cos), -1), queries, keys, values, d.scale)
-    attended = write_and_attend(layer, batch, mode, queries, keys, values, d.scale)
     return finish_layer(d, x, attended.view_as(joined[0]))

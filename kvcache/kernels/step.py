@@ -4,6 +4,7 @@ import torch
 
 from kvcache.kernels.attend import add_sinks_, attend, attend_partly
 from kvcache.kernels.prefill import attend_prefill
+from kvcache.kernels.rotary import Rotary
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, Mode
 
@@ -18,6 +19,7 @@ def write_and_attend(
     scale: float,
     sink_logits: torch.Tensor | None = None,
     writes: bool = True,
+    rope: Rotary | None = None,
 ) -> torch.Tensor:
     """Stores the new tokens and returns their attention, `[tokens, query_heads, value_dim]`.
 
@@ -30,7 +32,10 @@ def write_and_attend(
         sink_logits: as in `add_sinks_`.
         writes: of several layers that share these pages, only one writes: the first in decode mode,
             and the last in prefill mode.
+        rope: if given, `queries` and `keys` are first normalised and rotated, in place.
     """
+    if rope:
+        rope.apply_(queries, keys)
     if mode == "prefill":
         out = attend_prefill(layer, batch, queries, keys, values, scale, sink_logits)
     if writes:

@@ -14,14 +14,14 @@ from accel.config.kv import KVSettings
 from accel.hf import model as host
 from accel.hf.loading import adopt
 from accel.resolve import Parts
-from kvcache.kernels import attend, attend_partly
-from kvcache.layer import LayerSpec
+from kvcache.kernels import attend, attend_partly, write_and_attend
+from kvcache.layer import Layer, LayerSpec, addresses_of
 from quant import native
 from quant.kernels import backends
 from tests import tiny
 from tests.backends import HAS_GPU, TRITON, running_in
 from tests.kernels.test_attention import FORMATS, reference
-from tests.pages import Paged, random_transform
+from tests.pages import Paged, buffers, random_transform
 from tests.tiny import error
 
 pytestmark = pytest.mark.slow
@@ -82,6 +82,32 @@ def test_pages_beyond_four_gigabytes_are_reached():
     paged.table += far
     assert torch.equal(attended(), near)
     assert paged.layer.keys.data[far:].any()
+
+
+@pytest.mark.parametrize("name", ["int4", "exact"])
+def test_a_padded_step_finds_its_pages_through_addresses(name):
+    """As in a CUDA graph: an empty layer and table, idle sequences, spare rows, a loose bound."""
+    paged = Paged(LayerSpec(2, 32, FORMATS[name], random_transform(2, 32)), 4, 400)
+    with native.use_backend(native.REFERENCE):
+        paged.append([390, 0, 70, 0])
+    plain, counts = copy.deepcopy(paged), [2, 0, 5, 0]
+    rows = [torch.randn(20, heads, 32) for heads in (6, 2, 2)]
+    expected = write_and_attend(
+        plain.layer, plain.batch(counts), "decode", *(x[:7] for x in rows), 0.2
+    )
+    for x in rows:
+        x[7:] = torch.nan
+    paged.table[1::2] = 2**30
+    batch = dataclasses.replace(
+        paged.batch(counts),
+        table=paged.table[..., :0],
+        max_tokens=32,
+        addresses=torch.tensor(addresses_of(paged.layer, paged.table)),
+    )
+    out = write_and_attend(Layer(paged.layer.spec, rows[0].device), batch, "decode", *rows, 0.2)
+    torch.testing.assert_close(out[:7], expected, atol=2e-3, rtol=0)
+    assert not out[7:].any()
+    assert all(map(torch.equal, buffers(paged.layer), buffers(plain.layer)))
 
 
 @pytest.mark.parametrize("part", ["table", "lengths", "offsets", "residuals"])

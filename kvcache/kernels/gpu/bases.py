@@ -76,6 +76,7 @@ def rotate_queries(
 def merge_splits(
     outputs: tl.tensor,
     log_masses: tl.tensor,
+    end: tl.tensor,
     queries: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
@@ -97,13 +98,14 @@ def merge_splits(
     flat, real = _program_rows(count, group, ROWS)
     head, channel = tl.program_id(1), tl.arange(0, WIDTH)
     inside = channel < DIM
+    has_splits = real & (flat < tl.load(end).to(tl.int64) * tl.num_programs(1) * group)
     peak, mass = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, WIDTH), tl.float32)
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)
         places = flat[:, None] * splits + split[None, :]
         logs = tl.load(
-            log_masses + places, real[:, None] & (split < splits)[None, :], float("-inf")
+            log_masses + places, has_splits[:, None] & (split < splits)[None, :], float("-inf")
         )
         new_peak = tl.maximum(peak, tl.max(logs, 1))
         weights, fade = tl.exp2(logs - new_peak[:, None]), tl.exp2(peak - new_peak)

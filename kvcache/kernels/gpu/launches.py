@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from kvcache.kernels.gpu import bases, packing, splits
+from kvcache.kernels.gpu import addresses, bases, packing, splits
 from kvcache.kernels.gpu.page_layout import layout_of
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
@@ -32,11 +32,11 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
     spec, on_keys, on_values = layer.spec, layer.spec.transform.keys, layer.spec.transform.values
     drift = spec.transform.drift
     arguments = (
-        *(keys, values, *_pages(layer)),
-        *(batch.table, batch.lengths, batch.offsets, batch.residuals),
+        *(keys, values, *addresses.arguments(layer, batch)),
+        *(batch.lengths, batch.offsets, batch.residuals),
         *(on_keys.mean, on_values.mean, on_keys.encode, on_values.encode),
         *(drift and drift.table, batch.origins, *_drift_shape(drift)),
-        *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table), batch.table.shape[2]),
+        *(_stride(on_keys), _stride(on_values), len(keys), len(batch.table)),
         *(spec.format.sinks, spec.format.residual_pages, *_layouts(layer), BASIS_ROWS),
     )
     grid = (triton.cdiv(len(keys), BASIS_ROWS), spec.heads, len(layer.pools))
@@ -64,10 +64,11 @@ def attend(
     spec, fmt, transform = layer.spec, layer.spec.format, layer.spec.transform
     (tokens, query_heads, dim), (sequences, heads, columns) = queries.shape, batch.table.shape
     group = query_heads // heads
-    count, blocks = tokens * group, triton.cdiv(batch.max_tokens * group, config.rows)
+    count, blocks = tokens * group, triton.cdiv(min(batch.max_tokens, tokens) * group, config.rows)
     # The lengths are not known here. Splits that get no pages exit at once.
     wanted = processors * config.programs // max(1, heads * max(sequences, count // config.rows))
     most = triton.cdiv(columns * PAGE_TOKENS, splits.MIN_TOKENS.value)
+    most = most if batch.addresses is None else wanted
     residual_splits = min(fmt.residual_pages * 2, MAX_RESIDUAL_SPLITS, max(1, wanted // 4))
     parts = residual_splits + max(1, min(wanted - residual_splits, most))
 
@@ -88,12 +89,12 @@ def attend(
         splits.attend_in_splits,
         (parts * blocks, heads, sequences),
         (
-            *(rotated, outputs, log_masses, *_pages(layer)),
-            *(batch.table, batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
+            *(rotated, outputs, log_masses, *addresses.arguments(layer, batch)),
+            *(batch.lengths, batch.offsets, batch.residual_starts, batch.residuals),
             batch.origins,
             *_mean_logits(spec, queries, scale * LOG2_E),
             *(spec.softcap * LOG2_E, *_drift_shape(transform.drift)),
-            *(columns, fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),
+            *(fmt.sinks, fmt.recent, fmt.residual_pages, spec.window or 0, int(written)),
             *(residual_splits, parts, blocks, group, *_layouts(layer), spec.window is not None),
             *(
                 spec.is_chunked,
@@ -112,7 +113,7 @@ def attend(
         bases.merge_splits,
         (triton.cdiv(count, rows), heads),
         (
-            *(outputs, log_masses, queries, out, log_sums),
+            *(outputs, log_masses, batch.offsets[-1:], queries, out, log_sums),
             # Capped logits include the keys' mean already.
             None if spec.softcap else transform.keys.mean,
             *(transform.values.mean, transform.values.decode, _stride(transform.values), scale),
@@ -122,12 +123,6 @@ def attend(
         {"num_warps": 4 if width <= 128 else 8, "num_stages": 2, "maxnreg": MAX_REGISTERS},
     )
     return [rotate, read, merge]
-
-
-def _pages(layer: Layer) -> list[torch.Tensor | None]:
-    if not layer.spec.format.residual_pages:
-        return [layer.keys.data, layer.values.data, None, None]
-    return [x.data for x in (layer.keys, layer.values, layer.residual_keys, layer.residual_values)]
 
 
 def _layouts(layer: Layer) -> list[Any]:

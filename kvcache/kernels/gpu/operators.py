@@ -33,7 +33,9 @@ def attend(
     if written and fmt.recent and batch.max_tokens + fmt.recent - 1 > fmt.residual_capacity:
         raise ValueError("the block of new tokens is longer than the residual window's slack")
     chip, processors = _chip(queries.device)
-    rows = batch.max_tokens * queries.shape[1] // layer.spec.heads
+    # The mean count picks the program's shape, since `max_tokens` may be a loose bound.
+    count = min(batch.max_tokens, -(-len(queries) // max(1, len(batch.table))))
+    rows = count * queries.shape[1] // layer.spec.heads
     config = tuning.config_for(chip, tuning.key_of(layer.spec, rows))
     if changes := backends.config_changes():
         config = replace(config, **changes)

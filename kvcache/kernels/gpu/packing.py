@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvcache.kernels.gpu import bases, numbers
+from kvcache.kernels.gpu import addresses, bases, numbers
 
 TINY = tl.constexpr(1e-30)
 SEQUENCES = tl.constexpr(64)
@@ -23,11 +23,13 @@ SEQUENCES = tl.constexpr(64)
 def write_rows(
     new_keys: tl.tensor,
     new_values: tl.tensor,
+    located: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     residual_keys: tl.tensor,
     residual_values: tl.tensor,
     table: tl.tensor,
+    columns: int,
     lengths: tl.tensor,
     offsets: tl.tensor,
     residuals: tl.tensor,
@@ -43,7 +45,6 @@ def write_rows(
     value_stride: int,
     tokens: int,
     sequences: int,
-    columns: int,
     sinks: int,
     residual_pages: int,
     KEYS: tl.constexpr,
@@ -58,7 +59,10 @@ def write_rows(
     """
     head, heads = tl.program_id(1), tl.num_programs(1)
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    real = token < tokens
+    real = token < tl.minimum(tokens, tl.load(offsets + sequences))
+    pools, windows, pages, width = addresses.resolve(
+        located, keys, values, residual_keys, residual_values, table, columns
+    )
     sequence = tl.zeros((ROWS,), tl.int32)
     for first in range(1, sequences, SEQUENCES):
         later = first + tl.arange(0, SEQUENCES)
@@ -68,8 +72,8 @@ def write_rows(
     position = tl.load(lengths + row) + token - tl.load(offsets + sequence)
     # Rows that this same call would overwrite are left out.
     age = tl.load(offsets + sequence + 1) - token
-    to_pool = real & (age <= columns * 64)
-    page = tl.load(table + row * columns + position // 64 % columns, to_pool, 0).to(tl.int64)
+    to_pool = real & (age <= width * 64)
+    page = tl.load(pages + row * width + position // 64 % width, to_pool, 0).to(tl.int64)
     in_pool = (page, position % 64, to_pool)
 
     capacity = tl.maximum(residual_pages * 64 - sinks, 1)
@@ -92,16 +96,16 @@ def write_rows(
                 step = tl.minimum(turned // span + later, drift_steps - 1)
                 corner = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
                 rows -= tl.load(corner, mask, 0) * (share if later else 1 - share)
-        _put(keys, in_pool, rows, channel, KEYS)
+        _put(pools[0], in_pool, rows, channel, KEYS)
         if RESIDUAL_KEYS is not None:
-            _put(residual_keys, in_residual, rows, channel, RESIDUAL_KEYS)
+            _put(windows[0], in_residual, rows, channel, RESIDUAL_KEYS)
     elif not VALUES.holds_keys:
         value_rows, order = _stored(
             new_values + at * VALUES.dim, real, value_means, value_matrices, value_stride, VALUES
         )
-        _put(values, in_pool, value_rows, order, VALUES)
+        _put(pools[1], in_pool, value_rows, order, VALUES)
         if RESIDUAL_VALUES is not None:
-            _put(residual_values, in_residual, value_rows, order, RESIDUAL_VALUES)
+            _put(windows[1], in_residual, value_rows, order, RESIDUAL_VALUES)
 
 
 @triton.jit

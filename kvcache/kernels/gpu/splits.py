@@ -8,7 +8,7 @@ output and the base-2 logarithm of its mass, which is minus infinity if it saw n
 import triton
 import triton.language as tl
 
-from kvcache.kernels.gpu import numbers, products
+from kvcache.kernels.gpu import addresses, numbers, products
 
 # A split pays for loading its queries and storing its output, about the traffic of one page.
 MIN_TOKENS = tl.constexpr(128)
@@ -33,11 +33,13 @@ def attend_in_splits(
     queries: tl.tensor,
     outputs: tl.tensor,
     log_masses: tl.tensor,
+    located: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     residual_keys: tl.tensor,
     residual_values: tl.tensor,
     table: tl.tensor,
+    columns: int,
     lengths: tl.tensor,
     offsets: tl.tensor,
     residual_starts: tl.tensor,
@@ -48,7 +50,6 @@ def attend_in_splits(
     softcap: float,
     drift_steps: int,
     drift_pages: int,
-    columns: int,
     sinks: int,
     recent: int,
     residual_pages: int,
@@ -109,16 +110,19 @@ def attend_in_splits(
         origin = 0 if origins is None else tl.load(origins + sequence)
         drift = (drifts + flat * drift_steps, drift_steps, drift_pages * 64, origin)
 
+    pools, windows, ids, width = addresses.resolve(
+        located, keys, values, residual_keys, residual_values, table, columns
+    )
     if split >= residual_splits:
-        pages = table + (sequence * heads + head).to(tl.int64) * columns
+        pages = ids + (sequence * heads + head).to(tl.int64) * width
         seen = (tl.maximum(oldest, sinks), tl.minimum(end, fresh))
         part = (split - residual_splits, splits - residual_splits)
         _read_pool(
             rows,
-            keys,
-            values,
+            pools[0],
+            pools[1],
             pages,
-            columns,
+            width,
             seen,
             part,
             cap,
@@ -133,8 +137,8 @@ def attend_in_splits(
     elif RESIDUAL_KEYS is not None:
         page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
         residual = (
-            residual_keys + page * RESIDUAL_KEYS.page_bytes,
-            residual_values + page * RESIDUAL_VALUES.page_bytes,
+            windows[0] + page * RESIDUAL_KEYS.page_bytes,
+            windows[1] + page * RESIDUAL_VALUES.page_bytes,
         )
         shape = (sinks, residual_pages * 64, stored)
         _read_residual(
