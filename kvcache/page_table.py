@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS, pages_for
+from quant.transfers import upload
 
 # A pool grows by 1/32 beyond its need. Doubling would give away half of what packing saves, and
 # even this copies a page only once for every few hundred times that attention reads it.
@@ -73,7 +74,7 @@ class PageTable:
         self._rebuild()
         if not copies:
             return None
-        sources, targets = self._page_ids(torch.tensor(copies, device=self.device).T).flatten(1)
+        sources, targets = self._page_ids(upload(copies, self.device).T).flatten(1)
         return sources, targets
 
     def grow(self, blocks: int) -> None:
@@ -131,4 +132,4 @@ class PageTable:
         columns = max(1, *map(len, self._rows))
         # Unused columns get negative ids, which the kernels refuse to read.
         padded = [row + [-1] * (columns - len(row)) for row in self._rows]
-        self.tensor = self._page_ids(torch.tensor(padded, device=self.device)).int()
+        self.tensor = self._page_ids(upload(padded, self.device)).int()

@@ -1,15 +1,18 @@
 """The paged KV cache of a batch of sequences, for all layers of a model."""
 
+import copy
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from kvcache import kernels
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.page_table import PageTable
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
+from quant.transfers import Mirror, upload
 
 Devices = torch.device | Sequence[torch.device]
 MAX_ORIGIN = 1 << 28
@@ -21,6 +24,14 @@ class Group(NamedTuple):
     window: int | None
     heads: int
     device: torch.device
+
+
+class Extent(NamedTuple):
+    """A `Batch`'s `table`, with its `lengths` and `residual_starts` as the host has them."""
+
+    table: torch.Tensor
+    lengths: np.ndarray
+    residual_starts: np.ndarray
 
 
 class KVStore:
@@ -51,9 +62,10 @@ class KVStore:
         self.lengths: list[int] = []
         self._tables = {x: PageTable(x.heads, x.window, x.device) for x in set(self._groups)}
         self._residual_starts: list[int] = []
-        self._origins: list[int] = []
+        self.origins: list[int] = []
         self._room: tuple[int, ...] = ()
-        self._batches: list[Batch | None] = []
+        self._batches: dict[Group, Batch] = {}
+        self._numbers = np.zeros((2, 0, 1), np.int32)
         self.counts: Sequence[int] = ()
         self._ends: list[int] = []
         self._mode: Mode = "decode"
@@ -63,6 +75,17 @@ class KVStore:
         """Bytes held: pools with their free pages, residual windows and tables."""
         tables = sum(table.tensor.nbytes for table in self._tables.values())
         return tables + sum(layer.nbytes for layer in self.layers)
+
+    @property
+    def constants(self) -> list[Any]:
+        """What a pass reads and never changes. Copies of the store share it."""
+        return [*self.specs]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo.update((id(constant), constant) for constant in self.constants)
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     @property
     def is_dense(self) -> bool:
@@ -109,9 +132,9 @@ class KVStore:
     def set_origins(self, positions: Sequence[int]) -> None:
         """Takes each sequence's next position in RoPE, and keeps it for those that are empty."""
         old = zip(
-            self._origins or [0] * len(positions), self.lengths or [0] * len(positions), strict=True
+            self.origins or [0] * len(positions), self.lengths or [0] * len(positions), strict=True
         )
-        self._origins = [
+        self.origins = [
             origin if length else min(max(0, new), MAX_ORIGIN)
             for (origin, length), new in zip(old, positions, strict=True)
         ]
@@ -134,21 +157,8 @@ class KVStore:
             max(start, end - self._residual_capacity)
             for start, end in zip(residual_starts, self._ends, strict=True)
         ]
-        batches = {}
-        for group, table in self._tables.items():
-            lengths, offsets, starts, residuals = (
-                torch.tensor(numbers, dtype=torch.int32, device=group.device)
-                for numbers in (
-                    [[length] * group.heads for length in self.lengths],
-                    [0, *itertools.accumulate(counts)],
-                    [[start] * group.heads for start in residual_starts],
-                    range(len(counts)),
-                )
-            )
-            origins = lengths.new_tensor(self._origins) if any(self._origins) else None
-            tables = (table.tensor, lengths, offsets, starts, residuals)
-            batches[group] = Batch(*tables, max(counts), origins, counts, any(self.lengths))
-        self._batches = list(map(batches.get, self._groups))
+        self._numbers = np.array([self.lengths, residual_starts], np.int32)[..., None]
+        self._batches = {}
 
     def attend(
         self,
@@ -159,11 +169,12 @@ class KVStore:
         scale: float,
         sink_logits: torch.Tensor | None = None,
         writes: bool = True,
+        rope: kernels.Rotary | None = None,
     ) -> torch.Tensor:
         """Runs `kernels.write_and_attend`, which documents the arguments, on one layer."""
         layer, batch = self.operands(index)
         return kernels.write_and_attend(
-            layer, batch, self._mode, queries, keys, values, scale, sink_logits, writes
+            layer, batch, self._mode, queries, keys, values, scale, sink_logits, writes, rope
         )
 
     def write(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -172,12 +183,16 @@ class KVStore:
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
         """One layer's pages and its tables for the current pass."""
-        batch = self._batches[index]
-        assert batch is not None
-        return self.layers[index], batch
+        if (group := self._groups[index]) not in self._batches:
+            self._batches[group] = self._batch(group)
+        return self.layers[index], self._batches[group]
+
+    def extent(self, index: int) -> Extent:
+        """As `operands`, without sending anything to the device."""
+        return Extent(self._tables[self._groups[index]].tensor, self._numbers[0], self._numbers[1])
 
     def commit(self, is_last_chunk: bool = True) -> None:
-        self.lengths, self._batches = self._ends, []
+        self.lengths, self._batches = self._ends, {}
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Shortens the sequences. Tokens that the residual window has lost are read from pages."""
@@ -196,13 +211,27 @@ class KVStore:
             raise ValueError("select at least one sequence")
         order = [range(len(self.lengths))[sequence] for sequence in sequences]
         self.lengths = [self.lengths[sequence] for sequence in order]
-        self._origins = [self._origins[sequence] for sequence in order if self._origins]
+        self.origins = [self.origins[sequence] for sequence in order if self.origins]
         self._residual_starts = [self._residual_starts[sequence] for sequence in order]
         for table in self._tables.values():
             table.select(order)
-        indices = {device: torch.tensor(order, device=device) for device in set(self.devices)}
+        indices = {device: upload(order, device) for device in set(self.devices)}
         for layer, device in zip(self.layers, self.devices, strict=True):
             layer.select_residuals(indices[device])
+
+    def _batch(self, group: Group) -> Batch:
+        counts, rows = self.counts, len(self.counts)
+        by_head = (rows, group.heads)
+        mirror = Mirror((by_head, by_head, (rows + 1,), (rows,), (rows,)), group.device)
+        offsets = [0, *itertools.accumulate(counts)]
+        numbers = (*self._numbers, offsets, range(rows), self.origins or 0)
+        for array, part in zip(mirror.arrays, numbers, strict=True):
+            array[...] = part
+        mirror.send()
+        lengths, starts, firsts, residuals, origins = mirror.tensors
+        tables = (self._tables[group].tensor, lengths, firsts, starts, residuals)
+        shift = origins if any(self.origins) else None
+        return Batch(*tables, max(counts), shift, counts, any(self.lengths))
 
     def _drop_full_tables(self) -> None:
         """For a subclass that holds the full-attention layers' tokens in another way."""

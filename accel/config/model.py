@@ -50,6 +50,8 @@ class PlacementOptions(Options, total=False):
     device_map: str | int | dict[str, Any] | Device | None
     """Spreads the layers over devices: auto, balanced or sequential, or in Python each module's
     device by its name. Layers on the CPU are also computed there."""
+    cuda_graphs: bool | None
+    """Whether decode steps on a GPU replay CUDA graphs (default: they do)."""
 
 
 class AdapterOptions(Options, total=False):

@@ -10,6 +10,7 @@ from accel.hf.batch import current_batch
 from accel.hf.cache_identity import Checksum
 from accel.hf.convert import convert
 from accel.hf.forward import PagedForward, mark_prompt
+from accel.hf.graphs.runner import Graphs
 from accel.hf.model import AccelModel
 from accel.hf.modules import mix_in
 from accel.hf.recurrent import RecurrentLayer
@@ -41,6 +42,8 @@ def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) 
     runtime = Runtime(model, anatomy, [], devices, device, weight_dtype, Checksum(model, anatomy))
     layers = zip(anatomy.spec.layers, devices, strict=True)
     runtime.specs = [layer.stored_as(exact_format(runtime.dtype_on(on))) for layer, on in layers]
+    runtime.is_split = len({x.device for x in _working_tensors(body, anatomy)}) > 1
+    runtime.graphs = Graphs() if any(on.type == "cuda" for on in (device, *devices)) else None
     mix_in(body, PagedForward)
     mix_in(model, AccelModel)
     model._accel = body._accel = runtime
@@ -49,6 +52,11 @@ def attach(model: Any, anatomy: Anatomy, owns_weights: bool, is_stepwise: bool) 
     text_config(model.config).use_cache = model.generation_config.use_cache = True
     model.generation_config.cache_implementation = None
     model.eval()
+
+
+def _working_tensors(body: Any, anatomy: Anatomy) -> list[Any]:
+    named = (*body.named_parameters(anatomy.body), *body.named_buffers(anatomy.body))
+    return [x for name, x in named if not anatomy.is_idle(name)]
 
 
 def _keep_rope_scaling(rotary: Any) -> None:

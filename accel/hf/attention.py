@@ -12,11 +12,13 @@ from accel.hf.runtime import Runtime
 from accel.probe.attention import Use
 from accel.probe.trace import first_input
 from kvcache.calibration.observed import AttentionInputs
+from kvcache.kernels import Rotary
 
 # No mask function has this name, so transformers builds no mask.
 NAME = "accel"
 
 
+@torch.compiler.disable
 def attention(
     module: Any,
     query: torch.Tensor,
@@ -50,10 +52,17 @@ def attend(
     keys: torch.Tensor,
     values: torch.Tensor,
     sink_logits: torch.Tensor | None = None,
+    rope: Rotary | None = None,
 ) -> torch.Tensor:
-    """Each tensor is contiguous `[tokens, its heads, dim]`, at the model's own head size."""
+    """Each tensor is contiguous `[tokens, its heads, dim]`, at the model's own head size.
+
+    With a `rope`, the queries and keys have not been rotated yet.
+    """
     store, value_dim = batch.cache.store, values.shape[2]
     spec, device = store.specs[use.layer], store.devices[use.layer]
+    if rope and (queries.device != device or keys.shape[2] != spec.dim):
+        rope.apply_(queries, keys)
+        rope = None
     if queries.device != device:
         # A layer that shares K and V may lie on another device than they do.
         moved = [x.to(device, batch.runtime.dtype_on(device)) for x in (queries, keys, values)]
@@ -62,10 +71,10 @@ def attend(
     if keys.shape[2] != spec.dim or value_dim != spec.value_dim:
         queries, keys = (F.pad(x, (0, spec.dim - x.shape[2])) for x in (queries, keys))
         values = F.pad(values, (0, spec.value_dim - value_dim))
+    writes = use.is_first if batch.mode == "decode" else use.is_last
+    out = store.attend(use.layer, queries, keys, values, use.scale, sink_logits, writes, rope)
     if batch.is_watched:
         batch.show(use, AttentionInputs(queries, keys, values, batch.attention_input()))
-    writes = use.is_first if batch.mode == "decode" else use.is_last
-    out = store.attend(use.layer, queries, keys, values, use.scale, sink_logits, writes)
     return out if value_dim == spec.value_dim else out[..., :value_dim].contiguous()
 
 
@@ -76,6 +85,7 @@ def watch_inputs(runtime: Runtime) -> None:
             module.register_forward_pre_hook(_keep_input, with_kwargs=True)
 
 
+@torch.compiler.disable
 def _keep_input(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     current_batch().hidden = first_input(arguments, keywords)
 

@@ -1,13 +1,16 @@
 """One forward of the model, as its layers see it."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from accel.errors import AccelError
 from accel.hf.cache import PagedCache
 from accel.hf.runtime import Runtime
+from accel.hf.token_log import cells_of
 from accel.probe.attention import Use
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.layer import Mode
@@ -18,9 +21,12 @@ class ForwardBatch:
     """The input is `[rows, columns]`, and its real tokens are the store's new ones, in order.
 
     Attributes:
-        real: `[rows, columns]`, false on padding. None if there is none.
+        real: `[rows, columns]`, on the CPU, false on padding. None if there is none.
         last_position: that of the whole input, if this is one chunk of it.
+        is_compiled: whether the stock layers run through `torch.compile`.
         hidden: the input of the attention module that is running.
+        layer_outputs: those of the cache's `aux_layers`, each `[rows, columns, hidden]`.
+        aux_hidden: the same after the pass, as `[tokens, aux_layers, hidden]`.
     """
 
     runtime: Runtime
@@ -31,10 +37,29 @@ class ForwardBatch:
     observer: Observer | None
     mode: Mode
     last_position: int | None = None
+    is_compiled: bool = False
     hidden: torch.Tensor | None = None
+    layer_outputs: dict[int, torch.Tensor] = field(default_factory=dict)
+    aux_hidden: torch.Tensor | None = None
     _calls: int = 0
+    _real_cells: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
     _observed: dict[int, list[AttentionInputs]] = field(default_factory=dict)
+
+    def run(self, stock: Callable[..., Any], keywords: dict[str, Any], cached_columns: int) -> Any:
+        """Calls the base model's stock forward, once."""
+        cache = self.cache
+        token, cache.running_columns = running_batch.set(self), cached_columns
+        try:
+            output = stock(**keywords)
+        finally:
+            running_batch.reset(token)
+            cache.running_columns, cache.handed = None, ()
+        if cache.aux_layers:
+            like = (self.runtime.device, self.runtime.dtype)
+            outputs = [self.layer_outputs[index].to(*like) for index in cache.aux_layers]
+            self.aux_hidden = self.tokens(torch.stack(outputs, 2))
+        return output
 
     def next_use(self) -> Use:
         self._calls += 1
@@ -44,7 +69,7 @@ class ForwardBatch:
         """`[rows, columns, ...]` as contiguous `[tokens, ...]`, without the padding."""
         if self.real is None:
             return cells.flatten(0, 1).contiguous()
-        return cells[self.real.to(cells.device)]
+        return cells.flatten(0, 1).index_select(0, self.real_cells(cells.device))
 
     def heads(self, x: torch.Tensor) -> torch.Tensor:
         """Transformers' `[rows, heads, columns, dim]` as contiguous `[tokens, heads, dim]`."""
@@ -59,8 +84,15 @@ class ForwardBatch:
                 return tokens.unsqueeze(1)
             return tokens.view(self.rows, self.columns, *tokens.shape[1:])
         cells = tokens.new_zeros(self.rows, self.columns, *tokens.shape[1:])
-        cells[self.real.to(tokens.device)] = tokens
+        cells.flatten(0, 1).index_copy_(0, self.real_cells(tokens.device), tokens)
         return cells
+
+    def real_cells(self, device: torch.device) -> torch.Tensor:
+        """`[tokens]`, indices along the rows. Indexing by a mask would wait for a GPU."""
+        if device not in self._real_cells:
+            every = torch.ones(self.rows, self.columns, dtype=torch.bool, device="cpu")
+            self._real_cells[device] = cells_of(every if self.real is None else self.real, device)
+        return self._real_cells[device]
 
     def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """RoPE's `[rows or 1, columns, dim]` as `[tokens, dim]`, cached for this pass."""
@@ -72,7 +104,7 @@ class ForwardBatch:
     @property
     def is_watched(self) -> bool:
         """Whether `show` has anyone to show attention's inputs to."""
-        return bool(self.observer or self.cache.evicting)
+        return bool(self.observer or self.cache.evicting or self.cache.score_buffer)
 
     def attention_input(self) -> torch.Tensor:
         """`[tokens, hidden]`."""
@@ -81,8 +113,8 @@ class ForwardBatch:
 
     def show(self, use: Use, inputs: AttentionInputs) -> None:
         """Gives a layer's inputs to the eviction policy and to the observer."""
-        if use.is_first and (store := self.cache.evicting) and store.score_buffer:
-            store.score_buffer.add(use.layer, inputs.hidden, *inputs[:3], use.scale)
+        if use.is_first and (buffer := self.cache.score_buffer):
+            buffer.add(use.layer, inputs.hidden, *inputs[:3], use.scale)
         if not self.observer:
             return
         self._observed.setdefault(use.layer, []).append(inputs)

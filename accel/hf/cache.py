@@ -14,6 +14,7 @@ from accel.hf.recurrent_state import RecurrentStates
 from accel.hf.token_log import TokenLog
 from accel.probe.trace import CACHE_KEYWORD
 from accel.runtime.draft_sources import draft_limit
+from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
 
@@ -27,7 +28,10 @@ class PagedCache(Cache):
         identity: the weights and settings that made it. None only in accel's internal passes.
         is_disposable: whether it is an assistant model's, which resets if it cannot roll back.
         states: a hybrid's recurrent states.
-        keeps_hidden_states: whether someone reads the layers' outputs, so none may be left out.
+        is_decoding: whether `generate` runs. It changes no mask but to show the new tokens.
+        may_run_ahead: whether it may then run one step too many, and crop it.
+        aux_layers: the layers whose outputs a drafter reads.
+        aux_hidden: those outputs since it last did, by pass and sequence.
         running_columns: during a pass, the cached columns as the stock layers should count them.
         ragged: during `forward_ragged`, each sequence's count of tokens, and its `are_given`.
         handed: what the running layer gave to `update`.
@@ -39,7 +43,9 @@ class PagedCache(Cache):
     def __init__(self, store: KVStore, identity: CacheIdentity | None = None) -> None:
         super().__init__(layers=[])
         self.store, self.identity, self.log = store, identity, TokenLog()
-        self.is_prefilling = self.is_disposable = self.keeps_hidden_states = False
+        self.is_prefilling = self.is_decoding = self.may_run_ahead = self.is_disposable = False
+        self.aux_layers: tuple[int, ...] = ()
+        self.aux_hidden: list[Sequence[torch.Tensor]] = []
         self.states: RecurrentStates | None = None
         self.running_columns: int | None = None
         self.ragged: tuple[list[int], bool] | None = None
@@ -56,6 +62,11 @@ class PagedCache(Cache):
     def evicting(self) -> EvictingStore | None:
         """The store, if it evicts."""
         return self.store if isinstance(self.store, EvictingStore) else None
+
+    @property
+    def score_buffer(self) -> ScoreBuffer | None:
+        """What the running pass fills for an eviction policy."""
+        return getattr(self.store, "score_buffer", None)
 
     def draft_limit(self, row: int, width: int, room: int) -> int:
         """`draft_sources.draft_limit` for one row."""
@@ -203,6 +214,9 @@ class PagedCache(Cache):
             raise AccelError("an accel cache works only with the model that accel.load returned")
         self.handed = key_states, value_states
         return self.handed
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
 
     def has_previous_state(self, *unused: Any, **more: Any) -> bool:
         return any(self.store.lengths)

@@ -16,14 +16,16 @@ from typing import Any
 import torch
 
 from accel.errors import AccelError
-from accel.hf.batch import ForwardBatch, running_batch
+from accel.hf.batch import ForwardBatch
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.runtime import Runtime
 from accel.hf.stats import collector_of
 from accel.hf.token_log import tokens_of
+from accel.probe.configs import fixed_rope_length
 from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
+from quant.transfers import upload
 
 _MEDIA = re.compile(r"pixel|image|video|audio|input_features|encoder_|cross_attention_states")
 PER_TOKEN_INPUTS = (
@@ -70,19 +72,23 @@ def forward_ragged(
     rows: Sequence[Sequence[int]],
     starts: Sequence[int],
     are_given: bool = False,
+    futures: torch.Tensor | None = None,
     **more: Any,
 ) -> Any:
     """Runs each cached sequence's new tokens, from position `starts[row]`, without padding.
 
-    Unless the positions `are_given`, a model that counts them in its own way does so.
+    Unless the positions `are_given`, a model that counts them in its own way does so. The id
+    `-1 - k` stands for `futures[k]`, a token that only the device has yet. `futures` is `[n]`.
     """
     ids = [token for row in rows for token in row]
     positions = [at + n for row, at in zip(rows, starts, strict=True) for n in range(len(row))]
-    both = torch.tensor([[ids], [positions]], device=model.device)
+    inputs, position_ids = upload([[ids], [positions]], model.device)
+    if futures is not None and min(ids) < 0:
+        inputs = torch.where(inputs < 0, futures[(~inputs).clamp(min=0)], inputs)
     # Not every model passes its keywords on to its base model.
     cache.ragged = [len(row) for row in rows], are_given
     try:
-        return model(input_ids=both[0], position_ids=both[1], **{CACHE_KEYWORD: cache}, **more)
+        return model(input_ids=inputs, position_ids=position_ids, **{CACHE_KEYWORD: cache}, **more)
     finally:
         cache.ragged = None
 
@@ -117,14 +123,12 @@ class PagedForward(_Stock):
         if is_prompt or max(counts) > MAX_DECODE_TOKENS or end > (runtime.anatomy.limit or end):
             runtime.check_context(end)
         keywords["position_ids"] = _positions(keywords, inputs, cache)
-        ids, positions = tokens_of(runtime.model, keywords, real)
-        cache.log.write(cache.store.lengths, counts, ids, positions)
-        starts = itertools.accumulate(counts[:-1], initial=0)
-        cache.store.set_origins([positions[at] if at < len(positions) else 0 for at in starts])
+        tokens = tokens_of(runtime.model, keywords, real)
+        cache.log.write(cache.store.lengths, counts, tokens)
+        _set_origins(cache, counts, tokens[1])
         if not are_given and not runtime.anatomy.follows_positions:
             del keywords["position_ids"]
 
-        real = None if real is None else real.to(runtime.device)
         mode: Mode = "decode"
         chunk, mode = (counts, mode) if ragged else cache.store.next_chunk(counts, is_prompt)
         observer = keywords.pop("accel_observer", None)
@@ -132,7 +136,7 @@ class PagedForward(_Stock):
         keywords["attention_mask"] = None
         is_one_pass = chunk == counts and (runtime.anatomy.follows_positions or not ragged)
         # Gemma 4 leaves the other tokens out of its last layers.
-        if not (is_prompt and is_one_pass) or whole.is_watched or cache.keeps_hidden_states:
+        if not (is_prompt and is_one_pass) or whole.is_watched or cache.aux_layers:
             keywords.pop("logits_to_keep", None)
         if is_one_pass:
             output = _run_batch(stock, whole, counts, keywords, cache.get_seq_length())
@@ -157,6 +161,13 @@ class PagedForward(_Stock):
             is_wanted = getattr(self.config, "use_cache", True) if wanted is None else wanted
         keywords[CACHE_KEYWORD], keywords["use_cache"] = self._accel.checked(cache), True
         return cache, is_wanted
+
+
+def _set_origins(cache: PagedCache, counts: Sequence[int], positions: torch.Tensor) -> None:
+    """Reads `positions` `[tokens]` only if a sequence starts here, since that waits for a GPU."""
+    if not all(cache.store.lengths or [0]):
+        known = [*positions.tolist(), 0]
+        cache.store.set_origins([known[at] for at in itertools.accumulate(counts[:-1], initial=0)])
 
 
 def _positions(keywords: dict[str, Any], inputs: torch.Tensor, cache: PagedCache) -> torch.Tensor:
@@ -195,12 +206,11 @@ def _run_batch(
         raise AccelError(str(error)) from error
     if cache.states:
         cache.states.begin(len(counts))
-    token, cache.running_columns = running_batch.set(batch), cached_columns
-    try:
-        output = stock(**keywords)
-    finally:
-        running_batch.reset(token)
-        cache.running_columns, cache.handed = None, ()
+    graphs = batch.runtime.graphs
+    if not graphs or (output := graphs.run(stock, batch, keywords)) is None:
+        output = batch.run(stock, keywords, cached_columns)
+    if batch.aux_hidden is not None:
+        cache.aux_hidden.append(batch.aux_hidden.split(counts))
     cache.store.commit(is_last_chunk)
     if cache.states:
         cache.states.commit(cache.store.lengths)
@@ -225,11 +235,10 @@ def _in_chunks(
         for name in PER_TOKEN_INPUTS
         if keywords.get(name) is not None
     }
-    cells = torch.arange(whole.rows * whole.columns, device=store.device)
-    cells = cells if whole.real is None else cells[whole.real.flatten()]
-    pending, left = list(cells.split(counts)), counts
+    pending, left = list(whole.real_cells(store.device).split(counts)), counts
     is_joined, columns = whole.runtime.anatomy.follows_positions, cache.get_seq_length()
-    last = int(inputs["position_ids"].max()) if "position_ids" in inputs else None
+    is_scaled = "position_ids" in inputs and fixed_rope_length(whole.runtime.anatomy.config)
+    last = int(inputs["position_ids"].max()) if is_scaled else None
     buffers: dict[tuple[str, int], torch.Tensor] = {}
 
     def join(key: tuple[str, int], part: torch.Tensor | None, at: torch.Tensor) -> Any:
@@ -265,8 +274,9 @@ def _in_chunks(
 
 
 def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torch.Tensor | None:
+    """`[rows, columns]` on the CPU, false on padding, or None if there is none."""
     seen = cache.get_seq_length()
-    if mask is None:
+    if mask is None or (cache.is_decoding and seen and not cache.is_prefilling):
         return None
     if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         raise AccelError("attention_mask must be a 2D padding mask; custom masks are not supported")
@@ -275,9 +285,10 @@ def _real_columns(mask: Any, rows: int, columns: int, cache: PagedCache) -> torc
             f"attention_mask is {tuple(mask.shape)}, where {seen} cached and {columns} new tokens "
             f"need {(rows, seen + columns)}"
         )
+    shown = mask.bool().cpu()
     if mask.shape[1] > columns:
-        cache.follow_mask(mask[:, :seen].bool())
-    real = mask[:, -columns:].bool()
+        cache.follow_mask(shown[:, :seen])
+    real = shown[:, -columns:]
     return None if real.all() else real
 
 

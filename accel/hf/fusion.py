@@ -67,8 +67,8 @@ def find_fusions(skeleton: Any) -> Fusions:
                 examples[use.module],
                 _projections_of(skeleton, use, found),
             )
-            queries, keys, values = parts.heads(x, cos, sin)
-            out = new_store(use).attend(0, queries, keys, values, use.scale).flatten(1)
+            (queries, keys, values), rope = parts.heads(x, cos, sin)
+            out = new_store(use).attend(0, queries, keys, values, use.scale, rope=rope).flatten(1)
             found.attentions[use.module] = _match(
                 {use: kernels.linear(out, parts.output)}, expected
             )

@@ -9,13 +9,14 @@ from accel.hf.attention import attend
 from accel.hf.batch import ForwardBatch, current_batch
 from accel.hf.modules import QuickCall
 from accel.probe.trace import first_input
-from kvcache.kernels import Decoder, decode_layer
+from kvcache.kernels import Decoder, Rotary, decode_layer
 from quant import kernels
 from quant.kernels import RMSNorm
 from quant.weights import Weight
 
 # A long prompt goes through the MLP in slices, whose inner activations are its largest tensors.
-MLP_ROWS = 1024
+# A GPU needs longer slices, or packed weights would be decoded too often.
+MLP_ROWS, GPU_MLP_ROWS = 1024, 8192
 _Stock: Any = object
 
 
@@ -53,8 +54,8 @@ class FusedMLP(Fused, QuickCall):
 
     def fused(self, x: torch.Tensor, norm: RMSNorm | None = None) -> torch.Tensor:
         """`mlp(x)`, or with a norm `x + mlp(norm(x))`, for `x` `[..., tokens, hidden]`."""
-        if x.shape[-2] > MLP_ROWS:
-            return torch.cat([self.fused(part, norm) for part in x.split(MLP_ROWS, -2)], -2)
+        if x.shape[-2] > (most := MLP_ROWS if x.is_cpu else GPU_MLP_ROWS):
+            return torch.cat([self.fused(part, norm) for part in x.split(most, -2)], -2)
         gate, up, down = self.projections
         inner = kernels.gated_linear(x, gate, up, self.activation_name, norm)
         return kernels.linear(inner, down, x if norm else None)
@@ -76,21 +77,20 @@ class Projections(NamedTuple):
 
     def heads(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: RMSNorm | None = None
-    ) -> list[torch.Tensor]:
-        """Queries, keys and values `[tokens, their heads, dim]`, of `x` `[tokens, hidden]`."""
+    ) -> tuple[list[torch.Tensor], Rotary]:
+        """Queries, keys and values `[tokens, their heads, dim]`, of `x` `[tokens, hidden]`.
+
+        Attention applies the `Rotary` to them, in the launch that stores them.
+        """
         joined = kernels.linears(x, (self.query, self.key, self.value), norm)
-        queries, keys, values = [
-            part.view(x.shape[0], part.shape[1] // cos.shape[1], cos.shape[1]) for part in joined
-        ]
-        cos, sin = self.angles(cos, sin)
-        kernels.rope_(queries, cos, sin, self.query_norm)
-        kernels.rope_(keys, cos, sin, self.key_norm)
-        return [queries, keys, values]
+        parts = [x.view(len(x), x.shape[1] // cos.shape[1], cos.shape[1]) for x in joined]
+        return parts, Rotary(*self.angles(cos, sin), self.query_norm, self.key_norm)
 
 
 class FusedAttention(Fused, QuickCall):
     projections: Projections
 
+    @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         if not self.is_intact():
             return super().forward(*arguments, **keywords)
@@ -103,8 +103,8 @@ class FusedAttention(Fused, QuickCall):
     ) -> torch.Tensor:
         """`attention(x)`, or with a norm `x + attention(norm(x))`, for `x` `[tokens, hidden]`."""
         cos, sin = batch.angles(*angles)
-        queries, keys, values = self.projections.heads(x, cos, sin, norm)
-        out = attend(batch, batch.next_use(), queries, keys, values).flatten(1)
+        (queries, keys, values), rope = self.projections.heads(x, cos, sin, norm)
+        out = attend(batch, batch.next_use(), queries, keys, values, rope=rope).flatten(1)
         return kernels.linear(out, self.projections.output, x if norm else None)
 
 
@@ -119,13 +119,15 @@ class FusedLayer(Fused):
             return super().forward(hidden_states, *arguments, **keywords)
         batch, d, attention = current_batch(), self.decoder, self._modules["self_attn"]
         store, angles = batch.cache.store, keywords["position_embeddings"]
-        buffer = evicting.score_buffer if (evicting := batch.cache.evicting) else None
+        buffer = batch.cache.score_buffer
         is_plain = batch.mode == "decode" and batch.real is None and not batch.observer
         if is_plain and store.is_dense and (not buffer or hidden_states.device == store.device):
             layer = batch.next_use().layer
             cos, sin = attention.projections.angles(*batch.angles(*angles))
             inputs = buffer.inputs_for(layer, d) if buffer else None
             return decode_layer(d, *store.operands(layer), hidden_states, cos, sin, inputs)
-        batch.hidden = d.attention_norm.reference(hidden_states) if batch.is_watched else None
+        batch.hidden = (
+            kernels.rms_norm(hidden_states, d.attention_norm) if batch.is_watched else None
+        )
         x = attention.fused(batch, batch.tokens(hidden_states), angles, d.attention_norm)
         return batch.cells(self._modules["mlp"].fused(x, d.mlp_norm))

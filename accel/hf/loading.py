@@ -56,6 +56,7 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     host.use_parts(model, parts, None if parts.kv.settings.is_exact else checkpoint.tokenizer)
     _check_kernels(model)
     runtime = runtime_of(model)
+    runtime.graphs = runtime.graphs if options.get("cuda_graphs", True) else None
     runtime.is_private = bool(bundle and bundle.is_private)
     if settings.draft:
         runtime.sources = sources_for(drafter, model, settings.draft)

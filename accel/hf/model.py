@@ -11,11 +11,11 @@ from transformers import GenerationMixin
 from accel.errors import AccelError, warn
 from accel.hf import assisted, attention, prefix, saving
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from accel.hf.endings import sparing_finished_rows
 from accel.hf.forward import check_keywords
 from accel.hf.modules import HoldsMatrix, HoldsWeights
 from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import Runtime, runtime_of
+from accel.hf.sampling_loop import sampling
 from accel.hf.speculation import Speculation, unsupported_feature
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
@@ -148,7 +148,7 @@ class AccelModel(_Stock):
         if reason:
             warn(f"drafting is off, since it does not go with {reason}")
         if reason or not may_draft:
-            with sparing_finished_rows(inputs.get(CACHE_KEYWORD), stopping_criteria) as criteria:
+            with sampling(runtime, inputs.get(CACHE_KEYWORD), *rules[:2]) as criteria:
                 rules = (logits_processor, criteria, generation_config)
                 return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
         controller = Controller(runtime.sources, runtime.estimates)
@@ -156,6 +156,13 @@ class AccelModel(_Stock):
         if collector := collector_of(runtime):
             collector.drafts = controller.stats
         return result
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], *unused: Any) -> bool:
+        """Transformers checks for the end a step late only if it believes a graph is replayed."""
+        return bool(getattr(model_kwargs.get(CACHE_KEYWORD), "may_run_ahead", False))
+
+    def get_compiled_call(self, *unused: Any) -> Any:
+        return self.__call__
 
     def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:
         if self._accel.sources:

@@ -107,7 +107,7 @@ def _prompt_tokens(
     positions = positions[:, -shape[1] :]
     tokens = tokens_of(model, {**inputs, "input_ids": prompt, "position_ids": positions}, real)
     shown = real.cpu().numpy()
-    return shown, np.split(np.array(tokens, np.int64), shown.sum(1).cumsum()[:-1], 1)
+    return shown, np.split(tokens.long().cpu().numpy(), shown.sum(1).cumsum()[:-1], 1)
 
 
 def _as_hashes(model: Any, tokens: np.ndarray) -> np.ndarray:

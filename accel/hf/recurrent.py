@@ -13,6 +13,7 @@ from accel.errors import AccelError
 from accel.hf.batch import current_batch
 from accel.hf.recurrent_state import joined, row_of
 from accel.probe.skeleton import scan_chunk
+from quant.transfers import upload
 
 _Stock: Any = object
 
@@ -30,6 +31,7 @@ class RecurrentLayer(_Stock):
         self.state_name, self.empty_state, self.is_stepwise = name, empty_state, is_stepwise
         self.largest_chunk = scan_chunk(self)
 
+    @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         batch, name = current_batch(), self.state_name
         states, counts = batch.cache.states, batch.cache.store.counts
@@ -56,8 +58,8 @@ class RecurrentLayer(_Stock):
         outputs, places = [], []
         for (count, _), sequences in groups.items():
             tokens = [starts[n] + offset for n in sequences for offset in range(count)]
-            chosen = slice(None) if len(groups) == 1 else tokens
-            given = _with_tokens(inputs, lambda x, at=chosen, n=count: x[at].unflatten(0, (-1, n)))
+            chosen = None if len(groups) == 1 else tokens
+            given = _with_tokens(inputs, lambda x, at=chosen, n=count: _rows(x, at, n))
             output, state = run([states.sequences[n].layers.get(name) for n in sequences], given)
             for row, sequence in enumerate(sequences):
                 may_roll_back = batch.mode == "decode" and count > 1
@@ -71,7 +73,7 @@ class RecurrentLayer(_Stock):
                 return parts[0]
             if len(parts) == 1:
                 return batch.cells(parts[0].flatten(0, 1))
-            order = torch.tensor(places, device=parts[0].device).argsort()
+            order = upload(places, parts[0].device).argsort()
             return batch.cells(torch.cat([part.flatten(0, 1) for part in parts])[order])
 
         return tree_map(laid_out, *outputs)
@@ -85,6 +87,11 @@ class _Tokens:
 
 
 _CACHE = object()
+
+
+def _rows(x: torch.Tensor, tokens: list[int] | None, count: int) -> torch.Tensor:
+    """These entries of `x` `[tokens, ...]`, or all, as `[sequences, count, ...]`."""
+    return (x if tokens is None else x[upload(tokens, x.device)]).unflatten(0, (-1, count))
 
 
 def _with_tokens(inputs: Any, choose: Callable[..., torch.Tensor]) -> Any:

@@ -1,7 +1,7 @@
 """Each sequence's state in a hybrid's linear-attention, Mamba or convolution layers."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,6 +95,14 @@ def row_of(batch: Any, row: int) -> Any:
     layer = copy.copy(batch)
     for name in STATE_FIELDS:
         vars(layer)[name] = _mapped(lambda state: state[row : row + 1], vars(batch)[name])
+    return layer
+
+
+def with_states(layer: Any, states: Iterator[torch.Tensor]) -> Any:
+    """A copy of a cache layer with these in place of its `states_of`."""
+    layer = copy.copy(layer)
+    for name in STATE_FIELDS:
+        vars(layer)[name] = _mapped(lambda _: next(states), vars(layer)[name])
     return layer
 
 

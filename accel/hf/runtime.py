@@ -35,6 +35,8 @@ class Runtime:
         parts: its settings, with their transforms and scorer.
         is_private: whether it comes from a bundle that only its owner may read.
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
+        is_split: whether its parts lie on several devices.
+        graphs: its `Graphs`, if decode steps run in CUDA graphs.
     """
 
     model: Any = field(repr=False)
@@ -50,6 +52,8 @@ class Runtime:
     sources: dict[str, Source] = field(default_factory=dict)
     estimates: Estimates = field(default_factory=Estimates)
     stats: Stats | None = None
+    is_split: bool = False
+    graphs: Any = None
 
     @property
     def model_spec(self) -> ModelSpec:

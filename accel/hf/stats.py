@@ -4,7 +4,10 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import torch
+
 from accel.hf.cache import PagedCache
+from drafters.control.clock import Instant, now
 from drafters.control.stats import DraftStats
 
 
@@ -22,6 +25,7 @@ class Stats:
         drafted_tokens: drafted tokens that were verified, in all rows.
         accepted_tokens: how many of those saved a step.
         drafts: the same by source and slot, and the time that drafting and verifying took.
+        graph_passes: the passes that replayed a CUDA graph.
     """
 
     new_tokens: int
@@ -33,29 +37,36 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     drafts: DraftStats = field(default_factory=DraftStats, repr=False, compare=False)
+    graph_passes: int = 0
 
 
 class StatsCollector:
     def __init__(self) -> None:
         self.passes, self.drafts = 0, DraftStats()
+        self.graph_passes = 0
         self._cache: PagedCache | None = None
-        self._started = self._prompt_read = time.perf_counter()
+        self._started = time.perf_counter()
+        self._prompt_read: Instant = self._started
 
     def count_pass(self, cache: PagedCache) -> None:
-        self._prompt_read = self._prompt_read if self.passes else time.perf_counter()
+        self._prompt_read = self._prompt_read if self.passes else now(cache.store.device)
         self.passes, self._cache = self.passes + 1, cache
 
     def stats(self, new_tokens: int, kernels: str) -> Stats:
+        # The host runs ahead of a GPU, so only the device knows when the prompt's pass ended.
+        device = torch.device("cpu") if self._cache is None else self._cache.store.device
+        decode_seconds = now(device) - self._prompt_read
         return Stats(
             new_tokens=new_tokens,
             target_passes=self.passes,
             kv_bytes=0 if self._cache is None else self._cache.nbytes,
             kernels=kernels,
-            prompt_seconds=self._prompt_read - self._started,
-            decode_seconds=time.perf_counter() - self._prompt_read,
+            prompt_seconds=max(0.0, time.perf_counter() - self._started - decode_seconds),
+            decode_seconds=decode_seconds,
             drafted_tokens=self.drafts.verified.total(),
             accepted_tokens=self.drafts.accepted.total(),
             drafts=self.drafts,
+            graph_passes=self.graph_passes,
         )
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from kvcache import kernels
@@ -11,6 +12,7 @@ from kvcache.eviction.rule import Rule
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.state import EvictionState, queries_kept
 from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
+from quant.transfers import upload
 
 
 def query_dtype(device: torch.device) -> torch.dtype:
@@ -57,7 +59,7 @@ class Evictor:
         if self.policy.query_window and not is_decode:
             ends = zip(itertools.accumulate(counts), self._query_counts, strict=True)
             latest = [token for end, count in ends for token in range(end - count, end)]
-            query_tokens = torch.tensor(latest, dtype=torch.long, device=self._device)
+            query_tokens = upload(latest, self._device, torch.long)
         if self._fixed and is_decode:
             features, queries = (part[:, :, :tokens] for part in self._fixed)
         else:
@@ -85,8 +87,10 @@ class Evictor:
 
     def evict(
         self, sequence: int, operands: Sequence[tuple[Layer, Batch]], moves_tail: bool
-    ) -> torch.Tensor:
+    ) -> np.ndarray:
         """Selects the survivors and compacts them. Returns the tokens dropped, `[layers, heads]`.
+
+        Only a policy with a threshold waits for a GPU here, since its heads keep unequal numbers.
 
         Args:
             operands: each evicting layer, with a batch of this sequence alone.
@@ -104,7 +108,9 @@ class Evictor:
                 chosen = (part[place].to(batch.table.device) for part in (order, kept))
                 kernels.compact(layer, batch, next(chosen), next(chosen), tail, moves_tail)
         self.states[sequence] = after
-        return order.shape[2] - kept
+        is_equal = after.ranks is not None
+        counts = np.full(kept.shape, int(after.survivors)) if is_equal else kept.cpu().numpy()
+        return order.shape[2] - counts
 
     def _allocate(self, tokens: int, queries: int) -> tuple[torch.Tensor, torch.Tensor]:
         spec, policy = self._specs[full_attention_layers(self._specs)[0]], self.policy

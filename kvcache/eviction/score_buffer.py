@@ -1,5 +1,6 @@
 """Collects a policy's features and queries during one forward, layer by layer."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -69,6 +70,13 @@ class ScoreBuffer:
         widths = (query.inputs, query.outputs, key.outputs, key.outputs)
         return self._row(place, widths, decoder.scale)
 
+    def fill(self, features: torch.Tensor, queries: torch.Tensor | None) -> None:
+        """Takes what another buffer's `close` gave for these tokens, and for padding after them."""
+        self._inputs = None
+        for own, given in ((self._features, features), (self._queries, queries)):
+            if own is not None and given is not None:
+                own.copy_(given[:, :, : own.shape[2]])
+
     def close(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Runs the policy if it was deferred, and returns the features and the queries."""
         if self._inputs is None:
@@ -77,8 +85,11 @@ class ScoreBuffer:
         dims = (self._spec.dim, self._spec.dim, self._spec.value_dim)
         queries, keys, values = (x.unflatten(-1, (-1, n)) for x, n in zip(parts, dims, strict=True))
         if self._queries is not None:
-            scales = queries.new_tensor(self._scales).view(-1, 1, 1, 1)
-            self._queries.copy_(queries.transpose(1, 2) * scales)
+            # A tensor of the scales would be a copy from the host, which no graph can hold.
+            first = 0
+            for scale, run in itertools.groupby(self._scales):
+                layers = slice(first, first := first + len(list(run)))
+                self._queries[layers] = queries[layers].transpose(1, 2) * scale
         return self._policy.features(Tokens(hidden, keys, values)), self._queries
 
     def _row(self, place: int, widths: Sequence[int], scale: float) -> torch.Tensor:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,8 @@ from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.store import Devices, KVStore
+from kvcache.store import Devices, Extent, KVStore
+from quant.transfers import overwrite, upload
 
 
 class EvictingStore(KVStore):
@@ -40,7 +43,7 @@ class EvictingStore(KVStore):
     def reset(self) -> None:
         super().reset()
         self._drop_full_tables()
-        self._evictor = Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
+        self._evictor = self.new_evictor()
         self._head_tables: list[HeadTable] = []
         # Positions of padding fed to finished sequences, which eviction does not count.
         self._skipped: list[tuple[range, ...]] = []
@@ -51,7 +54,14 @@ class EvictingStore(KVStore):
         self._fresh_from: list[int] = []
         self._is_shared = False
         self._head_batches: list[Batch] = []
-        self._numbers: dict[torch.device, torch.Tensor] = {}
+        self._buffers: dict[torch.device, torch.Tensor] = {}
+
+    def new_evictor(self) -> Evictor:
+        return Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
+
+    @property
+    def constants(self) -> list[Any]:
+        return [*self.specs, self.policy]
 
     @property
     def score_buffer(self) -> ScoreBuffer | None:
@@ -60,7 +70,7 @@ class EvictingStore(KVStore):
     @property
     def nbytes(self) -> int:
         """Bytes held, including the eviction states."""
-        tensors = [*self._numbers.values(), *(table.tensor for table in self._head_tables)]
+        tensors = [*self._buffers.values(), *(table.tensor for table in self._head_tables)]
         tensors += [x for state in self._evictor.states.values() for x in state.tensors]
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
         return super().nbytes + sum(storages.values())
@@ -125,7 +135,15 @@ class EvictingStore(KVStore):
     def operands(self, index: int) -> tuple[Layer, Batch]:
         if (place := self._places.get(index)) is None:
             return super().operands(index)
-        return self.layers[index], self._head_batches[place]
+        batch = self._head_batches[place]
+        if self._mode == "prefill":
+            batch = replace(batch, counts=self.counts, has_history=any(self.lengths))
+        return self.layers[index], batch
+
+    def extent(self, index: int) -> Extent:
+        if (place := self._places.get(index)) is None:
+            return super().extent(index)
+        return Extent(self._head_tables[place].tensor, self._held[place], self._starts[place])
 
     def commit(self, is_last_chunk: bool = True) -> None:
         states = self._evictor.states
@@ -203,7 +221,7 @@ class EvictingStore(KVStore):
         for sequence in due:
             operands = [(x, batch.only(sequence)) for x, batch in map(self.operands, self._places)]
             dropped = self._evictor.evict(sequence, operands, moves_tail=True)
-            self._evicted[:, sequence] += dropped.cpu().numpy()
+            self._evicted[:, sequence] += dropped
             self._fresh_from[sequence] = max(self._fresh_from[sequence], states[sequence].scored)
         return True
 
@@ -224,19 +242,20 @@ class EvictingStore(KVStore):
             for start, length, count in zip(starts, seen, counts, strict=True)
         ]
         residual_starts = np.maximum(np.array(starts)[:, None] - self._evicted, 0)
+        self._held, self._starts = held, residual_starts
         parts = (held, residual_starts, [0, *itertools.accumulate(counts)], range(len(counts)))
         numbers = torch.from_numpy(np.concatenate(parts, axis=None).astype(np.int32))
         # Only a GPU's launches depend on it.
         is_cpu = all(device.type == "cpu" for device in set(self.devices))
         most = max(MAX_DECODE_TOKENS, *counts) if is_cpu else max(counts)
         if self._head_batches and self._head_batches[0].max_tokens == most:
-            for buffer in self._numbers.values():
-                buffer.copy_(numbers)
+            for buffer in self._buffers.values():
+                overwrite(buffer, numbers)
             return
         with torch.inference_mode(False):
             devices = [self.devices[index] for index in self._places]
-            self._numbers = {device: numbers.to(device, copy=True) for device in set(devices)}
-        views = {on: x.split([np.size(part) for part in parts]) for on, x in self._numbers.items()}
+            self._buffers = {device: upload(numbers, device).clone() for device in set(devices)}
+        views = {on: x.split([np.size(part) for part in parts]) for on, x in self._buffers.items()}
         self._head_batches = []
         for place, (table, device) in enumerate(zip(self._head_tables, devices, strict=True)):
             lengths, firsts, offsets, residuals = views[device]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from kvcache.layer import Layer
+from quant.transfers import upload
 
 # Copying a pool costs about as much as two decode steps' reads. A single sequence copies at most
 # once in 64 steps, but in a batch every sequence would, so there the pool keeps 1/32 spare.
@@ -59,7 +60,7 @@ class HeadTable:
         return (writes & ~is_keeper & (flat >= 0)).reshape(ids.shape)
 
     def _on_device(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._layer.keys.data.device)
+        return upload(array, self._layer.keys.data.device)
 
     def _publish(self, ids: np.ndarray) -> None:
         self._ids, self.tensor = ids, self._on_device(ids)

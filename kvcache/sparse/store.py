@@ -75,12 +75,15 @@ class ScanningStore(KVStore):
         scale: float,
         sink_logits: torch.Tensor | None = None,
         writes: bool = True,
+        rope: kernels.Rotary | None = None,
     ) -> torch.Tensor:
         """A layer that scans has no learned sinks, and shares its K and V with no other."""
         if self.is_dense or self.specs[index].window:
-            return super().attend(index, queries, keys, values, scale, sink_logits, writes)
+            return super().attend(index, queries, keys, values, scale, sink_logits, writes, rope)
         if not len(queries):
             return queries
+        if rope:
+            rope.apply_(queries, keys)
         if self._mode == "prefill" and not self.offloaded:
             out = kernels.attend_prefill(*self.operands(index), queries, keys, values, scale)
             self.write(index, keys, values)
@@ -151,7 +154,7 @@ class ScanningStore(KVStore):
         for index in self._full:
             self.layers[index] = Layer(self.specs[index], self.device)
         self._drop_full_tables()
-        self.offloaded, self._batches = moved, []
+        self.offloaded, self._batches = moved, {}
 
     def _offloaded_bytes(self) -> int:
         return sum(rows.nbytes for rows in self.offloaded)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from quant import native
 from quant.kernels import backends
-from quant.kernels.norm import Norm, RMSNorm
+from quant.kernels.norm import Norm, RMSNorm, rms_norm
 from quant.weights import Matrix, Weight
 
 GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -84,10 +84,10 @@ def _project(
     *leading, inputs = x.shape
     if inputs != weights[0].inputs:
         raise ValueError(f"the input has {inputs} channels and the weight {weights[0].inputs}")
-    backend = backends.backend_on(x.device)
-    if backend not in native.NATIVE_BACKENDS or not all(weight.tiled for weight in weights):
+    is_tiled = all(weight.tiled for weight in weights)
+    if not is_tiled or (backend := backends.backend_on(x.device)) not in native.NATIVE_BACKENDS:
         # The reference, which GPUs use too: each weight does its own product.
-        x = norm.reference(x) if norm else x
+        x = x if norm is None else rms_norm(x, norm) if x.is_cuda else norm.reference(x)
         outs = [weight.multiply(x) for weight in weights]
         if activation:
             outs = [GATES[activation](outs[0]) * outs[1]]

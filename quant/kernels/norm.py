@@ -4,6 +4,7 @@ import ctypes
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from quant import native
 
@@ -34,7 +35,10 @@ _native_norm = native.function("accel_norm", native.Span, ctypes.POINTER(Norm), 
 
 def rms_norm(x: torch.Tensor, norm: RMSNorm) -> torch.Tensor:
     """Normalises `[..., channels]`."""
-    if native.backend_for(x) == native.REFERENCE or x.shape[-1:] != norm.weight.shape:
+    fits = x.shape[-1:] == norm.weight.shape
+    if x.is_cuda and fits and not norm.offset and norm.weight.dtype is x.dtype:
+        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    if native.backend_for(x) == native.REFERENCE or not fits:
         return norm.reference(x)
     out = torch.empty_like(x := x.contiguous())
     _native_norm(native.span(x), norm.descriptor(), native.span(out))

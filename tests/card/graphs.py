@@ -42,6 +42,9 @@ class Graph:
             for x in self._pool:
                 x.fill_(torch.nan if x.is_floating_point() else 0)
 
+    def pool(self):
+        return (0, 1)
+
     def add(self, run, args, kwargs, result=None):
         """`args` and `kwargs` are still the card's. A number on the host is passed by value."""
 

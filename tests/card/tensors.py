@@ -154,7 +154,7 @@ class Dispatch(TorchDispatchMode):
             tensors = [x for x in tensors if not any(x is index for index in indices)]
         elif any(tag in func.tags for tag in READING) and not kwargs.get("output_size"):
             note("syncs", name)
-        if any(not x.is_cuda and x.ndim for x in tensors):
+        if any(not x.is_cuda and x.ndim for x in tensors) and not kwargs.get("device"):
             raise Forbidden(f"{name} got tensors on two devices")
         if not func.is_view and "empty" not in name and name != "_unsafe_view":
             note("operators", name)

@@ -1,0 +1,89 @@
+"""Captures a function in a CUDA graph, and finds out beforehand whether that can work."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+T = TypeVar("T")
+aten = torch.ops.aten
+_READING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
+# Torch allows one capture at a time in a process.
+_capturing = threading.Lock()
+# Other threads may use the GPU meanwhile.
+_MODE = "thread_local"
+
+
+class UncapturableError(Exception):
+    pass
+
+
+class RefusingTheHost(TorchDispatchMode):
+    """Fails at an operator that involves the host.
+
+    In a capture, a read would fail without naming its cause, and a copy from pinned memory would
+    pass and then replay from an address that is no longer valid.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fault := _fault_of(func, args, kwargs := kwargs or {}):
+            raise UncapturableError(f"its forward {fault} ({func.overloadpacket.__name__})")
+        return func(*args, **kwargs)
+
+
+def _fault_of(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    is_copy = func in (aten.copy_.default, aten._to_copy.default)
+    kinds = {x.device.type for x in tensors if x.ndim or is_copy or x.is_cuda}
+    kinds |= {kwargs["device"].type} if is_copy and kwargs.get("device") else set()
+    if "cuda" not in kinds:
+        return None
+    # `torch.tensor` shows only its result.
+    if "cpu" in kinds or func is aten.lift_fresh.default:
+        return "copies between the host and the GPU"
+    if func in _INDEXING:
+        reads = any(x is not None and x.dtype is torch.bool for x in args[1])
+    else:
+        reads = any(tag in func.tags for tag in _READING) and not kwargs.get("output_size")
+    return "reads a value from the GPU" if reads else None
+
+
+def captured(run: Callable[[], T], stream: Any, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """The graph, and the tensors that each replay fills. `run` must have run before, to compile.
+
+    That first run belongs on another stream. cuBLAS then takes this one's workspace from the
+    graph's own pool, and so it stays valid when `torch.compile` frees all workspaces.
+    """
+    graph = torch.cuda.CUDAGraph()
+    try:
+        return graph, _capture(graph, run, stream, pool)
+    except RuntimeError:
+        # A capture that broke off leaves the random generator unusable until one ends well.
+        with suppress(RuntimeError):
+            _capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"), stream, None)
+        raise
+
+
+def _capture(graph: torch.cuda.CUDAGraph, run: Callable[[], T], stream: Any, pool: Any) -> T:
+    # `torch.cuda.graph` does not restore the stream if the capture fails.
+    restoring = torch.cuda.stream(torch.cuda.current_stream())
+    with _capturing, _no_collection(), restoring, torch.cuda.graph(graph, pool, stream, _MODE):
+        return run()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old model's graphs is among the calls that a capture forbids."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,73 @@
+"""What accel changes about transformers' own sampling loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+
+from accel.hf import processors
+from accel.hf.cache import PagedCache
+from accel.hf.graphs.runner import obstacle_of
+from accel.hf.runtime import Runtime
+from kvcache.eviction.store import EvictingStore
+from kvcache.store import KVStore
+from quant.transfers import Download
+
+
+@contextmanager
+def sampling(runtime: Runtime, cache: Any, logits_processors: Any, criteria: Any) -> Iterator[Any]:
+    """Yields the stopping criteria to use."""
+    if not isinstance(cache, PagedCache):
+        yield criteria
+        return
+    store, cache.is_decoding = cache.evicting, True
+    cache.may_run_ahead = _may_run_ahead(runtime, cache, logits_processors, criteria)
+    # Without an end token, transformers lets a stopped row write on.
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    try:
+        yield _FinishingCriteria(criteria, store) if store and pads else criteria
+    finally:
+        cache.is_decoding = cache.may_run_ahead = False
+        if store:
+            store.resume()
+
+
+def _may_run_ahead(
+    runtime: Runtime, cache: PagedCache, logits_processors: Any, criteria: Any
+) -> bool:
+    """Whether the host may launch a step before it knows if the last one ended the text.
+
+    The GPU then never waits for it. The one step too many must be undone without a trace.
+    """
+    if (
+        not runtime.graphs
+        or obstacle_of(runtime)
+        or type(cache.store) is not KVStore
+        or cache.states
+    ):
+        return False
+    if any(type(criterion) not in (EosTokenCriteria, MaxLengthCriteria) for criterion in criteria):
+        return False
+    limit, length = runtime.anatomy.limit, criteria.max_length
+    fits = not limit or (length and cache.get_seq_length() + length <= limit)
+    return bool(fits) and not processors.first_unknown(logits_processors)
+
+
+class _FinishingCriteria(StoppingCriteriaList):
+    """Keeps the padding that `generate` feeds to finished rows out of an evicting cache."""
+
+    def __init__(self, criteria: Any, store: EvictingStore) -> None:
+        super().__init__(criteria)
+        self._store = store
+        self._stops: Download | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **keywords: Any) -> torch.Tensor:
+        # A step late, the token that ended a row is in the cache, and no padding is yet.
+        for row, has_stopped in enumerate(self._stops.tolist() if self._stops else ()):
+            if has_stopped:
+                self._store.finish(row, self._store.lengths[row])
+        stops: torch.Tensor = super().__call__(input_ids, scores, **keywords)
+        self._stops = Download(stops) if len(stops) > 1 else None
+        return stops
