@@ -46,14 +46,14 @@ class Card:
 
     def __init__(self, has_values=True, capability=(9, 0), processors=2, checks_kernels=False):
         self.has_values = has_values
-        self.events, self.graphs, self.capture, self.syncs = [], [], None, 0
+        self.events, self.graphs, self.capture, self.completed = [], [], None, 0
         self._capability, self._processors = capability, processors
         self._checks_kernels, self._is_strict = checks_kernels, False
 
     def note(self, kind, name):
         if kind in ("syncs", "uploads", "downloads") and (self._is_strict or self.capture):
             raise Forbidden(f"a step {kind.removesuffix('s')}s: {name}")
-        self.syncs += kind == "syncs"
+        self.completed = len(self.events) if kind == "syncs" else self.completed
         self.events.append((kind, name))
 
     @contextmanager
@@ -132,15 +132,15 @@ class Card:
         name, stream = "Pretended GPU", graphs.Stream()
         properties = SimpleNamespace(name=name, major=major, minor=minor, total_memory=MEMORY)
         properties.multi_processor_count, properties.L2_cache_size = self._processors, 50 << 20
+        properties.memory_clock_rate, properties.memory_bus_width = 2619000, 5120
         values = {
-            **dict.fromkeys(("_lazy_init", "set_device", "set_rng_state", "empty_cache")),
+            **dict.fromkeys(("_lazy_init", "set_device", "empty_cache")),
             **dict.fromkeys(("reset_peak_memory_stats", "graph_pool_handle")),
             **dict.fromkeys(("memory_allocated", "memory_reserved", "current_device"), 0),
             **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), 0),
             **dict.fromkeys(("device", "device_of", "stream"), nullcontext()),
             **dict.fromkeys(("is_available", "is_bf16_supported"), True),
             "device_count": 1,
-            "get_rng_state": None,
             "get_device_name": name,
             "get_device_capability": self._capability,
             "get_device_properties": properties,
@@ -149,6 +149,8 @@ class Card:
         }
         return {key: giving(value) for key, value in values.items()} | {
             "is_current_stream_capturing": lambda: self.capture is not None,
+            "get_rng_state": lambda device=None: torch.get_rng_state(),
+            "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
             "synchronize": graphs.synchronize,
             "CUDAGraph": graphs.Graph,
             "graph": graphs.capturing,

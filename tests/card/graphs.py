@@ -105,21 +105,23 @@ class Stream:
 
 
 class Event:
-    """The work before it is known to be done only after the next sync."""
+    """The work before it is known to be done only once the host has waited for it, or for more."""
 
     def __init__(self, enable_timing=False, **unused):
         self._card, self._is_timed = Dispatch.current.card, enable_timing
-        self._time, self._syncs = None, -1
+        self._time, self._place = None, 0
 
     def record(self, stream=None):
-        self._time, self._syncs = time.perf_counter(), self._card.syncs
+        self._card.note("marks", "")
+        self._time, self._place = time.perf_counter(), len(self._card.events)
 
     def query(self):
-        return self._card.syncs > self._syncs
+        return self._card.completed >= self._place
 
     def synchronize(self):
         if not self.query():
             self._card.note("syncs", "an event")
+            self._card.completed = self._place
 
     def wait(self, stream=None):
         pass
