@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from quant.transfers import upload
+
 
 def accept(draft: Sequence[int], choose: Callable[[int], int]) -> Iterator[int]:
     """Yields the draft's accepted tokens, and then the target's bonus token.
@@ -33,23 +35,84 @@ class Sampler:
 
     def __init__(self, rows: int, is_greedy: bool) -> None:
         self.rows, self.is_greedy = rows, is_greedy
-        self._noise: dict[int, torch.Tensor] = {}
-        self._drawn = 0
+        # `[capacity, rows, vocabulary]`. Step s is at s % capacity, from `_first` up to `_drawn`.
+        self._ring = torch.empty(0, rows, 0)
+        self._first = self._drawn = 0
+        self._states: dict[int, torch.Tensor] = {}
 
     def pick(self, row: int, step: int, scores: torch.Tensor) -> int:
         """The row's token at this step, for processed logits `[vocabulary]`."""
         if self.is_greedy:
             # On a CPU, NumPy's argmax is nine times as fast as torch's.
             return int(scores.float().numpy().argmax() if scores.is_cpu else scores.argmax())
-        while self._drawn <= step:
-            noise = scores.new_empty(self.rows, len(scores), dtype=torch.float32)
-            self._noise[self._drawn] = noise.exponential_()
-            self._drawn += 1
-        best, token = (scores.float().softmax(-1) / self._noise[step][row]).max(-1)
-        if best.isnan():
-            raise ValueError("cannot sample: the scores hold NaN, or allow no token")
-        return int(token)
+        self._draw(step, scores)
+        return checked(int(_race(scores, self._ring[step % len(self._ring), row])))
+
+    def pick_all(
+        self, rows: Sequence[int], steps: Sequence[int], scores: torch.Tensor
+    ) -> torch.Tensor:
+        """`pick` for `scores` `[n, vocabulary]`. The tokens `[n]` are not yet `checked`."""
+        if self.is_greedy:
+            return scores.argmax(1)
+        self._draw(max(steps), scores)
+        return _race(scores, self.noise(rows, steps))
+
+    def noise(self, rows: Sequence[int], steps: Sequence[int]) -> torch.Tensor:
+        """`[n, vocabulary]` of exponential draws. A first token must have been picked."""
+        self._draw(max(steps), self._ring)
+        pairs = zip(rows, steps, strict=True)
+        cells = [step % len(self._ring) * self.rows + row for row, step in pairs]
+        return self._ring.flatten(0, 1).index_select(0, upload(cells, self._ring.device))
 
     def forget(self, before: int) -> None:
         """Frees the noise of the steps that every row has passed."""
-        self._noise = {step: noise for step, noise in self._noise.items() if step >= before}
+        self._first = min(before, self._drawn)
+        self._states = {step: state for step, state in self._states.items() if step >= before}
+
+    def finish(self, steps: int) -> None:
+        """Takes back the draws past the last step, so that later ones do not depend on drafts."""
+        if steps < self._drawn and steps in self._states and self._is_undisturbed():
+            state, device = self._states[steps], self._ring.device
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    def _draw(self, last: int, like: torch.Tensor) -> None:
+        """Draws the steps up to `last`, for scores like `[..., vocabulary]`."""
+        if last < self._drawn:
+            return
+        if last - self._first >= len(old := self._ring):
+            size = (1 << (last - self._first).bit_length(), self.rows, like.shape[-1])
+            self._ring = torch.empty(size, dtype=torch.float32, device=like.device)
+            for step in range(self._first, self._drawn):
+                self._ring[step % size[0]] = old[step % len(old)]
+        if not self._is_undisturbed():
+            self._states = {self._drawn: self._generator_state()}
+        while self._drawn <= last:
+            self._ring[self._drawn % len(self._ring)].exponential_()
+            self._drawn += 1
+            self._states[self._drawn] = self._generator_state()
+
+    def _is_undisturbed(self) -> bool:
+        """Whether nobody else has drawn since. Going back would repeat their numbers."""
+        state = self._states.get(self._drawn)
+        return state is not None and torch.equal(state, self._generator_state())
+
+    def _generator_state(self) -> torch.Tensor:
+        if (device := self._ring.device).type == "cpu":
+            return torch.get_rng_state()
+        state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+        return state
+
+
+def checked(token: int) -> int:
+    if token < 0:
+        raise ValueError("cannot sample: the scores hold NaN, or allow no token")
+    return token
+
+
+def _race(scores: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Samples `[...]` from `scores` and `noise` `[..., vocabulary]`. -1 means that it cannot."""
+    best, tokens = (scores.float().softmax(-1) / noise).max(-1)
+    return tokens.masked_fill_(best.isnan(), -1)

@@ -1,27 +1,19 @@
-"""Splits transformers' batched logits processors by row, since rows advance separately."""
+"""What transformers' logits processors read, so that they can serve rows at different lengths."""
 
 import copy
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import transformers
 
-# These keep no state, and treat every row alike.
-_SHARED = (
+# All of these keep no state. The first read only the scores.
+_OF_SCORES = (
     "EpsilonLogitsWarper",
     "EtaLogitsWarper",
-    "ExponentialDecayLengthPenalty",
-    "ForcedBOSTokenLogitsProcessor",
-    "ForcedEOSTokenLogitsProcessor",
     "InfNanRemoveLogitsProcessor",
     "LogitNormalization",
-    "MinLengthLogitsProcessor",
-    "MinNewTokensLengthLogitsProcessor",
     "MinPLogitsWarper",
-    "NoBadWordsLogitsProcessor",
-    "NoRepeatNGramLogitsProcessor",
-    "SequenceBiasLogitsProcessor",
-    "SuppressTokensAtBeginLogitsProcessor",
     "SuppressTokensLogitsProcessor",
     "TemperatureLogitsWarper",
     "TopHLogitsWarper",
@@ -29,9 +21,53 @@ _SHARED = (
     "TopPLogitsWarper",
     "TypicalLogitsWarper",
 )
-_PER_ROW = ("PrefixConstrainedLogitsProcessor", "RepetitionPenaltyLogitsProcessor")
+# These also read the length, and treat alike the lengths that have one value here.
+_OF_LENGTH: dict[str, Callable[[Any, int], Hashable]] = {
+    "ExponentialDecayLengthPenalty": lambda p, n: max(n, p.regulation_start),
+    "ForcedBOSTokenLogitsProcessor": lambda p, n: n == 1,
+    "ForcedEOSTokenLogitsProcessor": lambda p, n: n == p.max_length - 1,
+    "MinLengthLogitsProcessor": lambda p, n: n < p.min_length,
+    "MinNewTokensLengthLogitsProcessor": lambda p, n: (
+        n - p.prompt_length_to_skip < p.min_new_tokens
+    ),
+    "SuppressTokensAtBeginLogitsProcessor": lambda p, n: n == p.begin_index,
+}
+# These read the tokens. To a repetition penalty, repeating the last one makes no difference.
+_OF_IDS: dict[str, Callable[[Any, int], Hashable]] = {
+    "NoBadWordsLogitsProcessor": lambda p, n: _if_it_has_phrases(p, n),
+    "NoRepeatNGramLogitsProcessor": lambda p, n: n,
+    "RepetitionPenaltyLogitsProcessor": lambda p, n: n > (p.prompt_ignore_length or 0),
+    "SequenceBiasLogitsProcessor": lambda p, n: _if_it_has_phrases(p, n),
+}
 # Exact types, since a subclass may add state.
-_KNOWN = {getattr(transformers.generation.logits_process, name) for name in _SHARED + _PER_ROW}
+_KNOWN = {
+    getattr(transformers.generation.logits_process, name)
+    for name in (*_OF_SCORES, *_OF_LENGTH, *_OF_IDS, "PrefixConstrainedLogitsProcessor")
+}
+
+
+def may_run_ahead(processor: Any) -> bool:
+    """Whether it may see any rows' slots together, and drafted tokens that will be rejected."""
+    return (
+        type(processor) in _KNOWN
+        and not isinstance(processor, transformers.PrefixConstrainedLogitsProcessor)
+        and not isinstance(getattr(processor, "prompt_ignore_length", None), torch.Tensor)
+    )
+
+
+def reads_ids(processor: Any) -> bool:
+    return type(processor).__name__ in _OF_IDS
+
+
+def group_of(processor: Any, length: int) -> Hashable:
+    """Slots of one group can share a call, with their ids padded to the longest."""
+    name = type(processor).__name__
+    rule = _OF_LENGTH.get(name) or _OF_IDS.get(name)
+    return rule and rule(processor, length)
+
+
+def _if_it_has_phrases(processor: Any, length: int) -> int:
+    return length * any(len(tokens) > 1 for tokens in processor.sequence_bias)
 
 
 def first_unknown(processors: Any) -> str | None:

@@ -1,10 +1,11 @@
 """Speculative decoding in place of transformers' sampling loop.
 
 Each pass concatenates the rows' blocks, so a row without a draft pays for no padding, and a
-finished row costs nothing.
+finished row costs nothing. On a GPU a round waits for the device once: drafting, the pass and the
+target's picks are all queued, and then one copy brings back the picks and the drafts.
 """
 
-import time
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,11 +17,13 @@ from accel.hf import processors
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged, is_given
+from accel.hf.picking import BatchPicker
 from accel.hf.transcript import Transcript
 from accel.probe.configs import fixed_rope_length, is_longrope
-from drafters.base import Request
+from drafters.base import Pick, Request
+from drafters.control.clock import Instant
 from drafters.control.controller import Controller
-from drafters.verify import Sampler, accept
+from drafters.verify import Sampler, accept, checked
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 # Inputs that only the prefill needs, or that this loop rebuilds itself.
@@ -77,14 +80,19 @@ class Speculation:
     ) -> None:
         self._model, self._controller, self._prompt = model, controller, prompt
         self._config, self._streamer, self._inputs = config, streamer, inputs
+        if model.device.type == "cuda":
+            controller.run_ahead_of(model.device)
         self._rows = range(len(prompt))
         self._cache: PagedCache = inputs[CACHE_KEYWORD]
         self._transcript = Transcript(prompt, criteria, config, streamer)
         self._processors = processors.for_each_row(logits_processors, len(prompt))
         self._sampler = Sampler(len(prompt), is_greedy=not config.do_sample)
-        mask = inputs.get("attention_mask")
-        shown = mask.bool() if mask is not None and mask.shape == prompt.shape else prompt >= 0
-        self._contexts = [ids[real].tolist() for ids, real in zip(prompt, shown, strict=True)]
+        # On a CPU it is cheaper to process only the slots that are reached.
+        is_batched = prompt.is_cuda and all(map(processors.may_run_ahead, logits_processors))
+        self._picker = BatchPicker(prompt, logits_processors, self._sampler) if is_batched else None
+        ids, mask = self._transcript.sequences(), inputs.get("attention_mask")
+        shown = mask.bool().cpu() if mask is not None and mask.shape == ids.shape else ids >= 0
+        self._contexts = [own[real].tolist() for own, real in zip(ids, shown, strict=True)]
         self._prompt_lengths: list[int] = []
         self._first_positions: list[int] = []
         layer_ids = controller.reader.layer_ids if controller.reader else ()
@@ -96,6 +104,7 @@ class Speculation:
             try:
                 while not self._transcript.is_done:
                     self._round()
+                self._sampler.finish(self._transcript.released)
                 if self._config.return_dict_in_generate or self._cache.is_user_defined:
                     self._align_cache()
             except BaseException:
@@ -109,7 +118,7 @@ class Speculation:
                     self._cache.states.forget_blocks()
         if self._streamer is not None:
             self._streamer.end()
-        sequences = self._transcript.sequences().clone()
+        sequences = self._transcript.sequences().to(self._prompt.device, copy=True)
         if not self._config.return_dict_in_generate:
             return sequences
         extras = self._transcript.records() | {CACHE_KEYWORD: self._cache}
@@ -122,8 +131,9 @@ class Speculation:
         self._first_positions = [self._cache.get_seq_length()] * len(self._rows)
         if (positions := self._inputs.get("position_ids")) is not None:
             self._first_positions = (positions[:, -1] + 1).expand(len(self._rows)).tolist()
+        write = self._writer(output.logits[:, -1], dict.fromkeys(self._rows, (0,)))[0]
         for row in self._rows:
-            self._write(row, output.logits[row, -1:], 0)
+            write(row, row, 0)
         self._send_hidden_states(dict.fromkeys(self._rows))
 
     def _send_hidden_states(self, committed: Mapping[int, int | None]) -> None:
@@ -136,19 +146,22 @@ class Speculation:
 
     def _round(self) -> None:
         requests = {
-            row: Request(self._contexts[row], limit, self._picker(row))
+            row: Request(self._contexts[row], limit, self._pick_for(row))
             for row in self._rows
             if self._transcript.is_open(row) and (limit := self._draft_limit(row)) >= 0
         }
         drafts = self._controller.plan(requests)
         blocks = {row: [self._contexts[row][-1], *draft] for row, draft in drafts.items()}
-        logits = self._forward(self._model, blocks).logits[0]
-        logits = logits.to(self._prompt.device).split([len(block) for block in blocks.values()])
-        pass_ended = time.perf_counter()
+        unread = self._controller.unread
+        futures = unread.tokens.flatten().to(self._model.device) if unread else None
+        logits = self._forward(self._model, blocks, futures).logits[0]
+        write, pass_ended = self._writer(logits, blocks, futures)
 
         written: dict[int, list[int]] = {row: [] for row in drafts}
-        for (row, draft), block_logits in zip(drafts.items(), logits, strict=True):
-            tokens = accept(draft, partial(self._write, row, block_logits))
+        firsts = itertools.accumulate(map(len, blocks.values()), initial=0)
+        for (row, draft), first in zip(drafts.items(), firsts, strict=False):
+            known = unread[row].tokens[: len(draft)] if unread and draft and draft[0] < 0 else draft
+            tokens = accept(known, partial(write, row, first))
             while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
                 written[row].append(token)
         self._controller.learn(written, pass_ended)
@@ -173,23 +186,47 @@ class Speculation:
             return -1
         return self._cache.draft_limit(row, MAX_DECODE_TOKENS - lead, min(to_end, to_context))
 
-    def _write(self, row: int, block_logits: torch.Tensor, slot: int) -> int:
-        """Commits the target's own token for a slot of `block_logits` `[slots, vocabulary]`."""
-        logits = block_logits[slot : slot + 1].to(self._prompt.device, torch.float32)
-        scores = logits
+    def _writer(
+        self,
+        logits: torch.Tensor,
+        blocks: Mapping[int, Sequence[int]],
+        futures: torch.Tensor | None = None,
+    ) -> tuple[Callable[[int, int, int], int], Instant]:
+        """For the blocks' `logits` `[slots, vocabulary]`: `_write`, and when the pass ended."""
+        logits = logits.to(self._prompt.device)
+        if not self._picker:
+            return partial(self._write, logits), self._controller.clock()
+        futures = None if futures is None else futures.to(logits.device)
+        picks, scores = self._picker.pick(logits, blocks, self._transcript.written, futures)
+        # Before the read, so that this event needs no wait of its own.
+        ended, unread = self._controller.clock(), self._controller.unread
+        tokens = unread.read(picks) if unread else picks.tolist()
+
+        def write(row: int, first: int, slot: int) -> int:
+            return self._commit(row, checked(tokens[first + slot]), logits, scores, first + slot)
+
+        return write, ended
+
+    def _write(self, logits: torch.Tensor, row: int, first: int, slot: int) -> int:
+        """Commits the target's own token for a slot of the block that starts at `logits[first]`."""
+        scores = logits = logits[first + slot : first + slot + 1].float()
         for processor in self._processors[row]:
             scores = processor(self._transcript.row_ids(row), scores)
         token = self._sampler.pick(row, self._transcript.written[row], scores[0])
-        self._transcript.append(row, token, logits[0], scores[0])
+        return self._commit(row, token, logits, scores, 0)
+
+    def _commit(
+        self, row: int, token: int, logits: torch.Tensor, scores: torch.Tensor, slot: int
+    ) -> int:
+        self._transcript.append(row, token, logits, scores, slot)
         self._contexts[row].append(token)
         return token
 
-    def _picker(self, row: int) -> Callable[[int, torch.Tensor], int] | None:
-        def pick_ahead(slot: int, logits: torch.Tensor) -> int:
-            scores = logits.to(self._prompt.device) / (self._config.temperature or 1)
-            return self._sampler.pick(row, self._transcript.written[row] + slot, scores)
-
-        return None if self._sampler.is_greedy else pick_ahead
+    def _pick_for(self, row: int) -> Pick | None:
+        if self._sampler.is_greedy:
+            return None
+        step, temperature = self._transcript.written[row], self._config.temperature or 1.0
+        return Pick(self._sampler, row, step, temperature)
 
     def _stored(self) -> list[int]:
         """How many of each row's new tokens are in the cache."""
@@ -208,11 +245,13 @@ class Speculation:
         if wanted and self._cache.can_roll_back(wanted):
             self._cache.truncate(wanted)
 
-    def _forward(self, module: Any, blocks: Mapping[int, Sequence[int]]) -> Any:
+    def _forward(
+        self, module: Any, blocks: Mapping[int, Sequence[int]], futures: torch.Tensor | None = None
+    ) -> Any:
         starts = [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
         rows = [blocks.get(row, ()) for row in self._rows]
         are_given = self._inputs.get("position_ids") is not None
-        return forward_ragged(module, self._cache, rows, starts, are_given)
+        return forward_ragged(module, self._cache, rows, starts, are_given, futures)
 
     def _align_cache(self) -> None:
         """Makes the cache match plain decoding's: every column but the last, including padding."""

@@ -19,9 +19,10 @@ class Drafting:
     """
 
     def __init__(
-        self, sources: Mapping[str, Source], width: int, context: int, evicts: bool
+        self, sources: Mapping[str, Source], width: int, context: int, evicts: bool, is_gpu: bool
     ) -> None:
-        self.controller = Controller(sources, Estimates())
+        # A round reads its drafts and then its tokens, so the host's clock times both.
+        self.controller = Controller(sources, Estimates(), is_gpu=is_gpu)
         self._width, self._context, self._evicts = width, context, evicts
         self._ranks = get_parallel().tp_group
         # Under the overlap scheduler, a request's own `output_ids` lag behind by one round.

@@ -68,11 +68,12 @@ class Worker(BaseSpecWorker):
                 plan.learning, plan.aux_layers or (), tables, config.hf_config
             )
         sources = draft_sources.sources(plan.methods.draft, drafter)
-        self.drafting = Drafting(sources, width, config.context_len, bool(plan.methods.eviction))
+        evicts, is_gpu = bool(plan.methods.eviction), self.device != "cpu"
+        self.drafting = Drafting(sources, width, config.context_len, evicts, is_gpu)
         self._capture_mode = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
         # CUDA graphs and SGLang's backends need a fixed width. On a CPU, padding would cost time.
-        self.pads = self.device != "cpu"
+        self.pads = is_gpu
 
     def clear_cache_pool(self) -> None:
         self.drafting.keep_only(())

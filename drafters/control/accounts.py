@@ -1,6 +1,6 @@
 """A time budget for each draft source: the time that it saves, less the time that it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drafters.control.widths import TRIAL_SHARE
 
@@ -19,11 +19,13 @@ class Account:
 
     Attributes:
         grant: initial credit in forward passes, added once a pass has been timed.
+        one_offs: how many slow calls in a row are ignored, such as one that reads the prompt.
     """
 
     grant: float = 0.0
+    one_offs: int = 1
     _credit: float = 0.0
-    _last_seconds: float = 0.0
+    _last_seconds: list[float] = field(default_factory=lambda: [0.0])
     _needed: float = 0.0
 
     @property
@@ -31,8 +33,8 @@ class Account:
         return self._credit >= self._needed
 
     def charge(self, seconds: float) -> None:
-        # Take the smaller of the last two times, to ignore one-offs such as reading the prompt.
-        cost, self._last_seconds = min(seconds, self._last_seconds), seconds
+        self._last_seconds = [*self._last_seconds[-self.one_offs :], seconds]
+        cost = min(self._last_seconds)
         self._credit -= cost
         self._needed = TRIAL_CALLS * cost if self._credit < 0 else 0.0
 

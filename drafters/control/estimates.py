@@ -15,6 +15,10 @@ FIRST_TRUST = 1.0
 NEGLIGIBLE_CHANCE = 0.08
 # The prior factor on a token's odds when another source has no draft, agrees, or disagrees.
 FIRST_ODDS = {None: 1.0, True: 4.0, False: 0.4}
+# The hit rate that is expected of a source on a device, until it has drafted.
+FIRST_FORECAST = 0.6
+# The weight of one draft in the forecast of its row, and in that of its source.
+ROW_WEIGHT, SOURCE_WEIGHT = 0.15, 0.03
 
 
 @dataclass
@@ -55,17 +59,44 @@ class HitRate:
 
 
 @dataclass
+class Forecast:
+    """A running mean of the chances that drafts are right up to each slot.
+
+    It stands in for a draft that is verified before the host has seen its confidences.
+    """
+
+    weight: float
+    chances: list[float] = field(default_factory=list)
+
+    def up_to(self, slots: int) -> list[float]:
+        while len(self.chances) < slots:
+            self.chances.append(FIRST_FORECAST * (self.chances[-1] if self.chances else 1.0))
+        return self.chances[:slots]
+
+    def add(self, chances: Sequence[float]) -> None:
+        for slot, (mean, chance) in enumerate(zip(self.up_to(len(chances)), chances, strict=True)):
+            self.chances[slot] = mean + self.weight * (chance - mean)
+
+
+@dataclass
 class Estimates:
     """`ignores_cost` is for benchmarks: it verifies every token whose chance is not negligible."""
 
     ignores_cost: bool = False
-    _pickers: dict[int, WidthPicker] = field(default_factory=lambda: defaultdict(WidthPicker))
+    _pickers: dict[int, WidthPicker] = field(default_factory=dict)
     _hit_rates: dict[tuple[str, int, bool | None], HitRate] = field(default_factory=dict)
     _trust: defaultdict[str, Trust] = field(default_factory=lambda: defaultdict(Trust))
+    _forecasts: dict[str, Forecast] = field(default_factory=dict)
 
-    def picker(self, rows: int) -> WidthPicker:
+    def picker(self, rows: int, is_gpu: bool = False) -> WidthPicker:
         """Batch sizes within a factor of two share a picker."""
-        return self._pickers[rows.bit_length()]
+        if (size := rows.bit_length()) not in self._pickers:
+            self._pickers[size] = WidthPicker(is_gpu)
+        return self._pickers[size]
+
+    def forecast(self, source: str) -> Forecast:
+        """The mean over all rows, from which each new row starts."""
+        return self._forecasts.setdefault(source, Forecast(SOURCE_WEIGHT))
 
     def hit_rate(self, source: str, confidence: float, agrees: bool | None = None) -> HitRate:
         # Buckets are finer near certainty, where a small difference decides a long draft.

@@ -19,8 +19,8 @@ class WidthPicker:
     expected loss, one pass runs without drafts or at twice the best width.
     """
 
-    def __init__(self) -> None:
-        self.costs = CostCurve()
+    def __init__(self, is_gpu: bool = False) -> None:
+        self.costs = CostCurve(is_gpu)
         self._allowance, self._tries_wider = FIRST_ALLOWANCE, False
 
     def pick(self, chances: Mapping[int, Sequence[float]], rows: int) -> Counter[int]:
