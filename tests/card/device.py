@@ -114,7 +114,7 @@ class Card:
 
         def run(*arguments):
             # The interpreter computes masked elements too, in NumPy.
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            with warnings.catch_warnings(action="ignore"):
                 kernel(*arguments, **options)
 
         kernel, options = launch.kernel[launch.grid], launch.all_options
