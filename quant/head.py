@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 from quant import native
-from quant.kernels import linear
 from quant.packed import PackedWeight
 from quant.weights import Matrix, Weight
 
@@ -40,9 +39,8 @@ class Head(PackedWeight):
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         logits = super().multiply(x)
         if self.low_rank:
-            logits += linear(
-                F.linear(x.float(), self.low_rank.right).to(x.dtype), self.low_rank.left
-            )
+            thin = F.linear(x.float(), self.low_rank.right)
+            logits += self.low_rank.left.multiply(thin.to(x.dtype))
         if self.exact:
             inputs = x.contiguous().view(-1, x.shape[-1]).split(SHORTLIST_ROWS)
             outputs = logits.view(-1, self.outputs).split(SHORTLIST_ROWS)

@@ -1,32 +1,19 @@
-"""A matrix of integer codes, in the one layout that the CPU's and the GPU's kernels read.
+"""A matrix of integer codes, in the layout that `quant.kernels.operand` describes."""
 
-`data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
-holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
-and a mask give a pair of 16-bit codes. A 6-bit code that does not fit continues in the same half of
-the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from quant import bits, native
+from quant import native
 from quant.grids import Grid
 from quant.kernels import backends
-from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
-
-# Packing and the reference process about this many values at a time.
-SLAB_VALUES = 1 << 22
+from quant.kernels.operand import Operand, slabs, words_of
+from quant.kernels.packed_linear import packed_linear, packed_rows
+from quant.weights import PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
 
 # Gives some rows' codes `[n, groups * group]` and scales `[n, groups, 2 or 1]`.
 Reader = Callable[[slice], tuple[torch.Tensor, torch.Tensor]]
-
-
-def slabs(outputs: int, inputs: int) -> Iterator[slice]:
-    """Splits a matrix's rows into slices of whole panels."""
-    step = max(1, SLAB_VALUES // (inputs * PANEL_OUTPUTS)) * PANEL_OUTPUTS
-    return (slice(first, min(first + step, outputs)) for first in range(0, outputs, step))
 
 
 class PackedWeight(Weight):
@@ -55,7 +42,7 @@ class PackedWeight(Weight):
         for rows in slabs(*shape):
             codes, scales = (part.to(device) for part in read(rows))
             padding = -len(codes) % PANEL_OUTPUTS
-            block = _words(F.pad(codes, (0, 0, 0, padding)), grid.bits).view(
+            block = words_of(F.pad(codes, (0, 0, 0, padding)), grid.bits).view(
                 -1, TILE_OUTPUTS, words
             )
             self.data[rows.start // TILE_OUTPUTS :][: len(block)] = block.mT
@@ -73,25 +60,24 @@ class PackedWeight(Weight):
         parts = slabs(self.outputs, self.inputs)
         return torch.cat([self.reference_rows(ids[rows]).to(self.dtype) for rows in parts])
 
-    def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.reshape(-1, self.inputs)
-        if backends.backend_on(x.device) == backends.TRITON:
-            from quant.kernels.gpu.packed_matmul import multiply
+    @property
+    def operand(self) -> Operand:
+        grid, shape = self.grid, (self.outputs, self.inputs)
+        return Operand(
+            self.data, self.scales, *shape, grid.bits, grid.group, grid.unit, float(grid.centre)
+        )
 
-            out = multiply(rows, self)
-        else:
-            ids = torch.arange(self.outputs, device=x.device)
-            parts = (self._decoded(ids[slab]) for slab in slabs(self.outputs, self.inputs))
-            out = torch.cat([F.linear(rows.float(), part) for part in parts], 1).to(x.dtype)
-        return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], self.outputs)
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        return packed_linear(x, self.operand, self.bias)
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.tiled and backends.backend_on(self.data.device) != backends.TRITON:
+            return super().rows(ids)
+        return self.reference_rows(ids)
 
     def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._decoded(ids.flatten()).view(*ids.shape, self.inputs).to(self.compute_dtype)
-
-    def _decoded(self, ids: torch.Tensor) -> torch.Tensor:
-        codes = _codes(self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS], self.grid.bits)
-        scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
-        return self.grid.decode(codes, scales)[:, : self.inputs]
+        """`rows` where no native back end is in use."""
+        return packed_rows(ids, self.operand, self.compute_dtype)
 
     def describe(self) -> Matrix:
         tiles, bias = native.span(self.data, torch.int32), native.span(self.bias)
@@ -101,13 +87,3 @@ class PackedWeight(Weight):
         matrix.bits, matrix.group = grid.bits, grid.group
         matrix.unit, matrix.centre = grid.unit or 0, grid.centre
         return matrix
-
-
-def _words(codes: torch.Tensor, width: int) -> torch.Tensor:
-    halves = bits.pack(codes.unflatten(1, (-1, INPUT_RUN // 2, 2)).mT, width)
-    return halves.unflatten(3, (-1, 2)).transpose(2, 3).flatten(1).view(torch.int32)
-
-
-def _codes(words: torch.Tensor, width: int) -> torch.Tensor:
-    runs = words.contiguous().view(torch.uint8).unflatten(1, (-1, width // 2, 2, 2))
-    return bits.unpack(runs.transpose(2, 3).flatten(3), width).mT.flatten(1)

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError
-from accel.hf.experts import Experts
+from accel.hf.experts import Experts, GroupedExperts
 from accel.hf.modules import Embedding, HoldsMatrix, Linear, TransposedLinear, mix_in, take_over
 from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
@@ -17,6 +17,9 @@ from accel.io.adapter_files import PEFT_WRAPPED
 from accel.probe.anatomy import Anatomy
 from accel.probe.experts import ExpertLayout
 from accel.probe.skeleton import is_stand_in
+from accel.runtime.kernel_checks import check_experts
+from quant.kernels import backends
+from quant.kernels.grouped_linear import dense_stack
 from quant.memory import release
 from quant.weights import Weight
 
@@ -85,15 +88,19 @@ class _Converter:
         self._hold(module, [matrix])
 
     def experts(self, module: Any, layout: ExpertLayout) -> None:
-        """On a GPU, transformers' grouped products are faster than ours, unless packed."""
         if isinstance(module, Packed):
             module.__class__ = module.unpacked_class
             self._hold(module, list(module.matrices))
             return
         tensors = module.state_dict(keep_vars=True)
-        if "forward" in vars(module) or not all(x.is_cpu for x in tensors.values()):
+        if "forward" in vars(module):
             return
-        if not layout.shapes.keys() <= tensors.keys() or not holds_only(module, *tensors):
+        is_dense = layout.shapes.keys() <= tensors.keys() and holds_only(module, *tensors)
+        if not all(x.is_cpu for x in tensors.values()):
+            if is_dense:
+                _group(module, layout)
+            return
+        if not is_dense:
             raise AccelError("on a CPU, accel does not run experts that another tool has quantized")
         matrices: list[Weight] = []
         for name in layout.shapes:
@@ -124,6 +131,16 @@ class _Converter:
         like = activation_like(first.device, self._dtype)
         module.hold(matrices, like, is_counted=first.data_ptr() not in self._counted)
         self._counted.add(first.data_ptr())
+
+
+def _group(module: Any, layout: ExpertLayout) -> None:
+    """Without Triton, transformers' own products are faster than our reference."""
+    if backends.backend_on(module.down_proj.device) == backends.TRITON:
+        for name in layout.shapes:
+            stack = layout.upright(getattr(module, name))
+            check_experts(dense_stack(stack), layout.experts, stack.dtype)
+        mix_in(module, GroupedExperts)
+        module.layout = layout
 
 
 def _is_dense(module: Any) -> bool:

@@ -1,6 +1,6 @@
-"""A mixture's experts on our linear kernel. The stock module keeps its gate, biases and norm."""
+"""A mixture's experts on our kernels. The stock module keeps its gate, biases and norm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,21 +8,27 @@ import torch
 from accel.hf.modules import HoldsWeights
 from accel.probe.experts import ExpertLayout
 from quant import kernels
+from quant.kernels.grouped_linear import dense_stack, grouped_linear, route
+from quant.kernels.operand import Operand
 from quant.weights import Weight
 
 # A long prompt goes through in slices, since each token is copied for each of its experts.
-_ROWS = 1024
-_Stock: Any = HoldsWeights
+_CPU_ROWS, _GPU_ROWS = 1024, 4096
+_Stock: Any = object
+_Holder: Any = HoldsWeights
 
 
-class Experts(_Stock):
-    """Mixed into the stock class. It follows the contract of transformers' `ExpertsInterface`."""
+class GroupedExperts(_Stock):
+    """Mixed into a stock class on a GPU. It follows transformers' `ExpertsInterface`.
+
+    The weights stay the module's parameters. Transformers would copy the chosen ones at each step,
+    or read the groups' sizes on the host, except in bfloat16 on Hopper and Blackwell.
+    """
 
     layout: ExpertLayout
 
-    def matrices_of(self, name: str) -> Sequence[Weight]:
-        first = self.layout.experts * (name == "down_proj")
-        return list(self.matrices[first : first + self.layout.experts])
+    def stack_of(self, name: str) -> Operand:
+        return dense_stack(self.layout.upright(getattr(self, name)))
 
     def forward(
         self,
@@ -31,36 +37,43 @@ class Experts(_Stock):
         shares: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`hidden` is `[tokens, hidden]`; `chosen` and `shares` are `[tokens, top_k]`."""
-        if hidden.is_cpu and hidden.dtype is not torch.float32:
-            return self.forward(hidden.float(), chosen, shares).to(hidden.dtype)
         if chosen is None or shares is None:
             return self._weighted_inputs(hidden)
-        if len(hidden) > _ROWS:
-            slices = zip(*(x.split(_ROWS) for x in (hidden, chosen, shares)), strict=True)
-            return torch.cat([self.forward(*part) for part in slices])
-        experts, order = chosen.flatten().sort(stable=True)
-        tokens = order // chosen.shape[1]
-        out = self._run(hidden[tokens], experts) * shares.flatten()[order, None]
-        return torch.zeros_like(hidden).index_add_(0, tokens, out.to(hidden.dtype))
+        if hidden.shape[0] > (rows := _CPU_ROWS if hidden.is_cpu else _GPU_ROWS):
+            slices = zip(*(x.split(rows) for x in (hidden, chosen, shares)), strict=True)
+            return torch.cat([self._weighted_outputs(*part) for part in slices])
+        return self._weighted_outputs(hidden, chosen, shares)
+
+    def _weighted_outputs(
+        self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+    ) -> torch.Tensor:
+        out = self._grouped(hidden, chosen).unflatten(0, chosen.shape)
+        return (out * shares[..., None]).sum(1).to(hidden.dtype)
 
     def _weighted_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
         """Llama 4 gives each expert every token, times a share that is mostly zero."""
-        rows, out = hidden.any(1).nonzero()[:, 0], torch.zeros_like(hidden)
-        if len(rows):
-            out[rows] = self._run(hidden[rows], rows // (len(hidden) // self.layout.experts))
-        return out
+        is_routed = hidden.any(1, keepdim=True)
+        rows = torch.arange(hidden.shape[0], device=hidden.device)[:, None]
+        chosen = torch.where(is_routed, rows // (hidden.shape[0] // self.layout.experts), -1)
+        return torch.where(is_routed, self._grouped(hidden, chosen).to(hidden.dtype), 0)
 
-    def _run(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-        """`x` is `[n, hidden]`, and `experts` `[n]` is sorted."""
-        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+    def _grouped(self, x: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """`[tokens * top_k, hidden]`, the output of each token's each expert."""
+        routes = route(chosen, self.layout.experts)
 
-        def project(name: str, rows: torch.Tensor) -> torch.Tensor:
-            matrices, parts = self.matrices_of(name), zip(used, rows.split(counts), strict=True)
-            out = torch.cat([kernels.linear(part, matrices[expert]) for expert, part in parts])
-            bias = self._parameters.get(f"{name}_bias")
-            return out if bias is None else out + bias[experts]
+        def project(name: str, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            stack = self.stack_of(name)
+            rows = rows.to(stack.data.dtype) if stack.scales is None else rows
+            return grouped_linear(rows, stack, routes, bias)
 
-        inner = project(first := next(iter(self.shapes)), x)
+        return self._mlp(project, x, chosen.flatten())
+
+    def _mlp(
+        self, project: Callable[..., torch.Tensor], x: torch.Tensor, experts: torch.Tensor
+    ) -> torch.Tensor:
+        """`project` takes a stack's name, rows and its bias. `experts` has each result's expert."""
+        first, second = self.layout.shapes
+        inner = project(first, x, self._parameters.get(f"{first}_bias"))
         if first == "up_proj":
             inner = self.act_fn(inner)
         elif hasattr(self, "_apply_gate"):
@@ -68,14 +81,57 @@ class Experts(_Stock):
         else:
             gate, up = inner.chunk(2, -1)
             inner = self.act_fn(gate) * up
-        out = project("down_proj", inner)
+        out = project(second, inner, self._parameters.get(f"{second}_bias"))
         has_norm = getattr(self, "has_post_expert_norm", False)
         return self._apply_post_expert_norm(out, experts) if has_norm else out
 
+
+class Experts(GroupedExperts, _Holder):
+    """Holds its weights: a matrix for each expert on a CPU, and else one for each packed stack."""
+
+    def matrices_of(self, name: str) -> Sequence[Weight]:
+        half = len(self.matrices) // 2
+        return list(self.matrices[half:] if name == "down_proj" else self.matrices[:half])
+
+    def stack_of(self, name: str) -> Operand:
+        operand: Operand = self.matrices[int(name == "down_proj")].operand
+        return operand
+
+    def _weighted_outputs(
+        self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+    ) -> torch.Tensor:
+        if not hidden.is_cpu:
+            return super()._weighted_outputs(hidden, chosen, shares)
+        experts, order = chosen.flatten().sort(stable=True)
+        tokens, wide = order // chosen.shape[1], hidden.float()
+        out = self._in_turn(wide[tokens], experts) * shares.flatten()[order, None]
+        return torch.zeros_like(wide).index_add_(0, tokens, out.float()).to(hidden.dtype)
+
+    def _weighted_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not hidden.is_cpu:
+            return super()._weighted_inputs(hidden)
+        rows, out = hidden.any(1).nonzero()[:, 0], torch.zeros_like(hidden)
+        if len(rows):
+            experts = rows // (len(hidden) // self.layout.experts)
+            out[rows] = self._in_turn(hidden[rows].float(), experts).to(hidden.dtype)
+        return out
+
+    def _in_turn(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        """`x` is `[n, hidden]`, and `experts` `[n]` is sorted."""
+        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+
+        def project(name: str, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            matrices, parts = self.matrices_of(name), zip(used, rows.split(counts), strict=True)
+            out = torch.cat([kernels.linear(part, matrices[expert]) for expert, part in parts])
+            return out if bias is None else out + bias[experts]
+
+        return self._mlp(project, x, experts)
+
     def export(self, name: str) -> torch.Tensor:
-        stacked = torch.stack([matrix.dense() for matrix in self.matrices_of(name)])
-        return stacked.mT.contiguous() if self.layout.is_transposed else stacked
+        rows = torch.cat([matrix.dense() for matrix in self.matrices_of(name)])
+        return self.layout.upright(rows.unflatten(0, (self.layout.experts, -1))).contiguous()
 
     def assign(self, name: str, value: torch.Tensor) -> None:
-        for matrix, part in zip(self.matrices_of(name), self.layout.upright(value), strict=True):
-            matrix.assign(part)
+        matrices, stack = self.matrices_of(name), self.layout.upright(value)
+        for matrix, part in zip(matrices, stack.chunk(len(matrices)), strict=True):
+            matrix.assign(part.flatten(0, 1))

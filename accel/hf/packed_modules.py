@@ -67,11 +67,14 @@ class PackedExperts(Packed):
     """Each stack of experts is stored as one matrix, with their rows one after another."""
 
     def read(self, like: torch.Tensor) -> None:
-        self.like, matrices = like, []
+        self.like, matrices, experts = like, [], self.layout.experts
         for name, (outputs, _) in self.layout.shapes.items():
-            stack = (f"{self.packed_name}.{name}", like.device, like.dtype)
-            starts = range(0, self.layout.experts * outputs, outputs)
-            matrices += [self.files.weight(*stack, range(at, at + outputs)) for at in starts]
+            key, place = f"{self.packed_name}.{name}", (like.device, like.dtype)
+            if like.is_cpu:
+                starts = range(0, experts * outputs, outputs)
+                matrices += [self.files.weight(key, *place, range(x, x + outputs)) for x in starts]
+            else:
+                matrices.append(self.files.stack(key, experts, *place))
         self.matrices = tuple(matrices)
 
 

@@ -12,9 +12,9 @@ from accel.errors import first_line, warn
 from kvcache import checks
 from kvcache.layer import LayerSpec
 from kvcache.sparse.index import Scan
-from quant.grids import Grid
 from quant.kernels import backends
-from quant.kernels.check import product_error, seeded_normal
+from quant.kernels.check import grouped_error, product_error
+from quant.kernels.operand import Operand
 from quant.packed import PackedWeight
 
 # Allows for 8-bit queries and for codes that round the other way. A broken kernel gives about 1.
@@ -42,21 +42,22 @@ def check_pages(
 
 
 def check_weight(weight: PackedWeight) -> None:
-    # The unit is only a kernel argument, so one check covers every matrix's unit.
-    grid = weight.grid._replace(unit=weight.grid.unit and 0.01)
-    _check("packed product", weight.data.device, _product_error, grid, weight.compute_dtype)
+    """Checks the matrix itself, since the kernel's tile depends on its shape."""
+    matrix, dtype = weight.operand, weight.compute_dtype
+    case = (_kind_of(matrix), dtype)
+    _check("packed product", matrix.data.device, lambda *_: product_error(matrix, dtype), *case)
 
 
-def _product_error(grid: Grid, dtype: torch.dtype, device: torch.device) -> float:
-    # Enough inputs for the kernel to split them among programs.
-    shape, normal = (128, 2048), seeded_normal(device)
-    codes = (normal(*shape) * 1000).long().remainder(1 << grid.bits).byte()
-    groups = (shape[0], shape[1] // grid.group)
-    scales = (normal(*groups, 2) / 10).half()
-    if grid.unit is not None:
-        scales = (normal(*groups, 1) * 1000).long().remainder(64).byte()
-    weight = PackedWeight(grid, shape, lambda rows: (codes[rows], scales[rows]), device, dtype)
-    return product_error(weight, dtype)
+def check_experts(stack: Operand, experts: int, dtype: torch.dtype) -> None:
+    """`dtype` is that of the activations."""
+    case = (_kind_of(stack), experts, dtype)
+    _check("experts", stack.data.device, lambda *_: grouped_error(stack, experts, dtype), *case)
+
+
+def _kind_of(matrix: Operand) -> tuple[Any, ...]:
+    """What the compiled kernel depends on. The unit's value is only an argument."""
+    grid = (matrix.bits, matrix.group, matrix.unit is None)
+    return matrix.outputs, matrix.inputs, matrix.data.stride(), grid
 
 
 def _check(name: str, device: torch.device, error_of: Callable[..., float], *case: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from accel.errors import AccelError
 from accel.io.packing_config import TIED, MatrixConfig, PackingConfig
 from accel.io.shards import Shards
-from accel.runtime.kernel_checks import check_weight
+from accel.runtime.kernel_checks import check_experts, check_weight
 from quant.grids import Grid
 from quant.head import Head
 from quant.methods.base import StoredMatrix
@@ -54,6 +54,15 @@ class PackedFiles:
             for part in (found, correction):
                 if isinstance(part, PackedWeight):
                     check_weight(part)
+        return found
+
+    def stack(self, name: str, experts: int, device: torch.device, dtype: torch.dtype) -> Weight:
+        """A stack of experts as one matrix, for grouped products."""
+        entry = self.packing.modules[name]
+        found = self._read(entry, name, device, dtype, range(entry.outputs), range(entry.inputs))
+        if not isinstance(found, PackedWeight) or isinstance(found, Head):
+            raise AccelError(f"the experts {name} are in a format that runs only on a CPU")
+        check_experts(found.operand, experts, dtype)
         return found
 
     def _read(

@@ -12,9 +12,10 @@ import torch
 from quant import bits
 from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, scale_of
 from quant.head import Head, LowRank
+from quant.kernels.operand import slabs
 from quant.methods.base import StoredMatrix, WeightFormat
 from quant.methods.feedback import Feedback
-from quant.packed import PackedWeight, slabs
+from quant.packed import PackedWeight
 from quant.weights import Weight
 
 # The core and the correction share this rank. On SmolLM2-135M, our core of 4 has slightly lower KL.

@@ -11,8 +11,9 @@ import torch
 
 from quant import bits
 from quant.grids import Grid, cells, grouped
+from quant.kernels.operand import slabs
 from quant.methods.base import StoredMatrix, WeightFormat
-from quant.packed import PackedWeight, slabs
+from quant.packed import PackedWeight
 
 PLANE_BITS, PLANES = 2, 4
 # The first is named `weight`, so that a load without accel fails on its shape.

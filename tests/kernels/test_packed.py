@@ -46,7 +46,7 @@ def assert_near(actual, expected, tolerance=1e-4):
 def test_the_product_and_the_rows_are_those_of_the_codes(
     page_backend, grid, outputs, inputs, monkeypatch
 ):
-    monkeypatch.setattr("quant.packed.SLAB_VALUES", 1)
+    monkeypatch.setattr("quant.kernels.operand.SLAB_VALUES", 1)
     weight, dense = packed_and_dense(grid, outputs, inputs)
     for rows in (0, 1, 17) if backends.is_triton(page_backend) else (*range(18), 25, 300):
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) / 10
@@ -57,16 +57,37 @@ def test_the_product_and_the_rows_are_those_of_the_codes(
 
 
 @every_grid
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_triton_takes_16_bit_rows(grid, dtype):
-    if dtype is torch.bfloat16 and not backends.HAS_GPU:
-        pytest.skip("the interpreter computes bfloat16 wrongly")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_triton_takes_16_bit_rows_in_every_tile(grid, dtype, monkeypatch):
     with backends.running_in(backends.TRITON):
-        weight, dense = packed_and_dense(grid, 100, 330)
-        weight.bias = None
-        for rows in (3, 70):
-            x = torch.randn(rows, 330, dtype=dtype)
-            assert_near(linear(x, weight).float(), x.float() @ dense.T, torch.finfo(dtype).eps)
+        weight, dense = packed_and_dense(grid, 70, 17 * grid.group - 6)
+        # With one program for a whole GPU, even this matrix gets the wide tiles.
+        for rows, programs in ((1, 128), (12, 2), (3, 1), (40, 1), (70, 1)):
+            monkeypatch.setattr("quant.kernels.gpu.tiles.PROGRAMS", programs)
+            x = torch.randn(rows, weight.inputs, dtype=dtype)
+            expected = F.linear(x.float(), dense, weight.bias)
+            assert_near(linear(x, weight).float(), expected, torch.finfo(dtype).eps)
+
+
+@every_grid
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_triton_dequantizes_for_a_prompt_a_part_at_a_time(grid, dtype, monkeypatch):
+    with backends.running_in(backends.TRITON):
+        monkeypatch.setattr("quant.kernels.gpu.packed_matmul.SCRATCH_BYTES", 1)
+        weight, dense = packed_and_dense(grid, 150, 330)
+        x = torch.randn(2, 130, 330, dtype=dtype)
+        for bias in (weight.bias, None):
+            weight.bias = bias
+            expected = F.linear(x.float(), dense, weight.bias)
+            assert_near(linear(x, weight).float(), expected, max(1e-4, torch.finfo(dtype).eps))
+
+
+def test_triton_gives_nan_for_an_id_outside_the_table():
+    with backends.running_in(backends.TRITON):
+        weight, dense = packed_and_dense(Grid(4), 70, 64)
+        rows = weight.rows(torch.tensor([69, 70, -1, 2**32 + 5]))
+        assert_close(rows[0], dense[69])
+        assert rows[1:].isnan().all()
 
 
 def test_the_norm_and_the_gate_are_fused_in(page_backend):

@@ -66,7 +66,7 @@ def test_a_head_of_576_inputs_takes_under_28_percent_in_memory():
 def test_slabs_bound_what_is_read_and_change_nothing(case, monkeypatch):
     head, moment, x = case
     whole, sizes = archead.with_feedback(archead.Source(head.__getitem__, *head.shape), moment), []
-    monkeypatch.setattr("quant.packed.SLAB_VALUES", 128 * 200)
+    monkeypatch.setattr("quant.kernels.operand.SLAB_VALUES", 128 * 200)
     watched = archead.Source(lambda own: sizes.append(len(head[own])) or head[own], *head.shape)
     errors = [
         tiny.error(x @ restored(own, 200).T, x @ head.T)

@@ -1,121 +1,135 @@
-"""Matrix multiplication by a `PackedWeight`, whose module describes the layout.
-
-Codes are whole numbers up to 255, which 16-bit floats hold exactly. So they go to the tensor cores
-as they are, and a group's scales apply to its product.
-"""
-
-from typing import Any
+"""Products with a packed matrix, in one launch or through cuBLAS, and lookups of its rows."""
 
 import torch
 import triton
 import triton.language as tl
 
-from quant.grids import SCALE_BIAS, SCALE_SHIFT
+from quant.kernels.gpu.codes import as_floats, load_pairs, load_step_and_zero
 from quant.kernels.gpu.launch import Launch
-from quant.weights import PANEL_OUTPUTS, TILE_OUTPUTS
+from quant.kernels.gpu.tiles import tile_for, tile_product
+from quant.kernels.operand import Operand
+from quant.weights import PANEL_OUTPUTS
 
-# Rows per program: the tensor cores' minimum, and the number for prefill.
-FEW_ROWS, MANY_ROWS = 16, 64
-# Inputs are split among programs until there are about this many: four for each of an H100's
-# SMs. No card has been measured.
-PROGRAMS, MIN_SPLIT_GROUPS = 528, 4
-
-_PANEL, _TILE = tl.constexpr(PANEL_OUTPUTS), tl.constexpr(TILE_OUTPUTS)
-_SCALE_SHIFT, _SCALE_BIAS = tl.constexpr(SCALE_SHIFT), tl.constexpr(SCALE_BIAS)
-
-
-@triton.jit
-def _fields(words: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """`[panel, GROUP]` in the inputs' order, from `words` `[panel, GROUP * BITS / 32]`."""
-    place = tl.arange(0, 32 // BITS)
-    shifts = place % 2 * 16 + place // 2 * BITS
-    return tl.reshape(words[:, :, None] >> shifts[None, None, :] & (1 << BITS) - 1, (_PANEL, GROUP))
+# More rows than this go through cuBLAS. It comes from arithmetic, and has not been timed.
+# Dequantizing moves 2.5 bytes for each 4-bit weight, in which time an A100 does 380 operations and
+# an H100 740. The fused kernel's second product wastes 2 for each row: even at 190 and 370 rows.
+FUSED_ROWS = 256
+# float32 has no tensor cores to hide that second product.
+FUSED_FLOAT32_ROWS = 32
+# The most dense weights that exist at a time. A 12,288 x 4,096 matrix fits whole.
+SCRATCH_BYTES = 128 << 20
+# A program of `dequantize_rows` takes so many rows and inputs.
+_ROWS, _INPUTS = 16, 256
 
 
-@triton.jit
-def _codes(starts: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """A group's codes, from the address `[panel, 1]` of each output's first word."""
-    if BITS == 6:
-        # Four pairs lie in two words: in the first 24 bits of their joined halves, or the last.
-        quad, half = tl.arange(0, GROUP // 8)[None, :], tl.arange(0, 2)[None, None, :] * 16
-        at = starts + (quad // 2 * 3 + quad % 2) * _TILE
-        low, high = tl.load(at)[:, :, None] >> half, tl.load(at + _TILE)[:, :, None] >> half
-        joined = (low & 0xFFFF | high << 16) >> (quad % 2 * 8)[:, :, None]
-        shifts = tl.arange(0, 4)[None, None, :, None] * BITS
-        codes = tl.reshape(joined[:, :, None, :] >> shifts & 63, (_PANEL, GROUP))
-    else:
-        words = tl.load(starts + tl.arange(0, GROUP * BITS // 32)[None, :] * _TILE)
-        codes = _fields(words, BITS, GROUP)
-    return codes
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def multiply_packed(
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     rows: int,
     outputs: int,
     inputs: int,
-    split_groups: int,
-    unit: float,
+    unit: float | None,
     centre: float,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    HAS_UNIT: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    output = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
+    is_row, is_output = row < rows, output < outputs
+    # Every tile lies inside the padded matrix, and without a mask its loads stay wide.
+    is_stored = tl.full(output.shape, 1, tl.int1)
+    total = tile_product(
+        x + row * inputs, is_row, data, scales, output, is_stored, inputs, 1, unit, centre,
+        BITS, GROUP, SPLITS, STAGES,
+    )  # fmt: skip
+    if bias is not None:
+        total += tl.load(bias + output, is_output).to(tl.float32)
+    tl.store(out + row * outputs + output, total, is_row & is_output)
+
+
+@triton.jit(do_not_specialize=["count"])
+def dequantize_rows(
+    out: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    ids: tl.tensor | None,
+    first: int,
+    count: int,
+    outputs: int,
+    inputs: int,
+    unit: float | None,
+    centre: float,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program takes a block of rows, a panel, and a split of the inputs."""
-    panel, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    lane, groups = tl.arange(0, _PANEL), tl.cdiv(inputs, GROUP)
-    output, group_words = panel * _PANEL + lane, GROUP * BITS // 32 * _TILE
-    starts = data + (output // _TILE * groups * group_words + output % _TILE)[:, None]
-    total = tl.zeros((_PANEL, ROWS), tl.float32)
-    for group in range(split * split_groups, tl.minimum((split + 1) * split_groups, groups)):
-        column = group * GROUP + tl.arange(0, GROUP)
-        is_real = (column < inputs)[:, None] & (row < rows)[None, :]
-        factors = tl.load(x + column[:, None] + row[None, :] * inputs, is_real, 0)
-        codes = _codes(starts + group * group_words, BITS, GROUP).to(factors.dtype)
-        products = tl.dot(codes, factors, input_precision="ieee")
-        if HAS_UNIT:
-            code = tl.load(scales + (panel * groups + group) * _PANEL + lane).to(tl.int32)
-            step = ((code << _SCALE_SHIFT) + _SCALE_BIAS).to(tl.float32, bitcast=True) * unit
-            zero = -centre * step
-        else:
-            pair = scales + (panel * groups + group) * 2 * _PANEL + lane
-            step = tl.load(pair + _PANEL).to(tl.float32) / (1 << BITS)
-            zero = tl.load(pair).to(tl.float32) + step / 2
-        total += (
-            step[:, None] * products + zero[:, None] * tl.sum(factors.to(tl.float32), 0)[None, :]
-        )
-    places = out + (split * rows + row[None, :]) * outputs + output[:, None]
-    tl.store(places, total, (output < outputs)[:, None] & (row < rows)[None, :])
-
-
-def plan(x: torch.Tensor, weight: Any) -> tuple[Launch, torch.Tensor]:
-    """The launch for `x` `[rows, inputs]`, and its result `[splits, rows, outputs]`."""
-    grid, (panels, groups, *_) = weight.grid, weight.scales.shape
-    is_few = len(x) <= FEW_ROWS or x.dtype is torch.float32
-    rows = FEW_ROWS if is_few else MANY_ROWS
-    blocks = triton.cdiv(len(x), rows)
-    split_groups = max(MIN_SPLIT_GROUPS, triton.cdiv(groups * panels * blocks, PROGRAMS))
-    splits = triton.cdiv(groups, split_groups)
-    out = x.new_empty(
-        splits, len(x), weight.outputs, dtype=torch.float32 if splits > 1 else x.dtype
+    """Writes `count` rows: those of `ids`, or else those from `first` on."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    group, groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS), tl.cdiv(inputs, GROUP)
+    group = group[:, None, None]
+    if ids is None:
+        output, mask = first + row, group < groups
+    else:
+        wanted = tl.load(ids + row, row < count, -1)
+        is_known = (wanted >= 0) & (wanted < outputs)
+        output, mask = wanted.to(tl.int32), is_known & (group < groups)
+    codes, _ = as_floats(
+        load_pairs(data, output, group, groups, mask, BITS, GROUP), BITS, tl.float32
     )
+    step, zero = load_step_and_zero(scales, output, group, groups, mask, unit, centre, BITS)
+    if ids is not None:
+        zero = tl.where(is_known, zero, float("nan"))
+    values = tl.reshape(codes, (GROUPS, ROWS, GROUP)) * step + zero
+    column = group * GROUP + tl.arange(0, GROUP)
+    tl.store(out + row.to(tl.int64) * inputs + column, values, (row < count) & (column < inputs))
+
+
+def plan(x: torch.Tensor, matrix: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> Launch:
+    """The fused product of `x` `[rows, inputs]` into `out` `[rows, outputs]`."""
+    tile = tile_for(x, matrix, len(x), matrix.outputs)
+    grid = (triton.cdiv(len(x), tile.rows), triton.cdiv(matrix.outputs, tile.outputs))
     arguments = (
-        *(x, weight.data, weight.scales, out, len(x), weight.outputs, weight.inputs, split_groups),
-        *(grid.unit or 0.0, float(grid.centre), grid.bits, grid.group, grid.unit is not None, rows),
+        *(x, matrix.data, matrix.scales, bias, out, len(x), matrix.outputs, matrix.inputs),
+        *(matrix.unit, matrix.centre),
     )
-    return Launch(multiply_packed, (blocks, panels, splits), arguments, {"num_warps": 4}), out
+    return Launch(multiply_packed, grid, arguments, tile.options(x, matrix))
 
 
-def multiply(x: torch.Tensor, weight: Any) -> torch.Tensor:
-    """`[rows, outputs]` for `x` `[rows, inputs]`, without the bias."""
-    if x.device != weight.data.device:
-        raise ValueError(f"the input is on {x.device} and the weight on {weight.data.device}")
-    launch, out = plan(x.contiguous(), weight)
-    launch.run()
-    return out[0] if len(out) == 1 else out.sum(0).to(x.dtype)
+def plan_rows(matrix: Operand, ids: torch.Tensor | int, out: torch.Tensor) -> Launch:
+    """Fills `out` `[n, inputs]` with the rows `ids` `[n]`, or with those from this panel's on."""
+    listed, first = (None, ids) if isinstance(ids, int) else (ids, 0)
+    groups = max(1, min(_INPUTS, triton.next_power_of_2(matrix.inputs)) // matrix.group)
+    grid = (triton.cdiv(len(out), _ROWS), triton.cdiv(matrix.inputs, groups * matrix.group))
+    arguments = (
+        *(out, matrix.data, matrix.scales, listed, first, len(out), matrix.outputs, matrix.inputs),
+        *(matrix.unit, matrix.centre, matrix.bits, matrix.group, groups, _ROWS),
+    )
+    return Launch(dequantize_rows, grid, arguments, {"num_warps": 4})
+
+
+def multiply(x: torch.Tensor, matrix: Operand, bias: torch.Tensor | None) -> torch.Tensor:
+    """`[rows, outputs]` for a contiguous `x` `[rows, inputs]`."""
+    out = x.new_empty(len(x), matrix.outputs)
+    if len(x) <= (FUSED_FLOAT32_ROWS if x.dtype is torch.float32 else FUSED_ROWS):
+        plan(x, matrix, bias, out).run()
+        return out
+    step = max(1, SCRATCH_BYTES // (x[0].nbytes * PANEL_OUTPUTS)) * PANEL_OUTPUTS
+    x, scratch = x.detach(), x.new_empty(min(step, matrix.outputs), matrix.inputs)
+    for first in range(0, matrix.outputs, step):
+        # cuBLAS writes a range of columns in place.
+        part = out[:, first : first + step]
+        plan_rows(matrix, first, dense := scratch[: part.shape[1]]).run()
+        if bias is None:
+            torch.mm(x, dense.T, out=part)
+        else:
+            torch.addmm(bias[first : first + step].to(x.dtype), x, dense.T, out=part)
+    return out

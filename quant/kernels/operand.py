@@ -1,0 +1,67 @@
+"""A matrix as plain tensors and numbers, and the layout of its codes, which all kernels read.
+
+`data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
+holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
+and a mask give a pair of 16-bit codes. A 6-bit code that does not fit continues in the same half of
+the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from quant import bits
+from quant.grids import GROUP, Grid
+from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_OUTPUTS
+
+# Packing and the reference process about this many values at a time.
+SLAB_VALUES = 1 << 22
+# The fields of an `Operand`, as arguments of a custom operator.
+SCHEMA = (
+    "Tensor data, Tensor? scales, int outputs, int inputs, "
+    "int bits, int group, float? unit, float centre"
+)
+
+
+class Operand(NamedTuple):
+    """Its last fields are a `Grid`'s. Without `scales`, it is a dense stack of experts.
+
+    Such a stack's `data` is `[experts, outputs, inputs]`, with any strides. A packed stack is one
+    matrix, with each expert's rows after those before. In both, `outputs` counts all the rows.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    outputs: int
+    inputs: int
+    bits: int = 0
+    group: int = GROUP
+    unit: float | None = None
+    centre: float = 0.0
+
+    def decoded(self, ids: torch.Tensor) -> torch.Tensor:
+        """The rows `ids` `[n]` as float32 `[n, inputs]`, in plain PyTorch."""
+        if self.scales is None:
+            return self.data[ids // self.data.shape[1], ids % self.data.shape[1]].float()
+        codes = _codes_of(self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS], self.bits)
+        scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
+        grid = Grid(self.bits, self.group, self.unit, self.centre)
+        return grid.decode(codes, scales)[:, : self.inputs]
+
+
+def slabs(outputs: int, inputs: int) -> Iterator[slice]:
+    """Splits a matrix's rows into slices of whole panels."""
+    step = max(1, SLAB_VALUES // (inputs * PANEL_OUTPUTS)) * PANEL_OUTPUTS
+    return (slice(first, min(first + step, outputs)) for first in range(0, outputs, step))
+
+
+def words_of(codes: torch.Tensor, width: int) -> torch.Tensor:
+    """Int32 `[n, inputs * width / 32]`, from uint8 `codes` `[n, inputs]` of `width` bits."""
+    halves = bits.pack(codes.unflatten(1, (-1, INPUT_RUN // 2, 2)).mT, width)
+    return halves.unflatten(3, (-1, 2)).transpose(2, 3).flatten(1).view(torch.int32)
+
+
+def _codes_of(words: torch.Tensor, width: int) -> torch.Tensor:
+    runs = words.contiguous().view(torch.uint8).unflatten(1, (-1, width // 2, 2, 2))
+    return bits.unpack(runs.transpose(2, 3).flatten(3), width).mT.flatten(1)
