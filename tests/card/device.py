@@ -94,6 +94,7 @@ class Card:
             # Transformers' loading threads would not have the mode.
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             torch.autograd.set_multithreading_enabled(False),
+            torch.compiler.set_stance("force_eager"),
             mode,
         ):
             stack.enter_context(context)
