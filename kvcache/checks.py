@@ -9,19 +9,20 @@ import torch
 from kvcache import kernels
 from kvcache.kernels.gather import gather_rows
 from kvcache.kernels.scan import reference_scores
-from kvcache.layer import LayerSpec, Mode
+from kvcache.layer import LayerSpec, Mode, addresses_of
 from kvcache.quantization import planes
 from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.sparse.basis import water_fill
 from kvcache.store import KVStore
 from quant import native
+from quant.kernels import RMSNorm
 from quant.kernels.check import seeded_normal, worst_error
 from quant.transforms import signed_hadamard
 
-# A prefill longer than the residual window, a second prefill, a decode step and a draft block.
+# A prefill longer than the residual window, one with wide tiles, a decode step and a draft block.
 PASSES: tuple[tuple[Mode, int], ...] = (
     ("prefill", 256),
-    ("prefill", 16),
+    ("prefill", 40),
     ("decode", 1),
     ("decode", 8),
 )
@@ -39,7 +40,7 @@ def small_spec(spec: LayerSpec) -> LayerSpec:
 
 
 def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: torch.device) -> float:
-    """Checks write and attention on a `small_spec`, with `group` query heads per KV head."""
+    """Checks RoPE, write and attention on a `small_spec`, with `group` query heads per KV head."""
     normal = seeded_normal(device)
     if spec.format.values.has_codes:
         on_keys, on_values = (
@@ -50,16 +51,30 @@ def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: tor
         spec = replace(spec, transform=Transform(on_keys, on_values, drift=drift))
     shapes = ((group * spec.heads, spec.dim), (spec.heads, spec.dim), (spec.heads, spec.value_dim))
     inputs = [[normal(count, *shape).to(dtype) for shape in shapes] for _, count in PASSES]
+    angles = normal(PASSES[0][1], spec.dim // 2).repeat(1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    norm = RMSNorm((1 + normal(spec.dim) / 10).to(dtype), 1e-6)
 
-    def run() -> torch.Tensor:
-        store, outs = KVStore([spec], device), []
-        for (mode, count), (queries, keys, values) in zip(PASSES, inputs, strict=True):
+    def run() -> list[torch.Tensor]:
+        store, outs, rotated = KVStore([spec], device), [], []
+        for (mode, count), given in zip(PASSES, inputs, strict=True):
             store.begin([count], mode)
-            outs.append(store.attend(0, queries, keys, values, spec.dim**-0.5))
+            layer, batch = store.operands(0)
+            if (mode, count) == PASSES[-1]:
+                # As a CUDA graph finds its pages.
+                located = torch.tensor(addresses_of(layer, batch.table), device=device)
+                batch = replace(batch, addresses=located)
+            q, k, v = (x.clone() for x in given)
+            rope = None if spec.is_latent else kernels.Rotary(cos[:count], sin[:count], norm, norm)
+            scale = spec.dim**-0.5
+            outs.append(kernels.write_and_attend(layer, batch, mode, q, k, v, scale, rope=rope))
+            rotated.append(torch.cat((q, k), 1))
             store.commit()
-        return torch.cat(outs)
+        return [torch.cat(outs), torch.cat(rotated)]
 
-    return _against_reference(run)
+    with native.use_backend(native.REFERENCE):
+        expected = run()
+    return max(map(worst_error, run(), expected))
 
 
 def eviction_error(spec: LayerSpec, device: torch.device) -> float:

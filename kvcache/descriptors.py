@@ -66,7 +66,8 @@ accel_attend_chosen = function(
 
 def storage(pool: layout.Pages, residual: layout.Pages, stored_in: basis.Basis) -> Storage:
     def pages(source: layout.Pages) -> Pages:
-        codec = source.codec
+        if (codec := source.codec).is_float16:
+            raise ValueError("the CPU's kernels compute in float32, and take no float16 pages")
         return Pages(span(source.data, torch.uint8), Codec(codec.bits, codec.affine, codec.clip))
 
     parts = Basis(span(stored_in.mean), span(stored_in.encode), span(stored_in.decode))

@@ -12,6 +12,7 @@ from kvcache.quantization.basis import Transform
 from kvcache.quantization.codecs import PAGE_TOKENS, Codec, Format
 from kvcache.quantization.layout import Pages
 from quant.native import HasDescriptor, span
+from quant.transfers import upload
 
 Mode = Literal["prefill", "decode"]
 
@@ -62,6 +63,17 @@ class LayerSpec:
         if self.is_chunked:
             return positions - positions % self.window
         return (positions + 1 - self.window).clamp(min=0)
+
+    def check_queries(self, queries: torch.Tensor) -> None:
+        if queries.shape[1] % self.heads or queries.shape[2:] != (self.dim,):
+            raise ValueError(
+                f"queries {tuple(queries.shape)} do not fit {self.heads} heads of {self.dim}"
+            )
+
+    def check_rows(self, keys: torch.Tensor, values: torch.Tensor | None) -> None:
+        for name, rows, dim in (("keys", keys, self.dim), ("values", values, self.value_dim)):
+            if rows is not None and rows.shape != (shape := (len(keys), self.heads, dim)):
+                raise ValueError(f"{name} are {tuple(rows.shape)} where the layer needs {shape}")
 
     def _row_bytes(self, keys: Codec, values: Codec) -> int:
         value_bytes = 0 if self.is_latent else values.row_bytes(self.value_dim)
@@ -156,7 +168,9 @@ def addresses_of(layer: Layer, table: torch.Tensor) -> list[int]:
 
 @dataclass(frozen=True)
 class Batch(HasDescriptor):
-    """New tokens of several sequences, laid end to end without padding. All tensors are int32.
+    """New tokens of several sequences, laid end to end. All tensors are int32.
+
+    On a GPU, rows from `offsets[-1]` on are padding: they are not stored, and their output is zero.
 
     Attributes:
         table: `[sequences, heads, columns]` page ids. Token j is in column `j // 64 % columns`;
@@ -197,9 +211,9 @@ class Batch(HasDescriptor):
         """A batch of just this sequence, with `count` new tokens."""
         row = slice(sequence, sequence + 1)
         table, lengths, starts = self.table[row], self.lengths[row], self.residual_starts[row]
-        offsets = self.offsets.new_tensor([0, count])
+        offsets = upload([0, count], self.offsets.device, torch.int32)
         origins = None if self.origins is None else self.origins[row]
-        return Batch(table, lengths, offsets, starts, self.residuals[row], count, origins)
+        return Batch(table, lengths, offsets, starts, self.residuals[row], count, origins, [count])
 
     def origin(self, sequence: int) -> torch.Tensor | int:
         return 0 if self.origins is None else self.origins[sequence]

@@ -16,7 +16,7 @@ from accel.probe.attention import Use, padded_size
 from kvcache import kernels
 from kvcache.calibration.observed import AttentionInputs
 from kvcache.kernels.attend import add_sinks_, merge_
-from kvcache.kernels.prefill import attend_to_own, may_have_history
+from kvcache.kernels.prefill import attend_causally, attend_to_own, may_have_history
 
 
 class Expansion(NamedTuple):
@@ -82,7 +82,11 @@ def attend_latent(
     heads, value_dim = values.shape[1:]
     queries, keys, values = (_padded(x, padded_size(x.shape[2])) for x in (queries, keys, values))
     own = replace(spec, heads=heads, dim=keys.shape[2], value_dim=values.shape[2], is_latent=False)
-    out, log_sums = attend_to_own(own, tables, queries, keys, values, use.scale)
+    operands = (own, tables, queries, keys, values, use.scale)
+    if not has_history and sink_logits is None:
+        store.write(use.layer, rows, rows)
+        return attend_causally(*operands)[..., :value_dim].contiguous()
+    out, log_sums = attend_to_own(*operands)
     out = out[..., :value_dim].contiguous()
     if has_history:
         history, sums = kernels.attend_partly(layer, tables, absorbed, use.scale, written=False)

@@ -1,6 +1,7 @@
 """The attention backend's logic. It does not import SGLang, so recorded batches replay anywhere."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.layer import Batch, Mode
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
+from quant.kernels import backends
+from quant.transfers import upload
 
 
 class PoolAttention:
@@ -65,10 +68,12 @@ class PoolAttention:
             lengths, counts, max_count = lengths - 1, torch.ones_like(lengths), 1
         rows = forward_batch.req_pool_indices
         self.batch = self.pool.batch(self._slots, rows, lengths, counts, max_count)
+        if self.mode == "prefill":
+            self._note(forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu)
         if self.evictor:
             # On a GPU, a decode step's blocks are padded, and reading their sizes would sync.
-            is_padded = self.mode == "decode" and not counts.is_cpu
-            self.evictor.begin([max_count] * len(rows) if is_padded else counts.tolist(), self.mode)
+            known = counts.tolist() if counts.is_cpu else self.batch.counts
+            self.evictor.begin(known or [max_count] * len(rows), self.mode)
         if self.scanner and self.mode == "decode":
             self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
 
@@ -76,13 +81,18 @@ class PoolAttention:
         self, mode: Mode, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]
     ) -> None:
         """Switch to one step of the current forward pass: `counts` new tokens after `lengths`."""
-        row_ids, starts, new = torch.tensor([rows, lengths, counts], device=self._slots.device)
+        row_ids, starts, new = upload([rows, lengths, counts], self._slots.device, torch.long)
         self.mode = mode
         self.batch = self.pool.batch(self._slots, row_ids, starts, new, max(counts))
+        self._note(lengths, counts)
         if self.evictor:
             self.evictor.begin(counts, mode)
         if self.scanner and mode == "decode":
             self.scanner.begin(rows, lengths, counts)
+
+    def _note(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
+        """Gives the batch what the host knows, which saves a prefill some launches."""
+        self.batch = replace(self.batch, counts=list(counts), has_history=any(lengths))
 
     def forward(
         self,
@@ -96,9 +106,10 @@ class PoolAttention:
         """`q` is `[tokens, query_heads * dim]`; `k` and `v` are `[tokens, heads, dim]`."""
         if not save_kv_cache:
             raise NotImplementedError("this model writes its cache itself, which accel's forbids")
-        queries, keys, values = (
-            x.reshape(len(x), -1, layer.head_dim).contiguous() for x in (q, k, v)
-        )
+        queries, keys, values = (x.reshape(len(x), -1, layer.head_dim) for x in (q, k, v))
+        # Triton reads them where the joint projection left them.
+        if self.scanner or backends.backend_on(q.device) != backends.TRITON:
+            queries, keys, values = (x.contiguous() for x in (queries, keys, values))
         index, pages = layer.layer_id, self.pool.layers[layer.layer_id]
         if buffer := self.score_buffer:
             buffer.add(index, self._inputs.pop(), queries, keys, values, layer.scaling)

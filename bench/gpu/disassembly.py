@@ -17,7 +17,7 @@ KEYS = ["4/128/step", "2/128/step", "8/128/step", "4/128/block", "2/128/block"]
 def report(stage: Stage) -> Iterator[Row]:
     for key in KEYS:
         config = tuning.config_for(f"sm_{HOPPER}", key)
-        for route in ("int8", "float"):
+        for route in tuning.ROUTES:
             yield describe(key, replace(config, route=route))
 
 

@@ -90,6 +90,7 @@ class ParityPair:
             SimpleNamespace(
                 forward_mode=ForwardMode(forward["forward_mode"]),
                 spec_info=SimpleNamespace(draft_token_num=forward.get("draft_token_num")),
+                extend_prefix_lens_cpu=forward.get("extend_prefix_lens"),
                 extend_seq_lens_cpu=forward.get("extend_seq_lens"),
                 **{name: torch.tensor(forward[name]) for name in names if name in forward},
             )

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from bench.kernels.operators import format_of
+from kvcache.kernels import Rotary
 from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.quantization.basis import Basis, Transform
-from kvcache.quantization.codecs import MAX_HEAD_DIM, Format, exact_format
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, MAX_HEAD_DIM, Format, exact_format
+from quant.kernels import RMSNorm
 from quant.kernels.gpu.launch import Launch
 
 META = torch.device("meta")
 HEADS, GROUP, COLUMNS, PROCESSORS = 8, 4, 512, 132
-TOKENS_OF_KIND = {"step": 1, "block": 8}
+TOKENS_OF_KIND = {"step": 1, "block": 8, "prefill": 512}
 
 
 def parse(key: str) -> tuple[Format, int, int]:
@@ -50,17 +52,26 @@ def decode_step(
     config: Config,
     sequences: int = 8,
     in_graph: bool = True,
+    has_sinks: bool = False,
     **traits: Any,
 ) -> dict[str, Launch]:
-    """One layer's launches, by kernel name. Planning them on the meta device shows none syncs."""
+    """One layer's launches, by kernel name. Planning them on the meta device shows none syncs.
+
+    With more tokens than a decode step takes, they are those of a prefill's history.
+    """
     layer, batch = operands(fmt, dim, count, sequences, **traits)
-    if in_graph:
-        batch = replace(batch, addresses=batch.table.new_empty(6, dtype=torch.int64))
-    dtype = torch.float32 if fmt.keys.bits == 32 else torch.bfloat16
-    rows = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
-    queries = rows.repeat(1, GROUP, 1)
-    planned = [
-        launches.write(layer, batch, rows, rows),
-        *launches.attend(layer, batch, queries, 0.1, True, queries, None, config, PROCESSORS),
-    ]
+    dtype = torch.bfloat16 if fmt.keys.has_codes else fmt.keys.dtype
+    keys = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
+    queries = keys.repeat(1, GROUP, 1)
+    if count > MAX_DECODE_TOKENS:
+        rows = launches.NewRows(queries)
+        asked = launches.Attention(0.1, False, queries, queries[..., 0].float())
+    else:
+        norm = RMSNorm(keys[0, 0], 1e-6)
+        rope = None if layer.spec.is_latent else Rotary(keys[:, 0], keys[:, 0], norm, norm)
+        rows = launches.NewRows(queries, keys, keys, rope)
+        asked = launches.Attention(0.1, True, queries, None, keys[0, 0] if has_sinks else None)
+        if in_graph:
+            batch = replace(batch, addresses=batch.table.new_empty(6, dtype=torch.int64))
+    planned = launches.attend(layer, batch, rows, asked, config, PROCESSORS)
     return {launch.kernel.__name__: launch for launch in planned}

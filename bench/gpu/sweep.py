@@ -24,6 +24,13 @@ from quant.kernels.check import worst_error
 
 # Batch and cached tokens. A configuration's score is the geometric mean of its times.
 CASES = [(8, 32768), (1, 32768)]
+# Rows, warps and axis, by the kind of entry; then tokens and stages.
+SHAPES = {
+    "step": [(8, 1, 0), (8, 2, 0), (8, 4, 0)],
+    "block": [(16, 1, 1), (16, 2, 0), (32, 1, 1), (64, 4, 1)],
+    "prefill": [(64, 4, 1), (128, 4, 1), (128, 8, 1)],
+}
+TILES = [(64, 5), (32, 5), (64, 3), (32, 7)]
 PROGRAMS = [1, 2, 4, 8, 12, 16]
 FINALISTS = 4
 TOLERANCE = 0.05
@@ -47,11 +54,13 @@ def sweep(stage: Stage, keys: Sequence[str]) -> Iterator[Row]:
 
 
 def _candidates(key: str, current: Config) -> list[Config]:
-    fmt, _, count = shipped.parse(key)
-    routes = ("int8", "float") if fmt.keys.bits <= 8 else ("float",)
-    shapes = [(8, 1), (8, 2), (8, 4)] if count == 1 else [(8, 1), (16, 1), (16, 2), (32, 4)]
-    grid = itertools.product(routes, shapes, [(64, 5), (32, 5), (64, 3), (32, 7)])
-    others = [Config(route, *shape, *tile, 8 // shape[1]) for route, shape, tile in grid]
+    fmt, _, _ = shipped.parse(key)
+    routes = tuning.ROUTES if fmt.keys.bits <= 8 else ("float",)
+    grid = itertools.product(routes, SHAPES[key.rpartition("/")[2]], TILES)
+    others = [
+        Config(route, rows, warps, *tile, 8 // warps, axis)
+        for route, (rows, warps, axis), tile in grid
+    ]
     return list(dict.fromkeys([current, *others]))
 
 

@@ -80,17 +80,13 @@ def _attend(
     written: bool,
     log_sums: torch.Tensor | None,
 ) -> torch.Tensor:
-    spec, (_, query_heads, dim) = layer.spec, queries.shape
-    group, uneven = divmod(query_heads, spec.heads)
-    if uneven or dim != spec.dim:
-        raise ValueError(
-            f"queries {tuple(queries.shape)} do not fit {spec.heads} heads of {spec.dim}"
-        )
+    spec, query_heads = layer.spec, queries.shape[1]
+    spec.check_queries(queries)
     backend = backends.backend_on(queries.device)
     if backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
-        return operators.attend(layer, batch, queries, scale, written, log_sums)
+        return operators.attend(layer, batch, operators.NewRows(queries), scale, written, log_sums)
     if backend == REFERENCE:
         out, sums = _reference(layer, batch, queries.float() * scale, written)
         if log_sums is not None:
@@ -102,7 +98,7 @@ def _attend(
         layer.descriptor,
         batch.descriptor,
         span(queries),
-        group,
+        query_heads // spec.heads,
         scale,
         written,
         span(out),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from kvcache.kernels import flash
 from kvcache.kernels.attend import add_sinks_, attend_partly, merge_
 from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, LayerSpec
@@ -30,8 +31,11 @@ def attend_prefill(
         keys, values: `[tokens, heads, dim or value_dim]`.
         sink_logits: as in `add_sinks_`.
     """
+    has_history = may_have_history(batch)
+    if not has_history and sink_logits is None:
+        return attend_causally(layer.spec, batch, queries, keys, values, scale)
     out, log_sums = attend_to_own(layer.spec, batch, queries, keys, values, scale)
-    if may_have_history(batch):
+    if has_history:
         merge_(out, log_sums, *attend_partly(layer, batch, queries, scale, written=False))
     if sink_logits is not None:
         add_sinks_(out, log_sums, sink_logits)
@@ -40,7 +44,21 @@ def attend_prefill(
 
 def may_have_history(batch: Batch) -> bool:
     """On a GPU, the sync to check would cost more than attending to an empty history."""
-    return not batch.lengths.is_cpu or bool(batch.lengths.any())
+    return batch.has_history and (not batch.lengths.is_cpu or bool(batch.lengths.any()))
+
+
+def attend_causally(
+    spec: LayerSpec,
+    batch: Batch,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """The output of `attend_to_own`, when nothing will be merged with it."""
+    if flash.can_attend(spec, queries) and flash.is_plain(spec, batch, len(queries)):
+        return flash.attend_plainly(len(batch.lengths), queries, keys, values, scale)
+    return attend_to_own(spec, batch, queries, keys, values, scale)[0]
 
 
 def attend_to_own(
@@ -52,6 +70,8 @@ def attend_to_own(
     scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The new tokens' attention to each other, as `attend_partly` gives it."""
+    if flash.can_attend(spec, queries):
+        return flash.attend(spec, batch, queries, keys, values, scale)
     own_layer, own_batch = exact_pages(spec, batch, keys)
     write(own_layer, own_batch, keys, values)
     return attend_partly(own_layer, own_batch, queries, scale, written=True)
@@ -71,4 +91,6 @@ def exact_pages(spec: LayerSpec, batch: Batch, keys: torch.Tensor) -> tuple[Laye
     layer = Layer(exact, device)
     layer.grow(total * spec.heads, len(pages))
     zeros = batch.lengths.new_zeros(len(pages), spec.heads)
-    return layer, replace(batch, table=table.int(), lengths=zeros, residual_starts=zeros)
+    return layer, replace(
+        batch, table=table.int(), lengths=zeros, residual_starts=zeros, addresses=None
+    )

@@ -19,19 +19,14 @@ def write(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Tensor) 
         keys: `[tokens, heads, dim]`, after RoPE, contiguous.
         values: `[tokens, heads, value_dim]`, contiguous. For a latent, the keys again.
     """
-    spec, rows = layer.spec, (len(keys), layer.spec.heads)
-    if keys.shape != (*rows, spec.dim) or values.shape != (*rows, spec.value_dim):
-        raise ValueError(
-            f"keys {tuple(keys.shape)} and values {tuple(values.shape)} must end in "
-            f"{spec.heads, spec.dim} and {spec.heads, spec.value_dim}"
-        )
+    layer.spec.check_rows(keys, values)
     backend = backends.backend_on(keys.device)
     if backend == REFERENCE:
         _reference(layer, batch, keys, values)
     elif backend == backends.TRITON:
         from kvcache.kernels.gpu import operators
 
-        operators.write(layer, batch, keys, values)
+        operators.prepare(layer, batch, operators.NewRows(None, keys, values))
     else:
         accel_write(
             BACKEND_IDS[backend], layer.descriptor, batch.descriptor, span(keys), span(values)

@@ -10,6 +10,7 @@ from kvcache.pool.capacity import Capacity
 from kvcache.pool.sinks import Region, SinkBank
 from kvcache.quantization.codecs import PAGE_TOKENS
 from kvcache.quantization.layout import Pages
+from quant.transfers import upload
 
 
 class SharedPool:
@@ -70,7 +71,8 @@ class SharedPool:
         """Makes later batches skip the row's positions in `gap`, which must be whole pages."""
         if self._gaps is None:
             raise ValueError("the pool was made without gaps")
-        self._gaps[row] = self._gaps.new_tensor([gap.start, len(gap)]) // PAGE_TOKENS
+        pages = [gap.start // PAGE_TOKENS, len(gap) // PAGE_TOKENS]
+        self._gaps[row] = upload(pages, self._gaps.device, torch.int32)
         self._residual_starts[row].fill_(gap.start)
 
     def batch(

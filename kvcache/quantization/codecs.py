@@ -20,7 +20,7 @@ TINY = 1e-30
 class Codec:
     """How a row is quantized.
 
-    32 bits is float32 and 16 is bfloat16. With 8, 4 or 2 bits, a row is
+    32 bits is float32 and 16 is bfloat16, unless `is_float16`. With 8, 4 or 2 bits, a row is
     `scale * (code - (2**bits - 1) / 2)`, or `scale * code + offset` if `affine`. Scales and offsets
     are bfloat16, because a rotated float16 row can leave float16's range.
 
@@ -31,6 +31,14 @@ class Codec:
     bits: int
     affine: bool = False
     clip: float = 1.0
+    is_float16: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of a page's elements."""
+        if self.bits == 16:
+            return torch.float16 if self.is_float16 else torch.bfloat16
+        return torch.uint8 if self.has_codes else torch.float32
 
     @property
     def has_codes(self) -> bool:
@@ -79,6 +87,7 @@ class Codec:
 
 FLOAT32 = Codec(32)
 BFLOAT16 = Codec(16)
+FLOAT16 = Codec(16, is_float16=True)
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,8 @@ class Format:
 
 def exact_format(dtype: torch.dtype) -> Format:
     """The smallest format that stores rows of this dtype losslessly."""
-    return Format(BFLOAT16, BFLOAT16) if dtype is torch.bfloat16 else Format()
+    codec = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}.get(dtype, FLOAT32)
+    return Format(codec, codec)
 
 
 def pages_for(tokens: int) -> int:

@@ -17,8 +17,6 @@ import torch
 
 from kvcache.quantization.codecs import PAGE_TOKENS, Codec
 
-_WIDE_DTYPES = {32: torch.float32, 16: torch.bfloat16, 8: torch.uint8}
-
 # A view of the pages, and the index of some tokens' elements in it.
 Part = tuple[torch.Tensor, tuple[torch.Tensor | slice, ...]]
 
@@ -77,7 +75,7 @@ class Pages:
     def _locate(self, pages: torch.Tensor, slots: torch.Tensor) -> Part:
         codes, every = self.data[:, : self._code_bytes], slice(None)
         if self.codec.bits >= 8:
-            codes = codes.view(_WIDE_DTYPES[self.codec.bits])
+            codes = codes.view(self.codec.dtype)
             if self.holds_keys:
                 return codes.unflatten(1, (self.dim, PAGE_TOKENS)), (pages, every, slots)
             return codes.unflatten(1, (PAGE_TOKENS, self.dim)), (pages, slots)

@@ -34,8 +34,7 @@ class OffloadedKV:
         """The layer's first `length` rows. The region grows to hold them."""
         spec, region, size = self._specs[layer], self._regions[layer], length * self.token_bytes
         region.grow(size)
-        dtype = torch.bfloat16 if spec.format.keys.bits == 16 else torch.float32
-        return region.data[:size].view(dtype).view(length, spec.heads, 2, spec.dim)
+        return region.data[:size].view(spec.format.keys.dtype).view(length, spec.heads, 2, spec.dim)
 
     def append(
         self, layer: int, length: int, keys: torch.Tensor, values: torch.Tensor

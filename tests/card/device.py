@@ -84,6 +84,7 @@ class Card:
         mode = Dispatch(self)
         for context in (
             mock.patch.multiple(torch.cuda, **self._cuda()),
+            mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
             mock.patch.object(torch, "Event", graphs.Event),
             mock.patch.object(Launch, "run", lambda launch: self._launch(launch)),
             mock.patch.object(Dispatch, "current", mode),

@@ -37,7 +37,7 @@ def launches(chip):
         )
     for options in OTHER_FORMATS:
         fmt = format_for(KVSettings.resolve(options))
-        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), 4))
+        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), 1, 4))
         step = shipped.decode_step(fmt, 128, 1, config, sequences=256)
         yield from (
             (f"{KVSettings.resolve(options)} {name}", launch) for name, launch in step.items()

@@ -48,7 +48,7 @@ def skipping(kernel):
 @pytest.mark.parametrize(
     ("kernel", "options", "name"),
     [
-        ("write_rows", {}, "attention"),
+        ("prepare_rows", {}, "attention"),
         ("attend_in_splits", {}, "attention"),
         ("compact_pool", {"evict": "window"}, "eviction"),
         ("score_keys", LOSSY["scanning"], "scan"),

@@ -19,7 +19,7 @@ from kvcache.layer import Layer, LayerSpec, addresses_of
 from quant import native
 from quant.kernels import backends
 from tests import tiny
-from tests.backends import HAS_GPU, TRITON, running_in
+from tests.backends import TRITON, running_in
 from tests.kernels.test_attention import FORMATS, reference
 from tests.pages import Paged, buffers, random_transform
 from tests.tiny import error
@@ -42,8 +42,6 @@ def filled(name, tokens, heads=1, dim=64):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_goes_in_and_out(dtype):
-    if dtype is torch.bfloat16 and not HAS_GPU:
-        pytest.skip("Triton's interpreter computes bfloat16 wrongly")
     paged = filled("int4", 300)
     queries, keys, values = torch.randn(3, 2, 1, 64, dtype=dtype)
     batch = paged.append([2], keys, values)
@@ -141,6 +139,10 @@ def test_the_transformers_host_runs_on_them(name):
     assert error(logits(), expected) < 0.02
 
 
+def as_floats(words, dtype):
+    return torch.from_numpy(words.view(np.int16)).view(dtype).double()
+
+
 def run_ptx(text, registers):
     """The few instructions that the kernels use, as NVIDIA's PTX manual defines them."""
 
@@ -162,9 +164,12 @@ def run_ptx(text, registers):
         elif name == "prmt.b32":
             eight = [word >> 8 * i & 255 for word in (a, b) for i in range(4)]
             result = sum(eight[c >> 4 * i & 7] << 8 * i for i in range(4))
+        elif name == "and.b32":
+            result = a & b
         else:
-            assert name == "sub.f16x2"
-            result = (a.view(np.float16) - np.full_like(a, b).view(np.float16)).view(np.uint32)
+            dtype = {"fma.rn.f16x2": torch.float16, "fma.rn.bf16x2": torch.bfloat16}[name]
+            x, y, z = (as_floats(np.full_like(a, n), dtype) for n in (a, b, c))
+            result = (x * y + z).to(dtype).view(torch.int16).numpy().view(np.uint32)
         registers[target] = result
     return registers
 
@@ -182,7 +187,9 @@ def test_the_assembly_computes_what_its_plain_twin_does(bits, field):
     levels = codes - 128 if bits == 8 else (codes - (2**bits - 1) / 2) * 2 ** (8 - bits)
     assert (done["$0"].view(np.int8) == levels).all()
 
-    text = numbers.half_assembly(bits, field).replace(".reg .b32 x, t, c;", "")
-    done = run_ptx(text, {"$2": data.view(np.uint32)})
-    halves = np.stack((done["$0"], done["$1"]), 1).view(np.float16).flatten()
-    assert (halves == codes - 2 ** (bits - 1)).all()
+    for dtype in (torch.float16, torch.bfloat16):
+        text = numbers.half_assembly(bits, field, dtype is torch.bfloat16)
+        done = run_ptx(text.replace(".reg .b32 x, t, g, c;", ""), {"$2": data.view(np.uint32)})
+        halves = as_floats(np.stack((done["$0"], done["$1"]), 1).flatten(), dtype).numpy()
+        unit = numbers.half_unit(dtype is torch.bfloat16)
+        assert (halves * unit == codes - (2**bits - 1) / 2).all()

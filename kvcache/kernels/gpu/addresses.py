@@ -7,14 +7,22 @@ import triton.language as tl
 
 from kvcache.layer import Batch, Layer
 
+PAGES = ("keys", "values", "residual_keys", "residual_values")
+# Triton would compile a kernel again whenever one of these is 1 or a multiple of 16.
+COUNTS = (
+    *("columns", "sequences", "skipped", "tokens", "written", "programs", "residual_splits"),
+    *("block_rows", "sinks", "recent", "residual_pages", "window", "drift_steps", "drift_pages"),
+)
 
-def arguments(layer: Layer, batch: Batch) -> tuple[Any, ...]:
-    """The arguments of `resolve`."""
+
+def arguments(layer: Layer, batch: Batch) -> dict[str, Any]:
+    """The kernels' arguments for `resolve`."""
+    named = dict.fromkeys((*PAGES, "table")) | {"located": batch.addresses, "columns": 0}
     if batch.addresses is not None:
-        return batch.addresses, None, None, None, None, None, 0
-    pages = (layer.keys, layer.values, layer.residual_keys, layer.residual_values)
-    held = [part.data for part in pages[: 4 if layer.spec.format.residual_pages else 2]]
-    return None, *[*held, None, None][:4], batch.table, batch.table.shape[2]
+        return named
+    held = PAGES if layer.spec.format.residual_pages else PAGES[:2]
+    named |= {name: getattr(layer, name).data for name in held}
+    return named | {"table": batch.table, "columns": batch.table.shape[2]}
 
 
 @triton.jit

@@ -19,19 +19,30 @@ def integer_assembly(bits: int, field: int) -> str:
 
 
 @triton.constexpr_function
-def half_assembly(bits: int, field: int) -> str:
-    """Four bytes to four float16, without a conversion (kv4-hopper; Kim et al., arXiv 2211.10017).
+def half_assembly(bits: int, field: int, is_bfloat16: bool) -> str:
+    """Four bytes to four 16-bit floats, without a conversion (after Kim et al., arXiv 2211.10017).
 
-    The field stays where it is, in the mantissa of a power of two whose last place there is 1.
+    A byte, read as such a float, counts its smallest subnormal number. So a field stays where it
+    is, and one multiply-add scales and centres it exactly.
     """
+    name, mantissa, bias = ("bf16", 7, 127) if is_bfloat16 else ("f16", 10, 15)
     shift, both = field * bits, 0x00010001
-    mask, power = ((1 << bits) - 1 << shift) * both, (25 - shift << 10) * both
-    centre = power | (1 << bits - 1 + shift) * both
+    mask, gain = ((1 << bits) - 1 << shift) * both, (2 * bias - shift << mantissa) * both
+    # The sign, exponent and fraction of `(1 - 2**bits) / 2 / half_unit`.
+    fraction = (1 << bits - 1) - 1 << mantissa + 1 - bits
+    centre = (0x8000 | bias + bits - 1 - mantissa << mantissa | fraction) * both
     steps = [
-        f"prmt.b32 t, x, 0, {pair}; lop3.b32 t, t, {mask}, {power}, 0xEA; sub.f16x2 ${out}, t, c;"
+        f"prmt.b32 t, x, 0, {pair}; and.b32 t, t, {mask}; fma.rn.{name}x2 ${out}, t, g, c;"
         for out, pair in enumerate((0x4140, 0x4342))
     ]
-    return f"{{ .reg .b32 x, t, c; mov.b32 x, $2; mov.b32 c, {centre}; {' '.join(steps)} }}"
+    constants = f"mov.b32 g, {gain}; mov.b32 c, {centre};"
+    return f"{{ .reg .b32 x, t, g, c; mov.b32 x, $2; {constants} {' '.join(steps)} }}"
+
+
+@triton.constexpr_function
+def half_unit(is_bfloat16: bool) -> float:
+    """The inverse of the type's smallest subnormal number times its largest power of two."""
+    return 2.0**6 if is_bfloat16 else 2.0**9
 
 
 @triton.jit
@@ -47,15 +58,19 @@ def integer_levels(codes: tl.tensor, BITS: tl.constexpr, FIELD: tl.constexpr) ->
 
 
 @triton.jit
-def half_levels(codes: tl.tensor, BITS: tl.constexpr, FIELD: tl.constexpr) -> tl.tensor:
-    """`code - 2**(BITS - 1)` as float16."""
+def half_levels(
+    codes: tl.tensor, BITS: tl.constexpr, FIELD: tl.constexpr, BFLOAT16: tl.constexpr
+) -> tl.tensor:
+    """`(code - (2**BITS - 1) / 2) / half_unit`, as an operand in float16 or bfloat16."""
     if COMPILED:
-        return tl.inline_asm_elementwise(
-            half_assembly(BITS, FIELD), "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4
+        levels = tl.inline_asm_elementwise(
+            half_assembly(BITS, FIELD, BFLOAT16), "=r,=r,r", [codes], tl.float16, True, pack=4
         )
+        return levels.to(tl.bfloat16, bitcast=True) if BFLOAT16 else levels
     else:
         code = (codes.to(tl.int32) >> FIELD * BITS) & (2**BITS - 1)
-        return (code - 2 ** (BITS - 1)).to(tl.float16)
+        level = (code - (2**BITS - 1) / 2) / half_unit(BFLOAT16)
+        return level if BFLOAT16 else level.to(tl.float16)
 
 
 @triton.jit
@@ -71,10 +86,30 @@ def from_bfloat16_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_operand(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """float32 `x`, ready for a product with float pages of this width."""
-    if BITS == 32:
+def load(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Floats of any type as float32, and zero where masked."""
+    if COMPILED or at.dtype.element_ty != tl.bfloat16:
+        return tl.load(at, mask, 0).to(tl.float32)
+    else:
+        return from_bfloat16_bits(tl.load(at.to(tl.pointer_type(tl.int16)), mask, 0))
+
+
+@triton.jit
+def store(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Rounds float32 `x` to the pointers' type."""
+    if COMPILED or at.dtype.element_ty != tl.bfloat16:
+        tl.store(at, x, mask)
+    else:
+        tl.store(at.to(tl.pointer_type(tl.int16)), bfloat16_bits(x), mask)
+
+
+@triton.jit
+def as_operand(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """float32 `x`, ready for a product with these pages. Codes meet it in bfloat16."""
+    if LAYOUT.bits == 32:
         return x
+    elif LAYOUT.is_float16:
+        return x.to(tl.float16)
     elif COMPILED:
         return x.to(tl.bfloat16)
     else:
@@ -82,10 +117,12 @@ def as_operand(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_floats(page: tl.tensor, at: tl.tensor, mask: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def load_floats(page: tl.tensor, at: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """The elements `at` of a page of floats, as an operand."""
-    if BITS == 32:
+    if LAYOUT.bits == 32:
         return tl.load(page.to(tl.pointer_type(tl.float32)) + at, mask, 0)
+    elif LAYOUT.is_float16:
+        return tl.load(page.to(tl.pointer_type(tl.float16)) + at, mask, 0)
     elif COMPILED:
         return tl.load(page.to(tl.pointer_type(tl.bfloat16)) + at, mask, 0)
     else:

@@ -1,146 +1,18 @@
-"""The fused write. `kvcache.quantization` has the formulas and the byte order."""
+"""Quantizes rows into their pages. `kvcache.quantization` has the formulas and the byte order."""
 
 import triton
 import triton.language as tl
 
-from kvcache.kernels.gpu import addresses, bases, numbers
+from kvcache.kernels.gpu import numbers
 
 TINY = tl.constexpr(1e-30)
-SEQUENCES = tl.constexpr(64)
-
-
-@triton.jit(
-    do_not_specialize=[
-        "tokens",
-        "sequences",
-        "columns",
-        "sinks",
-        "residual_pages",
-        "drift_steps",
-        "drift_pages",
-    ]
-)
-def write_rows(
-    new_keys: tl.tensor,
-    new_values: tl.tensor,
-    located: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    residual_keys: tl.tensor,
-    residual_values: tl.tensor,
-    table: tl.tensor,
-    columns: int,
-    lengths: tl.tensor,
-    offsets: tl.tensor,
-    residuals: tl.tensor,
-    key_means: tl.tensor,
-    value_means: tl.tensor,
-    key_matrices: tl.tensor,
-    value_matrices: tl.tensor,
-    drift: tl.tensor,
-    origins: tl.tensor,
-    drift_steps: int,
-    drift_pages: int,
-    key_stride: int,
-    value_stride: int,
-    tokens: int,
-    sequences: int,
-    sinks: int,
-    residual_pages: int,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    RESIDUAL_KEYS: tl.constexpr,
-    RESIDUAL_VALUES: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """The grid is `(blocks of tokens, heads, 2)`, whose last axis is 1 for a latent.
-
-    A block may span sequences, so that a batch of single tokens shares each read of a matrix.
-    """
-    head, heads = tl.program_id(1), tl.num_programs(1)
-    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    real = token < tl.minimum(tokens, tl.load(offsets + sequences))
-    pools, windows, pages, width = addresses.resolve(
-        located, keys, values, residual_keys, residual_values, table, columns
-    )
-    sequence = tl.zeros((ROWS,), tl.int32)
-    for first in range(1, sequences, SEQUENCES):
-        later = first + tl.arange(0, SEQUENCES)
-        starts = tl.load(offsets + later, later < sequences, 2**31 - 1)
-        sequence += tl.sum((starts[None, :] <= token[:, None]).to(tl.int32), 1)
-    row = sequence.to(tl.int64) * heads + head
-    position = tl.load(lengths + row) + token - tl.load(offsets + sequence)
-    # Rows that this same call would overwrite are left out.
-    age = tl.load(offsets + sequence + 1) - token
-    to_pool = real & (age <= width * 64)
-    page = tl.load(pages + row * width + position // 64 % width, to_pool, 0).to(tl.int64)
-    in_pool = (page, position % 64, to_pool)
-
-    capacity = tl.maximum(residual_pages * 64 - sinks, 1)
-    slot = tl.where(position < sinks, position, sinks + (position - sinks) % capacity)
-    page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages + slot // 64
-    in_residual = (page, slot % 64, real & ((position < sinks) | (age <= capacity)))
-
-    at = token.to(tl.int64) * heads + head
-    if tl.program_id(2) == 0:
-        rows, channel = _stored(
-            new_keys + at * KEYS.dim, real, key_means, key_matrices, key_stride, KEYS
-        )
-        if drift is not None:
-            span, mask = drift_pages * 64, real[:, None] & (channel < KEYS.dim)[None, :]
-            turned = position
-            if origins is not None:
-                turned += tl.load(origins + sequence)
-            share = (turned % span / span)[:, None]
-            for later in tl.static_range(2):
-                step = tl.minimum(turned // span + later, drift_steps - 1)
-                corner = drift + ((step * heads + head) * KEYS.dim)[:, None] + channel[None, :]
-                rows -= tl.load(corner, mask, 0) * (share if later else 1 - share)
-        _put(pools[0], in_pool, rows, channel, KEYS)
-        if RESIDUAL_KEYS is not None:
-            _put(windows[0], in_residual, rows, channel, RESIDUAL_KEYS)
-    elif not VALUES.holds_keys:
-        value_rows, order = _stored(
-            new_values + at * VALUES.dim, real, value_means, value_matrices, value_stride, VALUES
-        )
-        _put(pools[1], in_pool, value_rows, order, VALUES)
-        if RESIDUAL_VALUES is not None:
-            _put(windows[1], in_residual, value_rows, order, RESIDUAL_VALUES)
 
 
 @triton.jit
-def _stored(
-    rows: tl.tensor,
-    real: tl.tensor,
-    means: tl.tensor,
-    matrices: tl.tensor,
-    stride: tl.tensor,
-    LAYOUT: tl.constexpr,
-) -> tl.tuple:
-    """The rows in their basis, `[ROWS, fields * width]`, and each column's channel.
-
-    Padding gets a channel past the last. Values are padded field by field.
-    """
-    channel = tl.arange(0, LAYOUT.fields * LAYOUT.width)
-    if not LAYOUT.holds_keys and LAYOUT.width != LAYOUT.columns:
-        column = channel % LAYOUT.width
-        channel = tl.where(
-            column < LAYOUT.columns, channel // LAYOUT.width * LAYOUT.columns + column, LAYOUT.dim
-        )
-    if means is not None:
-        means += tl.program_id(1) * LAYOUT.dim
-    if matrices is not None:
-        matrices += tl.program_id(1) * stride
-    return bases.rotated(
-        rows, real, means, matrices, channel, channel < LAYOUT.dim, LAYOUT.dim
-    ), channel
-
-
-@triton.jit
-def _put(
+def put(
     data: tl.tensor, places: tl.tuple, rows: tl.tensor, channel: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
-    """Stores `rows` `[ROWS, columns]`. Narrow codes need the columns in `_stored`'s order."""
+    """Stores `rows` `[ROWS, columns]`. Narrow codes need the columns field by field."""
     pages, slots, wanted = places
     page, slot = (data + pages * LAYOUT.page_bytes)[:, None], slots[:, None]
     inside = (channel < LAYOUT.dim)[None, :]
@@ -161,6 +33,8 @@ def _put(
         mask = wanted[:, None] & inside
         if LAYOUT.bits == 32:
             tl.store(page.to(tl.pointer_type(tl.float32)) + at, rows, mask)
+        elif LAYOUT.is_float16:
+            tl.store(page.to(tl.pointer_type(tl.float16)) + at, rows, mask)
         elif LAYOUT.bits == 16:
             tl.store(page.to(tl.pointer_type(tl.int16)) + at, numbers.bfloat16_bits(rows), mask)
         else:

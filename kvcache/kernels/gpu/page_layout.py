@@ -26,6 +26,7 @@ class PageLayout:
     dim: int
     bits: int
     affine: bool
+    is_float16: bool
     fields: int
     columns: int
     width: int
@@ -46,6 +47,7 @@ def layout_of(codec: Codec, dim: int, holds_keys: bool) -> PageLayout:
         dim=dim,
         bits=codec.bits,
         affine=codec.affine,
+        is_float16=codec.is_float16,
         fields=fields,
         columns=columns,
         width=max(triton.next_power_of_2(columns), min_width),

@@ -8,31 +8,17 @@ output and the base-2 logarithm of its mass, which is minus infinity if it saw n
 import triton
 import triton.language as tl
 
-from kvcache.kernels.gpu import addresses, numbers, products
-
-# A split pays for loading its queries and storing its output, about the traffic of one page.
-MIN_TOKENS = tl.constexpr(128)
+from kvcache.kernels.gpu import addresses, division, numbers, products
+from kvcache.kernels.gpu.products import by_row, by_token
 
 
-@triton.jit(
-    do_not_specialize=[
-        "columns",
-        "sinks",
-        "recent",
-        "residual_pages",
-        "window",
-        "written",
-        "residual_splits",
-        "splits",
-        "blocks",
-        "drift_steps",
-        "drift_pages",
-    ]
-)
+@triton.jit(do_not_specialize=addresses.COUNTS)
 def attend_in_splits(
-    queries: tl.tensor,
-    outputs: tl.tensor,
-    log_masses: tl.tensor,
+    offsets: tl.tensor,
+    lengths: tl.tensor,
+    residual_starts: tl.tensor,
+    residuals: tl.tensor,
+    origins: tl.tensor,
     located: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -40,13 +26,13 @@ def attend_in_splits(
     residual_values: tl.tensor,
     table: tl.tensor,
     columns: int,
-    lengths: tl.tensor,
-    offsets: tl.tensor,
-    residual_starts: tl.tensor,
-    residuals: tl.tensor,
-    origins: tl.tensor,
+    firsts: tl.tensor,
+    rotated: tl.tensor,
     centres: tl.tensor,
     drifts: tl.tensor,
+    outputs: tl.tensor,
+    log_masses: tl.tensor,
+    scale: float,
     softcap: float,
     drift_steps: int,
     drift_pages: int,
@@ -56,204 +42,216 @@ def attend_in_splits(
     window: int,
     written: int,
     residual_splits: int,
-    splits: int,
-    blocks: int,
+    sequences: int,
+    skipped: int,
+    tokens: int,
+    heads: int,
     group: int,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    RESIDUAL_KEYS: tl.constexpr,
-    RESIDUAL_VALUES: tl.constexpr,
+    POOL: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    CAPPED: tl.constexpr,
     WRAPS: tl.constexpr,
     CHUNKED: tl.constexpr,
-    INTEGER: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    RESIDUAL_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The grid is `(splits * blocks, heads, sequences)`.
+    """The grid has a program for each place in `outputs`, of which `firsts` uses the first ones.
 
-    `queries` is float32 `[tokens, heads, group, dim]`, in the keys' basis and scaled for base 2.
-    `outputs` is `[tokens, heads, group, splits, value_dim]`, and `log_masses` lacks its last axis.
-    `WRAPS` is for a sliding window, whose table columns wrap around.
-
-    `centres` `[tokens, heads, group]` is what the keys' mean adds to a logit. It comes only with
-    a `softcap`. `drifts` `[tokens, heads, group, drift_steps]` is what their drift adds, if any.
+    `launches.Scratch` has the shapes. `scale` and `softcap` are for base 2. `WRAPS` is for a
+    sliding window, whose table columns wrap around.
     """
-    split, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    head, heads, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
-    first_token = tl.load(offsets + sequence)
-    count = tl.load(offsets + sequence + 1) - first_token
-    # Later rows see more tokens, so they go first.
-    first_row = (blocks - 1 - block) * ROWS
-    if first_row >= count * group:
+    program = tl.program_id(0)
+    if program >= tl.load(firsts + sequences * heads):
         return
-    row = first_row + tl.arange(0, ROWS)
+    run = division.run_of(program, firsts, sequences * heads)
+    sequence, head = run // heads, run % heads
+    first_token, count, before = division.new_tokens(offsets, sequence, (skipped, tokens))
+    first, blocks = tl.load(firsts + run), tl.cdiv(count * group, BLOCK_ROWS)
+    split, splits = (program - first) // blocks, (tl.load(firsts + run + 1) - first) // blocks
+    # Later rows see more tokens, so they go first.
+    row = (blocks - 1 - (program - first) % blocks) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     real = row < count * group
     flat = ((first_token + row // group).to(tl.int64) * heads + head) * group + row % group
 
-    length = tl.load(lengths + sequence * heads + head)
-    stored = length + count * written
-    position = length + tl.minimum(row // group, count - 1)
+    length = tl.load(lengths + run)
+    stored = length + (tl.load(offsets + sequence + 1) - tl.load(offsets + sequence)) * written
+    position = length + before + tl.minimum(row // group, count - 1)
     # A row sees positions `oldest` to `end`. From `fresh` on, they are in the residual window.
     if CHUNKED:
         oldest = position - position % window
     else:
         oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
     end = tl.minimum(position + 1, stored)
-    fresh = tl.maximum(position + 1 - recent, tl.load(residual_starts + sequence * heads + head))
-    rows = (queries + flat * KEYS.dim, real, outputs, log_masses, flat * splits + split)
+    fresh = tl.maximum(position + 1 - recent, tl.load(residual_starts + run))
+
+    place = program.to(tl.int64) * BLOCK_ROWS
+    target = (outputs + place * POOL.values.dim, log_masses + place, real)
+    rows = (rotated + flat * POOL.keys.dim, real, scale)
     cap, drift = (), ()
-    if centres is not None:
+    if CAPPED:
         cap = (tl.load(centres + flat, real, 0), softcap)
     if drifts is not None:
         origin = 0 if origins is None else tl.load(origins + sequence)
-        drift = (drifts + flat * drift_steps, drift_steps, drift_pages * 64, origin)
-
+        drift = (drifts + flat * drift_steps, real, drift_steps, drift_pages * 64, origin)
     pools, windows, ids, width = addresses.resolve(
         located, keys, values, residual_keys, residual_values, table, columns
     )
     if split >= residual_splits:
-        pages = ids + (sequence * heads + head).to(tl.int64) * width
+        pages = (pools, ids + run.to(tl.int64) * width, width)
         seen = (tl.maximum(oldest, sinks), tl.minimum(end, fresh))
         part = (split - residual_splits, splits - residual_splits)
-        _read_pool(
-            rows,
-            pools[0],
-            pools[1],
-            pages,
-            width,
-            seen,
-            part,
-            cap,
-            drift,
-            KEYS,
-            VALUES,
-            WRAPS,
-            INTEGER,
-            TOKENS,
-            STAGES,
-        )
-    elif RESIDUAL_KEYS is not None:
+        _read_pool(target, rows, pages, seen, part, (cap, drift), POOL, WRAPS, STAGES)
+    elif RESIDUAL is not None:
         page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
-        residual = (
-            windows[0] + page * RESIDUAL_KEYS.page_bytes,
-            windows[1] + page * RESIDUAL_VALUES.page_bytes,
-        )
-        shape = (sinks, residual_pages * 64, stored)
-        _read_residual(
-            rows,
-            residual,
-            shape,
-            (oldest, fresh, end),
-            (split, residual_splits),
-            cap,
-            drift,
-            RESIDUAL_KEYS,
-            RESIDUAL_VALUES,
-            RESIDUAL_TOKENS,
-        )
+        shape = (page, sinks, residual_pages * 64, stored)
+        bounds, share = (oldest, fresh, end), (split, residual_splits)
+        _read_residual(target, rows, windows, shape, bounds, share, (cap, drift), RESIDUAL)
 
 
 @triton.jit
 def _read_pool(
+    target: tl.tuple,
     rows: tl.tuple,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
-    columns: tl.tensor,
+    pages: tl.tuple,
     seen: tl.tuple,
     part: tl.tuple,
-    cap: tl.tuple,
-    drift: tl.tuple,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    extras: tl.tuple,
+    MATH: tl.constexpr,
     WRAPS: tl.constexpr,
-    INTEGER: tl.constexpr,
-    TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Each row sees the positions in the range `seen`. `part` is (this split, all splits)."""
+    TOKENS: tl.constexpr = MATH.tokens
     starts, ends = seen
     start, end = tl.min(starts), tl.max(ends)
-    first, last = start // TOKENS, tl.where(start < end, tl.cdiv(end, TOKENS), 0)
-    share = tl.maximum(tl.cdiv(last - first, part[1]), MIN_TOKENS // TOKENS)
-    first += part[0] * share
-    last = tl.minimum(last, first + share)
+    base = start // TOKENS
+    tiles = tl.where(start < end, tl.cdiv(end, TOKENS) - base, 0)
+    share, longer = tiles // part[1], tiles % part[1]
+    first = base + part[0] * share + tl.minimum(part[0], longer)
+    last = first + share + (part[0] < longer).to(tl.int32)
     if first >= last:
-        _store_empty_split(rows)
+        tl.store(target[1] + tl.arange(0, starts.shape[0]), float("-inf"), target[2])
     else:
-        queries = products.load_queries(rows[0], rows[1], KEYS, INTEGER)
-        state = _empty_state(starts.shape[0], VALUES)
-        spans = tl.maximum(ends - starts, 0).to(tl.uint32)
-        for tile in tl.range(first, last, num_stages=STAGES):
-            column = tile // (64 // TOKENS)
-            page = tl.load(pages + (column % columns if WRAPS else column)).to(tl.int64)
-            slot = tile % (64 // TOKENS) * TOKENS
+        queries = products.load_queries(rows[0], rows[1], rows[2], MATH)
+        state = _empty_state(starts.shape[0], MATH)
+        # The tiles from `low` to `high` need no mask, since every row sees them whole.
+        low = tl.minimum(tl.maximum(first, tl.cdiv(tl.max(starts), TOKENS)), last)
+        high = tl.maximum(tl.minimum(last, tl.min(ends) // TOKENS), low)
+        spans = by_row(tl.maximum(ends - starts, 0).to(tl.uint32), MATH)
+        for edge in tl.range(first, last - (high - low), num_stages=STAGES):
+            tile = tl.where(edge < low, edge, edge + high - low)
             positions = tile * TOKENS + tl.arange(0, TOKENS)
             stored = (positions - start).to(tl.uint32) < (end - start).to(tl.uint32)
-            visible = (positions[:, None] - starts[None, :]).to(tl.uint32) < spans[None, :]
-            logits = products.logits(
-                keys + page * KEYS.page_bytes, slot, stored, queries, KEYS, INTEGER
-            )
-            if len(drift) > 0:
-                logits += _drift_logits(drift, rows[1][None, :], tile * TOKENS, positions[:, None])
-            place = (values + page * VALUES.page_bytes, slot, stored)
-            state = _take_tile(state, logits, cap, visible, place, VALUES, INTEGER)
-        _store_split(rows, state, VALUES)
+            visible = (by_token(positions, MATH) - by_row(starts, MATH)).to(tl.uint32) < spans
+            state = _take_pooled(state, queries, pages, tile, stored, visible, extras, MATH, WRAPS)
+        for tile in tl.range(low, high, num_stages=STAGES):
+            state = _take_pooled(state, queries, pages, tile, None, None, extras, MATH, WRAPS)
+        _store_split(target, state, MATH)
+
+
+@triton.jit
+def _take_pooled(
+    state: tl.tuple,
+    queries: tl.tuple,
+    pages: tl.tuple,
+    tile: tl.tensor,
+    stored: tl.tensor,
+    visible: tl.tensor,
+    extras: tl.tuple,
+    MATH: tl.constexpr,
+    WRAPS: tl.constexpr,
+) -> tl.tuple:
+    TOKENS: tl.constexpr = MATH.tokens
+    pools, ids, columns = pages
+    column = tile // (64 // TOKENS)
+    page = tl.load(ids + (column % columns if WRAPS else column)).to(tl.int64)
+    place = (pools, page, tile % (64 // TOKENS) * TOKENS)
+    positions = (tile * TOKENS, by_token(tile * TOKENS + tl.arange(0, TOKENS), MATH))
+    return _take_tile(state, queries, place, positions, stored, visible, extras, MATH)
 
 
 @triton.jit
 def _read_residual(
+    target: tl.tuple,
     rows: tl.tuple,
-    residual: tl.tuple,
+    windows: tl.tuple,
     shape: tl.tuple,
     seen: tl.tuple,
     part: tl.tuple,
-    cap: tl.tuple,
-    drift: tl.tuple,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    TOKENS: tl.constexpr,
+    extras: tl.tuple,
+    MATH: tl.constexpr,
 ) -> None:
     """Reads the residual window in slot order, and computes each slot's position."""
-    sinks, slots, length = shape
-    oldest, fresh, end = seen
-    queries = products.load_queries(rows[0], rows[1], KEYS, False)
-    state = _empty_state(end.shape[0], VALUES)
-    any_fresh = tl.min(fresh)
-    for first in tl.range(
-        part[0] * TOKENS, tl.minimum(slots, length), part[1] * TOKENS, num_stages=1
-    ):
+    TOKENS: tl.constexpr = MATH.tokens
+    page, sinks, slots, length = shape
+    queries = products.load_queries(rows[0], rows[1], rows[2], MATH)
+    state = _empty_state(seen[0].shape[0], MATH)
+    oldest, fresh, end = by_row(seen[0], MATH), by_row(seen[1], MATH), by_row(seen[2], MATH)
+    any_fresh = tl.min(seen[1])
+    # Most rows of a prefill are past the recent tokens.
+    used = tl.minimum(tl.where(any_fresh < length, slots, sinks), length)
+    for first in tl.range(part[0] * TOKENS, used, part[1] * TOKENS, num_stages=1):
         slot = first + tl.arange(0, TOKENS)
         laps = tl.maximum(length - 1 - slot, 0) // (slots - sinks)
         positions = tl.where(slot < sinks, slot, slot + laps * (slots - sinks))
         stored = (positions < length) & ((positions < sinks) | (positions >= any_fresh))
-        at = positions[:, None]
-        visible = (
-            (at >= oldest[None, :]) & (at < end[None, :]) & ((at < sinks) | (at >= fresh[None, :]))
-        )
-        page = tl.cast(first // 64, tl.int64)
-        within = first // TOKENS % (64 // TOKENS) * TOKENS
-        key_page = residual[0] + page * KEYS.page_bytes
-        logits = products.logits(key_page, within, stored, queries, KEYS, False)
-        if len(drift) > 0:
-            logits += _drift_logits(drift, rows[1][None, :], at, at)
-        place = (residual[1] + page * VALUES.page_bytes, within, stored)
-        state = _take_tile(state, logits, cap, visible, place, VALUES, False)
-    _store_split(rows, state, VALUES)
+        at = by_token(positions, MATH)
+        visible = (at >= oldest) & (at < end) & ((at < sinks) | (at >= fresh))
+        place = (windows, page + first // 64, first // TOKENS % (64 // TOKENS) * TOKENS)
+        state = _take_tile(state, queries, place, (at, at), stored, visible, extras, MATH)
+    _store_split(target, state, MATH)
+
+
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, MATH: tl.constexpr) -> tl.tuple:
+    """Each row's highest logit, its mass, and its sums of values."""
+    # Finite, so that a row that has seen nothing subtracts no infinity from another.
+    peak = tl.full((ROWS,), -3e38, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), products.empty_sums(ROWS, MATH)
+
+
+@triton.jit
+def _take_tile(
+    state: tl.tuple,
+    queries: tl.tuple,
+    place: tl.tuple,
+    positions: tl.tuple,
+    stored: tl.tensor,
+    visible: tl.tensor,
+    extras: tl.tuple,
+    MATH: tl.constexpr,
+) -> tl.tuple:
+    """One step of the online softmax. `stored` and `visible` are None for a whole tile."""
+    peak, mass, sums = state
+    pools, page, slot = place
+    cap, drift = extras
+    logits, factor = products.logits(pools[0] + page * MATH.keys.page_bytes, slot, queries, MATH)
+    if visible is not None or len(drift) + len(cap) > 0:
+        logits, factor = logits * by_row(factor, MATH), tl.full(factor.shape, 1, tl.float32)
+    if len(drift) > 0:
+        logits += _drift_logits(drift, positions[0], positions[1], MATH)
+    if len(cap) > 0:
+        logits = cap[1] * numbers.tanh((logits + by_row(cap[0], MATH)) / cap[1])
+    if visible is not None:
+        logits = tl.where(visible, logits, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(logits, MATH.axis) * factor)
+    weights = tl.exp2(logits * by_row(factor, MATH) - by_row(new_peak, MATH))
+    fade = tl.exp2(peak - new_peak)
+    value_page = pools[1] + page * MATH.values.page_bytes
+    sums = products.add_values(value_page, slot, stored, weights, fade, sums, MATH)
+    return new_peak, mass * fade + tl.sum(weights, MATH.axis), sums
 
 
 @triton.jit
 def _drift_logits(
-    drift: tl.tuple, real: tl.tensor, near: tl.tensor, positions: tl.tensor
+    drift: tl.tuple, near: tl.tensor, positions: tl.tensor, MATH: tl.constexpr
 ) -> tl.tensor:
     """`[TOKENS, ROWS]` for `positions` `[TOKENS, 1]`, each less than a page after its `near`."""
-    corners, steps, span, origin = drift
-    step = (near + origin) // span
-    first = tl.load(corners[None, :] + tl.minimum(step, steps - 1), real, 0)
-    second = tl.load(corners[None, :] + tl.minimum(step + 1, steps - 1), real, 0)
-    third = tl.load(corners[None, :] + tl.minimum(step + 2, steps - 1), real, 0)
+    rows, has_row, steps, span, origin = drift
+    corners, real, step = by_row(rows, MATH), by_row(has_row, MATH), (near + origin) // span
+    first = tl.load(corners + tl.minimum(step, steps - 1), real, 0)
+    second = tl.load(corners + tl.minimum(step + 1, steps - 1), real, 0)
+    third = tl.load(corners + tl.minimum(step + 2, steps - 1), real, 0)
     share = (positions + origin - step * span) / span
     return (
         first
@@ -263,52 +261,14 @@ def _drift_logits(
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
-    """Each row's highest logit, its mass, and its sums of values and of their shifts."""
-    sums = ()
-    for _ in tl.static_range(tl.constexpr(VALUES.fields)):
-        sums += (tl.zeros((tl.constexpr(VALUES.width), ROWS), tl.float32),)
-    zeros = tl.zeros((ROWS,), tl.float32)
-    # Finite, so that a row that has seen nothing subtracts no infinity from another.
-    return tl.full((ROWS,), -3e38, tl.float32), zeros, sums, zeros
-
-
-@triton.jit
-def _take_tile(
-    state: tl.tuple,
-    logits: tl.tensor,
-    cap: tl.tuple,
-    visible: tl.tensor,
-    place: tl.tuple,
-    VALUES: tl.constexpr,
-    INTEGER: tl.constexpr,
-) -> tl.tuple:
-    """One step of the online softmax. `logits` and `visible` are `[TOKENS, ROWS]`."""
-    peak, mass, sums, shifts = state
-    value_page, slot, stored = place
-    if len(cap) > 0:
-        logits = cap[1] * numbers.tanh((logits + cap[0][None, :]) / cap[1])
-    logits = tl.where(visible, logits, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(logits, 0))
-    weights, fade = tl.exp2(logits - new_peak[None, :]), tl.exp2(peak - new_peak)
-    sums, shifts = products.add_values(
-        value_page, slot, stored, weights, fade, sums, shifts, VALUES, INTEGER
-    )
-    return new_peak, mass * fade + tl.sum(weights, 0), sums, shifts
-
-
-@triton.jit
-def _store_split(rows: tl.tuple, state: tl.tuple, VALUES: tl.constexpr) -> None:
-    _, real, outputs, log_masses, places = rows
-    peak, mass, sums, shifts = state
-    tl.store(log_masses + places, peak + tl.log2(mass), real)
-    inside = (tl.arange(0, VALUES.width) < VALUES.columns)[:, None] & real[None, :]
+def _store_split(target: tl.tuple, state: tl.tuple, MATH: tl.constexpr) -> None:
+    VALUES: tl.constexpr = MATH.values
+    outputs, log_masses, real = target
+    peak, mass, sums = state
+    row = tl.arange(0, real.shape[0])
+    tl.store(log_masses + row, peak + tl.log2(mass), real)
+    inside = by_token(tl.arange(0, VALUES.width) < VALUES.columns, MATH) & by_row(real, MATH)
     for field in tl.static_range(tl.constexpr(VALUES.fields)):
-        at = outputs + places[None, :] * VALUES.dim + products.channels(VALUES, field)[:, None]
-        tl.store(at, (sums[field] + shifts[None, :]) * (1 / mass)[None, :], inside)
-
-
-@triton.jit
-def _store_empty_split(rows: tl.tuple) -> None:
-    _, real, _, log_masses, places = rows
-    tl.store(log_masses + places, float("-inf"), real)
+        at = by_row(row * VALUES.dim, MATH) + by_token(products.channels(VALUES, field), MATH)
+        result = products.summed(sums, field, MATH) * by_row(1 / mass, MATH)
+        tl.store(outputs + at, result, inside)

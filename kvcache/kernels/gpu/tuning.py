@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 
 from kvcache.layer import LayerSpec
-from kvcache.quantization.codecs import MAX_HEAD_DIM
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, MAX_HEAD_DIM
 
 TABLES = Path(__file__).with_name("tuning.json")
 DEFAULT = "default"
+ROUTES = ("int8", "mixed", "float")
 # The columns of one product on the tensor cores.
 STEP_ROWS = 8
 HEAD_SIZES = (64, 128, 256, 512, MAX_HEAD_DIM)
@@ -26,11 +27,12 @@ class Config:
     """One program's shape.
 
     Attributes:
-        route: whether codes are multiplied as "int8" or as "float".
+        route: whether codes are multiplied as "int8" or as "float". "mixed" is int8 for the keys.
         rows: the query rows per program.
         tokens: the tokens per tile, at most a page.
         stages: the depth of Triton's pipeline, which spends half of it on the page ids.
         programs: how many each multiprocessor should get.
+        axis: that of the tokens in a tile's logits. See `products`.
     """
 
     route: str
@@ -39,13 +41,16 @@ class Config:
     tokens: int
     stages: int
     programs: int
+    axis: int = 0
 
 
-def key_of(spec: LayerSpec, rows: int) -> str:
-    """The entry for sequences with this many query rows in a head: "bits/head size/kind"."""
+def key_of(spec: LayerSpec, count: int, group: int) -> str:
+    """The entry for sequences with `count` new tokens: "bits/head size/kind"."""
     bits = max(spec.format.keys.bits, spec.format.values.bits)
     size = next(size for size in HEAD_SIZES if max(spec.dim, spec.value_dim) <= size)
-    return f"{bits}/{size}/{'step' if rows <= STEP_ROWS else 'block'}"
+    if count > MAX_DECODE_TOKENS:
+        return f"{bits}/{size}/prefill"
+    return f"{bits}/{size}/{'step' if count * group <= STEP_ROWS else 'block'}"
 
 
 @functools.cache
