@@ -10,7 +10,7 @@ from bench.serving.command import learn, serve
 from bench.speed.command import drafters, speed
 from bench.tune.command import tune
 
-app = terminal.new_app("Measure accel's speed and quality on this machine's CPU, or a server's.")
+app = terminal.new_app("Measure accel's speed and quality on this CPU or GPU, or a server's.")
 for command in (speed, drafters, quality, kernels, scan, document, serve, learn, tune, report):
     app.command()(command)
 

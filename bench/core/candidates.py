@@ -1,9 +1,9 @@
 """The settings that a benchmark compares: each source with each cache format."""
 
-import gc
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,16 +13,19 @@ from accel.compression.stages.eviction import EvictionPart
 from accel.config.kv import EXACT
 from accel.config.model import LoadOptions
 from accel.config.schema import NONE, validate
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.hf import loading
 from accel.hf.generation import with_plain_generation
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.resolve import Parts, locate, resolve
 from accel.runtime.checks import check_settings
+from bench.core import devices
 from bench.core.rounding import round_plainly
 
 FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
+# The share of a GPU's free memory that float32 weights may take, beside their activations.
+REFERENCE_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -40,20 +43,50 @@ class Candidate:
     is_plainly_rounded: bool = False
     kv: str = EXACT
     policy: str | None = None
+    device: torch.device = devices.CPU
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """On a GPU every engine runs in the model's 16-bit dtype, or else in bfloat16."""
+        if self.device.type != "cuda":
+            return None
+        return torch.float16 if self.checkpoint.config.dtype is torch.float16 else torch.bfloat16
 
     def load(self) -> Any:
-        # A model refers to itself, so the ones before would stay until Python next collects.
-        gc.collect()
-        options: LoadOptions = {**self.options, "device": "cpu", "draft": NONE}
-        model = loading.load(self.source, self.bundle, options)
+        devices.free_memory(self.device)
+        options = self.options | {"device": self.device, "dtype": self.dtype, "draft": NONE}
+        model = loading.load(self.source, self.bundle, validate(LoadOptions, options))
         if self.is_plainly_rounded:
             round_plainly(model, self.checkpoint)
         return with_plain_generation(model, self.source.tokenizer)
 
 
-def load_peer(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def load_peer(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = devices.CPU
+) -> Any:
     """The plain transformers model, with the same generation settings as a candidate."""
-    return with_plain_generation(checkpoint.load_plain(dtype), checkpoint.tokenizer)
+    model = checkpoint.load_plain(dtype)
+    model = model if device.type == "cpu" else model.to(device)
+    return with_plain_generation(model, checkpoint.tokenizer)
+
+
+def peer_loaders(candidate: Candidate) -> dict[str, Callable[[], Any]]:
+    """By name, transformers in each dtype that may be the fastest on the candidate's device."""
+    dtypes = [candidate.dtype] if candidate.dtype else [torch.float32, torch.bfloat16]
+    load = partial(load_peer, candidate.checkpoint, device=candidate.device)
+    return {f"transformers {str(x).removeprefix('torch.')}": partial(load, x) for x in dtypes}
+
+
+def load_reference(candidate: Candidate) -> Any:
+    """Transformers in float32, which quality is measured against."""
+    devices.free_memory(device := candidate.device)
+    model = load_peer(candidate.checkpoint, torch.float32)
+    if device.type == "cpu":
+        return model
+    if model.get_memory_footprint() < REFERENCE_SHARE * torch.cuda.mem_get_info(device)[0]:
+        return model.to(device)
+    warn("the float32 reference does not fit the GPU, so it runs on the CPU, which is slow")
+    return model
 
 
 def rrq_bits(checkpoint: Checkpoint) -> int:
@@ -66,6 +99,7 @@ def candidates(
     given: Mapping[str, Any],
     defaults: Sequence[str] = (),
     with_plain_rounding: bool = False,
+    device: torch.device = devices.CPU,
 ) -> list[Candidate]:
     """A candidate for each combination of the load options in `given`. Any may be a list.
 
@@ -109,9 +143,8 @@ def candidates(
                 if name in found and is_fitted:
                     scorer = settings.eviction.evict if settings.eviction else None
                     name += f" ({scorer if scorer != policy else source})"
-                kv = str(settings.kv)
-                candidate = Candidate(name, dense, bundle, options, variant, is_rounded, kv, policy)
-                found.setdefault(name, candidate)
+                traits = (is_rounded, str(settings.kv), policy, device)
+                found.setdefault(name, Candidate(name, dense, bundle, options, variant, *traits))
     return list(found.values())
 
 

@@ -1,9 +1,12 @@
 """A passage's log-probabilities, from plain transformers or through accel's cache."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
+from transformers.integrations import sdpa_attention
 
 import accel
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
@@ -11,16 +14,30 @@ from accel.hf.cache import CACHE_KEYWORD, PagedCache
 
 @dataclass(frozen=True)
 class Passage:
-    """`ids` `[tokens]` start at `position`. The first `history` tokens are context, not scored."""
+    """`ids` `[tokens]` start at `position`. The first `history` tokens are context, not scored.
+
+    Its log-probabilities come back to the device of `ids`, wherever the model is.
+    """
 
     ids: torch.Tensor
     history: int
     position: int = 0
 
-    def inputs(self, start: int, stop: int) -> dict[str, torch.Tensor]:
-        ids = self.ids[None, start:stop]
-        positions = self.position + start + torch.arange(ids.shape[1]).to(ids)
+    def inputs(self, start: int, stop: int, model: Any) -> dict[str, torch.Tensor]:
+        ids = self.ids[None, start:stop].to(model.device)
+        positions = self.position + start + torch.arange(ids.shape[1], device=ids.device)
         return {"input_ids": ids, "position_ids": positions[None]}
+
+    def log_probs(self, output: Any) -> torch.Tensor:
+        logits: torch.Tensor = output.logits[0]
+        return logits.float().log_softmax(-1).to(self.ids.device)
+
+
+def without_attention_matrix(plain: Any) -> AbstractContextManager[Any]:
+    """On a GPU, SDPA stores the whole matrix for grouped heads in float32, so they are repeated."""
+    if plain.device.type != "cuda" or plain.dtype is not torch.float32:
+        return nullcontext()
+    return mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *unused: False)
 
 
 @torch.no_grad()
@@ -31,8 +48,9 @@ def plain_log_probs(plain: Any, passage: Passage, cache: Any = None) -> torch.Te
     """
     start, stop = 0 if cache is None else cache.get_seq_length(), len(passage.ids)
     caching = {"use_cache": False} if cache is None else {CACHE_KEYWORD: cache}
-    output = plain(**passage.inputs(start, stop), logits_to_keep=stop - passage.history, **caching)
-    return output.logits[0].float().log_softmax(-1)
+    inputs = passage.inputs(start, stop, plain) | caching
+    with without_attention_matrix(plain):
+        return passage.log_probs(plain(**inputs, logits_to_keep=stop - passage.history))
 
 
 def decoded_log_probs(model: Any, passage: Passage) -> tuple[torch.Tensor, int]:
@@ -46,7 +64,7 @@ def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> 
     """Prefills the history into a new cache, or what is missing of it into `cache`."""
     cache = accel.new_cache(model) if cache is None else cache
     if (start := cache.get_seq_length()) < passage.history:
-        inputs = passage.inputs(start, passage.history)
+        inputs = passage.inputs(start, passage.history, model)
         with cache.prefilling():
             model(**inputs, logits_to_keep=1, **{CACHE_KEYWORD: cache})
     return cache
@@ -55,8 +73,8 @@ def prefilled(model: Any, passage: Passage, cache: PagedCache | None = None) -> 
 @torch.no_grad()
 def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
     """Log-probabilities `[scored, vocabulary]`, given a `cache` that holds the history."""
-    inputs = passage.inputs(passage.history, len(passage.ids))
-    return model(**inputs, **{CACHE_KEYWORD: cache}).logits[0].float().log_softmax(-1)
+    inputs = passage.inputs(passage.history, len(passage.ids), model)
+    return passage.log_probs(model(**inputs, **{CACHE_KEYWORD: cache}))
 
 
 def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:

@@ -57,6 +57,10 @@ PlainRounding = Annotated[
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
 LlamaCpp = Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")]
 Rounds = Annotated[int, typer.Option(min=1, help="How many times each contender is timed.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="cpu, cuda or a GPU such as cuda:1. The default is cuda, if there is one."),
+]
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", callback=check_result, help="Also save the JSON here."),
@@ -70,16 +74,19 @@ def take_texts(options: dict[str, Any]) -> dict[str, str]:
     return passages.texts(options.pop("data") or (), options.pop("data_field"))
 
 
-def report(call: typer.Context, sections: list[Any], as_json: bool, output: Path | None) -> None:
-    from bench.core import results
+def report(
+    call: typer.Context, sections: list[Any], as_json: bool, output: Path | None, device: Any = None
+) -> None:
+    from bench.core import devices, results
 
+    gpu = devices.describe(device or devices.CPU)
     settings = {key: call.params[key] for key in call.params if key not in ("as_json", "output")}
-    result = results.as_document(call.info_name or "", settings, sections)
+    result = results.as_document(call.info_name or "", settings, sections, gpu)
     document = json.dumps(result, indent=2, default=str)
     if as_json:
         typer.echo(document)
     else:
-        results.print_sections(sections)
+        results.print_sections(sections, gpu)
     if output:
         # The answers may quote the user's text.
         is_private = any(settings.get(name) for name in ("data", "prompts"))

@@ -88,7 +88,7 @@ def print_sections(sections: Sequence[Section], gpu: Row | None = None) -> None:
 
 def heading(column: str) -> str:
     words = column.replace("_per_second", "/s").replace("_", " ")
-    return re.sub(r"\b(kv|kl|sdpa|f16)\b", lambda word: word[0].upper(), words)
+    return re.sub(r"\b(kv|kl|sdpa|f16|gpu|cuda)\b", lambda word: word[0].upper(), words)
 
 
 def cell(column: str, value: Any) -> str:

@@ -7,7 +7,7 @@ import torch
 
 from accel.compression.dense_checkpoint import DenseCheckpoint
 from accel.io.checkpoint import Checkpoint
-from quant.grids import grouped
+from quant.grids import Grid, grouped
 from quant.packed import PackedWeight
 
 
@@ -16,11 +16,17 @@ def round_plainly(model: Any, dense: Checkpoint) -> None:
     source = DenseCheckpoint(dense, packs_layers=True)
     for name in source.linears:
         packed = model.get_submodule(name).matrix
-        read = partial(_rounded, source.matrix(name), packed.grid.bits)
-        shape = (packed.outputs, packed.inputs)
-        fresh = PackedWeight(packed.grid, shape, read, packed.data.device, packed.dtype)
+        fresh = plainly_rounded(source.matrix(name), packed.grid, packed.data.device, packed.dtype)
         packed.data.copy_(fresh.data)
         packed.scales.copy_(fresh.scales)
+
+
+def plainly_rounded(
+    dense: torch.Tensor, grid: Grid, device: torch.device, dtype: torch.dtype
+) -> PackedWeight:
+    """`dense` is `[outputs, inputs]`."""
+    outputs, inputs = dense.shape
+    return PackedWeight(grid, (outputs, inputs), partial(_rounded, dense, grid.bits), device, dtype)
 
 
 def _rounded(dense: torch.Tensor, bits: int, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from accel.utils.progress import Progress, silent
 
@@ -14,16 +15,32 @@ def interleave(
     progress: Progress = silent,
 ) -> dict[str, list[float]]:
     """Each contender's seconds in each round, after one round of warm-up."""
-    names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    timers = {name: partial(seconds_of, run) for name, run in contenders.items()}
+    return in_turns(timers, rounds, label, progress)
+
+
+def in_turns(
+    timers: Mapping[str, Callable[[], float]],
+    rounds: int,
+    label: str = "",
+    progress: Progress = silent,
+) -> dict[str, list[float]]:
+    """As `interleave`, for contenders that time themselves."""
+    names = list(timers)
+    times: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds + 1):
         # Alternate the order, so that no contender always runs after the same one.
         for name in names[:: -1 if index % 2 else 1]:
-            started = time.perf_counter()
-            contenders[name]()
-            seconds[name].append(time.perf_counter() - started)
+            times[name].append(timers[name]())
         progress(label, index, rounds)
-    return {name: times[1:] for name, times in seconds.items()}
+    return {name: values[1:] for name, values in times.items()}
+
+
+def seconds_of(run: Callable[[], object]) -> float:
+    """By the host's clock, which does not wait for a GPU."""
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from accel.config.draft import DraftOptions
 from accel.config.model import MethodOptions
 from accel.config.schema import validate
 from bench.core import passages, reporting
-from bench.core.reporting import REPEATABLE, LlamaCpp, Output, Rounds, Sources
+from bench.core.reporting import REPEATABLE, Device, LlamaCpp, Output, Rounds, Sources
 from bench.document.requests import Task, requests
 
 
@@ -27,20 +27,25 @@ def document(
         bool, typer.Option(help="Time transformers too, and measure KL to its float32.")
     ] = True,
     llama_cpp: LlamaCpp = False,
+    device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """Summaries or edits of a long text, with and without drafts, beside the peers."""
+    from bench.core import devices
     from bench.core.candidates import candidates
     from bench.document.comparison import compare
+    from bench.engines.llama_cpp import check_device
     from bench.speed.speculation import Settings
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
     text = passages.joined(reporting.take_texts(options))
-    chosen = candidates(sources, options, ["int4"])
-    asked = requests(chosen[0].checkpoint.require_tokenizer(), task, text, context)
-    with terminal.progress_bars() as progress:
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        if llama_cpp:
+            check_device(on)
+        chosen = candidates(sources, options, ["int4"], device=on)
+        asked = requests(chosen[0].checkpoint.require_tokenizer(), task, text, context)
         settings = Settings(draft, 1, answer_tokens, rounds, transformers)
         sections = compare(chosen, asked, settings, llama_cpp, progress)
-    reporting.report(call, sections, as_json, output)
+    reporting.report(call, sections, as_json, output, on)

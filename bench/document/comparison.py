@@ -2,7 +2,7 @@
 
 import statistics
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from accel.utils.progress import Progress
 from bench.core import timing
-from bench.core.candidates import Candidate, check_length, load_peer
+from bench.core.candidates import Candidate, check_length, load_reference
 from bench.core.log_probs import Passage, mean_kl
 from bench.core.results import Row, Section
 from bench.core.tracking import tracked
@@ -42,6 +42,7 @@ def compare(
 
     engines: dict[str, Resuming | LlamaCppResuming] = {}
     trials: list[Row] = []
+    float32: Reader | None = None
     with ExitStack() as cleanup:
         # Converting to GGUF takes much memory for a while, so it comes before the other caches.
         if with_llama_cpp:
@@ -50,9 +51,13 @@ def compare(
                 checkpoint, asked, capacity, ends, cleanup, progress
             )
             engines |= found
-        if settings.with_transformers:
+        if settings.with_transformers and chosen[0].device.type == "cuda":
+            progress("Reading and compiling with transformers", 0, 1)
+            engines |= peers.transformers_on_gpu(chosen[0], asked, tokens)
+            progress("Reading and compiling with transformers", 1, 1)
+        elif settings.with_transformers:
             progress("Reading with transformers", 0, 1)
-            float32 = Reader.plain(load_peer(checkpoint, torch.float32), asked.shared)
+            float32 = Reader.plain(load_reference(chosen[0]), asked.shared)
             progress("Reading with transformers", 1, 1)
             fastest, dtypes = peers.transformers(checkpoint, float32, asked, progress)
             engines, trials = {**fastest, **engines}, dtypes + trials
@@ -64,19 +69,16 @@ def compare(
             engines[name] = Resuming(readers[answerer.reference or name], answerer)
         answers = speculation.take_turns(engines, batches, tokens, "Answering", progress)
 
-    seconds = seconds_per_token(answers)
-    rows = {name: speculation.speed_row(name, answers[name]) for name in engines}
-    for name, engine in engines.items():
-        for rival in engines:
-            if rival.startswith("transformers"):
-                rows[name]["over_transformers"] = timing.ratio(seconds[rival], seconds[name])
-            elif rival == peers.LLAMA_CPP:
-                rows[name]["over_llama_cpp_f16"] = timing.ratio(seconds[rival], seconds[name])
-        rows[name] |= engine.costs()
+    rows = _speed_rows(engines, answers)
+    if settings.with_transformers and not float32:
+        # The peer makes room for the reference.
+        engines.clear()
+        torch.compiler.reset()
+        float32 = Reader.plain(load_reference(chosen[0]), asked.shared)
     for name, reader in readers.items():
         bfloat16 = checkpoint.model_spec.bfloat16_bytes(reader.length)
         rows[name]["saving_over_bfloat16"] = bfloat16 / reader.kv_bytes
-        if settings.with_transformers:
+        if float32:
             rows[name]["kl"] = _kl(float32, reader, batches, answers[name])
     for name, answerer in answerers.items():
         if plain := answerer.reference:
@@ -94,6 +96,21 @@ def compare(
         Section("peer_settings", "The peers' settings, of which the fastest is used", trials),
     ]
     return [section for section in sections if section.rows]
+
+
+def _speed_rows(
+    engines: Mapping[str, Resuming | LlamaCppResuming], answers: Mapping[str, list[Answers]]
+) -> dict[str, Row]:
+    seconds, rows = seconds_per_token(answers), {}
+    for name, engine in engines.items():
+        rows[name] = row = speculation.speed_row(name, answers[name], engine)
+        if any(rival.startswith("transformers") for rival in engines):
+            best = timing.fastest(seconds, "transformers")
+            row["over_transformers"] = timing.ratio(best, seconds[name])
+        if peers.LLAMA_CPP in engines:
+            row["over_llama_cpp_f16"] = timing.ratio(seconds[peers.LLAMA_CPP], seconds[name])
+        row |= engine.costs()
+    return rows
 
 
 def _kl(

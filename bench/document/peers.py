@@ -12,12 +12,13 @@ import torch
 from accel.io.checkpoint import Checkpoint
 from accel.utils.progress import Progress
 from bench.core import timing
-from bench.core.candidates import BFLOAT16, FLOAT32, load_peer
+from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, load_peer, peer_loaders
 from bench.core.results import Row
 from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
-from bench.engines import llama_cpp
+from bench.engines import alone, llama_cpp, static_cache
 from bench.engines.answering import Answerer, seconds_per_token
+from bench.engines.static_cache import StaticAnswerer
 from bench.speed.speculation import take_turns
 
 LLAMA_CPP = f"llama.cpp {llama_cpp.F16}"
@@ -41,6 +42,19 @@ def transformers(
     answers = take_turns(engines, batches, TRIAL_TOKENS, "Choosing transformers' dtype", progress)
     best, rows = _winner(seconds_per_token(answers))
     return {best: engines[best]}, rows
+
+
+def transformers_on_gpu(candidate: Candidate, asked: Requests, tokens: int) -> dict[str, Resuming]:
+    """Eagerly and with a static cache, on one copy of the weights."""
+    [(name, load)] = peer_loaders(candidate).items()
+    reader = Reader.plain(model := load(), asked.shared)
+    engines = {name: Resuming(reader, Answerer(model))}
+    # Any other static cache reads the document again before each answer, which is not timed.
+    prefix = reader.rewound if alone.has_plain_layers(model) else None
+    name, batches = name + static_cache.SUFFIX, [[prompt] for prompt in asked.prompts]
+    if static := StaticAnswerer.tried(name, model, batches, tokens, prefix):
+        engines[name] = Resuming(reader, static)
+    return engines
 
 
 def fastest_llama_cpp(

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
-from bench.core import log_probs
+from bench.core import devices, log_probs
 from bench.core.log_probs import Passage
 from bench.core.results import Row
 from bench.engines.answering import Answerer, Answers, Prompts
@@ -27,15 +28,26 @@ class Reader:
     @classmethod
     @torch.no_grad()
     def plain(cls, model: Any, ids: list[int]) -> "Reader":
-        started, cache = time.perf_counter(), DynamicCache(config=model.config)
-        model(torch.tensor([ids]), logits_to_keep=1, **{CACHE_KEYWORD: cache})
-        return cls(model, cache, time.perf_counter() - started)
+        def read() -> DynamicCache:
+            cache, prompt = DynamicCache(config=model.config), torch.tensor([ids])
+            with log_probs.without_attention_matrix(model):
+                model(prompt.to(model.device), logits_to_keep=1, **{CACHE_KEYWORD: cache})
+            return cache
+
+        return cls._timed(model, read)
 
     @classmethod
     def accel(cls, model: Any, ids: list[int]) -> "Reader":
-        started = time.perf_counter()
-        cache = log_probs.prefilled(model, Passage(torch.tensor(ids), len(ids)))
-        return cls(model, cache, time.perf_counter() - started)
+        passage = Passage(torch.tensor(ids), len(ids))
+        return cls._timed(model, lambda: log_probs.prefilled(model, passage))
+
+    @classmethod
+    def _timed(cls, model: Any, read: Callable[[], Any]) -> "Reader":
+        # A GPU's first reading compiles kernels.
+        if model.device.type == "cuda":
+            read()
+        started, cache = devices.clock(model.device), read()
+        return cls(model, cache, devices.clock(model.device) - started)
 
     def continued_by(self, model: Any, ids: list[int]) -> "Reader":
         cache = cast_cache(self.rewound(), model)
@@ -67,6 +79,10 @@ class Resuming:
     answerer: Answerer
     max_tokens: int | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self.answerer.device
+
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
         answerer = replace(self.answerer, options={CACHE_KEYWORD: self.reader.rewound()})
         return answerer.answer(prompts, min(tokens, self.max_tokens or tokens))
@@ -87,6 +103,7 @@ class LlamaCppResuming:
     ends: frozenset[int]
     lookup: int = 0
     max_tokens: int | None = None
+    device: torch.device = devices.CPU
 
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
         [prompt], tokens = prompts, min(tokens, self.max_tokens or tokens)

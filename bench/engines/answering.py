@@ -1,14 +1,14 @@
 """Generates answers to a batch of prompts, greedily by default, and times the decode phase."""
 
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 
 from accel.hf.model import runtime_of, stats
 from bench.core.log_probs import Passage, decoded_log_probs, plain_log_probs
+from bench.engines.stopwatch import Stopwatch
 from drafters.base import Draft, Request, Source
 from drafters.control.estimates import Estimates
 from drafters.control.stats import DraftStats
@@ -38,9 +38,13 @@ class Answers:
     seconds_per_token: float
     seconds: float = 0.0
     drafts: DraftStats = field(default_factory=DraftStats)
+    graph_passes: int = 0
 
 
 class Answering(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
     def answer(self, prompts: Prompts, tokens: int) -> Answers: ...
 
 
@@ -60,29 +64,41 @@ class Answerer:
     options: dict[str, Any] = field(default_factory=dict)
     ignores_cost: bool = False
 
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
     def answer(self, prompts: Prompts, tokens: int) -> Answers:
-        if self.sources is not None:
-            # Each run starts as a new process would, knowing neither the costs nor the hit rates.
-            runtime = runtime_of(self.model)
-            runtime.sources = self.sources
-            runtime.estimates = Estimates(ignores_cost=self.ignores_cost)
+        if self.sources is None:
+            passes: list[None] = []
+            with self.model.register_forward_hook(lambda *unused: passes.append(None)):
+                answers = self._generate(prompts, tokens, self.options)
+            return replace(answers, passes=len(passes))
+        # Each run starts as a new process would, knowing neither the costs nor the hit rates.
+        runtime = runtime_of(self.model)
+        runtime.sources = self.sources
+        runtime.estimates = Estimates(ignores_cost=self.ignores_cost)
+        answers, last = self._generate(prompts, tokens, self.options), stats(self.model)
+        return replace(
+            answers, passes=last.target_passes, drafts=last.drafts, graph_passes=last.graph_passes
+        )
+
+    def _generate(self, prompts: Prompts, tokens: int, options: dict[str, Any]) -> Answers:
+        """Leaves the passes uncounted."""
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        watch = _Stopwatch()
-        with self.model.register_forward_hook(watch.count_pass):
-            out = self.model.generate(
-                ids.to(self.model.device),
-                attention_mask=mask.to(self.model.device),
-                max_new_tokens=tokens,
-                streamer=watch,
-                **{"do_sample": False} | self.options,
-            )
+        watch = Stopwatch(self.device)
+        out = self.model.generate(
+            ids.to(self.device),
+            attention_mask=mask.to(self.device),
+            max_new_tokens=tokens,
+            streamer=watch,
+            **{"do_sample": False} | options,
+        )
         rows = [_up_to_eos(row, eos_tokens(self.model)) for row in out[:, width:].tolist()]
         timed = max(1, sum(map(len, rows)) - watch.first_tokens)
-        seconds = watch.ended - watch.started
-        drafts = stats(self.model).drafts if self.sources else DraftStats()
-        return Answers(rows, watch.passes, seconds / timed, seconds, drafts)
+        return Answers(rows, 0, watch.seconds / timed, watch.seconds)
 
     def logit_gap(self, prompt: Sequence[int], answer: Sequence[int], rival: int) -> float:
         """How far this model prefers the answer's last token to `rival`."""
@@ -94,28 +110,15 @@ class Answerer:
         return float(scores[answer[-1]] - scores[rival])
 
 
-class _Stopwatch:
-    """A streamer, which gets the prompt first and then the tokens of each step."""
-
-    def __init__(self) -> None:
-        self.passes = self.first_tokens = self._puts = 0
-        self.started = self.ended = 0.0
-
-    def count_pass(self, *unused: Any) -> None:
-        self.passes += 1
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self._puts += 1
-        if self._puts == 2:
-            self.started, self.first_tokens = time.perf_counter(), tokens.numel()
-
-    def end(self) -> None:
-        self.ended = time.perf_counter()
-
-
 def seconds_per_token(answers: Mapping[str, Sequence[Answers]]) -> dict[str, list[float]]:
     """Each engine's value in each round."""
     return {name: [a.seconds_per_token for a in rounds] for name, rounds in answers.items()}
+
+
+def in_graphs(rounds: Sequence[Answers]) -> float:
+    """The share of the passes after the prompts' that replayed a CUDA graph."""
+    steps = sum(answers.passes - 1 for answers in rounds)
+    return min(1.0, sum(answers.graph_passes for answers in rounds) / steps) if steps else 1.0
 
 
 def eos_tokens(model: Any) -> frozenset[int]:

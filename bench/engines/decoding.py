@@ -1,6 +1,5 @@
 """A prefilled model that decodes on request, through its ordinary `generate`."""
 
-import time
 from typing import Any
 
 import torch
@@ -8,6 +7,8 @@ from transformers import DynamicCache, DynamicLayer
 
 from accel.hf.cache import CACHE_KEYWORD
 from accel.probe.anatomy import states_of
+from bench.core import devices, timing
+from bench.engines.stopwatch import Stopwatch
 
 
 class Generating:
@@ -16,17 +17,24 @@ class Generating:
     Args:
         ids: `[batch, tokens]`.
         cache: one that already holds all but the last token. Without it, `ids` are prefilled.
+        options: for `generate`.
     """
 
-    def __init__(self, model: Any, ids: torch.Tensor, cache: Any = None) -> None:
-        self.model, self.ids, self.cache = model, ids, cache
+    def __init__(
+        self,
+        model: Any,
+        ids: torch.Tensor,
+        cache: Any = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.model, self.ids, self.cache, self._options = model, ids, cache, options or {}
         self.prompt_seconds: float | None = None
         if cache is None:
-            started = time.perf_counter()
+            started = devices.clock(ids.device)
             self.decode(1)
-            self.prompt_seconds = time.perf_counter() - started
+            self.prompt_seconds = devices.clock(ids.device) - started
 
-    def decode(self, tokens: int) -> None:
+    def decode(self, tokens: int, **options: Any) -> None:
         """Runs `tokens` greedy decode steps."""
         output = self.model.generate(
             self.ids,
@@ -35,9 +43,20 @@ class Generating:
             do_sample=False,
             eos_token_id=None,
             return_dict_in_generate=True,
-            **{CACHE_KEYWORD: self.cache},
+            **{CACHE_KEYWORD: self.cache} | self._options | options,
         )
         self.ids, self.cache = output.sequences, output[CACHE_KEYWORD]
+
+    def step_seconds(self, tokens: int) -> float:
+        """The mean time of `tokens` steps.
+
+        A GPU runs one more before them, since transformers never replays a graph for the first
+        step of a `generate`, and setting one up takes as long as several steps.
+        """
+        if not self.ids.is_cuda:
+            return timing.seconds_of(lambda: self.decode(tokens)) / tokens
+        self.decode(tokens + 1, streamer=(watch := Stopwatch(self.ids.device)))
+        return watch.seconds / tokens
 
     def kv_bytes(self) -> int:
         return cache_bytes(self.cache)

@@ -28,6 +28,11 @@ PROMPT_CHUNK = 512
 LONGEST_MATCH = 4
 
 
+def check_device(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise AccelError("--llama-cpp runs on the CPU, which is no peer of a GPU; add --device cpu")
+
+
 def check(checkpoint: Checkpoint) -> None:
     try:
         import gguf  # noqa: F401

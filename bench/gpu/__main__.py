@@ -1,6 +1,5 @@
 """The command behind `scripts/gpu-check`."""
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import fields
@@ -13,24 +12,20 @@ import typer
 
 from accel.cli import terminal
 from accel.errors import AccelError
-from accel.io import staging
-from bench.core import results
+from bench.core import devices
 from bench.core.reporting import check_result
-from bench.core.results import Row, Section
-from bench.gpu.processes import Outcome, run_together
-from bench.report.saved import read_run
+from bench.core.results import Row
+from bench.gpu import parts
+from bench.gpu.parts import PARTS
+from bench.gpu.processes import STOPPED_EARLY, Outcome, run_together
+from bench.gpu.record import FAILED, NOT_RUN, PARTIAL, PASSED, Record
 from kvcache.kernels.gpu import tuning
 from quant.kernels import backends
 
-# These come first and run together. With a cold Triton cache they may need all of the time.
-CHECKS = ("parity", "graphs", "replay", "disassembly")
-# These run alone, each for its share of the time that is left.
-TIMINGS = {"sweep": 20, "attention": 13, "packed": 7, "eviction": 3, "scan": 7, "decode": 20}
-PARTS = [*CHECKS, *TIMINGS]
 SWEPT = ["4/128/step", "2/128/step", "16/128/step", "4/128/block", "8/128/step", "2/128/block"]
 OUTPUT = Path("gpu-check.json")
 
-app = terminal.new_app("Check, tune and time the Triton kernels.")
+app = terminal.new_app("Check and time accel on a GPU.")
 
 
 @app.command()
@@ -40,60 +35,58 @@ def check(
         bool, typer.Option("--rehearse", help="Run on the CPU, at tiny sizes.")
     ] = False,
     part: Annotated[
-        list[str] | None, typer.Option(help=f"Only this one of {', '.join(PARTS)}. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            help=f"Run only this one of {', '.join(PARTS)}, and keep the others' rows. Repeatable."
+        ),
     ] = None,
     entry: Annotated[
         list[str] | None, typer.Option(help=f"Sweep this entry, such as {SWEPT[0]}. Repeatable.")
     ] = None,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Store the sweep's winners, before the timing.")
+        bool, typer.Option("--tune", help="Sweep first, and store the winners.")
     ] = False,
-    seconds: Annotated[float, typer.Option(min=1, help="When to give up what is left.")] = 540,
+    seconds: Annotated[float, typer.Option(min=1, help="When to give up what is left.")] = 570,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Keep the parts that the JSON has as passed.")
+        bool, typer.Option("--resume", help="Run only the parts that have not passed.")
     ] = False,
 ) -> None:
-    """Check, tune and time the Triton kernels. One failing part does not stop the others."""
+    """Check and time accel on a GPU. One failing part does not stop the others."""
     end = time.monotonic() + seconds
     _check_known("part", part or (), PARTS)
     _check_known("entry", entry or (), list(tuning.tables()[tuning.DEFAULT]))
     check_result(output)
     if tune and rehearse:
         raise AccelError("--tune needs a GPU: a rehearsal's times mean nothing")
-    machine = _machine(rehearse)
-    settings = {"rehearse": rehearse, "tune": tune, "seconds": seconds}
+    record = Record(_machine(rehearse), {"rehearse": rehearse, "tune": tune, "seconds": seconds})
+    if (part or resume) and output.exists():
+        record.take_over(output)
+    names = [name for name in PARTS if name in (part or PARTS) or (tune and name == "sweep")]
+    if resume:
+        names = [name for name in names if record.outcome_of(name) != PASSED]
+        # What has had no turn yet goes first, or a part that never ends would keep it from one.
+        names.sort(key=lambda name: record.outcome_of(name) != NOT_RUN)
+    names.sort(key=lambda name: not (tune and name == "sweep"))
 
-    sections = _passed_before(output, rehearse) if resume and output.exists() else []
-    sections = sections or [Section("parts", "Parts", [])]
-    outcomes = sections[0]
-    left = [n for n in PARTS if n in (part or PARTS) and n not in (s.name for s in sections)]
-    while left:
-        names = [name for name in left if name in CHECKS] or left[:1]
-        share = TIMINGS[names[0]] / sum(TIMINGS[n] for n in left) if names[0] in TIMINGS else 1
-        limit, left = (end - time.monotonic()) * share, left[len(names) :]
-        for name, outcome in run_together(names, rehearse, entry or SWEPT, limit).items():
-            outcomes.rows.append(_outcome_row(name, outcome))
-            sections.append(Section(name, name.capitalize(), outcome.rows))
-            if tune and name == "sweep":
-                _store_winners(outcome.rows)
-        document = results.as_document("gpu-check", settings, sections, machine)
-        staging.write_file(output, f"{json.dumps(document, indent=2)}\n".encode())
+    # A rehearsal's interpreted parts would only slow each other down.
+    groups = [[name] for name in names] if rehearse else parts.turns(names)
+    for index, group in enumerate(groups):
+        left = end - time.monotonic()
+        limit = left if rehearse else parts.limit_of(groups[index:], left, is_first=not index)
+        ran = run_together(group, rehearse, entry or SWEPT, limit) if limit > 0 else {}
+        for name in group:
+            if name in ran:
+                record.outcomes[name], record.rows[name] = _row(name, ran[name]), ran[name].rows
+            record.outcomes.setdefault(name, {"part": name, "outcome": NOT_RUN})
+        if tune and "sweep" in ran:
+            _store_winners(ran["sweep"].rows)
+        record.write(output)
 
-    shown = [Section(s.name, s.title, [r for r in s.rows if _is_printed(r)]) for s in sections]
-    results.print_sections([s for s in (*shown[1:], outcomes) if s.rows], machine)
+    record.print(names)
     typer.echo(f"Wrote {output}." + " A rehearsal's times mean nothing." * rehearse)
-    raise typer.Exit(any(row["outcome"] == "failed" for row in outcomes.rows))
-
-
-def _passed_before(output: Path, rehearse: bool) -> list[Section]:
-    """The outcomes first, and then each part's rows."""
-    run = read_run(output)
-    if run.benchmark != "gpu-check" or run.settings.get("rehearse") != rehearse:
-        raise AccelError(f"{output} is from another kind of run, so this one cannot resume it")
-    outcomes, *parts = run.sections
-    passed = {row["part"]: row for row in outcomes.rows if row["outcome"] == "passed"}
-    kept = [section for section in parts if section.name in passed]
-    return [Section(outcomes.name, outcomes.title, list(passed.values())), *kept]
+    if unfinished := [name for name in names if record.outcome_of(name) in (PARTIAL, NOT_RUN)]:
+        typer.echo(f"There was not time for all of {', '.join(unfinished)}. --resume goes on.")
+    raise typer.Exit(any(record.outcome_of(name) == FAILED for name in names))
 
 
 def _check_known(option: str, given: Sequence[str], known: Sequence[str]) -> None:
@@ -107,17 +100,18 @@ def _machine(rehearse: bool) -> Row:
     has_gpu = torch.cuda.is_available()
     if reason := backends.missing_reason(torch.device("cuda")) if has_gpu else "there is none":
         raise AccelError(f"cannot use a GPU: {reason}. --rehearse runs on the CPU")
-    gpu = torch.cuda.get_device_name()
-    return {"kernels": backends.TRITON, "triton": metadata.version("triton"), "gpu": gpu}
+    return devices.describe(torch.device("cuda"))
 
 
-def _outcome_row(name: str, outcome: Outcome) -> Row:
-    is_late = outcome.code is None
-    # A sweep does what its time allows.
-    has_ended = outcome.code == 0 or (is_late and name == "sweep" and bool(outcome.rows))
-    word = "passed" if has_ended and all(row.get("ok", True) for row in outcome.rows) else "failed"
-    typer.echo(f"{name} {word}" + (f"\n{outcome.log}" if word == "failed" else ""), err=True)
-    note = "out of time" if is_late else None
+def _row(name: str, outcome: Outcome) -> Row:
+    is_killed = outcome.code is None
+    # A sweep does what its time allows. Any other part that has to be killed may have hung.
+    is_cut = outcome.code == STOPPED_EARLY or (is_killed and name == "sweep")
+    word = PASSED if outcome.code == 0 else PARTIAL if is_cut else FAILED
+    word = word if all(row.get("ok", True) for row in outcome.rows) else FAILED
+    typer.echo(f"{name}: {word}" + (f"\n{outcome.log}" if word == FAILED else ""), err=True)
+    last_line = outcome.log.strip().rpartition("\n")[2][:200]
+    note = "out of time" if is_killed or is_cut else last_line if outcome.code else None
     return {"part": name, "outcome": word, "seconds": outcome.seconds, "note": note}
 
 
@@ -128,14 +122,8 @@ def _store_winners(rows: Sequence[Row]) -> None:
         for row in rows
         if row.get("is_best")
     }
-    tuning.store(tuning.chip_of(torch.device("cuda")), winners)
-
-
-def _is_printed(row: Row) -> bool:
-    """Slower sweep configurations, missing baselines and passed tests go only into the JSON."""
-    is_detail = row.get("is_best") is False or "refused" in row or "unavailable" in row
-    is_detail = is_detail or row.get("outcome") == "passed"
-    return not is_detail or not row.get("ok", True)
+    if winners:
+        tuning.store(tuning.chip_of(torch.device("cuda")), winners)
 
 
 if __name__ == "__main__":

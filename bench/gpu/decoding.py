@@ -1,81 +1,150 @@
-"""The transformers host on a model of Qwen3-8B's shape, with random weights."""
+"""Decoding from end to end, as `accel-bench speed` times it, on random weights."""
 
-import copy
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 
-import accel
-from accel.compression.stages.kv import KVPart
-from accel.config.kv import EXACT, KVSettings
-from accel.hf import model as host
-from accel.hf.cache import CACHE_KEYWORD
-from accel.hf.loading import adopt
-from accel.resolve import Parts
+from accel.config.kv import EXACT
+from accel.hf.modules import take_over
+from accel.hf.packed_modules import PackedLinear
 from bench.core import timing
 from bench.core.results import Row
+from bench.core.rounding import plainly_rounded
+from bench.engines import alone, static_cache
+from bench.engines.decoding import Generating
+from bench.gpu import models, targets
 from bench.gpu.stage import Stage
-from bench.kernels import operators
-from quant import native
+from bench.kernels.packed_linears import random_head
+from kvcache.eviction.rule import EVICT_EVERY
+from quant.grids import Grid
 from quant.kernels.check import worst_error
 
-QWEN3_8B = {
-    "vocab_size": 151936,
-    "hidden_size": operators.HIDDEN,
-    "intermediate_size": operators.INNER,
-    "num_hidden_layers": 36,
-    "num_attention_heads": operators.QUERY_HEADS,
-    "num_key_value_heads": operators.KV_HEADS,
-    "head_dim": operators.HEAD_DIM,
-    "max_position_embeddings": 40960,
-}
-TINY = dict(zip(QWEN3_8B, (256, 64, 64, 1, 2, 1, 32, 512), strict=True))
-# Rounding to bfloat16 through all the layers comes to a few per cent.
-TOLERANCE = 0.15
+EAGER = "transformers"
+STATIC = EAGER + static_cache.SUFFIX
 
 
-@torch.no_grad()
-def decode(stage: Stage) -> Iterator[Row]:
-    config = transformers.Qwen3Config(**stage.pick(QWEN3_8B, TINY))
-    context, steps, rounds = stage.pick((8192, 8, 5), (150, 1, 1))
-    plain = transformers.AutoModelForCausalLM.from_config(config, dtype=stage.dtype).eval()
-    shared = {id(weight): weight for weight in plain.parameters() if weight.is_cuda}
-    model = adopt(copy.deepcopy(plain, shared), owns_weights=False)
-    prompt, answer = torch.randint(config.vocab_size, (1, context + steps)).split(context, 1)
-    # A default device adds a hook in Python to every operator.
-    torch.set_default_device(None)
+class Work(NamedTuple):
+    """Each of `rounds` times `tokens` steps. Only if it `times_prompt` is that read twice."""
 
-    def logits(engine: Any, cache: Any) -> torch.Tensor:
-        made = [engine(token, **{CACHE_KEYWORD: cache}).logits for token in answer.split(1, 1)]
-        cache.crop(-steps)
-        stage.synchronize()
-        return torch.cat(made, 1)
+    batch: int
+    context: int
+    tokens: int
+    rounds: int
+    times_prompt: bool = False
 
-    def prefilled(engine: Any, cache: Any) -> Any:
-        engine(prompt, logits_to_keep=1, **{CACHE_KEYWORD: cache})
-        return partial(logits, engine, cache)
 
-    theirs = prefilled(plain, transformers.DynamicCache())
-    expected = theirs()
-    for kv in stage.pick([EXACT, "int4", "int2"], [EXACT, "int4"]):
-        if kv != EXACT:
-            part = KVPart(KVSettings.resolve({"kv": kv}), probe=prompt[0, :128].tolist())
-            host.use_parts(model, Parts(part))
-        ours = prefilled(model, accel.new_cache(model))
-        actual = ours()
-        with native.use_backend(native.REFERENCE):
-            error = worst_error(actual, ours())
-        distance = worst_error(actual, expected)
-        seconds = timing.interleave({"accel": ours, "transformers": theirs}, rounds)
-        yield {
-            "kv": kv,
-            "context": context,
-            "error": error,
-            "distance_to_transformers": distance,
-            "tokens_per_second": timing.spread([steps / s for s in seconds["accel"]]),
-            "speed_over_transformers": timing.ratio(seconds["transformers"], seconds["accel"]),
-            "ok": error < TOLERANCE and (kv != EXACT or distance < TOLERANCE),
-        }
+TINY = Work(2, 62, 2, 1)
+# It gives its measurement, and further columns.
+Contender = Callable[[Stage, Work], tuple[alone.Measured, Row]]
+
+
+def short(stage: Stage) -> Iterator[Row]:
+    contenders: dict[str, Contender] = {
+        "accel exact": _ours,
+        STATIC: partial(_peer, is_static=True),
+        EAGER: _peer,
+        "accel int4": partial(_ours, kv="int4"),
+        "accel exact, no graphs": partial(_ours, cuda_graphs=False),
+    }
+    return _compared(stage, Work(1, 1000, 24, 5), contenders, STATIC, targets.DECODE)
+
+
+def long(stage: Stage) -> Iterator[Row]:
+    contenders: dict[str, Contender] = {
+        "accel int4": partial(_ours, kv="int4"),
+        STATIC: partial(_peer, is_static=True),
+        EAGER: _peer,
+        "accel int2": partial(_ours, kv="int2"),
+    }
+    return _compared(stage, Work(8, 32768, 12, 3), contenders, STATIC, targets.LONG_DECODE)
+
+
+def packed(stage: Stage) -> Iterator[Row]:
+    contenders: dict[str, Contender] = {
+        "accel": _ours,
+        "accel, 4-bit layers and head": partial(_ours, bits=4),
+        "accel, 8-bit layers, 4-bit head": partial(_ours, bits=8),
+    }
+    return _compared(stage, Work(1, 1000, 24, 5, times_prompt=True), contenders, "accel")
+
+
+def evicting(stage: Stage) -> Iterator[Row]:
+    """Every round has an eviction. One policy scores each token once, and one the whole cache."""
+    contenders: dict[str, Contender] = {"accel int4": partial(_ours, kv="int4")}
+    for policy in ("key-norm", "snapkv"):
+        options = {"kv": "int4", "evict": policy, "keep": 0.25, "recent": stage.pick(128, 16)}
+        contenders[f"accel int4, {policy} 0.25"] = partial(_ours, **options)
+    work = Work(4, 16384, EVICT_EVERY, 3, times_prompt=True)
+    return _compared(stage, work, contenders, "accel int4")
+
+
+def _compared(
+    stage: Stage,
+    work: Work,
+    contenders: Mapping[str, Contender],
+    baseline: str,
+    target: targets.Target | None = None,
+) -> Iterator[Row]:
+    """The `target` is for the first contender over the `baseline`."""
+    work, first = stage.pick(work, TINY), next(iter(contenders))
+    seconds: dict[str, list[float]] = {}
+    for name in stage.in_time(contenders):
+        started = time.monotonic()
+        run = partial(contenders[name], stage, work)
+        found = static_cache.attempted(name, run, stage.device) if EAGER in name else run()
+        row: Row = {"engine": name, "batch": work.batch, "context": work.context}
+        if not found:
+            yield row | {"unavailable": "it fails"}
+            continue
+        (measured, more), seconds[name] = found, found[0].seconds
+        row["tokens_per_second"] = timing.spread([work.batch / s for s in seconds[name]])
+        if baseline in seconds:
+            row["over_baseline"] = timing.ratio(seconds[baseline], seconds[name])
+        row |= {"in_graphs": measured.in_graphs, "kv_bytes": measured.kv_bytes}
+        yield row | more | {"wall_seconds": time.monotonic() - started}
+        if target and name == baseline:
+            doubt = "the baseline replayed no graphs" if measured.in_graphs < 1 else None
+            yield target.judged(stage, timing.ratio(seconds[name], seconds[first]), doubt)
+
+
+def _peer(stage: Stage, work: Work, is_static: bool = False) -> tuple[alone.Measured, Row]:
+    # This frees the graphs of an earlier one.
+    torch.compiler.reset()
+    model = models.plain(stage)
+    room = alone.room_for(work.context, work.tokens, work.rounds) if is_static else None
+    engine = alone.peer(model, models.random_ids(model, work.batch, work.context), room)
+    return alone.measure(engine, work.tokens, work.rounds), {}
+
+
+def _ours(stage: Stage, work: Work, bits: int = 0, **options: Any) -> tuple[alone.Measured, Row]:
+    model = models.plain(stage)
+    model = models.loaded(_packed(model, bits) if bits else model, **options)
+    start = partial(Generating, model, models.random_ids(model, work.batch, work.context))
+    engine = alone.warmed_up(start, stage.device) if work.times_prompt else start()
+    measured = alone.measure(engine, work.tokens, work.rounds)
+    row: Row = {"prompt_seconds": engine.prompt_seconds} if work.times_prompt else {}
+    actual, expected = models.next_logits(engine)
+    errors = {"error": worst_error(actual, expected)}
+    if not bits and options.get("kv", EXACT) == EXACT:
+        theirs = models.plain(stage)(engine.ids[-1:], use_cache=False, logits_to_keep=1)
+        errors["error_to_transformers"] = worst_error(actual, theirs.logits[0, 0])
+    return measured, row | errors | {"ok": max(errors.values()) < models.TOLERANCE}
+
+
+def _packed(model: Any, bits: int) -> Any:
+    """Gives a plain model the modules that a packed checkpoint's would have."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            with module.weight.device:
+                if module is model.get_output_embeddings():
+                    matrix = random_head(*module.weight.shape, model.dtype)
+                else:
+                    matrix = plainly_rounded(module.weight, Grid(bits), model.device, model.dtype)
+            like = module.weight.new_empty(0)
+            take_over(holder := module, PackedLinear)
+            holder.hide("weight")
+            holder.like, holder.matrix = like, matrix
+    return model

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from bench.core import timing
+from bench.core.graphs import Step
 from bench.core.results import Row
-from bench.gpu.stage import Stage, Step
+from bench.gpu.stage import Stage
 from bench.kernels import operators
 from kvcache.eviction.rule import EVICT_EVERY
 from kvcache.kernels import compact, select
@@ -20,7 +21,7 @@ LAYERS, WINDOW = 36, 128
 def compare(stage: Stage) -> Iterator[Row]:
     layers, heads, dim = stage.pick((LAYERS, operators.KV_HEADS, operators.HEAD_DIM), (1, 1, 32))
     fmt = operators.format_of("int4")
-    for survivors in stage.pick([2048, 32768], [EVICT_EVERY]):
+    for survivors in stage.in_time(stage.pick([2048, 32768], [EVICT_EVERY])):
         store = KVStore([LayerSpec(heads, dim, fmt)], stage.device)
         store.begin([fmt.sinks + survivors + EVICT_EVERY + WINDOW], "prefill")
         store.commit()

@@ -1,5 +1,6 @@
 """Decode steps under CUDA graphs: rejected drafts, and the batches of real SGLang servers."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ def rejections(stage: Stage) -> Iterator[Row]:
     request = {"req_pool_indices": [1], "pages": [list(range(COLUMNS, 0, -1))]}
     prompt = {"seq_lens": [history], "extend_prefix_lens": [0], "extend_seq_lens": [history]}
     verify = request | {"forward_mode": "TARGET_VERIFY", "draft_token_num": 4}
-    for kv in stage.pick(["int4", "int2", "int8", "kv4-rl"], ["int2"]):
+    for kv in stage.in_time(stage.pick(["int4", "int2", "int8", "kv4-rl"], ["int2"])):
         pair = ParityPair(stage, kv)
         errors = [pair.error(request | prompt | {"forward_mode": "EXTEND"})]
         errors += [pair.error(verify | {"seq_lens": [history + n]}) for n in range(rounds)]
@@ -27,11 +28,11 @@ def rejections(stage: Stage) -> Iterator[Row]:
 
 
 def replay(stage: Stage) -> Iterator[Row]:
-    for server, events in recordings().items():
-        for kv in stage.pick(["int4", "int2", "kv4-rl"], ["int4"]):
-            pair = ParityPair(stage, kv)
-            errors = replayed(pair, events[: stage.pick(None, 6)])
-            yield {"recorded_with": server, **_row(kv, pair, errors)}
+    formats = stage.pick(["int4", "int2", "kv4-rl"], ["int4"])
+    for kv, (server, events) in stage.in_time(itertools.product(formats, recordings().items())):
+        pair = ParityPair(stage, kv)
+        errors = replayed(pair, events[: stage.pick(None, 6)])
+        yield {"recorded_with": server, **_row(kv, pair, errors)}
 
 
 def recordings() -> dict[str, list[dict[str, Any]]]:

@@ -1,36 +1,17 @@
-"""The packed head's and RRQ's time under CUDA graphs, beside PyTorch's bfloat16 product."""
+"""`accel-bench kernels --packed`, at a step's, a verified block's and a prompt's rows."""
 
 from collections.abc import Iterator
-from functools import partial
 
-import torch
-
-from bench.core import timing
 from bench.core.results import Row
 from bench.gpu.stage import Stage
+from bench.kernels import gpu_linears
 from bench.kernels.operators import COLD_BYTES, HIDDEN, INNER
-from bench.kernels.packed_linears import DENSE, VOCABULARY, contenders
-from quant.kernels import linear
+from bench.kernels.packed_linears import VOCABULARY, contenders
 
 
 def compare(stage: Stage) -> Iterator[Row]:
-    vocabulary, inner, hidden = stage.pick((VOCABULARY, INNER, HIDDEN), (64, 64, 64))
-    cold = stage.pick(COLD_BYTES, 1)
-    for shape, weights in contenders(vocabulary, inner, hidden, stage.dtype, cold):
-        for rows in stage.pick([1, 16], [1]):
-            x = torch.randn(rows, hidden, dtype=stage.dtype)
-            graphs = {
-                name: stage.graph_of([partial(linear, x, matrix) for matrix in matrices])
-                for name, matrices in weights.items()
-            }
-            timings = stage.microseconds(graphs, 5)
-            for name, times in timings.items():
-                nbytes = weights[name][0].nbytes
-                yield {
-                    "shape": shape,
-                    "rows": rows,
-                    "kernel": name,
-                    "microseconds": timing.spread(times),
-                    "gb_per_second": timing.spread([nbytes / us / 1e3 for us in times]),
-                    "speed_over_bfloat16": timing.ratio(timings[DENSE], times),
-                }
+    sizes = stage.pick((VOCABULARY, INNER, HIDDEN), (64, 64, 64))
+    matrices = list(contenders(*sizes, stage.dtype, stage.pick(COLD_BYTES, 1)))
+    for rows in stage.in_time(stage.pick([1, 16, 512], [1])):
+        for shape, weights in matrices:
+            yield from gpu_linears.compare(shape, weights, [rows], stage.pick(5, 1))

@@ -1,71 +1,61 @@
-"""Runs one part of the check in this process, and appends its rows to a file as they come."""
+"""The parts of the check, the most valuable first. Each is a function that yields rows."""
 
-import json
-import os
-import subprocess
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
+from typing import NamedTuple
 
-import torch
-
-from bench.core.results import Row
-from bench.gpu import attention, disassembly, eviction, graphs, packed, pytest_rows, scan, sweep
-from bench.gpu.stage import Stage
-from quant.kernels import backends
-
-ROOT = Path(__file__).parents[2]
+# A part starts only with this share of its limit, since it would be killed while it compiles.
+LEAST_SHARE = 0.8
 
 
-def parity(stage: Stage) -> Iterator[Row]:
-    """The tests that all back ends of an operator share."""
-    chosen = stage.pick("triton", "triton and (heads_may_differ or thin_part)")
-    workers = ["-n", str(max(1, min(12, (os.cpu_count() or 1) - 3)))] if find_spec("xdist") else []
-    options = ["-k", chosen, "-o", "addopts=", "--tb=short", "-p", pytest_rows.__name__]
-    names = ("attention", "triton", "packed", "eviction", "scan")
-    tests = [f"tests/kernels/test_{name}.py" for name in names]
-    tests += ["tests/store/test_codecs.py", *stage.pick(workers, [])]
-    (rows, pipe), outcomes = os.pipe(), Counter[str]()
-    env = os.environ | {pytest_rows.PIPE: str(pipe)}
-    command = [sys.executable, "-m", "pytest", *tests, *options]
-    with subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[pipe]) as run, open(rows) as lines:
-        os.close(pipe)
-        for row in map(json.loads, lines):
-            outcomes[row["outcome"]] += 1
-            yield row
-    yield {"test": "all", **outcomes, "ok": run.returncode == 0 and outcomes["passed"] > 0}
+class Part(NamedTuple):
+    """`function` is in this package, and takes a `Stage`.
+
+    Attributes:
+        seconds: its limit, for cold caches of Triton and inductor on 16 cores.
+        is_timed: whether it needs the card to itself. The others run together.
+        has_model: whether it runs a whole model. If not, Triton and its device are the defaults.
+    """
+
+    function: str
+    seconds: float
+    is_timed: bool = True
+    has_model: bool = False
 
 
-def decode(stage: Stage) -> Iterator[Row]:
-    # Importing transformers takes seconds, which the other parts need not spend.
-    from bench.gpu import decoding
-
-    return decoding.decode(stage)
-
-
-def run(name: str, stage: Stage, keys: Sequence[str], output: Path) -> None:
-    parts: dict[str, Callable[[Stage], Iterator[Row]]] = {
-        "parity": parity,
-        "graphs": graphs.rejections,
-        "replay": graphs.replay,
-        "disassembly": disassembly.report,
-        "sweep": partial(sweep.sweep, keys=keys),
-        "attention": attention.compare,
-        "packed": packed.compare,
-        "eviction": eviction.compare,
-        "scan": scan.compare,
-        "decode": decode,
-    }
-    torch.manual_seed(0)
-    torch.set_default_device(stage.device)
-    with backends.use_triton(), output.open("w", buffering=1) as file:
-        for row in parts[name](stage):
-            print(json.dumps(row), file=file)
+PARTS = {
+    "steps": Part("steps.fused", 130, is_timed=False, has_model=True),
+    "compiled-steps": Part("steps.compiled", 130, is_timed=False, has_model=True),
+    "parity": Part("parity.run_tests", 130, is_timed=False),
+    "graphs": Part("graphs.rejections", 130, is_timed=False),
+    "replay": Part("graphs.replay", 130, is_timed=False),
+    "disassembly": Part("disassembly.report", 130, is_timed=False),
+    "attention": Part("attention.compare", 45),
+    "decode": Part("decoding.short", 160, has_model=True),
+    "prefill": Part("prefill.compare", 55, has_model=True),
+    "long-decode": Part("decoding.long", 180, has_model=True),
+    "drafter": Part("drafter.compare", 100, has_model=True),
+    "packed-decode": Part("decoding.packed", 110, has_model=True),
+    "evicting-decode": Part("decoding.evicting", 110, has_model=True),
+    "packed": Part("packed.compare", 80),
+    "eviction": Part("eviction.compare", 40),
+    "scan": Part("scan.compare", 60),
+    "sweep": Part("sweep.sweep", 240),
+}
 
 
-if __name__ == "__main__":
-    part, size, path, *entries = sys.argv[1:]
-    run(part, Stage(size == "rehearsal"), entries, Path(path))
+def turns(names: list[str]) -> list[list[str]]:
+    """Groups the parts that run together."""
+    groups: list[list[str]] = []
+    for name in names:
+        if groups and not (PARTS[name].is_timed or PARTS[groups[-1][0]].is_timed):
+            groups[-1].append(name)
+        else:
+            groups.append([name])
+    return groups
+
+
+def limit_of(groups: list[list[str]], seconds_left: float, is_first: bool) -> float:
+    """The first group's limit, with its share of any spare time, or 0 if it would not get far."""
+    own, *later = (max(PARTS[name].seconds for name in group) for group in groups)
+    if seconds_left < LEAST_SHARE * own and not is_first:
+        return 0
+    return min(seconds_left, max(own, seconds_left * own / (own + sum(later))))

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from bench.core.results import Row
 
-LOG_CHARACTERS = 6000
+LOG_CHARACTERS = 3000
+# The exit status of a part that has left cases out to end in time.
+STOPPED_EARLY = 75
 
 
 class Outcome(NamedTuple):
@@ -31,10 +33,11 @@ def run_together(
 ) -> dict[str, Outcome]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        started, running, outcomes = time.monotonic(), {}, {}
+        started, outcomes = time.monotonic(), {}
+        running: dict[str, subprocess.Popen[bytes]] = {}
+        stack.callback(lambda: [_stop(process) for process in running.values()])
         for name in names:
-            running[name] = _start(name, rehearse, keys, folder)
-            stack.callback(_stop, running[name])
+            running[name] = _start(name, rehearse, keys, started + limit, folder)
         while running:
             time.sleep(0.1)
             seconds = time.monotonic() - started
@@ -48,22 +51,27 @@ def run_together(
 
 
 def _start(
-    name: str, rehearse: bool, keys: Sequence[str], folder: Path
+    name: str, rehearse: bool, keys: Sequence[str], deadline: float, folder: Path
 ) -> "subprocess.Popen[bytes]":
     # A process either interprets kernels or compiles them.
     env = os.environ | {"TRITON_INTERPRET": str(int(rehearse and name != "disassembly"))}
     if rehearse:
         env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     (folder / name).touch()
-    arguments = [name, "rehearsal" if rehearse else "real", str(folder / name), *keys]
-    command = [sys.executable, "-m", "bench.gpu.parts", *arguments]
+    arguments = [
+        name,
+        "rehearsal" if rehearse else "real",
+        str(deadline),
+        str(folder / name),
+        *keys,
+    ]
+    command = [sys.executable, "-m", "bench.gpu.worker", *arguments]
     with (folder / f"{name}.log").open("w") as log:
         return subprocess.Popen(command, env=env, stdout=log, stderr=log, process_group=0)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Kills the process group, so that a part's workers end too."""
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    """Kills the process group: a crashed part's workers would keep their memory on the card."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

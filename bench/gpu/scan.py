@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from bench.core import timing
+from bench.core.graphs import Step
 from bench.core.results import Row
-from bench.gpu.stage import Stage, Step
+from bench.gpu.stage import Stage
 from bench.kernels.operators import GROUP, HEAD_DIM, KV_HEADS
 from bench.scan.plans import CHANNEL_BITS
 from kvcache import kernels
@@ -28,7 +29,7 @@ def compare(stage: Stage) -> Iterator[Row]:
     store, rows = _filled(stage, heads, dim, tokens)
     queries, variances = torch.randn(heads, GROUP, dim), torch.randn(heads, dim).exp()
     widths: list[int] = stage.pick([56, 136, round(dim * CHANNEL_BITS)], [8])
-    for bits in widths:
+    for bits in stage.in_time(widths):
         depths = water_fill(queries, variances, bits)
         scan = partial(kernels.scan, store, queries, depths, bits, range(tokens), KEYS)
         chosen = scan()

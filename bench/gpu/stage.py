@@ -1,23 +1,28 @@
-"""Where a part of the check runs: on a GPU at full size, or rehearsed in Triton's interpreter."""
+"""Where a part of the check runs, and for how long: on a GPU, or rehearsed at tiny sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
-from bench.core import timing
-
-# Enough that the cost of launching a graph and waiting for it is negligible.
-STEPS_IN_A_GRAPH = 64
+from bench.core import graphs, timing
 
 T = TypeVar("T")
-Step = Callable[[], object]
+
+
+class OutOfTimeError(Exception):
+    """A part has stopped with cases left."""
 
 
 @dataclass(frozen=True)
 class Stage:
+    """The part's process is killed at `deadline`, on `time.monotonic`."""
+
     is_rehearsal: bool
+    deadline: float = math.inf
 
     @property
     def device(self) -> torch.device:
@@ -31,42 +36,26 @@ class Stage:
     def pick(self, real: T, tiny: T) -> T:
         return tiny if self.is_rehearsal else real
 
-    def synchronize(self) -> None:
-        if not self.is_rehearsal:
-            torch.cuda.synchronize()
+    def in_time(self, cases: Iterable[T]) -> Iterator[T]:
+        """Yields each case while there is time for one as long as the last, or else stops the part.
+
+        The first one compiles kernels that the others share, so it counts for half.
+        """
+        expected = 0.0
+        for index, case in enumerate(cases):
+            if (started := time.monotonic()) + expected > self.deadline:
+                raise OutOfTimeError
+            yield case
+            expected = (time.monotonic() - started) * (1 if index else 0.5)
 
     def captured(self, step: Callable[[], T]) -> Callable[[], T]:
-        """`step` as a CUDA graph. It first runs once, to compile. A rehearsal captures nothing."""
-        step()
-        if self.is_rehearsal:
-            return step
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = step()
+        return graphs.captured(step, self.device)
 
-        def replay() -> T:
-            graph.replay()
-            return result
+    def graph_of(self, steps: Sequence[graphs.Step]) -> Callable[[], float]:
+        return graphs.timer(steps, self.device)
 
-        return replay
-
-    def graph_of(self, steps: Sequence[Step]) -> Step:
-        """A graph that cycles through `steps`, each on its own copy of the data, and syncs."""
-
-        def cycle() -> None:
-            for index in range(self.pick(STEPS_IN_A_GRAPH, 1)):
-                steps[index % len(steps)]()
-
-        replay = self.captured(cycle)
-
-        def run(kept_alive: object = steps) -> None:
-            replay()
-            self.synchronize()
-
-        return run
-
-    def microseconds(self, graphs: Mapping[str, Step], rounds: int) -> dict[str, list[float]]:
-        """The time of one step in each round, for graphs from `graph_of`."""
-        seconds = timing.interleave(graphs, self.pick(rounds, 1))
-        steps = self.pick(STEPS_IN_A_GRAPH, 1)
-        return {name: [1e6 * s / steps for s in times] for name, times in seconds.items()}
+    def microseconds(
+        self, timers: Mapping[str, Callable[[], float]], rounds: int
+    ) -> dict[str, list[float]]:
+        """The time of one step in each round, for the results of `graph_of`."""
+        return timing.in_turns(timers, self.pick(rounds, 1))

@@ -1,5 +1,6 @@
 """The `accel-bench kernels` command."""
 
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -7,7 +8,7 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson, flags
 from accel.config.kv import KVOptions
-from bench.core.reporting import Batch, Output, Rounds, report
+from bench.core.reporting import Batch, Device, Output, Rounds, report
 
 
 @flags(KVOptions, only=["kv"], repeatable=["kv"])
@@ -27,24 +28,35 @@ def kernels(
         ),
     ] = None,
     packed: Annotated[
-        bool, typer.Option("--packed", help="Also time a packed head and RRQ, at up to 16 rows.")
+        bool,
+        typer.Option("--packed", help="Also time a packed head and RRQ; on a CPU, up to 16 rows."),
     ] = False,
     rounds: Rounds = 15,
+    device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """Attention and linear kernels against PyTorch, and against one read of their data."""
-    from bench.kernels import operators
+    from bench.core import devices
+    from bench.kernels import on_gpu, operators
     from bench.kernels.packed_linears import packed_linears
 
     formats = options["kv"] or ["exact", "int8", "k8v4", "int4", "int2"]
     sections = []
-    with terminal.progress_bars() as progress:
-        if lengths := [n for n in context or [32768] if n]:
-            sections.append(operators.attention(formats, lengths, batch, queries, rounds, progress))
-        if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
-            sections.append(operators.linears(counts, rounds, progress))
-        if packed:
-            sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
-    report(call, sections, as_json, output)
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        if is_gpu := on.type == "cuda":
+            on_gpu.check(on)
+        tables = on_gpu if is_gpu else operators
+        with on if is_gpu else nullcontext():
+            if lengths := [n for n in context or [32768] if n]:
+                sections.append(
+                    tables.attention(formats, lengths, batch, queries, rounds, progress)
+                )
+            if counts := [n for n in rows or [1, 4, 8, 16, 512] if n]:
+                sections.append(tables.linears(counts, rounds, progress))
+            if packed and is_gpu:
+                sections.append(on_gpu.packed(counts, rounds, progress))
+            elif packed:
+                sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
+    report(call, sections, as_json, output, on)

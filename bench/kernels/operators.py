@@ -19,7 +19,7 @@ from accel.runtime.kv_specs import format_for
 from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.results import Row, Section
-from kvcache.kernels import attend, write
+from kvcache.kernels import write, write_and_attend
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.page_table import PageTable
 from kvcache.quantization.basis import Basis, Transform
@@ -94,8 +94,7 @@ def attention_steps(
     step = batch_at(tokens, queries)
 
     def decode(layer: Layer) -> torch.Tensor:
-        write(layer, step, new[1], new[2])
-        return attend(layer, step, new[0], dim**-0.5)
+        return write_and_attend(layer, step, "decode", new[0], new[1], new[2], dim**-0.5)
 
     layers = copies(partial(copy.deepcopy, first), first.nbytes, cold_bytes)
     return [partial(decode, layer) for layer in layers]

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import torch
-
 from accel.data.samples import Sample, read_answered
 from accel.errors import AccelError
 from accel.utils.progress import Progress
-from bench.core.candidates import FLOAT32, Candidate, check_length, load_peer
+from bench.core.candidates import FLOAT32, Candidate, check_length, load_reference
 from bench.core.results import Row, Section
 from bench.core.tasks import prompt_of
 from bench.engines.answering import Answerer
@@ -64,7 +62,7 @@ def accuracy(
             progress(f"Questions, {name}", len(texts), len(prompts))
         return [final_number(text) == q.answer for text, q in zip(texts, questions, strict=True)]
 
-    right = {FLOAT32: grade(FLOAT32, load_peer(checkpoint, torch.float32))}
+    right = {FLOAT32: grade(FLOAT32, load_reference(chosen[0]))}
     right |= {candidate.name: grade(candidate.name, candidate.load()) for candidate in chosen}
     rows = [{"setting": name} | _row(grades, right[FLOAT32]) for name, grades in right.items()]
     return Section("accuracy", f"Greedy answers of up to {tokens} tokens", rows)

@@ -9,7 +9,7 @@ from accel.cli import terminal
 from accel.cli.flags import AsJson
 from accel.errors import AccelError
 from bench.core import reporting
-from bench.core.reporting import Output, PlainRounding, Sources, plot_option
+from bench.core.reporting import Device, Output, PlainRounding, Sources, plot_option
 
 
 @reporting.data_flags
@@ -43,11 +43,13 @@ def quality(
     ] = None,
     answers: Annotated[int, typer.Option(min=1, help="How many of them to ask.")] = 64,
     answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
+    device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
+    from bench.core import devices
     from bench.core.candidates import candidates
     from bench.core.plots import plot_quality
     from bench.quality.accuracy import accuracy, read_questions
@@ -59,9 +61,9 @@ def quality(
         raise AccelError("--plot needs --passages above 0")
     asked = read_questions(questions, options["data_field"])[:answers] if questions else []
     texts = reporting.take_texts(options)
-    chosen = candidates(sources, options, ("int8", "int4"), plain_rounding)
     sections = []
-    with terminal.progress_bars() as progress:
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        chosen = candidates(sources, options, ("int8", "int4"), plain_rounding, on)
         if passages:
             sections.append(
                 divergence(chosen, texts, history, scored, position or [0], passages, progress)
@@ -74,6 +76,6 @@ def quality(
             sections.append(accuracy(chosen, asked, answer_tokens, progress))
         if rollouts:
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
-    reporting.report(call, sections, as_json, output)
+    reporting.report(call, sections, as_json, output, on)
     if plot:
         plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)

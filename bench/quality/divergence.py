@@ -9,7 +9,7 @@ import torch
 
 from accel.utils.progress import Progress
 from bench.core import log_probs, passages
-from bench.core.candidates import Candidate, check_length
+from bench.core.candidates import Candidate, check_length, load_reference
 from bench.core.log_probs import Passage, cross_entropy
 from bench.core.results import Row, Section
 from bench.core.tracking import tracked
@@ -41,7 +41,7 @@ def divergence(
         for ids in passages.cut(checkpoint.require_tokenizer(), name, text, count, length)
         for position in positions
     ]
-    plain = checkpoint.load_plain(torch.float32)
+    plain = load_reference(chosen[0])
     label = "KL, transformers float32"
     expected = [log_probs.plain_log_probs(plain, p) for _, p in tracked(cases, label, progress)]
     del plain
@@ -72,6 +72,7 @@ def divergence(
             row["kv_bytes"] = kv_bytes = round(mean(s.kv_bytes for s in here))
             row["saving_over_bfloat16"] = checkpoint.model_spec.bfloat16_bytes(length) / kv_bytes
             rows.append(row)
+        del model
     title = (
         f"KL to float32 over {scored} tokens after {history:,} of history, "
         f"{count * len(texts)} passages"

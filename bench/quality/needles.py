@@ -12,8 +12,8 @@ import torch
 from accel.hf.cache import CACHE_KEYWORD
 from accel.utils.progress import Progress
 from bench.core import passages
-from bench.core.candidates import FLOAT32, Candidate, check_length
-from bench.core.log_probs import Passage, continued, prefilled
+from bench.core.candidates import FLOAT32, Candidate, check_length, load_reference
+from bench.core.log_probs import Passage, continued, prefilled, without_attention_matrix
 from bench.core.results import Row, Section
 from bench.core.tracking import tracked
 
@@ -109,7 +109,7 @@ def recall(
             hits += map(is_recalled, answers(asked), needles)
         return hits
 
-    hits = {FLOAT32: found(FLOAT32, partial(_plain_answers, checkpoint.load_plain(torch.float32)))}
+    hits = {FLOAT32: found(FLOAT32, partial(_plain_answers, load_reference(chosen[0])))}
     for candidate in chosen:
         hits[candidate.name] = found(candidate.name, partial(_answers, candidate.load()))
     depths = [needle.depth for _, needles in planted for needle in needles]
@@ -137,10 +137,12 @@ def by_depth(depths: Sequence[float], hits: Sequence[bool]) -> Row:
 
 @torch.no_grad()
 def _plain_answers(plain: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:
-    cache = plain(**asked[0].inputs(0, asked[0].history), use_cache=True, logits_to_keep=1)
+    with without_attention_matrix(plain):
+        inputs = asked[0].inputs(0, asked[0].history, plain)
+        cache = plain(**inputs, use_cache=True, logits_to_keep=1)
     for passage in asked:
         copied = {CACHE_KEYWORD: copy.deepcopy(cache[CACHE_KEYWORD])}
-        yield plain(**passage.inputs(passage.history, len(passage.ids)), **copied).logits[0]
+        yield plain(**passage.inputs(passage.history, len(passage.ids), plain), **copied).logits[0]
 
 
 def _answers(model: Any, asked: list[Passage]) -> Iterator[torch.Tensor]:

@@ -9,7 +9,7 @@ from accel.config.kv import KV4_RL
 from accel.config.model import LoadOptions
 from accel.data import prompts
 from accel.utils.progress import Progress
-from bench.core.candidates import BFLOAT16, Candidate, check_length
+from bench.core.candidates import BFLOAT16, Candidate, check_length, load_peer, load_reference
 from bench.core.log_probs import Passage, decoded_log_probs, mean_kl, plain_log_probs
 from bench.core.results import Row, Section
 from bench.core.tracking import tracked
@@ -28,8 +28,9 @@ def mismatch(chosen: Sequence[Candidate], count: int, tokens: int, progress: Pro
     ]
     rollouts = _sample(chosen[0], count, tokens, progress)
     sampled = torch.cat([passage.ids[passage.history + 1 :] for passage in rollouts])[:, None]
-    plain = checkpoint.load_plain(torch.float32)
+    plain = load_reference(chosen[0])
     trainer = torch.cat([plain_log_probs(plain, passage)[:-1] for passage in rollouts])
+    del plain
 
     def row(name: str, log_probs: list[torch.Tensor]) -> Row:
         sampler = torch.cat([scores[:-1] for scores in log_probs])
@@ -38,11 +39,13 @@ def mismatch(chosen: Sequence[Candidate], count: int, tokens: int, progress: Pro
         return {"sampler": name, **asdict(report), "kl": mean_kl(sampler, trainer)}
 
     rows: list[Row] = []
-    plain = checkpoint.load_plain(torch.bfloat16)
+    plain = load_peer(checkpoint, torch.bfloat16, chosen[0].device)
     rows.append(row(BFLOAT16, [plain_log_probs(plain, p) for p in rollouts]))
+    del plain
     for candidate in (*chosen, *unprotected):
         model = candidate.load()
         rows.append(row(candidate.name, [decoded_log_probs(model, p)[0] for p in rollouts]))
+        del model
     title = (
         f"|Δ log p| to a float32 trainer on {len(sampled):,} tokens sampled from {chosen[0].name}; "
         f"truncated is the share with a ratio above {RATIO_CAP:g}"
@@ -56,7 +59,7 @@ def _sample(sampler: Candidate, count: int, tokens: int, progress: Progress) -> 
     torch.manual_seed(0)
     for index in tracked(range(count), "Sampling rollouts", progress):
         text = prompts.PROMPTS[index % len(prompts.PROMPTS)]
-        prompt = torch.tensor([prompts.encode_prompt(tokenizer, text)])
+        prompt = torch.tensor([prompts.encode_prompt(tokenizer, text)], device=model.device)
         check_length(sampler.checkpoint, prompt.shape[1] + tokens)
         # Nothing may reshape the distribution, so a rollout goes on past an end-of-text token.
         ids = model.generate(
@@ -68,5 +71,5 @@ def _sample(sampler: Candidate, count: int, tokens: int, progress: Progress) -> 
             temperature=1.0,
             top_k=0,
         )
-        rollouts.append(Passage(ids[0], prompt.shape[1]))
+        rollouts.append(Passage(ids[0].cpu(), prompt.shape[1]))
     return rollouts

@@ -10,7 +10,16 @@ from accel.config.data import FieldOptions
 from accel.config.draft import DraftOptions
 from accel.config.schema import validate
 from bench.core import reporting
-from bench.core.reporting import Batch, LlamaCpp, Output, PlainRounding, Rounds, Sources, report
+from bench.core.reporting import (
+    Batch,
+    Device,
+    LlamaCpp,
+    Output,
+    PlainRounding,
+    Rounds,
+    Sources,
+    report,
+)
 
 
 @reporting.data_flags
@@ -28,7 +37,7 @@ def speed(
     rounds: Rounds = 7,
     llama_cpp: LlamaCpp = False,
     peak_memory: Annotated[
-        bool, typer.Option("--peak-memory", help="Measure each engine's peak in its own process.")
+        bool, typer.Option("--peak-memory", help="Measure each engine's peak memory.")
     ] = False,
     prompts: Annotated[
         list[str] | None,
@@ -46,14 +55,16 @@ def speed(
         typer.Option("--whole-drafts", help="Verify every draft whole, to measure acceptance."),
     ] = False,
     transformers: Annotated[bool, typer.Option(help="Time transformers on the tasks too.")] = True,
+    device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
-    from bench.core import passages, tasks
+    from bench.core import devices, passages, tasks
     from bench.core.candidates import candidates
-    from bench.speed.decoding import decoding, memory_peaks
+    from bench.engines.llama_cpp import check_device
+    from bench.speed import decoding, gpu_decoding
     from bench.speed.speculation import Settings, speculation
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
@@ -62,9 +73,11 @@ def speed(
     by_context = bool(context or llama_cpp or options["data"]) or not by_task
     text, contexts = passages.joined(reporting.take_texts(options)), context or [512]
     defaults = ("exact", "int4") if by_context else ("exact",)
-    chosen = candidates(sources, options, defaults, plain_rounding)
     sections = []
-    with terminal.progress_bars() as progress:
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        if llama_cpp:
+            check_device(on)
+        chosen = candidates(sources, options, defaults, plain_rounding, on)
         if by_task:
             tokenizer = chosen[0].checkpoint.require_tokenizer()
             work = tasks.tasks(tokenizer, prompts or (), task or (), field)
@@ -72,13 +85,15 @@ def speed(
                 draft, batch, answer_tokens, rounds, transformers, always_wrong, whole_drafts
             )
             sections += speculation(chosen, work, settings, progress)
-        if by_context:
-            sections.append(
-                decoding(chosen, text, contexts, batch, new_tokens, rounds, llama_cpp, progress)
-            )
+        sizes, is_gpu = (contexts, batch, new_tokens, rounds), on.type == "cuda"
+        if by_context and is_gpu:
+            sections.append(gpu_decoding.decoding(chosen, text, *sizes, progress))
+        elif by_context:
+            sections.append(decoding.decoding(chosen, text, *sizes, llama_cpp, progress))
         if peak_memory:
-            sections.append(memory_peaks(chosen, text, max(contexts), batch, progress))
-    report(call, sections, as_json, output)
+            peaks = gpu_decoding.memory_peaks if is_gpu else decoding.memory_peaks
+            sections.append(peaks(chosen, text, max(contexts), batch, progress))
+    report(call, sections, as_json, output, on)
 
 
 @flags(FieldOptions)
@@ -96,19 +111,20 @@ def drafters(
     answers: Annotated[int, typer.Option(min=1, help="Prompts to count acceptance on.")] = 32,
     answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
     rounds: Rounds = 7,
+    device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """Block drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
     from accel.resolve import locate
-    from bench.core import tasks
+    from bench.core import devices, tasks
     from bench.speed.drafters import Settings, comparison
 
-    target, _ = locate(model)
     wanted = task or (() if prompts else ("maths", "prose"))
-    work = tasks.tasks(target.require_tokenizer(), prompts or (), wanted, options["data_field"])
-    with terminal.progress_bars() as progress:
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        target, _ = locate(model)
+        work = tasks.tasks(target.require_tokenizer(), prompts or (), wanted, options["data_field"])
         settings = Settings(answers, rounds, answer_tokens)
-        sections = comparison(target, drafts, work, settings, progress)
-    report(call, sections, as_json, output)
+        sections = comparison(target, drafts, work, settings, on, progress)
+    report(call, sections, as_json, output, on)

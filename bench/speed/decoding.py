@@ -1,4 +1,4 @@
-"""Decoding speed and peak memory against plain transformers and, if asked, llama.cpp."""
+"""Decoding speed and peak memory on a CPU, against plain transformers and, if asked, llama.cpp."""
 
 import multiprocessing
 import re
@@ -14,9 +14,18 @@ from typing import Any
 import torch
 
 from accel.errors import AccelError
+from accel.io.checkpoint import Checkpoint
 from accel.utils.progress import Progress
 from bench.core import passages, timing
-from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer, rrq_bits
+from bench.core.candidates import (
+    BFLOAT16,
+    FLOAT32,
+    Candidate,
+    check_length,
+    load_peer,
+    peer_loaders,
+    rrq_bits,
+)
 from bench.core.results import Row, Section
 from bench.core.tracking import tracked
 from bench.engines import llama_cpp
@@ -68,11 +77,14 @@ def decoding(
                 progress(label, done, len(makers) + 1)
             compared = compare_engines(engines, batch, tokens, rounds, progress)
             rows += [{"context": context} | row for row in compared]
-    title = (
+    return Section("decoding", title_of(checkpoint, batch, tokens, rounds), rows)
+
+
+def title_of(checkpoint: Checkpoint, batch: int, tokens: int, rounds: int) -> str:
+    return (
         f"Decoding {checkpoint.name}, batch {batch}: "
         f"median (lowest–highest) of {rounds} rounds of {tokens} tokens"
     )
-    return Section("decoding", title, rows)
 
 
 def compare_engines(
@@ -80,19 +92,26 @@ def compare_engines(
 ) -> list[Row]:
     steps = {name: partial(engine.decode, tokens) for name, engine in engines.items()}
     seconds = timing.interleave(steps, rounds, "Decoding", progress)
-    is_packed = any(name.startswith(f"{EXACT} ") for name in engines)
+    return [
+        row | {"kv_bytes": engine.kv_bytes(), "prompt_seconds": engine.prompt_seconds}
+        for row, engine in zip(speed_rows(seconds, batch * tokens), engines.values(), strict=True)
+    ]
+
+
+def speed_rows(seconds: Mapping[str, list[float]], tokens: int) -> list[Row]:
+    """From the time that each engine took for `tokens`, in each round."""
+    is_packed = any(name.startswith(f"{EXACT} ") for name in seconds)
     rows = []
-    for name, engine in engines.items():
-        times = seconds[name]
+    for name, times in seconds.items():
         row: Row = {"engine": name}
-        row["tokens_per_second"] = timing.spread([batch * tokens / s for s in times])
+        row["tokens_per_second"] = timing.spread([tokens / s for s in times])
         for peer in ("transformers", "llama.cpp"):
-            if any(other.startswith(peer) for other in engines):
+            if any(other.startswith(peer) for other in seconds):
                 best = timing.fastest(seconds, peer)
                 row[f"over_best_{peer.replace('.', '_')}"] = timing.ratio(best, times)
         if is_packed and EXACT in seconds:
             row["over_16_bit_accel"] = timing.ratio(seconds[EXACT], times)
-        rows.append(row | {"kv_bytes": engine.kv_bytes(), "prompt_seconds": engine.prompt_seconds})
+        rows.append(row)
     return rows
 
 
@@ -101,11 +120,7 @@ def memory_peaks(
 ) -> Section:
     checkpoint = chosen[0].checkpoint
     ids = passages.cut(checkpoint.require_tokenizer(), *text, batch, context)
-    loaders: dict[str, Callable[[], Any]] = {
-        FLOAT32: partial(load_peer, checkpoint, torch.float32),
-        BFLOAT16: partial(load_peer, checkpoint, torch.bfloat16),
-        **{candidate.name: candidate.load for candidate in chosen},
-    }
+    loaders = peer_loaders(chosen[0]) | {candidate.name: candidate.load for candidate in chosen}
     rows: list[Row] = []
     for name, load in tracked(loaders.items(), "Peak memory", progress):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -47,6 +47,7 @@ def comparison(
     drafts: Sequence[str],
     tasks: Mapping[str, Prompts],
     settings: Settings,
+    device: torch.device,
     progress: Progress,
 ) -> list[Section]:
     drafters = _named(drafts, target)
@@ -54,7 +55,7 @@ def comparison(
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
     used = max(settings.answers, settings.rounds)
     check_length(target, max(map(len, prompts[:used])) + settings.tokens)
-    model = with_plain_generation(load_exact(target, "cpu", None), target.tokenizer)
+    model = with_plain_generation(load_exact(target, device, None), target.tokenizer)
     both = {name: sources_for(files, model) for name, files in drafters.items()}
     alone = {LOOKUP: sources_for(None, model)}
     alone |= {name: {DRAFTER: sources[DRAFTER]} for name, sources in both.items()}

@@ -4,20 +4,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from accel.config.draft import LOOKUP, PREFIX_DRAFTS
 from accel.hf.drafting import sources_for
 from accel.hf.loading import prefix_source
-from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing
-from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, check_length, load_peer, rrq_bits
+from bench.core.candidates import Candidate, check_length, peer_loaders, rrq_bits
 from bench.core.results import Row, Section
-from bench.engines import answering
+from bench.engines import answering, static_cache
 from bench.engines.answering import AlwaysWrong, Answerer, Answering, Answers, Prompts
+from bench.engines.static_cache import StaticAnswerer
 from bench.speed import acceptance, diagnosis
 
 # What transformers' documentation suggests.
@@ -48,14 +46,15 @@ def speculation(
     batch, tokens, rounds = settings.batch, settings.tokens, settings.rounds
     check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
     files = _drafter(chosen, settings)
-    answerers = _peers(checkpoint, batch) if settings.with_transformers else {}
-    answerers |= accel_answerers(chosen, settings)
+    peers = _peers(chosen[0], batch) if settings.with_transformers else {}
+    ours = accel_answerers(chosen, settings)
 
     rows: list[Row] = []
     causes: list[Row] = []
     everything: dict[tuple[str, str], list[Answers]] = {}
     for task, prompts in tasks.items():
         batches = batches_of(prompts, batch, rounds)
+        answerers = peers | _static_peer(peers, batches, tokens) | ours
         answers = take_turns(answerers, batches, tokens, f"Answering {task}", progress)
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
         everything |= {(task, name): answers[name] for name in answers}
@@ -92,14 +91,17 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
         model, name = candidate.load(), candidate.name
         sources = sources_for(files, model, settings.draft)
         if rrq_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
-            sources |= prefix_source(candidate.source, settings.draft, "cpu", None)
+            sources |= prefix_source(
+                candidate.source, settings.draft, model.device, candidate.dtype
+            )
         variants = {key: {key: source} for key, source in sources.items()}
         if DRAFTER in sources:
             variants[f"{DRAFTER} and {LOOKUP}"] = sources
         if settings.with_always_wrong:
             token = candidate.checkpoint.tokenizer.unk_token_id or 0
             variants["always wrong"] = {"wrong": partial(AlwaysWrong, token)}
-        answerers[name] = Answerer(model, FLOAT32 if settings.with_transformers else None, {})
+        peer = next(iter(peer_loaders(candidate))) if settings.with_transformers else None
+        answerers[name] = Answerer(model, peer, {})
         for label, variant in variants.items():
             answerer = Answerer(model, name, variant, ignores_cost=settings.whole_drafts)
             answerers[f"{name}, {label}"] = answerer
@@ -110,13 +112,24 @@ def _drafter(chosen: Sequence[Candidate], settings: Settings) -> DrafterFiles | 
     return find_drafter(settings.draft, max((c.source for c in chosen), key=rrq_bits))
 
 
-def _peers(checkpoint: Checkpoint, batch: int) -> dict[str, Answerer]:
+def _peers(candidate: Candidate, batch: int) -> dict[str, Answerer]:
     peers = {}
-    for name, dtype in ((FLOAT32, torch.float32), (BFLOAT16, torch.bfloat16)):
-        peers[name] = Answerer(model := load_peer(checkpoint, dtype))
+    for name, load in peer_loaders(candidate).items():
+        peers[name] = Answerer(model := load())
         if batch == 1:
             peers[f"{name}, {LOOKUP}"] = Answerer(model, name, options=PEER_LOOKUP)
     return peers
+
+
+def _static_peer(
+    peers: Mapping[str, Answerer], batches: Sequence[Prompts], tokens: int
+) -> dict[str, Answerer]:
+    """On a GPU, the first peer's model with a static cache that fits this task."""
+    name = next(iter(peers), None)
+    if name is None or peers[name].device.type != "cuda":
+        return {}
+    found = StaticAnswerer.tried(name + static_cache.SUFFIX, peers[name].model, batches, tokens)
+    return {name + static_cache.SUFFIX: found} if found else {}
 
 
 def take_turns(
@@ -126,27 +139,38 @@ def take_turns(
     label: str,
     progress: Progress,
 ) -> dict[str, list[Answers]]:
-    """Every answerer answers each batch, in interleaved order and after a short warm-up."""
+    """Every answerer answers each batch, in interleaved order and after a warm-up.
+
+    On a GPU that is all the batches once, since any new shape is compiled or captured first.
+    """
     answers: dict[str, list[Answers]] = {name: [] for name in answerers}
 
     def answer_next(name: str) -> None:
+        answerer = answerers[name]
         if done := len(answers[name]):
-            answers[name].append(answerers[name].answer(batches[done - 1], tokens))
+            answers[name].append(answerer.answer(batches[done - 1], tokens))
+        elif answerer.device.type == "cuda":
+            answers[name].append([answerer.answer(prompts, tokens) for prompts in batches][-1])
         else:
-            answers[name].append(answerers[name].answer(batches[0][:1], WARM_UP_TOKENS))
+            answers[name].append(answerer.answer(batches[0][:1], WARM_UP_TOKENS))
 
     steps = {name: partial(answer_next, name) for name in answerers}
     timing.interleave(steps, len(batches), label, progress)
     return {name: rounds[1:] for name, rounds in answers.items()}
 
 
-def speed_row(engine: str, rounds: Sequence[Answers]) -> Row:
+def speed_row(engine: str, rounds: Sequence[Answers], answerer: Answering) -> Row:
     tokens = sum(max(map(len, answers.rows)) for answers in rounds)
-    return {
+    row: Row = {
         "engine": engine,
         "tokens_per_second": timing.spread([1 / answers.seconds_per_token for answers in rounds]),
         "tokens_per_pass": tokens / sum(answers.passes for answers in rounds),
     }
+    if answerer.device.type == "cuda":
+        row["in_graphs"] = answering.in_graphs(rounds)
+    if engine.endswith(static_cache.SUFFIX):
+        static_cache.warn_unless_in_graphs(engine, row["in_graphs"])
+    return row
 
 
 def _row(
@@ -156,14 +180,15 @@ def _row(
     batches: Sequence[Prompts],
 ) -> Row:
     seconds, reference = answering.seconds_per_token(answers), answerers[name].reference
-    row = speed_row(name, answers[name])
+    row = speed_row(name, answers[name], answerers[name])
+    peers = [other for other in answerers if other.startswith("transformers")]
     rivals = {
         "over_own_plain": [reference] if reference and name.startswith(reference) else [],
-        "over_transformers": [FLOAT32, BFLOAT16],
-        "over_their_lookup": [f"{FLOAT32}, {LOOKUP}", f"{BFLOAT16}, {LOOKUP}"],
+        "over_transformers": [peer for peer in peers if not peer.endswith(LOOKUP)],
+        "over_their_lookup": [peer for peer in peers if peer.endswith(LOOKUP)],
     }
     for column, names in rivals.items():
-        if present := {n: seconds[n] for n in names if n in seconds}:
+        if present := {n: seconds[n] for n in names}:
             row[column] = timing.ratio(timing.fastest(present), seconds[name])
     if reference:
         expected = answers[reference]

@@ -9,15 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from accel.cli import terminal
-from accel.cli.flags import AsJson, Model, Overwrite, flags
-from accel.config.model import DeviceOptions
+from accel.cli.flags import AsJson, Model, Overwrite
 from accel.errors import AccelError
-from bench.core.reporting import check_result, data_flags, report
+from bench.core.reporting import Device, check_result, data_flags, report
 
 _UNITS = ("", "k", "m", "g", "t")
 
 
-@flags(DeviceOptions, only=["device"])
 @data_flags
 def tune(
     call: typer.Context,
@@ -44,6 +42,7 @@ def tune(
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Then try every other mix too, beyond --minutes.")
     ] = False,
+    device: Device = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     results: Annotated[
@@ -58,15 +57,16 @@ def tune(
     if not 0 < minutes < math.inf:
         raise AccelError(f"--minutes must be a number above 0, not {minutes}")
     limit = math.inf if memory is None else bytes_in(memory)
+    from bench.core import devices
     from bench.tune import run
 
-    data, field, device = options["data"] or (), options["data_field"], options["device"]
-    request = run.Request(
-        model, output, context, data, field, max_kl, limit, minutes, evict, overwrite, device, sweep
-    )
-    with terminal.progress_bars() as progress:
+    data, field = options["data"] or (), options["data_field"]
+    with devices.using(device) as on, terminal.progress_bars() as progress:
+        request = run.Request(
+            model, output, context, data, field, max_kl, limit, minutes, evict, overwrite, on, sweep
+        )
         sections = run.tune(request, progress, terminal.note)
-    report(call, sections, as_json, results)
+    report(call, sections, as_json, results, on)
     if sections[-1].rows[0]["bundle"]:
         terminal.note(f"\nWrote {output}. Serve it with: accel serve {shlex.quote(str(output))}")
     else:

@@ -29,6 +29,7 @@ from accel.io.checkpoint import MODEL_FILES, Checkpoint
 from accel.io.json_files import read_json
 from accel.runtime import kv_specs, scanning
 from accel.utils.progress import Progress
+from bench.core import devices
 from bench.tune.mixes import ARCHEAD, FATHOM, FORMATS, KEEPS, RRQ, WIDTHS, Mix
 from kvcache.quantization.codecs import exact_format
 from kvcache.store import held_bytes
@@ -89,6 +90,7 @@ class Parts:
         return mixes + scans
 
     def load(self, mix: Mix) -> Any:
+        devices.free_memory(self.device)
         model = loading.load(self._checkpoint(mix), self._calibrated, self._options(mix))
         return with_plain_generation(model, self.base.tokenizer)
 
@@ -111,6 +113,7 @@ class Parts:
         write_bundle(folder, self.base, parts, overwrite)
 
     def _compress(self, name: str, **wanted: Any) -> Bundle:
+        devices.free_memory(self.device)
         with warnings.catch_warnings():
             # The search never chooses the widths that this warns about.
             warnings.filterwarnings("ignore", ".* ruins this model")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from accel.compression.stages.eviction import check_policy
 from accel.config.model import MethodOptions
 from accel.config.schema import NONE, validate
@@ -12,7 +14,6 @@ from accel.errors import AccelError
 from accel.io import bundle, staging
 from accel.resolve import locate, resolve
 from accel.runtime.checks import check_settings
-from accel.runtime.devices import usable_device
 from accel.utils.progress import Progress
 from bench.core.candidates import check_length
 from bench.core.results import Row, Section
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     minutes: float
     evict: str | None
     overwrite: bool
-    device: str | None
+    device: torch.device
     sweeps: bool
 
 
@@ -57,15 +58,14 @@ def tune(request: Request, progress: Progress, note: Callable[[str], None]) -> l
     check_settings(settings, base.model_spec)
     if settings.eviction:
         check_policy(settings.eviction, base)
-    device = usable_device(request.device)
-    cases = text.split(base.require_tokenizer(), request.data, context, device, request.data_field)
+    cases = text.split(base.require_tokenizer(), request.data, context, request.data_field)
     if len(cases.held_out) < text.PASSAGES:
         note(f"The text has room for only {len(cases.held_out)} held-out passages.")
 
     limits = Limits(request.max_kl, request.memory, started + 60 * request.minutes)
     # Packed weights are large, and the usual temporary folder may be in memory.
     with staging.scratch_folder(folder) as work:
-        parts = Parts(base, context, work, device, progress)
+        parts = Parts(base, context, work, request.device, progress)
         for reason in parts.left_out:
             note(f"Left out: {reason}")
         search = Search(parts, cases, limits, progress, note)

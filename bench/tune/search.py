@@ -134,9 +134,8 @@ class Search:
         """Times `mixes` at the full context. Returns the ones to confirm, best first."""
         if not mixes:
             return []
-        started = time.monotonic()
         plain = Reader(self._plain, self._text.long)
-        self._reading_seconds = time.monotonic() - started
+        self._reading_seconds = plain.prompt_seconds
         mixes = sorted(mixes, key=lambda mix: (expected_kl(mix, self._kl), -self._bytes(mix)))
         # Confirming prefills each held-out passage twice. A comparison costs about one prefill.
         readings = self._seconds_left() / self._reading_seconds - 2 * len(self._text.held_out)

@@ -37,15 +37,9 @@ class Text(NamedTuple):
     held_out_prompts: Prompts
 
 
-def split(
-    tokenizer: Any,
-    data: Sequence[str],
-    context: int,
-    device: torch.device,
-    field: str | None = None,
-) -> Text:
+def split(tokenizer: Any, data: Sequence[str], context: int, field: str | None = None) -> Text:
     def case(ids: list[int], planted: Sequence[Needle] = ()) -> Case:
-        return Case(Passage(torch.tensor(ids, device=device), len(ids) - SCORED), planted)
+        return Case(Passage(torch.tensor(ids), len(ids) - SCORED), planted)
 
     texts = passages.texts(data, field)
     first = {name: text[: len(text) // 2] for name, text in texts.items()}

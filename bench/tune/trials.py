@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.hf.model import runtime_of
-from bench.core import timing
+from bench.core import devices, timing
 from bench.core.log_probs import Passage, continued, prefilled
 from bench.engines.decoding import Generating
 from bench.quality import needles
@@ -33,7 +33,9 @@ class Reader:
 
     def __init__(self, model: Any, case: Case) -> None:
         self.model, self._case = model, case
+        started = devices.clock(model.device)
         self._cache = prefilled(model, case.passage)
+        self.prompt_seconds = devices.clock(model.device) - started
 
     def score(self) -> Score:
         passage, cache = self._case.passage, copy.deepcopy(self._cache)
@@ -43,7 +45,7 @@ class Reader:
 
     def engine(self) -> Generating:
         passage = self._case.passage
-        ids = passage.ids[None, : passage.history + 1]
+        ids = passage.ids[None, : passage.history + 1].to(self.model.device)
         return Generating(self.model, ids, copy.deepcopy(self._cache))
 
     def _recalls(self, needle: needles.Needle) -> bool:
@@ -53,13 +55,17 @@ class Reader:
 
 
 def weight_bytes(model: Any) -> int:
+    """Those on the model's device, where a vision tower may not be."""
     eviction = runtime_of(model).parts.eviction
     scorer = eviction.policy.weights.values() if eviction else ()
-    return int(model.get_memory_footprint()) + sum(tensor.nbytes for tensor in scorer)
+    held = (*model.parameters(), *model.buffers(), *scorer)
+    return sum(tensor.nbytes for tensor in held if tensor.device == model.device)
 
 
 def time_readers(readers: Mapping[Mix, Reader]) -> dict[Mix, list[float]]:
     """Each mix's seconds per token, in each round."""
-    steps = {str(mix): partial(r.engine().decode, ROUND_TOKENS) for mix, r in readers.items()}
-    seconds = timing.interleave(steps, ROUNDS)
-    return {mix: [s / ROUND_TOKENS for s in seconds[str(mix)]] for mix in readers}
+    # A GPU runs one untimed step in each round.
+    tokens = ROUND_TOKENS - any(r.model.device.type == "cuda" for r in readers.values())
+    timers = {str(mix): partial(r.engine().step_seconds, tokens) for mix, r in readers.items()}
+    seconds = timing.in_turns(timers, ROUNDS)
+    return {mix: seconds[str(mix)] for mix in readers}

@@ -71,7 +71,7 @@ def test_the_bundle_holds_the_fastest_mix_inside_the_limit(tune, run, llama, tmp
 
     # The written bundle, on the held-out text, loses just what was reported.
     model, plain = (accel.load(own, device="cpu") for own in (tmp_path / "out", llama))
-    cases = text.split(tiny.tokenizer(), (), 600, torch.device("cpu")).held_out
+    cases = text.split(tiny.tokenizer(), (), 600).held_out
     scores = [[trials.Reader(m, case).score() for m in (plain, model)] for case in cases]
     measured = sum(mean_kl(a.log_probs, b.log_probs) for a, b in scores) / len(cases)
     assert measured == pytest.approx(found["confirmation"][-1]["kl"], rel=1e-3)
@@ -172,7 +172,7 @@ def test_bad_input_is_refused_before_any_work(tune, llama, options, message):
 def test_choosing_and_confirming_share_no_text(tmp_path):
     (tmp_path / "two.txt").write_text("a" * 3000 + "b" * 3000)
     tokenizer = tiny.tokenizer()
-    found = text.split(tokenizer, [tmp_path / "two.txt"], 600, torch.device("cpu"))
+    found = text.split(tokenizer, [tmp_path / "two.txt"], 600)
     assert {*"".join(tokenizer.decode(c.passage.ids) for c in [*found.short, found.long])} == {"a"}
     assert all("aaa" not in tokenizer.decode(case.passage.ids) for case in found.held_out)
     assert not {*map(tuple, found.prompts)} & {*map(tuple, found.held_out_prompts)}
@@ -182,7 +182,7 @@ def test_the_datas_own_prompts_time_the_drafts(tmp_path):
     filler = passages.language_reference()
     lines = [json.dumps({"prompt": f"Mine {n}: {filler[200 * n :][:200]}"}) for n in range(20)]
     (tmp_path / "mine.jsonl").write_text("\n".join(lines))
-    found = text.split(tiny.tokenizer(), [tmp_path / "mine.jsonl"], 600, torch.device("cpu"))
+    found = text.split(tiny.tokenizer(), [tmp_path / "mine.jsonl"], 600)
     assert all("Mine" in tiny.tokenizer().decode(ids) for ids in found.prompts)
 
 

@@ -1,23 +1,32 @@
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
-from bench.gpu import graphs
+from bench.gpu import graphs, parity, parts, targets, worker
 from bench.gpu.parity_pair import TOLERANCE, ParityPair
-from bench.gpu.stage import Stage
+from bench.gpu.parts import PARTS
+from bench.gpu.stage import OutOfTimeError, Stage
+from kvcache.fixed import FixedStore
 from kvcache.kernels.gpu import tuning
 from tests.backends import HAS_GPU, needs_triton
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu-check"
-PARTS = ["parity", "graphs", "replay", "disassembly", "sweep", "attention"]
-PARTS += ["packed", "eviction", "scan", "decode"]
+
+
+class OnCard(Stage):
+    """A rehearsal's sizes on the pretended GPU."""
+
+    device, dtype = torch.device("cuda"), torch.float16
 
 
 def check(folder, *arguments, **variables):
@@ -41,26 +50,120 @@ def test_a_rehearsal_runs_every_part(tmp_path):
     assert len(results["parity"]) - 1 == results["parity"][-1]["passed"] > 1
     assert sum(row["is_best"] for row in results["sweep"]) == 1
     timed = {row["kernel"] for row in results["attention"] if "microseconds" in row}
-    assert {"copy", "bfloat16 SDPA flash", "bfloat16 pages", "int4"} <= timed
+    assert {"copy", "bfloat16 SDPA flash", "bfloat16 accel", "int4"} <= timed
+    assert [row["verdict"] for row in results["targets"]] == ["not judged: a rehearsal"] * 5
     assert "times mean nothing" in done.stdout
 
 
 @needs_triton
 def test_a_failing_part_does_not_stop_the_next(tmp_path):
-    parts = ["--part", "parity", "--part", "attention"]
+    parts = ["--part", "parity", "--part", "eviction"]
     done, results = check(tmp_path, "--rehearse", *parts, PYTEST_ADDOPTS="--no-such-option")
     assert done.returncode == 1
-    assert outcomes(results) == {"parity": "failed", "attention": "passed"}
+    assert outcomes(results) == {"parity": "failed", "eviction": "passed"}
     assert "no-such-option" in done.stderr
     done, resumed = check(tmp_path, "--rehearse", *parts, "--resume")
-    assert outcomes(resumed) == {"attention": "passed", "parity": "passed"}
-    assert resumed["attention"] == results["attention"]
+    assert outcomes(resumed) == {"parity": "passed", "eviction": "passed"}
+    assert resumed["eviction"] == results["eviction"]
+    done, rerun = check(tmp_path, "--rehearse", "--part", "eviction")
+    assert rerun["parity"] == resumed["parity"]
+    assert rerun["eviction"] != resumed["eviction"]
 
 
 @needs_triton
 def test_a_part_is_ended_when_its_time_is_up(tmp_path):
     done, results = check(tmp_path, "--rehearse", "--part", "decode", "--seconds", "1")
     assert (done.returncode, results["parts"][0]["note"]) == (1, "out of time")
+
+
+def test_a_part_stops_before_a_case_that_it_could_not_end(monkeypatch):
+    now, begun = 0, []
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    with pytest.raises(OutOfTimeError):
+        for seconds in Stage(is_rehearsal=True, deadline=100).in_time([60, 15, 15, 15]):
+            now += seconds
+            begun.append(seconds)
+    assert begun == [60, 15, 15]
+
+
+@needs_triton
+def test_parity_says_which_share_it_did_not_reach():
+    rows = parity.run_tests(Stage(is_rehearsal=True, deadline=0))
+    assert next(rows)["not_reached"] > 1
+    with pytest.raises(OutOfTimeError):
+        next(rows)
+
+
+def test_the_checks_and_all_targets_fit_one_call():
+    groups, left, limits = parts.turns(list(PARTS)), 570, {}
+    for index, group in enumerate(groups):
+        limit = parts.limit_of(groups[index:], left, is_first=not index)
+        limits, left = limits | dict.fromkeys(group, limit), left - limit
+    first = [name for name in PARTS if not PARTS[name].is_timed]
+    first += ["attention", "decode", "prefill", "long-decode"]
+    assert limits == {name: PARTS[name].seconds * (name in first) for name in PARTS}
+    assert parts.limit_of([["parity"]], 570, is_first=True) == 570
+
+
+def test_parity_runs_every_test_of_an_operator_that_has_a_triton_case():
+    cases = re.compile(r"page_backend|fast_backend|FAST_BACKENDS|running_in\(")
+    files = {path for path in (parity.ROOT / "tests").rglob("test_*.py") if path != Path(__file__)}
+    # Those of the hosts build their models on the CPU.
+    wanted = {x for x in files if cases.search(x.read_text()) and x.name != "test_host.py"}
+    roots = [parity.ROOT / path for path in parity.TESTS]
+    assert not [path for path in wanted if not any(map(path.is_relative_to, roots))]
+
+
+@pytest.mark.parametrize(
+    ("target", "ratio", "verdict"),
+    [
+        (targets.DECODE, 0.95, "met"),
+        (targets.LONG_DECODE, 1.9, "missed"),
+        (targets.PREFILL, 1.1, "met"),
+        (targets.PREFILL, 1.3, "missed"),
+    ],
+)
+def test_a_target_is_judged_and_fails_no_check(target, ratio, verdict):
+    row = target.judged(Stage(is_rehearsal=False), {"median": ratio})
+    assert (row["verdict"], "ok" in row) == (verdict, False)
+    assert sorted(x["verdict"] for x in targets.summary([row])) == [verdict, *["not run"] * 4]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("steps", "decode") else pytest.mark.exhaustive)
+        for name, part in PARTS.items()
+        if part.has_model
+    ],
+)
+def test_the_models_parts_pass_on_the_pretended_gpu(card, name):
+    rows = list(worker.rows_of(name, OnCard(is_rehearsal=True)))
+    checked = [row for row in rows if "ok" in row]
+    assert len(checked) >= 2 and all(row["ok"] for row in checked), rows
+    assert not [row for row in rows if row.keys() & {"warning", "unavailable"}]
+    in_graphs = (row.get("in_graphs", 1) for row in checked if "no graphs" not in str(row))
+    assert set(in_graphs) == {1}
+
+
+def test_steps_finds_a_graph_that_keeps_an_old_pool(card, monkeypatch):
+    point_at, pointed = FixedStore.point_at, set()
+
+    def point_once(store, real):
+        if store not in pointed:
+            pointed.add(store)
+            point_at(store, real)
+
+    monkeypatch.setattr(FixedStore, "point_at", point_once)
+    assert not next(worker.rows_of("steps", OnCard(is_rehearsal=True)))["ok"]
+
+
+def test_attention_judges_its_targets_in_graphs(card, monkeypatch):
+    monkeypatch.setattr("bench.core.graphs.STEPS_IN_A_GRAPH", 1)
+    with card.counting() as counts:
+        rows = list(worker.rows_of("attention", OnCard(is_rehearsal=True)))
+    assert len(counts.captures) == sum("microseconds" in row for row in rows) > 3
+    assert sum("target" in row for row in rows) == len(targets.ATTENTION)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")

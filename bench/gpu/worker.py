@@ -1,0 +1,49 @@
+"""Runs one part of the check in this process, and appends its rows to a file as they come."""
+
+import importlib
+import json
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from accel.errors import AccelWarning
+from bench.core.results import Row
+from bench.gpu.parts import PARTS
+from bench.gpu.processes import STOPPED_EARLY
+from bench.gpu.stage import OutOfTimeError, Stage
+from quant.kernels import backends
+
+
+def rows_of(name: str, stage: Stage, entries: Sequence[str] = ()) -> Iterator[Row]:
+    """The part's rows, and one for each fallback that accel announces on the way."""
+    module, _, function = PARTS[name].function.partition(".")
+    part = getattr(importlib.import_module(f"bench.gpu.{module}"), function)
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        if not PARTS[name].has_model:
+            stack.enter_context(stage.device)
+            stack.enter_context(backends.use_triton())
+        heard = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("default", AccelWarning)
+        for row in part(stage, entries) if name == "sweep" else part(stage):
+            yield from ({"warning": str(x.message)} for x in heard if x.category is AccelWarning)
+            heard.clear()
+            yield row
+
+
+def main(name: str, size: str, deadline: str, path: str, *entries: str) -> int:
+    with Path(path).open("w", buffering=1) as file:
+        try:
+            for row in rows_of(name, Stage(size == "rehearsal", float(deadline)), entries):
+                print(json.dumps(row), file=file)
+        except OutOfTimeError:
+            return STOPPED_EARLY
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
