@@ -14,10 +14,11 @@ from accel.hf.modules import Embedding, HoldsMatrix, Linear, TransposedLinear, m
 from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
 from accel.io.adapter_files import PEFT_WRAPPED
+from accel.io.compressed_layers import IntegerLinear
 from accel.probe.anatomy import Anatomy
 from accel.probe.experts import ExpertLayout
 from accel.probe.skeleton import is_stand_in
-from accel.runtime.kernel_checks import check_experts
+from accel.runtime.kernel_checks import check_experts, check_weight
 from quant.kernels import backends
 from quant.kernels.grouped_linear import dense_stack
 from quant.memory import release
@@ -59,6 +60,11 @@ class _Converter:
             name, module = f"{name}.{inner}", module._modules[inner]
         if isinstance(module, Packed):
             matrix = module.matrix
+        elif isinstance(module, IntegerLinear):
+            check_weight(packed := module.packed(self._dtype))
+            matrix, bias = packed, module.bias
+            self._model.set_submodule(name, module := nn.Linear(*shape[::-1], False, "meta"))
+            module.bias = bias
         elif isinstance(module, HoldsMatrix) or (
             is_stand_in(module._parameters.get("weight")) and "forward" not in vars(module)
         ):

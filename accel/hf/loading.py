@@ -87,8 +87,10 @@ def load_exact(
     is_cpu = not isinstance(devices, str) and all(on.type == "cpu" for on in devices.values())
     if is_cpu and wanted is torch.float32:
         wanted = checkpoint.lossless_dtype()
-    plain = checkpoint.load_plain(wanted or "auto")
+    plain, is_placed = checkpoint.load_for_host(wanted or "auto", devices)
     placement.remove_hooks(plain)
+    if is_placed and isinstance(devices, str):
+        devices = placement.as_loaded(plain)
     if device is not None or not is_loaded:
         placement.place(plain, checkpoint.anatomy, devices)
     model = adopt(plain, checkpoint.anatomy, owns_weights=not is_loaded)

@@ -110,7 +110,8 @@ class PackedLoader:
         model._keys_to_ignore_on_load_unexpected = {*ignored, rf"^({names})\.weight"}
 
     def finish(self, model: Any) -> None:
-        if len({parameter.device for parameter in model.parameters()}) > 1:
+        is_split = len({parameter.device for parameter in model.parameters()}) > 1
+        if is_split and not is_own_load.get():
             raise AccelError("only accel.load can split a packed model among devices")
         like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
         like, packing = like.new_empty(0, dtype=model.config.dtype), self._files.packing

@@ -31,7 +31,19 @@ def place(model: Any, anatomy: Anatomy, devices: Mapping[str, torch.device] | st
         if not owners and (module._parameters or isinstance(module, Packed)):
             raise AccelError(f"device_map gives {name} no device")
         device = devices[max(owners, key=len) if owners else next(iter(devices))]
-        module._apply(partial(torch.Tensor.to, device=device), recurse=False)
+        # A quantizer's tensors that are in place already must not be touched.
+        if {x.device for x in _tensors_of(module)} != {torch.empty(0, device=device).device}:
+            module._apply(partial(torch.Tensor.to, device=device), recurse=False)
+
+
+def as_loaded(model: Any) -> dict[str, torch.device]:
+    """Where transformers has put each module. It does not see packed ones, which follow suit."""
+    devices, last = {}, model.device
+    for name, module in model.named_modules():
+        if held := [*module.parameters(False), *module.buffers(False)]:
+            last = held[0].device
+        devices[name] = last
+    return devices
 
 
 def remove_hooks(model: Any) -> None:

@@ -51,4 +51,16 @@ class ThirdPartyWeight(Weight):
         raise ValueError("weights that another tool has quantized cannot be overwritten")
 
     def tensors(self) -> list[torch.Tensor]:
-        return [x.data for name, x in self._module.named_parameters() if name != "bias"]
+        """Some tools keep their codes in parameters, and others in buffers."""
+        named = (*self._module.named_parameters(), *self._module.named_buffers())
+        held = [x.data for name, x in named if name != "bias" and x.numel()]
+        return [leaf for x in held for leaf in _plain_tensors(x)]
+
+
+def _plain_tensors(x: Any) -> list[torch.Tensor]:
+    """The memory of a tensor, or of those that a subclass wraps, as bytes can view it."""
+    if hasattr(x, "__tensor_flatten__"):
+        return [
+            leaf for name in x.__tensor_flatten__()[0] for leaf in _plain_tensors(getattr(x, name))
+        ]
+    return [x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).reshape(-1)]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from accel.io.hub import find_folder, from_hub, is_hub_id
 from accel.io.json_files import read_json
 from accel.io.packing_config import PackingConfig, check_options, is_packed
 from accel.io.shards import INDEX, READ_ERRORS, WHOLE, Shards
+from accel.io.third_party import Devices
 from accel.probe.anatomy import Anatomy, anatomy_of
 from accel.probe.configs import auto_class
 from accel.probe.model_spec import ModelSpec
@@ -130,36 +132,58 @@ class Checkpoint:
             raise AccelError(f"{self.name} has no tokenizer, so it cannot read text")
         return self.tokenizer
 
-    def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
-        """The model as transformers builds it."""
+    def load_plain(
+        self, dtype: torch.dtype | str = "auto", device: torch.device | str | None = None
+    ) -> Any:
+        """The model as transformers builds it, and on `device` if one is given."""
+        devices = None if device is None else {"": torch.device(device)}
+        model, is_placed = self._load(dtype, devices, layers=())
+        return model if is_placed or device is None else model.to(device)
+
+    def load_for_host(self, dtype: torch.dtype | str, devices: Devices) -> tuple[Any, bool]:
+        """The model to convert, and whether a quantizer has put it on `devices` already.
+
+        Otherwise it is on the CPU. For a GPU, it may have `IntegerLinear` layers.
+        """
+        anatomy = self.anatomy
+        layers = anatomy.matrices.keys() - {anatomy.head, anatomy.embedding}
+        return self._load(dtype, devices, layers)
+
+    def _load(
+        self, dtype: torch.dtype | str, devices: Devices | None, layers: Iterable[str]
+    ) -> tuple[Any, bool]:
         self.weight_files()
-        config = _read_config(self.folder)
+        config, loading = _read_config(self.folder), None
         if self.packing:
             config.quantization_config = self.packing.as_config()
-        body: Any = (
-            self.packing.body if self.packing else getattr(config, "quantization_config", None)
-        )
-        if third_party.is_mxfp4(body):
-            body["dequantize"] = True
-            if self.packing:
-                config.quantization_config["body"] = body
+        body = self.packing.body if self.packing else third_party.quantization_of(config)
         outer = is_own_load.set(True)
         try:
             # Transformers would only warn, and take the codes for weights.
             if body and not AutoHfQuantizer.supports_quant_method(body):
                 method = body["quant_method"]
                 raise ValueError(f"its quantization_config has the unknown {method!r}")
+            if body:
+                kind = config.dtype if isinstance(dtype, str) else dtype
+                loading = third_party.Loading(body, devices, kind)
+                if self.packing:
+                    config.quantization_config["body"] = loading.config
+                else:
+                    config.quantization_config = loading.config
             model, report = auto_class(config).from_pretrained(
                 self.folder,
                 config=config,
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
+                # With the kernels package, transformers would replace layers by code from the hub.
+                use_kernels=False,
                 output_loading_info=True,
-                **third_party.loading_options(body),
+                **(loading.keywords if loading else {}),
             )
             third_party.check_scales_are_used(report["unexpected_keys"])
-            third_party.decompress(model)
+            if loading:
+                loading.finish(model, layers, bool(self.anatomy.experts))
         except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error
         finally:
@@ -170,7 +194,7 @@ class Checkpoint:
             more = f" and {len(missing) - 1} more" * (len(missing) > 1)
             raise AccelError(f"{self.name} lacks the tensor {missing[0]}{more}")
         model.name_or_path = model.config.name_or_path = self.name
-        return model
+        return model, bool(loading and loading.is_placed)
 
     def fingerprint(self) -> str:
         """A hash of each tensor's name and shape and a few of its rows, however it is sharded.

@@ -1,6 +1,7 @@
 """A model that the user has loaded already, in the place of a checkpoint."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedModel
 
 from accel.config.weights import WeightSettings
-from accel.errors import AccelError
-from accel.io import third_party
+from accel.errors import AccelError, warn
+from accel.io import compressed_layers
 from accel.io.adapter_files import PEFT_WRAPPED, check_adapters
 from accel.io.checkpoint import Checkpoint
+from accel.io.third_party import Devices
 from accel.probe.anatomy import anatomy_of, holds, outline_of
 from accel.probe.configs import auto_class
 
@@ -81,14 +83,20 @@ class LoadedModel(Checkpoint):
             raise AccelError("weight_bits and shortlist apply to files, not to a loaded model")
         return self
 
-    def load_plain(self, dtype: torch.dtype | str = "auto") -> Any:
+    def _load(
+        self, dtype: torch.dtype | str, devices: Devices | None, layers: Iterable[str]
+    ) -> tuple[Any, bool]:
         # A cast would also round the tensors that transformers keeps in float32.
         if dtype not in ("auto", self.model.dtype):
             raise AccelError(
                 f"the model is {self.model.dtype}; give dtype to from_pretrained instead"
             )
-        third_party.decompress(self.model)
-        return self.model
+        if compressed_layers.decompress(self.model) and self.model.device.type != "cpu":
+            warn(
+                "this model's compressed-tensors layers are made dense; given its name, accel.load "
+                "keeps most of them packed on a GPU"
+            )
+        return self.model, False
 
     def lossless_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.dtype

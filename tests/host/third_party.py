@@ -18,8 +18,10 @@ SIZES = {"hidden_size": 128, "intermediate_size": 256, "tie_word_embeddings": Fa
 
 
 @torch.no_grad()
-def compressed_tensors(folder, preset, name="llama", ignore=("lm_head",), **more):
+def compressed_tensors(folder, preset, name="llama", ignore=("lm_head",), weights=None, **more):
+    """`weights` has changes to the preset's arguments for the weights."""
     model, scheme = tiny.model(name, **SIZES), preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=weights)
     config = QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore), **more)
     apply_quantization_config(model, config)
     for module in model.modules():
