@@ -22,7 +22,7 @@ class StoredScanOptions(Options, total=False):
     scan_keys: Annotated[int | None, Field(ge=128)]
     """How many keys each query head attends to (default 512)."""
     scan_from: Annotated[int | None, Field(ge=1)]
-    """The length from which attention scans (default: about where that is faster)."""
+    """The length from which attention scans (default: about where that pays on the device)."""
 
 
 class ScanOptions(StoredScanOptions, total=False):

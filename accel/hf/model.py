@@ -66,7 +66,8 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
         eviction = replace(eviction, policy=eviction.policy.to(runtime.devices[0]))
     # Exact rows move to host memory when the scan starts, and quantized ones stay in their pages.
     scan, is_offloaded = parts.scan, kv.settings.is_exact
-    scan = scan if scan and scanning.can_start(scan.settings, spec, is_offloaded) else None
+    if scan and not scanning.can_start(scan.settings, spec, is_offloaded, runtime.device):
+        scan = None
     if scan:
         if len(set(runtime.devices)) > 1:
             raise AccelError("scan does not go with a device_map over several devices")

@@ -1,8 +1,11 @@
 """Builds the key scan for a model, and says from which length it is faster."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+
+import torch
 
 from accel.config.scan import ScanSettings
 from accel.errors import AccelError, warn
@@ -22,6 +25,11 @@ MAX_HEAD_DIM = 256
 # FIXED_BYTES, and a fetched row costs ROWS_PER_FETCH dense rows. Quantized pages are faster to read
 # densely and slower to fetch from, so they break even LATER_ON_PAGES times later.
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
+# Estimates for a GPU, from an H100's data sheet. Other cards have about the same ratio of the two
+# bandwidths. A scanning step leaves its CUDA graph, and so launches each layer's kernels one by one.
+GPU_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, EAGER_LAYER_SECONDS = 3e12, 50e9, 5e-4
+# Exact rows also move to the host once one sequence takes this share of a GPU's memory.
+GPU_MEMORY_SHARE = 0.5
 
 
 def unsupported_reason(model_spec: ModelSpec) -> str | None:
@@ -56,19 +64,49 @@ def check(settings: ScanSettings, model_spec: ModelSpec) -> None:
         raise AccelError(f"scan_dir must be a writable folder, and {folder} is not")
 
 
-def start_length(settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool) -> int:
+def start_length(
+    settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool, device: torch.device
+) -> float:
+    """Infinite if the scan never pays."""
+    if settings.scan_from:
+        return settings.scan_from
+    if device.type == "cuda":
+        return _start_on_gpu(settings, model_spec, is_offloaded, device)
     layer = model_spec.full_attention("scan")
     fixed = FIXED_BYTES // (layer.kv_heads * layer.head_dim * 8)
     fetches = ROWS_PER_FETCH * settings.scan_keys * layer.query_heads // layer.kv_heads
-    return settings.scan_from or (fixed + fetches) * (1 if is_offloaded else LATER_ON_PAGES)
+    return (fixed + fetches) * (1 if is_offloaded else LATER_ON_PAGES)
 
 
-def can_start(settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool) -> bool:
+def _start_on_gpu(
+    settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool, device: torch.device
+) -> float:
+    """The planes cross PCIe, and so do exact rows, while dense attention reads the GPU's memory."""
+    layer = model_spec.full_attention("scan")
+    # K and V, in 16 bits or on INT4 pages.
+    row_bytes = layer.head_dim * (4 if is_offloaded else 1)
+    saved = row_bytes / GPU_BYTES_PER_SECOND - settings.scan_bits / 8 / PCIE_BYTES_PER_SECOND
+    fetched = settings.scan_keys * layer.query_heads * row_bytes if is_offloaded else 0
+    fixed = EAGER_LAYER_SECONDS + fetched / PCIE_BYTES_PER_SECOND
+    start = fixed // (saved * layer.kv_heads) if saved > 0 else math.inf
+    if is_offloaded:
+        room = GPU_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+        # A window's layers stop growing.
+        near, far = (model_spec.bfloat16_bytes(model_spec.context + more) for more in (0, 1024))
+        start = min(start, room * 1024 // (far - near))
+    return max(start, settings.scan_keys)
+
+
+def can_start(
+    settings: ScanSettings, model_spec: ModelSpec, is_offloaded: bool, device: torch.device
+) -> bool:
     """Whether the scan starts within the model's context. Warns if it does not."""
-    if (start := start_length(settings, model_spec, is_offloaded)) > model_spec.context:
+    if (start := start_length(settings, model_spec, is_offloaded, device)) > model_spec.context:
+        late = f"the scan would start at {start:,.0f} tokens, past this model's context"
+        never = "a GPU reads its own memory faster than the scan reads the host's"
         warn(
-            f"the scan would start at {start:,} tokens, past this model's context, so attention "
-            "stays dense; scan_from starts it before it pays"
+            f"{late if start < math.inf else never}, so attention stays dense; "
+            "scan_from starts it before it pays"
         )
     return start <= model_spec.context
 
@@ -81,8 +119,8 @@ def build(
     is_offloaded: bool,
 ) -> Scan:
     """`is_offloaded` says whether K and V move to host memory instead of staying in pages."""
-    start, folder = start_length(settings, model_spec, is_offloaded), settings.scan_dir
-    device = model.device
+    device, folder = model.device, settings.scan_dir
+    start = int(start_length(settings, model_spec, is_offloaded, device))
     is_pinned = device.type == "cuda" and not folder and has_cupy()
     if device.type != "cpu" and not is_pinned:
         cause = "for scan_dir" if folder else "without CuPy"

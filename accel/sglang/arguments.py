@@ -125,7 +125,8 @@ def _with_options(
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
         checkpoint = checkpoint or Checkpoint.find(model, is_checked=True, revision=revision)
     Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
-    if methods.scan and not scanning.can_start(methods.scan, spec, is_offloaded=False):
+    device = torch.device(_device(server_args))
+    if methods.scan and not scanning.can_start(methods.scan, spec, False, device):
         methods = replace(methods, scan=None)
     if "learn" in options:
         methods = replace(methods, draft=methods.draft or LOOKUP)

@@ -75,7 +75,8 @@ class Parts:
         model_spec = self.base.model_spec
         if scanning.unsupported_reason(model_spec):
             return False
-        return scanning.start_length(ScanSettings(), model_spec, kv == EXACT) < self.context
+        start = scanning.start_length(ScanSettings(), model_spec, kv == EXACT, self.device)
+        return start < self.context
 
     def all_mixes(self) -> list[Mix]:
         keeps = (None, *KEEPS) if self._scorer else (None,)
