@@ -20,7 +20,7 @@ class Pick(NamedTuple):
     temperature: float
 
     def __call__(self, slot: int, logits: torch.Tensor) -> int:
-        """One token, from the drafter's `logits` `[vocabulary]`. It waits for a GPU: see `Noise`."""
+        """One token, from `logits` `[vocabulary]`. It waits for a GPU, and `Noise` does not."""
         noise = self.sampler.noise([self.row], [self.step + slot]).to(logits.device)
         return int(Noise(noise[None], self.temperature).choose(logits[None, None], None, 0))
 
@@ -86,10 +86,10 @@ class DeviceDrafts(Mapping[int, Draft]):
     """
 
     def __init__(
-        self, requests: Mapping[int, Request], tokens: torch.Tensor, confidences: torch.Tensor
+        self, limits: Mapping[int, int], tokens: torch.Tensor, confidences: torch.Tensor
     ) -> None:
         self.tokens, self.confidences = tokens, confidences
-        self.lengths = {row: min(r.limit, tokens.shape[1]) for row, r in requests.items()}
+        self.lengths = {row: min(limit, tokens.shape[1]) for row, limit in limits.items()}
         self._drafts: dict[int, Draft] | None = None
 
     def futures(self) -> dict[int, range]:

@@ -84,7 +84,9 @@ class Sampler:
             return
         if last - self._first >= len(old := self._ring):
             size = (1 << (last - self._first).bit_length(), self.rows, like.shape[-1])
-            self._ring = torch.empty(size, dtype=torch.float32, device=like.device)
+            # A drafter may ask in inference mode, and the target outside it.
+            with torch.inference_mode(False):
+                self._ring = torch.empty(size, dtype=torch.float32, device=like.device)
             for step in range(self._first, self._drawn):
                 self._ring[step % size[0]] = old[step % len(old)]
         if not self._is_undisturbed():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from accel.hf.draft_graphs import DraftGraphs
 from accel.hf.model import tables_of
 from accel.hf.target_kv import target_kv_after
 from accel.io.drafter_files import DrafterFiles
@@ -17,6 +18,8 @@ def sources_for(
         return draft_sources.sources(draft)
     target_kv = target_kv_after(model, files.shape.layer_ids)
     drafter = draft_sources.load_drafter(files, *tables_of(model), target_kv)
+    if drafter.device.type == "cuda":
+        drafter.new_runner = DraftGraphs
     return draft_sources.sources(draft, drafter)
 
 

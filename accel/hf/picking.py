@@ -19,8 +19,9 @@ class BatchPicker:
     """
 
     def __init__(self, prompt: torch.Tensor, logits_processors: Any, sampler: Sampler) -> None:
-        self._processors, self._sampler = list(logits_processors), sampler
-        self._reads_ids = any(map(processors.reads_ids, self._processors))
+        self._processors = [(x, processors.grouping_of(x)) for x in logits_processors]
+        self._sampler = sampler
+        self._reads_ids = any(map(processors.reads_ids, logits_processors))
         self._ids, self._start = prompt.to(torch.long, copy=True), prompt.shape[1]
 
     def pick(
@@ -48,24 +49,27 @@ class BatchPicker:
                 inputs = inputs.where(inputs >= 0, futures[(~inputs).clamp(min=0)])
             self._ids[owners, ends - 1] = inputs
         scores = logits.float()
-        for processor in self._processors:
-            scores = self._apply(processor, scores, rows, lengths)
+        for processor, group_of in self._processors:
+            groups = defaultdict(list)
+            for slot, length in enumerate(lengths):
+                groups[group_of(length)].append(slot)
+            scores = self._apply(processor, [*groups.values()], scores, rows, lengths)
         return self._sampler.pick_all(rows, steps, scores), scores
 
     def _apply(
-        self, processor: Any, scores: torch.Tensor, rows: list[int], lengths: list[int]
+        self,
+        processor: Any,
+        groups: list[list[int]],
+        scores: torch.Tensor,
+        rows: list[int],
+        lengths: list[int],
     ) -> torch.Tensor:
-        groups = defaultdict(list)
-        for slot, length in enumerate(lengths):
-            groups[processors.group_of(processor, length)].append(slot)
         if len(groups) == 1:
             return self._call(processor, scores, rows, lengths)
         processed = torch.empty_like(scores)
-        for slots in groups.values():
-            own, at = (
-                ([x[slot] for slot in slots] for x in (rows, lengths)),
-                upload(slots, scores.device),
-            )
+        for slots in groups:
+            own = [rows[slot] for slot in slots], [lengths[slot] for slot in slots]
+            at = upload(slots, scores.device)
             processed[at] = self._call(processor, scores[at], *own)
         return processed
 
@@ -78,5 +82,6 @@ class BatchPicker:
             # A shorter history is padded with its last token.
             columns = torch.arange(ids.shape[1], device=ids.device).minimum(ends[:, None] - 1)
             ids = self._ids[owners[:, None], columns]
+            processor = processors.for_rows(processor, owners)
         processed: torch.Tensor = processor(ids, scores)
         return processed

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,38 +33,47 @@ _OF_LENGTH: dict[str, Callable[[Any, int], Hashable]] = {
     ),
     "SuppressTokensAtBeginLogitsProcessor": lambda p, n: n == p.begin_index,
 }
-# These read the tokens. To a repetition penalty, repeating the last one makes no difference.
+# These read the tokens.
 _OF_IDS: dict[str, Callable[[Any, int], Hashable]] = {
     "NoBadWordsLogitsProcessor": lambda p, n: _if_it_has_phrases(p, n),
     "NoRepeatNGramLogitsProcessor": lambda p, n: n,
-    "RepetitionPenaltyLogitsProcessor": lambda p, n: n > (p.prompt_ignore_length or 0),
     "SequenceBiasLogitsProcessor": lambda p, n: _if_it_has_phrases(p, n),
 }
+_GROUPS = _OF_LENGTH | _OF_IDS
+_PENALTY = "RepetitionPenaltyLogitsProcessor"
 # Exact types, since a subclass may add state.
 _KNOWN = {
     getattr(transformers.generation.logits_process, name)
-    for name in (*_OF_SCORES, *_OF_LENGTH, *_OF_IDS, "PrefixConstrainedLogitsProcessor")
+    for name in (*_OF_SCORES, *_GROUPS, _PENALTY, "PrefixConstrainedLogitsProcessor")
 }
 
 
 def may_run_ahead(processor: Any) -> bool:
     """Whether it may see any rows' slots together, and drafted tokens that will be rejected."""
-    return (
-        type(processor) in _KNOWN
-        and not isinstance(processor, transformers.PrefixConstrainedLogitsProcessor)
-        and not isinstance(getattr(processor, "prompt_ignore_length", None), torch.Tensor)
-    )
+    is_grammar = isinstance(processor, transformers.PrefixConstrainedLogitsProcessor)
+    return type(processor) in _KNOWN and not is_grammar
 
 
 def reads_ids(processor: Any) -> bool:
-    return type(processor).__name__ in _OF_IDS
+    return type(processor).__name__ in (*_OF_IDS, _PENALTY)
 
 
-def group_of(processor: Any, length: int) -> Hashable:
-    """Slots of one group can share a call, with their ids padded to the longest."""
-    name = type(processor).__name__
-    rule = _OF_LENGTH.get(name) or _OF_IDS.get(name)
-    return rule and rule(processor, length)
+def grouping_of(processor: Any) -> Callable[[int], Hashable]:
+    """Maps a slot's length to its group. A group shares a call, with ids padded to the longest."""
+    if isinstance(processor, transformers.RepetitionPenaltyLogitsProcessor):
+        # Repeating the last token makes no difference, unless that one is ignored.
+        ignored = processor.prompt_ignore_length
+        most = int(ignored.max()) if isinstance(ignored, torch.Tensor) else ignored or 0
+        return lambda length: min(length, most + 1)
+    return partial(_GROUPS.get(type(processor).__name__, lambda p, n: 0), processor)
+
+
+def for_rows(processor: Any, rows: torch.Tensor | slice) -> Any:
+    """The processor for a batch of these `rows` `[n]`."""
+    if isinstance(ignored := getattr(processor, "prompt_ignore_length", None), torch.Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = ignored[rows]
+    return processor
 
 
 def _if_it_has_phrases(processor: Any, length: int) -> int:
@@ -86,7 +96,4 @@ def _for_row(processor: Any, row: int) -> Any:
     if isinstance(processor, transformers.PrefixConstrainedLogitsProcessor):
         allowed, prompt = processor._prefix_allowed_tokens_fn, row // processor._num_beams
         return type(processor)(lambda _, ids: allowed(prompt, ids), 1)
-    if isinstance(skipped := getattr(processor, "prompt_ignore_length", None), torch.Tensor):
-        processor = copy.copy(processor)
-        processor.prompt_ignore_length = skipped[row : row + 1]
-    return processor
+    return for_rows(processor, slice(row, row + 1))

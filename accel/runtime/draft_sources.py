@@ -53,7 +53,7 @@ def load_drafter(
     embedding: Weight,
     head: Weight,
     target_kv: Callable[[torch.Tensor], torch.Tensor] | None = None,
-) -> Source:
+) -> BlockSource:
     """`target_kv` is `Tables.target_kv`, for a drafter that reads the target's keys and values."""
     network, tables = files.load(embedding, head)
     dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype

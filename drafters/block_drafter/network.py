@@ -1,12 +1,11 @@
-"""A trained network converted for the fast kernels, and its per-row KV cache."""
+"""A trained network converted for the fast kernels."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from drafters.block_drafter.choosing import Chooser, ContextTokens
+from drafters.block_drafter.choosing import Chooser
 from drafters.dflash.blocks import TokenTable
 from drafters.dflash.network import Network
 from drafters.dflash.shape import HYBRID_CONTEXT, KV_CONTEXT, Shape, Tables
@@ -19,8 +18,6 @@ from quant.weights import Weight
 
 # Even a layer without a window keeps only this many tokens. Drafters are trained on fewer.
 MAX_CONTEXT = 4096
-# Spare tokens that a row's KV cache gets at each reallocation.
-SLACK = 128
 
 
 class FastNetwork:
@@ -42,6 +39,8 @@ class FastNetwork:
         norm = convert.norm(network.hidden_norm) if has_aux_hidden else self.final_norm
         self.layers = [_fast_layer(layer, norm, network.shape, convert) for layer in network.layers]
         self.max_window = max(layer.window for layer in self.layers)
+        # A hybrid drafter has a second set of K and V, for the target's cache.
+        self.kv_layers = len(self.layers) * (2 if network.shape.context == HYBRID_CONTEXT else 1)
 
     def draft_rows(self, table: TokenTable) -> Weight:
         """The table's rows for the draft vocabulary."""
@@ -66,35 +65,3 @@ def _fast_layer(layer: Any, context_norm: RMSNorm, shape: Shape, convert: Conver
     return BlockLayer(
         weights, context_norm, shape.dim, shape.block, window, attn.layer_mask.is_causal
     )
-
-
-class RowState:
-    """One row's context up to `end`. Its last `pending` tokens are not in the KV cache yet.
-
-    Only verified tokens are stored, so nothing is ever rolled back.
-    """
-
-    def __init__(self) -> None:
-        self.end = self.pending = 0
-        self.features: list[torch.Tensor] = []
-        self.tokens = ContextTokens()
-        self._stored, self._kv = 0, torch.empty(0, 0)
-
-    def reserve_kv(self, source: FastNetwork) -> Sequence[torch.Tensor]:
-        """Each layer's K and then V, ending in slots for the pending tokens and one block.
-
-        A hybrid drafter has a second set, for the target's cache. Clears the pending tokens.
-        """
-        shape = source.network_shape
-        if self._stored + self.pending + shape.block > self._kv.shape[1]:
-            kept = min(self._stored, source.max_window)
-            capacity = kept + self.pending + shape.block + SLACK
-            count = (4 if shape.context == HYBRID_CONTEXT else 2) * len(source.layers)
-            size = (count, capacity, shape.kv_heads, shape.dim)
-            moved = torch.empty(size, dtype=source.dtype, device=source.device)
-            if kept:
-                moved[:, :kept] = self._kv[:, self._stored - kept : self._stored]
-            self._stored, self._kv = kept, moved
-        self._stored += self.pending
-        self.features, self.pending = [], 0
-        return self._kv[:, : self._stored + shape.block].unbind()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from quant.transfers import upload
 from quant.weights import Weight
 
 TABLE_HEAD, MLP_HEAD = MARKOV_HEADS = ("vanilla", "accel_mlp")
@@ -107,4 +108,4 @@ class Tables(NamedTuple):
 
 @functools.cache
 def _both_halves(frequencies: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    return torch.tensor(frequencies * 2, device=device)
+    return upload(frequencies * 2, device)

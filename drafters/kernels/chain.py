@@ -1,6 +1,6 @@
 """A block's greedy tokens under a Markov head, in one native call.
 
-Its reference is `Chooser`'s loop over the slots, which also samples and runs on a GPU.
+Its reference is `Chooser.chain`, which also samples and runs on a GPU.
 """
 
 import ctypes

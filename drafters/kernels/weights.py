@@ -19,7 +19,7 @@ class FastMLP(NamedTuple):
     down: Weight
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        """`residual + mlp(norm(x))`, for `x` `[rows, inputs]` and `residual` `[rows, outputs]`."""
+        """`residual + mlp(norm(x))`, for `x` `[..., inputs]` and `residual` `[..., outputs]`."""
         return linear(gated_linear(x, self.gate, self.up, "silu", self.norm), self.down, residual)
 
 

@@ -42,6 +42,11 @@ def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = greedy) -> Gues
     return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns)
 
 
+def has_settled(tokens: torch.Tensor, before: torch.Tensor) -> bool:
+    """Whether to stop early, for `[n, slots]`. A GPU runs every pass rather than wait to know."""
+    return tokens.is_cpu and torch.equal(tokens, before)
+
+
 class LossInputs(Protocol):
     """The targets and helpers that a method's loss needs in one training step.
 
@@ -103,4 +108,8 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def draft(self, blocks: Blocks, choose: Choose) -> list[Guess]:
-        """The guess of each pass. The last is verified."""
+        """The guess of each pass. The last is verified.
+
+        On a GPU it runs in a CUDA graph, so it must neither read a value nor copy from the host,
+        except in `blocks.once`.
+        """

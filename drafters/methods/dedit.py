@@ -3,7 +3,7 @@
 import torch
 
 from drafters.dflash.blocks import Blocks
-from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess, has_settled
 
 # Which slots get the true tokens: the most confident, the least confident, or none.
 SURE, UNSURE, UNMIXED = PROPOSAL_MIXES = ("sure", "unsure", "none")
@@ -25,7 +25,7 @@ class DEdit(Method):
         guesses = [guess(blocks, _logits(blocks), choose)]
         for _ in range(self.settings.passes - 1):
             guesses.append(guess(blocks, _logits(blocks, guesses[-1].tokens), choose))
-            if torch.equal(guesses[-1].tokens, guesses[-2].tokens):
+            if has_settled(guesses[-1].tokens, guesses[-2].tokens):
                 break
         return guesses
 

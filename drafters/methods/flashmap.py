@@ -14,6 +14,7 @@ from torch import nn
 from drafters.dflash.blocks import Blocks
 from drafters.dflash.shape import Shape, Tables
 from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
+from quant.transfers import upload
 
 WAVES = 8
 WHOLE_JUMP_SHARE = 1 / 16
@@ -62,7 +63,7 @@ class FlashMap(Method):
         def from_noise() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             # One draw serves every round, so drafts repeat and the global RNG is untouched.
             size, device = (1, blocks.shape.drafts, blocks.fixed_columns), blocks.anchors.device
-            x = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(device)
+            x = upload(torch.randn(size, generator=torch.Generator().manual_seed(0)), device)
             clocks = torch.linspace(0, 1, self.settings.passes + 1, device=device).view(-1, 1, 1, 1)
             return x, clocks, self._inputs(blocks, x, clocks[0], clocks[1])
 
@@ -125,7 +126,7 @@ def _schedule(tokens: int, device: torch.device) -> tuple[torch.Tensor, torch.Te
     wins = (torch.special.log_ndtr(draws + leads[:, None]) * max(1, tokens - 1)).exp()
     chances = wins @ (-draws.square() / 2).softmax(0)
     chances = (chances - chances[0]) / (1 - chances[0])
-    return chances.float().to(device), (leads / (1 + leads)).float().to(device)
+    return upload(chances.float(), device), upload((leads / (1 + leads)).float(), device)
 
 
 def _noised(blocks: Blocks, inputs: LossInputs, clock: torch.Tensor) -> torch.Tensor:

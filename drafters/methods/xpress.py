@@ -6,7 +6,7 @@ from torch import nn
 from drafters.dflash.blocks import Blocks, TokenTable
 from drafters.dflash.network import MLP
 from drafters.dflash.shape import Shape, Tables
-from drafters.methods.base import Choose, Guess, LossInputs, Method, guess
+from drafters.methods.base import Choose, Guess, LossInputs, Method, guess, has_settled
 from quant.weights import Weight
 
 FREE_PASSES, FREE_WEIGHT = 3, 0.3
@@ -96,7 +96,7 @@ class XPress(Method):
         for _ in range(self.settings.passes):
             guesses.append(guess(blocks, refine(guesses[-1].tokens), choose))
             # No slot reads the last one, so another pass would give the same.
-            if torch.equal(guesses[-1].tokens[:, :-1], guesses[-2].tokens[:, :-1]):
+            if has_settled(guesses[-1].tokens[:, :-1], guesses[-2].tokens[:, :-1]):
                 break
         return guesses
 

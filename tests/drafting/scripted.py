@@ -1,7 +1,9 @@
 """Drafters that know the answer."""
 
+import torch
+
 from accel.hf.model import runtime_of
-from drafters.base import Draft
+from drafters.base import Draft, Noise
 from drafters.control.estimates import Estimates
 from tests import tiny
 
@@ -20,6 +22,27 @@ class Oracle:
             tokens = [(t + self.wrong(row, slot)) % tiny.VOCABULARY for slot, t in enumerate(known)]
             drafts[row] = Draft(tokens, [1.0] * count)
         return drafts
+
+
+def pick_by_functions(monkeypatch):
+    """Lets a request's `pick` be any function of a slot and its logits `[vocabulary]`."""
+
+    class Scripted:
+        def __init__(self, requests):
+            self.requests = requests
+
+        def choose(self, logits, ids, first):
+            columns = torch.zeros(logits.shape[:2], dtype=torch.long)
+            for row, request in enumerate(self.requests):
+                for at, (scores, tokens) in enumerate(zip(logits[row], ids[row], strict=True)):
+                    whole = torch.full((tiny.VOCABULARY,), -torch.inf)
+                    token = request.pick(
+                        first + at, whole.scatter_reduce(0, tokens, scores, "amax")
+                    )
+                    columns[row, at] = (tokens == token).nonzero()[0, 0]
+            return columns
+
+    monkeypatch.setattr(Noise, "of", lambda asked, *_: asked[0].pick and Scripted(asked))
 
 
 def draft_with(model, drafter):

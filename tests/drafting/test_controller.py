@@ -1,10 +1,12 @@
 """The controller on simulated machines, whose clocks are the tests' own."""
 
+import math
 import random
 
 import pytest
+import torch
 
-from drafters.base import Draft, Request
+from drafters.base import DeviceDrafts, Draft, Request
 from drafters.control.controller import Controller
 from drafters.control.costs import CostCurve
 from drafters.control.estimates import Estimates
@@ -13,6 +15,7 @@ from drafters.verify import accept
 MACHINES = {
     "two cores": lambda tokens: max(1, tokens / 5) + 0.03 * tokens,
     "many cores": lambda tokens: 1 + tokens / 300,
+    "gpu": lambda tokens: max(1, 2 ** math.ceil(math.log2(tokens)) / 150) + tokens / 2000,
     "no spare arithmetic": lambda tokens: tokens,
 }
 RIGHT, WRONG = 0, 1
@@ -23,6 +26,7 @@ class World:
 
     def __init__(self, machine, rows=1):
         self.cost, self.rows, self.now, self.random = MACHINES[machine], rows, 0, random.Random(0)
+        self.is_gpu = machine == "gpu"
 
     def source(self, hit_rate, seconds=0.0):
         world = self
@@ -40,7 +44,9 @@ class World:
 
     def speed(self, sources, rounds=300, estimates=None):
         """Tokens per time, over those of plain decoding."""
-        self.controller = Controller(sources, estimates or Estimates(), lambda: self.now)
+        self.controller = Controller(
+            sources, estimates or Estimates(), lambda: self.now, self.is_gpu
+        )
         return self.go_on(rounds)
 
     def go_on(self, rounds):
@@ -179,3 +185,60 @@ def test_a_swapped_drafter_starts_with_credit():
     world.controller.swap("a", marginal_source(world, lambda _: True))
     world.go_on(8)
     assert world.asks == list(range(8))
+
+
+def test_a_gpu_verifies_whole_drafts_from_the_first_round():
+    world = World("gpu", 4)
+    world.speed({"a": world.source(lambda _: 0.9)}, 1)
+    assert world.width >= 15
+
+
+def test_passes_and_calls_that_compile_mislead_nobody():
+    def after_a_short_answer(stall):
+        world, seen, estimates = World("gpu", 2), set(), Estimates()
+        steady, source = world.cost, world.source(lambda _: 0.7, seconds=0.1)
+
+        def cost(tokens):
+            size = math.ceil(math.log2(tokens))
+            extra, _ = stall * (size not in seen), seen.add(size)
+            return steady(tokens) + extra
+
+        class Slow(source):
+            def propose(self, requests):
+                world.now += stall * (world.round in (0, 1, 2, 10, 11))
+                asks.append(world.round)
+                return super().propose(requests)
+
+        world.cost, asks = cost, []
+        world.speed({"a": Slow}, 40, estimates)
+        return asks, estimates.picker(2).costs.relative(32)
+
+    (asks, cost), (_, steady_cost) = after_a_short_answer(500), after_a_short_answer(0)
+    assert asks == list(range(40))
+    assert cost == pytest.approx(steady_cost, rel=0.2)
+
+
+def test_unread_drafts_get_widths_by_each_rows_earlier_ones():
+    world, tokens = World("gpu", 2), torch.tensor([[RIGHT] * 6, [WRONG] * 6])
+    world.cost = lambda tokens: 1 + tokens / 8
+
+    class Drafter:
+        def propose(self, requests):
+            confidences = torch.tensor([[0.95], [0.1]]).expand(2, 6)
+            return DeviceDrafts(dict.fromkeys(requests, 6), tokens, confidences)
+
+    controller = Controller({"a": Drafter}, Estimates())
+    controller.run_ahead_of(torch.device("cpu"))
+    controller.clock, widths = lambda: world.now, []
+    for _ in range(100):
+        planned = controller.plan(dict.fromkeys((0, 1), Request([], 31, None)))
+        assert controller.unread._drafts is None
+        drafts = {row: [int(tokens.take(torch.tensor(~k))) for k in planned[row]] for row in (0, 1)}
+        assert set(drafts[0]) <= {RIGHT} and set(drafts[1]) <= {WRONG}
+        widths.append([len(drafts[0]), len(drafts[1])])
+        world.now += world.cost(2 + sum(widths[-1]))
+        controller.learn(
+            {row: [*accept(drafts[row], lambda _: RIGHT)] for row in drafts}, world.now
+        )
+    sure, unsure = torch.tensor(widths[50:]).median(0).values
+    assert (sure, unsure) == (6, 0)

@@ -153,5 +153,5 @@ def test_z_labs_package_gives_our_logits(llama, trained, window):
 
     drafter = runtime_of(accel.load(llama, draft=folder, device="cpu")).sources["drafter"]()
     drafter.observe(0, 0, features)
-    ours = drafter.final_states([0], block[:1])
+    ours = drafter.blocks([0], block[:1]).final_states()
     assert_close(plain.lm_head(ours), plain.lm_head(expected[:, 1:]), atol=1e-4, rtol=0)

@@ -31,7 +31,7 @@ from tests.drafting.networks import (
     saved,
     tables,
 )
-from tests.drafting.scripted import alone
+from tests.drafting.scripted import alone, pick_by_functions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 every_config = pytest.mark.parametrize("config", METHOD_CONFIGS.values(), ids=METHOD_CONFIGS)
@@ -60,7 +60,8 @@ def drafted_logits(scorer, case, anchors):
 def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
     monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
-    monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
+    monkeypatch.setattr("drafters.block_drafter.row_blocks.SLACK", 3)
+    pick_by_functions(monkeypatch)
     model, frozen = network(config), tables(ids)
     cases = [example(aux_layers=len(model.shape.layer_ids)) for _ in range(2)]
     drafter, starts = BlockSource(model, frozen, torch.float32)(), [0, 0]

@@ -9,10 +9,12 @@ from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
 from drafters.base import Request
 from drafters.block_drafter import choosing
-from drafters.block_drafter.drafting import BlockSource
+from drafters.block_drafter.drafting import MAX_BORROWED, BlockSource
+from drafters.block_drafter.live import LiveBlocks
 from drafters.train.scoring import AnchorSet, DraftScorer
 from tests import tiny
 from tests.drafting.networks import CONFIGS, HIDDEN, example, network, tables
+from tests.drafting.scripted import pick_by_functions
 
 every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
@@ -21,7 +23,8 @@ every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_d12_drafting_gives_the_logits_of_training(backend, config, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
     monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
-    monkeypatch.setattr("drafters.block_drafter.network.SLACK", 3)
+    monkeypatch.setattr("drafters.block_drafter.row_blocks.SLACK", 3)
+    pick_by_functions(monkeypatch)
     model, frozen, cases = network(config), tables(), [example(), example()]
     drafter, starts, drafts = (
         BlockSource(model, frozen, torch.float32)(),
@@ -75,7 +78,8 @@ def test_the_layout_decides_how_many_tokens_follow_the_anchor(name, first):
 
 
 @pytest.mark.parametrize("name", ["fill-in", "mlp head"])
-def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name):
+def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name, monkeypatch):
+    pick_by_functions(monkeypatch)
     frozen, case = tables(torch.arange(280, 290)), example()
     drafter = BlockSource(network(CONFIGS[name]), frozen, torch.float32)()
     context, allowed = case.tokens.tolist(), []
@@ -96,15 +100,21 @@ def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name):
 
 
 @pytest.mark.parametrize("ids", [None, torch.arange(250, 290)])
-def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(backend, ids):
+def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(backend, ids, monkeypatch):
     """Rows differ in their limits, their own tokens and where their drafts become hopeless."""
     source = BlockSource(network(CONFIGS["mlp head"]), tables(ids), torch.float32)
     states = torch.randn(12, 4, HIDDEN) * torch.linspace(0.1, 3, 12)[:, None, None]
-    contexts = [torch.randint(300, (1 + 5 * row,)).tolist() for row in range(12)]
+    contexts = [torch.randint(300, (2 + 5 * row,)).tolist() for row in range(12)]
+
+    pick_by_functions(monkeypatch)
+    monkeypatch.setattr(LiveBlocks, "final_states", lambda _: states)
 
     def drafts(pick):
+        drafter = source()
+        for row, own in enumerate(contexts):
+            drafter.observe(row, 0, torch.zeros(len(own) - 1, 2, HIDDEN))
         requests = [Request(own, 2 + row % 4, pick) for row, own in enumerate(contexts)]
-        return source.chooser.choose(states, requests, [choosing.ContextTokens() for _ in contexts])
+        return drafter.propose(dict(enumerate(requests))).values()
 
     actual, expected = drafts(None), drafts(lambda _, logits: int(logits.argmax()))
     assert [draft.tokens for draft in actual] == [draft.tokens for draft in expected]
@@ -124,6 +134,21 @@ def test_d10_an_unasked_drafter_holds_no_more_than_its_window():
     # Features that end elsewhere than at the anchor belong to another text.
     drafter.observe(0, 5100, torch.randn(1, 2, HIDDEN))
     assert drafter.propose({0: Request([1] * 70, 3, None)}) == {}
+
+
+def test_an_unasked_drafter_does_not_keep_rejected_tokens_alive():
+    drafter, kept = BlockSource(network(CONFIGS["fill-in"]), tables(), torch.float32)(), []
+    for at in range(200):
+        whole = torch.randn(3, 30, 2, HIDDEN)
+        kept.append(whole[:, 0].clone())
+        for row in range(3):
+            drafter.observe(row, at, whole[row, :1])
+    parts = [drafter._rows[row].features for row in range(3)]
+    assert torch.equal(torch.stack([*map(torch.cat, parts)], 1), torch.stack(kept))
+    storages = {
+        x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for own in parts for x in own
+    }
+    assert sum(storages.values()) <= 200 * kept[0].nbytes + MAX_BORROWED * whole.nbytes
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)

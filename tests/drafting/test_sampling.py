@@ -91,6 +91,29 @@ def test_generate_keeps_the_joint_distribution(llama, rule, monkeypatch, verify_
     assert fits(counts, expected) == (rule is verify.accept)
 
 
+def test_noise_that_was_drawn_ahead_is_taken_back(llama, verify_everything):
+    """So that a second answer does not depend on the first one's drafts either."""
+    prompt, options = tiny.ids(1, 9), {"do_sample": True, "max_new_tokens": 60}
+    options["eos_token_id"] = list(range(0, 300, 10))
+
+    def two_answers(model):
+        torch.manual_seed(0)
+        return [model.generate(prompt, **options).tolist() for _ in range(2)]
+
+    drafting = draft_with(accel.load(llama, device="cpu"), Guesser())
+    assert two_answers(drafting) == two_answers(tiny.plain(llama))
+
+
+def test_another_users_draws_are_not_repeated():
+    sampler = Sampler(1, is_greedy=False)
+    sampler.pick(0, 3, TARGET)
+    torch.rand(1)
+    sampler.pick(0, 5, TARGET)
+    state = torch.get_rng_state()
+    sampler.finish(2)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_seed_gives_one_text_whatever_the_controller_chooses(llama):
     model, prompt = accel.load(llama, draft="lookup", device="cpu"), tiny.ids(3, 9)
     options = {"do_sample": True, "max_new_tokens": 80, "suppress_tokens": list(range(2, 300))}

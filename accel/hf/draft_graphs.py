@@ -1,0 +1,54 @@
+"""Replays a block drafter's round as a CUDA graph. Launched one by one, it costs half a pass."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from accel.errors import first_line, warn
+from accel.hf.graphs.capture import RefusingTheHost, captured
+from drafters.block_drafter.drafting import Tensors
+
+MAX_GRAPHS = 32
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensors
+    outputs: Tensors
+
+
+class DraftGraphs:
+    """A `Runner` for one workspace. A second call with the same inputs must change nothing."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._stream: Any = None
+        self._has_failed = False
+
+    def __call__(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> Tensors:
+        key = (key, *(x.shape for x in inputs))
+        with torch.cuda.device(inputs[0].device):
+            if found := self._graphs.get(key):
+                for fixed, given in zip(found.inputs, inputs, strict=True):
+                    fixed.copy_(given)
+                found.graph.replay()
+                return [x.clone() for x in found.outputs]
+            outputs = function(*inputs)
+            if not self._has_failed:
+                self._capture(key, function, [x.clone() for x in inputs])
+            return outputs
+
+    def _capture(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> None:
+        if len(self._graphs) == MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        self._stream = self._stream or torch.cuda.Stream()
+        pool = next((found.graph.pool() for found in self._graphs.values()), None)
+        try:
+            with RefusingTheHost():
+                function(*inputs)
+            graph, outputs = captured(lambda: function(*inputs), self._stream, pool)
+            self._graphs[key] = _Graph(graph, inputs, outputs)
+        except Exception as error:  # a method's own code may raise anything
+            self._has_failed = True
+            warn(f"drafting without CUDA graphs, which is slower: {first_line(error)[:200]}")

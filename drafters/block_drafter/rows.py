@@ -1,0 +1,79 @@
+"""What a block drafter keeps of each row's context."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from quant.weights import Weight
+
+MAX_CONTEXT_TOKENS = 1024
+
+
+class ContextTokens:
+    """Context tokens outside the draft vocabulary. They may be drafted, as names tend to recur.
+
+    Attributes:
+        tensor, rows: on a CPU, `ids` `[n]` and their rows of the output head, `[n, hidden]`.
+    """
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.tensor: torch.Tensor | None = None
+        self.rows: torch.Tensor | None = None
+        self._seen = 0
+
+    def catch_up(self, context: Sequence[int], known: set[int], head: Weight) -> None:
+        fresh = dict.fromkeys(context[max(self._seen, len(context) - 4 * MAX_CONTEXT_TOKENS) :])
+        self._seen = len(context)
+        new = [token for token in fresh if token not in known and token not in self.ids]
+        if new:
+            self.ids = (self.ids + new)[-MAX_CONTEXT_TOKENS:]
+        # A GPU looks up all the rows' tokens in one launch, in each round.
+        if new and head.data.is_cpu:
+            rows = head.rows(torch.tensor(new))
+            rows = rows if self.rows is None else torch.cat((self.rows, rows))
+            self.tensor, self.rows = torch.tensor(self.ids), rows[-MAX_CONTEXT_TOKENS:]
+
+
+class RowState:
+    """One row's context up to `end`. Only verified tokens count, so nothing is ever rolled back.
+
+    Attributes:
+        features: parts `[tokens, aux_layers, hidden]`, of the last `pending` tokens.
+        borrowed: how many of the last parts are views, which keep a whole pass's features alive.
+        stored: the tokens before those, which have gone into the KV cache.
+        kv: that cache, if the row has its own.
+    """
+
+    def __init__(self) -> None:
+        self.end = self.pending = self.borrowed = self.stored = 0
+        self.features: list[torch.Tensor] = []
+        self.tokens = ContextTokens()
+        self.kv = torch.empty(0, 0)
+
+    def add(self, features: torch.Tensor, window: int) -> None:
+        """Keeps the parts that reach into the last `window` tokens."""
+        self.features.append(features[-window:].clone() if len(features) > window else features)
+        self.pending, self.borrowed = self.pending + len(self.features[-1]), self.borrowed + 1
+        while self.pending - len(self.features[0]) >= window:
+            self.pending -= len(self.features.pop(0))
+
+    def trim(self, window: int) -> None:
+        """Leaves at most the `window` that `add` was given."""
+        if (surplus := self.pending - window) > 0:
+            self.features[0], self.pending = self.features[0][surplus:], window
+
+    def take(self) -> list[torch.Tensor]:
+        """Hands over the pending features, which then count as stored."""
+        features, self.stored = self.features, self.stored + self.pending
+        self.features, self.pending, self.borrowed = [], 0, 0
+        return features
+
+
+def copy_borrowed(rows: Iterable[RowState]) -> None:
+    """Replaces the rows' views by one copy of them all."""
+    parts = {row: row.features[-row.borrowed :] for row in rows if row.borrowed}
+    joined = torch.cat([part for own in parts.values() for part in own])
+    copies = joined.split([sum(map(len, own)) for own in parts.values()])
+    for row, copy in zip(parts, copies, strict=True):
+        row.features[-row.borrowed :], row.borrowed = [copy], 0
