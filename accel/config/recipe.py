@@ -33,8 +33,8 @@ class _Budget:
     """Tokens of answers to write (default: by the budget)."""
     answer_tokens: Annotated[int, Field(ge=2, lt=2**62)] = 256
     """The longest answer."""
-    store_gb: Annotated[float, Field(gt=0)] = 8.0
-    """The most that answers take on disk."""
+    store_gb: Positive = None
+    """The most that answers take on disk (8 on a CPU; on a GPU 256, or half of the free disk)."""
 
 
 @with_config(CONFIG)

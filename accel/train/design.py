@@ -1,6 +1,8 @@
 """Sizes a new drafter for its target. On a CPU every weight that it reads costs time."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +20,17 @@ HEAD_SIZE = 64
 METHOD_RANK = 256
 # An early layer tells which token is at a position, and a late one what the target expects next.
 AUX_DEPTHS = (0.4, 0.7)
-ON_CPU = {"layers": 2, "drafts": 5, "vocabulary": 4096, "batch": 6, "learning_rate": 1e-3}
+ON_CPU = {
+    "layers": 2,
+    "drafts": 5,
+    "vocabulary": 4096,
+    "batch": 6,
+    "learning_rate": 1e-3,
+    "store_gb": 8.0,
+}
 ON_GPU = {"layers": 3, "drafts": 7, "vocabulary": 32768, "batch": 32, "learning_rate": 6e-4}
+# A GPU writes millions of tokens in the default time, and would learn 8 GB of them by heart.
+GPU_STORE_GB, FREE_DISK_SHARE = 256, 0.5
 
 
 def find_start(recipe: Recipe, target: Checkpoint) -> DrafterFiles | None:
@@ -41,6 +52,12 @@ def resolved(recipe: Recipe, device: torch.device, start: Shape | None = None) -
     if start:
         defaults |= {"layers": len(start.layer_masks), "drafts": start.drafts}
     return replace(recipe, **{k: v for k, v in defaults.items() if getattr(recipe, k) is None})
+
+
+def store_gb(recipe: Recipe, folder: Path, stored_bytes: int) -> float:
+    """For a `resolved` recipe. A GPU's default is not in it, or a run could not be resumed."""
+    free = shutil.disk_usage(folder).free + stored_bytes
+    return recipe.store_gb or min(GPU_STORE_GB, FREE_DISK_SHARE * free / 1e9)
 
 
 def shape_for(

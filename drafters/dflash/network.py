@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from drafters.dflash.shape import KV_CONTEXT, MLP_HEAD, TABLE_HEAD, Angles, LayerMask, Shape
 from quant.kernels.rope import rotate
@@ -112,6 +113,13 @@ def attend(*parts: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         scores = (scores @ keys[0].mT).unflatten(1, (-1, queries.shape[2]))
         scores = scores if mask is None else scores + torch.where(mask, 0, -1e9).to(scores.dtype)
         out = (scores.softmax(3).flatten(1, 2) @ values[0]).view(queries.shape)
+    elif queries.is_cuda:
+        # Each sequence has its own length, and cuDNN would build a plan for each. The other kernel
+        # that takes a mask does not take grouped heads.
+        group = queries.shape[1] // keys.shape[1]
+        keys, values = (part.repeat_interleave(group, 1) for part in (keys, values))
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            out = F.scaled_dot_product_attention(queries, keys, values, mask)
     else:
         out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
     return out[0].transpose(0, 1).flatten(1)

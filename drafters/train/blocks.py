@@ -10,6 +10,7 @@ from drafters.dflash.network import Network, attend
 from drafters.dflash.shape import KV_CONTEXT, Tables
 from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
+from quant.transfers import upload
 
 
 class AnchorSet(NamedTuple):
@@ -34,7 +35,10 @@ class Columns(NamedTuple):
 
 
 class StoredBlocks(Blocks):
-    """`scales` `[aux_layers * hidden]` multiply the features, if they are given."""
+    """`scales` `[aux_layers * hidden]` multiply the features, if they are given.
+
+    `pieces` are on the host, which knows their sizes without waiting for a GPU.
+    """
 
     def __init__(
         self,
@@ -46,10 +50,12 @@ class StoredBlocks(Blocks):
     ) -> None:
         self._network, self._tables, self._columns = network, tables, columns
         self.shape, self.fixed_columns = network.shape, columns.fixed
-        self.anchors = torch.cat([piece.example.tokens[piece.anchors] for piece in pieces])
+        device, counts = columns.ids.device, [len(piece.anchors) for piece in pieces]
+        self.anchors = upload(torch.cat([p.example.tokens[p.anchors] for p in pieces]), device)
         self._heads: dict[tuple[TokenTable, bool], torch.Tensor] = {}
         features = [piece.example.features[: piece.anchors.max()] for piece in pieces]
-        joined, starts = torch.cat(features).float(), [piece.anchors for piece in pieces]
+        joined = torch.cat([upload(own, device) for own in features]).float()
+        starts = upload(torch.cat([piece.anchors for piece in pieces]), device).split(counts)
         self._layout = self._kv_layout = network.layout([*map(len, features)], starts, joined.dtype)
         self._reader = reader_of(network)
         if self._reader:

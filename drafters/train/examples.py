@@ -35,9 +35,6 @@ class Example(NamedTuple):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self)
 
-    def to(self, device: torch.device) -> "Example":
-        return Example(*(tensor.to(device) for tensor in self))
-
 
 def top_logits(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`topk` of `[rows, vocabulary]`. On a CPU it is quicker to find the best chunks first."""

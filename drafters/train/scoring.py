@@ -12,6 +12,7 @@ from drafters.methods.assembly import method_of
 from drafters.methods.base import greedy
 from drafters.train.blocks import AnchorSet, Columns, StoredBlocks
 from drafters.train.examples import Example
+from quant.transfers import upload
 
 SCORED_ANCHORS = 64
 
@@ -54,6 +55,7 @@ class DraftScorer(nn.Module):
         self.tables = tables
         all_ids = torch.arange(tables.head.outputs, device=self.device)
         self._ids = all_ids if tables.ids is None else tables.ids
+        self._host_ids = self._ids.cpu()
         self._rows = tables.head.rows(all_ids if tables.is_head_reduced else self._ids).float()
 
     def forward(self, pieces: Sequence[AnchorSet]) -> Scores:
@@ -72,10 +74,10 @@ class DraftScorer(nn.Module):
         With `is_blind`, a block may draft its example's tokens only once seen, as in decoding.
         """
         shape = self.network.shape
-        pieces = [AnchorSet(p.example.to(self.device), p.anchors.to(self.device)) for p in pieces]
         columns = self._columns(pieces, negatives, is_blind)
-        tokens, is_real, teacher_ids, teacher_logits = map(
-            torch.cat, zip(*(_targets(piece, shape.drafts) for piece in pieces), strict=True)
+        targets = zip(*(_targets(piece, shape.drafts) for piece in pieces), strict=True)
+        tokens, is_real, teacher_ids, teacher_logits = (
+            upload(torch.cat(parts), self.device) for parts in targets
         )
         column_of = columns.ids.new_full((shape.vocabulary,), -1)
         column_of[columns.ids] = torch.arange(len(columns.ids), device=self.device)
@@ -135,11 +137,14 @@ class DraftScorer(nn.Module):
         if self.tables.ids is None or self.tables.is_head_reduced:
             return Columns(ids, self._rows, fixed)
         others = [p.example.tokens for p in pieces] + ([] if negatives is None else [negatives])
-        extra = torch.cat([part.to(self.device) for part in others]).unique()
-        extra, is_masked = extra[~torch.isin(extra, ids)], None
+        extra = torch.cat(others).unique()
+        extra, is_masked = extra[~torch.isin(extra, self._host_ids)], None
         if is_blind:
             seen = [(p.example.tokens[:, None] == extra).cumsum(0)[p.anchors] for p in pieces]
-            is_masked = nn.functional.pad(torch.cat(seen) == 0, (fixed, 0))[:, None]
+            is_masked = nn.functional.pad(upload(torch.cat(seen) == 0, self.device), (fixed, 0))[
+                :, None
+            ]
+        extra = upload(extra, self.device)
         rows = torch.cat((self._rows, self.tables.head.rows(extra)))
         return Columns(torch.cat((ids, extra)), rows, fixed, is_masked)
 

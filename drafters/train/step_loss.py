@@ -13,6 +13,7 @@ from drafters.methods.base import Method
 from drafters.train.blocks import AnchorSet
 from drafters.train.losses import decay, loss_of, weighted_mean
 from drafters.train.scoring import DraftScorer, Scores
+from quant.transfers import upload
 
 # Random tokens that each step also scores. Untrained, they would be drafted by a full-head engine.
 NEGATIVES = 128
@@ -65,7 +66,7 @@ class StepLossInputs:
         return weighted_mean(losses, decay(self.labels) * (self.labels >= 0))
 
     def uniform(self, *size: int) -> torch.Tensor:
-        return torch.rand(size, generator=self._generator).to(self.tokens.device)
+        return upload(torch.rand(size, generator=self._generator), self.tokens.device)
 
     def normal(self, *size: int) -> torch.Tensor:
         seed, device = int(torch.randint(2**62, (), generator=self._generator)), self.tokens.device

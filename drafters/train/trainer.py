@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 from array import array
 from collections.abc import Iterator, Sequence
@@ -110,13 +111,16 @@ class Trainer:
         with autocast():
             loss = self._model(pieces, self.steps, progress)
         loss.backward()
-        if not nn.utils.clip_grad_norm_(self._network.parameters(), 1.0).isfinite():
+        norm = nn.utils.clip_grad_norm_(self._network.parameters(), 1.0)
+        # The step's one wait for a GPU. The update then runs while the host prepares the next step.
+        value, size = torch.stack((loss.detach().float(), norm)).tolist()
+        if not math.isfinite(size):
             raise ValueError(f"step {self.steps} gave no finite gradient; lower the learning rate")
         if pace is None:
             pace = min(1, max(progress / WARM_UP, self.steps / 1000)) * (1 - progress)
         with autocast(cache_enabled=False):
             self._optimizer.step(self.steps, self._rate * pace)
-        return float(loss.detach())
+        return float(value)
 
     def use_vocabulary(self, ids: torch.Tensor) -> None:
         """Sets the draft vocabulary to `ids` `[n]`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -14,8 +15,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import accel
+from accel.config.scan import ScanSettings
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of
+from accel.io.checkpoint import Checkpoint
+from accel.runtime.scanning import can_start, start_length
 from bench.scan.plans import ExactIndex
 from kvcache.calibration.rope import Rope
 from kvcache.quantization import planes
@@ -230,6 +234,22 @@ def test_a_scan_that_cannot_pay_says_so_and_stays_dense(llama):
     assert torch.equal(*(tiny.decoded_logits(own, ids, 690) for own in (model, accel.load(llama))))
     with pytest.raises(accel.AccelError, match="scan_bits applies to a scan"):
         accel.load(llama, scan_bits=64)
+
+
+def test_a_gpu_scans_only_where_its_own_memory_loses(llama, card):
+    spec, gpu = Checkpoint.find(llama).model_spec, torch.device("cuda")
+    layer = replace(spec.layers[0], query_heads=32, kv_heads=8, head_dim=128, value_dim=128)
+    spec = replace(spec, layers=(layer,) * 36, context=1 << 20)
+
+    def start(is_offloaded, device=gpu, **settings):
+        return start_length(ScanSettings(**settings), spec, is_offloaded, device)
+
+    assert (start(True, torch.device("cpu")), start(False, torch.device("cpu"))) == (10240, 184320)
+    assert spec.bfloat16_bytes(start(True)) == pytest.approx(40 << 30, rel=1e-4)
+    assert start(False, scan_bits=4) < start(False, scan_bits=8) < start(False) == math.inf
+    assert start(False, scan_from=600) == 600
+    with pytest.warns(accel.AccelWarning, match="a GPU reads its own memory faster"):
+        assert not can_start(ScanSettings(), spec, False, gpu)
 
 
 def test_a_basis_from_early_tokens_holds_at_late_positions():

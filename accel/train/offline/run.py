@@ -143,10 +143,12 @@ class _Run:
             unlimited = writing.Budget(math.inf, math.inf, math.inf)
             fill(workspace.held_out, writing.batched(iter(held_out), size), unlimited, 0, silent)
         batches = itertools.islice(writing.batched(training, size), self.rank, None, self.ranks)
-        fill(workspace.answers, batches, self._writing_budget(workspace), seed, self.progress)
+        fill(
+            workspace.answers, batches, self._writing_budget(workspace, folder), seed, self.progress
+        )
         return workspace
 
-    def _writing_budget(self, workspace: Workspace) -> writing.Budget:
+    def _writing_budget(self, workspace: Workspace, folder: Path) -> writing.Budget:
         recipe, tokens, seconds = self.recipe, math.inf, math.inf
         if recipe.tokens:
             tokens = recipe.tokens / self.ranks
@@ -154,9 +156,10 @@ class _Run:
             tokens = recipe.steps * (recipe.batch or 1) * PIECE_ANCHORS / EPOCHS
         else:
             seconds = max(1e-3, WRITING_SHARE * recipe.seconds - workspace.held_out.seconds)
-        room = recipe.store_gb * 1e9 - workspace.held_out.nbytes * self.ranks
+        store_gb = design.store_gb(recipe, folder, workspace.answers.nbytes * self.ranks)
+        room = store_gb * 1e9 - workspace.held_out.nbytes * self.ranks
         if room <= 0:
-            raise AccelError(f"--store-gb {recipe.store_gb} is too little for the held-out answers")
+            raise AccelError(f"--store-gb {store_gb:g} is too little for the held-out answers")
         return writing.Budget(tokens, seconds, room / self.ranks)
 
     def train(self, workspace: Workspace) -> tuple[Trainer, dict[str, Any]]:
@@ -196,7 +199,7 @@ class _Run:
         recipe, shape, examples = self.recipe, self.shape, workspace.answers.examples
         assert recipe.learning_rate and recipe.batch
         if not examples:
-            raise AccelError(f"--store-gb {recipe.store_gb} leaves no room for any answer")
+            raise AccelError("--store-gb leaves no room for any answer")
         ids = None
         if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
             ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
