@@ -20,10 +20,10 @@ from accel.utils.progress import Progress
 from bench.core import timing
 from bench.core.results import Row, Section
 from kvcache.kernels import write, write_and_attend
-from kvcache.layer import Batch, Layer, LayerSpec
+from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.page_table import PageTable
 from kvcache.quantization.basis import Basis, Transform
-from kvcache.quantization.codecs import Format
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, Format
 from quant.kernels import linear
 from quant.kernels.checksum import checksum
 from quant.weights import Weight
@@ -94,7 +94,10 @@ def attention_steps(
     step = batch_at(tokens, queries)
 
     def decode(layer: Layer) -> torch.Tensor:
-        return write_and_attend(layer, step, "decode", new[0], new[1], new[2], dim**-0.5)
+        # A prefill that wrote would change the residual window for its next run.
+        mode: Mode = "prefill" if queries > MAX_DECODE_TOKENS else "decode"
+        operands = (layer, step, mode, new[0], new[1], new[2], dim**-0.5)
+        return write_and_attend(*operands, writes=mode == "decode")
 
     layers = copies(partial(copy.deepcopy, first), first.nbytes, cold_bytes)
     return [partial(decode, layer) for layer in layers]
