@@ -25,7 +25,7 @@ class FixedStore(KVStore):
 
     def __init__(self, like: KVStore, sequences: int, tokens: int, max_tokens: int) -> None:
         super().__init__(like.specs, like.device)
-        self.counts, self._tokens = [1] * sequences, tokens
+        self.lengths, self.counts, self._tokens = [1] * sequences, [1] * sequences, tokens
         self._evictor = like.new_evictor() if isinstance(like, EvictingStore) else None
         shared = [(len(self.specs), 12), (sequences + 1,), (sequences,), (sequences,)]
         by_layer = [(sequences, spec.heads) for spec in self.specs for _ in range(2)]

@@ -150,6 +150,9 @@ class PagedForward(_Stock):
             output = type(output)(**{name: x for name, x in output.items() if x is not cache})
         return output.to_tuple() if wants_tuple else output
 
+    def warn_if_padding_and_no_attention_mask(self, *unused: Any) -> None:
+        """The stock forward never gets the mask, and this would read the ids from a GPU."""
+
     def _cache_for(self, keywords: dict[str, Any]) -> tuple[PagedCache, bool]:
         """The layers always get a cache. The flag says whether the caller does too."""
         given = [keywords.pop(name, None) for name in ("cache", "past_key_values")]

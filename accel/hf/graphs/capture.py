@@ -48,7 +48,9 @@ def _fault_of(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     if "cpu" in kinds or func is aten.lift_fresh.default:
         return "copies between the host and the GPU"
     if func in _INDEXING:
-        reads = any(x is not None and x.dtype is torch.bool for x in args[1])
+        masks = [x for x in args[1] if x is not None and x.dtype is torch.bool]
+        # Setting what one mask picks to a number is a plain fill.
+        reads = len(masks) > int(func is not aten.index.Tensor and args[2].is_cpu)
     else:
         reads = any(tag in func.tags for tag in _READING) and not kwargs.get("output_size")
     return "reads a value from the GPU" if reads else None

@@ -17,6 +17,7 @@ from accel.hf.graphs.snapshot import Snapshot
 from accel.hf.graphs.step import Shape, Step
 from accel.hf.runtime import Runtime
 from accel.hf.stats import collector_of
+from accel.probe.configs import fixed_rope_length
 from quant.kernels import backends
 
 # With more tokens, a GPU takes longer over a step than the host does to launch it.
@@ -160,6 +161,8 @@ def obstacle_of(runtime: Runtime) -> str | None:
         return "the model lies on several devices"
     if not runtime.anatomy.follows_positions:
         return "the model places tokens by the cache's length"
+    if fixed_rope_length(runtime.anatomy.config):
+        return "its RoPE scaling changes with the length"
     return None
 
 
