@@ -65,8 +65,7 @@ def load_peer(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = devices.CPU
 ) -> Any:
     """The plain transformers model, with the same generation settings as a candidate."""
-    model = checkpoint.load_plain(dtype)
-    model = model if device.type == "cpu" else model.to(device)
+    model = checkpoint.load_plain(dtype, None if device.type == "cpu" else device)
     return with_plain_generation(model, checkpoint.tokenizer)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from accel.errors import warn
 from accel.hf.model import tables_of
 from accel.runtime import draft_sources
 from bench.core import timing
@@ -78,7 +79,9 @@ def _random_drafter(model: Any, layer_ids: tuple[int, ...]) -> Source:
     )
     with model.device:
         network = assemble(shape).requires_grad_(False)
-    return BlockSource(network, Tables(*tables_of(model)), model.dtype)
+    source = BlockSource(network, Tables(*tables_of(model)), model.dtype)
+    source.warn = warn
+    return source
 
 
 def _shortfall(model: Any, prompt: Sequence[int], answers: Sequence[Answers]) -> float:

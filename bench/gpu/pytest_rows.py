@@ -20,6 +20,11 @@ def pytest_configure(config: Any) -> None:
         _pipe.append(int(os.environ[PIPE]))
 
 
+def pytest_itemcollected(item: Any) -> None:
+    """`-k triton` also finds a test that gets its back end from a fixture."""
+    item.extra_keyword_matches.update(item.fixturenames)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[Any]) -> None:
     """Every test's first case goes before any second one, so that a short run meets each kernel."""

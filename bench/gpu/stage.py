@@ -1,6 +1,7 @@
 """Where a part of the check runs, and for how long: on a GPU, or rehearsed at tiny sizes."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,16 +38,18 @@ class Stage:
         return tiny if self.is_rehearsal else real
 
     def in_time(self, cases: Iterable[T]) -> Iterator[T]:
-        """Yields each case while there is time for one as long as the last, or else stops the part.
+        """Yields each case while there is time for a usual one, or else stops the part.
 
         The first one compiles kernels that the others share, so it counts for half.
         """
-        expected = 0.0
-        for index, case in enumerate(cases):
-            if (started := time.monotonic()) + expected > self.deadline:
+        seconds: list[float] = []
+        for case in cases:
+            if (started := time.monotonic()) + statistics.median_low(
+                seconds or [0]
+            ) > self.deadline:
                 raise OutOfTimeError
             yield case
-            expected = (time.monotonic() - started) * (1 if index else 0.5)
+            seconds.append((time.monotonic() - started) * (1 if seconds else 0.5))
 
     def captured(self, step: Callable[[], T]) -> Callable[[], T]:
         return graphs.captured(step, self.device)

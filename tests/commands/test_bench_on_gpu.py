@@ -230,9 +230,6 @@ def compilations(monkeypatch):
     traced = []
     config = CompileConfig(dynamic=False, backend=lambda graph, *_, **__: traced.append(1) or graph)
     config._compile_all_devices = True
-    monkeypatch.setattr(
-        CompileConfig, "to_dict", lambda x: {"dynamic": False, "backend": x.backend}
-    )
     monkeypatch.setitem(static_cache.OPTIONS, "compile_config", config)
     torch.compiler.reset()
     return traced

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from accel.hf.graphs.step import Step
 from bench.gpu import graphs, parity, parts, targets, worker
 from bench.gpu.parity_pair import TOLERANCE, ParityPair
 from bench.gpu.parts import PARTS
 from bench.gpu.stage import OutOfTimeError, Stage
-from kvcache.fixed import FixedStore
 from kvcache.kernels.gpu import tuning
 from tests.backends import HAS_GPU, needs_triton
 
@@ -87,7 +87,7 @@ def test_a_part_stops_before_a_case_that_it_could_not_end(monkeypatch):
 
 
 @needs_triton
-def test_parity_says_which_share_it_did_not_reach():
+def test_parity_counts_the_tests_that_it_did_not_reach():
     rows = parity.run_tests(Stage(is_rehearsal=True, deadline=0))
     assert next(rows)["not_reached"] > 1
     with pytest.raises(OutOfTimeError):
@@ -106,10 +106,9 @@ def test_the_checks_and_all_targets_fit_one_call():
 
 
 def test_parity_runs_every_test_of_an_operator_that_has_a_triton_case():
-    cases = re.compile(r"page_backend|fast_backend|FAST_BACKENDS|running_in\(")
+    cases = re.compile(r"page_backend|fast_backend|FAST_BACKENDS|in_triton")
     files = {path for path in (parity.ROOT / "tests").rglob("test_*.py") if path != Path(__file__)}
-    # Those of the hosts build their models on the CPU.
-    wanted = {x for x in files if cases.search(x.read_text()) and x.name != "test_host.py"}
+    wanted = {path for path in files if cases.search(path.read_text())}
     roots = [parity.ROOT / path for path in parity.TESTS]
     assert not [path for path in wanted if not any(map(path.is_relative_to, roots))]
 
@@ -141,20 +140,15 @@ def test_the_models_parts_pass_on_the_pretended_gpu(card, name):
     rows = list(worker.rows_of(name, OnCard(is_rehearsal=True)))
     checked = [row for row in rows if "ok" in row]
     assert len(checked) >= 2 and all(row["ok"] for row in checked), rows
-    assert not [row for row in rows if row.keys() & {"warning", "unavailable"}]
+    noted = [row for row in rows if row.keys() & {"warning", "unavailable"}]
+    assert all("int2 without calibration" in str(row) for row in noted), noted
     in_graphs = (row.get("in_graphs", 1) for row in checked if "no graphs" not in str(row))
     assert set(in_graphs) == {1}
 
 
-def test_steps_finds_a_graph_that_keeps_an_old_pool(card, monkeypatch):
-    point_at, pointed = FixedStore.point_at, set()
-
-    def point_once(store, real):
-        if store not in pointed:
-            pointed.add(store)
-            point_at(store, real)
-
-    monkeypatch.setattr(FixedStore, "point_at", point_once)
+def test_steps_finds_a_graph_that_keeps_old_inputs(card, monkeypatch):
+    load, first = Step.load, {}
+    monkeypatch.setattr(Step, "load", lambda x, at, new: load(x, at, first.setdefault(x, new)))
     assert not next(worker.rows_of("steps", OnCard(is_rehearsal=True)))["ok"]
 
 
