@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from accel.config.draft import AUTO, LOOKUP, PREFIX_DRAFTS
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from drafters.base import Source
@@ -58,7 +58,9 @@ def load_drafter(
     network, tables = files.load(embedding, head)
     dtype = next(network.parameters()).dtype if head.data.is_cpu else head.dtype
     dtype = torch.float32 if dtype is torch.float64 else dtype
-    return BlockSource(network, tables._replace(target_kv=target_kv), dtype)
+    source = BlockSource(network, tables._replace(target_kv=target_kv), dtype)
+    source.warn = warn
+    return source
 
 
 def draft_limit(width: int, room: int, evicting_length: int | None) -> int:

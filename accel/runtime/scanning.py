@@ -26,7 +26,7 @@ MAX_HEAD_DIM = 256
 # densely and slower to fetch from, so they break even LATER_ON_PAGES times later.
 FIXED_BYTES, ROWS_PER_FETCH, LATER_ON_PAGES = 16 << 20, 4, 18
 # Estimates for a GPU, from an H100's data sheet. Other cards have about the same ratio of the two
-# bandwidths. A scanning step leaves its CUDA graph, and so launches each layer's kernels one by one.
+# bandwidths. A scanning step leaves its CUDA graph, and launches its kernels one by one.
 GPU_BYTES_PER_SECOND, PCIE_BYTES_PER_SECOND, EAGER_LAYER_SECONDS = 3e12, 50e9, 5e-4
 # Exact rows also move to the host once one sequence takes this share of a GPU's memory.
 GPU_MEMORY_SHARE = 0.5

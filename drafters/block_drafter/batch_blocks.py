@@ -1,5 +1,7 @@
 """Blocks on a GPU: all rows in each launch, at padded sizes, with nothing read from the host."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -18,13 +20,13 @@ class BatchBlocks(LiveBlocks):
 
     Args:
         rows: `[n, 4 + any]`: each row's anchor, its position, the ring, how many tokens that has
-            stored, and then the row's `extra_ids`.
+            stored, and then the row's `_extra_ids`.
         keys: the cells to attend to. They cover each row's window and its block.
     """
 
     def __init__(self, source: FastNetwork, rings: Rings, rows: torch.Tensor, keys: int) -> None:
-        super().__init__(source, rows[:, 0], rows[:, 4:] if rows.shape[1] > 4 else None)
-        self._kv, block = rings.kv, self.shape.block
+        super().__init__(source, rows[:, 0])
+        self._rows, self._kv, block = rows, rings.kv, self.shape.block
         position, ring, stored = rows[:, 1:4].split(1, 1)
         # Each key's distance from the anchor. The block's own keys come last.
         self._offsets = torch.arange(block - keys, block, device=rows.device)
@@ -54,6 +56,10 @@ class BatchBlocks(LiveBlocks):
         self._kv[index].index_copy_(0, self._block_cells, torch.stack((k, v), 1).nan_to_num_())
         attended = self._attend(q, self._kv[index], *self._window(layer, is_cross=False))
         return finish_layer(d, rows, attended).view(x.shape)
+
+    @functools.cached_property
+    def _extra_ids(self) -> torch.Tensor | None:
+        return self._rows[:, 4:] if self._rows.shape[1] > 4 else None
 
     def _window(self, layer: BlockLayer, is_cross: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """The cells `[n * keys]` that the layer attends to, and a mask for `_attend`."""

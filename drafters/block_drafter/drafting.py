@@ -48,9 +48,11 @@ class BlockSource(FastNetwork):
 
     Attributes:
         new_runner: a host that has CUDA graphs sets it.
+        warn: how the host tells its user of a slower fallback.
     """
 
     new_runner: Callable[[], Runner] | None = None
+    warn: Callable[[str], None] | None = None
     _spare: Workspace | None = None
 
     def __call__(self) -> "BlockDrafter":
@@ -129,6 +131,11 @@ class BatchDrafter(BlockDrafter):
     def observe(self, row: int, start: int, features: torch.Tensor) -> None:
         if row not in self._rings:
             if len(self._rings) == self._most_rows:
+                if self._source.warn:
+                    self._source.warn(
+                        f"the drafter's K and V have room for {self._most_rows} sequences, "
+                        "so the others draft by lookup alone"
+                    )
                 return
             taken = set(self._rings.values())
             self._rings[row] = next(ring for ring in itertools.count() if ring not in taken)

@@ -1,6 +1,7 @@
 """`Blocks` for decoding: one block per running row, on the fast kernels."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import cast
 
@@ -13,17 +14,10 @@ from quant.kernels import linear
 
 
 class LiveBlocks(Blocks):
-    """All but the layers, which depend on how the rows' K and V are kept.
+    """All but the layers, which depend on how the rows' K and V are kept."""
 
-    Args:
-        extra_ids: `[n, any]`, each row's tokens outside the draft vocabulary, padded with -1.
-    """
-
-    def __init__(
-        self, source: FastNetwork, anchors: torch.Tensor, extra_ids: torch.Tensor | None
-    ) -> None:
-        self._source, self.shape = source, source.network_shape
-        self.anchors, self._extra_ids = anchors, extra_ids
+    def __init__(self, source: FastNetwork, anchors: torch.Tensor) -> None:
+        self._source, self.shape, self.anchors = source, source.network_shape, anchors
         self.fixed_columns = len(source.chooser.ids)
         self._heads: dict[TokenTable | None, torch.Tensor] = {}
 
@@ -66,6 +60,11 @@ class LiveBlocks(Blocks):
     def final_states(self) -> torch.Tensor:
         """`[n, drafts, hidden]`, for the usual input."""
         return self.states(self.masked())[:, -self.shape.drafts :]
+
+    @functools.cached_property
+    @abstractmethod
+    def _extra_ids(self) -> torch.Tensor | None:
+        """`[n, any]`, each row's tokens outside the draft vocabulary, padded with -1."""
 
     @functools.cached_property
     def _is_padding(self) -> torch.Tensor:

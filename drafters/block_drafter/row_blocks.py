@@ -1,5 +1,6 @@
 """Blocks on a CPU: each row has a KV cache of its own length, and a layer is one native call."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -23,8 +24,7 @@ class RowBlocks(LiveBlocks):
     def __init__(
         self, source: FastNetwork, rows: Sequence[RowState], anchors: Sequence[int]
     ) -> None:
-        extra_ids = _padded([row.tokens.tensor for row in rows], -1)
-        super().__init__(source, torch.tensor(anchors), extra_ids)
+        super().__init__(source, torch.tensor(anchors))
         self._rows, self._not_run = rows, set(range(len(source.layers)))
         # As in the network, all contexts come first and then all blocks.
         positions = [at for row in rows for at in range(row.end - row.pending, row.end)]
@@ -85,6 +85,10 @@ class RowBlocks(LiveBlocks):
                 moved[:, :kept] = row.kv[:, row.stored - kept : row.stored]
             row.stored, row.kv = kept, moved
         return row.kv[:, : row.stored + row.pending + shape.block].unbind()
+
+    @functools.cached_property
+    def _extra_ids(self) -> torch.Tensor | None:
+        return _padded([row.tokens.tensor for row in self._rows], -1)
 
     def _extra_rows(self, ids: torch.Tensor, head: TokenTable | None) -> torch.Tensor:
         kept = None if head else _padded([row.tokens.rows for row in self._rows], 0)

@@ -145,7 +145,10 @@ def test_rows_past_the_memory_budget_wait_for_a_free_ring(card, monkeypatch):
             drafter.observe(row, start, features)
         return list(drafter.propose(dict.fromkeys(rows, Request([1] * (start + 2), 3, None))))
 
+    said = []
+    source.warn = said.append
     assert drafted(0, range(5)) == [0, 1, 2]
+    assert "room for 3 sequences" in said[0]
     drafter.forget(1)
     assert drafted(1, [0, 2, 3, 4]) == [0, 2, 3]
     assert len(drafter._workspace.rings) == 3

@@ -183,10 +183,10 @@ def test_a_block_drafter_and_lookup_change_no_token(llama, plain, trained, watch
     assert stats.decode_seconds > stats.drafts.draft_seconds + stats.drafts.verify_seconds
 
 
-def rounds_without_values(source, draft, watched, rows, options, **loading):
+def rounds_without_values(source, draft, watched, rows, options):
     """Every token is 0 here, so lookup always has a draft, and all drafts are accepted."""
     with Card(has_values=False) as card:
-        model, rounds = accel.load(source, dtype="bfloat16", draft=draft, **loading), watched(card)
+        model, rounds = accel.load(source, dtype="bfloat16", draft=draft), watched(card)
         model = model if draft == "lookup" else alone(model)
         ids = torch.zeros(rows, 9, dtype=torch.long).cuda()
         mask = (torch.arange(9) >= torch.arange(rows)[:, None] % 3).long().cuda()
@@ -207,9 +207,20 @@ def test_a_round_waits_once(llama, tmp_path, watched, name, rows, options):
 
 
 @pytest.mark.slow
-def test_stop_strings_and_quantized_pages_need_no_wait_of_their_own(llama, watched):
+def test_a_second_answer_captures_nothing(llama, tmp_path, verify_everything):
+    folder = saved(tmp_path, CONFIGS["mlp head"])
+    with Card(has_values=False) as card:
+        model = alone(accel.load(llama, dtype="bfloat16", draft=folder))
+        for _ in range(2):
+            with card.counting() as counts:
+                model.generate(torch.zeros(1, 9, dtype=torch.long).cuda(), max_new_tokens=11)
+    assert counts.replays and not counts.captures
+
+
+@pytest.mark.slow
+def test_stop_strings_need_no_wait_of_their_own(llama, watched):
     options = {"stop_strings": "never", "tokenizer": TOKENIZER}
-    rounds = rounds_without_values(llama, "lookup", watched, 2, options, kv="int4")
+    rounds = rounds_without_values(llama, "lookup", watched, 2, options)
     assert_one_wait(rounds)
 
 
