@@ -62,7 +62,7 @@ def decompress(model: Any) -> int:
     """Makes the layers dense, which the library delays until the first forward, and counts them."""
     if not hasattr(model, "ct_decompress_hook"):
         return 0
-    from compressed_tensors.offload import remove_dispatch
+    from compressed_tensors.offload import remove_dispatch  # type: ignore[import-untyped]
 
     model.hf_quantizer.compressor.decompress_model(model)
     # That has wrapped every module in an offloader, which would undo a move to another device.
@@ -103,10 +103,11 @@ def _is_weight_only(scheme: Any) -> bool:
 
 
 def _grid_of(layer: Any) -> Grid | None:
-    scheme, names = getattr(layer, "quantization_scheme", None), layer.state_dict().keys()
+    scheme: Any = getattr(layer, "quantization_scheme", None)
+    names = layer.state_dict().keys()
     if type(layer) is not nn.Linear or not _is_weight_only(scheme) or not names <= _TENSORS:
         return None
-    weights = layer.quantization_scheme.weights
+    weights = scheme.weights
     if "weight_packed" not in names or weights.type != "int" or weights.num_bits not in (2, 4, 8):
         return None
     if weights.strategy not in ("group", "channel"):

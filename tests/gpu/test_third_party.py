@@ -49,6 +49,7 @@ def up_projection(model):
     [
         ("W4A16", {}, "llama", (4, 64)),
         ("W4A16_ASYM", {"group_size": 32}, "qwen2", (4, 32)),
+        ("W4A16_ASYM", {"num_bits": 2}, "llama", (2, 64)),
         (
             "W8A16",
             {"strategy": "channel", "group_size": None, "symmetric": False},
@@ -66,6 +67,15 @@ def test_integer_weights_keep_their_codes_on_our_kernel(tmp_path, preset, weight
             assert error(logits_on_card(model, ids), expected) < 5e-3
         assert up_projection(model).matrix.grid[:2] == grid
     assert counts.launches.count("multiply_packed") == 7 * model.config.num_hidden_layers
+
+
+def test_integer_weights_also_run_on_the_cpu_of_a_device_map(tmp_path):
+    source = third_party.compressed_tensors(tmp_path, "W4A16", weights={"group_size": 32})
+    expected = accel.load(source, dtype="float32", device="cpu")(ids := tiny.ids(1, 6)).logits
+    with Card():
+        model = accel.load(source, dtype="float32", device_map={"": 0, "model.layers.0": "cpu"})
+        assert error(logits_on_card(model, ids), expected) < 5e-3
+    assert up_projection(model).matrix.data.is_cpu
 
 
 @pytest.mark.parametrize(
