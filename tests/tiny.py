@@ -95,7 +95,9 @@ def plain(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     # In 5.17, transformers' default attention silently leaves a soft cap out.
     eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", 0) else {}
-    return auto_class(config).from_pretrained(folder, dtype=torch.float32, **eager)
+    return auto_class(config).from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False, **eager
+    )
 
 
 def ids(*shape):

@@ -26,9 +26,8 @@ class FixedStates(RecurrentStates):
         )
         # One launch takes tensors of one dtype.
         for dtype in {x.dtype for x in targets}:
-            torch._foreach_copy_(
-                *([x for x in xs if x.dtype is dtype] for xs in (targets, sources))
-            )
+            own, given = ([x for x in xs if x.dtype is dtype] for xs in (targets, sources))
+            torch._foreach_copy_(own, given)
 
     def write_to(self, states: RecurrentStates) -> None:
         """Gives each sequence copies of its new states, which the next replay leaves alone."""

@@ -59,7 +59,8 @@ class Step:
         self._store = FixedStore(like.store, *shape)
         self._cache = PagedCache(self._store)
         self._cache.aux_layers = like.aux_layers
-        self._states = like.states and FixedStates(like.states.sequences[0], shape.sequences)
+        first = like.states.sequences[0] if like.states else None
+        self._states = FixedStates(first, shape.sequences) if first else None
         self._cache.states = self._states
         self._inputs = torch.zeros(2, 1, shape.tokens, dtype=torch.long, device=self._store.device)
         self._keywords = options | {"input_ids": self._inputs[0], "position_ids": self._inputs[1]}
