@@ -53,7 +53,7 @@ def check(
 ) -> None:
     """Check and time accel on a GPU. One failing part does not stop the others."""
     end = time.monotonic() + seconds
-    _check_known("part", part or (), PARTS)
+    _check_known("part", part or (), list(PARTS))
     _check_known("entry", entry or (), list(tuning.tables()[tuning.DEFAULT]))
     check_result(output)
     if tune and rehearse:

@@ -9,15 +9,16 @@ from bench.kernels import gpu_attention
 from bench.kernels.gpu_attention import Case
 from bench.kernels.operators import COLD_BYTES, format_of
 
+Cases = list[tuple[Case, tuple[str, ...]]]
 # The first is the targets'. The last two compile further kernels.
-CASES = [
+CASES: Cases = [
     (Case(8, 32768, 1), ("int4", "int2")),
     *((Case(1, tokens, 1), ("int4", "int2")) for tokens in (32768, 1024, 131072)),
     (Case(64, 4096, 1), ("int4", "int2")),
     (Case(8, 32768, 8), ("int4", "int2")),
     (Case(8, 32768, 1), ("int8",)),
 ]
-TINY = [(Case(1, 200, 1, heads=1, dim=32), ("int4", "int2"))]
+TINY: Cases = [(Case(1, 200, 1, heads=1, dim=32), ("int4", "int2"))]
 
 
 def compare(stage: Stage) -> Iterator[Row]:

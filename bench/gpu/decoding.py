@@ -75,8 +75,9 @@ def evicting(stage: Stage) -> Iterator[Row]:
     """Every round has an eviction. One policy scores each token once, and one the whole cache."""
     contenders: dict[str, Contender] = {"accel int4": partial(_ours, kv="int4")}
     for policy in ("key-norm", "snapkv"):
-        options = {"kv": "int4", "evict": policy, "keep": 0.25, "recent": stage.pick(128, 16)}
-        contenders[f"accel int4, {policy} 0.25"] = partial(_ours, **options)
+        contenders[f"accel int4, {policy} 0.25"] = partial(
+            _ours, kv="int4", evict=policy, keep=0.25, recent=stage.pick(128, 16)
+        )
     work = Work(4, 16384, EVICT_EVERY, 3, times_prompt=True)
     return _compared(stage, work, contenders, "accel int4")
 
@@ -136,15 +137,15 @@ def _ours(stage: Stage, work: Work, bits: int = 0, **options: Any) -> tuple[alon
 
 def _packed(model: Any, bits: int) -> Any:
     """Gives a plain model the modules that a packed checkpoint's would have."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            with module.weight.device:
-                if module is model.get_output_embeddings():
-                    matrix = random_head(*module.weight.shape, model.dtype)
-                else:
-                    matrix = plainly_rounded(module.weight, Grid(bits), model.device, model.dtype)
-            like = module.weight.new_empty(0)
-            take_over(holder := module, PackedLinear)
-            holder.hide("weight")
-            holder.like, holder.matrix = like, matrix
+    linears: list[Any] = [x for x in model.modules() if isinstance(x, torch.nn.Linear)]
+    for module in linears:
+        dense, is_head = module.weight, module is model.get_output_embeddings()
+        take_over(module, PackedLinear)
+        module.hide("weight")
+        module.like = dense.new_empty(0)
+        if is_head:
+            with dense.device:
+                module.matrix = random_head(len(dense), dense.shape[1], dense.dtype)
+        else:
+            module.matrix = plainly_rounded(dense, Grid(bits), dense.device, dense.dtype)
     return model

@@ -35,7 +35,7 @@ def run_together(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         started, outcomes = time.monotonic(), {}
         running: dict[str, subprocess.Popen[bytes]] = {}
-        stack.callback(lambda: [_stop(process) for process in running.values()])
+        stack.callback(_stop_all, running)
         for name in names:
             running[name] = _start(name, rehearse, keys, started + limit, folder)
         while running:
@@ -68,6 +68,11 @@ def _start(
     command = [sys.executable, "-m", "bench.gpu.worker", *arguments]
     with (folder / f"{name}.log").open("w") as log:
         return subprocess.Popen(command, env=env, stdout=log, stderr=log, process_group=0)
+
+
+def _stop_all(running: "dict[str, subprocess.Popen[bytes]]") -> None:
+    for process in running.values():
+        _stop(process)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -50,6 +50,8 @@ class Record:
             Section(x.name, x.title, [row for row in x.rows if _is_printed(row)])
             for x in self._parts(names)
         ]
+        rows = ({"part": name} | row for name in names for row in self.rows.get(name, ()))
+        shown.append(Section("warnings", "Warnings", [row for row in rows if "warning" in row]))
         results.print_sections([x for x in (*shown, *self._summaries()) if x.rows], self.machine)
 
     def _parts(self, names: Collection[str]) -> list[Section]:
@@ -65,6 +67,10 @@ class Record:
 
 
 def _is_printed(row: Row) -> bool:
-    """Slower sweep configurations, missing baselines and passed tests go only into the JSON."""
-    is_detail = row.get("is_best") is False or row.keys() & {"refused", "unavailable", "target"}
+    """Slower sweep configurations, missing baselines and passed tests go only into the JSON.
+
+    Targets and warnings have tables of their own.
+    """
+    apart = {"refused", "unavailable", "target", "warning"}
+    is_detail = row.get("is_best") is False or row.keys() & apart
     return not (is_detail or row.get("outcome") in (PASSED, "skipped")) or not row.get("ok", True)

@@ -21,7 +21,8 @@ MOST_REROUTED = 0.1
 BATCH, BLOCK, REJECTED = 3, 4, 2
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 WINDOWS = {"sliding_window": 96, "layer_types": ["sliding_attention", "full_attention"]}
-EXACT, INT4 = {"kv": "exact"}, {"kv": "int4", "recent": 16}
+EXACT: dict[str, Any] = {"kv": "exact"}
+INT4: dict[str, Any] = {"kv": "int4", "recent": 16}
 
 
 class Case(NamedTuple):
@@ -40,7 +41,7 @@ def fused(stage: Stage) -> Iterator[Row]:
 
 def compiled(stage: Stage) -> Iterator[Row]:
     """On stock layers, which go through `torch.compile`. Its last bits would tip INT4 codes."""
-    families = {"olmo2": {}, "qwen3_moe": EXPERTS, "gemma3_text": WINDOWS}
+    families: dict[str, Any] = {"olmo2": {}, "qwen3_moe": EXPERTS, "gemma3_text": WINDOWS}
     return _compared(stage, [Case(name, changes, EXACT) for name, changes in families.items()])
 
 

@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from accel.cli import terminal
 from accel.errors import AccelWarning
 from bench.core.results import Row
 from bench.gpu.parts import PARTS
@@ -27,12 +29,19 @@ def rows_of(name: str, stage: Stage, entries: Sequence[str] = ()) -> Iterator[Ro
         if not PARTS[name].has_model:
             stack.enter_context(stage.device)
             stack.enter_context(backends.use_triton())
-        heard = stack.enter_context(warnings.catch_warnings(record=True))
-        warnings.simplefilter("default", AccelWarning)
+        heard: list[Row] = []
+
+        def hear(message: Any, kind: type[Warning], *place: Any, **more: Any) -> None:
+            # The log keeps it if the part crashes before its next row.
+            terminal.note(f"warning: {message}")
+            if kind is AccelWarning:
+                heard.append({"warning": str(message)})
+
+        stack.enter_context(warnings.catch_warnings(action="default", category=AccelWarning))
+        warnings.showwarning = hear
         for row in part(stage, entries) if name == "sweep" else part(stage):
-            yield from ({"warning": str(x.message)} for x in heard if x.category is AccelWarning)
+            yield from (*heard, row)
             heard.clear()
-            yield row
 
 
 def main(name: str, size: str, deadline: str, path: str, *entries: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -70,7 +71,9 @@ def _baselines(case: Case, caches: Sequence[torch.Tensor]) -> dict[str, Callable
 
     def run(backend: str, rows: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         with sdpa_kernel(getattr(SDPBackend, backend)):
-            return F.scaled_dot_product_attention(rows, *cache, enable_gqa=rows is query)
+            return F.scaled_dot_product_attention(
+                rows, cache[0], cache[1], enable_gqa=rows is query
+            )
 
     def sdpa(backend: str, rows: torch.Tensor) -> list[Step]:
         return [partial(run, backend, rows, cache) for cache in caches]
@@ -87,8 +90,7 @@ def _baselines(case: Case, caches: Sequence[torch.Tensor]) -> dict[str, Callable
 
 def _flashinfer(case: Case, count: int) -> list[Step]:
     """Its paged kernels, on tensor cores as it advises for grouped heads. Planning is not timed."""
-    import flashinfer
-
+    flashinfer = import_module("flashinfer")
     batch, tokens, queries, heads, dim = case
     pages, firsts = pages_for(tokens), torch.arange(batch + 1, dtype=torch.int32)
     last = torch.full((batch,), (tokens - 1) % PAGE_TOKENS + 1, dtype=torch.int32)

@@ -53,7 +53,9 @@ class Search:
     ) -> None:
         self._parts, self._text, self._limits = parts, text, limits
         self._progress, self._note = progress, note
-        self._plain = parts.load(PLAIN)
+        started, self._plain = time.monotonic(), parts.load(PLAIN)
+        # A GPU reads a prompt in less time than a mix takes to load.
+        self._loading_seconds = (time.monotonic() - started) * (parts.device.type == "cuda")
         self._kl = {PLAIN: 0.0, Mix(scans=True): 0.0}
         self._weight_bytes = {PLAIN: trials.weight_bytes(self._plain)}
         self._expected: list[Score] = []
@@ -135,7 +137,7 @@ class Search:
         if not mixes:
             return []
         plain = Reader(self._plain, self._text.long)
-        self._reading_seconds = plain.prompt_seconds
+        self._reading_seconds = plain.prompt_seconds + self._loading_seconds
         mixes = sorted(mixes, key=lambda mix: (expected_kl(mix, self._kl), -self._bytes(mix)))
         # Confirming prefills each held-out passage twice. A comparison costs about one prefill.
         readings = self._seconds_left() / self._reading_seconds - 2 * len(self._text.held_out)

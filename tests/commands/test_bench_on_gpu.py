@@ -16,9 +16,11 @@ from bench.engines.answering import Answerer
 from bench.engines.static_cache import StaticAnswerer
 from bench.kernels import on_gpu, packed_linears
 from bench.tune import search, text, trials
+from quant import native
 from tests import tiny
 from tests.backends import HAS_GPU
 from tests.card import Card
+from tests.drafting.networks import CONFIGS, saved
 
 EAGER, STATIC = "transformers float16", "transformers float16, static cache"
 SPEED = ("--context", 40, "--rounds", 1, "--new-tokens", 2, "--kv", "exact")
@@ -138,6 +140,21 @@ def test_no_graph_is_captured_while_answers_are_timed(run, half, card, tmp_path,
     assert rows["accel exact"]["output"] == f"identical to {EAGER}"
     assert rows["accel exact"]["in_graphs"] == rows["accel exact, lookup"]["in_graphs"] == 1
     assert any(captures[:3]) and captures[3:] == [0] * 3
+
+
+def test_drafters_are_compared_on_the_gpu(run, card, tmp_path):
+    model = tiny.save(tiny.model().half(), tmp_path / "model")
+    (folder := tmp_path / "drafter").mkdir()
+    (tmp_path / "mine.csv").write_text("Prompt\nHi\n")
+    options = ("--prompts", tmp_path / "mine.csv", "--answer-tokens", 4, "--rounds", 1)
+    # The interpreter would take minutes, and the drafter's kernels have their own tests.
+    with native.use_backend(native.REFERENCE), card.counting() as counts:
+        drafter = saved(folder, CONFIGS["fill-in"])
+        result = run("accel-bench", "drafters", model, drafter, *options, "--json")
+    assert result.code == 0, result.err
+    rows = by("drafts", json.loads(result.out)["results"]["drafters"])
+    assert rows["drafter"]["output"] == "identical to plain"
+    assert counts.operators
 
 
 def test_a_document_is_scored_against_float32(run, half, card):
