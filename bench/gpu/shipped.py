@@ -29,16 +29,16 @@ def parse(key: str) -> tuple[Format, int, int]:
 
 
 def operands(
-    fmt: Format, dim: int, count: int, sequences: int, **traits: Any
+    fmt: Format, dim: int, count: int, sequences: int, heads: int = HEADS, **traits: Any
 ) -> tuple[Layer, Batch]:
     """`traits` are fields of the `LayerSpec`."""
     with META:
-        basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
+        basis = Basis.of(torch.empty(heads, dim), torch.empty(heads, dim, dim))
         transform = Transform(basis, basis) if fmt.keys.bits <= 8 else Transform()
-        table = torch.empty(sequences, HEADS, COLUMNS, dtype=torch.int32)
-    lengths, offsets = table.new_empty(sequences, HEADS), table.new_empty(sequences + 1)
+        table = torch.empty(sequences, heads, COLUMNS, dtype=torch.int32)
+    lengths, offsets = table.new_empty(sequences, heads), table.new_empty(sequences + 1)
     layer = Layer(
-        replace(LayerSpec(HEADS, dim, fmt, transform, is_latent=dim == MAX_HEAD_DIM), **traits),
+        replace(LayerSpec(heads, dim, fmt, transform, is_latent=dim == MAX_HEAD_DIM), **traits),
         META,
     )
     layer.grow(COLUMNS, sequences)
@@ -53,6 +53,7 @@ def decode_step(
     sequences: int = 8,
     in_graph: bool = True,
     has_sinks: bool = False,
+    group: int = GROUP,
     **traits: Any,
 ) -> dict[str, Launch]:
     """One layer's launches, by kernel name. Planning them on the meta device shows none syncs.
@@ -61,8 +62,8 @@ def decode_step(
     """
     layer, batch = operands(fmt, dim, count, sequences, **traits)
     dtype = torch.bfloat16 if fmt.keys.has_codes else fmt.keys.dtype
-    keys = torch.empty(sequences * count, HEADS, dim, dtype=dtype, device=META)
-    queries = keys.repeat(1, GROUP, 1)
+    keys = torch.empty(sequences * count, layer.spec.heads, dim, dtype=dtype, device=META)
+    queries = keys.repeat(1, group, 1)
     if count > MAX_DECODE_TOKENS:
         rows = launches.NewRows(queries)
         asked = launches.Attention(0.1, False, queries, queries[..., 0].float())

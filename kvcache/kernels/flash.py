@@ -21,8 +21,8 @@ def can_attend(spec: LayerSpec, queries: torch.Tensor) -> bool:
         and spec.value_dim <= spec.dim <= MAX_DIM
         and spec.dim % DIM_STEP == 0
         and backends.backend_on(queries.device) == backends.TRITON
-        and torch.backends.cuda.is_flash_attention_available()  # type: ignore[no-untyped-call]
-        and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.backends.cuda.flash_sdp_enabled()
     )
 
 

@@ -11,9 +11,12 @@ import torch
 from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from bench.gpu import compiling, shipped
+from kvcache.kernels import Rotary
 from kvcache.kernels.gpu import eviction, scanning, tuning
+from kvcache.kernels.gpu.launches import NewRows, prepare
 from kvcache.layer import LayerSpec
 from kvcache.quantization.basis import Basis, Drift, Transform
+from kvcache.quantization.codecs import exact_format
 from tests.gpu.compile_packed import packed_launches
 
 OTHER_FORMATS = [{"kv": "kv4-rl"}, {"kv": "k8v4"}, {"kv": "int2", "kv_transform": "oscar"}]
@@ -27,6 +30,8 @@ def launches(chip):
         has_all = key in (
             "2/64/step",
             "4/128/step",
+            "4/128/block",
+            "4/128/prefill",
             "8/256/step",
             "16/128/step",
             "4/512/step",
@@ -58,10 +63,29 @@ def variant_launches(chip):
         "softcap": ("4/256/step", {"softcap": 50.0, "window": 4096}),
         "chunks": ("4/128/step", {"window": 8192, "is_chunked": True}),
         "narrow values": ("4/256/step", {"value_dim": 128}),
+        "drifting prefill": ("4/128/prefill", {"transform": drifting}),
+        "learned sinks": ("4/64/step", {"has_sinks": True, "window": 128}),
+        "one head": ("4/64/step", {"heads": 1, "group": 1}),
+        "direct pointers": ("4/128/step", {"in_graph": False}),
+        "direct block": ("4/128/block", {"in_graph": False}),
     }
     for name, (key, traits) in variants.items():
         step = shipped.decode_step(*shipped.parse(key), tuning.config_for(chip, key), **traits)
         yield from ((f"{name} {kernel}", launch) for kernel, launch in step.items())
+    for key in ("16/128/step", "16/128/prefill"):
+        half = (exact_format(torch.float16), *shipped.parse(key)[1:])
+        step = shipped.decode_step(*half, tuning.config_for(chip, key))
+        yield from ((f"float16 {key} {kernel}", launch) for kernel, launch in step.items())
+
+    layer, batch = shipped.operands(*shipped.parse("4/128/prefill"), sequences=1)
+    x = torch.empty(512, 8, 128, dtype=torch.bfloat16, device=shipped.META)
+    rope = Rotary(x[:, 0], x[:, 0])
+    for name, rows in (
+        ("write", (None, x, x)),
+        ("RoPE", (x, x, None, rope)),
+        ("both", (x, x, x, rope)),
+    ):
+        yield f"{name} alone", prepare(layer, batch, NewRows(*rows))
 
 
 def eviction_launches():

@@ -81,8 +81,8 @@ def prepare_rows(
     if firsts is not None:
         if block == 0:
             if head == 0:
-                runs = (sequences * heads, heads, lengths, offsets, (skipped, tokens))
-                batch = runs + (written, window, group, block_rows)  # noqa: RUF005
+                runs, piece = sequences * heads, (skipped, tokens)
+                batch = (runs, heads, lengths, offsets, piece, written, window, group, block_rows)
                 division.divide(firsts, batch, (programs, residual_splits))
             return
         block -= 1
@@ -116,8 +116,8 @@ def prepare_rows(
 
     if new_keys is not None:
         blocks = tl.cdiv(tokens, ROWS)
-        token = (block % blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-        key_rows = new_keys + token * key_stride + head * KEYS.dim
+        token = block % blocks * ROWS + tl.arange(0, ROWS)
+        key_rows = new_keys + token.to(tl.int64) * key_stride + head * KEYS.dim
         if cos is not None:  # noqa: SIM102
             if block < blocks:
                 _rope(
@@ -127,23 +127,10 @@ def prepare_rows(
             pools, windows, ids, width = addresses.resolve(
                 located, keys, values, residual_keys, residual_values, table, columns
             )
-            index = token.to(tl.int32)
-            real = index < tl.minimum(tokens, tl.load(offsets + sequences))
-            sequence = division.sequences_of(index, offsets, sequences)
-            run = sequence.to(tl.int64) * heads + head
-            position = tl.load(lengths + run) + index - tl.load(offsets + sequence)
-            # Rows that this same call would overwrite are left out.
-            age = tl.load(offsets + sequence + 1) - index
-            to_pool = real & (age <= width * 64)
-            page = tl.load(ids + run * width + position // 64 % width, to_pool, 0).to(tl.int64)
-            in_pool = (page, position % 64, to_pool)
-
-            capacity = tl.maximum(residual_pages * 64 - sinks, 1)
-            slot = tl.where(position < sinks, position, sinks + (position - sinks) % capacity)
-            page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
-            to_residual = real & ((position < sinks) | (age <= capacity))
-            in_residual = (page + slot // 64, slot % 64, to_residual)
-
+            tables, held_in = (offsets, lengths, ids, width), (residuals, residual_pages, sinks)
+            real = token < tl.minimum(tokens, tl.load(offsets + sequences))
+            sequence = division.sequences_of(token, offsets, sequences)
+            position, in_pool, in_residual = _places(token, real, sequence, tables, held_in)
             if block < blocks:
                 stored = _in_basis(key_rows, real, key_means, key_encode, key_matrix_stride, KEYS)
                 if drift is not None:
@@ -156,13 +143,38 @@ def prepare_rows(
             elif not VALUES.holds_keys:
                 if value_means is not None:
                     value_means += head * VALUES.dim
-                given = new_values + token * value_stride + head * VALUES.dim
+                given = new_values + token.to(tl.int64) * value_stride + head * VALUES.dim
                 held = _in_basis(
                     given, real, value_means, value_encode, value_matrix_stride, VALUES
                 )
                 packing.put(pools[1], in_pool, held, _channels(VALUES), VALUES)
                 if RESIDUAL_VALUES is not None:
                     packing.put(windows[1], in_residual, held, _channels(VALUES), RESIDUAL_VALUES)
+
+
+@triton.jit
+def _places(
+    token: tl.tensor, real: tl.tensor, sequence: tl.tensor, tables: tl.tuple, window: tl.tuple
+) -> tl.tuple:
+    """The positions of new tokens `[ROWS]`, and their places in the pool and the residual window.
+
+    A place is a page, a slot, and whether to write there.
+    """
+    offsets, lengths, table, columns = tables
+    residuals, residual_pages, sinks = window
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    run = sequence.to(tl.int64) * heads + head
+    position = tl.load(lengths + run) + token - tl.load(offsets + sequence)
+    # Rows that this same call would overwrite are left out.
+    age = tl.load(offsets + sequence + 1) - token
+    to_pool = real & (age <= columns * 64)
+    page = tl.load(table + run * columns + position // 64 % columns, to_pool, 0).to(tl.int64)
+
+    capacity = tl.maximum(residual_pages * 64 - sinks, 1)
+    slot = tl.where(position < sinks, position, sinks + (position - sinks) % capacity)
+    first = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
+    to_residual = real & ((position < sinks) | (age <= capacity))
+    return position, (page, position % 64, to_pool), (first + slot // 64, slot % 64, to_residual)
 
 
 @triton.jit
@@ -186,7 +198,7 @@ def _rope(
         size = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / LAYOUT.dim + eps)
         low = low * size * (offset + numbers.load(norm + channel, channel < HALF))
         high = high * size * (offset + numbers.load(norm + HALF + channel, channel < HALF))
-    angle = token[:, None] * LAYOUT.dim + channel
+    angle = token.to(tl.int64)[:, None] * LAYOUT.dim + channel
     first = low * numbers.load(cos + angle, mask) - high * numbers.load(sin + angle, mask)
     angle += HALF
     second = high * numbers.load(cos + angle, mask) + low * numbers.load(sin + angle, mask)
