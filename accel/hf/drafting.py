@@ -1,9 +1,11 @@
 """Loads a drafter for a model, as a draft source or as a scorer."""
 
+from functools import partial
 from typing import Any
 
-from accel.hf.draft_graphs import DraftGraphs
+from accel.hf.graphs.drafter import DraftGraphs
 from accel.hf.model import tables_of
+from accel.hf.runtime import runtime_of
 from accel.hf.target_kv import target_kv_after
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
@@ -19,7 +21,7 @@ def sources_for(
     target_kv = target_kv_after(model, files.shape.layer_ids)
     drafter = draft_sources.load_drafter(files, *tables_of(model), target_kv)
     if drafter.device.type == "cuda":
-        drafter.new_runner = DraftGraphs
+        drafter.new_runner = partial(DraftGraphs, runtime_of(model))
     return draft_sources.sources(draft, drafter)
 
 

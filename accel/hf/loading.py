@@ -56,23 +56,29 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     host.use_parts(model, parts, None if parts.kv.settings.is_exact else checkpoint.tokenizer)
     _check_kernels(model)
     runtime = runtime_of(model)
-    runtime.graphs = runtime.graphs if options.get("cuda_graphs", True) else None
+    has_graphs = options.get("cuda_graphs") is not False
+    runtime.graphs = runtime.graphs if has_graphs else None
     runtime.is_private = bool(bundle and bundle.is_private)
     if settings.draft:
         runtime.sources = sources_for(drafter, model, settings.draft)
-        runtime.sources |= prefix_source(checkpoint, settings.draft, model.device, dtype)
+        runtime.sources |= prefix_source(
+            checkpoint, settings.draft, model.device, dtype, has_graphs
+        )
         # A checkpoint that asks for transformers' drafts would turn ours off.
         model.generation_config.prompt_lookup_num_tokens = None
     return model
 
 
-def prefix_source(checkpoint: Checkpoint, draft: Any, device: Any, dtype: Any) -> dict[str, Source]:
+def prefix_source(
+    checkpoint: Checkpoint, draft: Any, device: Any, dtype: Any, has_graphs: bool = True
+) -> dict[str, Source]:
     """A second copy of the model at fewer bits, if `draft` asks for one."""
     if not (bits := PREFIX_DRAFTS.get(draft)):
         return {}
     if checkpoint.anatomy.recurrent:
         raise AccelError(f"draft={draft!r} does not go with recurrent layers; use 'lookup'")
     coarse = load_exact(checkpoint.read_as(WeightSettings(bits, 0)), device, dtype)
+    runtime_of(coarse).graphs = runtime_of(coarse).graphs if has_graphs else None
     return {draft_sources.DRAFTER: partial(PrefixDrafter, coarse)}
 
 

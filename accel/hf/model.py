@@ -15,7 +15,7 @@ from accel.hf.forward import check_keywords
 from accel.hf.modules import HoldsMatrix, HoldsWeights
 from accel.hf.observed import ObservedTransformer
 from accel.hf.runtime import Runtime, runtime_of
-from accel.hf.sampling_loop import sampling
+from accel.hf.sampling_loop import sample
 from accel.hf.speculation import Speculation, unsupported_feature
 from accel.hf.stats import Stats, StatsCollector, collector_of, running
 from accel.io import bundle
@@ -149,9 +149,13 @@ class AccelModel(_Stock):
         if reason:
             warn(f"drafting is off, since it does not go with {reason}")
         if reason or not may_draft:
-            with sampling(runtime, inputs.get(CACHE_KEYWORD), *rules[:2]) as criteria:
-                rules = (logits_processor, criteria, generation_config)
-                return super()._sample(input_ids, *rules, synced_gpus, streamer, **inputs)
+            stock = super()._sample
+
+            def loop(criteria: Any) -> Any:
+                given = (logits_processor, criteria, generation_config, synced_gpus, streamer)
+                return stock(input_ids, *given, **inputs)
+
+            return sample(loop, runtime, inputs.get(CACHE_KEYWORD), *rules[:2])
         controller = Controller(runtime.sources, runtime.estimates)
         result = Speculation(self, controller, input_ids, *rules, streamer, inputs).run()
         if collector := collector_of(runtime):

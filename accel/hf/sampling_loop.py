@@ -1,7 +1,7 @@
 """What accel changes about transformers' own sampling loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,18 +16,22 @@ from kvcache.store import KVStore
 from quant.transfers import Download
 
 
-@contextmanager
-def sampling(runtime: Runtime, cache: Any, logits_processors: Any, criteria: Any) -> Iterator[Any]:
-    """Yields the stopping criteria to use."""
+def sample(
+    loop: Callable[[Any], Any], runtime: Runtime, cache: Any, logits_processors: Any, criteria: Any
+) -> Any:
+    """Runs the loop, which takes the stopping criteria."""
     if not isinstance(cache, PagedCache):
-        yield criteria
-        return
+        return loop(criteria)
     store, cache.is_decoding = cache.evicting, True
     cache.may_run_ahead = _may_run_ahead(runtime, cache, logits_processors, criteria)
-    # Without an end token, transformers lets a stopped row write on.
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     try:
-        yield _FinishingCriteria(criteria, store) if store and pads else criteria
+        if cache.may_run_ahead:
+            result = loop(noting := _NotingCriteria(criteria))
+            noting.take_back_draws(getattr(result, "sequences", result))
+            return result
+        # Without an end token, transformers lets a stopped row write on.
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        return loop(_FinishingCriteria(criteria, store) if store and pads else criteria)
     finally:
         cache.is_decoding = cache.may_run_ahead = False
         if store:
@@ -53,6 +57,29 @@ def _may_run_ahead(
     limit, length = runtime.anatomy.limit, criteria.max_length
     fits = not limit or (length and cache.get_seq_length() + length <= limit)
     return bool(fits) and not processors.first_unknown(logits_processors)
+
+
+class _NotingCriteria(StoppingCriteriaList):
+    """Notes the random generator's state after the last two steps."""
+
+    def __init__(self, criteria: Any) -> None:
+        super().__init__(criteria)
+        self._states: deque[torch.Tensor] = deque(maxlen=2)
+        self._columns = 0
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **keywords: Any) -> torch.Tensor:
+        if input_ids.is_cuda:
+            self._states.append(torch.cuda.get_rng_state(input_ids.device))
+            self._columns = input_ids.shape[1]
+        stops: torch.Tensor = super().__call__(input_ids, scores, **keywords)
+        return stops
+
+    def take_back_draws(self, ids: torch.Tensor) -> None:
+        """If `ids` `[batch, columns]` lack the last step, later draws are as if it had not run."""
+        if ids.shape[1] < self._columns:
+            before, after = self._states
+            if torch.equal(after, torch.cuda.get_rng_state(ids.device)):
+                torch.cuda.set_rng_state(before, ids.device)
 
 
 class _FinishingCriteria(StoppingCriteriaList):

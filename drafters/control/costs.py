@@ -21,6 +21,11 @@ NOISE = 0.25
 STEADY_RATIO = 2.0
 
 
+def graph_size(count: int) -> int:
+    """What a CUDA graph pads tokens to. That is nearly free while memory bounds a pass."""
+    return 1 << (count - 1).bit_length() if count <= 128 else count + -count % 64
+
+
 class CostCurve:
     """The logarithm of a pass's time, piecewise linear in the logarithm of its tokens.
 
@@ -67,9 +72,7 @@ class CostCurve:
         self._covariance = narrowed + DRIFT * (FIRST_COVARIANCE - narrowed)
 
     def _doublings(self, tokens: int) -> float:
-        if self._is_gpu:
-            tokens = 1 << (tokens - 1).bit_length() if tokens <= 128 else tokens + -tokens % 64
-        return math.log2(tokens)
+        return math.log2(graph_size(tokens) if self._is_gpu else tokens)
 
     def _set_slopes(self, slopes: np.ndarray) -> None:
         self._slopes = slopes

@@ -1,12 +1,13 @@
 """The block drafter of a GPU, against that of a CPU."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from accel.errors import AccelWarning
-from accel.hf.draft_graphs import DraftGraphs
+from accel.hf.graphs.drafter import DraftGraphs
 from drafters.base import Pick, Request
 from drafters.block_drafter import choosing, drafting
 from drafters.block_drafter.drafting import BatchDrafter, BlockSource, Workspace
@@ -19,6 +20,10 @@ from tests.drafting.networks import CONFIGS, HIDDEN, METHOD_CONFIGS, network, ta
 
 EVERY = CONFIGS | METHOD_CONFIGS
 every_config = pytest.mark.parametrize("name", EVERY)
+
+
+def with_graphs():
+    return DraftGraphs(SimpleNamespace(graphs=True, weights=SimpleNamespace(value="")))
 
 
 def vocabulary_for(name):
@@ -91,7 +96,7 @@ def test_graphs_replay_those_drafts_and_serve_the_next_batch(name, small_sizes):
     expected = rounds(source, source(), is_sampled=True, count=4)
     with Card() as card:
         source = on_card(model, frozen)
-        source.new_runner = DraftGraphs
+        source.new_runner = with_graphs
         assert_same(rounds(source, source(), is_sampled=True, count=4), expected)
         with card.counting() as counts:
             assert_same(rounds(source, source(), is_sampled=True, count=4), expected)
@@ -126,7 +131,7 @@ def test_a_method_that_reads_the_device_runs_without_graphs_and_says_so(card, mo
     monkeypatch.setattr("drafters.methods.dedit.has_settled", torch.equal)
     source = on_card(network(EVERY["dedit"]), tables())
     expected = rounds(source, BatchDrafter(source, Workspace(Rings(source))), count=2)
-    source.new_runner = DraftGraphs
+    source.new_runner = with_graphs
     with (
         pytest.warns(AccelWarning, match="drafting without CUDA graphs"),
         card.counting() as counts,

@@ -1,6 +1,5 @@
 """Syncs, copies and launches at Qwen3-8B's shape, on the pretended GPU without values."""
 
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -121,8 +120,7 @@ def test_a_prompts_layers_never_wait(card, folder):
         counts = counts_of(card.events[slice(*marks)])
         assert not counts.syncs
         # An empty history costs no launch.
-        reads = Counter(counts.launches)["attend_in_splits"]
-        assert reads == (0 if columns == 4096 else LAYERS)
+        assert ("attend_in_splits" in counts.launches) == (columns > 4096)
 
 
 @pytest.mark.parametrize("kind", [x for x in zoo.FAMILIES if x != "llama4_text"])

@@ -133,6 +133,18 @@ def test_a_step_past_the_end_leaves_no_trace(qwen, card):
     assert error(*turns) < 1e-3
 
 
+def test_a_step_past_the_end_takes_its_random_numbers_back(qwen, card):
+    models, given = pair(qwen), padded(3) | {"do_sample": True, "max_new_tokens": 5}
+    torch.manual_seed(1)
+    end, found = int(models[1].generate(**given)[0, 4]), []
+    for model in models:
+        torch.manual_seed(1)
+        ids = model.generate(**given, eos_token_id=end)
+        found.append((ids.tolist(), torch.rand(4, device="cuda").tolist()))
+    assert found[0] == found[1]
+    assert [accel.stats(model).target_passes for model in models] == [3, 2]
+
+
 def test_a_processor_of_the_users_own_sees_no_step_past_the_end(qwen, card):
     seen = []
 

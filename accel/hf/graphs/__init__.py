@@ -1,1 +1,1 @@
-"""Decode and verify steps in CUDA graphs. `runner.py` decides, and `step.py` is one graph."""
+"""Steps in CUDA graphs. `runner.py` decides for the model, and `step.py` is one of its graphs."""

@@ -10,6 +10,7 @@ from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.graphs import compiling
 from accel.hf.graphs.capture import RefusingTheHost, UncapturableError, captured
 from accel.hf.graphs.states import FixedStates
+from drafters.control.costs import graph_size
 from kvcache.fixed import FixedStore
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
@@ -23,14 +24,9 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, counts: list[int]) -> "Shape":
-        tokens = _bucket(sum(counts))
+        tokens = graph_size(sum(counts))
         most = 1 if max(counts) == 1 else min(tokens, MAX_DECODE_TOKENS)
-        return cls(_bucket(len(counts)), tokens, most)
-
-
-def _bucket(count: int) -> int:
-    """Padding is nearly free while the weights' traffic bounds a step, up to some 128 tokens."""
-    return 1 << (count - 1).bit_length() if count <= 128 else count + -count % 64
+        return cls(graph_size(len(counts)), tokens, most)
 
 
 class _Outputs(NamedTuple):

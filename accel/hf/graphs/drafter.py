@@ -7,6 +7,7 @@ import torch
 
 from accel.errors import first_line, warn
 from accel.hf.graphs.capture import RefusingTheHost, captured
+from accel.hf.runtime import Runtime
 from drafters.block_drafter.drafting import Tensors
 
 MAX_GRAPHS = 32
@@ -21,12 +22,18 @@ class _Graph(NamedTuple):
 class DraftGraphs:
     """A `Runner` for one workspace. A second call with the same inputs must change nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._weights = runtime, runtime.weights.value
         self._graphs: dict[Hashable, _Graph] = {}
         self._stream: Any = None
         self._has_failed = False
 
     def __call__(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> Tensors:
+        if not self._runtime.graphs:
+            return function(*inputs)
+        # A drafter may compute with the model's adapters, which PEFT can free.
+        if self._weights != (weights := self._runtime.weights.value):
+            self._graphs, self._weights = {}, weights
         key = (key, *(x.shape for x in inputs))
         with torch.cuda.device(inputs[0].device):
             if found := self._graphs.get(key):
