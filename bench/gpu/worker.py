@@ -31,10 +31,10 @@ def rows_of(name: str, stage: Stage, entries: Sequence[str] = ()) -> Iterator[Ro
             stack.enter_context(backends.use_triton())
         heard: list[Row] = []
 
-        def hear(message: Any, kind: type[Warning], *place: Any, **more: Any) -> None:
+        def hear(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
             # The log keeps it if the part crashes before its next row.
             terminal.note(f"warning: {message}")
-            if kind is AccelWarning:
+            if category is AccelWarning:
                 heard.append({"warning": str(message)})
 
         stack.enter_context(warnings.catch_warnings(action="default", category=AccelWarning))
