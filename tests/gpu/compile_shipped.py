@@ -3,6 +3,7 @@
 It has a process of its own, because one that interprets kernels cannot compile them.
 """
 
+import itertools
 import json
 import sys
 
@@ -40,13 +41,11 @@ def launches(chip):
         yield from (
             (f"{key} {n}", x) for n, x in step.items() if has_all or n == "attend_in_splits"
         )
-    for options in OTHER_FORMATS:
+    for options, count in itertools.product(OTHER_FORMATS, shipped.TOKENS_OF_KIND.values()):
         fmt = format_for(KVSettings.resolve(options))
-        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), 1, 4))
-        step = shipped.decode_step(fmt, 128, 1, config, sequences=256)
-        yield from (
-            (f"{KVSettings.resolve(options)} {name}", launch) for name, launch in step.items()
-        )
+        config = tuning.config_for(chip, tuning.key_of(LayerSpec(8, 128, fmt), count, 4))
+        step = shipped.decode_step(fmt, 128, count, config, sequences=256)
+        yield from ((f"{options} {count} {name}", launch) for name, launch in step.items())
     yield from variant_launches(chip)
     yield from packed_launches()
     yield from eviction_launches()
@@ -63,6 +62,9 @@ def variant_launches(chip):
         "softcap": ("4/256/step", {"softcap": 50.0, "window": 4096}),
         "chunks": ("4/128/step", {"window": 8192, "is_chunked": True}),
         "narrow values": ("4/256/step", {"value_dim": 128}),
+        "drifting INT4 block": ("4/128/block", {"transform": drifting}),
+        "capped block": ("4/128/block", {"softcap": 50.0, "window": 4096}),
+        "sliding block": ("4/128/block", {"window": 4096}),
         "drifting prefill": ("4/128/prefill", {"transform": drifting}),
         "learned sinks": ("4/64/step", {"has_sinks": True, "window": 128}),
         "one head": ("4/64/step", {"heads": 1, "group": 1}),

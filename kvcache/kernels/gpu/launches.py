@@ -85,6 +85,7 @@ def attend(
 ) -> list[Launch]:
     """A layer's three launches: prepare the rows, attend in splits, and merge those."""
     spec, named = layer.spec, _operands(layer, batch, rows)
+    config = config.fitted_to(spec)
     programs, residual_splits, places = _shares(spec, batch, named, config, processors)
     named |= asked._asdict() | _scratch(spec, batch, asked, places, config.rows)._asdict()
     named |= {

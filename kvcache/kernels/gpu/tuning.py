@@ -6,7 +6,7 @@ registers there, and those that `scripts/gpu-check` has tuned.
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,6 +42,12 @@ class Config:
     stages: int
     programs: int
     axis: int = 0
+
+    def fitted_to(self, spec: LayerSpec) -> "Config":
+        """A lone warp with a block of rows has no registers left for extra terms of the logits."""
+        has_terms = spec.transform.drift or spec.softcap or spec.format.keys.affine
+        is_full = self.warps == 1 and self.rows > STEP_ROWS and spec.dim > HEAD_SIZES[0]
+        return replace(self, tokens=min(self.tokens, 32)) if has_terms and is_full else self
 
 
 def key_of(spec: LayerSpec, count: int, group: int) -> str:
