@@ -52,7 +52,7 @@ def test_a_sync_is_counted_and_fails_a_step(card, name, mode):
 
 @pytest.mark.parametrize("name", MIXED)
 def test_mixed_devices_always_fail(card, name):
-    with pytest.raises(Forbidden, match="host|two devices"):
+    with pytest.raises(Forbidden, match=r"host|two devices"):
         MIXED[name](torch.arange(4, device="cuda"))
 
 
