@@ -50,31 +50,34 @@ def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: tor
         drift = spec.transform.drift and Drift(normal(4, spec.heads, spec.dim) / 2, 1)
         spec = replace(spec, transform=Transform(on_keys, on_values, drift=drift))
     shapes = ((group * spec.heads, spec.dim), (spec.heads, spec.dim), (spec.heads, spec.value_dim))
-    inputs = [[normal(count, *shape).to(dtype) for shape in shapes] for _, count in PASSES]
     angles = normal(PASSES[0][1], spec.dim // 2).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     norm = RMSNorm((1 + normal(spec.dim) / 10).to(dtype), 1e-6)
 
-    def run() -> list[torch.Tensor]:
-        store, outs, rotated = KVStore([spec], device), [], []
-        for (mode, count), given in zip(PASSES, inputs, strict=True):
+    ours, plain = KVStore([spec], device), KVStore([spec], device)
+    errors: list[float] = []
+    for mode, count in PASSES:
+        queries, keys, values = (normal(count, *shape).to(dtype) for shape in shapes)
+        rows, scale = (queries, keys, keys if spec.is_latent else values), spec.dim**-0.5
+        rope = None if spec.is_latent else kernels.Rotary(cos[:count], sin[:count], norm, norm)
+        rotated = (queries.clone(), keys.clone())
+        for store in (ours, plain):
             store.begin([count], mode)
-            layer, batch = store.operands(0)
-            if (mode, count) == PASSES[-1]:
-                # As a CUDA graph finds its pages.
-                located = torch.tensor(addresses_of(layer, batch.table), device=device)
-                batch = replace(batch, addresses=located)
-            q, k, v = (x.clone() for x in given)
-            rope = None if spec.is_latent else kernels.Rotary(cos[:count], sin[:count], norm, norm)
-            scale = spec.dim**-0.5
-            outs.append(kernels.write_and_attend(layer, batch, mode, q, k, v, scale, rope=rope))
-            rotated.append(torch.cat((q, k), 1))
+        layer, batch = ours.operands(0)
+        if (mode, count) == PASSES[-1]:
+            # As a CUDA graph finds its pages.
+            located = torch.tensor(addresses_of(layer, batch.table), device=device)
+            batch = replace(batch, addresses=located)
+        out = kernels.write_and_attend(layer, batch, mode, *rows, scale, rope=rope)
+        with native.use_backend(native.REFERENCE):
+            if rope:
+                rope.apply_(*rotated)
+            # It gets the rows as the kernel rotated them: another rounding would tip codes over.
+            expected = plain.attend(0, *rows, scale)
+        errors += map(worst_error, (out, queries, keys), (expected, *rotated))
+        for store in (ours, plain):
             store.commit()
-        return [torch.cat(outs), torch.cat(rotated)]
-
-    with native.use_backend(native.REFERENCE):
-        expected = run()
-    return max(map(worst_error, run(), expected))
+    return max(errors)
 
 
 def eviction_error(spec: LayerSpec, device: torch.device) -> float:

@@ -40,9 +40,15 @@ def skipping(kernel):
     from quant.kernels.gpu.launch import Launch
 
     run = Launch.run
-    return mock.patch.object(
-        Launch, "run", lambda own: own.kernel.fn.__name__ == kernel or run(own)
-    )
+
+    def patched(launch):
+        if launch.kernel.fn.__name__ != kernel:
+            run(launch)
+        elif kernel == "prepare_rows":
+            # Its first program divides the work, without which the next kernel reads out of bounds.
+            run(launch._replace(grid=(1, 1)))
+
+    return mock.patch.object(Launch, "run", patched)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from accel.runtime.kernel_checks import TOLERANCE
+from kvcache import checks
 from kvcache.kernels import Rotary, attend_partly, flash, write_and_attend
 from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import exact_format
@@ -88,6 +90,23 @@ def test_a_decode_step_is_three_launches_and_no_operator():
         with card.counting() as counts, card.strictly():
             write_and_attend(*operands, "decode", *rows, 0.2, sinks, rope=rope)
     assert (counts.launches, counts.operators) == (DECODE, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "traits"), [("int2", {"dim": 64}), ("int4", {"dim": 80, "is_latent": True})]
+)
+def test_right_kernels_pass_the_check_at_load_with_room_to_spare(name, traits):
+    spec = checks.small_spec(LayerSpec(1, format=FORMATS[name], **traits))
+    with Card():
+        assert checks.attention_error(spec, 2, torch.bfloat16, CUDA) < TOLERANCE / 3
+
+
+def test_the_check_at_load_finds_a_wrong_rotation(in_triton, monkeypatch):
+    monkeypatch.setattr("kvcache.kernels.gpu.preparing._rope", lambda *unused: None)
+    device = torch.get_default_device()
+    if device.type == "cuda":
+        pytest.skip("only the interpreter calls a kernel's parts by name")
+    assert checks.attention_error(LayerSpec(1, 16), 1, torch.float32, device) > TOLERANCE
 
 
 def division_of(lengths, counts, heads=8, group=4):
