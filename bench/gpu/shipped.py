@@ -10,7 +10,7 @@ from kvcache.kernels import Rotary
 from kvcache.kernels.gpu import launches
 from kvcache.kernels.gpu.tuning import Config
 from kvcache.layer import Batch, Layer, LayerSpec
-from kvcache.quantization.basis import Basis, Transform
+from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, MAX_HEAD_DIM, Format, exact_format
 from quant.kernels import RMSNorm
 from quant.kernels.gpu.launch import Launch
@@ -26,6 +26,13 @@ def parse(key: str) -> tuple[Format, int, int]:
     floats = {"16": torch.bfloat16, "32": torch.float32}.get(bits)
     fmt = exact_format(floats) if floats else format_of(f"int{bits}")
     return fmt, int(dim), TOKENS_OF_KIND[kind]
+
+
+def drifting(dim: int) -> Transform:
+    """The usual transform of a layer with RoPE."""
+    with META:
+        basis = Basis.of(torch.empty(HEADS, dim), torch.empty(HEADS, dim, dim))
+        return Transform(basis, basis, drift=Drift(torch.empty(33, HEADS, dim), 4))
 
 
 def operands(

@@ -69,7 +69,7 @@ def test_doctor_tries_every_backend(run):
 
 
 def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):
-    monkeypatch.setattr("quant.kernels.rope_", lambda *_: None)
+    monkeypatch.setattr("kvcache.kernels.step.write", lambda *_: None)
     result = run("accel", "doctor")
     assert result.code == 1
     assert "FAILED" in result.out

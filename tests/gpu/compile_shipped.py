@@ -16,7 +16,6 @@ from kvcache.kernels import Rotary
 from kvcache.kernels.gpu import eviction, scanning, tuning
 from kvcache.kernels.gpu.launches import NewRows, prepare
 from kvcache.layer import LayerSpec
-from kvcache.quantization.basis import Basis, Drift, Transform
 from kvcache.quantization.codecs import exact_format
 from tests.gpu.compile_packed import packed_launches
 
@@ -53,9 +52,7 @@ def launches(chip):
 
 
 def variant_launches(chip):
-    with shipped.META:
-        basis = Basis.of(torch.empty(8, 128), torch.empty(8, 128, 128))
-        drifting = Transform(basis, basis, drift=Drift(torch.empty(33, 8, 128), 4))
+    drifting = shipped.drifting(128)
     variants = {
         "drift": ("4/128/step", {"transform": drifting}),
         "drifting block": ("2/128/block", {"transform": drifting}),
@@ -63,6 +60,7 @@ def variant_launches(chip):
         "chunks": ("4/128/step", {"window": 8192, "is_chunked": True}),
         "narrow values": ("4/256/step", {"value_dim": 128}),
         "drifting INT4 block": ("4/128/block", {"transform": drifting}),
+        "drifting wide block": ("4/256/block", {"transform": shipped.drifting(256)}),
         "capped block": ("4/128/block", {"softcap": 50.0, "window": 4096}),
         "sliding block": ("4/128/block", {"window": 4096}),
         "drifting prefill": ("4/128/prefill", {"transform": drifting}),

@@ -37,16 +37,17 @@ from kvcache.kernels.gpu import tuning
 keys = ("4/128/step", "2/128/step", "4/128/block")
 configs = {key: tuning.config_for("sm_90", key) for key in keys}
 rows = [disassembly.describe(*entry) for entry in configs.items()]
+rows.append(disassembly.describe(keys[2], configs[keys[2]], has_drift=True))
 greedy = dataclasses.replace(configs["4/128/step"], rows=32, warps=1)
 launch = shipped.decode_step(*shipped.parse("4/128/step"), greedy)["attend_in_splits"]
 print(json.dumps([*rows, compiling.unfit_reason(launch, 90)]))
 """
-    int4, int2, block, fault = compiled("-c", program)
+    int4, int2, block, drifting, fault = compiled("-c", program)
     assert 0.5 < int4["instructions_per_value"] < 5
     assert 0.5 < int2["instructions_per_value"] < 3
-    assert 0.5 < block["instructions_per_value"] < 5
+    assert 0.5 < block["instructions_per_value"] < drifting["instructions_per_value"] < 5
     # These take their pages' addresses from memory, as in a CUDA graph.
-    for row in (int4, int2, block):
+    for row in (int4, int2, block, drifting):
         assert "LDGSTS.E.BYPASS.128" in row["loads"] and row["tensor_cores"]
         assert not row["spilled_bytes"]
     assert "spills" in fault

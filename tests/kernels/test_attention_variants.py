@@ -1,10 +1,12 @@
 """Soft caps, chunks, learned sinks, wide and unequal heads, latents and drift, in each back end."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from kvcache.kernels import attend_partly, compact, read_keys, select, write_and_attend
+from kvcache.kernels import attend_partly, compact, read_keys, select, write, write_and_attend
 from kvcache.layer import LayerSpec
 from quant import native
 from tests.backends import TRITON_ROUTES, is_triton
@@ -60,6 +62,29 @@ def test_every_backend_matches_the_reference(fast_backend, variant, name):
     expected, expected_sums = reference(paged.layer, batch, queries, spec.dim**-0.5, written=True)
     assert ((out - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all()
     assert_close(sums, expected_sums, atol=limit, rtol=0)
+
+
+@pytest.mark.parametrize("origin", [0, 64, 101])
+def test_a_drift_is_followed_from_any_origin(fast_backend, origin):
+    """Triton has a short way for tiles that lie between two corners."""
+    paged = Paged(spec := spec_of("drift", "int4"), 1, 500)
+    rows, origins = torch.randn(2, 480, 2, spec.dim), torch.tensor([origin], dtype=torch.int32)
+    with native.use_backend(native.REFERENCE):
+        write(paged.layer, replace(paged.batch([480]), origins=origins), *rows)
+    paged.lengths += 477
+    operands = (
+        paged.layer,
+        replace(paged.batch([3]), origins=origins),
+        torch.randn(3, 8, 64),
+        0.125,
+    )
+    (out, sums), expected = (
+        attend_partly(*operands, written=True),
+        reference(*operands, written=True),
+    )
+    limit = tolerance(spec.format, fast_backend)
+    assert error(out, expected[0]) < limit
+    assert_close(sums, expected[1], atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

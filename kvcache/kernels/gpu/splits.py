@@ -137,6 +137,9 @@ def _read_pool(
         # The tiles from `low` to `high` need no mask, since every row sees them whole.
         low = tl.minimum(tl.maximum(first, tl.cdiv(tl.max(starts), TOKENS)), last)
         high = tl.maximum(tl.minimum(last, tl.min(ends) // TOKENS), low)
+        if len(extras[1]) > 0:
+            # They must also lie between two of a drift's corners.
+            high = tl.where(extras[1][4] % TOKENS == 0, high, low)
         spans = by_row(tl.maximum(ends - starts, 0).to(tl.uint32), MATH)
         for edge in tl.range(first, last - (high - low), num_stages=STAGES):
             tile = tl.where(edge < low, edge, edge + high - low)
@@ -229,7 +232,10 @@ def _take_tile(
     if visible is not None or len(drift) + len(cap) > 0:
         logits, factor = logits * by_row(factor, MATH), tl.full(factor.shape, 1, tl.float32)
     if len(drift) > 0:
-        logits += _drift_logits(drift, positions[0], positions[1], MATH)
+        if visible is None:
+            logits += _linear_drift_logits(drift, positions[0], MATH)
+        else:
+            logits += _drift_logits(drift, positions[0], positions[1], MATH)
     if len(cap) > 0:
         logits = cap[1] * numbers.tanh((logits + by_row(cap[0], MATH)) / cap[1])
     if visible is not None:
@@ -258,6 +264,18 @@ def _drift_logits(
         + (second - first) * tl.minimum(share, 1)
         + (third - second) * tl.maximum(share - 1, 0)
     )
+
+
+@triton.jit
+def _linear_drift_logits(drift: tl.tuple, start: tl.tensor, MATH: tl.constexpr) -> tl.tensor:
+    """As `_drift_logits`, for a tile from position `start` on that has no corner inside."""
+    rows, has_row, steps, span, origin = drift
+    step = ((start + origin).to(tl.uint32) // span.to(tl.uint32)).to(tl.int32)
+    first = tl.load(by_row(rows, MATH) + tl.minimum(step, steps - 1), by_row(has_row, MATH), 0)
+    second = tl.load(by_row(rows, MATH) + tl.minimum(step + 1, steps - 1), by_row(has_row, MATH), 0)
+    slope = (second - first) * (1 / span)
+    level = first + slope * (start + origin - step * span)
+    return level + slope * by_token(tl.arange(0, MATH.tokens).to(tl.float32), MATH)
 
 
 @triton.jit

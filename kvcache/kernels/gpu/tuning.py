@@ -45,7 +45,8 @@ class Config:
 
     def fitted_to(self, spec: LayerSpec) -> "Config":
         """A lone warp with a block of rows has no registers left for extra terms of the logits."""
-        has_terms = spec.transform.drift or spec.softcap or spec.format.keys.affine
+        keys = spec.format.keys
+        has_terms = spec.softcap or keys.affine or (spec.transform.drift and keys.bits < 4)
         is_full = self.warps == 1 and self.rows > STEP_ROWS and spec.dim > HEAD_SIZES[0]
         return replace(self, tokens=min(self.tokens, 32)) if has_terms and is_full else self
 
