@@ -155,7 +155,7 @@ class AccelModel(_Stock):
                 given = (logits_processor, criteria, generation_config, synced_gpus, streamer)
                 return stock(input_ids, *given, **inputs)
 
-            return sample(loop, runtime, inputs.get(CACHE_KEYWORD), *rules[:2])
+            return sample(loop, runtime, inputs.get(CACHE_KEYWORD), input_ids.device, *rules[:2])
         controller = Controller(runtime.sources, runtime.estimates)
         result = Speculation(self, controller, input_ids, *rules, streamer, inputs).run()
         if collector := collector_of(runtime):

@@ -17,16 +17,25 @@ from quant.transfers import Download
 
 
 def sample(
-    loop: Callable[[Any], Any], runtime: Runtime, cache: Any, logits_processors: Any, criteria: Any
+    loop: Callable[[Any], Any],
+    runtime: Runtime,
+    cache: Any,
+    ids_device: torch.device,
+    logits_processors: Any,
+    criteria: Any,
 ) -> Any:
     """Runs the loop, which takes the stopping criteria."""
     if not isinstance(cache, PagedCache):
         return loop(criteria)
     store, cache.is_decoding = cache.evicting, True
-    cache.may_run_ahead = _may_run_ahead(runtime, cache, logits_processors, criteria)
+    cache.may_run_ahead = ids_device == runtime.device and _may_run_ahead(
+        runtime, cache, logits_processors, criteria
+    )
     try:
         if cache.may_run_ahead:
-            result = loop(noting := _NotingCriteria(criteria))
+            # Transformers records its events on the current device, wherever the model is.
+            with torch.cuda.device(runtime.device):
+                result = loop(noting := _NotingCriteria(criteria))
             noting.take_back_draws(getattr(result, "sequences", result))
             return result
         # Without an end token, transformers lets a stopped row write on.
@@ -56,7 +65,7 @@ def _may_run_ahead(
         return False
     limit, length = runtime.anatomy.limit, criteria.max_length
     fits = not limit or (length and cache.get_seq_length() + length <= limit)
-    return bool(fits) and not processors.first_unknown(logits_processors)
+    return bool(fits) and all(map(processors.may_run_ahead, logits_processors))
 
 
 class _NotingCriteria(StoppingCriteriaList):
@@ -68,9 +77,8 @@ class _NotingCriteria(StoppingCriteriaList):
         self._columns = 0
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **keywords: Any) -> torch.Tensor:
-        if input_ids.is_cuda:
-            self._states.append(torch.cuda.get_rng_state(input_ids.device))
-            self._columns = input_ids.shape[1]
+        self._states.append(torch.cuda.get_rng_state(input_ids.device))
+        self._columns = input_ids.shape[1]
         stops: torch.Tensor = super().__call__(input_ids, scores, **keywords)
         return stops
 

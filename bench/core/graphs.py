@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from accel.hf.graphs import capture
 from bench.core import timing
 
 # Enough that the gap between two replays is negligible.
@@ -21,9 +22,7 @@ def captured(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
     step()
     if device.type != "cuda":
         return step
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = step()
+    graph, result = capture.captured(step)
 
     # A graph holds addresses, and only `step` keeps what lies there alive.
     def replay(kept_alive: object = step) -> T:

@@ -45,7 +45,7 @@ class Card:
     """
 
     def __init__(self, has_values=True, capability=(9, 0), processors=2, checks_kernels=False):
-        self.has_values = has_values
+        self.has_values, self.workspace = has_values, None
         self.events, self.graphs, self.capture, self.completed = [], [], None, 0
         self._capability, self._processors = capability, processors
         self._checks_kernels, self._is_strict = checks_kernels, False
@@ -85,6 +85,7 @@ class Card:
         for context in (
             mock.patch.multiple(torch.cuda, **self._cuda()),
             mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
+            mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", self._clear, create=True),
             mock.patch.object(torch, "Event", graphs.Event),
             mock.patch.object(Launch, "run", lambda launch: self._launch(launch)),
             mock.patch.object(Dispatch, "current", mode),
@@ -105,6 +106,9 @@ class Card:
 
     def __exit__(self, *error):
         self._stack.close()
+
+    def _clear(self):
+        self.workspace = None
 
     def _launch(self, launch):
         tensors = [x for x in tree_leaves(launch.arguments) if isinstance(x, torch.Tensor)]

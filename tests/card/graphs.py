@@ -25,11 +25,19 @@ class _Address:
         return torch.empty(0, **self._kind).set_(storage, *self._layout)
 
 
+class Pool:
+    pass
+
+
 class Graph:
     def __init__(self, *unused, **more):
         self._card, self._calls, self._pool = Dispatch.current.card, [], []
 
-    def capture_begin(self, *unused, **more):
+    def __reduce__(self):
+        raise TypeError("cannot pickle a CUDAGraph")
+
+    def capture_begin(self, pool=None, **unused):
+        self._shared, self._workspace = pool or Pool(), None
         assert self._card.capture is None
         self._card.note("captures", "")
         self._card.capture, self._first = self, len(self._card.events)
@@ -43,7 +51,7 @@ class Graph:
                 x.fill_(torch.nan if x.is_floating_point() else 0)
 
     def pool(self):
-        return (0, 1)
+        return self._shared
 
     def add(self, run, args, kwargs, result=None):
         """`args` and `kwargs` are still the card's. A number on the host is passed by value."""
@@ -51,6 +59,11 @@ class Graph:
         def frozen(x):
             return _Address(x.local) if isinstance(x, OnCard) else x.clone()
 
+        if run in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            # cuBLAS keeps its workspace, in the pool that was in use when it first needed one.
+            self._workspace = self._card.workspace = self._card.workspace or weakref.ref(
+                self._shared
+            )
         given = {id(x.untyped_storage()) for x in _tensors((args, kwargs))}
         made = {
             n: x for n, x in enumerate(_tensors(result)) if id(x.untyped_storage()) not in given
@@ -61,6 +74,8 @@ class Graph:
 
     def replay(self):
         self._card.note("replays", "")
+        if self._workspace and not self._workspace():
+            raise Forbidden("a graph reads freed memory: cuBLAS's workspace")
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             for run, inputs, outs in self._calls:
                 args, kwargs = tree_map_only(_Address, _Address.tensor, inputs)
@@ -74,9 +89,9 @@ def _tensors(tree):
 
 
 @contextmanager
-def capturing(graph, *unused, **more):
+def capturing(graph, pool=None, *unused, **more):
     synchronize()
-    graph.capture_begin()
+    graph.capture_begin(pool)
     try:
         yield
     finally:

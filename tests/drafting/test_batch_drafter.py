@@ -1,5 +1,6 @@
 """The block drafter of a GPU, against that of a CPU."""
 
+import copy
 import random
 from types import SimpleNamespace
 
@@ -100,6 +101,7 @@ def test_graphs_replay_those_drafts_and_serve_the_next_batch(name, small_sizes):
         assert_same(rounds(source, source(), is_sampled=True, count=4), expected)
         with card.counting() as counts:
             assert_same(rounds(source, source(), is_sampled=True, count=4), expected)
+        assert copy.deepcopy(source._spare.run) is not source._spare.run
     assert (len(counts.captures), len(counts.replays)) == (0, 4)
 
 

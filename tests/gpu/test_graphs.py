@@ -2,7 +2,9 @@
 
 import copy
 import gc
-import pickle
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,6 @@ from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.graphs import compiling, runner
 from accel.hf.graphs.step import Shape
-from accel.hf.runtime import runtime_of
 from kvcache.fixed import FixedStore
 from tests import tiny, zoo
 from tests.card import Card
@@ -156,12 +157,35 @@ def test_a_processor_of_the_users_own_sees_no_step_past_the_end(qwen, card):
     assert seen == [4, 5, 6]
 
 
+def test_a_grammar_is_not_asked_past_the_end(qwen, card):
+    following = {(): [10], (10,): [11], (10, 11): [6]}
+    allowed = {"prefix_allowed_tokens_fn": lambda _, ids: following[tuple(ids.tolist()[4:])]}
+    ids = pair(qwen)[0].generate(**padded(4), **allowed, eos_token_id=6, max_length=20)
+    assert ids[0, 4:].tolist() == [10, 11, 6]
+
+
+def test_the_late_check_for_the_end_runs_on_the_models_own_gpu(qwen, card):
+    model, inside, seen = pair(qwen)[0], [], []
+
+    @contextmanager
+    def choosing(device):
+        inside.append(device)
+        yield
+        inside.pop()
+
+    streamer = SimpleNamespace(put=lambda _: seen.append(list(inside)), end=lambda: None)
+    with mock.patch("torch.cuda.device", choosing):
+        model.generate(**padded(4), max_new_tokens=3, streamer=streamer, eos_token_id=None)
+    assert seen[1:] == [[model.device]] * 3
+
+
 def test_copies_of_a_cache_and_of_a_model_work(qwen, card):
     model = pair(qwen)[0]
     expected = step(model, copy.deepcopy(cache := started(model)))
     assert torch.equal(step(model, copy.deepcopy(cache)), expected)
     assert len(card.graphs) == 1
-    assert isinstance(pickle.loads(pickle.dumps(runtime_of(model).graphs)), runner.Graphs)
+    twin = copy.deepcopy(model)
+    assert torch.equal(step(twin, started(twin)), expected)
     with torch.inference_mode():
         assert torch.equal(step(model, cache), expected)
 
@@ -193,6 +217,38 @@ def test_a_change_to_the_model_takes_effect(qwen, card, change):
     actual, expected = (step(model, started(model)) for model in models)
     assert error(actual, expected) < 1e-3 < error(actual, before)
     assert len(card.graphs) == 2
+    # The first graph is gone by now.
+    gc.collect()
+    assert error(step(models[0], started(models[0])), expected) < 1e-3
+
+
+def test_a_change_to_the_config_takes_effect(qwen, card):
+    model = pair(qwen)[0]
+    step(model, cache := started(model))
+    model.config.output_hidden_states = True
+    with pytest.warns(accel.AccelWarning, match="also returns hidden_states"):
+        assert len(model(torch.tensor([[3]]).cuda(), **{CACHE_KEYWORD: cache}).hidden_states) == 3
+
+
+def test_changes_between_texts_are_no_reason_to_go_without_graphs(qwen, card):
+    model = pair(qwen)[0]
+    for strength in range(3):
+        model.model.rotary_emb.attention_scaling = 1 + strength / 10
+        step(model, started(model))
+    assert len(card.graphs) == 3
+
+
+def test_a_capture_that_ran_out_of_memory_is_tried_again_for_the_next_text(qwen, card):
+    model = pair(qwen)[0]
+    with (
+        mock.patch("accel.hf.graphs.step.captured", side_effect=torch.OutOfMemoryError),
+        pytest.warns(accel.AccelWarning, match="no memory left"),
+    ):
+        step(model, cache := started(model))
+    step(model, cache)
+    assert not card.graphs
+    step(model, started(model))
+    assert len(card.graphs) == 1
 
 
 def test_a_hook_runs_at_every_step_and_the_graphs_come_back_without_it(qwen, card):

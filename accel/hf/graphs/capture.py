@@ -1,5 +1,6 @@
 """Captures a function in a CUDA graph, and finds out beforehand whether that can work."""
 
+import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -56,27 +57,46 @@ def _fault_of(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     return "reads a value from the GPU" if reads else None
 
 
-def captured(run: Callable[[], T], stream: Any, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
-    """The graph, and the tensors that each replay fills. `run` must have run before, to compile.
+def captured(run: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T]:
+    """The graph on the current device, and the tensors that each replay fills.
 
-    That first run belongs on another stream. cuBLAS then takes this one's workspace from the
-    graph's own pool, and so it stays valid when `torch.compile` frees all workspaces.
+    `run` must have run before, to compile. `pool` is that of a graph which is still alive.
     """
     graph = torch.cuda.CUDAGraph()
     try:
-        return graph, _capture(graph, run, stream, pool)
+        return graph, _capture(graph, run, pool)
     except RuntimeError:
         # A capture that broke off leaves the random generator unusable until one ends well.
         with suppress(RuntimeError):
-            _capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"), stream, None)
+            _capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"), None)
         raise
 
 
-def _capture(graph: torch.cuda.CUDAGraph, run: Callable[[], T], stream: Any, pool: Any) -> T:
+def _capture(graph: torch.cuda.CUDAGraph, run: Callable[[], T], pool: Any) -> T:
     # `torch.cuda.graph` does not restore the stream if the capture fails.
     restoring = torch.cuda.stream(torch.cuda.current_stream())
-    with _capturing, _no_collection(), restoring, torch.cuda.graph(graph, pool, stream, _MODE):
+    capturing = torch.cuda.graph(graph, pool, _stream_on(torch.cuda.current_device()), _MODE)
+    with _capturing, _no_collection(), _own_workspace(), restoring, capturing:
         return run()
+
+
+@functools.cache
+def _stream_on(device: int) -> torch.cuda.Stream:
+    """A pool's free memory serves only the stream that it was first used on."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Makes cuBLAS take its workspace from this graph's pool, as `torch.compile` does.
+
+    Torch keeps one for each stream, which may lie in a pool that is freed before this graph is.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

@@ -23,10 +23,12 @@ class DraftGraphs:
     """A `Runner` for one workspace. A second call with the same inputs must change nothing."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._weights = runtime, runtime.weights.value
+        self._runtime, self._weights = runtime, ""
         self._graphs: dict[Hashable, _Graph] = {}
-        self._stream: Any = None
         self._has_failed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DraftGraphs, (self._runtime,)
 
     def __call__(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> Tensors:
         if not self._runtime.graphs:
@@ -49,12 +51,11 @@ class DraftGraphs:
     def _capture(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> None:
         if len(self._graphs) == MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        self._stream = self._stream or torch.cuda.Stream()
         pool = next((found.graph.pool() for found in self._graphs.values()), None)
         try:
             with RefusingTheHost():
                 function(*inputs)
-            graph, outputs = captured(lambda: function(*inputs), self._stream, pool)
+            graph, outputs = captured(lambda: function(*inputs), pool)
             self._graphs[key] = _Graph(graph, inputs, outputs)
         except Exception as error:  # a method's own code may raise anything
             self._has_failed = True

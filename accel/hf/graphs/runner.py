@@ -27,6 +27,7 @@ MAX_GRAPHS = 64
 RESTING_STEPS = 8
 # Rounding in 16 bits through all the layers comes to a few per cent. A wrong graph gives about 1.
 TOLERANCE = 0.15
+NO_MEMORY = "the GPU had no memory left for one"
 _INPUTS = ("input_ids", "position_ids", CACHE_KEYWORD)
 
 
@@ -42,7 +43,6 @@ class Graphs:
         self._rested, self._is_restless = RESTING_STEPS, False
         self._said: set[str] = set()
         self._last_stream: Any = None
-        self._capture_stream: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, ()
@@ -50,8 +50,9 @@ class Graphs:
     def run(self, stock: Callable[..., Any], batch: ForwardBatch, keywords: dict[str, Any]) -> Any:
         """The output of a pass that has begun, or None if the caller must run it eagerly."""
         runtime, store = batch.runtime, batch.cache.store
-        is_step = batch.mode == "decode" and any(store.lengths) and batch.real is None
-        if not is_step or batch.observer or sum(store.counts) > MAX_TOKENS:
+        if batch.mode == "prefill" or not any(store.lengths):
+            return self._start_afresh()
+        if batch.real is not None or batch.observer or sum(store.counts) > MAX_TOKENS:
             return None
         if obstacle := obstacle_of(runtime) or _obstacle_in(batch, keywords):
             return self._go_without(obstacle)
@@ -64,6 +65,12 @@ class Graphs:
             if collector := collector_of(runtime):
                 collector.graph_passes += 1
             return step.unload(batch)
+
+    def _start_afresh(self) -> Any:
+        """A new prompt: changes before it were not between steps, and memory may be free again."""
+        with self._lock:
+            self._rested, self._is_restless = RESTING_STEPS, False
+            self._steps = {key: step for key, step in self._steps.items() if step != NO_MEMORY}
 
     def _go_without(self, reason: str) -> Any:
         self._say(f"decoding without CUDA graphs, which is slower, since {reason}")
@@ -105,9 +112,8 @@ class Graphs:
             self._rested += 1
             self._is_restless &= self._rested < RESTING_STEPS
             return self._snapshot
-        # New weights need a new cache, so they never come between two steps of a text.
-        self._is_restless = weights == self._weights and self._rested < RESTING_STEPS
-        self._rested = 0 if weights == self._weights else RESTING_STEPS
+        if self._snapshot:
+            self._is_restless, self._rested = self._rested < RESTING_STEPS, 0
         self._steps.clear()
         self._has_stock_layers = compiling.prepare(runtime)
         self._snapshot, self._weights = Snapshot(runtime.body), weights
@@ -122,11 +128,10 @@ class Graphs:
         options: dict[str, Any],
     ) -> Step | str:
         """A step that has been replayed for this batch and gave what the stock forward gives."""
-        self._capture_stream = self._capture_stream or torch.cuda.Stream()
         pool = next((x.graph.pool() for x in self._steps.values() if isinstance(x, Step)), None)
 
         def capture(is_compiled: bool) -> None:
-            step.capture(stock, is_compiled, self._capture_stream, pool)
+            step.capture(stock, is_compiled, pool)
             eager = replace(batch, layer_outputs={}, _angles={})
             expected = eager.run(stock, keywords, 1).last_hidden_state.float()
             step.graph.replay()
@@ -144,7 +149,7 @@ class Graphs:
         if (failure := _failure_of(capture, is_compiled)) and is_compiled:
             if plain_failure := _failure_of(capture, False):
                 return plain_failure
-            self._compiles = False
+            self._compiles = failure == NO_MEMORY
             self._say(f"decoding without torch.compile, which is slower, since {failure}")
             return step
         return failure or step
@@ -191,5 +196,7 @@ def _failure_of(capture: Callable[[bool], None], is_compiled: bool) -> str | Non
 
 
 def _reason_of(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return NO_MEMORY
     is_ours = isinstance(error, UncapturableError)
     return str(error) if is_ours else f"the capture fails: {first_line(error)[:200]}"

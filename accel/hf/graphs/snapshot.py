@@ -34,6 +34,8 @@ class Snapshot:
                 tables += (hooks := (module._forward_hooks, module._forward_pre_hooks))
                 callbacks += [(name, hook) for table in hooks for hook in table.values()]
                 callbacks += [(name, own["forward"])] if "forward" in own else []
+        configs = {id(x): x for m in modules.values() if (x := vars(m).get("config")) is not None}
+        tables += [vars(config) for config in configs.values() if hasattr(config, "__dict__")]
         foreign = next((name for name, function in callbacks if not _is_trusted(function)), None)
         self.obstacle = foreign and f"{foreign} has a hook or a replaced forward"
         self._filled, self._empty = [x for x in tables if x], [x for x in tables if not x]

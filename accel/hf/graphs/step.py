@@ -83,13 +83,11 @@ class Step:
         with RefusingTheHost():
             self._run(stock, False)
 
-    def capture(self, stock: Callable[..., Any], is_compiled: bool, stream: Any, pool: Any) -> None:
+    def capture(self, stock: Callable[..., Any], is_compiled: bool, pool: Any) -> None:
         with compiling.settings():
             if is_compiled:
                 self._run(stock, True)
-            self.graph, self._outputs = captured(
-                lambda: self._run(stock, is_compiled), stream, pool
-            )
+            self.graph, self._outputs = captured(lambda: self._run(stock, is_compiled), pool)
         self._kept_alive = list(self._runtime.weights.derived.values())
 
     def hidden_of(self, batch: ForwardBatch) -> torch.Tensor:
