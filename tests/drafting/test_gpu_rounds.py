@@ -170,11 +170,13 @@ class TestWithValues:
 @pytest.mark.slow
 def test_a_block_drafter_and_lookup_change_no_token(llama, plain, trained, watched, rows, options):
     inputs, folder = encoded(PROMPTS[:rows]), trained("llama")
-    expected = generated(plain, inputs, max_new_tokens=9, **options)
+    # Long enough to repeat itself, so that some draft is right however the training rounded.
+    options = options | {"max_new_tokens": 32}
+    expected = generated(plain, inputs, **options)
     with Card() as card:
         model, rounds = accel.load(llama, dtype="float32", draft=folder), watched(card)
         runtime_of(model).estimates.ignores_cost = True
-        actual = generated(model, on_gpu(inputs), max_new_tokens=9, **options)
+        actual = generated(model, on_gpu(inputs), **options)
         assert actual.tolist() == expected.tolist()
     assert_one_wait(rounds)
     stats = accel.stats(model)
