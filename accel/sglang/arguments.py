@@ -27,28 +27,16 @@ from accel.runtime import scanning
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
-from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, flags, hooks, support
+from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, support
+from accel.sglang.features import pool
 from accel.sglang.plan import VARIABLE, Plan
 from accel.train.online import resolve as learning
 from accel.train.online.loop import fresh_shape
 from accel.utils import loopback
 from drafters.dflash.shape import HIDDEN_CONTEXT
 from drafters.sources import SOURCES
-from kvcache.eviction.rule import PREFILL_CHUNK
-from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from quant.kernels import backends
 
-# A CUDA graph verifies every request at the full width; a CPU verifies only the drafted tokens.
-GPU_BLOCK_TOKENS = 8
-GPU_CHUNK_TOKENS = 4 * PREFILL_CHUNK
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-# The server arguments that our pool depends on.
-_POOL_SETTINGS = {
-    "attention_backend": NAME,
-    "prefill_attention_backend": NAME,
-    "decode_attention_backend": NAME,
-    "page_size": PAGE_TOKENS,
-}
 
 # Environment variables set by the previous launch, which the next one must not inherit.
 _exported: list[str] = [VARIABLE]
@@ -75,14 +63,19 @@ def confirm(server_args: Any, previous: Callable[[Any], None]) -> None:
     """A late step: fail if SGLang has changed a setting that our pool depends on."""
     previous(server_args)
     if (plan := Plan.inherited()) and plan.has_own_pool:
-        _check_pool_settings(resolving_view(server_args), "SGLang chose")
+        pool.check_arguments(resolving_view(server_args), "SGLang chose")
 
 
 def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     support.check_version()
     is_single_node = server_args.nnodes == 1 and not server_args.dist_init_addr
     rendezvous = loopback.new_rendezvous() if is_single_node else None
-    plan = Plan(_device(server_args) == "cpu", rendezvous)
+    plan = Plan(
+        _device(server_args) == "cpu",
+        rendezvous,
+        algorithm=(server_args.speculative_algorithm or "").upper() or None,
+        has_lora=bool(server_args.enable_lora or server_args.lora_paths),
+    )
     settings: dict[str, Any] = {}
     if is_single_node and server_args.nccl_port is None:
         settings["nccl_port"] = loopback.free_port()
@@ -94,6 +87,8 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     if options is not None:
         support.check_settings(server_args)
         plan = _with_options(plan, server_args, options, settings)
+    for feature in features.needed_by(plan):
+        settings |= feature.arguments(plan, server_args)
     hooks.check(plan)
     declare_resolution(server_args, NAME, **settings)
 
@@ -148,28 +143,10 @@ def _with_options(
         settings["json_model_override_args"] = json.dumps(
             overrides | {"quantization_config": packing.body}
         )
-    if methods.eviction:
-        # The overlap scheduler would read a request's pages while a forward pass compacts them.
-        settings["disable_overlap_schedule"] = True
-        if server_args.chunked_prefill_size is None:
-            settings["chunked_prefill_size"] = PREFILL_CHUNK if plan.is_cpu else GPU_CHUNK_TOKENS
-    if methods.scan:
-        # Each request has a separate index, and its kernel launches depend on its length.
-        settings["disable_decode_cuda_graph"] = True
     if plan.has_own_pool:
-        _check_pool_settings(server_args, "the flags ask for")
-        warn_if_slow(device := torch.device(_device(server_args)))
-        settings |= {"attention_backend": NAME, "page_size": PAGE_TOKENS}
-        # Prefill launches depend on the lengths, and the reference kernels read them on the host.
-        settings["disable_prefill_cuda_graph"] = True
-        if backends.backend_on(device) != backends.TRITON:
-            settings["disable_decode_cuda_graph"] = True
+        warn_if_slow(device)
     elif plan.pool_bytes:
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
-    if plan.is_cpu:
-        settings["dtype"] = "float32"
-    if methods.draft:
-        settings |= _draft_settings(server_args, plan)
     if "learn" in options or methods.draft not in (None, *SOURCES):
         target = Checkpoint.find(model, is_checked=True, revision=revision)
         plan = _with_drafter(plan, server_args, options, target, config)
@@ -227,28 +204,3 @@ def _weight_dtype(server_args: Any, model: str, config: Any) -> str:
             asked = str(checkpoint.lossless_dtype())
     name = str(config.dtype if asked == "auto" else asked).removeprefix("torch.")
     return name if name in DTYPES else "float32"
-
-
-def _check_pool_settings(view: Any, culprit: str) -> None:
-    for name, value in _POOL_SETTINGS.items():
-        if (found := getattr(view, name)) not in (None, value):
-            flag = "--" + name.replace("_", "-")
-            raise AccelError(f"accel's pool needs {flag} {value}, and {culprit} {found}")
-
-
-def _draft_settings(server_args: Any, plan: Plan) -> dict[str, Any]:
-    width = server_args.speculative_num_draft_tokens
-    if width is None:
-        width = MAX_DECODE_TOKENS if plan.is_cpu else GPU_BLOCK_TOKENS
-    if not 2 <= width <= MAX_DECODE_TOKENS:
-        raise AccelError(
-            f"--speculative-num-draft-tokens must be from 2 to {MAX_DECODE_TOKENS}, not {width}"
-        )
-    if server_args.enable_mixed_chunk:
-        raise AccelError("drafting does not go with --enable-mixed-chunk")
-    return {
-        "speculative_algorithm": NAME.upper(),
-        "speculative_num_draft_tokens": width,
-        "speculative_num_steps": 1,
-        "speculative_eagle_topk": 1,
-    }

@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from sglang.srt.model_executor.model_runner_components.cuda_graph_setup import GraphCapture
-
 from accel.errors import warn
 from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
@@ -18,16 +16,8 @@ from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
-from quant.kernels import backends
 
 logger = logging.getLogger(__name__)
-
-
-def capture_unless_broken(original: Callable[..., Any], *, model_runner: Any, **kwargs: Any) -> Any:
-    """A hook. Skip graph capture with the reference kernels, which read lengths on the host."""
-    if backends.broken_reason(next(model_runner.model.parameters()).device):
-        return GraphCapture(runner=None, memory_phase="decode", memory_usage_gb=0, capture_time=0)
-    return original(model_runner=model_runner, **kwargs)
 
 
 class Host:

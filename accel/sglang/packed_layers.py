@@ -17,24 +17,16 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
 
-from accel.config.weights import WeightSettings
 from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.runtime.packed_weights import PackedFiles
+from accel.sglang.plan import Plan
 from quant import kernels
 from quant.grids import GROUP
 from quant.weights import Weight
 
 NamedTensor = tuple[str, torch.Tensor]
 EMBEDDING = "model.embed_tokens"
-# The scheduler's requests that write weights, and their replies.
-UPDATES = {
-    "update_weights_from_disk": "UpdateWeightFromDiskReqOutput",
-    "update_weights_from_distributed": "UpdateWeightsFromDistributedReqOutput",
-    "update_weights_from_tensor": "UpdateWeightsFromTensorReqOutput",
-    "update_weights_from_ipc": "UpdateWeightsFromIPCReqOutput",
-    "begin_weight_update": "BeginWeightUpdateReqOutput",
-}
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -69,8 +61,8 @@ class Packed(QuantizeMethodBase):
 class Loading:
     """Hooks that load a packed checkpoint."""
 
-    def __init__(self, folder: str, chosen: WeightSettings) -> None:
-        self._checkpoint = Checkpoint(folder, Path(folder), chosen=chosen)
+    def __init__(self, plan: Plan) -> None:
+        self._checkpoint = Checkpoint(plan.model, Path(plan.model), chosen=plan.methods.weights)
 
     @functools.cached_property
     def files(self) -> PackedFiles:
@@ -131,7 +123,7 @@ def unpadded(model_config: Any, *args: Any) -> Any:
     return model_config
 
 
-def refusal(update: str) -> Callable[..., Any]:
-    """A hook that replaces one of `UPDATES` with a failure reply."""
-    reply = getattr(io_struct, UPDATES[update])
-    return lambda *unused: reply(success=False, message="accel: packed weights cannot be updated")
+def refuse_update(reply: str, *unused: Any) -> Any:
+    """A hook that answers a request to write weights, with the class that `reply` names."""
+    message = "accel: packed weights cannot be updated"
+    return getattr(io_struct, reply)(success=False, message=message)

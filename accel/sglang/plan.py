@@ -24,6 +24,7 @@ class Plan:
         weight_dtype: the weights' storage dtype on a CPU.
         drafter: the folder of the block drafter, if there is one at the start.
         aux_layers: the layers whose hidden states the drafter reads, or will once it is learnt.
+        algorithm: SGLang's own speculative algorithm, in capitals, if the user asks for one.
     """
 
     is_cpu: bool
@@ -38,6 +39,8 @@ class Plan:
     aux_layers: list[int] | None = None
     learning: Job | None = None
     model_spec: ModelSpec | None = None
+    algorithm: str | None = None
+    has_lora: bool = False
 
     @property
     def methods(self) -> Settings:

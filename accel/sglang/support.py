@@ -8,10 +8,8 @@ import msgspec
 from accel.errors import AccelError
 from accel.io.packing_config import PackingConfig
 from accel.probe.anatomy import anatomy_of
-from accel.probe.configs import ropes_of
 from accel.sglang import TESTED_VERSION
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
 # The gate functions that the linear kernel fuses, by their names in a transformers config.
 ACTIVATIONS = {
     "silu": "silu",
@@ -40,11 +38,7 @@ REFUSED = {
     "enable_prefill_cp": "context parallelism",
     "attn_dp_size": "data-parallel attention",
     "enable_two_batch_overlap": "two-batch overlap",
-    "speculative_algorithm": "SGLang's own speculative algorithms, but has --draft",
     "dllm_algorithm": "diffusion language models",
-    "enable_lora": "LoRA",
-    "lora_paths": "LoRA",
-    "model_impl": "another model implementation",
     "enable_torch_compile": "torch.compile",
     "startup_weight_load_mode": "loading weights in the background",
     "use_ray": "Ray",
@@ -66,32 +60,12 @@ def check_settings(server_args: Any) -> None:
 
 def check_model(config: Any, ranks: int) -> None:
     """Takes a transformers config."""
-    text = getattr(config, "text_config", config)
-    if getattr(text, "kv_lora_rank", None):
-        raise AccelError(f"accel does not serve MLA models, such as this {config.model_type}")
-    kinds = set(getattr(text, "layer_types", None) or ())
-    if kinds - {"full_attention"} or config.model_type.startswith("gemma3"):
-        raise AccelError(
-            f"accel does not serve hybrid models, and this {config.model_type} has layers of "
-            f"type {', '.join(sorted(kinds))}"
-        )
-    if config.model_type not in MODEL_TYPES:
-        raise AccelError(
-            f"the {config.model_type!r} architecture is not supported in SGLang; "
-            f"accel serves {', '.join(MODEL_TYPES)}"
-        )
-    if any(rope.get("partial_rotary_factor", 1) != 1 for rope in ropes_of(config)):
-        raise AccelError("accel does not serve a model with a partial_rotary_factor")
-    if config.model_type != "gpt2" and config.hidden_act not in ACTIVATIONS:
-        raise AccelError(f"the {config.hidden_act!r} activation is not supported in SGLang")
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if dim != (spec := anatomy_of(config).spec.layers[0]).head_dim:
-        raise AccelError(f"head size {dim} is not supported in SGLang; it must be a multiple of 16")
-    if spec.query_heads % ranks or (spec.kv_heads % ranks and ranks % spec.kv_heads):
-        raise AccelError(
-            f"{spec.query_heads} query heads and {spec.kv_heads} KV heads cannot be "
-            f"shared out among {ranks} ranks (--tp-size)"
-        )
+    for spec in anatomy_of(config).spec.layers:
+        if spec.query_heads % ranks or (spec.kv_heads % ranks and ranks % spec.kv_heads):
+            raise AccelError(
+                f"{spec.query_heads} query heads and {spec.kv_heads} KV heads cannot be "
+                f"shared out among {ranks} ranks (--tp-size)"
+            )
 
 
 def check_packed(server_args: Any, config: Any, packing: PackingConfig) -> None:

@@ -33,6 +33,8 @@ def main(cases):
     found = {name: outcome(flags) for name, flags in cases.items()}
     found["platform"] = type(current_platform).__name__
     found["is hooked"] = hasattr(Req._compute_max_prefix_len, "__wrapped__")
+    if "asked" not in cases:
+        return found
     with mock.patch.object(metadata, "version", return_value="1.0.2"):
         found["another version"] = outcome(cases["asked"])
     del Req._compute_max_prefix_len

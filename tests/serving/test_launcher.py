@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-import transformers
 
 from tests.commands.running import in_subprocess
 from tests.drafting.networks import METHOD_CONFIGS, saved
-from tests.serving import servers
+from tests.serving import launching, servers
 
 pytestmark = servers.needs_sglang
 REFUSALS = {
@@ -24,7 +23,6 @@ REFUSALS = {
     "LLAMA --accel-kv int4 --disaggregation-mode prefill": "does not go with disaggregation",
     "LLAMA --accel-kv int4 --enable-hierarchical-cache": "does not go with HiCache",
     "LLAMA --accel-kv int4 --kv-cache-dtype fp8_e4m3": "SGLang's own cache formats",
-    "LLAMA --accel-kv int4 --speculative-algorithm NGRAM": "own speculative algorithms",
     "LLAMA --accel-kv int4 --page-size 16": "needs --page-size 64",
     "LLAMA --accel-kv int4 --attention-backend triton": "needs --attention-backend accel",
     "LLAMA --accel-kv int4 --tp-size 3": "cannot be shared out among 3 ranks",
@@ -38,8 +36,6 @@ REFUSALS = {
     "LLAMA --accel-learn NEW --accel-learn-device abacus": "cannot use the device 'abacus'",
     "LLAMA --accel-learn NEW --dp-size 2": "--learn does not go with --dp-size",
     "LLAMA --accel-learn-share 0.5": "learn_share needs a folder to learn in",
-    "MLA --accel-kv int4": "does not serve MLA models",
-    "HYBRID --accel-kv int4": "does not serve hybrid models",
     "/no/such/model --accel-kv int4": "there is no folder /no/such/model",
 }
 
@@ -47,8 +43,7 @@ REFUSALS = {
 @pytest.fixture(scope="module")
 def outcomes(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
-    transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder)
-    models = {"LLAMA": checkpoint(), "HYBRID": checkpoint("gemma3"), "MLA": folder}
+    models = {"LLAMA": checkpoint()}
     models["NEW"] = folder / "learnt"
     models["TUNED"] = Path(__file__).parents[1] / "fixtures" / "v1" / "draft"
     models["KVSHOT"] = saved(folder / "drafter", METHOD_CONFIGS["kv"])
@@ -59,14 +54,7 @@ def outcomes(checkpoint, tmp_path_factory):
         "no draft": "TUNED --accel-draft none",
         "not asked again": "LLAMA --device cpu",
     } | {line: line for line in REFUSALS}
-    cases = {
-        name: ["--model-path", *(str(models.get(word, word)) for word in line.split())]
-        for name, line in lines.items()
-    }
-    script = ("-m", "tests.serving.launcher_cases", json.dumps(cases), folder / "found.json")
-    result = in_subprocess(servers.BIN / "python", *script, env=servers.environment())
-    assert result.code == 0, result.err[-4000:]
-    return json.loads((folder / "found.json").read_text())
+    return launching.outcomes(lines, models, folder)
 
 
 @pytest.mark.parametrize(("line", "message"), REFUSALS.items())

@@ -1,0 +1,63 @@
+"""The portable CPU platform, and the model's weights on our kernels."""
+
+from accel.sglang.features.base import AFTER, AROUND, BEFORE, REPLACE, Feature, Hook
+from accel.sglang.features.targets import CPU_PADDING, RUNNER, RUNNER_PARTS, UNQUANTIZED, UPDATER
+
+_EXPORTER = f"{RUNNER_PARTS}.weight_exporter:WeightExporter"
+_NEED_DENSE_WEIGHTS = (
+    f"{RUNNER}.check_weights",
+    f"{_EXPORTER}.get_weights_by_name",
+    f"{_EXPORTER}.save_sharded_model",
+    f"{_EXPORTER}.save_remote_model",
+    f"{_EXPORTER}.send_weights_to_remote_instance",
+    f"{UPDATER}.update_weights_from_ipc",
+)
+
+FEATURES = (
+    Feature(
+        "the CPU platform",
+        lambda plan: plan.is_cpu,
+        (
+            Hook(
+                "distributed.bootstrap:_bind_threads_if_cpu", REPLACE, "cpu.fallbacks:share_threads"
+            ),
+            Hook("distributed.bootstrap:_init_cpu_threads_env", REPLACE, "cpu.fallbacks:nothing"),
+            Hook("mem_cache.allocation:get_last_loc", REPLACE, "cpu.fallbacks:last_slots"),
+            Hook(
+                "mem_cache.allocation:assign_req_to_token_pool_func",
+                REPLACE,
+                "cpu.fallbacks:assign",
+            ),
+            Hook("layers.sampler:multinomial_with_seed", REPLACE, "cpu.fallbacks:draw_seeded"),
+            Hook("sampling.penalties:apply_scaling_penalties", AROUND, "cpu.fallbacks:uncompiled"),
+        ),
+    ),
+    Feature(
+        "accel's CPU kernels",
+        lambda plan: plan.is_cpu and plan.settings,
+        (
+            *(
+                Hook(
+                    f"{UNQUANTIZED}{kind}Method.create_weights",
+                    BEFORE,
+                    "cpu.weights:create_narrow",
+                    lambda plan: plan.weight_dtype,
+                )
+                for kind in ("Linear", "Embedding")
+            ),
+            Hook(
+                "layers.sampler:top_k_top_p_min_p_sampling_from_probs_torch",
+                AROUND,
+                "cpu.fallbacks:draw_from_head",
+            ),
+            Hook(f"{RUNNER}.load_model", AFTER, "host:Host.adopt_weights"),
+            *(Hook(name, AROUND, "host:Host.with_dense_weights") for name in _NEED_DENSE_WEIGHTS),
+        ),
+        lambda plan, given: {"dtype": "float32"},
+    ),
+    Feature(
+        "unpadded heads on a CPU",
+        lambda plan: plan.is_cpu and not plan.is_packed,
+        (Hook(CPU_PADDING, AFTER, "cpu.fallbacks:restore_heads"),),
+    ),
+)

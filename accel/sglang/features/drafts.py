@@ -1,0 +1,53 @@
+"""Our own speculative algorithm, for `--draft` and `--learn`."""
+
+from typing import Any
+
+from accel.errors import AccelError
+from accel.sglang import NAME
+from accel.sglang.features.base import BEFORE, REPLACE, Arguments, Feature, Hook
+from accel.sglang.features.targets import RUNNER
+from accel.sglang.plan import Plan
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
+
+# A CUDA graph verifies every request at the full width; a CPU verifies only the drafted tokens.
+GPU_BLOCK_TOKENS = 8
+
+
+def _arguments(plan: Plan, given: Any) -> Arguments:
+    width = given.speculative_num_draft_tokens
+    if width is None:
+        width = MAX_DECODE_TOKENS if plan.is_cpu else GPU_BLOCK_TOKENS
+    if not 2 <= width <= MAX_DECODE_TOKENS:
+        raise AccelError(
+            f"--speculative-num-draft-tokens must be from 2 to {MAX_DECODE_TOKENS}, not {width}"
+        )
+    if given.enable_mixed_chunk:
+        raise AccelError("drafting does not go with --enable-mixed-chunk")
+    return {
+        "speculative_algorithm": NAME.upper(),
+        "speculative_num_draft_tokens": width,
+        "speculative_num_steps": 1,
+        "speculative_eagle_topk": 1,
+    }
+
+
+FEATURES = (
+    Feature(
+        "drafts",
+        lambda plan: plan.methods.draft,
+        (Hook("sampling.sampling_params_pool:_any_row_with_seed", REPLACE, "worker:has_seeds"),),
+        _arguments,
+    ),
+    Feature(
+        "block drafters",
+        lambda plan: plan.aux_layers,
+        (
+            Hook(
+                f"{RUNNER}.init_attention_backends",
+                BEFORE,
+                "aux_hidden:capture",
+                lambda plan: plan.aux_layers,
+            ),
+        ),
+    ),
+)
