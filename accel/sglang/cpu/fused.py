@@ -58,7 +58,9 @@ class _Forward:
     ) -> Any:
         """Final and any aux hidden states `[tokens, hidden]`. Ids and positions are `[tokens]`."""
         backend = get_attn_backend()
-        if not isinstance(backend, Backend) or backend.is_scanning:
+        # The fused layer knows no adapters.
+        has_adapters = any(forward_batch.lora_ids or ())
+        if not isinstance(backend, Backend) or backend.is_scanning or has_adapters:
             return self._stock(input_ids, positions, forward_batch, input_embeds, **kwargs)
         x = self._body.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
         cos, sin = (h.repeat(1, 2) for h in self._rotary.cos_sin_cache[positions].chunk(2, -1))

@@ -64,7 +64,9 @@ def create_narrow(dtype: str, *args: Any, **kwargs: Any) -> tuple[Any, dict[str,
 def tile(model: Any) -> None:
     plain = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
     for layer in model.modules():
-        if isinstance(layer, _LAYERS) and isinstance(layer.quant_method, plain):
+        is_plain = isinstance(layer, _LAYERS) and isinstance(layer.quant_method, plain)
+        # Recurrent layers keep a convolution's taps in a linear layer, and read them themselves.
+        if is_plain and layer.weight.ndim == 2:
             layer.quant_method = Tiled(layer)
 
 

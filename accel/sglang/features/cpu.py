@@ -1,5 +1,7 @@
 """The portable CPU platform, and the model's weights on our kernels."""
 
+import os
+
 from accel.sglang.features.base import AFTER, AROUND, BEFORE, REPLACE, Feature, Hook
 from accel.sglang.features.targets import CPU_PADDING, RUNNER, RUNNER_PARTS, UNQUANTIZED, UPDATER
 
@@ -12,6 +14,19 @@ _NEED_DENSE_WEIGHTS = (
     f"{_EXPORTER}.send_weights_to_remote_instance",
     f"{UPDATER}.update_weights_from_ipc",
 )
+# About 75 microseconds on Zen 5: longer than the gap between two layers' calls, and shorter than
+# sampling. SmolLM2-135M decodes a tenth faster on two cores than with the default of 300,000.
+_SPINS = 3000
+
+
+def environment() -> dict[str, str]:
+    """Lets OpenMP's workers sleep between steps, unless the user has set their policy.
+
+    The detokenizer and the HTTP server then get a free core while the scheduler prepares the next
+    step. If every core looks busy, they take the scheduler's.
+    """
+    return {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": str(_SPINS)}
+
 
 FEATURES = (
     Feature(
