@@ -1,28 +1,36 @@
 """Every layer's pages and residual windows, and the tables of the batch that is running."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import nullcontext
 
 import torch
 
 from kvcache.layer import Batch, Layer, LayerSpec
-from kvcache.pool.capacity import Capacity
-from kvcache.pool.sinks import Region, SinkBank
+from kvcache.pool.capacity import Capacity, groups_of
+from kvcache.pool.group import LayerGroup, Region
+from kvcache.pool.sinks import SinkBank
 from kvcache.quantization.codecs import PAGE_TOKENS
-from kvcache.quantization.layout import Pages
 from quant.transfers import upload
 
 
 class SharedPool:
-    """A server page maps to one of our pages per head. Each request row has a residual window.
+    """The server allocates the pages and the request rows.
 
     All buffers keep their addresses and nothing is read back to the host, so a CUDA graph that
     has captured one batch can replay any other of that size.
 
     Args:
+        has_gaps: whether the full-attention layers evict.
         discardable: pages, residual windows and copies of sinks are allocated in this context, and
             nothing else. A server may discard their contents while no request or prefix holds any.
+        windowed: the layers that take the capacity's window pages, which the server frees as they
+            leave the window. Set `window_slots` before the first batch.
+
+    Attributes:
+        window_slots: `[slots]`, each token slot's place in the window pages.
     """
+
+    window_slots: torch.Tensor
 
     def __init__(
         self,
@@ -32,48 +40,80 @@ class SharedPool:
         device: torch.device,
         has_gaps: bool = False,
         discardable: Region = nullcontext,
+        windowed: Collection[int] = (),
     ) -> None:
-        heads, rows = specs[0].heads, capacity.requests + 1
+        rows, self._windowed = capacity.requests + 1, windowed
         self.layers = [Layer(spec, device) for spec in specs]
-        with discardable():
-            for layer in self.layers:
-                layer.grow((capacity.pages + 1) * heads, 0)
-            self._residuals = self._join_residuals(specs[0], rows, device)
+        self._members = groups_of(specs, windowed)
+        self._groups = []
+        for members in self._members:
+            pages = capacity.window_pages if members[0] in windowed else capacity.pages
+            layers = [self.layers[index] for index in members]
+            self._groups.append(LayerGroup(layers, pages + 1, rows, columns, discardable))
         self.sinks: SinkBank | None = None
         if slots := capacity.sink_slots:
-            self.sinks = SinkBank(self._residuals, specs, rows, slots, discardable)
+            self.sinks = SinkBank(self._groups, slots, discardable)
 
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._residual_starts = zeros(rows, heads)
-        per_head = (zeros(rows, heads, columns), zeros(rows, heads), zeros(rows, heads))
-        self._tables = (*per_head, zeros(rows))
-        self._offsets = zeros(rows + 1)
+        self._rows, self._offsets = zeros(rows), zeros(rows + 1)
         self._gaps = zeros(rows, 2) if has_gaps else None
         self._columns = torch.arange(columns, device=device)
-        self._heads = torch.arange(heads, dtype=torch.int32, device=device)[:, None]
 
     @property
     def nbytes(self) -> int:
-        pools = [part.data for layer in self.layers for part in (layer.keys, layer.values)]
-        residuals = [part.data for part in self._residuals]
-        held = (*pools, *residuals, *self._tables, self._offsets, self._residual_starts)
-        return sum(tensor.nbytes for tensor in held) + (self.sinks.nbytes if self.sinks else 0)
+        held = sum(group.nbytes for group in self._groups) + self._rows.nbytes
+        return held + self._offsets.nbytes + (self.sinks.nbytes if self.sinks else 0)
 
     def admit(self, row: int, cached: int, sink_key: Hashable) -> None:
         """Gives a row to a request whose first `cached` tokens are already in the pages."""
-        self._residual_starts[row].fill_(cached)
+        for group in self._groups:
+            group.residual_starts[row].fill_(cached)
         if cached and self.sinks:
             self.sinks.load(sink_key, row)
 
     def leave_gap(self, row: int, gap: range) -> None:
-        """Makes later batches skip the row's positions in `gap`, which must be whole pages."""
+        """Makes the full-attention layers skip the row's positions in `gap`, in whole pages."""
         if self._gaps is None:
             raise ValueError("the pool was made without gaps")
         pages = [gap.start // PAGE_TOKENS, len(gap) // PAGE_TOKENS]
         self._gaps[row] = upload(pages, self._gaps.device, torch.int32)
-        self._residual_starts[row].fill_(gap.start)
+        for group in self._groups:
+            if group.spec.window is None:
+                group.residual_starts[row].fill_(gap.start)
+
+    def batches(
+        self,
+        slots: torch.Tensor,
+        rows: torch.Tensor,
+        lengths: torch.Tensor,
+        counts: torch.Tensor,
+        max_tokens: int,
+    ) -> list[Batch]:
+        """Each layer's batch; layers of one shape share theirs. It invalidates the previous ones.
+
+        Args:
+            slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
+            rows: `[sequences]`.
+            lengths: `[sequences]`, the tokens seen before the new ones.
+            counts: `[sequences]`, the new tokens, none above `max_tokens`.
+        """
+        offsets, held_rows = self._offsets[: len(rows) + 1], self._rows[: len(rows)].copy_(rows)
+        torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])
+        firsts = slots[:, ::PAGE_TOKENS].index_select(0, rows)
+        found: dict[int, Batch] = {}
+        for members, group in zip(self._members, self._groups, strict=True):
+            own = self.window_slots[firsts].int() if members[0] in self._windowed else firsts
+            pages, stored = own // PAGE_TOKENS, lengths
+            if self._gaps is not None and group.spec.window is None:
+                start, size = self._gaps.index_select(0, rows).split(1, 1)
+                columns = self._columns + size * (self._columns >= start)
+                pages = pages.gather(1, columns.clamp_(max=len(self._columns) - 1))
+                stored = lengths - PAGE_TOKENS * size[:, 0]
+            batch = group.batch(pages, stored, offsets, held_rows, max_tokens)
+            found |= dict.fromkeys(members, batch)
+        return [found[index] for index in range(len(self.layers))]
 
     def batch(
         self,
@@ -83,37 +123,6 @@ class SharedPool:
         counts: torch.Tensor,
         max_tokens: int,
     ) -> Batch:
-        """Fills in the tables in place, which invalidates the previous batch.
-
-        Args:
-            slots: int32 `[all rows, positions]`, each token's `page * 64 + slot`.
-            rows: `[sequences]`.
-            lengths: `[sequences]`, the tokens seen before the new ones.
-            counts: `[sequences]`, the new tokens, none above `max_tokens`.
-        """
-        table, all_lengths, residual_starts, residuals = (x[: len(rows)] for x in self._tables)
-        offsets = self._offsets[: len(rows) + 1]
-        blocks = slots[:, ::PAGE_TOKENS].index_select(0, rows) // PAGE_TOKENS
-        if self._gaps is not None:
-            start, size = self._gaps.index_select(0, rows).split(1, 1)
-            columns = self._columns + size * (self._columns >= start)
-            blocks = blocks.gather(1, columns.clamp_(max=len(self._columns) - 1))
-            lengths = lengths - PAGE_TOKENS * size[:, 0]
-        torch.add(self._heads, blocks[:, None], alpha=len(self._heads), out=table)
-        all_lengths.copy_(lengths[:, None])
-        torch.cumsum(counts, 0, dtype=torch.int32, out=offsets[1:])
-        torch.index_select(self._residual_starts, 0, rows, out=residual_starts)
-        residuals.copy_(rows)
-        return Batch(table, all_lengths, offsets, residual_starts, residuals, max_tokens)
-
-    def _join_residuals(self, spec: LayerSpec, rows: int, device: torch.device) -> list[Pages]:
-        """One buffer holds all layers' residual windows, so that sinks are copied in one step."""
-        pages = rows * spec.heads * spec.format.residual_pages
-        keys = Pages.empty(spec.format.residual, spec.dim, True, device)
-        values = Pages.empty(spec.format.residual, spec.dim, False, device)
-        keys.grow(pages * len(self.layers))
-        values.grow(pages * len(self.layers))
-        for index, layer in enumerate(self.layers):
-            layer.residual_keys.data = keys.data[index * pages : (index + 1) * pages]
-            layer.residual_values.data = values.data[index * pages : (index + 1) * pages]
-        return [keys, values]
+        """As `batches`, but only that of the first full-attention layer, or else of the first."""
+        full = (n for n, layer in enumerate(self.layers) if layer.spec.window is None)
+        return self.batches(slots, rows, lengths, counts, max_tokens)[next(full, 0)]

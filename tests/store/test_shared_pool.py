@@ -122,7 +122,7 @@ def test_a_memory_saver_may_discard_all_that_lies_in_its_region():
             new = rows[:, length : length + count].contiguous()
             found += [write_and_attend(layer, batch, mode, *new, 0.2) for layer in pool.layers]
         pool.sinks.save("start", 1)
-        return torch.cat(found), pool.sinks._pages, batch.table
+        return torch.cat(found), pool._groups[0]._sink_pages, batch.table
 
     assert all(
         map(torch.equal, outputs(saving), outputs(SharedPool(specs, Capacity(8, 3, 2), 4, CPU)))
@@ -130,7 +130,7 @@ def test_a_memory_saver_may_discard_all_that_lies_in_its_region():
 
 
 def test_a_policy_gets_attentions_input_as_floats_though_fp8_has_quantized_it():
-    attention, hidden = PoolAttention(None, None), torch.randn(5, 64)
+    attention, hidden = PoolAttention(None, None, {}), torch.randn(5, 64)
     scale = hidden.abs().amax()[None] / 448
     given = ((hidden / scale).to(torch.float8_e4m3fn), scale, torch.bfloat16)
     attention.keep_input(None, (), {"hidden_states": given})
