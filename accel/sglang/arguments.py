@@ -1,5 +1,6 @@
 """Runs in the launcher: resolves accel's options into a `Plan` and SGLang server arguments."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.hf_transformers import get_config
 
 from accel.config.draft import LOOKUP
@@ -20,14 +22,13 @@ from accel.errors import AccelError
 from accel.io import bundle, hub
 from accel.io.checkpoint import MANIFEST, Checkpoint
 from accel.io.packing_config import check_options, is_packed
-from accel.probe.anatomy import anatomy_of
 from accel.resolve import Parts, locate
 from accel.resolve import resolve as resolve_settings
 from accel.runtime import scanning
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
-from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, support
+from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, reference, support
 from accel.sglang.features import pool
 from accel.sglang.plan import VARIABLE, Plan
 from accel.train.online import resolve as learning
@@ -66,6 +67,23 @@ def confirm(server_args: Any, previous: Callable[[Any], None]) -> None:
         pool.check_arguments(resolving_view(server_args), "SGLang chose")
 
 
+def _pass_allow_lists(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """SGLang lists the back ends that have windows and sinks. Ours goes as its Triton one."""
+    if not ((plan := Plan.inherited()) and plan.has_own_pool and plan.has_windows):
+        previous(server_args)
+        return
+    names = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+    own = {name: getattr(resolving_view(server_args), name) for name in names}
+    declare_resolution(server_args, NAME, **dict.fromkeys(names, "triton"))
+    previous(server_args)
+    declare_resolution(server_args, NAME, **own)
+
+
+@functools.cache
+def _wrap_model_adjustments() -> None:
+    register_resolution_hook("handle_model_specific_adjustments")(_pass_allow_lists)
+
+
 def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     support.check_version()
     is_single_node = server_args.nnodes == 1 and not server_args.dist_init_addr
@@ -90,6 +108,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     for feature in features.needed_by(plan):
         settings |= feature.arguments(plan, server_args)
     hooks.check(plan)
+    _wrap_model_adjustments()
     declare_resolution(server_args, NAME, **settings)
 
     variables = loopback.environment(server_args.host) if is_single_node else {}
@@ -111,9 +130,11 @@ def _with_options(
         settings["served_model_name"] = server_args.served_model_name or model
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
-    support.check_model(config, server_args.tp_size)
+    probed = (model, revision, server_args.json_model_override_args)
+    spec = reference.anatomy(*probed).spec
+    support.check_model(config, spec, server_args.tp_size)
 
-    methods, spec = resolve_settings(options, opened), anatomy_of(config).spec
+    methods = resolve_settings(options, opened)
     check_settings(methods, spec)
     check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
     if methods.eviction:
@@ -129,11 +150,14 @@ def _with_options(
         plan,
         settings=methods,
         model_spec=spec,
+        probed=probed,
+        has_windows=any(layer.window for layer in spec.layers),
         model=str(checkpoint.folder) if checkpoint else model,
         bundle=str(opened.folder.resolve()) if opened else None,
         is_packed=bool(checkpoint and checkpoint.packing),
         weight_dtype=_weight_dtype(server_args, model, config),
         pool_bytes=int(gb * 1e9) if (gb := options.get("pool_gb")) else None,
+        draft_requests=options.get("draft_requests"),
     )
 
     if checkpoint and (packing := checkpoint.read_as(methods.weights).packing):

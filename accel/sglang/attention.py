@@ -1,11 +1,12 @@
 """The attention backend's logic. It does not import SGLang, so recorded batches replay anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from accel.sglang.rows import Rows, Use, output_of, rows_of
 from kvcache import kernels
 from kvcache.eviction.evictor import Evictor
 from kvcache.eviction.score_buffer import ScoreBuffer
@@ -17,25 +18,33 @@ from quant.transfers import upload
 
 
 class PoolAttention:
-    """Attention over our pool. `batch` and `mode` describe the current forward pass.
+    """Attention over our pool. `batches`, one for each layer, and `mode` describe the forward pass.
 
     Args:
         slots: int32 `[rows, positions]`, SGLang's `req_to_token` table.
+        uses: how each of SGLang's attention modules uses the pool.
     """
 
-    batch: Batch
+    batches: list[Batch]
     mode: Mode
 
     def __init__(
         self,
         pool: SharedPool,
         slots: torch.Tensor,
+        uses: Mapping[Any, Use],
         evictor: Evictor | None = None,
         scanner: Scanner | None = None,
     ) -> None:
         self.pool, self._slots, self.evictor = pool, slots, evictor
-        self.scanner = scanner
+        self.scanner, self._uses = scanner, uses
         self._inputs: list[torch.Tensor] = []
+        # The new K and V of layers whose pages later layers read too.
+        self._lent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @property
+    def batch(self) -> Batch:
+        return self.batches[0]
 
     @property
     def is_scanning(self) -> bool:
@@ -47,12 +56,14 @@ class PoolAttention:
 
     def keep_input(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A forward pre-hook. An eviction policy may need hidden states, which no backend gets."""
-        hidden = kwargs["hidden_states"]
+        # Most take the positions first, and transformers' modules the hidden states.
+        given = (x for x in args if isinstance(x, tuple) or x.is_floating_point())
+        hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else next(given)
         if isinstance(hidden, tuple):
             # Before a static FP8 projection, SGLang's norm returns quantized output.
             codes, scale, _ = hidden
             hidden = codes.float() * scale
-        self._inputs[:] = [hidden]
+        self._inputs[:] = [hidden.flatten(0, -2)]
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         kind, lengths = forward_batch.forward_mode, forward_batch.seq_lens
@@ -67,12 +78,12 @@ class PoolAttention:
         else:
             lengths, counts, max_count = lengths - 1, torch.ones_like(lengths), 1
         rows = forward_batch.req_pool_indices
-        self.batch = self.pool.batch(self._slots, rows, lengths, counts, max_count)
+        self.batches = self.pool.batches(self._slots, rows, lengths, counts, max_count)
         if self.mode == "prefill":
             self._note(forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu)
         if self.evictor:
             # On a GPU, a decode step's blocks are padded, and reading their sizes would sync.
-            known = counts.tolist() if counts.is_cpu else self.batch.counts
+            known = counts.tolist() if counts.is_cpu else self.batches[0].counts
             self.evictor.begin(known or [max_count] * len(rows), self.mode)
         if self.scanner and self.mode == "decode":
             self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
@@ -83,7 +94,7 @@ class PoolAttention:
         """Switch to one step of the current forward pass: `counts` new tokens after `lengths`."""
         row_ids, starts, new = upload([rows, lengths, counts], self._slots.device, torch.long)
         self.mode = mode
-        self.batch = self.pool.batch(self._slots, row_ids, starts, new, max(counts))
+        self.batches = self.pool.batches(self._slots, row_ids, starts, new, max(counts))
         self._note(lengths, counts)
         if self.evictor:
             self.evictor.begin(counts, mode)
@@ -92,30 +103,46 @@ class PoolAttention:
 
     def _note(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
         """Gives the batch what the host knows, which saves a prefill some launches."""
-        self.batch = replace(self.batch, counts=list(counts), has_history=any(lengths))
+        known: dict[str, Any] = {"counts": list(counts), "has_history": any(lengths)}
+        distinct = {id(batch): batch for batch in self.batches}
+        noted = {key: replace(batch, **known) for key, batch in distinct.items()}
+        self.batches = [noted[id(batch)] for batch in self.batches]
 
     def forward(
         self,
         q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
+        **options: Any,
     ) -> torch.Tensor:
-        """`q` is `[tokens, query_heads * dim]`; `k` and `v` are `[tokens, heads, dim]`."""
-        if not save_kv_cache:
-            raise NotImplementedError("this model writes its cache itself, which accel's forbids")
-        queries, keys, values = (x.reshape(len(x), -1, layer.head_dim) for x in (q, k, v))
+        """As `rows_of` takes them. Returns `[tokens, query_heads * value_dim]`."""
+        use = self._uses[layer]
+        spec = self.pool.layers[use.layer].spec
+        rows = rows_of(q, k, v, layer, spec, use, save_kv_cache, options)
+        return output_of(self.attend(use, rows, layer.scaling), layer)
+
+    def attend(self, use: Use, rows: Rows, scale: float) -> torch.Tensor:
+        """Stores the rows, and returns their attention, `[tokens, query_heads, value_dim]`."""
+        index, is_decode = use.layer, self.mode == "decode"
+        pages, batch, queries = self.pool.layers[index], self.batches[index], rows.queries
+        keys, values = rows.new or self._lent[index]
         # Triton reads them where the joint projection left them.
-        if self.scanner or backends.backend_on(q.device) != backends.TRITON:
+        if self.scanner or backends.backend_on(queries.device) != backends.TRITON:
             queries, keys, values = (x.contiguous() for x in (queries, keys, values))
-        index, pages = layer.layer_id, self.pool.layers[layer.layer_id]
-        if buffer := self.score_buffer:
-            buffer.add(index, self._inputs.pop(), queries, keys, values, layer.scaling)
-        if self.scanner and self.is_scanning:
-            kernels.write(pages, self.batch, keys, values)
-            return self.scanner.attend(index, pages, self.batch, queries, layer.scaling).flatten(1)
+        if use.is_last:
+            self._lent.pop(index, None)
+        elif use.is_first:
+            # The next piece of a prefill graph may reuse their memory.
+            self._lent[index] = (keys, values) if is_decode else (keys.clone(), values.clone())
+        if use.is_first and (buffer := self.score_buffer):
+            buffer.add(index, self._inputs.pop(), queries, keys, values, scale)
+        if self.scanner and self.is_scanning and not pages.spec.window:
+            kernels.write(pages, batch, keys, values)
+            return self.scanner.attend(index, pages, batch, queries, scale)
+        writes = use.is_first if is_decode else use.is_last
         return kernels.write_and_attend(
-            pages, self.batch, self.mode, queries, keys, values, layer.scaling
-        ).flatten(1)
+            pages, batch, self.mode, queries, keys, values, scale, rows.sink_logits, writes
+        )

@@ -11,9 +11,9 @@ from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.layers import RankLayers
-from accel.sglang.observed import body_of
+from accel.sglang.modules import body_of
 from accel.sglang.plan import Plan
-from accel.sglang.pool import Pool
+from accel.sglang.pool import Pool, WindowedPool
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
 
@@ -35,6 +35,8 @@ class Host:
         self._has_old_means = self._has_old_tiles = self._has_missed_sinks = False
 
     def adopt_weights(self, result: None, runner: Any) -> None:
+        if runner.is_draft_worker:
+            return
         self._model = runner.model
         weights.tile(runner.model)
         fused.fuse(runner.model)
@@ -47,12 +49,18 @@ class Host:
         self._model, config = configurator.model, configurator.model_config
         self._layers = layers = RankLayers(self._plan, self._model, config)
         self._layout = sizing.layout(self._plan, layers, configurator, memory_before_load)
-        specs, group = layers.specs, layers.query_heads // layers.specs[0].heads
-        check_pages(specs, group, config.dtype, layers.device, bool(layers.policy), layers.scan)
+        for spec, group in zip(layers.specs, layers.groups, strict=True):
+            check_pages(
+                [spec], group, config.dtype, layers.device, bool(layers.policy), layers.scan
+            )
         return self._layout.pool_config(), None
 
-    def build_pool(self, configurator: Any, **kwargs: Any) -> Pool:
-        pool = Pool(self._layout, configurator.kv_cache_dtype, configurator.device)
+    def build_pool(self, original: Callable[..., Any], configurator: Any, **kwargs: Any) -> Any:
+        """A draft model of SGLang's own keeps SGLang's pool."""
+        if configurator.is_draft_worker:
+            return original(configurator, **kwargs)
+        kind = WindowedPool if self._layout.windowed else Pool
+        pool = kind(self._layout, configurator.kv_cache_dtype, configurator.device)
         self._pool, self._scanner = pool.shared, pool.scanner
         if pool.evictor:
             self.scheduling.evictor = pool.evictor
@@ -77,6 +85,8 @@ class Host:
         self, original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Wrap one forward pass. A verify pass has `batch=None`."""
+        if worker.is_draft_worker:
+            return original(worker, batch, *args, **kwargs)
         self._apply_weight_update()
         self._is_empty = False
         is_prefill = batch is not None and batch.forward_mode.is_extend()
@@ -84,7 +94,7 @@ class Host:
         context: AbstractContextManager[None] = nullcontext()
         if is_prefill and (steps := self._scoring_steps(batch)):
             around = functools.partial(self._around_step, worker.model_runner.attn_backend)
-            context = scoring.in_steps(body_of(self._model), steps, around)
+            context = scoring.in_steps(*body_of(self._model), steps, around)
         elif self._plan.methods.eviction:
             context = self.scheduling.around(batch, *args[:1])
         with context:

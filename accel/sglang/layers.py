@@ -1,6 +1,7 @@
 """This rank's shard of the cache layers: their formats, transforms, scorer and scan."""
 
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
+from accel.probe.model_spec import AttentionSpec
 from accel.resolve import Parts
 from accel.runtime import kv_specs, scanning
+from accel.sglang import modules
 from accel.sglang.observed import ObservedSGLangModel
 from accel.sglang.plan import Plan
 from kvcache.calibration.fit import fit_hadamard
@@ -20,35 +23,47 @@ from kvcache.quantization.codecs import exact_format
 
 
 class RankLayers:
-    """With more ranks than KV heads, neighbouring ranks replicate a head."""
+    """With more ranks than KV heads, neighbouring ranks replicate a head.
+
+    Attributes:
+        uses: how each `RadixAttention` uses the layers.
+        groups: each layer's query heads for each KV head.
+        query_heads: those of the full-attention layers.
+    """
 
     def __init__(self, plan: Plan, model: Any, model_config: Any) -> None:
         bundle = Bundle.open(plan.bundle) if plan.bundle else None
         parts = Parts.find(plan.methods, bundle, Checkpoint(plan.model, Path(plan.model)))
-        spec = plan.model_spec
-        assert spec
-        layer = spec.layers[0]
-        self._kv, self._observed = parts.kv, ObservedSGLangModel(model, spec)
-        self._moves_tokens = parts.moves_tokens
-        rank, ranks, device = get_parallel().tp_rank, get_parallel().tp_size, self._observed.device
-        first = rank * layer.kv_heads // ranks
-        heads = slice(first, first + max(1, layer.kv_heads // ranks))
-        shard = replace(
-            spec, layers=tuple(replace(x, kv_heads=heads.stop - first) for x in spec.layers)
-        )
-        self.device, self.query_heads = device, layer.query_heads // ranks
+        self.attentions, shard = modules.read(model, model_config, plan.model_spec)
+        self.uses = {attention.radix: attention.use for attention in self.attentions}
+        self._kv, self._moves_tokens = parts.kv, parts.moves_tokens
+        self._observe = partial(ObservedSGLangModel, model, shard, self.attentions, plan.probed)
+        self.device = device = next(model.parameters()).device
+        # Eviction and the scan need full-attention layers of one shape.
+        full = next((n for n, layer in enumerate(shard.layers) if not layer.window), 0)
+        self.query_heads = shard.layers[full].query_heads
+        self.groups = [layer.query_heads // layer.kv_heads for layer in shard.layers]
+        spec = plan.model_spec or shard
+        heads = [_heads_of(*pair) for pair in zip(spec.layers, shard.layers, strict=True)]
 
         if parts.kv.settings.is_exact:
             self.specs = kv_specs.exact_specs(shard, exact_format(model_config.dtype))
         else:
-            transforms = [t.of_heads(heads) for t in parts.kv.transforms] or self._probe()
-            placed = [transform.to(device) for transform in transforms]
+            stored = [t.of_heads(own) for t, own in zip(parts.kv.transforms, heads, strict=False)]
+            placed = [transform.to(device) for transform in stored or self._probe()]
             self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed, parts.moves_tokens)
-        self.policy = parts.eviction.policy.of_heads(heads).to(device) if parts.eviction else None
+        self.policy = None
+        if parts.eviction:
+            self.policy = parts.eviction.policy.of_heads(heads[full]).to(device)
         self.scan = None
         if parts.scan:
-            bases = [basis.to(device, heads) for basis in parts.scan.bases]
+            bases = [basis.to(device, heads[full]) for basis in parts.scan.bases]
             self.scan = scanning.build(parts.scan.settings, spec, self._observed, bases, False)
+
+    @cached_property
+    def _observed(self) -> ObservedSGLangModel:
+        """Made only if needed, since it takes a second or more."""
+        return self._observe()
 
     @property
     def is_probed(self) -> bool:
@@ -84,6 +99,11 @@ class RankLayers:
                 )
             )
         return agreed
+
+
+def _heads_of(whole: AttentionSpec, shard: AttentionSpec) -> slice:
+    first = get_parallel().tp_rank * whole.kv_heads // get_parallel().tp_size
+    return slice(first, first + shard.kv_heads)
 
 
 def _tokenizer() -> Any:

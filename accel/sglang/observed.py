@@ -13,24 +13,40 @@ from sglang.srt.runtime_context import get_forward
 
 from accel.probe.model_spec import ModelSpec
 from accel.runtime.observed import HostModel
-from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
+from accel.sglang import reference
+from accel.sglang.modules import Attention, body_of
+from accel.sglang.rows import output_of, rows_of
+from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.calibration.rope import Rope
-
-
-def body_of(model: Any) -> Any:
-    """The model without its LM head."""
-    return model.transformer if hasattr(model, "transformer") else model.model
-
-
-def attentions_of(model: Any) -> list[Any]:
-    return [m for m in model.modules() if hasattr(getattr(m, "attn", None), "layer_id")]
+from kvcache.layer import LayerSpec
+from kvcache.quantization.codecs import Format
 
 
 class ObservedSGLangModel(HostModel):
-    """Observes only this rank's heads."""
+    """Observes only this rank's heads.
 
-    def __init__(self, model: Any, spec: ModelSpec) -> None:
-        layers = [(module.attn.scaling, _rope_of(module)) for module in attentions_of(model)]
+    Args:
+        probed: as in `Plan`. transformers' probe measures RoPE of any kind.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        spec: ModelSpec,
+        attentions: Sequence[Attention],
+        probed: tuple[str, str | None, str] | None,
+    ) -> None:
+        self._spec, self._attentions = spec, attentions
+        firsts = [attention for attention in attentions if attention.use.is_first]
+        if probed:
+            anatomy = reference.anatomy(*probed)
+            scales = [use.scale for use in anatomy.uses if use.is_first]
+            layers = list(zip(scales, anatomy.ropes, strict=True))
+        else:
+            layers = [
+                (first.radix.scaling, _rope_of(first, layer.head_dim))
+                for first, layer in zip(firsts, spec.layers, strict=True)
+            ]
         super().__init__(model, spec, next(model.parameters()).device, layers)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
@@ -45,42 +61,87 @@ class ObservedSGLangModel(HostModel):
             seq_lens_sum=len(ids),
             out_cache_loc=torch.zeros_like(ids),
         )
-        backend = _ObservingBackend(self.layers, observer)
+        backend = ObservingBackend(self._spec, self._attentions, observer)
         with (
             get_forward().scoped(forward_batch=batch),
             forward_context(ForwardContext(backend), forward_batch=batch),
         ):
-            body_of(self.model)(ids, positions, batch)
+            getattr(*body_of(self.model))(input_ids=ids, positions=positions, forward_batch=batch)
 
 
-class _ObservingBackend(AttentionBackend):
+class ObservingBackend(AttentionBackend):
     """Plain attention on one sequence."""
 
-    def __init__(self, layers: Sequence[AttentionLayer], observer: Observer) -> None:
-        self._layers, self._observer = layers, observer
+    def __init__(
+        self, spec: ModelSpec, attentions: Sequence[Attention], observer: Observer
+    ) -> None:
+        self._specs = [layer.stored_as(Format()) for layer in spec.layers]
+        self._uses = {attention.radix: attention.use for attention in attentions}
+        self._observer = observer
+        self._seen: dict[int, AttentionInputs] = {}
 
     def forward(
         self,
         q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
         layer: Any,
-        *args: Any,
-        **kwargs: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **options: Any,
     ) -> torch.Tensor:
-        """`q` is `[tokens, query_heads * dim]`; `k` and `v` are `[tokens, heads, dim]`."""
-        q, k, v = (x.reshape(len(x), -1, layer.head_dim) for x in (q, k, v))
-        self._observer(layer.layer_id, AttentionInputs(q, k, v, q.new_empty(len(q), 0)))
-        mask = q.new_ones(len(q), len(q), dtype=torch.bool).tril()
-        mask = mask.triu(1 - (self._layers[layer.layer_id].window or len(q)))
-        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=layer.scaling, enable_gqa=True)
-        return out.transpose(0, 1).flatten(1)
+        """As `rows_of` takes them."""
+        use = self._uses[layer]
+        spec = self._specs[use.layer]
+        queries, new, sink_logits = rows_of(q, k, v, layer, spec, use, save_kv_cache, options)
+        if new:
+            # Some models write their output over these.
+            keys, values = (x.clone() for x in new)
+            seen = AttentionInputs(queries.clone(), keys, values, q.new_empty(len(q), 0))
+        else:
+            seen = self._seen.pop(use.layer)
+            groups = [x.unflatten(1, (spec.heads, -1)) for x in (seen.queries, queries)]
+            seen = seen._replace(queries=torch.cat(groups, 2).flatten(1, 2))
+        if use.is_last:
+            self._observer(use.layer, seen)
+        else:
+            self._seen[use.layer] = seen
+        out = _attend(spec, queries, seen.keys, seen.values, layer.scaling, sink_logits)
+        return output_of(out, layer)
 
 
-def _rope_of(attention: Any) -> Rope | None:
+def _attend(
+    spec: LayerSpec,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    sink_logits: torch.Tensor | None,
+) -> torch.Tensor:
+    """Takes and returns `[tokens, their heads, dim]`. `sink_logits` is `[query_heads]`."""
+    positions = torch.arange(len(keys), device=keys.device)
+    is_seen = (positions <= positions[:, None]) & (
+        positions >= spec.oldest_seen(positions)[:, None]
+    )
+    grouped = queries.float().unflatten(1, (spec.heads, -1))
+    logits = torch.einsum("ihgd,jhd->hgij", grouped, keys.float()) * scale
+    if spec.softcap:
+        logits = spec.softcap * (logits / spec.softcap).tanh()
+    logits.masked_fill_(~is_seen, -torch.inf)
+    log_sums = logits.logsumexp(3, keepdim=True)
+    if sink_logits is not None:
+        log_sums = log_sums.logaddexp(sink_logits.float().view(spec.heads, -1, 1, 1))
+    out = torch.einsum("hgij,jhd->ihgd", (logits - log_sums).exp(), values.float())
+    return out.flatten(1, 2).to(queries)
+
+
+def _rope_of(attention: Attention, dim: int) -> Rope | None:
     """From its angles at position 1, whatever its scaling."""
-    if (rotary := getattr(attention, "rotary_emb", None)) is None:
+    rotary = getattr(attention.module, "rotary_emb", None)
+    if (table := getattr(rotary, "cos_sin_cache", None)) is None or rotary is None:
         return None
-    cos, sin = rotary.cos_sin_cache[1].float().chunk(2)
-    return Rope.in_halves(torch.atan2(sin, cos))
+    cos, sin = table[1].float().cpu().chunk(2)
+    turning, still = torch.arange(dim).split((2 * len(cos), dim - 2 * len(cos)))
+    pairs = turning.view(2, -1) if rotary.is_neox_style else turning.view(-1, 2).T
+    order = torch.cat((pairs, still.view(2, len(still) // 2)), 1).flatten()
+    return Rope(F.pad(torch.atan2(sin, cos), (0, len(still) // 2)), order)

@@ -63,6 +63,8 @@ class Loading:
 
     def __init__(self, plan: Plan) -> None:
         self._checkpoint = Checkpoint(plan.model, Path(plan.model), chosen=plan.methods.weights)
+        # A drafter of SGLang's own loads after the target, from other files.
+        self._is_loaded = False
 
     @functools.cached_property
     def files(self) -> PackedFiles:
@@ -77,13 +79,17 @@ class Loading:
             is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in packing.modules
         else:
             is_packed = bool(packing.weights)
-        with torch.device("meta" if is_packed else torch.get_default_device()):
+        is_empty = is_packed and not self._is_loaded
+        with torch.device("meta" if is_empty else torch.get_default_device()):
             return original(*args, **kwargs)
 
     def read(
         self, tensors: Iterable[NamedTensor], loader: Any, model_config: Any, model: Any
     ) -> Iterator[NamedTensor]:
         """After `_get_all_weights`: load the packed layers, and leave SGLang the other tensors."""
+        if self._is_loaded:
+            return iter(tensors)
+        self._is_loaded = True
         norm = model.model.norm.weight
         for name, layer in model.named_modules():
             parent, dot, leaf = name.rpartition(".")

@@ -24,7 +24,11 @@ class Plan:
         weight_dtype: the weights' storage dtype on a CPU.
         drafter: the folder of the block drafter, if there is one at the start.
         aux_layers: the layers whose hidden states the drafter reads, or will once it is learnt.
+        model_spec: what the probe found in transformers' model, if transformers has one.
+        probed: the model, its revision and the overrides of its config, from which it came.
+        has_windows: whether any layer may have a sliding window.
         algorithm: SGLang's own speculative algorithm, in capitals, if the user asks for one.
+        draft_requests: the most requests that draft at once, if the user says.
     """
 
     is_cpu: bool
@@ -39,8 +43,11 @@ class Plan:
     aux_layers: list[int] | None = None
     learning: Job | None = None
     model_spec: ModelSpec | None = None
+    probed: tuple[str, str | None, str] | None = None
+    has_windows: bool = False
     algorithm: str | None = None
     has_lora: bool = False
+    draft_requests: int | None = None
 
     @property
     def methods(self) -> Settings:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
+from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.memory_pool import KVCache
 from sglang.srt.runtime_context import get_exec
 
@@ -24,10 +25,11 @@ class Pool(KVCache):
         policy, scan, place = layout.layers.policy, layout.layers.scan, torch.device(device)
         saves_memory = get_exec().features.enable_memory_saver
         super().__init__(tokens, PAGE_TOKENS, dtype, len(specs), device, saves_memory)
+        self.layers = layout.layers
         self.head_num, self.head_dim = specs[0].heads, specs[0].dim
         region = functools.partial(self.memory_saver_adapter.region, GPU_MEMORY_TYPE_KV_CACHE)
         self.shared = SharedPool(
-            specs, layout.capacity, layout.columns, place, bool(policy), region
+            specs, layout.capacity, layout.columns, place, bool(policy), region, layout.windowed
         )
         sizes = (layout.layers.query_heads, layout.capacity.requests + 1)
         self.evictor = PoolEvictor(self.shared, policy, layout.rule, *sizes) if policy else None
@@ -42,3 +44,30 @@ class Pool(KVCache):
 
     # Drafts are chains, so accepted tokens are already in place and never need moving.
     get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = move_kv_cache = _refuse
+
+
+class WindowedPool(Pool, BaseSWAKVPool):
+    """SGLang allocates the sliding-window layers' pages apart, and frees them behind the window."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: str) -> None:
+        super().__init__(layout, dtype, device)
+        self.size_swa = layout.capacity.window_pages * PAGE_TOKENS
+        self.full_kv_pool = self.swa_kv_pool = None
+
+    @property
+    def full_to_swa_index_mapping(self) -> torch.Tensor:
+        return self.shared.window_slots
+
+    def register_mapping(self, full_to_swa_index_mapping: torch.Tensor) -> None:
+        self.shared.window_slots = full_to_swa_index_mapping
+
+    def translate_loc_from_full_to_swa(self, kv_indices: torch.Tensor) -> torch.Tensor:
+        """`kv_indices` is slots `[n]`."""
+        return self.shared.window_slots[kv_indices]
+
+    get_state_buf_infos = Pool._refuse
+
+
+def own_pool(pool: Any) -> Pool:
+    """A model with recurrent layers has ours inside one of SGLang's."""
+    return pool if isinstance(pool, Pool) else pool.full_kv_pool

@@ -5,6 +5,7 @@ logits a request needs go through the model in blocks, in decode mode, like veri
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -69,37 +70,43 @@ def steps_of(batch: Any, decoded_from: Sequence[int | None]) -> list[Step]:
 
 @contextmanager
 def in_steps(
-    body: Any, steps: Sequence[Step], around: Callable[[Step], AbstractContextManager[None]]
+    body: Any,
+    method: str,
+    steps: Sequence[Step],
+    around: Callable[[Step], AbstractContextManager[None]],
 ) -> Iterator[None]:
-    """Patch `body.forward` to run step by step. The LM head still sees a single forward pass."""
-    original = body.forward
-    body.forward = functools.partial(_forward, original, steps, around)
+    """Patch the body's method to run step by step. The LM head still sees a single forward pass."""
+    original = getattr(body, method)
+    # The instance's own forward, if it has one, takes the same arguments.
+    signature = inspect.signature(getattr(type(body), method).__get__(body))
+    setattr(body, method, functools.partial(_forward, original, signature, steps, around))
     try:
         yield
     finally:
-        body.forward = original
+        setattr(body, method, original)
 
 
 def _forward(
     original: Callable[..., Any],
+    signature: inspect.Signature,
     steps: Sequence[Step],
     around: Callable[[Step], AbstractContextManager[None]],
-    input_ids: torch.Tensor,
-    positions: torch.Tensor,
-    forward_batch: Any,
-    *embeddings: torch.Tensor | None,
+    *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Run `original` in steps. Ids and positions are `[tokens]`, embeddings `[tokens, hidden]`."""
+    """Run `original` in steps. Its tensors are `[tokens, ...]`, and positions `[..., tokens]`."""
+    given = signature.bind(*args, **kwargs).arguments
+    whole = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
     tokens = [token for step in steps for token in step.tokens]
-    order = torch.tensor(tokens, device=positions.device)
+    order = torch.tensor(tokens, device=whole["positions"].device)
     capturer = get_global_experts_capturer()
     experts = capturer.device_cache.buffer if capturer and capturer.device_cache else None
     outputs, routes = [], []
     for step, part in zip(steps, order.split([len(step.tokens) for step in steps]), strict=True):
-        args = (rows if rows is None else rows[part] for rows in embeddings)
+        rows = {k: x[..., part] if k == "positions" else x[part] for k, x in whole.items()}
+        bound = inspect.BoundArguments(signature, given | rows)  # type: ignore[arg-type]
         with around(step):
-            output = original(input_ids[part], positions[part], forward_batch, *args, **kwargs)
+            output = original(*bound.args, **bound.kwargs)
         # With a drafter, the aux hidden states come too.
         outputs.append([output[0], *output[1]] if isinstance(output, tuple) else [output])
         if experts is not None:

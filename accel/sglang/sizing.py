@@ -1,20 +1,22 @@
 """Sizes the pool within SGLang's budget and limits."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.mem_cache.allocation_sizing import get_req_to_token_row_width
-from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig, compute_swa_request_cap
 from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
 from accel.errors import AccelError, warn
 from accel.sglang import eviction
 from accel.sglang.layers import RankLayers
 from accel.sglang.plan import Plan
+from accel.sglang.speculation import draft_pool
 from kvcache.eviction.pooled import state_bytes
 from kvcache.eviction.rule import Rule
-from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer
+from kvcache.pool.capacity import NO_WINDOWS, RESIDUAL_SHARE, Capacity, Sizer, Windows
 from kvcache.quantization.codecs import PAGE_TOKENS, pages_for
 
 logger = logging.getLogger(__name__)
@@ -31,10 +33,14 @@ class Layout:
     capacity: Capacity
     columns: int
     rule: Rule
+    windowed: Collection[int]
 
     def pool_config(self) -> Any:
+        tokens, window_tokens = self.capacity.tokens, self.capacity.window_pages * PAGE_TOKENS
         return MemoryPoolConfig(
-            max_total_num_tokens=self.capacity.tokens,
+            max_total_num_tokens=tokens,
+            full_max_total_num_tokens=tokens if self.windowed else None,
+            swa_max_total_num_tokens=window_tokens if self.windowed else None,
             max_running_requests=self.capacity.requests,
             mem_fraction_static=get_schedule().mem_fraction_static,
         )
@@ -50,15 +56,22 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
         # An index grows in steps. Past `scan.start`, a request's last step is partly empty.
         page = scan.index_bytes(specs, PAGE_TOKENS << 14) >> 14
         extras = (page + scan.index_bytes(specs, 1) // pages_for(scan.start), 0)
-    sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras)
+    windows = _windows(layers, configurator)
+    extras = (extras[0] + draft_pool.page_bytes(configurator), extras[1])
+    sizer = Sizer(specs, columns, not get_memory().disable_radix_cache, extras, windows)
     budget = _budget(plan, configurator._profile_available_bytes(memory_before_load))
+    if plan.pool_bytes:
+        budget -= draft_pool.fixed_bytes(configurator)
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
-    max_pages, fewest = tokens and tokens // PAGE_TOKENS, 1
+    max_pages, fewest, most = tokens and tokens // PAGE_TOKENS, 1, MAX_REQUESTS
+    if plan.algorithm and asked and configurator.server_args.max_running_requests is None:
+        # SGLang has set its own limit for speculation, whose residual windows may not fit.
+        most, asked = asked, None
     if policy:
         # Evicting requests are small, so more fit than the residual windows' usual share allows.
         typical = pages_for(rule.peak_tokens(configurator.model_config.context_len // 2))
-        fewest = min(MAX_REQUESTS, max(1, sizer.requests_within(budget, max_pages, typical)))
-    requests = range(asked, asked + 1) if asked else range(fewest, MAX_REQUESTS + 1)
+        fewest = min(most, max(1, sizer.requests_within(budget, max_pages, typical)))
+    requests = range(asked, asked + 1) if asked else range(fewest, most + 1)
     capacity = sizer.fit(budget, max_pages, requests)
 
     held, residuals = sizer.held_bytes(capacity), sizer.residual_bytes(capacity)
@@ -76,11 +89,38 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
         "accel: %s pool of %d bytes for %d tokens and %d requests; residual windows take %.1f%%",
         *(plan.methods.kv, held, capacity.tokens, capacity.requests, 100 * residuals / held),
     )
+    if windows.layers:
+        logger.info(
+            "accel: %d sliding-window layers hold %d tokens",
+            *(len(windows.layers), capacity.window_pages * PAGE_TOKENS),
+        )
     if scan:
         logger.info("accel: scanning by %s from %d tokens on", plan.methods.scan, scan.start)
     if policy:
         logger.info("accel: evicting by %s, with the overlap scheduler off", plan.methods.eviction)
-    return Layout(layers, capacity, columns, rule)
+    return Layout(layers, capacity, columns, rule, windows.layers)
+
+
+def _windows(layers: RankLayers, configurator: Any) -> Windows:
+    if not configurator.is_hybrid_swa:
+        return NO_WINDOWS
+    ids, schedule = configurator.layer_info.swa_attention_layer_ids, get_schedule()
+    indices = {use.layer for radix, use in layers.uses.items() if radix.layer_id in ids}
+    if schedule._swa_full_tokens_ratio_explicitly_set:
+        return Windows(indices, share=schedule.swa_full_tokens_ratio)
+    if (schedule.chunked_prefill_size or 0) <= 0:
+        # The whole prompt is written before any of it is freed.
+        return Windows(indices, share=1)
+    one, two = (
+        compute_swa_request_cap(
+            page_size=PAGE_TOKENS,
+            window=configurator.sliding_window_size,
+            attn_dp_size=1,
+            max_running_requests=requests,
+        )
+        for requests in (1, 2)
+    )
+    return Windows(indices, pages_for(two - one), pages_for(2 * one - two))
 
 
 def _budget(plan: Plan, free: int) -> int:

@@ -7,7 +7,7 @@ import msgspec
 
 from accel.errors import AccelError
 from accel.io.packing_config import PackingConfig
-from accel.probe.anatomy import anatomy_of
+from accel.probe.model_spec import ModelSpec
 from accel.sglang import TESTED_VERSION
 
 # The gate functions that the linear kernel fuses, by their names in a transformers config.
@@ -58,12 +58,12 @@ def check_settings(server_args: Any) -> None:
             raise AccelError(f"accel does not go with {feature} (--{name.replace('_', '-')})")
 
 
-def check_model(config: Any, ranks: int) -> None:
-    """Takes a transformers config."""
-    for spec in anatomy_of(config).spec.layers:
-        if spec.query_heads % ranks or (spec.kv_heads % ranks and ranks % spec.kv_heads):
+def check_model(config: Any, spec: ModelSpec | None, ranks: int) -> None:
+    """`config` is SGLang's. `spec` is the probe's, if it could run transformers' model."""
+    for layer in spec.layers if spec else ():
+        if layer.query_heads % ranks or (layer.kv_heads % ranks and ranks % layer.kv_heads):
             raise AccelError(
-                f"{spec.query_heads} query heads and {spec.kv_heads} KV heads cannot be "
+                f"{layer.query_heads} query heads and {layer.kv_heads} KV heads cannot be "
                 f"shared out among {ranks} ranks (--tp-size)"
             )
 

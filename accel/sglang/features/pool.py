@@ -36,7 +36,7 @@ FEATURES = (
         lambda plan: plan.has_own_pool,
         (
             Hook(f"{CONFIGURATOR}._resolve_memory_pool_config", REPLACE, "host:Host.size_pool"),
-            Hook(f"{CONFIGURATOR}._build_mha_kv_pool", REPLACE, "host:Host.build_pool"),
+            Hook(f"{CONFIGURATOR}._build_mha_kv_pool", AROUND, "host:Host.build_pool"),
             Hook(
                 "layers.attention.fused_set_kv_buffer:enable_fused_set_kv_buffer",
                 REPLACE,
@@ -52,5 +52,10 @@ FEATURES = (
             Hook(f"{UPDATER}.end_weight_update", AFTER, "host:Host.after_update"),
         ),
         _arguments,
+    ),
+    Feature(
+        "sliding windows",
+        lambda plan: plan.has_own_pool and plan.has_windows,
+        (Hook(f"{CONFIGURATOR}._build_hybrid_swa_kv_pool", AROUND, "host:Host.build_pool"),),
     ),
 )
