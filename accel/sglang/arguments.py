@@ -29,7 +29,7 @@ from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
 from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, reference, support
-from accel.sglang.features import pool
+from accel.sglang.features import cpu, pool
 from accel.sglang.plan import VARIABLE, Plan
 from accel.train.online import resolve as learning
 from accel.train.online.loop import fresh_shape
@@ -112,6 +112,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
     declare_resolution(server_args, NAME, **settings)
 
     variables = loopback.environment(server_args.host) if is_single_node else {}
+    variables |= cpu.environment() if plan.is_cpu else {}
     for name, value in (variables | {VARIABLE: plan.encoded()}).items():
         if name not in os.environ:
             os.environ[name] = value

@@ -8,7 +8,7 @@ import torch
 
 from accel.sglang.rows import Rows, Use, output_of, rows_of
 from kvcache import kernels
-from kvcache.eviction.evictor import Evictor
+from kvcache.eviction.pooled import PoolEvictor
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.layer import Batch, Mode
 from kvcache.pool.shared import SharedPool
@@ -33,7 +33,7 @@ class PoolAttention:
         pool: SharedPool,
         slots: torch.Tensor,
         uses: Mapping[Any, Use],
-        evictor: Evictor | None = None,
+        evictor: PoolEvictor | None = None,
         scanner: Scanner | None = None,
     ) -> None:
         self.pool, self._slots, self.evictor = pool, slots, evictor

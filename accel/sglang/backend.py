@@ -7,7 +7,6 @@ from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.runtime_context import get_spec
 
 from accel.sglang.attention import PoolAttention
-from accel.sglang.pool import own_pool
 
 
 class Backend(PoolAttention, AttentionBackend):
@@ -18,7 +17,7 @@ class Backend(PoolAttention, AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.runner_ids = runner.runner_ids
-        pool, slots = own_pool(runner.token_to_kv_pool), runner.req_to_token_pool.req_to_token
+        pool, slots = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
         super().__init__(pool.shared, slots, pool.layers.uses, pool.evictor, pool.scanner)
         for attention in pool.layers.attentions if pool.evictor else ():
             attention.module.register_forward_pre_hook(self.keep_input, with_kwargs=True)

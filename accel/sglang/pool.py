@@ -66,8 +66,3 @@ class WindowedPool(Pool, BaseSWAKVPool):
         return self.shared.window_slots[kv_indices]
 
     get_state_buf_infos = Pool._refuse
-
-
-def own_pool(pool: Any) -> Pool:
-    """A model with recurrent layers has ours inside one of SGLang's."""
-    return pool if isinstance(pool, Pool) else pool.full_kv_pool

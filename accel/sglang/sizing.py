@@ -97,7 +97,7 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
     if scan:
         logger.info("accel: scanning by %s from %d tokens on", plan.methods.scan, scan.start)
     if policy:
-        logger.info("accel: evicting by %s, with the overlap scheduler off", plan.methods.eviction)
+        logger.info("accel: evicting by %s", plan.methods.eviction)
     return Layout(layers, capacity, columns, rule, windows.layers)
 
 

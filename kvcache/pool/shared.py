@@ -70,6 +70,8 @@ class SharedPool:
         """Gives a row to a request whose first `cached` tokens are already in the pages."""
         for group in self._groups:
             group.residual_starts[row].fill_(cached)
+        if self._gaps is not None:
+            self._gaps[row].zero_()
         if cached and self.sinks:
             self.sinks.load(sink_key, row)
 
@@ -82,6 +84,17 @@ class SharedPool:
         for group in self._groups:
             if group.spec.window is None:
                 group.residual_starts[row].fill_(gap.start)
+
+    def leave_gaps(self, rows: Sequence[int], gaps: Sequence[range]) -> None:
+        """Makes the full-attention layers skip each row's positions in its gap, in whole pages."""
+        if self._gaps is None:
+            raise ValueError("the pool was made without gaps")
+        numbers = [(row, gap.start, len(gap)) for row, gap in zip(rows, gaps, strict=True)]
+        sent = upload(numbers, self._gaps.device, torch.int32)
+        self._gaps[sent[:, 0]] = sent[:, 1:] // PAGE_TOKENS
+        for group in self._groups:
+            if group.spec.window is None:
+                group.residual_starts[sent[:, 0]] = sent[:, 1:2]
 
     def batches(
         self,
