@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import json
 import platform
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.loading import adopt
 from accel.resolve import Parts
-from accel.sglang import TESTED_VERSION
+from accel.sglang import TESTED_VERSION, releases
 from quant import native
 from quant.grids import Grid
 from quant.kernels import backends, linear
@@ -48,19 +49,32 @@ def examine() -> list[Finding]:
         *map(_try_backend, reversed(native.NATIVE_BACKENDS)),
         _try_backend(native.REFERENCE),
         _try_gpu(),
-        _try_sglang(),
+        *_try_sglang(),
     ]
 
 
-def _try_sglang() -> Finding:
+def _try_sglang() -> list[Finding]:
     part = "SGLang plugin"
     if importlib.util.find_spec("sglang") is None:
-        return Finding(part, ABSENT, "SGLang is not installed here; scripts/serve installs it")
-    command = [sys.executable, "-P", "-m", "accel.sglang.self_check"]
+        return [Finding(part, ABSENT, "SGLang is not installed here; scripts/serve installs it")]
+    command = [sys.executable, "-P", "-m", "accel.sglang.report"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        return Finding(part, FAILED, done.stderr.strip().rpartition("\n")[2])
-    return Finding(part, WORKS, f"every hook applies to SGLang {TESTED_VERSION}")
+        return [Finding(part, FAILED, done.stderr.strip().rpartition("\n")[2])]
+    features = [_of_feature(**entry) for entry in json.loads(done.stdout.splitlines()[-1])]
+    fitting = sum(finding.state == WORKS for finding in features)
+    detail = f"{fitting} of {len(features)} features fit SGLang {releases.installed_version()}"
+    if releases.is_untested():
+        detail += f"; only {TESTED_VERSION} is tested, so each server checks itself as it starts"
+    return [Finding(part, WORKS, detail), *features]
+
+
+def _of_feature(name: str, hooks: int, problems: list[str], if_dropped: str) -> Finding:
+    part = f"SGLang: {name}"
+    if not problems:
+        return Finding(part, WORKS, f"{hooks} hook{'s' * (hooks != 1)}")
+    effect = if_dropped or "a server that needs it is refused"
+    return Finding(part, ABSENT if if_dropped else FAILED, "; ".join([*problems, effect]))
 
 
 def _try_backend(backend: str) -> Finding:

@@ -1,104 +1,146 @@
-"""Applies the features' hooks to SGLang."""
+"""Checks each feature against the installed SGLang, and applies its hooks."""
 
 import functools
 import importlib
 import operator
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from sglang.srt.arg_groups.choices import add_draft_attention_backend_choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from accel.errors import AccelError, first_line
-from accel.sglang import BLOCKS_BACKEND, NAME, features
-from accel.sglang.features.base import AFTER, BEFORE, Hook
+from accel.errors import AccelError, first_line, warn
+from accel.sglang import TESTED_VERSION, features, releases
+from accel.sglang.features.base import STEP, Arguments, Feature, Hook, located
 from accel.sglang.plan import Plan
+from accel.sglang.releases.compare import problems_of
+from accel.sglang.releases.source import Source
 
 # The classes whose methods are hooks, each with its one instance in this process.
 _instances: dict[type, Any] = {}
+# The hooks that this process has, and the setup functions that it has called.
+_done: set[Hook | str] = set()
 
 
-def add_flags(resolve: Callable[..., None], confirm: Callable[..., None]) -> None:
-    """`resolve` runs early in SGLang's resolution of its arguments, and `confirm` late."""
-    _apply([
-        Hook("server_args:ServerArgs.add_cli_args", AFTER, "flags:add_to_parser"),
-        Hook("server_args:ServerArgs.from_cli_args", AFTER, "flags:keep_parsed"),
-        Hook("server_args:translate_renamed_kwargs", BEFORE, "flags:take_keywords"),
-    ])  # fmt: skip
-    register_resolution_hook("validate_removed_options")(resolve)
-    register_resolution_hook("handle_other_validations")(confirm)
+def add_flags() -> None:
+    """Runs whether or not the plugin is asked for, so it reads SGLang's source only to explain."""
+    for feature in features.FEATURES:
+        if not feature.at_load:
+            continue
+        if not _import_problems(feature):
+            _apply(feature, None)
+        elif not feature.if_dropped:
+            raise _refusal({feature: problems(feature)})
 
 
-def check(plan: Plan) -> None:
-    """For the launcher, which runs no model: register our names and check that targets exist."""
-    _register_names()
-    _hook_validation()
-    for hook in _needed_by(plan):
-        try:
-            pkgutil.resolve_name(f"sglang.srt.{hook.target}")
-        except (ImportError, AttributeError) as error:
-            raise _failure(hook, error) from error
+def check(plan: Plan) -> Arguments:
+    """For the launcher. Returns the server arguments that make up for dropped features."""
+    fitting, dropped = _sorted_out(features.needed_by(plan))
+    if releases.is_untested():
+        version = releases.installed_version()
+        warn(f"the plugin is tested on SGLang {TESTED_VERSION}, and is being tried on {version}")
+    fallback: Arguments = {}
+    for feature, found in dropped.items():
+        warn(f"{_misfit({feature: found})}; {feature.if_dropped}")
+        fallback |= feature.fallback
+    for feature in fitting:
+        _set_up(feature)
+        _apply(feature, plan, is_launcher=True)
+    return fallback
 
 
 def install(plan: Plan) -> None:
-    _register_names()
-    _hook_validation()
-    _apply(_needed_by(plan), plan)
+    """For the other processes, which drop the same features as the launcher."""
+    for feature in _sorted_out(features.needed_by(plan))[0]:
+        _set_up(feature)
+        _apply(feature, plan)
 
 
-def _needed_by(plan: Plan) -> list[Hook]:
-    return [hook for feature in features.needed_by(plan) for hook in feature.hooks]
+def problems(feature: Feature) -> list[str]:
+    """Why the feature does not fit the installed SGLang. The tested one's source is known to."""
+    in_source = problems_of(feature, _source()) if releases.is_untested() else []
+    return in_source or _import_problems(feature)
 
 
-def _apply(hooks: Iterable[Hook], plan: Plan | None = None) -> None:
-    for hook in hooks:
-        target = "sglang.srt." + hook.target.replace(":", ".")
+@functools.cache
+def _source() -> Source:
+    return Source.installed("sglang")
+
+
+def _import_problems(feature: Feature) -> list[str]:
+    targets = [f"sglang.srt.{hook.target}" for hook in feature.hooks]
+    functions = [*(hook.function for hook in feature.hooks), *feature.setup]
+    for path in (*targets, *(located(function)[0] for function in functions)):
         try:
-            # `apply_hooks` only logs a failure, and skips a target that another plugin has hooked.
-            HookRegistry._apply_target(target, [(HookType[hook.kind], _function(hook, plan), None)])
-        except Exception as error:
-            raise _failure(hook, error) from error
+            pkgutil.resolve_name(path if ":" in path else f"{path}:")
+        except Exception as error:  # an import can raise anything
+            return [f"{path.removeprefix('sglang.srt.')} cannot be loaded: {first_line(error)}"]
+    return []
 
 
-def _function(hook: Hook, plan: Plan | None) -> Any:
-    module, _, name = hook.function.partition(":")
-    owner, _, method = name.partition(".")
-    function = getattr(importlib.import_module(f".{module}", __package__), owner)
-    if method:
-        if function not in _instances:
-            _instances[function] = function(plan)
-        function = operator.attrgetter(method)(_instances[function])
-    return functools.partial(function, hook.bound(plan)) if hook.bound and plan else function
+def _sorted_out(needed: Iterable[Feature]) -> tuple[list[Feature], dict[Feature, list[str]]]:
+    """Those that fit, and those to drop with their problems. Raises if another does not fit."""
+    found = {feature: problems(feature) for feature in needed}
+    misfits = {feature: lines for feature, lines in found.items() if lines}
+    if refused := {f: lines for f, lines in misfits.items() if not f.if_dropped}:
+        raise _refusal(refused)
+    return [feature for feature in found if feature not in misfits], misfits
 
 
-def _failure(hook: Hook, error: Exception) -> AccelError:
-    return AccelError(f"cannot hook SGLang's {hook.target}: {first_line(error)}")
+def _refusal(misfits: dict[Feature, list[str]]) -> AccelError:
+    advice = f"; accel is tested on SGLang {TESTED_VERSION}" if releases.is_untested() else ""
+    return AccelError(_misfit(misfits) + advice)
 
 
-@functools.cache
-def _hook_validation() -> None:
-    """Validate requests, which arrive in the launcher or in workers that inherit the plan."""
-    manager = "managers.tokenizer_manager:TokenizerManager"
-    _apply([
-        Hook(f"{manager}._validate_one_request", BEFORE, "validation:check_fields"),
-        Hook(f"{manager}._create_tokenized_object", AFTER, "validation:check_tokenized"),
-    ])  # fmt: skip
-
-
-@functools.cache
-def _register_names() -> None:
-    from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-
-    from accel.sglang.backend import Backend
-    from accel.sglang.cpu.blocks_backend import BlocksBackend
-    from accel.sglang.worker import Algorithm, Worker
-
-    register_attention_backend(NAME)(Backend)
-    register_attention_backend(BLOCKS_BACKEND)(BlocksBackend)
-    add_draft_attention_backend_choices([BLOCKS_BACKEND])
-    SpeculativeAlgorithm.register(NAME, supports_overlap=True, spec_class=Algorithm)(
-        lambda server_args: Worker
+def _misfit(misfits: dict[Feature, list[str]]) -> str:
+    parts = (
+        f"{feature.name} ({first}{f', and {len(more)} more' if more else ''})"
+        for feature, (first, *more) in misfits.items()
     )
+    return f"SGLang {releases.installed_version()} does not fit {', nor '.join(parts)}"
+
+
+def _set_up(feature: Feature) -> None:
+    for path in feature.setup:
+        if path not in _done:
+            try:
+                _load(path, None)()
+            except Exception as error:
+                raise _refusal({feature: [f"{path} failed: {first_line(error)}"]}) from error
+            _done.add(path)
+
+
+def _apply(feature: Feature, plan: Plan | None, is_launcher: bool = False) -> None:
+    for hook in feature.hooks:
+        if hook in _done or (is_launcher and not hook.in_launcher):
+            continue
+        try:
+            _patch(hook, plan)
+        except Exception as error:
+            problem = f"cannot hook {hook.target}: {first_line(error)}"
+            raise _refusal({feature: [problem]}) from error
+        _done.add(hook)
+
+
+def _patch(hook: Hook, plan: Plan | None) -> None:
+    function = _load(hook.function, plan)
+    if hook.bound and plan:
+        function = functools.partial(function, hook.bound(plan))
+    if hook.kind == STEP:
+        register_resolution_hook(hook.target.partition(":")[2])(function)
+    else:
+        # `apply_hooks` only logs a failure, and skips a target that another plugin has hooked.
+        target = "sglang.srt." + hook.target.replace(":", ".")
+        HookRegistry._apply_target(target, [(HookType[hook.kind], function, None)])
+
+
+def _load(path: str, plan: Plan | None) -> Any:
+    module, name = located(path)
+    owner, _, method = name.partition(".")
+    function = getattr(importlib.import_module(module), owner)
+    if not method:
+        return function
+    if function not in _instances:
+        _instances[function] = function(plan)
+    return operator.attrgetter(method)(_instances[function])

@@ -29,7 +29,10 @@ def serve(source: str, options: ServeOptions, sglang_flags: Sequence[str]) -> No
             options = {"kv": EXACT}
     # -P keeps the user's own files from shadowing packages; the warning is about this module name.
     python = [sys.executable, "-P", "-W", "ignore:'python -m sglang.launch_server'"]
+    # SGLang can choose a parser from the chat template. A flag would override a config file's.
+    has_choice = any(flag.startswith(("--tool-call-parser", "--config")) for flag in sglang_flags)
     flags = [
+        *([] if has_choice else ["--tool-call-parser=auto"]),
         f"--model-path={source}",
         *(f"{flag_of(k)}={value}" for k, value in options.items()),
         *sglang_flags,

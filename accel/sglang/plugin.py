@@ -19,21 +19,17 @@ def activate() -> str | None:
 
 def register() -> None:
     """Add our flags. The other hooks are installed only if the launcher has made a plan."""
-    from accel.sglang import flags, hooks, support
+    from accel.sglang import flags
 
     plan = Plan.inherited()
-    is_asked = plan or flags.is_asked()
     try:
-        if is_asked:
-            support.check_version()
-        # Imported after the version check, since the import may fail on another version.
-        from accel.sglang import arguments
+        from accel.sglang import hooks
 
-        hooks.add_flags(arguments.resolve, arguments.confirm)
+        hooks.add_flags()
         if plan:
             hooks.install(plan)
     except Exception as error:
         # SGLang would log any other exception, and serve with half of the plugin.
-        if is_asked:
+        if plan or flags.is_asked():
             raise SystemExit(f"accel: error: {error}") from error
         raise

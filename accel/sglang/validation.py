@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 import torch
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
-from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 from sglang.srt.runtime_context import get_memory, get_schedule, get_spec
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -65,6 +64,8 @@ def check_tokenized(tokenized: Any, manager: Any, request: Any, *args: Any, **kw
 
 def batch_alike(original: Callable[..., Any], adder: Any, request: Any, **kwargs: Any) -> Any:
     """A hook. A batch's `input_embeds` cover all its tokens, so it cannot mix in token ids."""
+    from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
+
     first = adder.can_run_list[0] if adder.can_run_list else request
     if (first.input_embeds is None) != (request.input_embeds is None):
         return AddReqResult.OTHER

@@ -18,9 +18,12 @@ def test_accel_serve_hands_its_options_to_sglangs_launcher(run, monkeypatch):
     run("accel", "serve", "a/model", "--kv", "int4", "--sinks", 0, "--", "--tp-size", 2)
     run("accel", "serve", "a/model")
     given, plain = (line[line.index("sglang.launch_server") + 1 :] for line in launched)
-    model, address = "--model-path=a/model", ["--host=127.0.0.1", "--port=30000"]
-    assert given == [model, "--accel-kv=int4", "--accel-sinks=0", *address, "--tp-size", "2"]
-    assert plain == [model, "--accel-kv=exact", *address]
+    model = ["--tool-call-parser=auto", "--model-path=a/model"]
+    address = ["--host=127.0.0.1", "--port=30000"]
+    assert given == [*model, "--accel-kv=int4", "--accel-sinks=0", *address, "--tp-size", "2"]
+    assert plain == [*model, "--accel-kv=exact", *address]
+    run("accel", "serve", "a/model", "--tool-call-parser", "qwen")
+    assert "--tool-call-parser=auto" not in launched[-1]
 
 
 @pytest.mark.parametrize(

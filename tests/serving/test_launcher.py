@@ -65,7 +65,7 @@ def test_an_unsupported_mix_stops_it_with_the_reason(outcomes, line, message):
 
 def test_another_version_or_a_missing_hook_target_stops_it(outcomes):
     assert "tested on SGLang 1.0.1 alone, not on 1.0.2" in outcomes["another version"]["error"]
-    assert "cannot hook SGLang's managers.req" in outcomes["a missing target"]["error"]
+    assert "does not fit accel's KV pool (managers.req" in outcomes["a missing target"]["error"]
 
 
 def test_a_bundles_draft_is_on_unless_it_is_turned_off(outcomes):
@@ -94,7 +94,7 @@ def test_a_hook_that_fails_ends_a_scheduler_process():
     env = servers.environment(ACCEL_SGLANG_PLAN=json.dumps(plan))
     result = in_subprocess(servers.BIN / "python", "-c", code, env=env)
     assert result.code == 1
-    assert "accel: error: cannot hook SGLang's managers.req" in result.err.splitlines()[-1]
+    assert "does not fit accel's KV pool (managers.req" in result.err.splitlines()[-1]
 
 
 def test_doctor_tries_both_hosts_in_sglangs_environment():
