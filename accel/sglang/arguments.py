@@ -1,6 +1,5 @@
 """Runs in the launcher: resolves accel's options into a `Plan` and SGLang server arguments."""
 
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.hf_transformers import get_config
 
 from accel.config.draft import LOOKUP
@@ -67,25 +65,7 @@ def confirm(server_args: Any, previous: Callable[[Any], None]) -> None:
         pool.check_arguments(resolving_view(server_args), "SGLang chose")
 
 
-def _pass_allow_lists(server_args: Any, previous: Callable[[Any], None]) -> None:
-    """SGLang lists the back ends that have windows and sinks. Ours goes as its Triton one."""
-    if not ((plan := Plan.inherited()) and plan.has_own_pool and plan.has_windows):
-        previous(server_args)
-        return
-    names = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
-    own = {name: getattr(resolving_view(server_args), name) for name in names}
-    declare_resolution(server_args, NAME, **dict.fromkeys(names, "triton"))
-    previous(server_args)
-    declare_resolution(server_args, NAME, **own)
-
-
-@functools.cache
-def _wrap_model_adjustments() -> None:
-    register_resolution_hook("handle_model_specific_adjustments")(_pass_allow_lists)
-
-
 def _prepare(server_args: Any, options: ServeOptions | None) -> None:
-    support.check_version()
     is_single_node = server_args.nnodes == 1 and not server_args.dist_init_addr
     rendezvous = loopback.new_rendezvous() if is_single_node else None
     plan = Plan(
@@ -107,8 +87,7 @@ def _prepare(server_args: Any, options: ServeOptions | None) -> None:
         plan = _with_options(plan, server_args, options, settings)
     for feature in features.needed_by(plan):
         settings |= feature.arguments(plan, server_args)
-    hooks.check(plan)
-    _wrap_model_adjustments()
+    settings |= hooks.check(plan)
     declare_resolution(server_args, NAME, **settings)
 
     variables = loopback.environment(server_args.host) if is_single_node else {}
@@ -132,18 +111,21 @@ def _with_options(
         model = settings["model_path"] = str(checkpoint.folder)
     config = _config(server_args, model)
     probed = (model, revision, server_args.json_model_override_args)
-    spec = reference.anatomy(*probed).spec
-    support.check_model(config, spec, server_args.tp_size)
+    spec = anatomy.spec if (anatomy := reference.anatomy(*probed)) else None
+    settings |= support.check_model(server_args, config, spec, plan.is_cpu)
 
     methods = resolve_settings(options, opened)
-    check_settings(methods, spec)
+    if spec:
+        check_settings(methods, spec)
+    else:
+        support.check_unprobed(config, methods, "learn" in options)
     check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
     if methods.eviction:
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
         checkpoint = checkpoint or Checkpoint.find(model, is_checked=True, revision=revision)
     Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
     device = torch.device(_device(server_args))
-    if methods.scan and not scanning.can_start(methods.scan, spec, False, device):
+    if spec and methods.scan and not scanning.can_start(methods.scan, spec, False, device):
         methods = replace(methods, scan=None)
     if "learn" in options:
         methods = replace(methods, draft=methods.draft or LOOKUP)
@@ -151,8 +133,8 @@ def _with_options(
         plan,
         settings=methods,
         model_spec=spec,
-        probed=probed,
-        has_windows=any(layer.window for layer in spec.layers),
+        probed=probed if spec else None,
+        has_windows=not spec or any(layer.window for layer in spec.layers),
         model=str(checkpoint.folder) if checkpoint else model,
         bundle=str(opened.folder.resolve()) if opened else None,
         is_packed=bool(checkpoint and checkpoint.packing),

@@ -11,7 +11,7 @@ from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.layers import RankLayers
-from accel.sglang.modules import body_of
+from accel.sglang.modules import body_of, join_tied
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool, WindowedPool
 from kvcache.pool.shared import SharedPool
@@ -38,6 +38,7 @@ class Host:
         if runner.is_draft_worker:
             return
         self._model = runner.model
+        join_tied(runner.model)
         weights.tile(runner.model)
         fused.fuse(runner.model)
 

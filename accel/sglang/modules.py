@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from accel.errors import AccelError
 from accel.probe.anatomy import holds
@@ -64,6 +65,16 @@ def body_of(model: Any) -> tuple[Any, str]:
         if takes_ids and all(holds(name, attention) for attention in attentions):
             return module, "forward"
     raise AccelError("this model has no module that takes token ids")
+
+
+def join_tied(model: Any) -> None:
+    """Makes a head that only shares the embedding's weight be that module, as most models' is."""
+    tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
+    for owner in list(model.modules()):
+        head = getattr(owner, "lm_head", None)
+        if isinstance(head, VocabParallelEmbedding) and getattr(head, "bias", None) is None:
+            weight = getattr(head, "weight", head)
+            owner.lm_head = next((x for x in tables if getattr(x, "weight", x) is weight), head)
 
 
 def _is_fallback(model: Any) -> bool:

@@ -38,8 +38,7 @@ class ObservedSGLangModel(HostModel):
     ) -> None:
         self._spec, self._attentions = spec, attentions
         firsts = [attention for attention in attentions if attention.use.is_first]
-        if probed:
-            anatomy = reference.anatomy(*probed)
+        if probed and (anatomy := reference.anatomy(*probed)):
             scales = [use.scale for use in anatomy.uses if use.is_first]
             layers = list(zip(scales, anatomy.ropes, strict=True))
         else:

@@ -20,6 +20,7 @@ from sglang.srt.runtime_context import get_parallel
 from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.runtime.packed_weights import PackedFiles
+from accel.sglang.modules import join_tied
 from accel.sglang.plan import Plan
 from quant import kernels
 from quant.grids import GROUP
@@ -90,6 +91,7 @@ class Loading:
         if self._is_loaded:
             return iter(tensors)
         self._is_loaded = True
+        join_tied(model)
         norm = model.model.norm.weight
         for name, layer in model.named_modules():
             parent, dot, leaf = name.rpartition(".")
