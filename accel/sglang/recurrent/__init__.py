@@ -1,0 +1,1 @@
+"""Models whose attention layers alternate with recurrent ones."""
