@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.sglang.attention import PoolAttention
+from accel.sglang.rows import Use
 from bench.gpu.stage import Stage
 from bench.kernels.operators import GROUP, format_of
 from kvcache.layer import LayerSpec
@@ -37,6 +38,14 @@ class ForwardMode(NamedTuple):
         return self.name == "TARGET_VERIFY"
 
 
+class Layer(NamedTuple):
+    """A stand-in for SGLang's `RadixAttention`."""
+
+    tp_q_head_num: int
+    v_head_dim: int
+    scaling: float
+
+
 class ParityPair:
     def __init__(self, stage: Stage, kv: str) -> None:
         self._stage = stage
@@ -45,8 +54,9 @@ class ParityPair:
         spec = LayerSpec(heads, dim, format_of(kv), Transform(basis, basis))
         self._slots = torch.zeros(CAPACITY.requests + 1, COLUMNS * PAGE_TOKENS, dtype=torch.int32)
         self.pools = [SharedPool([spec], CAPACITY, COLUMNS, stage.device) for _ in range(2)]
-        self._ours, self._plain = (PoolAttention(pool, self._slots) for pool in self.pools)
-        self._layer = SimpleNamespace(layer_id=0, head_dim=dim, scaling=dim**-0.5)
+        self._layer = Layer(GROUP * heads, dim, dim**-0.5)
+        uses = {self._layer: Use(0)}
+        self._ours, self._plain = (PoolAttention(pool, self._slots, uses) for pool in self.pools)
         self.graphs: dict[tuple[int, int], tuple[list[torch.Tensor], Callable[[], Any]]] = {}
 
     def error(self, forward: Forward) -> float:
