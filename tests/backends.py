@@ -1,7 +1,5 @@
 """The back ends on which a test can run an operator. Without a GPU, Triton's are interpreted."""
 
-import dataclasses
-import functools
 import importlib.util
 import warnings
 from contextlib import contextmanager
@@ -11,6 +9,7 @@ import torch
 
 from quant import native
 from quant.kernels import backends
+from tests.card import interpreter
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -39,7 +38,7 @@ def running_in(name):
         return
     pytest.importorskip("triton")
     if not HAS_GPU:
-        _hurry_interpreter()
+        interpreter.hurry()
     changes = {} if name == TRITON else {"route": name.removeprefix("triton-")}
     with (
         backends.use_triton(**changes),
@@ -49,21 +48,3 @@ def running_in(name):
         # The interpreter computes masked elements too, in NumPy.
         warnings.simplefilter("ignore", RuntimeWarning)
         yield
-
-
-@functools.cache
-def _hurry_interpreter():
-    """Halves its time: it need not prepare unused assertions, nor patch Triton in each call."""
-    from triton.runtime import interpreter
-
-    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    patched = set()
-
-    def call_and_patch_once(function, *given, **named):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*given, **named)
-        patched.add(function.fn.__module__)
-        return call(function, *given, **named)
-
-    interpreter.InterpretedFunction.__call__ = call_and_patch_once

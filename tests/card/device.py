@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,9 +12,8 @@ import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
+from unittest import SkipTest, mock
 
-import pytest
 import torch
 from filelock import FileLock
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,8 +23,7 @@ from accel.hf import third_party_weights
 from accel.runtime import kernel_checks
 from quant.kernels import backends
 from quant.kernels.gpu.launch import Launch
-from tests.backends import _hurry_interpreter
-from tests.card import graphs
+from tests.card import graphs, interpreter
 from tests.card.tensors import Dispatch, Forbidden, OnCard, local
 
 KINDS = ("syncs", "uploads", "downloads", "operators", "launches", "captures", "replays")
@@ -70,9 +69,10 @@ class Card:
 
     def __enter__(self):
         if torch.version.cuda or torch.version.hip:
-            pytest.skip("only torch's CPU build can pretend to have a GPU")
-        pytest.importorskip("triton")
-        _hurry_interpreter()
+            raise SkipTest("only torch's CPU build can pretend to have a GPU")
+        if not importlib.util.find_spec("triton"):
+            raise SkipTest("Triton is not installed")
+        interpreter.hurry()
         self._stack = stack = ExitStack()
         for switch in (
             _guard().pretend,
@@ -87,7 +87,7 @@ class Card:
             mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
             mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", self._clear, create=True),
             mock.patch.object(torch, "Event", graphs.Event),
-            mock.patch.object(Launch, "run", lambda launch: self._launch(launch)),
+            mock.patch.object(Launch, "run", lambda x: self.launch(*x[:3], x.all_options)),
             mock.patch.object(Dispatch, "current", mode),
             mock.patch.object(backends, "_broken", {}),
             mock.patch.object(kernel_checks, "_passed", set()),
@@ -110,25 +110,24 @@ class Card:
     def _clear(self):
         self.workspace = None
 
-    def _launch(self, launch):
-        tensors = [x for x in tree_leaves(launch.arguments) if isinstance(x, torch.Tensor)]
+    def launch(self, kernel, grid, arguments, options):
+        tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
         if not all(isinstance(x, OnCard) for x in tensors):
-            raise Forbidden(f"{launch.kernel.__name__} got a tensor on the host")
-        if not all(launch.grid):
+            raise Forbidden(f"{kernel.__name__} got a tensor on the host")
+        if not (callable(grid) or all(grid)):
             return
-        self.note("launches", launch.kernel.__name__)
+        self.note("launches", kernel.__name__)
 
-        def run(*arguments):
+        def run(*arguments, **options):
             # The interpreter computes masked elements too, in NumPy.
             with warnings.catch_warnings(action="ignore"):
-                kernel(*arguments, **options)
+                kernel[grid](*arguments, **options)
 
-        kernel, options = launch.kernel[launch.grid], launch.all_options
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             if self.has_values:
-                run(*local(launch.arguments))
+                run(*local(arguments), **local(options))
             if self.capture:
-                self.capture.add(run, launch.arguments, {})
+                self.capture.add(run, arguments, options)
 
     def _cuda(self):
         def giving(value):

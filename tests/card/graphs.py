@@ -1,5 +1,6 @@
 """Stand-ins for CUDA's graphs, streams and events."""
 
+import itertools
 import time
 import weakref
 from contextlib import contextmanager
@@ -89,13 +90,13 @@ def _tensors(tree):
 
 
 @contextmanager
-def capturing(graph, pool=None, *unused, **more):
+def capturing(cuda_graph, pool=None, *unused, **more):
     synchronize()
-    graph.capture_begin(pool)
+    cuda_graph.capture_begin(pool)
     try:
         yield
     finally:
-        graph.capture_end()
+        cuda_graph.capture_end()
 
 
 def synchronize(*unused):
@@ -103,11 +104,11 @@ def synchronize(*unused):
 
 
 class Stream:
-    device, cuda_stream = CUDA, 0
+    device, _ids = CUDA, itertools.count()
     synchronize = synchronize
 
     def __init__(self, *unused, **more):
-        pass
+        self.cuda_stream = self.stream_id = next(self._ids)
 
     def wait_stream(self, other):
         pass
