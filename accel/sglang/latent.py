@@ -58,7 +58,8 @@ def write(
 ) -> None:
     """The expanded form's write, of `latent` `[tokens, rank]` and `rotary` `[tokens, 1, dim]`."""
     if not isinstance(backend := get_attn_backend(), Backend):
-        return original(module, projected, latent, rotary, forward_batch)
+        original(module, projected, latent, rotary, forward_batch)
+        return
     index = _index_of(backend, module)
     rows = _aligned(torch.cat((latent[:, None], rotary), 2))
     kernels.write(backend.pool.layers[index], backend.batches[index], rows, rows)
