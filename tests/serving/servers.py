@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -46,6 +47,12 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def failure(self):
+        """The end of the log's first traceback. Later ones only report that a process has ended."""
+        first = re.search(r"Traceback .*?\n(?! )[^\n]+\n", self.log, re.DOTALL)
+        return (first[0][-3000:] if first else "") + "...\n" + self.log[-1000:]
 
     @property
     def processes(self):
@@ -94,9 +101,9 @@ def running(command, flags, folder, env=None, forks=True):
         wait_until(
             lambda: "ready to roll" in server.log or process.poll() is not None, START_SECONDS
         )
-        assert process.poll() is None, server.log[-4000:]
+        assert process.poll() is None, server.failure
         yield server
-        assert process.poll() is None, server.log[-4000:]
+        assert process.poll() is None, server.failure
     finally:
         for own in server.processes:
             with contextlib.suppress(psutil.NoSuchProcess):
