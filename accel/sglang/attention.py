@@ -58,7 +58,9 @@ class PoolAttention:
         """A forward pre-hook. An eviction policy may need hidden states, which no backend gets."""
         # Most take the positions first, and transformers' modules the hidden states.
         given = (x for x in args if isinstance(x, tuple) or x.is_floating_point())
-        hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else next(given)
+        self._keep(kwargs["hidden_states"] if "hidden_states" in kwargs else next(given))
+
+    def _keep(self, hidden: Any) -> None:
         if isinstance(hidden, tuple):
             # Before a static FP8 projection, SGLang's norm returns quantized output.
             codes, scale, _ = hidden
@@ -138,7 +140,8 @@ class PoolAttention:
             # The next piece of a prefill graph may reuse their memory.
             self._lent[index] = (keys, values) if is_decode else (keys.clone(), values.clone())
         if use.is_first and (buffer := self.score_buffer):
-            buffer.add(index, self._inputs.pop(), queries, keys, values, scale)
+            # A prefill graph pads the hidden states, but not the queries.
+            buffer.add(index, self._inputs.pop()[: len(queries)], queries, keys, values, scale)
         if self.scanner and self.is_scanning and not pages.spec.window:
             kernels.write(pages, batch, keys, values)
             return self.scanner.attend(index, pages, batch, queries, scale)

@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import eager_on_graph
 from sglang.srt.runtime_context import get_spec
 
 from accel.sglang.attention import PoolAttention
@@ -32,6 +33,11 @@ class Backend(PoolAttention, AttentionBackend):
                 device=slots.device,
                 is_read=False,
             )
+
+    def _keep(self, hidden: Any) -> None:
+        """A prefill graph runs no hooks when it is replayed, but does run this break."""
+        keep = super()._keep
+        (eager_on_graph(keep) if self.mode == "prefill" else keep)(hidden)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, graph_rows: Any) -> None:
         """Our tables do not depend on the drafted tokens."""

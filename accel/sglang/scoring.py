@@ -86,6 +86,10 @@ def in_steps(
         setattr(body, method, original)
 
 
+def is_in_steps(body: Any, method: str) -> bool:
+    return getattr(getattr(body, method), "func", None) is _forward
+
+
 def _forward(
     original: Callable[..., Any],
     signature: inspect.Signature,
