@@ -42,6 +42,12 @@ class Backend(PoolAttention, AttentionBackend):
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, graph_rows: Any) -> None:
         """Our tables do not depend on the drafted tokens."""
 
+    def forward_extend(self, *args: Any, **kwargs: Any) -> Any:
+        """SGLang's backend for models with recurrent layers calls these, and not `forward`."""
+        return self.forward(*args, **kwargs)
+
+    forward_decode = forward_extend
+
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """The pool's tables already have fixed addresses, and a row for every request."""
 

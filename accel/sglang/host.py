@@ -11,9 +11,11 @@ from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
 from accel.sglang.cpu import fused, weights
 from accel.sglang.layers import RankLayers
+from accel.sglang.lora.steps import adapters_for
 from accel.sglang.modules import body_of, join_tied
 from accel.sglang.plan import Plan
 from accel.sglang.pool import Pool, WindowedPool
+from accel.sglang.recurrent import scoring as recurrent_scoring
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
 
@@ -94,8 +96,7 @@ class Host:
         starting = self._admit(batch) if is_prefill else []
         context: AbstractContextManager[None] = nullcontext()
         if is_prefill and (steps := self._scoring_steps(batch)):
-            around = functools.partial(self._around_step, worker.model_runner.attn_backend)
-            context = scoring.in_steps(*body_of(self._model), steps, around)
+            context = self._in_steps(worker.model_runner, steps)
         elif self._plan.methods.eviction:
             context = self.scheduling.around(batch, *args[:1])
         with context:
@@ -165,13 +166,19 @@ class Host:
             return []
         return scoring.steps_of(batch, starts)
 
+    def _in_steps(self, runner: Any, steps: list[scoring.Step]) -> AbstractContextManager[None]:
+        if attention := getattr(runner.attn_backend, "full_attn_backend", None):
+            return recurrent_scoring.in_steps(attention, steps)
+        around = functools.partial(self._around_step, runner)
+        return scoring.in_steps(*body_of(self._model), steps, around)
+
     @contextmanager
-    def _around_step(self, backend: Any, step: scoring.Step) -> Iterator[None]:
+    def _around_step(self, runner: Any, step: scoring.Step) -> Iterator[None]:
         context: AbstractContextManager[None] = nullcontext()
         if self._plan.methods.eviction:
             context = self.scheduling.around_step(step.rows, step.lengths, step.counts, True)
-        with context:
-            backend.begin_step(step.mode, step.rows, step.lengths, step.counts)
+        with context, adapters_for(runner.lora_manager, step.rows, step.counts):
+            runner.attn_backend.begin_step(step.mode, step.rows, step.lengths, step.counts)
             yield
 
     def _sink_key(self, request: Any) -> Hashable:

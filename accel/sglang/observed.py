@@ -60,7 +60,12 @@ class ObservedSGLangModel(HostModel):
             seq_lens_sum=len(ids),
             out_cache_loc=torch.zeros_like(ids),
         )
-        backend = ObservingBackend(self._spec, self._attentions, observer)
+        backend: Any = ObservingBackend(self._spec, self._attentions, observer)
+        if self._spec.state_bytes:
+            # Only such models need SGLang's modules for recurrent layers.
+            from accel.sglang.recurrent.probe import ProbeBackend
+
+            backend = ProbeBackend(backend, self.model.config.get_text_config())
         with (
             get_forward().scoped(forward_batch=batch),
             forward_context(ForwardContext(backend), forward_batch=batch),

@@ -64,9 +64,13 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
         budget -= draft_pool.fixed_bytes(configurator)
     tokens, asked = get_schedule().max_total_tokens, get_schedule().max_running_requests
     max_pages, fewest, most = tokens and tokens // PAGE_TOKENS, 1, MAX_REQUESTS
-    if plan.algorithm and asked and configurator.server_args.max_running_requests is None:
-        # SGLang has set its own limit for speculation, whose residual windows may not fit.
+    if asked and configurator.server_args.max_running_requests is None:
+        # This limit came with speculation, and its residual windows may not fit.
         most, asked = asked, None
+    if configurator.mambaish_config:
+        # Each running request holds several recurrent states.
+        room = get_schedule().max_mamba_cache_size // configurator._calculate_mamba_ratio()
+        most, asked = min(most, room), asked and min(asked, room)
     if policy:
         # Evicting requests are small, so more fit than the residual windows' usual share allows.
         typical = pages_for(rule.peak_tokens(configurator.model_config.context_len // 2))
