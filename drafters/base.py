@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 
 from drafters.verify import Sampler
+from quant.transfers import Download
 
 
 class Pick(NamedTuple):
@@ -91,6 +92,7 @@ class DeviceDrafts(Mapping[int, Draft]):
         self.tokens, self.confidences = tokens, confidences
         self.lengths = {row: min(limit, tokens.shape[1]) for row, limit in limits.items()}
         self._drafts: dict[int, Draft] | None = None
+        self._download: Download | None = None
 
     def futures(self) -> dict[int, range]:
         """Stand-ins for each row's tokens: `-1 - k` means `tokens.flatten()[k]`."""
@@ -98,17 +100,25 @@ class DeviceDrafts(Mapping[int, Draft]):
         pairs = zip(self.lengths.items(), firsts, strict=True)
         return {row: range(first, first - length, -1) for (row, length), first in pairs}
 
+    def prefetch(self) -> None:
+        """Starts the copy to the host, so that a late `read` need not wait for later work."""
+        self._download = Download(self._packed())
+
     def read(self, *others: torch.Tensor) -> list[int]:
         """Brings the drafts to the host. The integers `others` `[any]` come in the same copy."""
-        bits = self.confidences.float().contiguous().view(torch.int32)
-        parts = [part.to(bits).flatten() for part in (self.tokens, bits, *others)]
-        both, rest = torch.cat(parts).cpu().tensor_split([2 * bits.numel()])
-        tokens, bits = both.view(2, *bits.shape)
+        early = None if others else self._download
+        packed = early.tensor() if early else self._packed(*others).cpu()
+        both, rest = packed.tensor_split([2 * self.tokens.numel()])
+        tokens, bits = both.view(2, *self.tokens.shape)
         rows = zip(
             self.lengths.items(), tokens.tolist(), bits.view(torch.float32).tolist(), strict=True
         )
         self._drafts = {row: Draft(own[:n], chances[:n]) for (row, n), own, chances in rows}
         return rest.tolist()
+
+    def _packed(self, *others: torch.Tensor) -> torch.Tensor:
+        bits = self.confidences.float().contiguous().view(torch.int32)
+        return torch.cat([part.to(bits).flatten() for part in (self.tokens, bits, *others)])
 
     def __getitem__(self, row: int) -> Draft:
         if self._drafts is None:

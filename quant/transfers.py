@@ -33,10 +33,13 @@ class Download:
     def is_ready(self) -> bool:
         return self._done is None or bool(self._done.query())
 
-    def tolist(self) -> list[Any]:
+    def tensor(self) -> torch.Tensor:
         if self._done is not None:
             self._done.synchronize()
-        return self._host.tolist()
+        return self._host
+
+    def tolist(self) -> list[Any]:
+        return self.tensor().tolist()
 
 
 class Mirror:

@@ -18,6 +18,13 @@ class PoolOptions(Options, total=False):
     """The most GB that the cache takes on each device (default: what is free)."""
 
 
+class DraftLoadOptions(Options, total=False):
+    """Drafts under load."""
+
+    draft_requests: Annotated[int | None, Field(ge=1)]
+    """The most requests that draft at once (default 64). A larger batch decodes without drafts."""
+
+
 class LearnOptions(Options, total=False):
     """Learning while serving."""
 
@@ -33,7 +40,7 @@ class LearnOptions(Options, total=False):
     """Where the trainer runs (default: on the server's device)."""
 
 
-class ServeOptions(MethodOptions, BundleOptions, PoolOptions, LearnOptions):
+class ServeOptions(MethodOptions, BundleOptions, PoolOptions, DraftLoadOptions, LearnOptions):
     """The options of `accel serve`. SGLang takes them with the prefix `--accel-`."""
 
 

@@ -1,14 +1,15 @@
 """Our speculative algorithm for SGLang: draft, verify in one pass, accept."""
 
-import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
-from sglang.srt.runtime_context import get_observability, get_parallel, get_spec
+from sglang.srt.runtime_context import get_observability, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
@@ -16,14 +17,17 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
-from accel.sglang import aux_hidden
-from accel.sglang.blocks import Blocks
-from accel.sglang.drafting import Drafting, rows_of
-from accel.sglang.learning import Learning
-from accel.sglang.metrics import Metrics
+from accel.sglang.drafts import aux_hidden, budget, reserving
+from accel.sglang.drafts.ahead import AheadDrafting
+from accel.sglang.drafts.blocks import Accepted, Blocks, Grid
+from accel.sglang.drafts.drafting import Drafting, HostDrafting, Limits, Listener, rows_of
+from accel.sglang.drafts.learning import Learning
+from accel.sglang.drafts.metrics import Metrics
+from accel.sglang.drafts.verify import Verification
+from accel.sglang.drafts.widths import Widths, graph_widths
 from accel.sglang.plan import Plan
-from accel.sglang.verify import verify_drafts
-from drafters.train.examples import top_logits
+from accel.sglang.recurrent import states
+from drafters.block_drafter.drafting import BlockSource
 
 
 class Algorithm(CustomSpecAlgo):
@@ -50,30 +54,63 @@ class _VerifyInput(DFlashVerifyInput):
 
 
 class Worker(BaseSpecWorker):
+    drafting: Drafting[Any]
+
     def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
         super().__init__()
         self._target_worker, self._draft_worker = target_worker, None
         self.model_runner, self.device = target_worker.model_runner, target_worker.device
-        self.speculative_num_draft_tokens = width = get_spec().speculative_num_draft_tokens
-        plan, config = Plan.inherited(), self.model_runner.model_config
+        self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
+        plan = Plan.inherited()
         assert plan
-        self._is_first = get_parallel().tp_group.is_first_rank
-        drafter = None
+        self._plan, self._is_first = plan, get_parallel().tp_group.is_first_rank
+        self._drafter: BlockSource | None = None
         self._learning: Learning | None = None
-        tables = aux_hidden.tables(self.model_runner.model) if plan.aux_layers else None
-        if tables and self._is_first and plan.drafter:
-            drafter = draft_sources.load_drafter(DrafterFiles.find(plan.drafter), *tables)
-        if tables and self._is_first and plan.learning:
+        self._widths: Widths | None = None
+        self._tables = aux_hidden.tables(self.model_runner.model) if plan.aux_layers else None
+        if self._tables and self._is_first and plan.drafter:
+            self._drafter = self.load_drafter(DrafterFiles.find(plan.drafter))
+        if self._tables and self._is_first and plan.learning:
+            config = self.model_runner.model_config.hf_config
             self._learning = Learning(
-                plan.learning, plan.aux_layers or (), tables, config.hf_config
+                plan.learning, plan.aux_layers or (), self._tables, config, self.load_drafter
             )
-        sources = draft_sources.sources(plan.methods.draft, drafter)
-        evicts, is_gpu = bool(plan.methods.eviction), self.device != "cpu"
-        self.drafting = Drafting(sources, width, config.context_len, evicts, is_gpu)
         self._capture_mode = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
-        # CUDA graphs and SGLang's backends need a fixed width. On a CPU, padding would cost time.
-        self.pads = is_gpu
+
+    def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
+        """The drafter's budget is known by now."""
+        super().alloc_memory_pool(*args, **kwargs)
+        self.drafting = self.new_drafting(runs_ahead=not self._plan.is_cpu)
+
+    def init_cuda_graphs(self) -> None:
+        if not self._plan.is_cpu:
+            self._widths = Widths(self.model_runner, self.drafting.limits.widths)
+
+    def load_drafter(self, files: DrafterFiles) -> BlockSource:
+        assert self._tables
+        source = draft_sources.load_drafter(files, *self._tables)
+        if not (self._plan.is_cpu or check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)):
+            from accel.hf.graphs.drafter import DraftGraphs
+
+            source.new_runner = DraftGraphs
+        return source
+
+    def new_drafting(self, runs_ahead: bool) -> Drafting[Any]:
+        plan, widest, ranks = self._plan, self.speculative_num_draft_tokens, get_parallel().tp_group
+        limits = Limits(
+            widths=graph_widths(widest) if runs_ahead else range(1, widest + 1),
+            context=self.model_runner.model_config.context_len,
+            evicts=bool(plan.methods.eviction),
+            requests=budget.most_requests(plan),
+            drafter_rows=reserving.rows_for(self.model_runner.model),
+        )
+        sources = draft_sources.sources(plan.methods.draft, self._drafter)
+        if not runs_ahead:
+            # SGLang's adapters take every block to have the same length.
+            return HostDrafting(sources, limits, ranks, pads=plan.has_lora)
+        device, overlaps = torch.device(self.device), get_schedule().launches_before_result
+        return AheadDrafting(sources, limits, ranks, device, overlaps)
 
     def clear_cache_pool(self) -> None:
         self.drafting.keep_only(())
@@ -81,6 +118,7 @@ class Worker(BaseSpecWorker):
     def forward_batch_generation(
         self, batch: Any, on_publish: Any = None, pp_proxy_tensors: None = None
     ) -> Any:
+        self.drafting.begin_step()
         if self._learning:
             self._learning.share_cores()
         result = self._prefill(batch) if batch.forward_mode.is_extend() else self._round(batch)
@@ -95,10 +133,10 @@ class Worker(BaseSpecWorker):
         result = self.target_worker.forward_batch_generation(
             batch, capture_hidden_mode=self._capture_mode
         )
-        counts, features = batch.extend_lens, self._pop_features(result)
-        self.drafting.observe(batch.reqs, batch.prefix_lens, counts, features, counts)
+        features = self._pop_features(result)
+        self.drafting.read_prompts(batch.reqs, batch.prefix_lens, batch.extend_lens, features)
         if self._learning and features is not None:
-            self._learning.record_prefill(batch, features)
+            self.drafting.later(self._learning.copy_prefill(batch, features))
         if self._metrics:
             self._metrics.record_pool(self.model_runner.token_to_kv_pool)
         result.new_seq_lens = batch.seq_lens
@@ -108,29 +146,21 @@ class Worker(BaseSpecWorker):
         return result
 
     def _round(self, batch: Any) -> Any:
-        lengths, latest = batch.seq_lens.tolist(), batch.spec_info.bonus_tokens.tolist()
-        learning, rows = self._learning, rows_of(batch.reqs)
-        if learning:
-            learning.between_rounds(rows, self.drafting.controller)
-        drafts = self.drafting.plan(batch.reqs, lengths, latest)
-        width = self.speculative_num_draft_tokens if self.pads else None
-        blocks = Blocks(latest, drafts, lengths, width, self.device)
-        result = self._verify(batch, blocks)
-        features = self._pop_features(result)
-        # The sampler overwrites the logits.
-        logits = result.logits_output.next_token_logits
-        teacher = top_logits(logits) if learning and learning.is_recording else None
-        accepted = verify_drafts(self.target_worker, batch, blocks, result.logits_output)
-        counts, tokens = accepted.accept_lens.tolist(), accepted.tokens.tolist()
-        written = [row[:count] for row, count in zip(tokens, counts, strict=True)]
-        self.drafting.learn(batch.reqs, written, time.perf_counter())
-        self.drafting.observe(batch.reqs, lengths, counts, features, blocks.input_counts)
-        if learning and teacher and features is not None:
-            learning.record_round(rows, blocks, written, features, teacher)
-        if self._metrics and self._is_first:
-            self._metrics.record_round(drafts, counts)
+        if self._learning:
+            self._learning.between_rounds(rows_of(batch.reqs), self.drafting)
+        blocks = self.drafting.plan(batch.reqs, batch.seq_lens, batch.spec_info.bonus_tokens)
+        verification = Verification(self.target_worker, batch, blocks)
+        with self._widths.running(blocks.width) if self._widths else nullcontext():
+            result = self._verify(batch, blocks)
+            features, output = self._pop_features(result), result.logits_output
+            # They copy the logits before the sampler overwrites them.
+            listeners = self._listeners(features, output.next_token_logits)
+            accepted = verification.accept(output)
+            states.commit(self.target_worker, batch, accepted.accept_lens, blocks.width)
+        written = Accepted(accepted.tokens, accepted.accept_lens, accepted.bonus_tokens)
+        self.drafting.learn(blocks, written, features, listeners)
         return GenerationBatchResult(
-            logits_output=result.logits_output,
+            logits_output=output,
             next_token_ids=accepted.tokens.flatten(),
             accept_lens=accepted.accept_lens,
             speculative_num_draft_tokens=blocks.width,
@@ -143,6 +173,14 @@ class Worker(BaseSpecWorker):
             kv_weight_version_record=result.kv_weight_version_record,
         )
 
+    def _listeners(self, features: torch.Tensor | None, logits: torch.Tensor) -> list[Listener]:
+        found: list[Listener] = []
+        if self._learning and features is not None:
+            found += self._learning.copy_round(features, logits)
+        if self._metrics and self._is_first:
+            found.append(self._metrics.record_round)
+        return found
+
     def _pop_features(self, result: Any) -> torch.Tensor | None:
         """Remove the aux hidden states `[tokens, aux_layers * hidden]` from the result."""
         if not self._capture_mode:
@@ -151,13 +189,13 @@ class Worker(BaseSpecWorker):
         result.logits_output.hidden_states = None
         return features
 
-    def _verify(self, batch: Any, blocks: Blocks) -> Any:
+    def _verify(self, batch: Any, blocks: Blocks | Grid) -> Any:
         """Run the target on the blocks. The scheduler undoes the changes made to `batch`."""
         tokens, positions, owners = blocks.inputs()
         slots = batch.req_to_token_pool.req_to_token
         batch.out_cache_loc = slots[batch.req_pool_indices[owners], positions].long()
         if batch.seq_lens_cpu is not None:
-            batch.seq_lens_cpu = torch.tensor(blocks.lengths) + blocks.width
+            batch.seq_lens_cpu = batch.seq_lens_cpu + blocks.width
             batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         inputs = _VerifyInput(
             draft_token=tokens,
@@ -165,7 +203,7 @@ class Worker(BaseSpecWorker):
             positions=positions.clamp(max=self.model_runner.model_config.context_len - 1),
             draft_token_num=blocks.width,
             capture_hidden_mode=self._capture_mode or CaptureHiddenMode.NULL,
-            counts=None if self.pads else blocks.counts,
+            counts=blocks.counts,
         )
         forward_batch, _ = inputs.prepare_for_verify(
             batch, self.target_worker, defer_metadata_init=True

@@ -15,7 +15,7 @@ from drafters.block_drafter.batch_blocks import BatchBlocks
 from drafters.block_drafter.network import FastNetwork
 from drafters.block_drafter.ring import Rings
 from drafters.block_drafter.row_blocks import RowBlocks
-from drafters.block_drafter.rows import RowState, copy_borrowed
+from drafters.block_drafter.rows import ContextTokens, RowState, copy_borrowed
 from drafters.methods.base import greedy
 from quant.transfers import upload
 
@@ -41,6 +41,31 @@ def run_eagerly(key: Hashable, function: Callable[..., Tensors], inputs: Tensors
 class Workspace:
     rings: Rings
     run: Runner = run_eagerly
+
+    def draft(
+        self,
+        source: FastNetwork,
+        requests: Mapping[int, Request],
+        described: torch.Tensor,
+        longest: int,
+        noise: Noise | None = None,
+    ) -> DeviceDrafts:
+        """`described` is the `rows` of `BatchBlocks`. None has stored over `longest` tokens."""
+        rings = self.rings
+        keys = min(_bucket(longest + source.network_shape.block, MIN_KEYS), rings.capacity)
+
+        def draft(rows: torch.Tensor, draws: torch.Tensor | None = None) -> Tensors:
+            blocks = BatchBlocks(source, rings, rows, keys)
+            choose = noise._replace(draws=draws).choose if noise and draws is not None else greedy
+            if source.method:
+                last = source.method.draft(blocks, choose)[-1]
+                return last.tokens, last.confidences()
+            slots = source.chooser.chain(blocks, blocks.final_states(), choose)
+            return [torch.cat(parts, 1) for parts in zip(*slots, strict=True)]
+
+        inputs = [described, *([noise.draws] if noise else [])]
+        outputs = self.run((keys, noise and noise.temperature), draft, inputs)
+        return DeviceDrafts(_limits(requests), *(part[: len(requests)] for part in outputs))
 
 
 class BlockSource(FastNetwork):
@@ -152,35 +177,33 @@ class BatchDrafter(BlockDrafter):
             self._workspace.run = source.new_runner() if source.new_runner else run_eagerly
             rings.grow(min(_bucket(needed), self._most_rows))
         rings.store(source, {self._rings[row]: self._rows[row] for row in requests})
-        # Padding repeats a row, and so writes what that row writes.
-        rows = [*requests, *[next(iter(requests))] * (_bucket(len(requests)) - len(requests))]
-        longest = max(self._rows[row].stored for row in requests) + shape.block
-        keys = min(_bucket(longest, MIN_KEYS), rings.capacity)
+        rows = padded(list(requests))
+        states = [self._rows[row] for row in rows]
+        heads = [
+            [requests[row].context[-1], state.end, self._rings[row], state.stored]
+            for row, state in zip(rows, states, strict=True)
+        ]
+        described = describe(source, heads, [state.tokens for state in states])
         noise = Noise.of([requests[row] for row in rows], shape.drafts, source.device)
+        longest = max(state.stored for state in states)
+        return self._workspace.draft(source, requests, described, longest, noise)
 
-        def draft(described: torch.Tensor, draws: torch.Tensor | None = None) -> Tensors:
-            blocks = BatchBlocks(source, rings, described, keys)
-            choose = noise._replace(draws=draws).choose if noise and draws is not None else greedy
-            if source.method:
-                last = source.method.draft(blocks, choose)[-1]
-                return last.tokens, last.confidences()
-            slots = source.chooser.chain(blocks, blocks.final_states(), choose)
-            return [torch.cat(parts, 1) for parts in zip(*slots, strict=True)]
 
-        inputs = [self._described(rows, requests), *([noise.draws] if noise else [])]
-        outputs = self._workspace.run((keys, noise and noise.temperature), draft, inputs)
-        return DeviceDrafts(_limits(requests), *(part[: len(requests)] for part in outputs))
+def padded(rows: list[int]) -> list[int]:
+    """Padding repeats a row, and so writes what that row writes."""
+    return rows + rows[:1] * (_bucket(len(rows)) - len(rows))
 
-    def _described(self, rows: Sequence[int], requests: Mapping[int, Request]) -> torch.Tensor:
-        """The `rows` of `BatchBlocks`."""
-        extras = max(len(self._rows[row].tokens.ids) for row in rows)
-        extras = _bucket(extras, MIN_CONTEXT_TOKENS) if self._source.chooser.grows else 0
-        table = np.full((len(rows), 4 + extras), -1, np.int64)
-        for line, row in zip(table, rows, strict=True):
-            state = self._rows[row]
-            own = [requests[row].context[-1], state.end, self._rings[row], state.stored]
-            line[: 4 + len(state.tokens.ids)] = own + state.tokens.ids
-        return upload(table, self._source.device)
+
+def describe(
+    source: FastNetwork, heads: Sequence[Sequence[int]], extras: Sequence[ContextTokens]
+) -> torch.Tensor:
+    """The `rows` of `BatchBlocks`, from each row's first four numbers and its context tokens."""
+    most = max(len(extra.ids) for extra in extras)
+    columns = _bucket(most, MIN_CONTEXT_TOKENS) if source.chooser.grows else 0
+    table = np.full((len(heads), 4 + columns), -1, np.int64)
+    for line, head, extra in zip(table, heads, extras, strict=True):
+        line[: 4 + len(extra.ids)] = [*head, *extra.ids]
+    return upload(table, source.device)
 
 
 def _limits(requests: Mapping[int, Request]) -> dict[int, int]:

@@ -28,7 +28,7 @@ class Rings:
     A block's own K and V take the cells after the stored ones, until the next tokens replace them.
 
     Attributes:
-        kv: `[kv_layers, rings * capacity, 2, kv_heads, dim]`. Masked cells must be finite too.
+        kv: `[kv_layers, rings * capacity + 1, 2, kv_heads, dim]`. Masked cells must be finite too.
     """
 
     def __init__(self, source: FastNetwork) -> None:
@@ -43,7 +43,10 @@ class Rings:
         return self.kv.shape[1] // self.capacity
 
     def grow(self, rings: int) -> None:
-        self.kv = F.pad(self.kv, (0, 0, 0, 0, 0, 0, 0, (rings - len(self)) * self.capacity))
+        """There is also one last cell, in no ring, for writes that must have no effect."""
+        self.kv = F.pad(
+            self.kv, (0, 0, 0, 0, 0, 0, 0, rings * self.capacity + 1 - self.kv.shape[1])
+        )
 
     def store(self, source: FastNetwork, rows: Mapping[int, RowState]) -> None:
         """Writes the pending tokens of the row in each of these rings."""
@@ -57,9 +60,19 @@ class Rings:
             parts += row.take()
             if len(cells) >= CHUNK_TOKENS or count == len(rows):
                 at, position_ids = upload([cells, positions], self.kv.device)
-                kv = self._project(source, torch.cat(parts).to(self.kv), position_ids)
-                self.kv.index_copy_(1, at, kv.nan_to_num_())
+                self.write(source, torch.cat(parts), at, position_ids)
                 parts, cells, positions = [], [], []
+
+    def write(
+        self,
+        source: FastNetwork,
+        features: torch.Tensor,
+        cells: torch.Tensor,
+        positions: torch.Tensor,
+    ) -> None:
+        """`features` is `[tokens, aux_layers, hidden]`; `cells` and `positions` are `[tokens]`."""
+        kv = self._project(source, features.to(self.kv), positions)
+        self.kv.index_copy_(1, cells, kv.nan_to_num_())
 
     def _project(
         self, source: FastNetwork, features: torch.Tensor, positions: torch.Tensor

@@ -10,6 +10,7 @@ import operator
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,6 +29,45 @@ ENOUGH_TOKENS = 4.0
 GPU_ONE_OFFS = 3
 
 
+@dataclass
+class Round:
+    """What `plan` has done for one pass.
+
+    Attributes:
+        unseen: for each row, the most tokens that earlier passes may have written past its context.
+        lengths: of the contexts, as the sources saw them.
+        chosen: each row's source, and the chances that its draft is right up to each slot.
+        displaced: the chances of the earlier source's draft that it has beaten.
+        widths: how many drafted tokens each row verifies.
+        block: the tokens that each row is padded to, if rows are padded.
+    """
+
+    requests: Mapping[int, Request]
+    unseen: Mapping[int, int]
+    lengths: dict[int, int]
+    draft_started: Instant
+    started: Instant = 0.0
+    calls: list[tuple[Account, Instant, Instant]] = field(default_factory=list)
+    drafts: dict[str, Mapping[int, Draft]] = field(default_factory=dict)
+    unread: DeviceDrafts | None = None
+    chosen: dict[int, tuple[str, list[float]]] = field(default_factory=dict)
+    displaced: dict[int, list[float]] = field(default_factory=dict)
+    widths: dict[int, int] = field(default_factory=dict)
+    block: int | None = None
+
+    @property
+    def tokens(self) -> int:
+        rows = len(self.widths)
+        return rows * self.block if self.block else rows + sum(self.widths.values())
+
+    def other_draft(self, source: str, row: int) -> Sequence[int]:
+        # The rates are learnt by what is known when they are used.
+        if self.unread:
+            return ()
+        others = (d[row].tokens for name, d in self.drafts.items() if name != source and row in d)
+        return next(others, ())
+
+
 class Controller:
     """Runs one batch's rounds: `plan`, then the host verifies, then `learn`.
 
@@ -35,7 +75,7 @@ class Controller:
 
     Attributes:
         clock: its readings are subtracted only in `learn`, so they may be a GPU's events.
-        unread: this round's drafts that are still on the GPU, after `run_ahead_of`.
+        round: the latest plan. A host that plans again before it learns keeps this for `learn`.
     """
 
     def __init__(
@@ -46,21 +86,18 @@ class Controller:
         is_gpu: bool = False,
     ) -> None:
         self.stats, self.clock = DraftStats(), clock
-        self.unread: DeviceDrafts | None = None
+        self.round = Round({}, {}, {}, 0.0)
         self._drafters = {name: source() for name, source in sources.items()}
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
         self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
         self._experience, self._is_gpu, self._takes_futures = estimates, is_gpu, False
         self._forecasts: dict[int, Forecast] = {}
-        self._calls: list[tuple[Account, Instant, Instant]] = []
-        self._drafts: dict[str, Mapping[int, Draft]] = {}
-        self._chosen: dict[int, tuple[str, list[float]]] = {}
-        self._displaced: dict[int, list[float]] = {}
-        self._widths: dict[int, int] = {}
-        self._lengths: dict[int, int] = {}
-        self._draft_started: Instant = 0.0
-        self._started: Instant = 0.0
         self._previous: tuple[CostCurve, int, float] | None = None
+
+    @property
+    def unread(self) -> DeviceDrafts | None:
+        """This round's drafts that are still on the GPU, after `run_ahead_of`."""
+        return self.round.unread
 
     def run_ahead_of(self, gpu: torch.device) -> None:
         """From now on `plan` never waits for the GPU, and the host must verify `unread` drafts.
@@ -69,58 +106,67 @@ class Controller:
         """
         self.clock, self._is_gpu, self._takes_futures = functools.partial(now, gpu), True, True
 
-    def plan(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
+    def plan(
+        self,
+        requests: Mapping[int, Request],
+        blocks: Sequence[int] = (),
+        unseen: Mapping[int, int] | None = None,
+    ) -> dict[int, Sequence[int]]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here.
 
         Negative ones are the `futures` of `unread`.
-        """
-        self._draft_started = self.clock()
-        self._propose({row: r for row, r in requests.items() if r.limit}, len(requests))
-        self._chosen, self._displaced = {}, {}
-        self._lengths = {row: len(request.context) for row, request in requests.items()}
-        for name, drafts in self._drafts.items():
-            for row in drafts:
-                chances = self._chances(name, row, self._other_draft(name, row))
-                chances = chances[: requests[row].limit]
-                if row not in self._chosen or sum(chances) > sum(self._chosen[row][1]):
-                    self._displaced[row] = self._chosen.get(row, ("", []))[1]
-                    self._chosen[row] = (name, chances)
 
-        by_row = {row: chances for row, (_, chances) in self._chosen.items()}
-        if self._experience.ignores_cost:
-            widths = Counter({row: len(chances) for row, chances in by_row.items()})
-        else:
-            picker = self._experience.picker(len(requests), self._is_gpu)
-            widths = picker.pick(by_row, len(requests))
-        self._widths = {row: widths[row] for row in requests}
+        Args:
+            blocks: if the host pads all rows to one length, the lengths that it can run, from 1 up.
+            unseen: as in `Round`. A draft from the host then starts with a guess of those tokens,
+                and is longer by as many. Contexts must catch up before `learn`.
+        """
+        lengths = {row: len(request.context) for row, request in requests.items()}
+        self.round = round = Round(requests, unseen or {}, lengths, self.clock())
+        self._propose(round)
+        for name, drafts in round.drafts.items():
+            for row in drafts:
+                chances = self._chances(round, name, row, round.other_draft(name, row))
+                chances = chances[: requests[row].limit]
+                if row not in round.chosen or sum(chances) > sum(round.chosen[row][1]):
+                    round.displaced[row] = round.chosen.get(row, ("", []))[1]
+                    round.chosen[row] = (name, chances)
+
+        self._choose_widths(round, blocks)
         planned: dict[int, Sequence[int]] = dict.fromkeys(requests, ())
-        futures = self.unread.futures() if self.unread else {}
-        for row, (name, _) in self._chosen.items():
-            drafts = self._drafts[name]
-            tokens = futures[row] if drafts is self.unread else drafts[row].tokens
-            planned[row] = tokens[: widths[row]]
-        self._started = self.clock()
+        futures = round.unread.futures() if round.unread else {}
+        for row, (name, _) in round.chosen.items():
+            if not (width := round.widths[row]):
+                continue
+            if (drafts := round.drafts[name]) is round.unread:
+                planned[row] = futures[row][:width]
+            else:
+                planned[row] = drafts[row].tokens[: round.unseen.get(row, 0) + width]
+        round.started = self.clock()
         return planned
 
-    def learn(self, written: Mapping[int, Sequence[int]], pass_ended: Instant) -> None:
+    def learn(
+        self, written: Mapping[int, Sequence[int]], pass_ended: Instant, round: Round | None = None
+    ) -> None:
         """Takes each row's new tokens, and the clock's reading when the logits were ready."""
-        seconds, rows = max(pass_ended - self._started, 1e-9), len(self._widths)
-        tokens = rows + sum(self._widths.values())
-        curve = self._experience.picker(rows, self._is_gpu).costs
+        round = round or self.round
+        seconds, rows = max(pass_ended - round.started, 1e-9), len(round.widths)
+        curve, tokens = self._experience.picker(rows, self._is_gpu).costs, round.tokens
         if curve.confirm(tokens, seconds):
             if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
                 curve.learn(tokens, self._previous[1], seconds / self._previous[2])
-            for account, started, ended in self._calls:
+            for account, started, ended in round.calls:
                 account.charge(ended - started)
-            self._pay_sources(seconds, seconds * curve.relative(rows) / curve.relative(tokens))
+            plain_seconds = seconds * curve.relative(rows) / curve.relative(tokens)
+            self._pay_sources(round, seconds, plain_seconds)
             self._previous = (curve, tokens, seconds)
-        self._score_drafts(written)
-        self.stats.draft_seconds += self._started - self._draft_started
+        self._score_drafts(round, written)
+        self.stats.draft_seconds += round.started - round.draft_started
         self.stats.verify_seconds += seconds
-        for row, width in self._widths.items():
+        for row, width in round.widths.items():
             if written[row]:
-                source = self._chosen[row][0] if width else ""
-                self.stats.count(self._lengths[row], source, width, len(written[row]))
+                source = round.chosen[row][0] if width else ""
+                self.stats.count(round.lengths[row], source, width, len(written[row]))
 
     def forget(self, row: int) -> None:
         """Drops a finished row's state, for continuous batching."""
@@ -135,15 +181,33 @@ class Controller:
         self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
         return drafter
 
-    def _score_drafts(self, written: Mapping[int, Sequence[int]]) -> None:
+    def _choose_widths(self, round: Round, blocks: Sequence[int]) -> None:
+        by_row = {row: chances for row, (_, chances) in round.chosen.items()}
+        rows, ignores_cost = len(round.requests), self._experience.ignores_cost
+        picker = self._experience.picker(rows, self._is_gpu)
+        if blocks:
+            round.block = blocks[-1] if ignores_cost else picker.pick_block(by_row, rows, blocks)
+            # Padding costs what a drafted token does, however unlikely that is.
+            most = round.block - 1
+            widths = Counter({row: min(most, round.requests[row].limit) for row in by_row})
+        elif ignores_cost:
+            widths = Counter({row: len(chances) for row, chances in by_row.items()})
+        else:
+            widths = picker.pick(by_row, rows)
+        round.widths = {row: widths[row] for row in round.requests}
+
+    def _score_drafts(self, round: Round, written: Mapping[int, Sequence[int]]) -> None:
         """Updates the hit rates. Unverified drafts count too, so rates move even at width 0."""
         memory = MEMORY * len(written)
-        for name, drafts in self._drafts.items():
+        for name, drafts in round.drafts.items():
             for row, draft in drafts.items():
-                if drafts is self.unread:
+                tokens = written[row]
+                if drafts is round.unread:
                     self._update_forecasts(name, row, draft)
-                rates = self._experience.rates(name, draft, self._other_draft(name, row))
-                for token, drafted, rate in zip(written[row], draft.tokens, rates, strict=False):
+                elif round.unseen.get(row):
+                    tokens = [*round.requests[row].context[round.lengths[row] :], *tokens]
+                rates = self._experience.rates(name, draft, round.other_draft(name, row))
+                for token, drafted, rate in zip(tokens, draft.tokens, rates, strict=False):
                     rate.add(token == drafted, memory)
                     if token != drafted:
                         break
@@ -161,30 +225,27 @@ class Controller:
             )
         return self._forecasts[row]
 
-    def _chances(self, source: str, row: int, other: Sequence[int] = ()) -> list[float]:
-        if self.unread and self._drafts[source] is self.unread:
-            return self._forecast(source, row).up_to(self.unread.lengths[row])
-        return list(self._experience.chances(source, self._drafts[source][row], other))
+    def _chances(
+        self, round: Round, source: str, row: int, other: Sequence[int] = ()
+    ) -> list[float]:
+        if round.unread and round.drafts[source] is round.unread:
+            return self._forecast(source, row).up_to(round.unread.lengths[row])
+        chances = self._experience.chances(source, round.drafts[source][row], other)
+        return list(chances)[round.unseen.get(row, 0) :]
 
-    def _other_draft(self, source: str, row: int) -> Sequence[int]:
-        # The rates are learnt by what is known when they are used.
-        if self.unread:
-            return ()
-        others = (d[row].tokens for name, d in self._drafts.items() if name != source and row in d)
-        return next(others, ())
-
-    def _pay_sources(self, seconds: float, plain_seconds: float) -> None:
+    def _pay_sources(self, round: Round, seconds: float, plain_seconds: float) -> None:
         """Credits the expected saving, so that one unlucky round does not switch a source off.
 
         What an earlier source's draft would have saved does not count.
         """
-        rows, earned = len(self._widths), dict.fromkeys(self._drafters, 0.0)
+        rows, earned = len(round.widths), dict.fromkeys(self._drafters, 0.0)
         worth = plain_seconds / rows
-        cost = (seconds - plain_seconds) / max(1, sum(self._widths.values()))
-        for row, (name, chances) in self._chosen.items():
-            saved = sum(chance * worth - cost for chance in chances[: self._widths[row]])
-            anyway = sum(max(0.0, chance * worth - cost) for chance in self._displaced[row])
-            earned[name] += max(0.0, saved - anyway)
+        cost = (seconds - plain_seconds) / max(1, sum(round.widths.values()))
+        for row, (name, chances) in round.chosen.items():
+            if width := round.widths[row]:
+                saved = sum(chance * worth - cost for chance in chances[:width])
+                anyway = sum(max(0.0, chance * worth - cost) for chance in round.displaced[row])
+                earned[name] += max(0.0, saved - anyway)
         for name, saving in earned.items():
             self._account(name, rows).earn(saving, plain_seconds)
 
@@ -195,19 +256,30 @@ class Controller:
         new = Account(0 if accounts else FIRST_CREDIT, GPU_ONE_OFFS if self._is_gpu else 1)
         return accounts.setdefault(rows.bit_length(), new)
 
-    def _propose(self, requests: Mapping[int, Request], rows: int) -> None:
-        self._drafts, self._calls, self.unread = {}, [], None
+    def _propose(self, round: Round) -> None:
+        requests = {row: r for row, r in round.requests.items() if r.limit}
         for name, drafter in self._drafters.items():
-            requests = {row: r for row, r in requests.items() if not self._has_enough(row)}
-            account = self._account(name, rows)
-            if requests and (account.can_pay or self._experience.ignores_cost):
-                started, drafts = self.clock(), drafter.propose(requests)
-                if isinstance(drafts, DeviceDrafts) and self._takes_futures and not self.unread:
-                    self._drafts[name] = self.unread = drafts
-                else:
-                    self._drafts[name] = dict(drafts)
-                self._calls.append((account, started, self.clock()))
+            account = self._account(name, len(round.requests))
+            if not (account.can_pay or self._experience.ignores_cost):
+                continue
+            if round.drafts:
+                requests = {
+                    row: r for row, r in requests.items() if not self._has_enough(round, row)
+                }
+            if not (asked := requests):
+                break
+            if round.unseen and drafter is not self.reader:
+                asked = {
+                    row: Request(context, limit + round.unseen[row], pick)
+                    for row, (context, limit, pick) in requests.items()
+                }
+            started, drafts = self.clock(), drafter.propose(asked)
+            if isinstance(drafts, DeviceDrafts) and self._takes_futures and not round.unread:
+                round.drafts[name] = round.unread = drafts
+            else:
+                round.drafts[name] = dict(drafts)
+            round.calls.append((account, started, self.clock()))
 
-    def _has_enough(self, row: int) -> bool:
-        names = (name for name, drafts in self._drafts.items() if row in drafts)
-        return any(sum(self._chances(name, row)) >= ENOUGH_TOKENS for name in names)
+    def _has_enough(self, round: Round, row: int) -> bool:
+        names = (name for name, drafts in round.drafts.items() if row in drafts)
+        return any(sum(self._chances(round, name, row)) >= ENOUGH_TOKENS for name in names)

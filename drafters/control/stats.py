@@ -35,8 +35,9 @@ class DraftStats:
         length = max(SHORT_CONTEXT, 1 << (context - 1).bit_length())
         self.rounds_at[length] += 1
         self.tokens_at[length] += written
-        self.verified.update((source, slot) for slot in range(width))
-        self.accepted.update((source, slot) for slot in range(written - 1))
+        if width:
+            self.verified.update((source, slot) for slot in range(width))
+            self.accepted.update((source, slot) for slot in range(written - 1))
 
     def __add__(self, other: "DraftStats") -> "DraftStats":
         return DraftStats(**{name: value + vars(other)[name] for name, value in vars(self).items()})

@@ -1,8 +1,9 @@
 """Picks each row's width: how many of its drafted tokens the next pass verifies."""
 
+import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from drafters.control.costs import CostCurve
 
@@ -30,16 +31,37 @@ class WidthPicker:
             # An allowance that grew now would all be spent on the few rounds that have drafts.
             return Counter()
         tokens = list(itertools.accumulate((chance for chance, _ in slots), initial=float(rows)))
-        plain = self.costs.relative(rows)
-        times = [self.costs.relative(rows + count) / plain for count in range(len(tokens))]
-        speeds = [expected / time for expected, time in zip(tokens, times, strict=True)]
-        count = speeds.index(max(speeds)) if max(speeds) > MARGIN * rows else 0
-
-        self._allowance = min(self._allowance + TRIAL_SHARE * times[count], 2.0)
-        wider = min(len(slots), rows + 2 * count)
-        trial = wider if wider > count and (self._tries_wider or not count) else 0
-        loss = max(times[trial] - tokens[trial] / speeds[count], 0.1)
-        if trial != count and loss <= self._allowance:
-            self._allowance -= loss
-            count, self._tries_wider = trial, not trial
+        sizes = range(rows, rows + len(tokens))
+        count = self._pick(sizes, tokens, lambda best: min(len(slots), rows + 2 * best))
         return Counter(row for _, row in slots[:count])
+
+    def pick_block(
+        self, chances: Mapping[int, Sequence[float]], rows: int, blocks: Sequence[int]
+    ) -> int:
+        """The length that all rows are padded to: one of `blocks`, which rise from 1."""
+        by_slot = map(sum, itertools.zip_longest(*chances.values(), fillvalue=0.0))
+        expected = list(itertools.accumulate(by_slot, initial=float(rows)))
+        blocks = blocks[: bisect.bisect_left(blocks, len(expected)) + 1]
+        if len(blocks) == 1:
+            return 1
+        tokens = [expected[min(block, len(expected)) - 1] for block in blocks]
+        sizes = [rows * block for block in blocks]
+        return blocks[self._pick(sizes, tokens, lambda best: min(len(blocks) - 1, best + 1))]
+
+    def _pick(
+        self, sizes: Sequence[int], tokens: Sequence[float], widen: Callable[[int], int]
+    ) -> int:
+        """An index into passes of `sizes`, which should write `tokens`. The first has no drafts."""
+        plain = self.costs.relative(sizes[0])
+        times = [self.costs.relative(size) / plain for size in sizes]
+        speeds = [expected / time for expected, time in zip(tokens, times, strict=True)]
+        best = speeds.index(max(speeds)) if max(speeds) > MARGIN * sizes[0] else 0
+
+        self._allowance = min(self._allowance + TRIAL_SHARE * times[best], 2.0)
+        wider = widen(best)
+        trial = wider if wider > best and (self._tries_wider or not best) else 0
+        loss = max(times[trial] - tokens[trial] / speeds[best], 0.1)
+        if trial != best and loss <= self._allowance:
+            self._allowance -= loss
+            best, self._tries_wider = trial, not trial
+        return best

@@ -1,61 +1,98 @@
 """A second plugin, through which a request dictates its own drafts.
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
-controller thinks. With `"pads": True`, blocks are padded as on a GPU. With `"alone": True`, the
+controller thinks. With `"pads": True`, blocks are padded to one length. With `"alone": True`, the
 block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
 drafter in its place, so that one server can run many.
+
+Inside `run_ahead`, new requests get the rounds of a GPU.
 """
 
+import contextlib
 import os
+from pathlib import Path
+from unittest import mock
+
+AHEAD = "run-ahead"
+
+
+@contextlib.contextmanager
+def run_ahead(server, is_wanted=True):
+    mark = Path(server.process.cwd(), AHEAD)
+    if is_wanted:
+        mark.touch()
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
 
 
 def register():
     if "ACCEL_SGLANG_PLAN" not in os.environ:
         return
     from accel.io.drafter_files import DrafterFiles
-    from accel.runtime import draft_sources
-    from accel.sglang import aux_hidden
+    from accel.sglang.drafts.ahead import AheadDrafting
     from accel.sglang.worker import Worker
     from drafters.block_drafter import choosing
-    from drafters.control import estimates
 
     choosing.MIN_CHANCE = 0
-    stock_prefill = Worker._prefill
+    stock_prefill, stock_round = Worker._prefill, Worker._round
 
     def prefill(worker, batch):
+        runs_ahead = os.path.exists(AHEAD) or worker.device != "cpu"
+        if runs_ahead != isinstance(worker.drafting, AheadDrafting):
+            worker.drafting, worker.drafter_folder = worker.new_drafting(runs_ahead), None
+            worker.drafting.begin_step()
         asked = (request.sampling_params.custom_params or {} for request in batch.reqs)
         for folder in {params["drafter"] for params in asked if "drafter" in params}:
             if folder != getattr(worker, "drafter_folder", None):
-                tables = aux_hidden.tables(worker.model_runner.model)
-                source = draft_sources.load_drafter(DrafterFiles.find(folder), *tables)
-                worker.drafting.controller.swap(draft_sources.DRAFTER, source)
+                worker.drafting.swap(worker.load_drafter(DrafterFiles.find(folder)), list)
                 worker.drafter_folder = folder
         return stock_prefill(worker, batch)
 
-    stock_round, negligible = Worker._round, estimates.NEGLIGIBLE_CHANCE
-
     def scripted_round(worker, batch):
-        controller = worker.drafting.controller
-        requests = {r.kv.req_pool_idx: r for r in batch.reqs}
+        drafting, requests = worker.drafting, {r.kv.req_pool_idx: r for r in batch.reqs}
         given = {row: r.sampling_params.custom_params or {} for row, r in requests.items()}
-        worker.pads = any(params.get("pads") for params in given.values())
-
-        def plan(asked):
-            is_alone = any(params.get("alone") for params in given.values())
-            controller._experience.ignores_cost = is_alone
-            estimates.NEGLIGIBLE_CHANCE = 0 if is_alone else negligible
-            hidden = {"lookup": controller._drafters.pop("lookup")} if is_alone else {}
-            drafts = type(controller).plan(controller, asked)
-            controller._drafters = hidden | controller._drafters
-            for row, (context, limit, _) in asked.items():
-                if "script" in given[row]:
-                    rest = given[row]["script"][
-                        len(context) - len(requests[row].origin_input_ids) :
-                    ]
-                    drafts[row] = rest[: min(limit, given[row].get("width", 31))]
-            return drafts
-
-        controller.plan = plan
+        drafting.pads = worker._plan.has_lora or any(own.get("pads") for own in given.values())
+        scripts = {
+            row: [*requests[row].origin_input_ids, *own["script"]]
+            for row, own in given.items()
+            if "script" in own
+        }
+        drafting.controller.plan = _planning(drafting.controller, given, scripts)
         return stock_round(worker, batch)
 
     Worker._prefill, Worker._round = prefill, scripted_round
+
+
+def _planning(controller, given, scripts):
+    from drafters.control import estimates
+
+    def plan(asked, blocks=(), unseen=None):
+        for row in scripts:
+            asked[row] = asked[row]._replace(
+                limit=min(asked[row].limit, given[row].get("width", 31))
+            )
+        controller._experience.ignores_cost = is_alone = any(p.get("alone") for p in given.values())
+        hidden = {"lookup": controller._drafters.pop("lookup")} if is_alone else {}
+        least = 0 if is_alone else estimates.NEGLIGIBLE_CHANCE
+        with mock.patch.object(estimates, "NEGLIGIBLE_CHANCE", least):
+            drafts = type(controller).plan(controller, asked, blocks, unseen)
+        controller._drafters = hidden | controller._drafters
+
+        round = controller.round
+        for row, script in scripts.items():
+            context, limit, _ = asked[row]
+            drafts[row] = script[len(context) :][: round.unseen.get(row, 0) + limit]
+            round.widths[row] = min(limit, len(drafts[row]))
+            round.chosen[row], round.displaced[row] = ("lookup", []), []
+        if scripts and blocks:
+            round.block = next(block for block in blocks if block > max(round.widths.values()))
+        # No draft of the block drafter's may take a script's place.
+        if scripts and round.unread:
+            round.drafts.pop("drafter")
+            drafts |= {row: () for row, own in drafts.items() if own and own[0] < 0}
+            round.unread = None
+        return drafts
+
+    return plan

@@ -1,6 +1,7 @@
 """Drafts on an exact pool, on a tiny Qwen3: the output must be that of plain decoding."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from tests import tiny
 from tests.serving import servers, stress
 from tests.serving.agreement import LOGPROBS, chat_ids, drafter_rounds, greedy, random_ids
+from tests.serving.scripted_plugin import run_ahead
 
 pytestmark = servers.needs_sglang
 COUNTING = ", ".join(map(str, range(1, 21)))
@@ -20,7 +22,7 @@ def plain(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, trained, tmp_path_factory):
+def started(checkpoint, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speculation")
     command, env = (
         (*servers.ACCEL_SERVE, checkpoint("qwen3")),
@@ -29,6 +31,12 @@ def server(checkpoint, trained, tmp_path_factory):
     flags = f"--draft {trained('qwen3')} -- {stress.FLAGS}"
     with servers.running(command, flags, folder, env) as server:
         yield server
+
+
+@pytest.fixture(params=["as on a CPU", "as on a GPU"])
+def server(started, request):
+    with run_ahead(started, request.param == "as on a GPU"):
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +60,10 @@ def streamed(server, body):
         return [
             json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data: {")
         ]
+
+
+def test_the_drafter_has_a_budget_for_every_request(started):
+    assert re.search(r"the drafter has \d+ bytes for 16 requests\n", started.log)
 
 
 def test_drafts_give_transformers_float32_tokens_in_fewer_passes(server, plain):

@@ -4,7 +4,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -57,27 +57,42 @@ def _fault_of(func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     return "reads a value from the GPU" if reads else None
 
 
-def captured(run: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T]:
+def captured(
+    run: Callable[[], T], pool: Any = None, is_guest: bool = False
+) -> tuple[torch.cuda.CUDAGraph, T]:
     """The graph on the current device, and the tensors that each replay fills.
 
     `run` must have run before, to compile. `pool` is that of a graph which is still alive.
+    A guest shares the process with another program's graphs, which read cuBLAS's workspaces.
     """
+    if is_guest:
+        _warm_up(run)
     graph = torch.cuda.CUDAGraph()
     try:
-        return graph, _capture(graph, run, pool)
+        return graph, _capture(graph, run, pool, is_guest)
     except RuntimeError:
         # A capture that broke off leaves the random generator unusable until one ends well.
         with suppress(RuntimeError):
-            _capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"), None)
+            _capture(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"), None, is_guest)
         raise
 
 
-def _capture(graph: torch.cuda.CUDAGraph, run: Callable[[], T], pool: Any) -> T:
+def _capture(graph: torch.cuda.CUDAGraph, run: Callable[[], T], pool: Any, is_guest: bool) -> T:
     # `torch.cuda.graph` does not restore the stream if the capture fails.
     restoring = torch.cuda.stream(torch.cuda.current_stream())
     capturing = torch.cuda.graph(graph, pool, _stream_on(torch.cuda.current_device()), _MODE)
-    with _capturing, _no_collection(), _own_workspace(), restoring, capturing:
+    workspace = nullcontext() if is_guest else _own_workspace()
+    with _capturing, _no_collection(), workspace, restoring, capturing:
         return run()
+
+
+def _warm_up(run: Callable[[], object]) -> None:
+    """Gives the capturing stream a cuBLAS workspace outside any graph's pool."""
+    stream = _stream_on(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    torch.cuda.current_stream().wait_stream(stream)
 
 
 @functools.cache

@@ -20,9 +20,12 @@ class _Graph(NamedTuple):
 
 
 class DraftGraphs:
-    """A `Runner` for one workspace. A second call with the same inputs must change nothing."""
+    """A `Runner` for one workspace. A second call with the same inputs must change nothing.
 
-    def __init__(self, runtime: Runtime) -> None:
+    `runtime` is None in a server, whose model is not ours.
+    """
+
+    def __init__(self, runtime: Runtime | None = None) -> None:
         self._runtime, self._weights = runtime, ""
         self._graphs: dict[Hashable, _Graph] = {}
         self._has_failed = False
@@ -31,10 +34,10 @@ class DraftGraphs:
         return DraftGraphs, (self._runtime,)
 
     def __call__(self, key: Hashable, function: Callable[..., Tensors], inputs: Tensors) -> Tensors:
-        if not self._runtime.graphs:
+        if self._runtime and not self._runtime.graphs:
             return function(*inputs)
         # A drafter may compute with the model's adapters, which PEFT can free.
-        if self._weights != (weights := self._runtime.weights.value):
+        if self._runtime and self._weights != (weights := self._runtime.weights.value):
             self._graphs, self._weights = {}, weights
         key = (key, *(x.shape for x in inputs))
         with torch.cuda.device(inputs[0].device):
@@ -55,7 +58,7 @@ class DraftGraphs:
         try:
             with RefusingTheHost():
                 function(*inputs)
-            graph, outputs = captured(lambda: function(*inputs), pool)
+            graph, outputs = captured(lambda: function(*inputs), pool, not self._runtime)
             self._graphs[key] = _Graph(graph, inputs, outputs)
         except Exception as error:  # a method's own code may raise anything
             self._has_failed = True

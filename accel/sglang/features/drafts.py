@@ -4,12 +4,12 @@ from typing import Any
 
 from accel.errors import AccelError
 from accel.sglang import NAME
-from accel.sglang.features.base import BEFORE, REPLACE, Arguments, Feature, Hook
+from accel.sglang.features.base import AFTER, BEFORE, REPLACE, Arguments, Feature, Hook
 from accel.sglang.features.targets import RUNNER
 from accel.sglang.plan import Plan
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
-# A CUDA graph verifies every request at the full width; a CPU verifies only the drafted tokens.
+# On a GPU, all of a round's blocks are padded to one width, and each width has its own graphs.
 GPU_BLOCK_TOKENS = 8
 
 
@@ -39,14 +39,33 @@ FEATURES = (
         _arguments,
     ),
     Feature(
+        "drafts in CUDA graphs",
+        lambda plan: plan.methods.draft and not plan.is_cpu,
+        (
+            Hook(f"{RUNNER}._decode_draft_token_counts", AFTER, "drafts.widths:with_narrow_widths"),
+            Hook(
+                "model_executor.runner.base_cuda_graph_runner:get_batch_sizes_to_capture",
+                AFTER,
+                "drafts.widths:drafting_sizes",
+                lambda plan: plan,
+            ),
+        ),
+    ),
+    Feature(
         "block drafters",
         lambda plan: plan.aux_layers,
         (
             Hook(
                 f"{RUNNER}.init_attention_backends",
                 BEFORE,
-                "aux_hidden:capture",
+                "drafts.aux_hidden:capture",
                 lambda plan: plan.aux_layers,
+            ),
+            Hook(
+                "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+                AFTER,
+                "drafts.reserving:reserve",
+                lambda plan: plan,
             ),
         ),
     ),

@@ -1,11 +1,11 @@
 """Adds to SGLang's Prometheus metrics. docs/serving.md lists the names."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.runtime_context import get_serving
 
-from accel.sglang.learning import Learning
+from accel.sglang.drafts.drafting import Outcome
+from accel.sglang.drafts.learning import Learning
 
 COUNTERS = {
     "rounds": "Verified blocks, one for each request in each pass after the prompt's.",
@@ -47,8 +47,9 @@ class Metrics:
         size = pool.get_kv_size_bytes()
         self._gauges["kv_bytes"].set(sum(size) if isinstance(size, tuple) else size)
 
-    def record_round(self, drafts: Sequence[Sequence[int]], written: Sequence[int]) -> None:
-        rounds, drafted, tokens = len(drafts), sum(map(len, drafts)), sum(written)
+    def record_round(self, outcome: Outcome) -> None:
+        rounds, drafted = len(outcome.rows), sum(outcome.drafted)
+        tokens = sum(map(len, outcome.written))
         self._add(rounds=rounds, drafted_tokens=drafted, accepted_tokens=tokens - rounds)
         share = min(1, rounds / min(RECENT_ROUNDS, self._totals["rounds"]))
         for name, count in (("tokens_per_pass", tokens), ("draft_width", drafted)):

@@ -1,0 +1,1 @@
+"""The parts of our speculative algorithm, which `accel.sglang.worker` puts together."""
