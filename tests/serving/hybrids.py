@@ -1,5 +1,7 @@
 """Tiny checkpoints with recurrent layers or MLA, shaped as the published ones are."""
 
+import json
+
 import torch
 
 from tests import tiny, zoo
@@ -31,6 +33,23 @@ CHANGES = {
     "qwen3_5_moe_text": _QWEN | _MROPE,
     "qwen3_next": _QWEN,
     "deepseek_v3": _DEEPSEEK,
+    "lfm2_moe": {"num_dense_layers": 2},
+}
+_VISION_TOKENS = ("vision_start", "vision_end", "image_pad", "video_pad")
+VISION_START, VISION_END, IMAGE, VIDEO = range(tiny.VOCABULARY, tiny.VOCABULARY + 4)
+_TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}{% endfor %}"
+)
+_PROCESSOR = {
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
 }
 
 
@@ -46,3 +65,23 @@ def model(kind, **changes):
 
 def checkpoint(kind, folder, **changes):
     return tiny.save(model(kind, **changes), folder)
+
+
+def with_vision(folder):
+    """Qwen3.5 as it is published: in a wrapper with a vision tower, and with its processors."""
+    text = zoo.config("qwen3_5_text", **CHANGES["qwen3_5_text"], vocab_size=VIDEO + 1).to_dict()
+    vision = zoo.config("qwen3_5").vision_config.to_dict()
+    vision |= {"depth": 1, "out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []}
+    ids = {"vision_start_token_id": VISION_START, "vision_end_token_id": VISION_END}
+    ids |= {"image_token_id": IMAGE, "video_token_id": VIDEO}
+    checkpoint("qwen3_5", folder, text_config=text, vision_config=vision, **ids)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<|{name}|>" for name in _VISION_TOKENS], special_tokens=True)
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    for name, kind in (
+        ("preprocessor", {"image_processor_type": "Qwen2VLImageProcessor"}),
+        ("video_preprocessor", {"video_processor_type": "Qwen3VLVideoProcessor"}),
+    ):
+        (folder / f"{name}_config.json").write_text(json.dumps(_PROCESSOR | kind))
+    return folder

@@ -49,11 +49,6 @@ def _check_cpu(plan: Plan, given: Any) -> Arguments:
     return {}
 
 
-def _check_unpacked(plan: Plan, given: Any) -> Arguments:
-    trait = "recurrent layers" if _has_state(plan) else "MLA"
-    raise AccelError(f"accel does not serve a packed checkpoint of a model with {trait}")
-
-
 def _beside_states(plan: Plan, given: Any) -> Arguments:
     if not _kind(plan).startswith(_KNOWN_MIXERS):
         raise AccelError(f"accel's pool does not go with the recurrent layers of {_kind(plan)}")
@@ -163,11 +158,6 @@ _ON_CPU = (
 )
 
 FEATURES = (
-    Feature(
-        "packed hybrids",
-        lambda plan: plan.is_packed and (_has_state(plan) or _is_latent(plan)),
-        arguments=_check_unpacked,
-    ),
     *_ON_CPU,
     _convolution("lfm2", "Lfm2ShortConv"),
     _convolution("lfm2_moe", "Lfm2MoeShortConv"),
