@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -90,12 +91,17 @@ def eviction_error(spec: LayerSpec, device: torch.device) -> float:
     filled.commit()
     left = torch.arange(length - candidates + count, dtype=torch.int32, device=device)
 
-    def run() -> torch.Tensor:
+    def run(is_pooled: bool) -> torch.Tensor:
         (store := copy.deepcopy(filled)).begin([0], "decode")
-        kernels.compact(*store.operands(0), *kernels.select(priorities, count), tail)
-        return kernels.read(*store.operands(0), left.repeat(spec.heads, 1), len(left) - tail // 2)
+        (layer, batch), (order, kept) = store.operands(0), kernels.select(priorities, count)
+        if is_pooled:
+            cuts = [kernels.Cut(candidates, count, tail)]
+            kernels.compact_together([layer], batch, order[None, None], cuts)
+        else:
+            kernels.compact(layer, batch, order, kept, tail)
+        return kernels.read(layer, batch, left.repeat(spec.heads, 1), len(left) - tail // 2)
 
-    return _against_reference(run)
+    return max(_against_reference(partial(run, is_pooled)) for is_pooled in (False, True))
 
 
 def scan_error(spec: LayerSpec, group: int, bits: float, device: torch.device) -> float:

@@ -201,11 +201,11 @@ class Batch(HasDescriptor):
     addresses: torch.Tensor | None = None
 
     def pool_places(
-        self, sequence: int, head: int | torch.Tensor, positions: torch.Tensor
+        self, sequence: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The pool's pages `[n]` and slots `[n]` for `positions` `[n]`."""
         columns = positions // PAGE_TOKENS % self.table.shape[2]
-        return self.table[sequence][head, columns].long(), positions % PAGE_TOKENS
+        return self.table[sequence, head, columns].long(), positions % PAGE_TOKENS
 
     def only(self, sequence: int, count: int = 0) -> "Batch":
         """A batch of just this sequence, with `count` new tokens."""
@@ -215,7 +215,7 @@ class Batch(HasDescriptor):
         origins = None if self.origins is None else self.origins[row]
         return Batch(table, lengths, offsets, starts, self.residuals[row], count, origins, [count])
 
-    def origin(self, sequence: int) -> torch.Tensor | int:
+    def origin(self, sequence: int | torch.Tensor) -> torch.Tensor | int:
         return 0 if self.origins is None else self.origins[sequence]
 
     def runs(self) -> list[tuple[int, int, int, slice]]:

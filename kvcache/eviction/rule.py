@@ -34,6 +34,17 @@ class Rule:
         wanted = protected + int((self.keep or 0) * max(0, seen - protected))
         return max(pages_for(protected), wanted // PAGE_TOKENS) * PAGE_TOKENS
 
+    def window_start(self, seen: int) -> int:
+        """The tokens before this position had left the window when the last eviction was due."""
+        return seen - seen % EVICT_EVERY - self.window
+
+    def room(self, scored: int, pinned: int, prompt: int) -> int:
+        """With equal heads, how many tokens from `pinned` to `scored` may stay.
+
+        A `prompt` length gives an early chunk the whole prompt's budget.
+        """
+        return max(0, self.budget_at(max(prompt, scored + self.window)) - self.window - pinned)
+
     def peak_tokens(self, seen: int) -> int:
         """With equal heads, the most tokens that decoding up to this length ever holds."""
         return min(seen, self.budget_at(seen) + EVICT_EVERY)

@@ -9,7 +9,7 @@ import torch
 
 from kvcache import kernels
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import EVICT_EVERY, PREFILL_CHUNK, Rule
+from kvcache.eviction.rule import PREFILL_CHUNK, Rule
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 SCORE_DTYPE, LARGEST_SCORE = torch.float16, 6e4
@@ -49,7 +49,6 @@ class EvictionState:
         ranks: `[layers, heads, survivors]`, the survivors' priorities, or their positions if the
             policy scores them again. With a threshold, survivors are never evicted and need none.
         survivors: how many scored tokens a head still has, on average.
-        prompt: the prompt length, if its whole budget applies from the first chunk on, or 0.
     """
 
     policy: Policy
@@ -63,16 +62,10 @@ class EvictionState:
     ranks: torch.Tensor | None = None
     memory: torch.Tensor | None = None
     survivors: float = 0
-    prompt: int = 0
 
     @classmethod
-    def start(cls, policy: Policy, rule: Rule, shared: int = 0, prompt: int = 0) -> Self:
-        """The state for a `prompt` whose first `shared` tokens are an unevictable cached prefix.
-
-        The prefix would use up an early chunk's budget, so the whole prompt's applies at once.
-        """
-        pinned = max(rule.sinks, shared)
-        return cls(policy, rule, pinned, pinned, shared, prompt=prompt if shared else 0)
+    def start(cls, policy: Policy, rule: Rule) -> Self:
+        return cls(policy, rule, rule.sinks, rule.sinks, 0)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -128,11 +121,11 @@ class EvictionState:
         older, memory = () if self.ranks is None else (self.ranks,), None
         if policy.query_window:
             ranks = torch.cat((*older, positions.expand(*features.shape[:2], -1)), 2)
-            scores = priorities = _rounded(self._score_keys(ranks, read_keys))
+            scores = priorities = rounded(self._score_keys(ranks, read_keys))
         else:
             visible = features[:, :, : count + self._delay]
             scores, memory = policy.score(visible, self.memory, self._delay)
-            scores = _rounded(scores)
+            scores = rounded(scores)
             ranks = priorities = torch.cat((*older, scores + policy.decay * positions), 2)
 
         state = replace(self, scored=end, scored_at=self.seen, memory=memory)
@@ -141,8 +134,7 @@ class EvictionState:
             order, kept = kernels.select(scores.contiguous(), count, self._threshold(scores))
             state = replace(state, survivors=self.survivors + int(kept.sum()) / kept.numel())
         else:
-            room = rule.budget_at(max(self.prompt, end + rule.window)) - rule.window - self.pinned
-            survivors = min(max(0, room), ranks.shape[2])
+            survivors = min(rule.room(end, self.pinned, 0), ranks.shape[2])
             order, kept = kernels.select(priorities.contiguous(), survivors)
             ranks = ranks.gather(2, order[..., :survivors].long())
             state = replace(state, ranks=ranks, survivors=survivors)
@@ -150,7 +142,7 @@ class EvictionState:
 
     @property
     def _window_start(self) -> int:
-        return self.seen - self.seen % EVICT_EVERY - self.rule.window
+        return self.rule.window_start(self.seen)
 
     @property
     def _delay(self) -> int:
@@ -158,18 +150,10 @@ class EvictionState:
 
     def _score_keys(self, positions: torch.Tensor, read_keys: KeyReader) -> torch.Tensor:
         """The scores of the candidates at `positions` `[layers, heads, n]`, in that order."""
-        _, heads, count = positions.shape
-        candidates, held = slice(self.pinned, self.pinned + count), self.pinned + self.movable
         # Only the queries of tokens that no eviction has touched line up with the last keys.
         latest = min(self.policy.query_window, self.seen - self.scored)
-        queries = torch.cat(self.queries, 2)[:, :, -latest:].unflatten(1, (heads, -1))
-        scores = torch.empty_like(positions, dtype=torch.float32)
-        for layer, by_position in enumerate(positions.argsort()):
-            slots = torch.arange(held, device=positions.device, dtype=torch.int32).repeat(heads, 1)
-            slots[:, candidates] = self.pinned + by_position
-            found = self.policy.score_keys(queries[layer].float(), read_keys(layer, slots))
-            scores[layer].scatter_(1, by_position, found[:, candidates])
-        return scores
+        queries, held = torch.cat(self.queries, 2)[:, :, -latest:], self.pinned + self.movable
+        return score_cached(self.policy, queries, positions, self.pinned, held, read_keys)
 
     def _threshold(self, scores: torch.Tensor) -> float:
         """The score threshold, adjusted so that each chunk corrects the kept fraction so far."""
@@ -184,7 +168,32 @@ class EvictionState:
         return float(np.float32(threshold))
 
 
-def _rounded(scores: torch.Tensor) -> torch.Tensor:
+def score_cached(
+    policy: Policy,
+    queries: torch.Tensor,
+    positions: torch.Tensor,
+    pinned: int,
+    held: int,
+    read_keys: KeyReader,
+) -> torch.Tensor:
+    """The scores `[layers, heads, n]` of the n tokens after the `pinned`, in heads of `held`.
+
+    Args:
+        queries: `[layers, query_heads, latest, dim]`.
+        positions: `[layers, heads, n]`, where those tokens were in the text.
+    """
+    _, heads, count = positions.shape
+    candidates, queries = slice(pinned, pinned + count), queries.unflatten(1, (heads, -1))
+    scores = torch.empty_like(positions, dtype=torch.float32)
+    for layer, by_position in enumerate(positions.argsort()):
+        slots = torch.arange(held, device=positions.device, dtype=torch.int32).repeat(heads, 1)
+        slots[:, candidates] = pinned + by_position
+        found = policy.score_keys(queries[layer].float(), read_keys(layer, slots))
+        scores[layer].scatter_(1, by_position, found[:, candidates])
+    return scores
+
+
+def rounded(scores: torch.Tensor) -> torch.Tensor:
     # In the first layer a repeated token scores the same. Rounding makes that a true tie, where
     # the last bits would let the batch's shape decide. Adding zero turns minus zero into zero.
     scores = scores.nan_to_num(LARGEST_SCORE).clamp(-LARGEST_SCORE, LARGEST_SCORE)

@@ -220,7 +220,7 @@ class EvictingStore(KVStore):
         self._fill_batches([0] * len(states))
         for sequence in due:
             operands = [(x, batch.only(sequence)) for x, batch in map(self.operands, self._places)]
-            dropped = self._evictor.evict(sequence, operands, moves_tail=True)
+            dropped = self._evictor.evict(sequence, operands)
             self._evicted[:, sequence] += dropped
             self._fresh_from[sequence] = max(self._fresh_from[sequence], states[sequence].scored)
         return True

@@ -2,7 +2,7 @@
 
 from kvcache.kernels.attend import attend, attend_partly
 from kvcache.kernels.chosen import attend_chosen
-from kvcache.kernels.compact import compact
+from kvcache.kernels.compact import Cut, compact, compact_together
 from kvcache.kernels.decoder import Decoder, decode_layer, run_layer
 from kvcache.kernels.prefill import attend_prefill
 from kvcache.kernels.read import read, read_keys
@@ -13,6 +13,7 @@ from kvcache.kernels.step import write_and_attend
 from kvcache.kernels.write import write
 
 __all__ = [
+    "Cut",
     "Decoder",
     "Rotary",
     "attend",
@@ -20,6 +21,7 @@ __all__ = [
     "attend_partly",
     "attend_prefill",
     "compact",
+    "compact_together",
     "decode_layer",
     "read",
     "read_keys",

@@ -20,34 +20,45 @@ def read(
         positions: int32 `[heads, n]`, which have been written.
         fresh: the sinks, and tokens from this position on, come from the residual window if there.
     """
-    spec, backend = layer.spec, backends.backend_on(positions.device)
-    if backend in NATIVE_BACKENDS:
-        shape = (positions.shape[1], spec.heads, spec.dim + spec.value_dim)
-        out = positions.new_empty(shape, dtype=torch.float32)
-        accel_read(
-            layer.descriptor, batch.descriptor, span(positions, torch.int32), fresh, span(out)
-        )
-        return out
-    heads = torch.arange(spec.heads, device=positions.device)[:, None].expand_as(positions)
-    heads, places = heads.T.flatten(), positions.T.flatten().long()
-    rows = torch.cat(stored_rows(layer, batch, 0, heads, places, False), 1)
-    if spec.format.residual_pages:
-        finer = torch.cat(stored_rows(layer, batch, 0, heads, places, True), 1)
-        is_recent = places >= batch.residual_starts[0, heads].clamp(min=fresh)
-        rows = finer.where(((places < spec.format.sinks) | is_recent)[:, None], rows)
-    return rows.unflatten(0, (-1, spec.heads))
+    if backends.backend_on(positions.device) not in NATIVE_BACKENDS:
+        return _reference(layer, batch, positions[None], fresh)[0]
+    shape = (positions.shape[1], layer.spec.heads, layer.spec.dim + layer.spec.value_dim)
+    out = positions.new_empty(shape, dtype=torch.float32)
+    accel_read(layer.descriptor, batch.descriptor, span(positions, torch.int32), fresh, span(out))
+    return out
 
 
 def read_keys(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
-    """As `read`, for the keys alone: `[heads, n, dim]`, in the model's basis."""
-    keys = read(layer, batch, positions)[..., : layer.spec.dim].transpose(0, 1)
-    return layer.spec.transform.keys.restore_heads(keys)
+    """As `read`, for the keys alone, in the model's basis, and for any number of sequences.
+
+    `positions` is `[sequences * heads, n]`, and the result `[sequences * heads, n, dim]`.
+    """
+    positions = positions.unflatten(0, (-1, layer.spec.heads))
+    if backends.backend_on(positions.device) in NATIVE_BACKENDS:
+        parts = (read(layer, batch.only(index), own) for index, own in enumerate(positions))
+        keys = torch.stack([part[..., : layer.spec.dim] for part in parts])
+    else:
+        keys = _reference(layer, batch, positions, NO_TOKEN)[..., : layer.spec.dim]
+    return layer.spec.transform.keys.restore_heads(keys.transpose(1, 2)).flatten(0, 1)
+
+
+def _reference(layer: Layer, batch: Batch, positions: torch.Tensor, fresh: int) -> torch.Tensor:
+    """From `positions` `[sequences, heads, n]` to rows `[sequences, n, heads, dim + value_dim]`."""
+    fmt, shape = layer.spec.format, positions.mT.shape
+    axes = torch.meshgrid([torch.arange(n, device=positions.device) for n in shape], indexing="ij")
+    sequences, heads, places = axes[0].flatten(), axes[2].flatten(), positions.mT.flatten().long()
+    rows = torch.cat(stored_rows(layer, batch, sequences, heads, places, False), 1)
+    if fmt.residual_pages:
+        finer = torch.cat(stored_rows(layer, batch, sequences, heads, places, True), 1)
+        is_recent = places >= batch.residual_starts[sequences, heads].clamp(min=fresh)
+        rows = finer.where(((places < fmt.sinks) | is_recent)[:, None], rows)
+    return rows.unflatten(0, shape)
 
 
 def stored_rows(
     layer: Layer,
     batch: Batch,
-    sequence: int,
+    sequence: int | torch.Tensor,
     head: int | torch.Tensor,
     positions: torch.Tensor,
     from_residual: bool,

@@ -1,9 +1,12 @@
+import copy
+
 import pytest
 import torch
 
-from kvcache.kernels import compact, select
+from kvcache.kernels import Cut, compact, compact_together, select
 from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import BFLOAT16, Codec, Format
+from quant import native
 from tests.pages import Paged, buffers
 
 FORMATS = {
@@ -76,6 +79,33 @@ def test_compaction_moves_rows_unchanged_and_touches_nothing_else(
         assert torch.equal(rows_of(paged, head, places, in_residual), rows)
     for data, before in zip(buffers(paged.layer), others, strict=False):
         assert torch.equal(data[paged.table[0].flatten()], before)
+
+
+def test_compacting_together_equals_compacting_each_layer_and_sequence(page_backend):
+    """The layers differ in format, and the sequences in all their counts."""
+    cuts, first = [Cut(90, 26, 75), Cut(40, 0, 130), Cut(64, 64, 0)], None
+    layers = []
+    for fmt, dim in (FORMATS[name] for name in ("int4", "k8v2", "int4", "exact")):
+        paged = Paged(LayerSpec(2, dim, fmt), len(cuts), 192)
+        first = first or paged
+        paged.table, paged.residuals = first.table, first.residuals
+        with native.use_backend(native.REFERENCE):
+            paged.append([20 + cut.candidates + cut.tail for cut in cuts])
+        layers.append(paged.layer)
+    expected, batch = copy.deepcopy(layers), first.batch([0] * len(cuts))
+    order = torch.full((len(cuts), len(layers), 2, 100), -7, dtype=torch.int32)
+    with native.use_backend(native.REFERENCE):
+        for index, cut in enumerate(cuts):
+            own, kept = select(torch.randn(len(layers), 2, cut.candidates), cut.kept)
+            order[index, :, :, : cut.candidates] = own
+            for layer, *chosen in zip(expected, own, kept, strict=True):
+                compact(layer, batch.only(index), *chosen, cut.tail, moves_tail=False)
+    assert not torch.equal(layers[0].keys.data, expected[0].keys.data)
+    compact_together(layers, batch, order, cuts)
+    for layer, wanted in zip(layers, expected, strict=True):
+        assert all(map(torch.equal, buffers(layer), buffers(wanted)))
+    with pytest.raises(ValueError, match="count is out of range"):
+        compact_together(layers, batch, order, [Cut(101, 5, 0)] * len(cuts))
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,18 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import accel
-from tests import tiny
+from accel.errors import AccelError
+from accel.probe.model_spec import AttentionSpec, ModelSpec
+from accel.resolve import resolve
+from accel.sglang.features import eviction
+from accel.sglang.plan import Plan
+from tests import tiny, zoo
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, divergence, greedy, host_logprobs, random_ids
 
@@ -93,6 +99,39 @@ def test_a_kept_share_grows_with_the_answer(llama, tmp_path):
     with servers.running((*servers.ACCEL_SERVE, llama), flags, tmp_path) as server:
         assert server.generate(prompt, 800)["output_ids"] == greedy(model, prompt, 800)
         assert_all_pages_are_back(server)
+
+
+@pytest.mark.parametrize(
+    ("kind", "evict"),
+    [("gemma4_text", "key-norm"), pytest.param("gpt_oss", "snapkv", marks=pytest.mark.exhaustive)],
+)
+def test_sliding_windows_stay_whole_beside_layers_that_evict(tmp_path, kind, evict):
+    """Gemma 4 also has two head sizes, and layers that read another's pages."""
+    folder = tiny.save(zoo.model(kind, max_position_embeddings=4096), tmp_path / kind)
+    model, prefix = accel.load(folder, evict=evict, kv_budget=BUDGET, recent=64), random_ids(100)
+    flags = f"--evict {evict} --kv-budget {BUDGET} --recent 64 --max-total-tokens 2048"
+    with servers.running((*servers.ACCEL_SERVE, folder), flags, tmp_path) as server:
+        assert "sliding-window layers hold" in server.log
+        for prompts in ([random_ids(2500)], [random_ids(n) for n in (20, 150, 151)]):
+            for prompt, reply in zip(prompts, server.generate(prompts, 300), strict=True):
+                assert reply["output_ids"] == greedy(model, prompt, 300)
+        expected = server.generate(prefix, 20)["output_ids"]
+        assert server.generate(prefix + random_ids(900), 80)["meta_info"]["cached_tokens"] == 64
+        assert server.generate(prefix, 20)["output_ids"] == expected
+        assert_all_pages_are_back(server)
+
+
+def test_the_launcher_refuses_fewer_recent_tokens_than_a_sliding_window():
+    def arguments(**options):
+        layers = (AttentionSpec(4, 2, 32, window=200), AttentionSpec(4, 2, 32))
+        settings = resolve({"evict": "window", **options}, None)
+        plan = Plan(True, None, settings, model_spec=ModelSpec("gemma3", 1024, layers))
+        return eviction.FEATURES[0].arguments(plan, SimpleNamespace(chunked_prefill_size=64))
+
+    with pytest.raises(AccelError, match="give --accel-recent 200"):
+        arguments(recent=192)
+    assert arguments(recent=200) == {}
+    assert arguments(recent=200, draft="lookup") == {"disable_overlap_schedule": True}
 
 
 def test_two_ranks_with_packed_pages_drafts_and_retractions(tmp_path):

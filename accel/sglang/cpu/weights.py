@@ -27,8 +27,9 @@ class Tiled(Packed):
 
     def __init__(self, layer: Any) -> None:
         self._parameter = layer.weight
-        is_fused = isinstance(layer, ColumnParallelLinear)
-        self._sizes = layer.output_partition_sizes if is_fused else [len(layer.weight)]
+        sizes = layer.output_partition_sizes if isinstance(layer, ColumnParallelLinear) else ()
+        # The kernel takes up to three projections at once, and Qwen3.5 joins four.
+        self._sizes = list(sizes) if 0 < len(sizes) <= 3 else [len(layer.weight)]
         super().__init__([Weight(part) for part in layer.weight.data.split(self._sizes)])
         self.attach_bias(layer, self._sizes)
         self._drop_dense(layer)

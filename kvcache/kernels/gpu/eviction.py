@@ -1,17 +1,23 @@
 """Selection and compaction. They run once in 64 steps, so a program takes a whole head."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from kvcache.layer import Batch, Layer
-from kvcache.quantization.codecs import PAGE_TOKENS
+from kvcache.quantization.codecs import PAGE_TOKENS, Format
 from kvcache.quantization.layout import Pages
 from quant.kernels.gpu.launch import Launch
+from quant.transfers import upload
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 SELECT_TILE = 1024
 MOVED_BYTES = 4096
+SHIFTED_BYTES = 8192
+OPTIONS = {"num_warps": 8, "num_stages": 1}
 
 
 @triton.jit
@@ -82,21 +88,76 @@ def select_rows(
 
 @triton.jit
 def _addresses(
-    data: tl.tensor,
-    pages: tl.tensor,
-    slots: tl.tensor,
-    CODES: tl.constexpr,
-    ROW: tl.constexpr,
-    PIECE: tl.constexpr,
-    TOGETHER: tl.constexpr,
-    WIDTH: tl.constexpr,
+    data: tl.tensor, pages: tl.tensor, slots: tl.tensor, byte: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """`[tokens, WIDTH]`: where each byte of these rows is."""
-    byte, slot = tl.arange(0, WIDTH)[None, :], (slots % PAGE)[:, None]
-    code = (slot - slot % TOGETHER) * CODES + (byte // PIECE * TOGETHER + slot % TOGETHER) * PIECE
+    """`[tokens, bytes]`: where these bytes `[1, bytes]` of these rows are."""
+    codes: tl.constexpr = LAYOUT[0]
+    row: tl.constexpr = LAYOUT[1]
+    piece: tl.constexpr = LAYOUT[2]
+    together: tl.constexpr = LAYOUT[3]
+    slot = (slots % PAGE)[:, None]
+    code = (slot - slot % together) * codes + (byte // piece * together + slot % together) * piece
     scale = (byte - byte % 2) * PAGE + 2 * slot + byte % 2
-    within = tl.where(byte < CODES, code + byte % PIECE, scale)
-    return data + pages.to(tl.int64)[:, None] * (PAGE * ROW) + within
+    within = tl.where(byte < codes, code + byte % piece, scale)
+    return data + pages.to(tl.int64)[:, None] * (PAGE * row) + within
+
+
+@triton.jit
+def _close_gaps(
+    data: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    kept: tl.tensor,
+    moved_tail: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One head's `size` candidates begin at `start`."""
+    byte = tl.arange(0, WIDTH)[None, :]
+    for first in range(0, kept + moved_tail, TILE):
+        places = first + tl.arange(0, TILE)
+        chosen = tl.load(order + places, places < kept, 0)
+        sources = start + tl.where(places < kept, chosen, places - kept + size)
+        targets = start + places
+        moves = (places < kept + moved_tail) & (sources != targets)
+        mask = moves[:, None] & (byte < LAYOUT[1])
+        pages = tl.load(table + sources // PAGE, moves, 0)
+        rows = tl.load(_addresses(data, pages, sources, byte, LAYOUT), mask)
+        # Rows only move towards the start, so a tile can overwrite no source but its own.
+        tl.debug_barrier()
+        pages = tl.load(table + targets // PAGE, moves, 0)
+        tl.store(_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
+
+
+@triton.jit
+def _rotate(
+    data: tl.tensor,
+    window: tl.tensor,
+    length: tl.tensor,
+    dropped: tl.tensor,
+    tail: tl.tensor,
+    SINKS: tl.constexpr,
+    PAGES: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Shifts one head's residual window in place: a tile is a few bytes of all its rows."""
+    ages, capacity = tl.arange(0, TILE), PAGES * PAGE - SINKS
+    is_held = (ages < tl.minimum(tail, capacity))[:, None]
+    place = length - 1 - ages - SINKS
+    sources, targets = SINKS + place % capacity, SINKS + (place - dropped) % capacity
+    for first in range(0, LAYOUT[1], WIDTH):
+        byte = first + tl.arange(0, WIDTH)[None, :]
+        mask = is_held & (byte < LAYOUT[1])
+        pages = window * PAGES + sources // PAGE
+        rows = tl.load(_addresses(data, pages, sources, byte, LAYOUT), mask)
+        tl.debug_barrier()
+        pages = window * PAGES + targets // PAGE
+        tl.store(_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
 
 
 @triton.jit(do_not_specialize=["columns", "size", "tail", "moved_tail"])
@@ -110,59 +171,84 @@ def compact_pool(
     size: tl.tensor,
     tail: tl.tensor,
     moved_tail: tl.tensor,
-    CODES: tl.constexpr,
-    ROW: tl.constexpr,
-    PIECE: tl.constexpr,
-    TOGETHER: tl.constexpr,
-    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     head = tl.program_id(0)
-    table, kept = table + head * columns, tl.load(all_kept + head)
-    start = tl.load(lengths + head) - tail - size
-    for first in range(0, kept + moved_tail, TILE):
-        places = first + tl.arange(0, TILE)
-        chosen = tl.load(order + head * size + places, places < kept, 0)
-        sources = start + tl.where(places < kept, chosen, places - kept + size)
-        targets = start + places
-        moves = (places < kept + moved_tail) & (sources != targets)
-        mask = moves[:, None] & (tl.arange(0, WIDTH) < ROW)[None, :]
-        pages = tl.load(table + sources // PAGE, moves, 0)
-        rows = tl.load(_addresses(data, pages, sources, CODES, ROW, PIECE, TOGETHER, WIDTH), mask)
-        # Rows only move towards the start, so a tile can overwrite no source but its own.
-        tl.debug_barrier()
-        pages = tl.load(table + targets // PAGE, moves, 0)
-        tl.store(_addresses(data, pages, targets, CODES, ROW, PIECE, TOGETHER, WIDTH), rows, mask)
+    table, order = table + head * columns, order + head * size
+    start, kept = tl.load(lengths + head) - tail - size, tl.load(all_kept + head)
+    _close_gaps(data, table, order, start, size, kept, moved_tail, LAYOUT, TILE, WIDTH)
 
 
 @triton.jit(do_not_specialize=["size", "tail"])
 def shift_residual(
     data: tl.tensor,
-    before: tl.tensor,
     residuals: tl.tensor,
     lengths: tl.tensor,
     all_kept: tl.tensor,
     size: tl.tensor,
     tail: tl.tensor,
-    sinks: tl.constexpr,
-    residual_pages: tl.constexpr,
-    CODES: tl.constexpr,
-    ROW: tl.constexpr,
-    PIECE: tl.constexpr,
-    TOGETHER: tl.constexpr,
-    WIDTH: tl.constexpr,
+    SINKS: tl.constexpr,
+    PAGES: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """`before` is a copy of this sequence's residual window."""
-    head, ages = tl.program_id(1), tl.program_id(0) * TILE + tl.arange(0, TILE)
-    mask = (ages < tail)[:, None] & (tl.arange(0, WIDTH) < ROW)[None, :]
-    place = tl.load(lengths + head) - 1 - ages - sinks
-    sources = sinks + place % (residual_pages * PAGE - sinks)
-    targets = sinks + (place - size + tl.load(all_kept + head)) % (residual_pages * PAGE - sinks)
-    pages = head * residual_pages + sources // PAGE
-    rows = tl.load(_addresses(before, pages, sources, CODES, ROW, PIECE, TOGETHER, WIDTH), mask)
-    pages = (tl.load(residuals) * tl.num_programs(1) + head) * residual_pages + targets // PAGE
-    tl.store(_addresses(data, pages, targets, CODES, ROW, PIECE, TOGETHER, WIDTH), rows, mask)
+    head = tl.program_id(0)
+    window = tl.load(residuals) * tl.num_programs(0) + head
+    length, dropped = tl.load(lengths + head), size - tl.load(all_kept + head)
+    _rotate(data, window, length, dropped, tail, SINKS, PAGES, LAYOUT, TILE, WIDTH)
+
+
+@triton.jit
+def _locate(located: tl.tensor, cuts: tl.tensor) -> tl.tuple:
+    """On a grid of heads, sequences and layers: the layer's pages, and the sequence's `Cut`."""
+    data = tl.load(located + 2 * tl.program_id(2)).to(tl.pointer_type(tl.uint8))
+    cut = cuts + 3 * tl.program_id(1)
+    return tl.multiple_of(data, 16), tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
+
+
+@triton.jit(do_not_specialize=["columns", "layers", "width"])
+def compact_pools(
+    located: tl.tensor,
+    cuts: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    order: tl.tensor,
+    columns: tl.tensor,
+    layers: tl.tensor,
+    width: tl.tensor,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`located` has the address of each pool, and its layer's index in `order`."""
+    data, size, kept, tail = _locate(located, cuts)
+    head, sequence, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    layer, row = tl.load(located + 2 * tl.program_id(2) + 1), sequence * heads + head
+    order += ((sequence * layers + layer) * heads + head) * width
+    start = tl.load(lengths + row) - tail - size
+    _close_gaps(data, table + row * columns, order, start, size, kept, 0, LAYOUT, TILE, WIDTH)
+
+
+@triton.jit
+def shift_residuals(
+    located: tl.tensor,
+    cuts: tl.tensor,
+    residuals: tl.tensor,
+    lengths: tl.tensor,
+    SINKS: tl.constexpr,
+    PAGES: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    data, size, kept, tail = _locate(located, cuts)
+    head, sequence, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    window = tl.load(residuals + sequence) * heads + head
+    length = tl.load(lengths + sequence * heads + head)
+    _rotate(data, window, length, size - kept, tail, SINKS, PAGES, LAYOUT, TILE, WIDTH)
 
 
 def plan_select(
@@ -180,29 +266,69 @@ def plan_compact(
     layer: Layer, batch: Batch, order: torch.Tensor, kept: torch.Tensor, tail: int, moves_tail: bool
 ) -> list[Launch]:
     """The launches for `kvcache.kernels.compact`, which documents the shapes."""
-    (heads, size), fmt, options = order.shape, layer.spec.format, {"num_warps": 8, "num_stages": 1}
+    (heads, size), fmt, launches = order.shape, layer.spec.format, []
     tables = (batch.table, batch.lengths, order, kept, batch.table.shape[2])
-    launches = []
     for pool in layer.pools:
-        arguments = (pool.data, *tables, size, tail, tail * moves_tail, *_row_layout(pool))
-        launches.append(Launch(compact_pool, (heads,), arguments, options))
+        arguments = (pool.data, *tables, size, tail, tail * moves_tail, *_pool_constants(pool))
+        launches.append(Launch(compact_pool, (heads,), arguments, OPTIONS))
     for residual in layer.residuals if fmt.residual_pages else ():
-        windows = residual.data.unflatten(0, (-1, heads * fmt.residual_pages))
-        before = windows.index_select(0, batch.residuals)
-        layout, held = _row_layout(residual), min(tail, fmt.residual_capacity)
-        tensors = (residual.data, before, batch.residuals, batch.lengths, kept)
-        arguments = (*tensors, size, held, fmt.sinks, fmt.residual_pages, *layout)
-        grid = (triton.cdiv(held, layout[-1]), heads)
-        launches.append(Launch(shift_residual, grid, arguments, options))
+        tensors = (residual.data, batch.residuals, batch.lengths, kept)
+        arguments = (*tensors, size, tail, *_window_constants(residual, fmt))
+        launches.append(Launch(shift_residual, (heads,), arguments, OPTIONS))
     return launches
 
 
-def _row_layout(pages: Pages) -> tuple[int, ...]:
-    """The kernels' constants for a row's byte layout. See `kvcache.quantization.layout`."""
+def plan_compact_together(
+    layers: Sequence[Layer], batch: Batch, order: torch.Tensor, cuts: Sequence[tuple[int, ...]]
+) -> list[Launch]:
+    """The launches for `kvcache.kernels.compact_together`: one for each layout of rows."""
+    alike: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
+    for index, layer in enumerate(layers):
+        fmt = layer.spec.format
+        parts = [((compact_pools, *_pool_constants(pool)), pool) for pool in layer.pools]
+        if fmt.residual_pages:
+            parts += [((shift_residuals, *_window_constants(x, fmt)), x) for x in layer.residuals]
+        for key, pages in parts:
+            alike.setdefault(key, []).append((pages.data.data_ptr(), index))
+    located = upload([pair for pairs in alike.values() for pair in pairs], order.device)
+    sizes, (sequences, _, heads, width) = upload(cuts, order.device, torch.int32), order.shape
+    operands = {
+        compact_pools: (
+            batch.table,
+            batch.lengths,
+            order,
+            batch.table.shape[2],
+            len(layers),
+            width,
+        ),
+        shift_residuals: (batch.residuals, batch.lengths),
+    }
+    launches = []
+    shares = located.split([len(pairs) for pairs in alike.values()])
+    for (kernel, *constants), own in zip(alike, shares, strict=True):
+        arguments = (own, sizes, *operands[kernel], *constants)
+        launches.append(Launch(kernel, (heads, sequences, len(own)), arguments, OPTIONS))
+    return launches
+
+
+def _pool_constants(pages: Pages) -> tuple[Any, ...]:
+    layout = _row_layout(pages)
+    width = triton.next_power_of_2(layout[1])
+    return layout, MOVED_BYTES // width, width
+
+
+def _window_constants(pages: Pages, fmt: Format) -> tuple[Any, ...]:
+    tile = triton.next_power_of_2(fmt.residual_capacity)
+    return fmt.sinks, fmt.residual_pages, _row_layout(pages), tile, max(1, SHIFTED_BYTES // tile)
+
+
+def _row_layout(pages: Pages) -> tuple[int, int, int, int]:
+    """The bytes of a row's codes, of the row and of a piece of it, and the tokens interleaved.
+
+    See `kvcache.quantization.layout`.
+    """
     bits, row = pages.codec.bits, pages.codec.row_bytes(pages.dim)
-    codes, width = pages.dim * bits // 8, triton.next_power_of_2(row)
+    codes = pages.dim * bits // 8
     if pages.holds_keys:
-        piece, together = 4 if bits < 8 else bits // 8, PAGE_TOKENS
-    else:
-        piece, together = 1 if bits < 8 else codes, 4
-    return codes, row, piece, together, width, MOVED_BYTES // width
+        return codes, row, 4 if bits < 8 else bits // 8, PAGE_TOKENS
+    return codes, row, 1 if bits < 8 else codes, 4

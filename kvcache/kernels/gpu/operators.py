@@ -1,6 +1,7 @@
 """Checks the operands, picks the tuned launches and runs them."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -73,6 +74,14 @@ def compact(
     """See `kvcache.kernels.compact`."""
     _check(layer, batch, order, kept)
     _run(eviction.plan_compact(layer, batch, order, kept, tail, moves_tail))
+
+
+def compact_together(
+    layers: Sequence[Layer], batch: Batch, order: torch.Tensor, cuts: Sequence[tuple[int, ...]]
+) -> None:
+    """See `kvcache.kernels.compact_together`."""
+    _check(layers[0], batch, order)
+    _run(eviction.plan_compact_together(layers, batch, order, cuts))
 
 
 def _run(planned: list[Launch]) -> None:
