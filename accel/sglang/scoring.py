@@ -78,8 +78,8 @@ def in_steps(
     """Patch the body's method to run step by step. The LM head still sees a single forward pass."""
     original = getattr(body, method)
     # The instance's own forward, if it has one, takes the same arguments.
-    signature = inspect.signature(getattr(type(body), method).__get__(body))
-    setattr(body, method, functools.partial(_forward, original, signature, steps, around))
+    names = list(inspect.signature(getattr(type(body), method)).parameters)[1:]
+    setattr(body, method, functools.partial(_forward, original, names, steps, around))
     try:
         yield
     finally:
@@ -92,14 +92,14 @@ def is_in_steps(body: Any, method: str) -> bool:
 
 def _forward(
     original: Callable[..., Any],
-    signature: inspect.Signature,
+    names: Sequence[str],
     steps: Sequence[Step],
     around: Callable[[Step], AbstractContextManager[None]],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     """Run `original` in steps. Its tensors are `[tokens, ...]`, and positions `[..., tokens]`."""
-    given = signature.bind(*args, **kwargs).arguments
+    given = dict(zip(names, args, strict=False)) | kwargs
     whole = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
     tokens = [token for step in steps for token in step.tokens]
     order = torch.tensor(tokens, device=whole["positions"].device)
@@ -108,9 +108,8 @@ def _forward(
     outputs, routes = [], []
     for step, part in zip(steps, order.split([len(step.tokens) for step in steps]), strict=True):
         rows = {k: x[..., part] if k == "positions" else x[part] for k, x in whole.items()}
-        bound = inspect.BoundArguments(signature, given | rows)  # type: ignore[arg-type]
         with around(step):
-            output = original(*bound.args, **bound.kwargs)
+            output = original(**given | rows)
         # With a drafter, the aux hidden states come too.
         outputs.append([output[0], *output[1]] if isinstance(output, tuple) else [output])
         if experts is not None:
