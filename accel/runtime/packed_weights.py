@@ -27,6 +27,9 @@ class PackedFiles:
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedFiles, (self._paths, self.packing)
 
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self._shards.shapes
+
     def owns(self, tensor: str) -> bool:
         """Whether a host's own loader must leave this tensor alone."""
         module, _, part = tensor.rpartition(".")

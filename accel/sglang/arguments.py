@@ -134,7 +134,7 @@ def _with_options(
         settings=methods,
         model_spec=spec,
         probed=probed if spec else None,
-        has_windows=not spec or any(layer.window for layer in spec.layers),
+        has_windows=support.has_windows(config, spec),
         model=str(checkpoint.folder) if checkpoint else model,
         bundle=str(opened.folder.resolve()) if opened else None,
         is_packed=bool(checkpoint and checkpoint.packing),

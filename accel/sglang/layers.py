@@ -37,7 +37,14 @@ class RankLayers:
         self.attentions, shard = modules.read(model, model_config, plan.model_spec)
         self.uses = {attention.radix: attention.use for attention in self.attentions}
         self._kv, self._moves_tokens = parts.kv, parts.moves_tokens
-        self._observe = partial(ObservedSGLangModel, model, shard, self.attentions, plan.probed)
+        self._observe = partial(
+            ObservedSGLangModel,
+            model,
+            model_config.hf_text_config,
+            shard,
+            self.attentions,
+            plan.probed,
+        )
         self.device = device = next(model.parameters()).device
         # Eviction and the scan need full-attention layers of one shape.
         full = next((n for n, layer in enumerate(shard.layers) if not layer.window), 0)

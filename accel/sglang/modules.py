@@ -45,7 +45,7 @@ def read(model: Any, config: Any, probed: ModelSpec | None) -> tuple[list[Attent
             # MLA has a second module, for K and V that are expanded from the latent.
             pairs = [min(pairs, key=lambda pair: (pair[1].tp_k_head_num, -pair[1].qk_head_dim))]
         spec = _spec_of(pairs[0][1], len(pairs) - 1, config.context_len)
-        specs.append(_corrected(spec, known, model) if known else spec)
+        specs.append(_corrected(spec, probed, index, model) if probed else spec)
         for place, (module, radix) in enumerate(pairs):
             use = Use(index, place == 0, place == len(pairs) - 1)
             attentions.append(Attention(module, radix, use))
@@ -121,14 +121,17 @@ def _spec_of(radix: Any, sharers: int, context: int) -> AttentionSpec:
     )
 
 
-def _corrected(spec: AttentionSpec, known: AttentionSpec, model: Any) -> AttentionSpec:
+def _corrected(spec: AttentionSpec, probed: ModelSpec, index: int, model: Any) -> AttentionSpec:
     """The rank's heads are SGLang's, but what a query sees is transformers'.
 
     Some of SGLang's models leave out a window or a cap, or have a window one token too long.
     """
+    known = probed.layers[index]
     value_dim = known.value_dim if known.is_latent else spec.value_dim
     if (spec.head_dim, value_dim, spec.sharers) != (known.head_dim, known.value_dim, known.sharers):
         raise AccelError(f"SGLang's attention is {spec}, and transformers' is {known}")
     if known.has_sinks and _is_fallback(model):
         raise AccelError("SGLang's transformers fallback leaves out this model's learned sinks")
-    return replace(known, query_heads=spec.query_heads, kv_heads=spec.kv_heads)
+    # The probe drops a window that its context cannot fill, but a server's may be longer.
+    window = spec.window if (spec.window or 0) > probed.context else known.window
+    return replace(known, window=window, query_heads=spec.query_heads, kv_heads=spec.kv_heads)

@@ -11,6 +11,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_forward
 
+from accel.data import prompts
 from accel.probe.model_spec import ModelSpec
 from accel.runtime.observed import HostModel
 from accel.sglang import reference
@@ -26,17 +27,19 @@ class ObservedSGLangModel(HostModel):
     """Observes only this rank's heads.
 
     Args:
+        config: that of the text model.
         probed: as in `Plan`. transformers' probe measures RoPE of any kind.
     """
 
     def __init__(
         self,
         model: Any,
+        config: Any,
         spec: ModelSpec,
         attentions: Sequence[Attention],
         probed: tuple[str, str | None, str] | None,
     ) -> None:
-        self._spec, self._attentions = spec, attentions
+        self._config, self._spec, self._attentions = config, spec, attentions
         firsts = [attention for attention in attentions if attention.use.is_first]
         if probed and (anatomy := reference.anatomy(*probed)):
             scales = [use.scale for use in anatomy.uses if use.is_first]
@@ -47,6 +50,10 @@ class ObservedSGLangModel(HostModel):
                 for first, layer in zip(firsts, spec.layers, strict=True)
             ]
         super().__init__(model, spec, next(model.parameters()).device, layers)
+
+    def probe_ids(self, tokenizer: Any) -> list[int]:
+        """Not all of SGLang's models keep their config."""
+        return prompts.probe_ids(tokenizer, self._config.vocab_size, self.context)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
         lengths = ids.new_tensor([len(ids)])
@@ -65,7 +72,7 @@ class ObservedSGLangModel(HostModel):
             # Only such models need SGLang's modules for recurrent layers.
             from accel.sglang.recurrent.probe import ProbeBackend
 
-            backend = ProbeBackend(backend, self.model.config.get_text_config())
+            backend = ProbeBackend(backend, self._config)
         with (
             get_forward().scoped(forward_batch=batch),
             forward_context(ForwardContext(backend), forward_batch=batch),

@@ -100,7 +100,8 @@ class Loading:
                 layer.quant_method = self._method(layer, names, (norm.device, norm.dtype))
                 del layer.weight
         model.accel_files = self.files
-        return ((name, tensor) for name, tensor in tensors if not self.files.owns(name))
+        # SGLang reads every safetensors file in the folder, the bundle's other parts too.
+        return (pair for pair in tensors if pair[0] in self.files and not self.files.owns(pair[0]))
 
     def _method(self, layer: Any, names: list[str], place: tuple[Any, Any]) -> Packed:
         rank, ranks = get_parallel().tp_rank, get_parallel().tp_size

@@ -110,10 +110,16 @@ def _windows(layers: RankLayers, configurator: Any) -> Windows:
         return NO_WINDOWS
     ids, schedule = configurator.layer_info.swa_attention_layer_ids, get_schedule()
     indices = {use.layer for radix, use in layers.uses.items() if radix.layer_id in ids}
+    longest = max((layers.specs[index].window or 0 for index in indices), default=0)
+    if longest > (configurator.sliding_window_size or longest) + 1:
+        raise AccelError(
+            f"SGLang would free tokens inside this model's window of {longest}; "
+            "add --disable-hybrid-swa-memory"
+        )
     if schedule._swa_full_tokens_ratio_explicitly_set:
         return Windows(indices, share=schedule.swa_full_tokens_ratio)
-    if (schedule.chunked_prefill_size or 0) <= 0:
-        # The whole prompt is written before any of it is freed.
+    if (schedule.chunked_prefill_size or 0) <= 0 or len(indices) == len(layers.specs):
+        # A whole prompt is written before any of it is freed, or these are all the pages.
         return Windows(indices, share=1)
     one, two = (
         compute_swa_request_cap(

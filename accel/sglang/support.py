@@ -85,6 +85,11 @@ def check_model(
     return {"disable_multimodal": True}
 
 
+def has_windows(config: Any, spec: ModelSpec | None) -> bool:
+    is_hybrid = model_config.is_hybrid_swa_model(config.architectures or [], text_config(config))
+    return is_hybrid or not spec or any(spec.windows)
+
+
 def check_unprobed(config: Any, methods: Settings, learns: bool) -> None:
     """For a model that only SGLang has, whose layers are not known until it is loaded."""
     names, text = config.architectures or [], text_config(config)

@@ -111,7 +111,7 @@ class Sizer:
         """
 
         def with_most_pages(count: int) -> Capacity:
-            limit = budget // self._page if max_pages is None else max_pages
+            limit = budget // (self._page or self._window_page) if max_pages is None else max_pages
             too_many = bisect.bisect_right(
                 range(limit + 1), budget, key=lambda n: self.held_bytes(self._capacity(n, count))
             )

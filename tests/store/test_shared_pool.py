@@ -1,16 +1,20 @@
 """The pool that a server uses, without a server."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel.config.kv import KVSettings
+from accel.probe.anatomy import anatomy_of
 from accel.probe.model_spec import AttentionSpec, ModelSpec
 from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
 from kvcache.kernels import write_and_attend
 from kvcache.layer import LayerSpec
-from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer
+from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer, Windows
 from kvcache.pool.shared import SharedPool
 from kvcache.store import KVStore
 from tests.pages import buffers, random_transform
@@ -55,6 +59,75 @@ def test_requests_of_4000_tokens_fit_as_promised(kv, gain):
         n for n in range(1, 300) if sizer.fit(budget, None, range(n, n + 1)).pages >= 63 * n
     )
     assert requests * SMOL.bfloat16_bytes(4000) >= gain * budget
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gemma3_text",
+        "gemma4_text",
+        "gpt_oss",
+        "olmo2",
+        "phi3",
+        "smollm3",
+        "qwen3_5_text",
+        "deepseek_v3",
+    ],
+)
+def test_int4_holds_three_times_bfloat16s_tokens_in_full_attention_layers(kind):
+    """At the family's real sizes, with residual windows, sinks and tables. `-s` shows the gain."""
+    whole = anatomy_of(transformers.AutoConfig.for_model(kind)).spec
+    full = replace(whole, layers=[x for x in whole.layers if not x.window], state_bytes=0)
+    budget, sizer = 20 * 10**9, Sizer(specs_of("int4", full), whole.context // 64, True)
+    gain = full.bfloat16_bytes(sizer.fit(budget, None, range(1, 2049)).tokens) / budget
+    assert gain >= 3
+
+
+MIXED = ModelSpec(
+    "mixed",
+    8192,
+    (
+        AttentionSpec(4, 2, 32, window=100),
+        AttentionSpec(4, 1, 64),
+        AttentionSpec(4, 2, 32, window=100),
+        AttentionSpec(4, 2, 48, value_dim=32),
+        AttentionSpec(4, 1, 48, is_latent=True),
+    ),
+)
+
+
+@pytest.mark.parametrize("share", [None, 0.5])
+def test_layers_of_several_shapes_and_window_pages_are_counted(share):
+    specs, budget, windows = specs_of("int4", MIXED), 10**8, Windows({0, 2}, 4, 9, share)
+    sizer = Sizer(specs, 129, True, windows=windows)
+    capacity = sizer.fit(budget, None, range(1, 2049))
+    pool = SharedPool(specs, capacity, 129, CPU, windowed=windows.layers)
+    assert 0.995 * budget < pool.nbytes == sizer.held_bytes(capacity) <= budget
+    assert 4 * capacity.requests + 9 <= capacity.window_pages <= capacity.pages / 2
+    assert not share or capacity.window_pages == capacity.pages // 2
+
+
+def test_window_layers_decode_in_pages_that_are_freed_behind_them():
+    specs = specs_of("int4", MIXED, recent=8)
+    pool = SharedPool(specs, Capacity(8, 1, 0, window_pages=3), 8, CPU, windowed={0, 2})
+    store, slots = KVStore(specs, CPU), torch.zeros(2, 512, dtype=torch.int32)
+    slots[1] = 64 + torch.arange(512)
+    pool.window_slots = torch.zeros(9 * 64, dtype=torch.long)
+    for length in range(0, 512, 16):
+        # The page three before this one has left the window, and its window page is taken again.
+        page = 1 + length // 64
+        pool.window_slots[64 * max(0, page - 3)] = 0
+        pool.window_slots[64 * page] = 64 * (1 + page % 3)
+        batches = pool.batches(slots, *torch.tensor([[1], [length], [16]]), 16)
+        store.begin([16], "decode")
+        for index, (layer, batch) in enumerate(zip(pool.layers, batches, strict=True)):
+            spec = layer.spec
+            shapes = ((4, spec.dim), (spec.heads, spec.dim), (spec.heads, spec.value_dim))
+            rows = [torch.randn(16, *shape) for shape in shapes]
+            served = write_and_attend(layer, batch, "decode", *rows, 0.2)
+            torch.testing.assert_close(served, store.attend(index, *rows, 0.2))
+        store.commit()
 
 
 @pytest.mark.parametrize(("kv", "sinks"), [("int2", 4), ("kv4-rl", 16), ("int4", 70)])
