@@ -19,7 +19,7 @@ class PortableCPU(CpuDeviceMixin, SRTPlatform):
         return "torch_native"
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm in (NAME.upper(), "DFLASH")
+        return algorithm in (NAME.upper(), "DFLASH", "EAGLE", "EAGLE3")
 
     def get_default_speculative_draft_attention_backend(self, algorithm: str) -> str:
         return BLOCKS_BACKEND
