@@ -1,9 +1,12 @@
 """The portable CPU platform, and the model's weights on our kernels."""
 
 import os
+from typing import Any
 
-from accel.sglang.features.base import AFTER, AROUND, BEFORE, REPLACE, Feature, Hook
+from accel.errors import AccelError
+from accel.sglang.features.base import AFTER, AROUND, BEFORE, REPLACE, Arguments, Feature, Hook
 from accel.sglang.features.targets import CPU_PADDING, RUNNER, RUNNER_PARTS, UNQUANTIZED, UPDATER
+from accel.sglang.plan import Plan
 
 _EXPORTER = f"{RUNNER_PARTS}.weight_exporter:WeightExporter"
 _NEED_DENSE_WEIGHTS = (
@@ -20,12 +23,20 @@ _SPINS = 3000
 
 
 def environment() -> dict[str, str]:
-    """Lets OpenMP's workers sleep between steps, unless the user has set their policy.
+    """Defaults for the server's processes.
 
-    The detokenizer and the HTTP server then get a free core while the scheduler prepares the next
-    step. If every core looks busy, they take the scheduler's.
+    Compiling SGLang's small functions would stall all requests for seconds, or end a server that
+    has no compiler. OpenMP's workers sleep between steps, so that the detokenizer and the HTTP
+    server get a free core meanwhile. If every core looks busy, they take the scheduler's.
     """
-    return {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": str(_SPINS)}
+    spins = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": str(_SPINS)}
+    return spins | {"TORCH_COMPILE_DISABLE": "1"}
+
+
+def _platform_arguments(plan: Plan, given: Any) -> Arguments:
+    if given.enable_torch_compile:
+        raise AccelError("accel's CPU platform does not go with --enable-torch-compile")
+    return {}
 
 
 FEATURES = (
@@ -44,8 +55,8 @@ FEATURES = (
                 "cpu.fallbacks:assign",
             ),
             Hook("layers.sampler:multinomial_with_seed", REPLACE, "cpu.fallbacks:draw_seeded"),
-            Hook("sampling.penalties:apply_scaling_penalties", AROUND, "cpu.fallbacks:uncompiled"),
         ),
+        _platform_arguments,
     ),
     Feature(
         "accel's CPU kernels",
@@ -60,15 +71,22 @@ FEATURES = (
                 )
                 for kind in ("Linear", "Embedding")
             ),
+            Hook(f"{RUNNER}.load_model", AFTER, "host:Host.adopt_weights"),
+            *(Hook(name, AROUND, "host:Host.with_dense_weights") for name in _NEED_DENSE_WEIGHTS),
+        ),
+        lambda plan, given: {"dtype": "float32"},
+    ),
+    Feature(
+        "fast sampling on a CPU",
+        lambda plan: plan.is_cpu and plan.settings,
+        (
             Hook(
                 "layers.sampler:top_k_top_p_min_p_sampling_from_probs_torch",
                 AROUND,
                 "cpu.fallbacks:draw_from_head",
             ),
-            Hook(f"{RUNNER}.load_model", AFTER, "host:Host.adopt_weights"),
-            *(Hook(name, AROUND, "host:Host.with_dense_weights") for name in _NEED_DENSE_WEIGHTS),
         ),
-        lambda plan, given: {"dtype": "float32"},
+        if_dropped="top-k and top-p sort the whole vocabulary, which is slower",
     ),
     Feature(
         "unpadded heads on a CPU",
