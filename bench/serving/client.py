@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 
@@ -37,6 +37,13 @@ class Reply:
         return gaps
 
 
+class Completing(Protocol):
+    name: str
+    model: str
+
+    def complete(self, prompt: str, new_tokens: int) -> Reply: ...
+
+
 class Client:
     def __init__(self, url: str, model: str | None, api_key: str | None, timeout: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -46,7 +53,7 @@ class Client:
             raise AccelError(f"{url} is not a URL: {error}") from error
         if address.scheme not in ("http", "https") or not address.host:
             raise AccelError(f"{url} is not a URL such as http://127.0.0.1:30000")
-        self._timeout = timeout
+        self.name, self._timeout = self.url.partition("://")[2], timeout
         self._http = httpx.Client(
             base_url=f"{self.url}/v1/",
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,

@@ -8,6 +8,9 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson, flags
 from accel.config.data import FieldOptions
+from accel.config.model import LoadOptions, MethodOptions
+from accel.config.schema import validate
+from accel.errors import AccelError
 from bench.core.reporting import Output, Rounds, data_flags, plot_option, report, take_texts
 
 ServedModel = Annotated[str | None, typer.Option(help="The first one listed, by default.")]
@@ -16,6 +19,7 @@ Timeout = Annotated[float, typer.Option(min=1, help="Seconds allowed for a reque
 
 
 @data_flags
+@flags(MethodOptions)
 def serve(
     call: typer.Context,
     urls: Annotated[
@@ -33,6 +37,13 @@ def serve(
     shared_prefix: Annotated[
         bool, typer.Option("--shared-prefix", help="Prompts differ only at their ends.")
     ] = False,
+    python_api: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL_OR_DIR",
+            help="Compare with this model in this process. Give it the server's options too.",
+        ),
+    ] = None,
     model: ServedModel = None,
     api_key: ApiKey = None,
     timeout: Timeout = 600,
@@ -41,13 +52,22 @@ def serve(
     **options: Any,
 ) -> None:
     """Throughput and latency of running servers. Several are compared with the first."""
-    from bench.serving.client import Client
+    from bench.serving.client import Client, Completing
     from bench.serving.load import serving
 
     text = "\n\n".join(take_texts(options).values())
-    clients = [Client(url, model, api_key, timeout) for url in urls]
+    methods = validate(LoadOptions, options)
+    levels = concurrency or ((1,) if python_api else (1, 4, 16))
+    if methods and not python_api:
+        raise AccelError("the options of a model are for --python-api; a server has its own")
+    if python_api and (max(levels) > 1 or shared_prefix):
+        raise AccelError("--python-api takes one request at a time, and no --shared-prefix")
+    clients: list[Completing] = [Client(url, model, api_key, timeout) for url in urls]
+    if python_api:
+        from bench.serving.python_api import PythonAPI
+
+        clients.insert(0, PythonAPI(python_api, methods))
     with terminal.progress_bars() as progress:
-        levels = concurrency or (1, 4, 16)
         section = serving(
             clients, text, levels, context, new_tokens, rounds, shared_prefix, progress
         )

@@ -12,7 +12,7 @@ from accel.utils.progress import Progress
 from bench.core.results import Row, Section
 from bench.core.timing import ratio, spread
 from bench.core.tracking import tracked
-from bench.serving.client import Client, Reply
+from bench.serving.client import Completing, Reply
 
 SAMPLE_CHARACTERS = 1000
 
@@ -20,7 +20,7 @@ Wave = list[Reply]
 
 
 def serving(
-    clients: Sequence[Client],
+    clients: Sequence[Completing],
     text: str,
     concurrencies: Sequence[int],
     prompt_tokens: int,
@@ -44,7 +44,7 @@ def serving(
             for client, done in list(zip(clients, waves, strict=True))[:: -1 if index % 2 else 1]:
                 done.append(_wave(client, chosen, new_tokens))
         for client, done in zip(clients, waves, strict=True):
-            row = {"server": client.url.partition("://")[2], "concurrency": concurrency}
+            row = {"server": client.name, "concurrency": concurrency}
             speeds, first = _decode_speeds(done), _decode_speeds(waves[0])
             rows.append(row | _row(done))
             if len(clients) > 1 and speeds and first:
@@ -61,14 +61,14 @@ def _prompts(text: str, characters: int) -> Iterator[str]:
         yield f"{secrets.token_hex(3)}\n{endless[start : start + characters]}"
 
 
-def _characters_for(tokens: int, clients: Sequence[Client], text: str) -> int:
+def _characters_for(tokens: int, clients: Sequence[Completing], text: str) -> int:
     """Asks the servers, so that no local tokenizer is needed. This also warms them up."""
     samples = list(itertools.islice(_prompts(text, min(SAMPLE_CHARACTERS, 4 * tokens)), 4))
     waves = [_wave(client, samples, 8) for client in clients]
     return max(1, tokens * sum(map(len, samples)) // sum(r.prompt_tokens for r in waves[0]))
 
 
-def _wave(client: Client, prompts: Sequence[str], new_tokens: int) -> Wave:
+def _wave(client: Completing, prompts: Sequence[str], new_tokens: int) -> Wave:
     pool = ThreadPoolExecutor(len(prompts))
     try:
         return list(pool.map(partial(client.complete, new_tokens=new_tokens), prompts))

@@ -90,6 +90,17 @@ def test_a_server_that_counts_tokens_only_at_the_end_is_measured(run, answering)
     assert row["inter_token_ms_p99"] is not None
 
 
+def test_the_python_api_takes_turns_with_a_server(run, answering, llama):
+    usage = {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": 6}}
+    url = answering(200, events(*[{"choices": [{"text": "ab"}]}] * 3, usage))
+    line = ("accel-bench", "serve", url, "--model=m", "--context=32", "--new-tokens=6", "--kv=int4")
+    rows = json.loads(run(*line, "--python-api", llama, "--json").out)["results"]["serving"]
+    assert [row["server"] for row in rows] == ["Python API", url.removeprefix("http://")]
+    assert rows[0]["decode_speed_up"]["median"] == 1 and rows[1]["decode_speed_up"]["low"] > 0
+    run(*line).assert_one_line("are for --python-api")
+    run(*line, "--python-api", llama, "--concurrency=2").assert_one_line("one request at a time")
+
+
 @pytest.mark.parametrize(
     ("status", "body", "message"),
     [
