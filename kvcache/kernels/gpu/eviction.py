@@ -206,7 +206,7 @@ def _locate(located: tl.tensor, cuts: tl.tensor) -> tl.tuple:
     """On a grid of heads, sequences and layers: the layer's pages, and the sequence's `Cut`."""
     data = tl.load(located + 2 * tl.program_id(2)).to(tl.pointer_type(tl.uint8))
     cut = cuts + 3 * tl.program_id(1)
-    return tl.multiple_of(data, 16), tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
+    return data, tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
 
 
 @triton.jit(do_not_specialize=["columns", "layers", "width"])
@@ -226,7 +226,7 @@ def compact_pools(
     """`located` has the address of each pool, and its layer's index in `order`."""
     data, size, kept, tail = _locate(located, cuts)
     head, sequence, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    layer, row = tl.load(located + 2 * tl.program_id(2) + 1), sequence * heads + head
+    layer, row = tl.load(located + 2 * tl.program_id(2) + 1).to(tl.int32), sequence * heads + head
     order += ((sequence * layers + layer) * heads + head) * width
     start = tl.load(lengths + row) - tail - size
     _close_gaps(data, table + row * columns, order, start, size, kept, 0, LAYOUT, TILE, WIDTH)
