@@ -102,6 +102,11 @@ def draw_from_head(
     return original(probs, top_ks, top_ps, *args, **kwargs)
 
 
+def never_compile(*args: Any, **kwargs: Any) -> None:
+    """Compiling would stall all requests for seconds, or end a server that has no compiler."""
+    torch.compiler.set_stance("force_eager")
+
+
 def uncompiled(compiled: Callable[..., Any], *args: Any) -> Any:
     """Compiling would stall all requests for seconds, or end a server that has no compiler."""
     return inspect.unwrap(compiled)(*args)

@@ -23,14 +23,12 @@ _SPINS = 3000
 
 
 def environment() -> dict[str, str]:
-    """Defaults for the server's processes.
+    """Lets OpenMP's workers sleep between steps, unless the user has set their policy.
 
-    Compiling SGLang's small functions would stall all requests for seconds, or end a server that
-    has no compiler. OpenMP's workers sleep between steps, so that the detokenizer and the HTTP
-    server get a free core meanwhile. If every core looks busy, they take the scheduler's.
+    The detokenizer and the HTTP server then get a free core while the scheduler prepares the next
+    step. If every core looks busy, they take the scheduler's.
     """
-    spins = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": str(_SPINS)}
-    return spins | {"TORCH_COMPILE_DISABLE": "1"}
+    return {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": str(_SPINS)}
 
 
 def _platform_arguments(plan: Plan, given: Any) -> Arguments:
@@ -55,6 +53,7 @@ FEATURES = (
                 "cpu.fallbacks:assign",
             ),
             Hook("layers.sampler:multinomial_with_seed", REPLACE, "cpu.fallbacks:draw_seeded"),
+            Hook(f"{RUNNER}.load_model", BEFORE, "cpu.fallbacks:never_compile"),
         ),
         _platform_arguments,
     ),

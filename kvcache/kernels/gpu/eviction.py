@@ -17,7 +17,8 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 SELECT_TILE = 1024
 MOVED_BYTES = 4096
 SHIFTED_BYTES = 8192
-OPTIONS = {"num_warps": 8, "num_stages": 1}
+# Left to itself, ptxas spills the widest rows to save registers.
+OPTIONS = {"num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
 
 @triton.jit
@@ -226,7 +227,7 @@ def compact_pools(
     """`located` has the address of each pool, and its layer's index in `order`."""
     data, size, kept, tail = _locate(located, cuts)
     head, sequence, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    layer, row = tl.load(located + 2 * tl.program_id(2) + 1).to(tl.int32), sequence * heads + head
+    layer, row = tl.load(located + 2 * tl.program_id(2) + 1), sequence * heads + head
     order += ((sequence * layers + layer) * heads + head) * width
     start = tl.load(lengths + row) - tail - size
     _close_gaps(data, table + row * columns, order, start, size, kept, 0, LAYOUT, TILE, WIDTH)
