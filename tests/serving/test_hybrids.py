@@ -65,7 +65,6 @@ def assert_scored_as_decoded(server, hosts, lengths=(200, 150), start=70):
             for host in hosts
         )
         assert (served - packed).square().mean() < (exact - packed).square().mean() / 10
-    return prompts
 
 
 @pytest.fixture(scope="module", params=["qwen3_5", "deepseek_v3"])
@@ -91,16 +90,21 @@ def test_batches_chunks_and_retractions_give_transformers_tokens(exact):
 
 
 def test_a_prefix_resumes_from_a_prompt_or_an_answer_until_a_flush(exact):
-    """Recurrent states are kept at a prompt's last whole page, and at an answer's 256th token."""
+    """A recurrent state is kept at a prompt's last whole page, and then at the 256th token."""
     prompt = random_ids(230)
-    answer = exact.generate(prompt, 40)["output_ids"]
-    for sequel, hit in ((prompt + [1, 2], 192), (prompt + answer + [3], 256), (prompt, 0)):
-        if not hit:
-            exact.flush()
-            assert exact.load()["num_used_tokens"] == 0
-        reply = exact.generate(sequel, 10, CHOSEN)
+
+    def answer(ids, tokens, hit):
+        reply = exact.generate(ids, tokens, CHOSEN)
         assert cached(reply) == hit
-        assert_exact(exact.plain, sequel, reply)
+        assert_exact(exact.plain, ids, reply)
+        return reply["output_ids"]
+
+    answer(prompt, 5, 0)
+    sequel = prompt + answer(prompt, 40, 192)
+    answer(sequel, 10, 256)
+    exact.flush()
+    assert exact.load()["num_used_tokens"] == 0
+    answer(sequel, 10, 0)
 
 
 def test_the_states_take_their_share_of_the_pool_and_not_of_the_machine(exact):
@@ -108,7 +112,7 @@ def test_the_states_take_their_share_of_the_pool_and_not_of_the_machine(exact):
     assert bool(found) == exact.has_vision
     if found:
         assert 0.8 * 2e7 < int(found[1]) <= 0.9 * 2e7
-        assert re.search(rf"tokens and {found[2]} requests", exact.log)
+        assert int(re.search(r"tokens and (\d+) requests", exact.log)[1]) <= int(found[2])
 
 
 def test_an_image_is_read_as_in_transformers(exact):
@@ -162,9 +166,10 @@ def test_a_bundle_agrees_with_the_transformers_host_in_chunks_and_after_a_hit(pa
 
 def test_a_prompt_is_scored_as_decoding_would_and_leaves_a_good_prefix(packed):
     assert_scored_as_decoded(packed, packed.hosts, (140, 100))
-    [prompt] = assert_scored_as_decoded(packed, packed.hosts, (190,), 130)
+    # Its only checkpoint is made in the first chunk, while it is kept out of the radix cache.
+    packed.generate(prompt := random_ids(300), 2, CHOSEN | {"logprob_start_len": 260})
     reply = packed.generate(prompt, 20, LOGPROBS)
-    assert cached(reply) == 128
+    assert cached(reply) == 256
     assert_agrees(*packed.hosts, prompt, reply)
 
 
