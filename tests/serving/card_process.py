@@ -54,10 +54,16 @@ def start():
     OnCard.record_stream = lambda tensor, stream: None
     torch.tensor = functools.partial(_tensor, torch.tensor)
     _launch_on(card)
+    _interpret_intrinsics()
     stand_ins.install(may_compile=False)
     # A graph here keeps its tensors alive anyway.
     stand_ins.FUNCTIONS["weak_ref_tensor"] = torch.Tensor.detach
     _after_import("kernels.fused_op", "BaseFusedOp.forward", _or_native)
+    wrapt.register_post_import_hook(
+        lambda module: setattr(module, "_HAS_CONV1D_KERNEL", False),
+        "sglang.srt.layers.attention.mamba.causal_conv1d",
+    )
+    _after_import("kernels.ops.attention.fla.utils", "custom_device_ctx", lambda *_: nullcontext())
     _after_import("srt.distributed.bootstrap", "_resolve_backend", lambda *_, **__: "gloo")
     _after_import("srt.managers.scheduler", "Scheduler.run_batch", functools.partial(_record, card))
 
@@ -99,6 +105,22 @@ def _launch_on(card):
 
     InterpretedFunction.run = run
     Autotuner.run = lambda self, *a, **k: self.fn.run(*a, **k, **self.configs[0].all_kwargs())
+
+
+def _interpret_intrinsics():
+    """Those of CUDA that SGLang's kernels use, and Triton's interpreter lacks."""
+    from triton import language
+    from triton.language.extra import cuda
+
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+    cuda.libdevice.mul_rn = lambda a, b: a * b
+
+    def look_up_late(module):
+        """It has its own names for functions that the interpreter replaces at each launch."""
+        for name in ("exp", "exp2", "log", "log2"):
+            setattr(module, name, lambda x, name=name: getattr(language, name)(x))
+
+    wrapt.register_post_import_hook(look_up_late, "sglang.kernels.ops.attention.fla.op")
 
 
 def _record(card, run_batch, batch, *args, **kwargs):

@@ -10,7 +10,7 @@ import transformers
 import accel
 from tests import tiny
 from tests.serving import card, hybrids, launching, servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, host_logprobs, random_ids
+from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, host_logprobs, random_ids
 
 pytestmark = servers.needs_sglang
 exhaustive = pytest.mark.exhaustive
@@ -25,6 +25,15 @@ FULL_SIZE = {
         | {"mrope_section": [11, 11, 10]},
     },
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_head_dim": 96},
+}
+# For the pretended GPU, whose kernels are interpreted.
+SHALLOW = {
+    "qwen3_5_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_key_value_heads": 1,
+    },
+    "deepseek_v3": {"first_k_dense_replace": 2},
 }
 BFLOAT16_BYTES = {"qwen3_5_moe_text": 2 * 2 * 2 * 256 * 2, "deepseek_v3": 2 * 576 * 2}
 
@@ -239,10 +248,10 @@ def test_latents_are_evicted_as_in_the_transformers_host(tmp_path):
 
 
 @exhaustive
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3"])
+@pytest.mark.parametrize("kind", SHALLOW)
 def test_the_cuda_branches_replay_graphs_around_our_pool(tmp_path, kind):
     """The first prompt is too long for a graph. The others fill one with padding."""
-    hosts = hosts_of(hybrids.checkpoint(kind, tmp_path), kv="int4", recent=16)
+    hosts = hosts_of(hybrids.checkpoint(kind, tmp_path, **SHALLOW[kind]), kv="int4", recent=16)
     first = random_ids(140)
     prompts = [first + random_ids(9), random_ids(40), random_ids(30)]
     with card.serving(tmp_path, INT4, tmp_path) as server:
@@ -254,6 +263,27 @@ def test_the_cuda_branches_replay_graphs_around_our_pool(tmp_path, kind):
         assert_agrees(*hosts, prompt, reply)
     assert not passes[0].replays and all(x.replays for x in passes[1:])
     assert not [name for x in passes for name in x.syncs if " at accel/" in name]
+
+
+@exhaustive
+def test_sglangs_cuda_kernels_commit_the_accepted_tokens_at_every_width(tmp_path):
+    kind = "qwen3_5_text"
+    hosts = hosts_of(hybrids.checkpoint(kind, tmp_path, **SHALLOW[kind]), kv="int4", recent=16)
+    prompt, env = random_ids(58), servers.with_plugin(tmp_path, "scripted_plugin")
+    script = [x ^ (n == 3) for n, x in enumerate(greedy(hosts[0], prompt, 12))]
+    flags = f"{INT4} --draft lookup --speculative-num-draft-tokens 4 --mamba-track-interval 64"
+    flags += " --cuda-graph-bs-decode 2 --disable-prefill-cuda-graph"
+    with card.serving(tmp_path, flags, tmp_path, env) as server:
+        for width, most_rounds in ((0, 11), (1, 7), (3, 6)):
+            drafts = {"script": script, "width": width}
+            with server.passes() as passes:
+                reply = server.generate(prompt, 12, LOGPROBS, custom_params=drafts)
+                sequel = prompt + reply["output_ids"]
+                resumed = server.generate(sequel, 3, LOGPROBS)
+            assert reply["meta_info"]["spec_verify_ct"] <= most_rounds and cached(resumed) == 64
+            assert_agrees(*hosts, prompt, reply)
+            assert_agrees(*hosts, sequel, resumed)
+            assert all(x.replays and not x.syncs for x in passes if x.mode == "DECODE")
 
 
 REFUSALS = {

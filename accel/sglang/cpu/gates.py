@@ -1,7 +1,5 @@
 """The small fused operators around attention and experts that SGLang has only in Triton."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,8 +52,3 @@ def add_shared_expert(
 ) -> None:
     """`weight` `[hidden]` makes the shared expert's gate. The others are `[tokens, hidden]`."""
     out.addcmul_(shared, (hidden @ weight).sigmoid()[:, None])
-
-
-def route_eagerly(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Compiling the router would stall the first requests, and needs a compiler."""
-    return inspect.unwrap(compiled)(*args, **kwargs)

@@ -134,15 +134,6 @@ _ON_CPU = (
             ),
         ),
     ),
-    Feature(
-        "uncompiled routers on a CPU",
-        lambda plan: plan.is_cpu,
-        tuple(
-            Hook(f"layers.moe.topk:{name}", AROUND, "cpu.gates:route_eagerly")
-            for name in ("biased_grouped_topk_impl", "grouped_topk_gpu")
-        ),
-        if_dropped="a mixture of experts may compile its router during the first requests",
-    ),
     Feature("stock MLA on a CPU", lambda plan: plan.is_cpu and not plan.settings, (_CHOOSE_FORM,)),
     Feature(
         "MLA on accel's CPU kernels",
