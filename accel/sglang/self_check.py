@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 def add_warmup() -> None:
-    """The HTTP server runs its warmups before it accepts a connection."""
+    """The HTTP server runs its warmups before it answers a request."""
     warmup(NAME)(lambda mode, manager: check(manager))
 
 

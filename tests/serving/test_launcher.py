@@ -7,7 +7,7 @@ import pytest
 
 from tests.commands.running import in_subprocess
 from tests.drafting.networks import METHOD_CONFIGS, saved
-from tests.serving import launching, servers
+from tests.serving import adapters, launching, servers
 
 pytestmark = servers.needs_sglang
 REFUSALS = {
@@ -36,6 +36,11 @@ REFUSALS = {
     "LLAMA --accel-learn NEW --accel-learn-device abacus": "cannot use the device 'abacus'",
     "LLAMA --accel-learn NEW --dp-size 2": "--learn does not go with --dp-size",
     "LLAMA --accel-learn-share 0.5": "learn_share needs a folder to learn in",
+    "LLAMA --accel-kv int4 --lora-paths a=/no/such": "/no/such is not an adapter's folder",
+    "LLAMA --accel-kv int4 --lora-paths DORA": "has DoRA, which SGLang does not apply",
+    "LLAMA --accel-kv int4 --lora-paths LORA --lora-backend triton": "triton needs a GPU",
+    "LLAMA --accel-kv int4 --enable-lora --enable-lora-overlap-loading": "loading needs a GPU",
+    "GPT2 --accel-kv int4 --enable-lora": "no LoRA for GPT-2",
     "/no/such/model --accel-kv int4": "there is no folder /no/such/model",
 }
 
@@ -43,13 +48,16 @@ REFUSALS = {
 @pytest.fixture(scope="module")
 def outcomes(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
-    models = {"LLAMA": checkpoint()}
+    models = {"LLAMA": checkpoint(), "GPT2": checkpoint("gpt2")}
+    models["LORA"] = adapters.save(checkpoint(), folder / "lora")
+    models["DORA"] = adapters.changed(models["LORA"], folder / "dora", use_dora=True)
     models["NEW"] = folder / "learnt"
     models["TUNED"] = Path(__file__).parents[1] / "fixtures" / "v1" / "draft"
     models["KVSHOT"] = saved(folder / "drafter", METHOD_CONFIGS["kv"])
     lines = {
         "not asked": "LLAMA --device cpu",
         "asked": "LLAMA --accel-kv int4",
+        "adapted": "LLAMA --accel-kv int4 --lora-paths LORA",
         "a bundle's draft": "TUNED",
         "no draft": "TUNED --accel-draft none",
         "not asked again": "LLAMA --device cpu",
@@ -63,8 +71,17 @@ def test_an_unsupported_mix_stops_it_with_the_reason(outcomes, line, message):
     assert "\n" not in outcomes[line]["error"]
 
 
-def test_another_version_or_a_missing_hook_target_stops_it(outcomes):
-    assert "tested on SGLang 1.0.1 alone, not on 1.0.2" in outcomes["another version"]["error"]
+def test_another_version_is_tried_with_a_warning_and_a_self_check(outcomes):
+    tested, other = outcomes["asked"], outcomes["another version"]
+    assert "tested on SGLang 1.0.1, and is being tried on 1.0.2" in other["warnings"]
+    assert "being tried" not in tested["warnings"]
+    assert (tested["settings"]["warmups"], other["settings"]["warmups"]) == (None, "accel")
+
+
+def test_a_missing_target_refuses_its_own_feature_or_drops_a_guard(outcomes):
+    assert outcomes["adapted"]["settings"]["lora_backend"] == "accel"
+    assert "does not fit LoRA (lora.lora:" in outcomes["a missing target of LoRA"]["error"]
+    assert "does not fit embeddings beside token ids" in outcomes["a missing guard"]["warnings"]
     assert "does not fit accel's KV pool (managers.req" in outcomes["a missing target"]["error"]
 
 
@@ -101,3 +118,6 @@ def test_doctor_tries_both_hosts_in_sglangs_environment():
     result = in_subprocess(servers.BIN / "accel", "doctor", "--json", env=servers.environment())
     states = {finding["part"]: finding["state"] for finding in json.loads(result.out)}
     assert states["SGLang plugin"] == states["reference kernels"] == "ok"
+    features = {part: state for part, state in states.items() if part.startswith("SGLang: ")}
+    assert "SGLang: eviction" in features
+    assert [part for part, state in features.items() if state != "ok"] == []
