@@ -30,7 +30,8 @@ from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS, pages_fo
 from quant.transfers import upload
 
 # Further requests wait for another round once a temporary tensor would have this many elements.
-ROUND_ELEMENTS = 1 << 25
+# A CPU has no launches to save, and is fastest while those tensors stay in its cache.
+ROUND_ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 18}
 
 
 def in_whole_pages(rule: Rule) -> Rule:
@@ -167,11 +168,11 @@ class PoolEvictor(Recorder):
             self._scores.rank(alike, slots, newer)
         for e in due:
             self._requests[e.row].scored = e.end
-        freed = []
+        freed, most = [], ROUND_ELEMENTS[self._device.type]
         # A policy that reads queries holds one layer's keys and values, in float32.
         width = spec.heads * max(len(self._full), 2 * spec.dim * bool(policy.query_window))
         for alike in _grouped((e for e in due if e.kept < e.candidates), selects_like):
-            step = max(1, ROUND_ELEMENTS // (width * max(e.candidates for e in alike)))
+            step = max(1, most // (width * max(e.candidates for e in alike)))
             for first in range(0, len(alike), step):
                 self._compact(alike[first : first + step], slots)
                 freed.append(self._unmap(alike[first : first + step], slots))

@@ -90,8 +90,8 @@ def alone(store, count, mode, inputs):
 @pytest.mark.parametrize(
     ("specs", "share", "round_elements"),
     [
-        (MIXED, {"keep": 0.3}, pooled.ROUND_ELEMENTS),
-        (PACKED, {"budget": 256}, pooled.ROUND_ELEMENTS),
+        (MIXED, {"keep": 0.3}, 1 << 25),
+        (PACKED, {"budget": 256}, 1 << 25),
         (MIXED[1:], {"budget": 256}, 1),
     ],
     ids=["keep", "budget", "rounds"],
@@ -112,7 +112,7 @@ def test_each_request_attends_as_it_would_alone(name, specs, share, round_elemen
             [torch.randn(sum(counts), n, x.dim) for n in (QUERY_HEADS, x.heads, x.heads)]
             for x in specs
         ]
-        with mock.patch.object(pooled, "ROUND_ELEMENTS", round_elements):
+        with mock.patch.dict(pooled.ROUND_ELEMENTS, cpu=round_elements):
             outs = served.forward(rows, lengths, counts, mode, inputs)
         rejected = random.choice([0, 0, 5]) * (mode == "decode")
         for place, (store, count) in enumerate(zip(stores, counts, strict=True)):
