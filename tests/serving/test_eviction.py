@@ -14,7 +14,7 @@ from accel.resolve import resolve
 from accel.sglang.features import eviction
 from accel.sglang.plan import Plan
 from tests import tiny, zoo
-from tests.serving import servers
+from tests.serving import card, servers
 from tests.serving.agreement import LOGPROBS, divergence, greedy, host_logprobs, random_ids
 
 pytestmark = servers.needs_sglang
@@ -119,6 +119,50 @@ def test_sliding_windows_stay_whole_beside_layers_that_evict(tmp_path, kind, evi
         assert server.generate(prefix + random_ids(900), 80)["meta_info"]["cached_tokens"] == 64
         assert server.generate(prefix, 20)["output_ids"] == expected
         assert_all_pages_are_back(server)
+
+
+@pytest.mark.exhaustive
+def test_retractions_and_mixed_batches_under_the_overlap_scheduler(tmp_path):
+    folder = tiny.save(zoo.model("gemma3_text", max_position_embeddings=4096), tmp_path / "model")
+    model = accel.load(folder, evict="window", kv_budget=128, recent=64)
+    flags = "--evict window --kv-budget 128 --recent 64 --max-total-tokens 2048"
+    env = servers.environment(SGLANG_TEST_RETRACT="1", SGLANG_TEST_RETRACT_INTERVAL="50")
+    flags += " --enable-mixed-chunk --max-running-requests 4"
+    with servers.running((*servers.ACCEL_SERVE, folder), flags, tmp_path, env) as server:
+        prompts = [random_ids(n) for n in (40, 700, 60, 900, 127, 128, 1200, 50, 63)]
+        limits = [150, 64, 30, 200, 65, 1, 100, 260, 66]
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            replies = list(threads.map(server.generate, prompts, limits))
+        assert [len(reply["output_ids"]) for reply in replies] == limits
+        assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+        # A prefill, as after a retraction, evicts where its chunks end.
+        for prompt, reply, limit in zip(prompts, replies, limits, strict=True):
+            if len(prompt) < 128 and not reply["meta_info"]["num_retractions"]:
+                assert reply["output_ids"] == greedy(model, prompt, limit)
+        assert_all_pages_are_back(server)
+
+
+def test_on_a_pretended_gpu_requests_evict_together_and_nothing_waits(tmp_path):
+    shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = tiny.save(tiny.model("qwen3", **shape), tmp_path / "model")
+    model = accel.load(folder, evict="window", kv_budget=128, recent=64)
+    prompts = [random_ids(n) for n in (190, 190, 193)]
+    with card.serving(folder, "--evict window --kv-budget 128 --recent 64", tmp_path) as server:
+        assert not server.http.get("/server_info").json()["disable_overlap_schedule"]
+        with server.passes() as passes:
+            replies = server.generate(prompts, 6, LOGPROBS)
+        assert_all_pages_are_back(server)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids = reply["output_ids"]
+        served = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+        expected = host_logprobs(model, prompt, ids)[range(len(ids)), ids]
+        # The server computes in float16.
+        assert served == pytest.approx(expected.tolist(), abs=0.02)
+    evicting = [x for x in passes if "select_rows" in x.launches]
+    assert [x.mode for x in evicting] == ["EXTEND", "DECODE"]
+    assert all(x.launches.count("compact_pools") == 2 for x in evicting)
+    assert not [name for x in passes for name in x.syncs if re.search(" at (accel|kvcache)/", name)]
+    assert not [name for x in passes if x.mode == "DECODE" for name in x.syncs]
 
 
 def test_the_launcher_refuses_fewer_recent_tokens_than_a_sliding_window():
