@@ -98,6 +98,9 @@ def eviction_launches():
         )
         own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
         yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
+        cuts = [(4096, 4000, 128)]
+        together = eviction.plan_compact_together([layer], batch, order[None, :1], cuts)
+        yield from ((f"{kv} pooled compaction {index}", x) for index, x in enumerate(together))
 
 
 def scan_launches():
