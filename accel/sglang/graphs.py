@@ -49,7 +49,8 @@ def capture_prefill(
 
 def replay_unless_scoring(original: Callable[..., bool], runner: Any, forward_batch: Any) -> bool:
     """A graph would take the place of the steps in which a prompt is scored."""
-    if runner.model_runner.is_draft_worker or not _is_scoring(runner.model_runner.model):
+    target = runner.model_runner
+    if target.is_draft_worker or not scoring.is_in_steps(*_body_of(target.model)):
         return original(runner, forward_batch)
     _announce_scoring()
     return False
@@ -58,10 +59,6 @@ def replay_unless_scoring(original: Callable[..., bool], runner: Any, forward_ba
 def keep_hidden_states(runner: Any) -> None:
     """SGLang captures them for its own algorithms alone, and would run our prefills eagerly."""
     runner.capture_hidden_mode = CaptureHiddenMode.FULL
-
-
-def _is_scoring(model: Any) -> bool:
-    return getattr(getattr(*_body_of(model)), "func", None) is scoring._forward
 
 
 def _is_broken(model_runner: Any) -> bool:
