@@ -16,9 +16,10 @@ from bench.core import devices
 from bench.core.reporting import check_result
 from bench.core.results import Row
 from bench.gpu import parts
-from bench.gpu.parts import PARTS
+from bench.gpu.parts import PARTS, SERVER
 from bench.gpu.processes import STOPPED_EARLY, Outcome, run_together
 from bench.gpu.record import FAILED, NOT_RUN, PARTIAL, PASSED, Record
+from bench.gpu.server.cases import CASES, kept_rows
 from kvcache.kernels.gpu import tuning
 from quant.kernels import backends
 
@@ -43,6 +44,10 @@ def check(
     entry: Annotated[
         list[str] | None, typer.Option(help=f"Sweep this entry, such as {SWEPT[0]}. Repeatable.")
     ] = None,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Measure only this server, of {', '.join(CASES)}. Repeatable."),
+    ] = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Sweep first, and store the winners.")
     ] = False,
@@ -55,25 +60,40 @@ def check(
     end = time.monotonic() + seconds
     _check_known("part", part or (), list(PARTS))
     _check_known("entry", entry or (), list(tuning.tables()[tuning.DEFAULT]))
+    _check_known("case", case or (), list(CASES))
+    if case and SERVER not in (part or ()):
+        raise AccelError(f"--case goes with --part {SERVER}")
     check_result(output)
     if tune and rehearse:
         raise AccelError("--tune needs a GPU: a rehearsal's times mean nothing")
     record = Record(_machine(rehearse), {"rehearse": rehearse, "tune": tune, "seconds": seconds})
     if (part or resume) and output.exists():
         record.take_over(output)
-    names = [name for name in PARTS if name in (part or PARTS) or (tune and name == "sweep")]
+    asked = part or [name for name in PARTS if name != SERVER or name in record.outcomes]
+    names = [name for name in PARTS if name in asked or (tune and name == "sweep")]
     if resume:
-        names = [name for name in names if record.outcome_of(name) != PASSED]
+        # The server part may have passed with only some of its cases.
+        names = [name for name in names if record.outcome_of(name) != PASSED or name == SERVER]
         # What has had no turn yet goes first, or a part that never ends would keep it from one.
         names.sort(key=lambda name: record.outcome_of(name) != NOT_RUN)
     names.sort(key=lambda name: not (tune and name == "sweep"))
+
+    def save(name: str, rows: list[Row]) -> None:
+        """A server takes minutes to measure, so its rows are saved as they come."""
+        if name == SERVER:
+            record.outcomes[name], record.rows[name] = {"part": name, "outcome": PARTIAL}, rows
+            record.write(output)
 
     # A rehearsal's interpreted parts would only slow each other down.
     groups = [[name] for name in names] if rehearse else parts.turns(names)
     for index, group in enumerate(groups):
         left = end - time.monotonic()
         limit = left if rehearse else parts.limit_of(groups[index:], left, is_first=not index)
-        ran = run_together(group, rehearse, entry or SWEPT, limit) if limit > 0 else {}
+        earlier: dict[str, list[Row]] = {name: [] for name in group}
+        keys = (case or []) if SERVER in group else entry or SWEPT
+        if SERVER in group and (resume or case):
+            earlier[SERVER] = kept_rows(record.rows.get(SERVER, ()), keys)
+        ran = run_together(earlier, rehearse, keys, limit, save) if limit > 0 else {}
         for name in group:
             if name in ran:
                 record.outcomes[name], record.rows[name] = _row(name, ran[name]), ran[name].rows

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 # A part starts only with this share of its limit, since it would be killed while it compiles.
 LEAST_SHARE = 0.8
+# It needs SGLang and whole calls of its own, so it runs only by name, and resumes case by case.
+SERVER = "server"
 
 
 class Part(NamedTuple):
@@ -39,6 +41,7 @@ PARTS = {
     "eviction": Part("eviction.compare", 40),
     "scan": Part("scan.compare", 60),
     "sweep": Part("sweep.sweep", 240),
+    SERVER: Part("server.measuring.compare", 570, has_model=True),
 }
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,14 +29,21 @@ class Outcome(NamedTuple):
 
 
 def run_together(
-    names: Sequence[str], rehearse: bool, keys: Sequence[str], limit: float
+    earlier: Mapping[str, Sequence[Row]],
+    rehearse: bool,
+    keys: Sequence[str],
+    limit: float,
+    on_rows: Callable[[str, list[Row]], None],
 ) -> dict[str, Outcome]:
+    """`earlier` has the parts to run, each with the rows that it goes on from."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         started, outcomes = time.monotonic(), {}
         running: dict[str, subprocess.Popen[bytes]] = {}
         stack.callback(_stop_all, running)
-        for name in names:
+        sizes = {}
+        for name, rows in earlier.items():
+            sizes[name] = (folder / name).write_text("".join(f"{json.dumps(x)}\n" for x in rows))
             running[name] = _start(name, rehearse, keys, started + limit, folder)
         while running:
             time.sleep(0.1)
@@ -44,10 +51,17 @@ def run_together(
             for name, process in list(running.items()):
                 if (code := process.poll()) is not None or seconds > limit:
                     _stop(running.pop(name))
-                    lines = (folder / name).read_text().split("\n")[:-1]
                     log = (folder / f"{name}.log").read_text(errors="replace")[-LOG_CHARACTERS:]
-                    outcomes[name] = Outcome(list(map(json.loads, lines)), code, seconds, log)
+                    outcomes[name] = Outcome(read_rows(folder / name), code, seconds, log)
+                elif growth := (folder / name).stat().st_size - sizes[name]:
+                    sizes[name] += growth
+                    on_rows(name, read_rows(folder / name))
     return outcomes
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Leaves out a last line that is still being written."""
+    return list(map(json.loads, path.read_text().split("\n")[:-1]))
 
 
 def _start(
@@ -57,7 +71,6 @@ def _start(
     env = os.environ | {"TRITON_INTERPRET": str(int(rehearse and name != "disassembly"))}
     if rehearse:
         env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    (folder / name).touch()
     arguments = [
         name,
         "rehearsal" if rehearse else "real",

@@ -10,7 +10,7 @@ from accel.io import staging
 from bench.core import results
 from bench.core.results import Row, Section
 from bench.gpu import targets
-from bench.gpu.parts import PARTS
+from bench.gpu.parts import PARTS, SERVER
 from bench.report.saved import read_run
 
 BENCHMARK = "gpu-check"
@@ -50,6 +50,11 @@ class Record:
             Section(x.name, x.title, [row for row in x.rows if _is_printed(row)])
             for x in self._parts(names)
         ]
+        if shown and shown[-1].name == SERVER:
+            # Timings and servers have different columns.
+            both = shown.pop().rows
+            shown.append(Section(SERVER, "Servers", [row for row in both if "ok" in row]))
+            shown.append(Section(SERVER, "Their loads", [row for row in both if "ok" not in row]))
         rows = ({"part": name} | row for name in names for row in self.rows.get(name, ()))
         shown.append(Section("warnings", "Warnings", [row for row in rows if "warning" in row]))
         results.print_sections([x for x in (*shown, *self._summaries()) if x.rows], self.machine)

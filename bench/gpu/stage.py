@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from bench.core import graphs, timing
+from bench.core.results import Row
 
 T = TypeVar("T")
 
@@ -20,10 +21,15 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class Stage:
-    """The part's process is killed at `deadline`, on `time.monotonic`."""
+    """The part's process is killed at `deadline`, on `time.monotonic`.
+
+    Attributes:
+        earlier: the rows of an earlier run, for a part that goes on from them.
+    """
 
     is_rehearsal: bool
     deadline: float = math.inf
+    earlier: Sequence[Row] = ()
 
     @property
     def device(self) -> torch.device:

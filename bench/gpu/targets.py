@@ -35,6 +35,9 @@ ATTENTION = {
     "int2": Target("Attention, batch 8, 32K, INT2", _KERNEL, 3),
 }
 PREFILL = Target("A prompt of 32K, INT4", "transformers with flash attention", 1.2, is_time=True)
+SERVING = Target("Serving 64 requests of 16K, INT4", "stock SGLang in bfloat16", 1.8)
+WRONG_DRAFTS = Target("The same with drafts that are always wrong", "no drafts", 0.95)
+ALL = (DECODE, LONG_DECODE, *ATTENTION.values(), PREFILL, SERVING, WRONG_DRAFTS)
 
 
 def summary(rows: Iterable[Row]) -> list[Row]:
@@ -42,5 +45,5 @@ def summary(rows: Iterable[Row]) -> list[Row]:
     judged = {row["target"]: row for row in rows if "target" in row}
     return [
         judged.get(target.work, target.described() | {"measured": None, "verdict": "not run"})
-        for target in (DECODE, LONG_DECODE, *ATTENTION.values(), PREFILL)
+        for target in ALL
     ]

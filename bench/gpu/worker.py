@@ -14,15 +14,15 @@ import torch
 from accel.cli import terminal
 from accel.errors import AccelWarning
 from bench.core.results import Row
-from bench.gpu.parts import PARTS
-from bench.gpu.processes import STOPPED_EARLY
+from bench.gpu.parts import PARTS, SERVER
+from bench.gpu.processes import STOPPED_EARLY, read_rows
 from bench.gpu.stage import OutOfTimeError, Stage
 from quant.kernels import backends
 
 
 def rows_of(name: str, stage: Stage, entries: Sequence[str] = ()) -> Iterator[Row]:
     """The part's rows, and one for each fallback that accel announces on the way."""
-    module, _, function = PARTS[name].function.partition(".")
+    module, _, function = PARTS[name].function.rpartition(".")
     part = getattr(importlib.import_module(f"bench.gpu.{module}"), function)
     torch.manual_seed(0)
     with ExitStack() as stack:
@@ -39,15 +39,16 @@ def rows_of(name: str, stage: Stage, entries: Sequence[str] = ()) -> Iterator[Ro
 
         stack.enter_context(warnings.catch_warnings(action="default", category=AccelWarning))
         warnings.showwarning = hear
-        for row in part(stage, entries) if name == "sweep" else part(stage):
+        for row in part(stage, entries) if name in ("sweep", SERVER) else part(stage):
             yield from (*heard, row)
             heard.clear()
 
 
 def main(name: str, size: str, deadline: str, path: str, *entries: str) -> int:
-    with Path(path).open("w", buffering=1) as file:
+    stage = Stage(size == "rehearsal", float(deadline), read_rows(Path(path)))
+    with Path(path).open("a", buffering=1) as file:
         try:
-            for row in rows_of(name, Stage(size == "rehearsal", float(deadline)), entries):
+            for row in rows_of(name, stage, entries):
                 print(json.dumps(row), file=file)
         except OutOfTimeError:
             return STOPPED_EARLY

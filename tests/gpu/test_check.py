@@ -13,7 +13,7 @@ import torch
 from accel.hf.graphs.step import Step
 from bench.gpu import graphs, parity, parts, targets, worker
 from bench.gpu.parity_pair import TOLERANCE, ParityPair
-from bench.gpu.parts import PARTS
+from bench.gpu.parts import PARTS, SERVER
 from bench.gpu.stage import OutOfTimeError, Stage
 from kvcache.kernels.gpu import tuning
 from tests.backends import HAS_GPU, needs_triton
@@ -45,13 +45,14 @@ def outcomes(results):
 def test_a_rehearsal_runs_every_part(tmp_path):
     done, results = check(tmp_path, "--rehearse", "--seconds", "1800")
     assert done.returncode == 0, done.stderr
-    assert outcomes(results) == dict.fromkeys(PARTS, "passed")
-    assert all(results[part] for part in PARTS)
+    assert outcomes(results) == dict.fromkeys(PARTS.keys() - {SERVER}, "passed")
+    assert all(results[part] for part in outcomes(results))
     assert len(results["parity"]) - 1 == results["parity"][-1]["passed"] > 1
     assert sum(row["is_best"] for row in results["sweep"]) == 1
     timed = {row["kernel"] for row in results["attention"] if "microseconds" in row}
     assert {"copy", "bfloat16 SDPA flash", "bfloat16 accel", "int4"} <= timed
-    assert [row["verdict"] for row in results["targets"]] == ["not judged: a rehearsal"] * 5
+    verdicts = [row["verdict"] for row in results["targets"]]
+    assert verdicts == ["not judged: a rehearsal"] * 5 + ["not run"] * 2
     assert "times mean nothing" in done.stdout
 
 
@@ -125,7 +126,7 @@ def test_parity_runs_every_test_of_an_operator_that_has_a_triton_case():
 def test_a_target_is_judged_and_fails_no_check(target, ratio, verdict):
     row = target.judged(Stage(is_rehearsal=False), {"median": ratio})
     assert (row["verdict"], "ok" in row) == (verdict, False)
-    assert sorted(x["verdict"] for x in targets.summary([row])) == [verdict, *["not run"] * 4]
+    assert sorted(x["verdict"] for x in targets.summary([row])) == [verdict, *["not run"] * 6]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_a_target_is_judged_and_fails_no_check(target, ratio, verdict):
     [
         pytest.param(name, marks=() if name in ("steps", "decode") else pytest.mark.exhaustive)
         for name, part in PARTS.items()
-        if part.has_model
+        if part.has_model and name != SERVER
     ],
 )
 def test_the_models_parts_pass_on_the_pretended_gpu(card, name):

@@ -41,6 +41,11 @@ class ServerCard(Card):
         }
 
 
+class _Generator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
 def start():
     # These look at the real build of torch when they are imported.
     vision_ops.declare_if_missing()
@@ -53,6 +58,7 @@ def start():
     torch._C._cuda_getCurrentRawStream = lambda device: 0
     OnCard.record_stream = lambda tensor, stream: None
     torch.tensor = functools.partial(_tensor, torch.tensor)
+    torch.Generator = _Generator
     _launch_on(card)
     _interpret_intrinsics()
     stand_ins.install(may_compile=False)
@@ -65,6 +71,8 @@ def start():
     )
     _after_import("kernels.ops.attention.fla.utils", "custom_device_ctx", lambda *_: nullcontext())
     _after_import("srt.distributed.bootstrap", "_resolve_backend", lambda *_, **__: "gloo")
+    full_graphs = "srt.model_executor.runner_backend.full_cuda_graph_backend"
+    _after_import(full_graphs, "_upload_cuda_graph", lambda *_: None)
     _after_import("srt.managers.scheduler", "Scheduler.run_batch", functools.partial(_record, card))
 
 

@@ -42,7 +42,8 @@ def _ours(name: str, *first: Any, **fixed: Any) -> Callable[..., Any]:
     return call
 
 
-FUNCTIONS = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "is_arch_support_pdl": lambda: False,
     **{name: _ours(name) for name in ("rmsnorm", "fused_add_rmsnorm", "weak_ref_tensor")},
     **{f"gemma_{name}": _ours(name, offset=1) for name in ("rmsnorm", "fused_add_rmsnorm")},
     **{f"{x}_and_mul": _ours("run_activation", kind=x) for x in ("silu", "gelu", "gelu_tanh")},
