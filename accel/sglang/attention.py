@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accel.sglang.chunks import pieces_of
 from accel.sglang.rows import Rows, Use, output_of, rows_of
 from kvcache import kernels
 from kvcache.eviction.pooled import PoolEvictor
@@ -41,10 +42,6 @@ class PoolAttention:
         self._inputs: list[torch.Tensor] = []
         # The new K and V of layers whose pages later layers read too.
         self._lent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    @property
-    def batch(self) -> Batch:
-        return self.batches[0]
 
     @property
     def is_scanning(self) -> bool:
@@ -105,6 +102,7 @@ class PoolAttention:
 
     def _note(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
         """Gives the batch what the host knows, which saves a prefill some launches."""
+        self._sizes = lengths, counts
         known: dict[str, Any] = {"counts": list(counts), "has_history": any(lengths)}
         distinct = {id(batch): batch for batch in self.batches}
         noted = {key: replace(batch, **known) for key, batch in distinct.items()}
@@ -146,6 +144,14 @@ class PoolAttention:
             kernels.write(pages, batch, keys, values)
             return self.scanner.attend(index, pages, batch, queries, scale)
         writes = use.is_first if is_decode else use.is_last
-        return kernels.write_and_attend(
-            pages, batch, self.mode, queries, keys, values, scale, rows.sink_logits, writes
-        )
+        if is_decode or not (pages.spec.is_chunked and pages.spec.window):
+            return kernels.write_and_attend(
+                pages, batch, self.mode, queries, keys, values, scale, rows.sink_logits, writes
+            )
+        out = queries.new_empty(*queries.shape[:2], pages.spec.value_dim)
+        for piece, tokens in pieces_of(batch, *self._sizes, pages.spec.window):
+            new = queries[tokens], keys[tokens], values[tokens]
+            out[tokens] = kernels.write_and_attend(
+                pages, piece, self.mode, *new, scale, rows.sink_logits
+            )
+        return out

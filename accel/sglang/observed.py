@@ -6,16 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.runtime_context import get_forward
 
 from accel.data import prompts
 from accel.probe.model_spec import ModelSpec
 from accel.runtime.observed import HostModel
 from accel.sglang import reference
-from accel.sglang.modules import Attention, body_of
+from accel.sglang.alone import run_alone
+from accel.sglang.modules import Attention
 from accel.sglang.rows import output_of, rows_of
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.calibration.rope import Rope
@@ -56,28 +53,13 @@ class ObservedSGLangModel(HostModel):
         return prompts.probe_ids(tokenizer, self._config.vocab_size, self.context)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
-        lengths = ids.new_tensor([len(ids)])
-        batch = ForwardBatch(
-            forward_mode=ForwardMode.EXTEND,
-            batch_size=1,
-            input_ids=ids,
-            positions=positions,
-            req_pool_indices=torch.zeros_like(lengths),
-            seq_lens=lengths,
-            seq_lens_sum=len(ids),
-            out_cache_loc=torch.zeros_like(ids),
-        )
         backend: Any = ObservingBackend(self._spec, self._attentions, observer)
         if self._spec.state_bytes:
             # Only such models need SGLang's modules for recurrent layers.
             from accel.sglang.recurrent.probe import ProbeBackend
 
             backend = ProbeBackend(backend, self._config)
-        with (
-            get_forward().scoped(forward_batch=batch),
-            forward_context(ForwardContext(backend), forward_batch=batch),
-        ):
-            getattr(*body_of(self.model))(input_ids=ids, positions=positions, forward_batch=batch)
+        run_alone(self.model, backend, ids, positions)
 
 
 class ObservingBackend(AttentionBackend):

@@ -110,8 +110,9 @@ def _windows(layers: RankLayers, configurator: Any) -> Windows:
         return NO_WINDOWS
     ids, schedule = configurator.layer_info.swa_attention_layer_ids, get_schedule()
     indices = {use.layer for radix, use in layers.uses.items() if radix.layer_id in ids}
-    longest = max((layers.specs[index].window or 0 for index in indices), default=0)
-    if longest > (configurator.sliding_window_size or longest) + 1:
+    context = configurator.model_config.context_len
+    longest = max((layers.specs[index].window or context for index in indices), default=0)
+    if longest > configurator.sliding_window_size + 1:
         raise AccelError(
             f"SGLang would free tokens inside this model's window of {longest}; "
             "add --disable-hybrid-swa-memory"

@@ -74,6 +74,8 @@ def check_model(
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if is_cpu and method == "mxfp4":
         raise AccelError("SGLang runs MXFP4 experts only on a GPU")
+    if is_cpu and config.model_type.startswith("llama4") and text_config(config).moe_layers:
+        raise AccelError("SGLang runs Llama 4's experts only on a GPU")
     sees_ahead = getattr(text_config(config), "use_bidirectional_attention", None) == "vision"
     if not (sees_ahead or config.model_type == "gemma3"):
         return {}

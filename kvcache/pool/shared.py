@@ -75,16 +75,6 @@ class SharedPool:
         if cached and self.sinks:
             self.sinks.load(sink_key, row)
 
-    def leave_gap(self, row: int, gap: range) -> None:
-        """Makes the full-attention layers skip the row's positions in `gap`, in whole pages."""
-        if self._gaps is None:
-            raise ValueError("the pool was made without gaps")
-        pages = [gap.start // PAGE_TOKENS, len(gap) // PAGE_TOKENS]
-        self._gaps[row] = upload(pages, self._gaps.device, torch.int32)
-        for group in self._groups:
-            if group.spec.window is None:
-                group.residual_starts[row].fill_(gap.start)
-
     def leave_gaps(self, rows: Sequence[int], gaps: Sequence[range]) -> None:
         """Makes the full-attention layers skip each row's positions in its gap, in whole pages."""
         if self._gaps is None:

@@ -13,11 +13,16 @@ from tests.serving import launching, servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
 
 pytestmark = [servers.needs_sglang, pytest.mark.filterwarnings("ignore:.* ruins this model")]
-FLAGS = "--max-total-tokens 4096 --max-running-requests 4 --chunked-prefill-size 256"
+FLAGS = (
+    "--max-total-tokens 4096 --max-running-requests 4 --chunked-prefill-size 256 "
+    "--disable-multimodal"
+)
 # Each has a way of its own through the plugin: two head sizes and shared K and V, learned sinks,
 # and SGLang's transformers fallback.
 DISTINCT = ("gemma4_text", "gpt_oss", "smollm3")
 OTHERS = ("gemma2", "gemma3_text", "gemma3", "gemma4", "olmo2", "phi3", "glm4_moe", "llama4_text")
+# SGLang has no CPU form of Llama 4's experts, and rounds its QK-norm to bfloat16.
+CHANGES = {"llama4_text": {"moe_layers": [], "interleave_moe_layer_step": 9, "use_qk_norm": False}}
 FAMILIES = [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
 
 
@@ -25,12 +30,12 @@ FAMILIES = [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.exhaustive) for ki
 def family(tmp_path_factory):
     @functools.cache
     def saved(kind):
-        return tiny.save(zoo.model(kind), tmp_path_factory.mktemp(kind))
+        return tiny.save(zoo.model(kind, **CHANGES.get(kind, {})), tmp_path_factory.mktemp(kind))
 
     return saved
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3_moe", "gpt2"])
 def test_a_server_agrees_with_the_transformers_host(checkpoint, tmp_path, name):
     bundle = accel.compress(checkpoint(name), tmp_path / "int2", kv="int2", recent=16)
     models, prompt = (accel.load(bundle), accel.load(bundle, kv="exact")), random_ids(300)
@@ -108,6 +113,7 @@ def test_exact_pages_give_transformers_tokens(family, tmp_path, kind):
     prompts = [prefix + random_ids(9), random_ids(3), random_ids(600)]
     with servers.running((*servers.ACCEL_SERVE, family(kind)), FLAGS, tmp_path) as server:
         replies = [server.generate(prefix, 150), *server.generate(prompts, 150)]
+        assert ("operator by operator" not in server.log) == (kind in ("smollm3", "phi3"))
     assert replies[1]["meta_info"]["cached_tokens"] == 192
     for prompt, reply in zip([prefix, *prompts], replies, strict=True):
         assert reply["output_ids"] == greedy(plain, prompt, 150)

@@ -38,5 +38,5 @@ def test_int4_pages_agree_with_the_transformers_host(prompts, tmp_path):
     models = accel.load(OLMO, kv="int4", recent=16), accel.load(OLMO)
     for prompt, reply in zip(prompts, replies, strict=True):
         between_hosts, of_format = distances(*models, prompt, reply)
-        print(f"KL between the hosts {between_hosts:.2g}, of INT4 {of_format:.2g}")
+        print(f"KL between the hosts {between_hosts:.2g}, of INT4 {of_format:.2g}")  # noqa: T201
         assert between_hosts < of_format / 10

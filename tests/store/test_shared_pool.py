@@ -81,6 +81,7 @@ def test_int4_holds_three_times_bfloat16s_tokens_in_full_attention_layers(kind):
     full = replace(whole, layers=[x for x in whole.layers if not x.window], state_bytes=0)
     budget, sizer = 20 * 10**9, Sizer(specs_of("int4", full), whole.context // 64, True)
     gain = full.bfloat16_bytes(sizer.fit(budget, None, range(1, 2049)).tokens) / budget
+    print(f"{kind}: {gain:.2f}")  # noqa: T201
     assert gain >= 3
 
 

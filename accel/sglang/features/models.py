@@ -1,7 +1,7 @@
 """What some families need besides the pool."""
 
-from accel.sglang.features.base import AROUND, STEP, Feature, Hook
-from accel.sglang.features.targets import CPU_PADDING
+from accel.sglang.features.base import AROUND, REPLACE, STEP, Feature, Hook
+from accel.sglang.features.targets import CPU_PADDING, RUNNER_PARTS
 
 FEATURES = (
     Feature(
@@ -13,6 +13,18 @@ FEATURES = (
                 STEP,
                 "families:pass_allow_lists",
                 in_launcher=True,
+            ),
+        ),
+    ),
+    Feature(
+        "windows that SGLang's model leaves out",
+        lambda plan: plan.has_own_pool and plan.has_windows and plan.model_spec,
+        # Our windows are transformers', and the pool checks them against SGLang's split.
+        (
+            Hook(
+                f"{RUNNER_PARTS}.layer_setup:check_layer_types_hybrid_swa_split",
+                REPLACE,
+                "cpu.fallbacks:nothing",
             ),
         ),
     ),
