@@ -60,6 +60,7 @@ def start():
     torch.tensor = functools.partial(_tensor, torch.tensor)
     torch.Generator = _Generator
     _launch_on(card)
+    _stand_in_for_speculation()
     _interpret_intrinsics()
     stand_ins.install(may_compile=False)
     # A graph here keeps its tensors alive anyway.
@@ -97,6 +98,20 @@ def _or_native(forward, *args, **kwargs):
         return forward(*args, **kwargs)
     except NotImplementedError:
         return forward.__self__.forward_native(*args, **kwargs)
+
+
+def _stand_in_for_speculation():
+    """Greedy verification alone: SGLang's sampling kernels are compiled ones."""
+
+    def verify(compiled, **tensors):
+        spec_tree = importlib.import_module("sglang.kernels.ops.speculative.spec_tree")
+        spec_tree.verify_tree_greedy_triton(*tensors.values())
+
+    _after_import("kernels.ops.speculative.tree", "verify_tree_greedy", verify)
+    _after_import("kernels.ops.sampling", "_use_jit_softmax", lambda _: False)
+    _after_import(
+        "srt.speculative.dflash_utils", "is_dflash_sampling_verify_available", lambda _: False
+    )
 
 
 def _launch_on(card):

@@ -24,8 +24,9 @@ def steady(built):
     return built
 
 
-def llama(folder):
-    return tiny.save(steady(tiny.model(num_hidden_layers=4, tie_word_embeddings=False)), folder)
+def llama(folder, **changes):
+    built = tiny.model(num_hidden_layers=4, tie_word_embeddings=False, **changes)
+    return tiny.save(steady(built), folder)
 
 
 def noise(*shape, std=0.12):
@@ -104,10 +105,11 @@ class Eagle3(Drafter):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.body, size = _layer(num_key_value_heads=4), self.size
+        self.body, size = _layer(hidden_size=self.size, num_key_value_heads=4), self.size
         attention = self.body.layers[0].self_attn
         copy = torch.zeros(3, 32, 2 * size)
-        copy[:, : size // 3, :size] = torch.eye(size).view(3, -1, size)
+        for head, rows in zip(copy, torch.eye(size).tensor_split(3), strict=True):
+            head[: len(rows), :size] = rows
         copy = copy.flatten(0, 1)
         # The values also cancel most of the residual, which holds the token before.
         parts = {"q_proj": 4 * copy, "k_proj": 4 * copy, "v_proj": copy - copy.roll(size, 1)}

@@ -12,6 +12,8 @@ from tests.serving.servers import request
 
 CHUNK = 256
 TOKENS = 60
+# With fewer tokens, many seeds get no draft accepted on the long prompt.
+PLAIN_DFLASH = {"markov": False, "window": 16, "vocabulary": 0, "tokens": 12000, "steps": 160}
 # SGLang takes top-p of the whole distribution, so it goes first.
 SAMPLINGS = [{}, {"top_k": 4}, {"top_p": 0.7}, {"top_p": 0.5, "top_k": 3}]
 _FILTERS = {"top_k": TopKLogitsWarper, "top_p": TopPLogitsWarper}
@@ -26,7 +28,7 @@ def answered(server):
     """Prompts with greedy replies: one in chunks, and then a batch that reuses part of it."""
     server.flush()
     long = random_ids(300)
-    batch = [long[:200] + random_ids(9), random_ids(1), random_ids(62)]
+    batch = [long[:270] + random_ids(9), random_ids(1), random_ids(62)]
     replies = [server.generate(long, TOKENS, LOGPROBS), *server.generate(batch, TOKENS, LOGPROBS)]
     assert replies[1]["meta_info"]["cached_tokens"] >= 192
     return list(zip([long, *batch], replies, strict=True))
@@ -50,7 +52,8 @@ def assert_packed(server, packed, exact, gain=1.5):
     """Blocks read the pages as the transformers host's steps do, and each token is the best."""
     pairs = answered(server)
     for prompt, reply in pairs:
-        cuts, meta = [CHUNK] * (len(prompt) > CHUNK), reply["meta_info"]
+        meta = reply["meta_info"]
+        cuts = range(meta["cached_tokens"], len(prompt), CHUNK)
         assert reply["output_ids"] == [step[0][1] for step in meta["output_top_logprobs"]]
         host = host_logprobs(packed, prompt, reply["output_ids"], cuts, meta["cached_tokens"])
         chosen = host.gather(1, torch.tensor(reply["output_ids"])[:, None])[:, 0]

@@ -14,8 +14,7 @@ pytestmark = servers.needs_sglang
 
 @pytest.fixture(scope="module")
 def drafter(trained):
-    # With fewer tokens, many seeds get no draft accepted on the long prompt.
-    return trained("llama", markov=False, window=16, vocabulary=0, tokens=12000, steps=160)
+    return trained("llama", **stock_checks.PLAIN_DFLASH)
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import accel
-from tests import tiny
-from tests.serving import eagles, servers, stock_checks, stress
-from tests.serving.agreement import LOGPROBS, greedy, random_ids
+from tests import tiny, zoo
+from tests.serving import adapters, eagles, servers, stock_checks, stress
+from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
 from tests.serving.stock_checks import flags
 
 pytestmark = [servers.needs_sglang, pytest.mark.filterwarnings("ignore:.* ruins this model")]
@@ -126,7 +126,7 @@ def test_retracted_requests_resume_with_their_drafter(target, eagle3, eagle3_fla
     ("kind", "kv"),
     [
         ("deepseek_v3", "int4"),
-        ("qwen3_5_text", "exact"),
+        pytest.param("qwen3_5_text", "exact", marks=pytest.mark.exhaustive),
         pytest.param("deepseek_v3", "exact", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_5_text", "int2", marks=pytest.mark.exhaustive),
     ],
@@ -134,7 +134,7 @@ def test_retracted_requests_resume_with_their_drafter(target, eagle3, eagle3_fla
 def test_a_checkpoints_prediction_heads_draft(tmp_path, kind, kv):
     heads = eagles.PredictionHead(kind, folder := tmp_path / "model")
     options = "" if kv == "exact" else f"--kv {kv} --recent 8"
-    line = f"{options} {flags('NEXTN')} --max-total-tokens 4096 --max-running-requests 4"
+    line = f"{options} --pool-gb 0.03 {flags('NEXTN')} --max-running-requests 4"
     with servers.running((*servers.ACCEL_SERVE, folder), line, tmp_path) as server:
         if kv == "exact":
             stock_checks.assert_exact(server, heads)
@@ -142,3 +142,40 @@ def test_a_checkpoints_prediction_heads_draft(tmp_path, kind, kv):
         else:
             packed = accel.load(folder, kv=kv, recent=8)
             stock_checks.assert_packed(server, packed, accel.load(folder))
+
+
+@pytest.mark.exhaustive
+def test_eagle3_drafts_for_a_model_with_windows_and_sinks(tmp_path):
+    built = eagles.steady(zoo.model("gpt_oss", tie_word_embeddings=False))
+    drafter = eagles.Eagle3(folder := tiny.save(built, tmp_path / "model"))
+    line = f"{flags('EAGLE3', drafter.save(tmp_path / 'eagle3'))} --max-total-tokens 4096"
+    with servers.running((*servers.ACCEL_SERVE, folder), line, tmp_path) as server:
+        stock_checks.assert_exact(server, drafter)
+        assert "sliding-window layers hold" in server.log
+
+
+@pytest.mark.exhaustive
+def test_eagle3s_blocks_scan_the_keys_that_single_steps_do(target, eagle3_flags, tmp_path):
+    scan = {"scan": "fathom", "scan_bits": 40, "scan_keys": 128, "scan_from": 300}
+    line = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in scan.items())
+    line += f" {eagle3_flags} --chunked-prefill-size 1024 --max-total-tokens 4096"
+    prompts = [random_ids(length) for length in (270, 700)]
+    with servers.running((*servers.ACCEL_SERVE, target), line, tmp_path) as server:
+        replies = server.generate(prompts, 70, LOGPROBS)
+        assert "scanning by" in server.log
+    assert stock_checks.tokens_per_round(replies) > 1.5
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_agrees(accel.load(target, **scan), accel.load(target), prompt, reply)
+
+
+@pytest.mark.exhaustive
+def test_eagle_drafts_for_each_adapter_of_a_batch(target, tmp_path):
+    folders, prompt = adapters.save_all(target, tmp_path), random_ids(70)
+    line = f"--pool-gb 0.02 {flags('EAGLE', eagles.Eagle(target).save(tmp_path / 'eagle'))}"
+    line += f" --max-device-loras 4 {adapters.flags(folders)}"
+    with servers.running((*servers.ACCEL_SERVE, target), line, tmp_path) as server:
+        replies = server.generate([prompt] * len(folders), 40, {"lora_path": list(folders)})
+    expected = [greedy(adapters.plain(target, own), prompt, 40) for own in folders.values()]
+    assert [reply["output_ids"] for reply in replies] == expected
+    assert len(set(map(tuple, expected))) > 1
+    assert stock_checks.tokens_per_round(replies) > 1.3

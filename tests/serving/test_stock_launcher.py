@@ -16,7 +16,6 @@ REFUSALS = {
     f"{EAGLE} --accel-draft lookup": "EAGLE3 does not go with accel's own drafts",
     f"{EAGLE} --accel-learn NEW": "does not go with --learn",
     f"{EAGLE} --accel-evict snapkv": "does not go with eviction",
-    f"{EAGLE} --accel-scan fathom --accel-scan-from 256": "does not go with the key scan",
     f"{EAGLE} --speculative-adaptive": "--speculative-adaptive",
     f"{EAGLE} --enable-multi-layer-eagle": "--enable-multi-layer-eagle",
     f"{EAGLE} --enable-mixed-chunk": "--enable-mixed-chunk",

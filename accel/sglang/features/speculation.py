@@ -90,11 +90,6 @@ FEATURES = (
             # Many models wait for a GPU once they have taken the target's embedding.
             Hook(f"{_EAGLE_STEPS}:torch.cuda.synchronize", REPLACE, "cpu.fallbacks:nothing"),
             Hook("speculative.eagle_utils:eagle_sample", REPLACE, "cpu.chains:accept_chain"),
-            Hook(
-                "speculative.spec_utils:_select_top_k_tokens_later",
-                AROUND,
-                "cpu.fallbacks:uncompiled",
-            ),
         ),
     ),
     Feature(

@@ -91,7 +91,6 @@ def _check_methods(plan: Plan) -> None:
         "accel's own drafts; turn them off with --draft none": plan.methods.draft,
         # The drafter's KV sits in the target's slots, which eviction compacts and frees.
         "eviction; use --draft": plan.methods.eviction,
-        "the key scan; use --draft": plan.methods.scan,
     }
     for name, is_on in ours.items():
         if is_on:

@@ -16,9 +16,12 @@ def share_tables(original: Callable[[Any], None], drafter: Any) -> None:
     Ours have none. They lend an empty one, and the layer that takes it gets their kernel.
     """
     target, device = drafter.target_worker.model_runner.model, drafter.device
-    lenders = [layer for layer in _tables(target) if not hasattr(layer, "weight")]
-    for layer in lenders:
-        layer.weight = torch.nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+    lenders = []
+    # One at a time, since under LoRA a tied head shares its parameters with the embedding.
+    for layer in _tables(target):
+        if not hasattr(layer, "weight"):
+            layer.weight = torch.nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+            lenders.append(layer)
     original(drafter)
     for layer in _tables(drafter.draft_runner.model):
         for lender in lenders:
