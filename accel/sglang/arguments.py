@@ -119,6 +119,7 @@ def _with_options(
         check_settings(methods, spec)
     else:
         support.check_unprobed(config, methods, "learn" in options)
+    support.check_fitted(config, methods, bool(opened))
     check_options(checkpoint.packing if checkpoint else None, methods.weights, model)
     if methods.eviction:
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
@@ -133,7 +134,7 @@ def _with_options(
         plan,
         settings=methods,
         model_spec=spec,
-        probed=probed if spec else None,
+        probed=probed if spec and not support.reorders_keys(config) else None,
         has_windows=support.has_windows(config, spec),
         model=str(checkpoint.folder) if checkpoint else model,
         bundle=str(opened.folder.resolve()) if opened else None,

@@ -25,7 +25,8 @@ class Plan:
         drafter: the folder of the block drafter, if there is one at the start.
         aux_layers: the layers whose hidden states the drafter reads, or will once it is learnt.
         model_spec: what the probe found in transformers' model, if transformers has one.
-        probed: the model, its revision and the overrides of its config, from which it came.
+        probed: the model, its revision and the overrides of its config, if its keys are as
+            that probe saw them.
         has_windows: whether any layer may have a sliding window.
         algorithm: SGLang's own speculative algorithm, in capitals, if the user asks for one.
         draft_requests: the most requests that draft at once, if the user says.

@@ -74,8 +74,8 @@ def check_model(
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if is_cpu and method == "mxfp4":
         raise AccelError("SGLang runs MXFP4 experts only on a GPU")
-    if is_cpu and config.model_type.startswith("llama4") and text_config(config).moe_layers:
-        raise AccelError("SGLang runs Llama 4's experts only on a GPU")
+    if is_cpu and reorders_keys(config):
+        raise AccelError("SGLang runs Llama 4's RoPE and experts only on a GPU")
     sees_ahead = getattr(text_config(config), "use_bidirectional_attention", None) == "vision"
     if not (sees_ahead or config.model_type == "gemma3"):
         return {}
@@ -85,6 +85,20 @@ def check_model(
             "(--enable-multimodal)"
         )
     return {"disable_multimodal": True}
+
+
+def reorders_keys(config: Any) -> bool:
+    """Whether a head's channels lie in another order than in transformers."""
+    return bool(config.model_type.startswith("llama4"))
+
+
+def check_fitted(config: Any, methods: Settings, has_bundle: bool) -> None:
+    is_fitted = methods.kv.is_calibrated or (has_bundle and (methods.eviction or methods.scan))
+    if is_fitted and reorders_keys(config):
+        raise AccelError(
+            "SGLang reorders Llama 4's key channels, so what a bundle has fitted to them does not "
+            "apply; serve the base model with --accel-kv"
+        )
 
 
 def has_windows(config: Any, spec: ModelSpec | None) -> bool:

@@ -20,9 +20,9 @@ FLAGS = (
 # Each has a way of its own through the plugin: two head sizes and shared K and V, learned sinks,
 # and SGLang's transformers fallback.
 DISTINCT = ("gemma4_text", "gpt_oss", "smollm3")
-OTHERS = ("gemma2", "gemma3_text", "gemma3", "gemma4", "olmo2", "phi3", "glm4_moe", "llama4_text")
-# SGLang has no CPU form of Llama 4's experts, and rounds its QK-norm to bfloat16.
-CHANGES = {"llama4_text": {"moe_layers": [], "interleave_moe_layer_step": 9, "use_qk_norm": False}}
+OTHERS = ("gemma2", "gemma3_text", "gemma3", "gemma4", "olmo2", "phi3", "glm4_moe")
+# Published checkpoints have this field, which SGLang reads.
+CHANGES = {"gemma2": {"hidden_act": "gelu_pytorch_tanh"}}
 FAMILIES = [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
 
 
@@ -33,6 +33,12 @@ def family(tmp_path_factory):
         return tiny.save(zoo.model(kind, **CHANGES.get(kind, {})), tmp_path_factory.mktemp(kind))
 
     return saved
+
+
+def serving(family, kind, flags, folder):
+    """A tiny wrapper has no processor for its images, so its tokenizer is a text model's."""
+    flags += f" {FLAGS} --tokenizer-path {family('phi3')}"
+    return servers.running((*servers.ACCEL_SERVE, family(kind)), flags, folder)
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3_moe", "gpt2"])
@@ -79,7 +85,7 @@ def test_a_model_that_cannot_be_probed_is_read_from_its_modules(tmp_path):
 
 
 def test_what_cannot_be_served_is_refused_by_name(family, tmp_path):
-    words = {kind: family(kind) for kind in ("gpt_oss", "gemma3")}
+    words = {kind: family(kind) for kind in ("gpt_oss", "gemma3", "llama4_text")}
     for kind, name in {
         "gptj": "GPTJForCausalLM",
         "whisper": "WhisperForConditionalGeneration",
@@ -90,6 +96,7 @@ def test_what_cannot_be_served_is_refused_by_name(family, tmp_path):
     reasons = {
         "gpt_oss --accel-kv int4 --model-impl transformers": "leave out this model's learned sinks",
         "gemma3 --accel-kv int4 --enable-multimodal": "attend in both directions",
+        "llama4_text --accel-kv int4": "Llama 4's RoPE and experts only on a GPU",
         "gptj --accel-evict snapkv": "evict needs a model that accel can also run in transformers",
         "whisper --accel-kv int4": "'whisper', which has an encoder",
         "packed --accel-kv int4": "does not serve a packed 'phi3'",
@@ -111,7 +118,7 @@ def test_packed_weights_agree_with_the_transformers_host(family, tmp_path, kind)
 def test_exact_pages_give_transformers_tokens(family, tmp_path, kind):
     plain, prefix = tiny.plain(family(kind)), random_ids(200)
     prompts = [prefix + random_ids(9), random_ids(3), random_ids(600)]
-    with servers.running((*servers.ACCEL_SERVE, family(kind)), FLAGS, tmp_path) as server:
+    with serving(family, kind, "", tmp_path) as server:
         replies = [server.generate(prefix, 150), *server.generate(prompts, 150)]
         assert ("operator by operator" not in server.log) == (kind in ("smollm3", "phi3"))
     assert replies[1]["meta_info"]["cached_tokens"] == 192
@@ -122,8 +129,8 @@ def test_exact_pages_give_transformers_tokens(family, tmp_path, kind):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_int4_pages_agree_with_the_transformers_host(family, tmp_path, kind):
     models = (accel.load(family(kind), kv="int4", recent=8), accel.load(family(kind)))
-    prompt, flags = random_ids(400), f"--kv int4 --recent 8 {FLAGS}"
-    with servers.running((*servers.ACCEL_SERVE, family(kind)), flags, tmp_path) as server:
+    prompt = random_ids(400)
+    with serving(family, kind, "--kv int4 --recent 8", tmp_path) as server:
         first, again = (server.generate(prompt, 60, LOGPROBS) for _ in range(2))
         scored = server.generate(prompt[::-1], 0, LOGPROBS | {"logprob_start_len": 200})
     assert_agrees(*models, prompt, first, [256])

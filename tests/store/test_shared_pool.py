@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,6 +13,7 @@ from accel.probe.anatomy import anatomy_of
 from accel.probe.model_spec import AttentionSpec, ModelSpec
 from accel.runtime import kv_specs
 from accel.sglang.attention import PoolAttention
+from accel.sglang.rows import Rows, Use
 from kvcache.kernels import write_and_attend
 from kvcache.layer import LayerSpec
 from kvcache.pool.capacity import RESIDUAL_SHARE, Capacity, Sizer, Windows
@@ -201,6 +203,28 @@ def test_a_memory_saver_may_discard_all_that_lies_in_its_region():
     assert all(
         map(torch.equal, outputs(saving), outputs(SharedPool(specs, Capacity(8, 3, 2), 4, CPU)))
     )
+
+
+def test_a_prefill_may_cross_the_chunks_of_a_window():
+    """Two requests, in two passes each, against attention over each whole text."""
+    spec, slots = (
+        LayerSpec(2, 32, window=24, is_chunked=True),
+        torch.zeros(3, 128, dtype=torch.int32),
+    )
+    slots[1:] = 64 + torch.arange(256).view(2, 128)
+    attention = PoolAttention(SharedPool([spec], Capacity(4, 2, 0), 2, CPU), slots, {})
+    texts, found = [torch.randn(3, length, 2, 32) for length in (100, 31)], [[], []]
+    for starts, ends in (((0, 0), (61, 5)), ((61, 5), (100, 31))):
+        counts = [end - start for start, end in zip(starts, ends, strict=True)]
+        attention.begin_step("prefill", [1, 2], starts, counts)
+        q, k, v = torch.cat([x[:, a:b] for x, a, b in zip(texts, starts, ends, strict=True)], 1)
+        outs = attention.attend(Use(0), Rows(q, (k, v), None), 0.2).split(counts)
+        found = [[*own, out] for own, out in zip(found, outs, strict=True)]
+    for text, own in zip(texts, found, strict=True):
+        at = torch.arange(text.shape[1])
+        mask = (at <= at[:, None]) & (at // 24 == at[:, None] // 24)
+        expected = F.scaled_dot_product_attention(*text.transpose(1, 2), mask, scale=0.2)
+        torch.testing.assert_close(torch.cat(own), expected.transpose(0, 1))
 
 
 def test_a_policy_gets_attentions_input_as_floats_though_fp8_has_quantized_it():
