@@ -72,7 +72,7 @@ class Learner:
         self.live = Drafter(start.to(device).float(), tables.ids) if start else None
         self._trainer: Trainer | None = None
         self._mean: Network | None = None
-        self.steps = 0
+        self.steps, self.next_evaluation = 0, EVALUATION_STEPS
 
     @property
     def can_step(self) -> bool:
@@ -94,8 +94,10 @@ class Learner:
         self._mean = self._mean or latest
         for mean, weight in zip(self._mean.parameters(), latest.parameters(), strict=True):
             mean.lerp_(weight, MEAN_SHARE)
-        if self.steps % EVALUATION_STEPS or len(self._replay.held_out) < MIN_HELD_OUT:
+        # One that is overdue comes as soon as enough answers are held out.
+        if self.steps < self.next_evaluation or len(self._replay.held_out) < MIN_HELD_OUT:
             return None
+        self.next_evaluation = self.steps + EVALUATION_STEPS
         # Evaluate it in the precision that it will be saved in.
         rounded = copy.deepcopy(self._mean).bfloat16().float()
         return self._evaluate(Drafter(rounded, trainer.scorer.tables.ids))

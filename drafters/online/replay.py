@@ -40,6 +40,11 @@ class Replay:
     def held_out(self) -> list[Example]:
         return [transcript.example for _, transcript in self._held_out]
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the transcripts to train on, and of those held out."""
+        return len(self._training), len(self._held_out)
+
     def add(self, transcript: Transcript) -> None:
         queue = self._held_out if transcript.is_held_out else self._training
         queue.append((self._clock(), transcript))

@@ -4,6 +4,7 @@ import filecmp
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -21,9 +22,9 @@ from accel.io import drafter_files
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.train.online import __main__ as process
-from accel.train.online import folder, messages
+from accel.train.online import client, folder, messages
 from accel.train.online.job import Job
-from accel.train.online.loop import allowance, fresh_shape
+from accel.train.online.loop import Pace, fresh_shape
 from drafters.dflash.shape import Tables
 from drafters.online import learner
 from drafters.online.learner import Learner, wins
@@ -33,6 +34,7 @@ from tests import tiny
 from tests.commands.running import in_process
 from tests.drafting import networks
 from tests.host.test_files import open_to_others
+from tests.serving.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -93,10 +95,65 @@ def test_a_win_must_stand_above_the_noise():
 
 
 def test_threads_and_rests_make_up_the_share():
-    assert allowance(0.25, 2, True) == (1, 0.5)
-    assert allowance(0.25, 16, True) == (4, 1)
-    assert allowance(0.25, 16, False)[1] == 0.25
-    assert allowance(0, 2, True) == (1, 0)
+    assert [Pace(share, 16, True).threads for share in (0, 0.25)] == [1, 4]
+    assert Pace(0.25, 2, True).rest(1, 1) == 1
+    assert Pace(0.25, 16, True).rest(1, 4) == 0
+    assert Pace(0.25, 16, False).rest(1, 0.1) == 3
+
+
+def test_waiting_for_a_core_counts_as_rest():
+    """A step of one CPU second, on one core."""
+    assert [Pace(0.25, 1, True).rest(seconds, 1) for seconds in (1, 3, 30)] == [3, 1, 0]
+
+
+def test_an_overdue_contest_comes_as_soon_as_answers_are_held_out(llama, model, monkeypatch):
+    monkeypatch.setattr(learner, "EVALUATION_STEPS", 12)
+    shape = fresh_shape(Checkpoint.find(llama), "cpu")
+    buffer = traffic(model, shape)
+    held_out, buffer._held_out = buffer._held_out, []
+    own = Learner(shape, Tables(*tables_of(model)), None, buffer, 200, 0.01, 1)
+    assert not any(own.step() for _ in range(12))
+    buffer._held_out = held_out
+    assert any(own.step() for _ in range(learner.MEAN_STEPS))
+
+
+def test_the_log_says_what_the_trainer_waits_for(llama, model, tmp_path, caplog, monkeypatch):
+    def logs(text):
+        wait_until(lambda: text in caplog.text, 600)
+
+    def offer(examples, is_held_out):
+        for example in examples:
+            failed = torch.zeros(len(example.anchors), dtype=torch.bool)
+            own.offer(Transcript(example, failed, is_held_out))
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(client, "PROGRESS_SECONDS", 0.05)
+    examples = traffic(model, fresh_shape(Checkpoint.find(llama), "cpu")).training
+    job = Job(str(tmp_path), 1, 1 << 30, "cpu", "cpu", str(llama), str(llama), None)
+    own = client.TrainerClient(job, messages.pack_tables(*tables_of(model)), None, 20)
+    try:
+        logs("the trainer is starting; it has been silent for")
+        offer(examples[:3], False)
+        logs("is at step 0, has 3 answers and 0 held out, and waits for 16 answers to train on")
+        assert os.getpriority(os.PRIO_PROCESS, own.process.pid) == os.nice(0)
+        offer(examples[3:16], False)
+        logs(" cores; a comparison needs 4 held-out answers")
+        offer(examples[16:20], True)
+        logs("has used up its traffic, and waits for more; the next comparison is at step 64")
+        monkeypatch.setattr(client, "PROGRESS_SECONDS", 3600)
+        own._log_progress()
+        caplog.clear()
+        for _ in range(2):
+            own._next_log = 0
+            own._log_progress()
+        assert len(caplog.records) <= 1
+        own.process.send_signal(signal.SIGSTOP)
+        offer(examples, False)
+        own._next_log = 0
+        own._log_progress()
+        logs("answers were dropped")
+    finally:
+        own.process.kill()
 
 
 OWN_TABLES = {
@@ -205,7 +262,7 @@ def test_both_trainers_limit_those_caches_before_they_start(llama, tmp_path, cap
 
     with (
         mock.patch.dict(os.environ),
-        mock.patch.multiple(process, signal=mock.DEFAULT, os=mock.DEFAULT, Path=mock.DEFAULT),
+        mock.patch.multiple(process, signal=mock.DEFAULT, Path=mock.DEFAULT),
         mock.patch("accel.train.online.loop.Training", start),
         mock.patch.multiple(process, Job=mock.DEFAULT, Connection=mock.DEFAULT),
         mock.patch("accel.train.offline.run.train_drafter", start),
@@ -233,5 +290,5 @@ def test_the_trainer_ends_with_its_server(llama, model, tmp_path):
         os.close(their_out)
         with Connection(our_out) as traffic, Connection(our_in) as reports:
             traffic.send_bytes(messages.pack_tables(*tables_of(model)))
-            assert messages.Report.unpacked(reports.recv_bytes()) == messages.Report(0, 0, 0)
+            assert messages.Report.unpacked(reports.recv_bytes())[:3] == (0, 0, 0)
         assert trainer.wait(60) == 0

@@ -19,6 +19,7 @@ from tests import tiny
 from tests.commands.running import in_process
 from tests.serving import servers
 from tests.serving.agreement import drafter_rounds, greedy
+from tests.serving.scripted_plugin import run_ahead
 
 pytestmark = servers.needs_sglang
 TOKENS, PATIENCE = 40, 600
@@ -42,7 +43,7 @@ def traffic(server, expected):
     """Random prompts, and among them the held-out ones, whose answers must never change."""
     is_over, chance = threading.Event(), random.Random(0)
 
-    # The pauses leave time to the trainer, which has the lowest priority.
+    # The pauses leave time to the trainer.
     def send():
         while not is_over.wait(0.5):
             others = [[chance.randrange(256) for _ in range(6)] for _ in range(16)]
@@ -78,6 +79,7 @@ def expected(llama):
 
 
 def test_it_learns_from_nothing_outlives_its_trainer_and_resumes(llama, expected, tmp_path):
+    """The first server has the rounds of a GPU, which are recorded two steps late."""
     learnt, command = tmp_path / "learnt", (*servers.ACCEL_SERVE, llama)
     # A small budget shortens the queue that must fill while the trainer is stopped.
     flags = f"--learn {learnt} --learn-share 0.5 --learn-gb 0.25 {SGLANG_FLAGS}"
@@ -86,9 +88,10 @@ def test_it_learns_from_nothing_outlives_its_trainer_and_resumes(llama, expected
         trainer, unlimited = trainer_of(server), resource.RLIM_INFINITY
         # A limit on a file's size fails a write as a full disk does.
         trainer.rlimit(resource.RLIMIT_FSIZE, (50_000, unlimited))
-        with traffic(server, expected) as wait_until:
+        with run_ahead(server), traffic(server, expected) as wait_until:
             wait_until(lambda: "cannot save the new drafter" in server.log)
             assert metric(server, "swaps_total") == 0
+            assert "the trainer is at step 0" in server.log
             assert [path.name for path in learnt.iterdir()] == [".learning"]
             trainer.rlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited))
             wait_until(lambda: metric(server, "swaps_total") >= 2)
@@ -98,7 +101,8 @@ def test_it_learns_from_nothing_outlives_its_trainer_and_resumes(llama, expected
             trainer.kill()
             wait_until(lambda: "signal 9; serving goes on without learning" in server.log)
             wait_until(lambda: metric(server, "trainer_up") == 0)
-        served = rounds_alone(server)
+        with run_ahead(server):
+            served = rounds_alone(server)
         assert 0 < metric(server, "accepted_tokens_total") < metric(server, "drafted_tokens_total")
         assert min(metric(server, name) for name in ("kv_bytes", "tokens_per_pass")) > 0
     assert served < 0.85 * len(HELD_OUT) * (TOKENS - 1)

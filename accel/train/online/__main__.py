@@ -1,7 +1,6 @@
 """The trainer's process, as `accel.train.online.client` starts it."""
 
 import json
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -12,13 +11,10 @@ from accel.train.online.job import Job
 from accel.utils import vision_ops
 from accel.utils.onednn import limit_kernel_caches
 
-NICENESS = 10
-
 
 def main(job: str, traffic: str, reports: str) -> None:
     # Ctrl-C is for the server, whose exit closes the pipes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(NICENESS)
     with suppress(OSError):
         # If memory runs out, the kernel ends this process and not the server.
         Path("/proc/self/oom_score_adj").write_text("1000")

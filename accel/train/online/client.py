@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 # A trainer that has been silent for this long is assumed to use no cores.
 SILENT_SECONDS = 30
+# Progress is logged at most this often, and only if there is news.
+PROGRESS_SECONDS = 60
 
 
 class TrainerClient:
@@ -43,7 +45,8 @@ class TrainerClient:
         self._folder, self._load = Path(job.folder), load
         self._lock = folder.lock(self._folder)
         self.is_alive, self.dropped = True, 0
-        self.report, self._reported_at = messages.Report(0, 0, 0), 0.0
+        self.report, self._reported_at = messages.Report(0, 0, 0), time.monotonic()
+        self._logged, self._next_log = "", self._reported_at + PROGRESS_SECONDS
         self._waiting: queue.Queue[Transcript | bytes] = queue.Queue(max_waiting)
         self._waiting.put(tables)
         self._winners: deque[Source] = deque(maxlen=1)
@@ -87,10 +90,15 @@ class TrainerClient:
 
     def _listen(self, pipe: Connection) -> None:
         while True:
+            self._log_progress()
             try:
+                if not pipe.poll(max(0, self._next_log - time.monotonic())):
+                    continue
                 report = messages.Report.unpacked(pipe.recv_bytes())
             except (EOFError, OSError):
                 break
+            if self.report.progress == messages.STARTING:
+                self._next_log = 0
             self.report, self._reported_at = report, time.monotonic()
             if report.info:
                 logger.info("accel: %s", report.info)
@@ -102,6 +110,19 @@ class TrainerClient:
         code = self.process.wait()
         cause = f"was ended by signal {-code}" if code < 0 else f"has ended with status {code}"
         logger.warning("accel: the trainer %s; serving goes on without learning", cause)
+
+    def _log_progress(self) -> None:
+        """The server does this, since a trainer that gets no time cannot."""
+        if (now := time.monotonic()) < self._next_log:
+            return
+        self._next_log, line = now + PROGRESS_SECONDS, self.report.progress
+        if (silence := now - self._reported_at) >= PROGRESS_SECONDS:
+            line += f"; it has been silent for {silence:.0f} s, so it may be short of CPU time"
+        if self.dropped:
+            line += f"; {self.dropped:,} answers were dropped, since it did not take them in time"
+        if line != self._logged:
+            self._logged = line
+            logger.info("accel: the trainer %s", line)
 
     def _fetch(self) -> None:
         try:

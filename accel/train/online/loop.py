@@ -17,7 +17,7 @@ from accel.train import design
 from accel.train.online import folder, messages
 from accel.train.online.job import Job
 from drafters.dflash.shape import Shape, Tables
-from drafters.online.learner import Evaluation, Learner
+from drafters.online.learner import MIN_EXAMPLES, MIN_HELD_OUT, Evaluation, Learner
 from drafters.online.replay import Replay
 
 # Multipliers of `train-drafter`'s learning rate. A trained drafter has more to lose.
@@ -31,10 +31,24 @@ def fresh_shape(target: Checkpoint, serving_device: str) -> Shape:
     return design.shape_for(target, design.resolved(Recipe(), device), device)
 
 
-def allowance(share: float, cores: int, is_cpu: bool) -> tuple[int, float]:
-    """The threads that a step may use, and the share of the time that steps may take."""
-    threads = max(1, math.ceil(share * cores))
-    return threads, share * cores / threads if is_cpu else share
+class Pace:
+    """Keeps the trainer to its `share` of the `cores`, or of a GPU's time.
+
+    That is its only limit. It has the server's priority, since a lower one would leave it next to
+    nothing on a busy machine.
+
+    Attributes:
+        threads: how many a step may use.
+    """
+
+    def __init__(self, share: float, cores: int, is_cpu: bool) -> None:
+        self._share, self._cores, self._is_cpu = share, cores, is_cpu
+        self.threads = max(1, math.ceil(share * cores))
+
+    def rest(self, seconds: float, cpu_seconds: float) -> float:
+        """How long to rest after a step. Time that it spent waiting for a core counts as rest."""
+        used = min(cpu_seconds, seconds * self.threads) / self._cores if self._is_cpu else seconds
+        return max(0.0, used / self._share - seconds)
 
 
 class Training:
@@ -43,23 +57,27 @@ class Training:
         self._target = Checkpoint(job.target_name, Path(job.target_folder))
         self._start = DrafterFiles.find(job.start) if job.start else None
         self._replay, device = Replay(job.replay_bytes), torch.device(job.device)
-        threads, self._duty = allowance(job.share, torch.get_num_threads(), device.type == "cpu")
-        torch.set_num_threads(threads)
-        self._threads = threads if device.type == "cpu" else 0
+        self._pace = Pace(job.share, torch.get_num_threads(), device.type == "cpu")
+        torch.set_num_threads(self._pace.threads)
+        self._threads = self._pace.threads if device.type == "cpu" else 0
+        self._step_seconds = self._cores = 0.0
         self._learner = self._new_learner(device)
 
     def run(self) -> None:
         """Loop until the server exits, which raises `EOFError` or `BrokenPipeError`."""
         while True:
-            if not (self._duty and self._learner.can_step):
+            if not (self._job.share and self._learner.can_step):
                 self._report(0)
                 self._receive(IDLE_SECONDS)
                 continue
             self._report(self._threads)
-            started = time.monotonic()
+            started, cpu_started = time.monotonic(), time.process_time()
             if evaluation := self._learner.step():
                 self._publish(evaluation)
-            if rest := (time.monotonic() - started) * (1 / self._duty - 1):
+            seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
+            rest = self._pace.rest(seconds, cpu_seconds)
+            self._step_seconds, self._cores = seconds + rest, cpu_seconds / (seconds + rest)
+            if rest:
                 self._report(0)
             self._receive(rest)
 
@@ -109,5 +127,28 @@ class Training:
         drafter_files.write(staging, *evaluation.candidate, self._target, origin, self._start)
 
     def _report(self, threads: int, **more: Any) -> None:
-        report = messages.Report(threads, self._replay.nbytes, self._learner.steps, **more)
-        self._reports.send_bytes(report.packed())
+        state = (threads, self._replay.nbytes, self._learner.steps, self._progress())
+        self._reports.send_bytes(messages.Report(*state, **more).packed())
+
+    def _progress(self) -> str:
+        learner, (training, held_out) = self._learner, self._replay.counts
+        if not self._job.share:
+            waiting = "only collects, since --learn-share is 0"
+        elif not (learner.steps or learner.can_step):
+            waiting = f"waits for {MIN_EXAMPLES} answers to train on"
+        elif not learner.can_step:
+            waiting = "has used up its traffic, and waits for more"
+        else:
+            waiting = f"takes {self._step_seconds:.1f} s a step"
+            waiting += f" on {self._cores:.2f} cores" if self._threads else ""
+            waiting = waiting if learner.steps else "takes its first step"
+        if not (self._job.share and learner.steps):
+            comparison = ""
+        elif held_out < MIN_HELD_OUT:
+            comparison = f"; a comparison needs {MIN_HELD_OUT} held-out answers, of varied prompts"
+        else:
+            comparison = f"; the next comparison is at step {learner.next_evaluation:,}"
+        return (
+            f"is at step {learner.steps:,}, has {training:,} answers and {held_out} held out, "
+            f"and {waiting}{comparison}"
+        )

@@ -10,18 +10,22 @@ from drafters.online.recording import Transcript
 from drafters.train.examples import Example
 from quant.weights import Weight
 
+STARTING = "is starting"
+
 
 class Report(NamedTuple):
     """The trainer's status.
 
     Attributes:
         threads: how many CPU threads it is about to use.
+        progress: what it has done and what it waits for, to follow "the trainer" in the log.
         has_saved: whether it has just saved a better drafter to the folder.
     """
 
     threads: int
     buffer_bytes: int
     steps: int
+    progress: str = STARTING
     has_saved: bool = False
     info: str | None = None
     warning: str | None = None
