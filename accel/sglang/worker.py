@@ -17,7 +17,7 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
-from accel.sglang.drafts import aux_hidden, budget, reserving
+from accel.sglang.drafts import budget, reserving, shared_tables
 from accel.sglang.drafts.ahead import AheadDrafting
 from accel.sglang.drafts.blocks import Accepted, Blocks, Grid
 from accel.sglang.drafts.drafting import Drafting, HostDrafting, Limits, Listener, rows_of
@@ -67,7 +67,7 @@ class Worker(BaseSpecWorker):
         self._drafter: BlockSource | None = None
         self._learning: Learning | None = None
         self._widths: Widths | None = None
-        self._tables = aux_hidden.tables(self.model_runner.model) if plan.aux_layers else None
+        self._tables = shared_tables.tables(self.model_runner.model) if plan.aux_layers else None
         if self._tables and self._is_first and plan.drafter:
             self._drafter = self.load_drafter(DrafterFiles.find(plan.drafter))
         if self._tables and self._is_first and plan.learning:
@@ -107,8 +107,7 @@ class Worker(BaseSpecWorker):
         )
         sources = draft_sources.sources(plan.methods.draft, self._drafter)
         if not runs_ahead:
-            # SGLang's adapters take every block to have the same length.
-            return HostDrafting(sources, limits, ranks, pads=plan.has_lora)
+            return HostDrafting(sources, limits, ranks)
         device, overlaps = torch.device(self.device), get_schedule().launches_before_result
         return AheadDrafting(sources, limits, ranks, device, overlaps)
 

@@ -40,7 +40,8 @@ def register():
     before(SharedPool, "admit", lambda _, row, cached, key: {"admit": [row, cached, number(key)]})
     before(SinkBank, "save", lambda _, key, row: {"save": [number(key), row]})
     before(PoolAttention, "init_forward_metadata_out_graph", _forward)
-    before(Worker, "_round", lambda worker, _: setattr(worker.drafting, "pads", True))
+    stock_drafting = Worker.new_drafting
+    Worker.new_drafting = lambda worker, runs_ahead: stock_drafting(worker, True)
 
 
 def _forward(attention, batch, in_capture=False):

@@ -1,11 +1,12 @@
 """A second plugin, through which a request dictates its own drafts.
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
-controller thinks. With `"pads": True`, blocks are padded to one length. With `"alone": True`, the
+controller thinks. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`, the
 block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
-drafter in its place, so that one server can run many.
+drafter in its place, so that one server can run many. `"features": file` saves the aux hidden
+states of the request's prefill.
 
-Inside `run_ahead`, new requests get the rounds of a GPU.
+Inside `run_ahead`, all new requests get the rounds of a GPU.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ def run_ahead(server, is_wanted=True):
 def register():
     if "ACCEL_SGLANG_PLAN" not in os.environ:
         return
+    import torch
+
     from accel.io.drafter_files import DrafterFiles
     from accel.sglang.drafts.ahead import AheadDrafting
     from accel.sglang.worker import Worker
@@ -39,21 +42,26 @@ def register():
     stock_prefill, stock_round = Worker._prefill, Worker._round
 
     def prefill(worker, batch):
-        runs_ahead = os.path.exists(AHEAD) or worker.device != "cpu"
+        asked = [request.sampling_params.custom_params or {} for request in batch.reqs]
+        is_marked = os.path.exists(AHEAD) or any(params.get("pads") for params in asked)
+        runs_ahead = is_marked or worker.device != "cpu"
         if runs_ahead != isinstance(worker.drafting, AheadDrafting):
             worker.drafting, worker.drafter_folder = worker.new_drafting(runs_ahead), None
             worker.drafting.begin_step()
-        asked = (request.sampling_params.custom_params or {} for request in batch.reqs)
         for folder in {params["drafter"] for params in asked if "drafter" in params}:
             if folder != getattr(worker, "drafter_folder", None):
                 worker.drafting.swap(worker.load_drafter(DrafterFiles.find(folder)), list)
                 worker.drafter_folder = folder
+        if file := asked[0].get("features"):
+            with mock.patch.object(worker.drafting, "read_prompts") as reading:
+                result = stock_prefill(worker, batch)
+            torch.save(reading.call_args.args[-1], file)
+            return result
         return stock_prefill(worker, batch)
 
     def scripted_round(worker, batch):
         drafting, requests = worker.drafting, {r.kv.req_pool_idx: r for r in batch.reqs}
         given = {row: r.sampling_params.custom_params or {} for row, r in requests.items()}
-        drafting.pads = worker._plan.has_lora or any(own.get("pads") for own in given.values())
         scripts = {
             row: [*requests[row].origin_input_ids, *own["script"]]
             for row, own in given.items()

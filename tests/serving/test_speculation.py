@@ -75,19 +75,17 @@ def test_drafts_give_transformers_float32_tokens_in_fewer_passes(server, plain):
     assert looping["meta_info"]["spec_verify_ct"] < 299
 
 
-@pytest.mark.parametrize("pads", [False, True])
-def test_the_drafter_is_accepted_as_in_the_transformers_host(server, checkpoint, trained, pads):
+def test_the_drafter_is_accepted_as_in_the_transformers_host(server, checkpoint, trained):
     """The second prompt is read in chunks."""
     server.flush()
     prompts = chat_ids()
-    replies = server.generate(prompts, 60, custom_params={"alone": True, "pads": pads})
+    replies = server.generate(prompts, 60, custom_params={"alone": True})
     expected = [drafter_rounds(checkpoint("qwen3"), trained("qwen3"), p, 60) for p in prompts]
     assert [reply["meta_info"]["spec_verify_ct"] for reply in replies] == expected
     assert sum(expected) < 0.9 * 3 * 59
 
 
-@pytest.mark.parametrize("pads", [False, True])
-def test_ragged_blocks_with_wrong_drafts_change_nothing(server, plain, pads):
+def test_ragged_blocks_with_wrong_drafts_change_nothing(server, plain):
     prompts = [random_ids(length) for length in (3, 60, 63, 130)]
     answers = [greedy(plain, prompt, 100) for prompt in prompts]
     spoilt = [
@@ -96,7 +94,7 @@ def test_ragged_blocks_with_wrong_drafts_change_nothing(server, plain, pads):
     ]
     body = servers.request(prompts, 100, LOGPROBS)
     body["sampling_params"] = [
-        body["sampling_params"] | scripted(script, width=width, pads=pads)
+        body["sampling_params"] | scripted(script, width=width)
         for script, width in zip(spoilt, (5, 2, 16, 31), strict=True)
     ]
     replies = server.http.post("/generate", json=body).json()

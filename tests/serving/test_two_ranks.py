@@ -10,7 +10,6 @@ from tests import tiny
 from tests.drafting.networks import overfitted
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, chat_ids, drafter_rounds, random_ids
-from tests.serving.scripted_plugin import run_ahead
 
 pytestmark = servers.needs_sglang
 # It fits the residual window. A longer one would be read from INT2 pages for the drafter's examples
@@ -58,19 +57,16 @@ def test_each_rank_uses_its_own_heads_transforms(server, models):
             assert_agrees(*models, prompt, reply)
 
 
-@pytest.mark.parametrize(
-    ("width", "kind"), [(4, "ragged"), (31, "ragged"), (4, "pads"), (4, "ahead")]
-)
-def test_k12_refused_drafts_leave_no_trace_in_packed_pages(server, models, width, kind):
+@pytest.mark.parametrize(("width", "pads"), [(4, False), (31, False), (4, True)])
+def test_k12_refused_drafts_leave_no_trace_in_packed_pages(server, models, width, pads):
     """The answer crosses two page ends, and goes round the residual window."""
     prompt = random_ids(300)
     server.flush()
     steps = server.generate(prompt, 120, custom_params={"script": []})["output_ids"]
     server.flush()
     script = [token if index % 2 else (token + 1) % 256 for index, token in enumerate(steps)]
-    drafts = {"script": script, "width": width, "pads": kind == "pads"}
-    with run_ahead(server, kind == "ahead"):
-        reply = server.generate(prompt, 120, LOGPROBS, custom_params=drafts)
+    drafts = {"script": script, "width": width, "pads": pads}
+    reply = server.generate(prompt, 120, LOGPROBS, custom_params=drafts)
     assert reply["meta_info"]["spec_verify_ct"] < 100
     assert_agrees(*models, prompt, reply)
 
@@ -90,10 +86,9 @@ def test_every_socket_is_on_loopback(server):
     assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter, runs_ahead):
-    with run_ahead(server, runs_ahead):
-        reply = server.generate(SHORT_PROMPT, 19, custom_params={"alone": True})
+@pytest.mark.parametrize("pads", [False, True])
+def test_the_drafter_gets_the_whole_head_from_both_ranks(server, bundle, drafter, pads):
+    reply = server.generate(SHORT_PROMPT, 19, custom_params={"alone": True, "pads": pads})
     rounds = drafter_rounds(bundle, drafter, SHORT_PROMPT, 19)
     assert reply["meta_info"]["spec_verify_ct"] == rounds < 15
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from drafters.verify import accept
-from quant.transfers import upload
 
 NO_DRAFT = -1
 
@@ -25,31 +24,24 @@ class Accepted(NamedTuple):
 
 
 class Blocks:
-    """Blocks that the host knows, as a grid that is padded with zeros and as flat tokens.
+    """Blocks on a CPU, as a grid that is padded with zeros. The model runs on the real tokens.
 
     Args:
         lengths: the number of cached tokens of each request.
-        is_padded: whether the model runs on the whole grid, padding included.
 
     Attributes:
         tokens, positions: `[requests, width]`.
-        counts: `[requests]`, the blocks' lengths, unless they are padded.
-        input_counts: the number of tokens of each request that the model runs on.
+        counts: `[requests]`, the blocks' lengths. `input_counts` has them as a list.
         cells: `[tokens]`, the indices of the real tokens in the flattened grid.
     """
 
     def __init__(
-        self,
-        latest: Sequence[int],
-        drafts: Sequence[Sequence[int]],
-        lengths: Sequence[int],
-        is_padded: bool,
-        device: torch.device,
+        self, latest: Sequence[int], drafts: Sequence[Sequence[int]], lengths: Sequence[int]
     ) -> None:
-        self.latest, self.drafts, self.lengths, self.is_padded = latest, drafts, lengths, is_padded
+        self.latest, self.drafts, self.lengths = latest, drafts, lengths
         counts = np.array([1 + len(draft) for draft in drafts])
         self.width = int(counts.max())
-        self.input_counts: list[int] = [self.width] * len(drafts) if is_padded else counts.tolist()
+        self.input_counts: list[int] = counts.tolist()
         slots = np.arange(self.width)
         real = slots < counts[:, None]
         tokens = np.zeros(real.shape, np.int64)
@@ -57,14 +49,11 @@ class Blocks:
             t for first, draft in zip(latest, drafts, strict=True) for t in (first, *draft)
         ]
         arrays = (tokens, np.array(lengths)[:, None] + slots, counts, np.flatnonzero(real))
-        self.tokens, self.positions, sent, self.cells = (upload(x, device) for x in arrays)
-        self.counts = None if is_padded else sent
+        self.tokens, self.positions, self.counts, self.cells = map(torch.from_numpy, arrays)
 
     def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The model's input tokens, their positions and their request indices: each `[n]`."""
         cells = self.cells
-        if self.is_padded:
-            cells = torch.arange(self.tokens.numel(), device=cells.device)
         return self.tokens.take(cells), self.positions.take(cells), cells // self.width
 
     def as_grid(self, logits: torch.Tensor) -> torch.Tensor:
@@ -97,7 +86,7 @@ class Grid:
         drafts: `[requests, width - 1]`, padded with `NO_DRAFT`. None is a width of 1.
     """
 
-    is_padded, counts = True, None
+    counts = None
 
     def __init__(
         self, latest: torch.Tensor, drafts: torch.Tensor | None, lengths: torch.Tensor

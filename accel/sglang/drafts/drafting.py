@@ -150,17 +150,10 @@ class Drafting(ABC, Generic[B]):
 
 
 class HostDrafting(Drafting[Blocks]):
-    """For a CPU, where reading a result costs nothing, and padding costs time.
+    """For a CPU, where reading a result costs nothing, and padding costs time."""
 
-    Attributes:
-        pads: whether the model needs blocks of one length nonetheless.
-    """
-
-    def __init__(
-        self, sources: Mapping[str, Source], limits: Limits, ranks: Any, pads: bool = False
-    ) -> None:
+    def __init__(self, sources: Mapping[str, Source], limits: Limits, ranks: Any) -> None:
         super().__init__(sources, limits, ranks)
-        self.pads = pads
         self._rows: list[int] = []
         self._observed: set[int] = set()
 
@@ -169,7 +162,7 @@ class HostDrafting(Drafting[Blocks]):
         known, tokens = lengths.tolist(), latest.tolist()
         drafts = self._drafts(known, tokens) if self._ranks.is_first_rank else None
         drafts = self._ranks.broadcast_object(drafts)
-        return Blocks(tokens, drafts, known, self.pads, latest.device)
+        return Blocks(tokens, drafts, known)
 
     def learn(
         self,
@@ -203,7 +196,7 @@ class HostDrafting(Drafting[Blocks]):
         if len(self._rows) > self.limits.requests:
             return [()] * len(self._rows)
         asked = {row: self._request(row) for row in self._rows}
-        return list(self.controller.plan(asked, self.limits.widths if self.pads else ()).values())
+        return list(self.controller.plan(asked).values())
 
     def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
         if len(self._observed) < self.limits.drafter_rows:

@@ -29,12 +29,13 @@ class Verification:
         batch, blocks, barrier = self._batch, self._blocks, self._target.sampling_barrier
         logits, sampling = output.next_token_logits, batch.sampling_info
         # Penalties, grammars and log-probabilities work on the grid; otherwise it is not needed.
-        if blocks.is_padded or sampling.facts.edits_logits or batch.return_logprob:
+        is_grid = isinstance(blocks, Grid)
+        if is_grid or sampling.facts.edits_logits or batch.return_logprob:
             output.next_token_logits = blocks.as_grid(logits)
             logits, sampling = self._step.adjust(output, host_tree=self._tree, barrier=barrier)
             logits = blocks.sampled(logits)
             # The sampler overwrites its input, from which log-probabilities are still to be taken.
-            if batch.return_logprob and isinstance(blocks, Grid):
+            if batch.return_logprob and is_grid:
                 logits = logits.clone()
         tokens, counts, bonus = blocks.accept(self._choose(logits, sampling))
         accepted = BlockAccept(

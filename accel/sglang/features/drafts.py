@@ -4,6 +4,7 @@ from typing import Any
 
 from accel.errors import AccelError
 from accel.sglang import NAME
+from accel.sglang.drafts import capturing
 from accel.sglang.features.base import AFTER, BEFORE, REPLACE, Arguments, Feature, Hook
 from accel.sglang.features.targets import RUNNER
 from accel.sglang.plan import Plan
@@ -58,7 +59,7 @@ FEATURES = (
             Hook(
                 f"{RUNNER}.init_attention_backends",
                 BEFORE,
-                "drafts.aux_hidden:capture",
+                "drafts.capturing:capture",
                 lambda plan: plan.aux_layers,
             ),
             Hook(
@@ -68,5 +69,6 @@ FEATURES = (
                 lambda plan: plan,
             ),
         ),
+        capturing.check,
     ),
 )

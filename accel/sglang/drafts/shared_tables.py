@@ -1,4 +1,4 @@
-"""A block drafter's inputs from SGLang's model: aux hidden states, the embedding and the head."""
+"""The tables that a block drafter shares with SGLang's model: the embedding and the head."""
 
 from typing import Any
 
@@ -11,23 +11,6 @@ from accel.sglang import packed_layers
 from accel.sglang.cpu.weights import Tiled
 from accel.sglang.modules import body_of
 from quant.weights import Weight
-
-# Where a model has only the second, that is equivalent.
-_METHODS = ("set_dflash_layers_to_capture", "set_eagle3_layers_to_capture")
-
-
-def capturing_method(kind: type) -> str:
-    """How a class of SGLang's models is told which layers' outputs to return."""
-    if found := next((name for name in _METHODS if hasattr(kind, name)), None):
-        return found
-    raise AccelError(
-        f"SGLang's {kind.__name__} does not capture its layers for a drafter; use --draft lookup"
-    )
-
-
-def capture(layer_ids: list[int], runner: Any) -> None:
-    """A hook. It runs before CUDA graph capture, so that graphs output the aux hidden states."""
-    getattr(runner.model, capturing_method(type(runner.model)))(layer_ids)
 
 
 def tables(model: Any) -> tuple[Weight, Weight]:

@@ -1,0 +1,64 @@
+"""Has SGLang's model return the aux hidden states that a block drafter reads."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from accel.errors import AccelError
+from accel.sglang.plan import Plan
+
+# Where a model has only the second, that is equivalent.
+_METHODS = ("set_dflash_layers_to_capture", "set_eagle3_layers_to_capture")
+_MODELS = "sglang.srt.models"
+
+
+def capture(layer_ids: list[int], runner: Any) -> None:
+    """A hook. It runs before CUDA graph capture, so that graphs output the aux hidden states."""
+    getattr(runner.model, _method_of(type(runner.model)))(layer_ids)
+    layers = [m for m in runner.model.modules() if type(m).__name__ == "Gemma3DecoderLayer"]
+    # SGLang captures only the last branch of these layers, without the residual stream.
+    for index in layer_ids if layers else ():
+        layers[index].register_forward_hook(_add_residual)
+        layers[index + 1].register_forward_pre_hook(_copy_input, with_kwargs=True)
+
+
+def check(plan: Plan, given: Any) -> dict[str, Any]:
+    """For the launcher. SGLang's registry would import every model, so this finds the one."""
+    from sglang.srt.environ import envs
+    from sglang.srt.hf_transformers import get_config
+
+    if envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get():
+        return {}
+    names = get_config(plan.model, given.trust_remote_code, given.revision).architectures or ()
+    sources = Path(importlib.import_module(_MODELS).__path__[0]).glob("*.py")
+    for path in () if given.model_impl == "transformers" else sources:
+        text = path.read_text()
+        for name in names:
+            if f"\nclass {name}(" in text and "EntryClass" in text:
+                try:
+                    module = importlib.import_module(f"{_MODELS}.{path.stem}")
+                except ImportError:
+                    # It may need the scheduler's hooks, and `capture` will check it there.
+                    return {}
+                _method_of(getattr(module, name))
+                return {}
+    raise _refusal("transformers fallback")
+
+
+def _add_residual(layer: Any, args: Any, output: tuple[Any, Any]) -> tuple[Any, None]:
+    return output[0] + output[1], None
+
+
+def _copy_input(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The layer adds to its input in place."""
+    return args, kwargs | {"hidden_states": kwargs["hidden_states"].clone()}
+
+
+def _method_of(kind: type) -> str:
+    if found := next((name for name in _METHODS if hasattr(kind, name)), None):
+        return found
+    raise _refusal(kind.__name__)
+
+
+def _refusal(model: str) -> AccelError:
+    return AccelError(f"SGLang's {model} does not capture layers for a drafter; use --draft lookup")
