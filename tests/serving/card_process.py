@@ -143,6 +143,13 @@ def _interpret_intrinsics():
         for name in ("exp", "exp2", "log", "log2"):
             setattr(module, name, lambda x, name=name: getattr(language, name)(x))
 
+    def count_in_tensors(module):
+        """Its kernel casts a loop's counter, which the interpreter leaves an int."""
+        module.range = lambda count: (language.full((), n, language.int32) for n in range(count))
+
+    wrapt.register_post_import_hook(
+        count_in_tensors, "sglang.kernels.ops.attention.fla.chunk_delta_h"
+    )
     wrapt.register_post_import_hook(look_up_late, "sglang.kernels.ops.attention.fla.op")
 
 
