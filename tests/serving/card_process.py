@@ -66,10 +66,8 @@ def start():
     # A graph here keeps its tensors alive anyway.
     stand_ins.FUNCTIONS["weak_ref_tensor"] = torch.Tensor.detach
     _after_import("kernels.fused_op", "BaseFusedOp.forward", _or_native)
-    wrapt.register_post_import_hook(
-        lambda module: setattr(module, "_HAS_CONV1D_KERNEL", False),
-        "sglang.srt.layers.attention.mamba.causal_conv1d",
-    )
+    _turn_off("srt.layers.attention.mamba.causal_conv1d", "_HAS_CONV1D_KERNEL")
+    _turn_off("srt.layers.attention.hybrid_linear_attn_backend", "_REPLAY_USE_PTX")
     _after_import("kernels.ops.attention.fla.utils", "custom_device_ctx", lambda *_: nullcontext())
     _after_import("srt.distributed.bootstrap", "_resolve_backend", lambda *_, **__: "gloo")
     full_graphs = "srt.model_executor.runner_backend.full_cuda_graph_backend"
@@ -90,6 +88,11 @@ def _after_import(module, name, wrapper):
         wrapt.wrap_function_wrapper(imported, name, lambda f, _, a, k: wrapper(f, *a, **k))
 
     wrapt.register_post_import_hook(patch, f"sglang.{module}")
+
+
+def _turn_off(module, switch):
+    """SGLang then takes its portable Triton kernel."""
+    wrapt.register_post_import_hook(lambda x: setattr(x, switch, False), f"sglang.{module}")
 
 
 def _or_native(forward, *args, **kwargs):

@@ -42,6 +42,12 @@ def serve(model, flags, folder, env=None):
     return servers.running((*servers.ACCEL_SERVE, model), flags, folder, env)
 
 
+def on_card(model, flags, env=None):
+    """SGLang would round the convolutions' inputs to bfloat16, in a model that is float16."""
+    env = (env or servers.environment()) | {"SGLANG_MAMBA_CONV_DTYPE": "float16"}
+    return card.serving(model, f"{INT4} {flags}", model, env)
+
+
 def hosts_of(folder, **options):
     return accel.load(folder, **options), accel.load(folder, kv="exact")
 
@@ -184,7 +190,7 @@ def test_a_prompt_is_scored_as_decoding_would_and_leaves_a_good_prefix(packed):
 
 @pytest.mark.parametrize("pads", [False, True])
 def test_rejected_drafts_leave_no_trace_in_a_state_or_its_checkpoint(packed, pads):
-    prompts = [random_ids(length) for length in (225, 30)]
+    prompts = [random_ids(length) for length in (254, 30)]
     plain = packed.generate(prompts, 50, custom_params={"script": []})
     packed.flush()
     body = servers.request(prompts, 50, LOGPROBS)
@@ -198,7 +204,8 @@ def test_rejected_drafts_leave_no_trace_in_a_state_or_its_checkpoint(packed, pad
         assert reply["output_ids"] == expected["output_ids"]
         assert reply["meta_info"]["spec_verify_ct"] == 6
         assert_agrees(*packed.hosts, prompt, reply)
-    # The 256th token lay inside an accepted block.
+    # The 256th token lay inside an accepted block. The host prefills all cached rows, and the
+    # server has decoded the last ones, so a longer stretch of those would differ by itself.
     sequel = prompts[0] + replies[0]["output_ids"]
     reply = packed.generate(sequel, 30, LOGPROBS)
     assert cached(reply) == 256
@@ -254,7 +261,7 @@ def test_the_cuda_branches_replay_graphs_around_our_pool(tmp_path, kind):
     hosts = hosts_of(hybrids.checkpoint(kind, tmp_path, **SHALLOW[kind]), kv="int4", recent=16)
     first = random_ids(140)
     prompts = [first + random_ids(9), random_ids(40), random_ids(30)]
-    with card.serving(tmp_path, INT4, tmp_path) as server:
+    with on_card(tmp_path, "") as server:
         with server.passes() as passes:
             replies = [server.generate(first, 6, LOGPROBS), *server.generate(prompts, 6, LOGPROBS)]
         assert_scored_as_decoded(server, hosts, (100,))
@@ -271,9 +278,9 @@ def test_sglangs_cuda_kernels_commit_the_accepted_tokens_at_every_width(tmp_path
     hosts = hosts_of(hybrids.checkpoint(kind, tmp_path, **SHALLOW[kind]), kv="int4", recent=16)
     prompt, env = random_ids(58), servers.with_plugin(tmp_path, "scripted_plugin")
     script = [x ^ (n == 3) for n, x in enumerate(greedy(hosts[0], prompt, 12))]
-    flags = f"{INT4} --draft lookup --speculative-num-draft-tokens 4 --mamba-track-interval 64"
+    flags = "--draft lookup --speculative-num-draft-tokens 4 --mamba-track-interval 64"
     flags += " --cuda-graph-bs-decode 2 --disable-prefill-cuda-graph"
-    with card.serving(tmp_path, flags, tmp_path, env) as server:
+    with on_card(tmp_path, flags, env) as server:
         for width, most_rounds in ((0, 11), (1, 7), (3, 6)):
             drafts = {"script": script, "width": width}
             with server.passes() as passes:
