@@ -98,22 +98,32 @@ async def _compare(manager: Any, plan: Plan) -> str:
         steps = [step for step in steps if len(step.context) < EVICT_EVERY]
 
     name, reference = _reference(manager, plan)
-    unrelated = chance.choices(ordinary, k=PERIODS[0])
+    # Within the residual window, no format loses anything.
+    near = [x for x in steps if methods.kv.is_exact or len(x.context) <= methods.kv.recent]
+    far = [x for x in steps if not methods.kv.is_exact and len(x.context) > methods.kv.recent]
+    unrelated, parts = chance.choices(ordinary, k=PERIODS[0]), []
+    for group, bound, place in ((near, EXACT_BOUND, ""), (far, LOSSY_BOUND, " on packed pages")):
+        if group:
+            error, scale = await _measure(group, reference, unrelated)
+            parts.append(f"{error:.2g}{place}, where {bound * scale:.2g} is allowed")
+            outcome = f"decoding differs from {name} by a KL of {', and of '.join(parts)}"
+            # The margin is for dummy weights, which answer all prompts alike. NaN fails.
+            if not error <= bound * scale + 1e-5:
+                raise AccelError(outcome)
+    return outcome
+
+
+async def _measure(
+    steps: list[Step], reference: Reference, unrelated: list[int]
+) -> tuple[float, float]:
+    """The mean KL from the reference, and from its answer to an unrelated prompt."""
     tokens = sorted({token for step in steps for token in step.tokens})
     elsewhere = dict(zip(tokens, (await reference(unrelated, tokens)).tolist(), strict=True))
     error = scale = 0.0
     for step in steps:
         error += _divergence(step.logprobs, await reference(step.context, step.tokens))
         scale += _divergence(step.logprobs, torch.tensor([elsewhere[t] for t in step.tokens]))
-    bound = EXACT_BOUND if methods.kv.is_exact else LOSSY_BOUND
-    outcome = (
-        f"decoding differs from {name} by a KL of {error / len(steps):.2g}, where "
-        f"{bound * scale / len(steps):.2g} is allowed"
-    )
-    # The margin is for dummy weights, which answer all prompts alike. NaN fails.
-    if not error <= bound * scale + 1e-4:
-        raise AccelError(outcome)
-    return outcome
+    return error / len(steps), scale / len(steps)
 
 
 async def _ask(manager: Any, ids: list[int], count: int, **fields: Any) -> Any:

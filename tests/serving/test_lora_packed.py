@@ -134,5 +134,7 @@ def test_sglang_chooses_the_parser_of_tool_calls_from_a_bundles_template(server)
     "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
 )
 def test_a_required_tool_call_follows_its_grammar_under_drafts(server, choice, adapter):
-    name, city = called(server, tool_choice=choice, parallel_tool_calls=False, lora_path=adapter)
+    """The grammar allows text after the call, which a random model would never end."""
+    ending = {str(tiny.END): 100}
+    name, city = called(server, tool_choice=choice, logit_bias=ending, lora_path=adapter)
     assert name == "weather" and city in CITY["enum"]
