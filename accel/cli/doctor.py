@@ -19,7 +19,7 @@ from accel.hf import model as host
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.loading import adopt
 from accel.resolve import Parts
-from accel.sglang import TESTED_VERSION, releases
+from accel.sglang import TESTED_VERSION, versions
 from quant import native
 from quant.grids import Grid
 from quant.kernels import backends, linear
@@ -63,8 +63,8 @@ def _try_sglang() -> list[Finding]:
         return [Finding(part, FAILED, done.stderr.strip().rpartition("\n")[2])]
     features = [_of_feature(**entry) for entry in json.loads(done.stdout.splitlines()[-1])]
     fitting = sum(finding.state == WORKS for finding in features)
-    detail = f"{fitting} of {len(features)} features fit SGLang {releases.installed_version()}"
-    if releases.is_untested():
+    detail = f"{fitting} of {len(features)} features fit SGLang {versions.installed_version()}"
+    if versions.is_untested():
         detail += f"; only {TESTED_VERSION} is tested, so each server checks itself as it starts"
     return [Finding(part, WORKS, detail), *features]
 

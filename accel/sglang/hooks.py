@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from accel.errors import AccelError, first_line, warn
-from accel.sglang import TESTED_VERSION, features, releases
+from accel.sglang import TESTED_VERSION, features, versions
 from accel.sglang.features.base import STEP, Arguments, Feature, Hook, located
 from accel.sglang.plan import Plan
 from accel.sglang.releases.compare import problems_of
@@ -37,8 +37,8 @@ def add_flags() -> None:
 def check(plan: Plan) -> Arguments:
     """For the launcher. Returns the server arguments that make up for dropped features."""
     fitting, dropped = _sorted_out(features.needed_by(plan))
-    if releases.is_untested():
-        version = releases.installed_version()
+    if versions.is_untested():
+        version = versions.installed_version()
         warn(f"the plugin is tested on SGLang {TESTED_VERSION}, and is being tried on {version}")
     fallback: Arguments = {}
     for feature, found in dropped.items():
@@ -59,7 +59,7 @@ def install(plan: Plan) -> None:
 
 def problems(feature: Feature) -> list[str]:
     """Why the feature does not fit the installed SGLang. The tested one's source is known to."""
-    in_source = problems_of(feature, _source()) if releases.is_untested() else []
+    in_source = problems_of(feature, _source()) if versions.is_untested() else []
     return in_source or _import_problems(feature)
 
 
@@ -89,7 +89,7 @@ def _sorted_out(needed: Iterable[Feature]) -> tuple[list[Feature], dict[Feature,
 
 
 def _refusal(misfits: dict[Feature, list[str]]) -> AccelError:
-    advice = f"; accel is tested on SGLang {TESTED_VERSION}" if releases.is_untested() else ""
+    advice = f"; accel is tested on SGLang {TESTED_VERSION}" if versions.is_untested() else ""
     return AccelError(_misfit(misfits) + advice)
 
 
@@ -98,7 +98,7 @@ def _misfit(misfits: dict[Feature, list[str]]) -> str:
         f"{feature.name} ({first}{f', and {len(more)} more' if more else ''})"
         for feature, (first, *more) in misfits.items()
     )
-    return f"SGLang {releases.installed_version()} does not fit {', nor '.join(parts)}"
+    return f"SGLang {versions.installed_version()} does not fit {', nor '.join(parts)}"
 
 
 def _set_up(feature: Feature) -> None:

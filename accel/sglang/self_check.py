@@ -19,7 +19,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.runtime_context import get_model
 
 from accel.errors import AccelError, first_line, warn
-from accel.sglang import NAME, SKIP_SELF_CHECK, TESTED_VERSION, releases
+from accel.sglang import NAME, SKIP_SELF_CHECK, TESTED_VERSION, versions
 from accel.sglang.plan import Plan
 from kvcache.eviction.rule import EVICT_EVERY
 
@@ -66,7 +66,7 @@ def check_engine(result: None, engine: Any, *args: Any, **kwargs: Any) -> None:
 
 
 async def check(manager: Any) -> None:
-    plan, version = Plan.inherited(), releases.installed_version()
+    plan, version = Plan.inherited(), versions.installed_version()
     assert plan
     if not manager.is_generation:
         warn("the self-check needs a model that generates, and is skipped")

@@ -39,7 +39,7 @@ def main(cases):
     found["is hooked"] = hasattr(Req._compute_max_prefix_len, "__wrapped__")
     if "asked" not in cases:
         return found
-    with mock.patch("accel.sglang.releases.installed_version", return_value="1.0.2"):
+    with mock.patch("accel.sglang.versions.installed_version", return_value="1.0.2"):
         found["another version"] = outcome(cases["asked"])
     del LoRAAdapter._process_weight, PrefillAdder.add_one_req
     found["a missing target of LoRA"] = outcome(cases["adapted"])

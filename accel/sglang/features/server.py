@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from accel.sglang import NAME, SKIP_SELF_CHECK, releases
+from accel.sglang import NAME, SKIP_SELF_CHECK, versions
 from accel.sglang.features.base import AFTER, AROUND, BEFORE, STEP, Arguments, Feature, Hook
 from accel.sglang.features.targets import ADDER
 from accel.sglang.plan import Plan
@@ -17,7 +17,7 @@ def _always(plan: Plan) -> bool:
 
 
 def _checks_itself(plan: Plan) -> bool:
-    return releases.is_untested() and not os.environ.get(SKIP_SELF_CHECK)
+    return versions.is_untested() and not os.environ.get(SKIP_SELF_CHECK)
 
 
 def _with_warmup(plan: Plan, given: Any) -> Arguments:

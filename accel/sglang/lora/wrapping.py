@@ -17,7 +17,7 @@ from accel.sglang.packed_layers import Packed
 def wrap(original: Callable[..., None], runner: Any) -> None:
     """Around `init_lora_manager`, which also loads the first adapters."""
     model, is_cpu = runner.model, runner.device == "cpu"
-    head = getattr(model, "lm_head", None)
+    head: Any = getattr(model, "lm_head", None)
     if is_cpu:
         _leave_out_triton_layers(model)
     with _placeholders(model), _Unpinned() if is_cpu else nullcontext():

@@ -11,8 +11,9 @@ from pathlib import Path
 from accel.errors import AccelError, explained
 from accel.sglang import TESTED_VERSION
 from accel.sglang.features import FEATURES
-from accel.sglang.releases import compare, installed_version
+from accel.sglang.releases import compare
 from accel.sglang.releases.source import Source
+from accel.sglang.versions import installed_version
 
 
 def main() -> None:
@@ -62,7 +63,7 @@ def _report(version: str, source: Source) -> int:
         lines += [f"{state:8} {feature.name}", *(f"{'':11}{problem}" for problem in problems)]
         refused += state == "REFUSED"
     if new := compare.record_of(FEATURES, source).keys() - compare.recorded().keys():
-        lines.append(f"{len(new)} names are not recorded, so their signatures were not compared.")
+        lines.append(f"Names that are not recorded, and only had to exist: {len(new)}")
     sys.stdout.write("\n".join(lines) + "\n")
     return int(refused > 0)
 
