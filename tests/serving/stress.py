@@ -18,9 +18,8 @@ KINDS = {"growing": 10, "shared": 80, "fresh": 30, "long": 30, "disconnect": 30,
 ENDLESS = {"ignore_eos": False, "logit_bias": {str(tiny.END): -100}}
 
 
-def run(server):
-    """Returns each prompt that was answered to the end, with its reply."""
-    chance = random.Random(0)
+def jobs(chance, kinds):
+    """Each has a kind, a prompt and a number of tokens. Further kinds are as "shared" ones."""
 
     def ids(low, high):
         return [chance.randrange(tiny.PAD) for _ in range(chance.randint(low, high))]
@@ -34,23 +33,33 @@ def run(server):
         "disconnect": lambda: (chance.choice(prefixes) + ids(1, 400), 400),
         "too long": lambda: (ids(1025, 1500), 10),
     }
-    work = [(kind, *shapes[kind]()) for kind, count in KINDS.items() for _ in range(count)]
+    work = [
+        (kind, *shapes.get(kind, shapes["shared"])())
+        for kind, count in kinds.items()
+        for _ in range(count)
+    ]
     # Those that grow come first and together, and cannot all finish in the pool.
-    work.sort(key=lambda job: 0 if job[0] == "growing" else chance.random())
+    return sorted(work, key=lambda job: 0 if job[0] == "growing" else chance.random())
+
+
+def run(server):
+    """Returns each prompt that was answered to the end, with its reply."""
+    work = jobs(random.Random(0), KINDS)
     with ThreadPoolExecutor(32) as pool:
-        replies = list(pool.map(lambda job: _send(server, *job), work))
+        replies = list(pool.map(lambda job: send(server, *job, LOGPROBS), work))
     answered = [
         (prompt, reply) for (_, prompt, _), reply in zip(work, replies, strict=True) if reply
     ]
     assert len(answered) == 150
     assert sum(reply["meta_info"]["num_retractions"] for _, reply in answered) > 0
     assert sum(reply["meta_info"]["cached_tokens"] > 0 for _, reply in answered) > 30
-    _assert_every_page_returns(server)
+    assert_every_page_returns(server)
+    assert server.load()["max_total_num_tokens"] == POOL_TOKENS
     return answered
 
 
-def _send(server, kind, prompt, tokens):
-    body = request(prompt, tokens, LOGPROBS, **ENDLESS)
+def send(server, kind, prompt, tokens, extra, **sampling):
+    body = request(prompt, tokens, extra, **ENDLESS | sampling)
     if kind == "disconnect":
         with server.http.stream("POST", "/generate", json=body | {"stream": True}) as response:
             assert response.is_success
@@ -66,7 +75,7 @@ def _send(server, kind, prompt, tokens):
     return response.json()
 
 
-def _assert_every_page_returns(server):
+def assert_every_page_returns(server):
     """SGLang also counts its pages whenever it is idle, and ends if one is lost."""
 
     def is_idle():
@@ -74,6 +83,5 @@ def _assert_every_page_returns(server):
         return not any(load[f"num_{n}"] for n in ("running_reqs", "waiting_reqs", "used_tokens"))
 
     wait_until(is_idle, 60)
-    assert server.load()["max_total_num_tokens"] == POOL_TOKENS
     assert server.generate([1] * 900, 100)["meta_info"]["completion_tokens"] == 100
     assert "leak" not in server.log

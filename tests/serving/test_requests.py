@@ -10,6 +10,7 @@ from accel.hf.model import runtime_of
 from tests import tiny
 from tests.serving import servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
+from tests.serving.bad_requests import REFUSED
 
 pytestmark = servers.needs_sglang
 HIDDEN = 256
@@ -78,23 +79,6 @@ def test_answers_are_those_of_the_transformers_host(server, saved, monkeypatch):
         # A server fits the scan's basis to the whole prompt, whatever its chunks.
         cuts = () if runtime_of(model).scan else range(256, len(prompt), 256)
         assert_agrees(model, exact, prompt, reply, cuts)
-
-
-def sampling(**params):
-    return "/generate", {"input_ids": [1, 2, 3], "sampling_params": params}
-
-
-REFUSED = [
-    ("/v1/completions", {"model": "m", "prompt": ["hi", ""]}, "the prompt is empty"),
-    ("/v1/completions", {"model": "m", "prompt": [5, 60000]}, "token id 60000"),
-    ("/generate", {"text": ""}, "the prompt is empty"),
-    ("/generate", {"input_ids": [[1], [-1]]}, "-1"),
-    (*sampling(top_k=1.5), "1.5"),
-    (*sampling(repetition_penalty=1e-45), "repetition_penalty"),
-    (*sampling(temperature=1e39), "temperature"),
-    (*sampling(stream_interval=0), "stream_interval"),
-    (*sampling(is_normalized=True), "is_normalized"),
-]
 
 
 def test_bad_requests_get_a_400_and_harm_no_other(server):
