@@ -16,8 +16,10 @@ EVEN_MATCH = 2.5
 FOLLOW_WORK = 512
 # What a call spends on long prompts, but for its last step. A row has no draft until it is done.
 CALL_WORK = 1 << 18
-# Fewer new tokens than this are not worth a table.
-MIN_TABLE_TOKENS = 256
+# A new table beats following the new tokens once they are this many, and this share of the text.
+MIN_TABLE_TOKENS, MIN_TABLE_SHARE = 64, 1 / 256
+# The least work of a step, since a call to NumPy has a cost of its own.
+STEP_WORK = 2048
 # A match is compared this many tokens at a time while it holds.
 STRIDE = 256
 
@@ -59,12 +61,12 @@ class _Index:
     def catch_up(self, context: Sequence[int], work: int) -> int:
         """Returns the work that is left."""
         fresh = len(context) - self.seen
-        if not self._steps and fresh > max(MIN_TABLE_TOKENS, len(context) // 64):
+        if not self._steps and fresh > max(MIN_TABLE_TOKENS, MIN_TABLE_SHARE * len(context)):
             self._steps = self._read_in_steps(context)
         while self._steps and work > 0:
             if (cost := next(self._steps, None)) is None:
                 self._steps = None
-            work -= cost or 0
+            work -= max(cost or 0, STEP_WORK)
         if not self._steps:
             for end in range(self.seen + 1, len(context) + 1):
                 self._follow(context, end)
@@ -103,6 +105,8 @@ class _Index:
             if self.matched < length < end:
                 suffix = tuple(context[end - length : end])
                 found = self._latest_ends.get(suffix)
-                if not (found := found or (self._table and self._table.find(suffix, end))):
+                if not found and self._table:
+                    found = self._table.find(suffix, end)
+                if not found:
                     break
                 self.source, self.matched = found, length

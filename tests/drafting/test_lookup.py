@@ -30,7 +30,7 @@ def test_a_short_period_fills_the_block():
 
 def test_a_copy_is_followed_past_a_passage_that_repeats():
     text = "def first(): return shared_tail + 1; def second(): return shared_tail + 2;"
-    assert draft_for(list(text + text[: text.index("1")]), 1).tokens == ["1"]
+    assert draft_for(list((text + text[: text.index("1")]).encode()), 1).tokens == [ord("1")]
 
 
 def test_confidence_grows_with_the_match():

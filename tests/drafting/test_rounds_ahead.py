@@ -256,3 +256,12 @@ def test_on_a_cpu_only_the_budgets_rows_keep_features():
         drafting.restart([request])
         drafting.read_prompts([request], [0], [5], features)
     assert sorted(drafting.controller.reader._rows) == [1, 3]
+
+
+@pytest.mark.parametrize(("cap", "drafts"), [(2, False), (3, True)])
+def test_the_cap_holds_on_a_cpu(cap, drafts):
+    texts = repeating(3)
+    drafting = HostDrafting({"lookup": Lookup}, LIMITS._replace(requests=cap), ONE_RANK)
+    latest, lengths = torch.tensor(texts)[:, PROMPT], torch.full((3,), PROMPT)
+    blocks = drafting.plan(Server(texts, {}, CPU).requests, lengths, latest)
+    assert (blocks.width > 1) == drafts
