@@ -33,7 +33,9 @@ CHANGES = {
     "qwen3_5_moe_text": _QWEN | _MROPE,
     "qwen3_next": _QWEN,
     "deepseek_v3": _DEEPSEEK,
-    "lfm2_moe": {"num_dense_layers": 2},
+    "deepseek_v2": {"num_hidden_layers": 2, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1}
+    | {"q_lora_rank": None, "rope_parameters": _YARN, "scoring_func": "softmax"},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
 }
 _VISION_TOKENS = ("vision_start", "vision_end", "image_pad", "video_pad")
 VISION_START, VISION_END, IMAGE, VIDEO = range(tiny.VOCABULARY, tiny.VOCABULARY + 4)
