@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 
@@ -33,3 +34,8 @@ def adjust_for_cpu(original: Callable[..., Any], config: Any, loading: Any, rank
     sizes = (x for name, x in vars(config.hf_text_config).items() if "intermediate_size" in name)
     is_uneven = any(isinstance(size, int) and size % ranks for size in sizes)
     return original(config, loading, ranks) if is_uneven else config
+
+
+def cap_logits(logits: torch.Tensor, cap: float) -> torch.Tensor:
+    """Gemma's soft cap on `[tokens, vocabulary]`, in place. SGLang's is a Triton kernel."""
+    return logits.div_(cap).tanh_().mul_(cap)

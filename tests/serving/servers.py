@@ -90,6 +90,8 @@ def wait_until(condition, seconds):
 def running(command, flags, folder, env=None, forks=True):
     """`command` ends with the model and takes `--port`. `flags` is one string."""
     env = with_plugin(folder, "forking_plugin", env) if forks else env or environment()
+    # On a user's CPU a Triton kernel ends the server, so the interpreter must not hide one.
+    env = env | {"TRITON_INTERPRET": "1" if env["CUDA_VISIBLE_DEVICES"] else "0"}
     port, log = free_port(), folder / "server.log"
     arguments = [*map(str, command), f"--port={port}", *flags.split()]
     with log.open("w") as file:

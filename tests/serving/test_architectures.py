@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import accel
 from tests import tiny, zoo
@@ -21,8 +22,14 @@ FLAGS = (
 # and SGLang's transformers fallback.
 DISTINCT = ("gemma4_text", "gpt_oss", "smollm3")
 OTHERS = ("gemma2", "gemma3_text", "gemma3", "gemma4", "olmo2", "phi3", "glm4_moe")
-# Published checkpoints have this field, which SGLang reads.
-CHANGES = {"gemma2": {"hidden_act": "gelu_pytorch_tanh"}}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
+# What published checkpoints have, and the default configs lack.
+CHANGES = {
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "gemma4_text": {"final_logit_softcapping": 3.0},
+    "gemma4": {"vision_config": _VISION},
+}
 FAMILIES = [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
 
 
@@ -30,7 +37,15 @@ FAMILIES = [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.exhaustive) for ki
 def family(tmp_path_factory):
     @functools.cache
     def saved(kind):
-        return tiny.save(zoo.model(kind, **CHANGES.get(kind, {})), tmp_path_factory.mktemp(kind))
+        folder = tiny.save(zoo.model(kind, **CHANGES.get(kind, {})), tmp_path_factory.mktemp(kind))
+        if kind == "gemma3":
+            # SGLang knows the tower's tensors only by their published names.
+            tensors = load_file(file := folder / "model.safetensors")
+            tower = "vision_tower.", "vision_tower.vision_model."
+            save_file(
+                {k.replace(*tower): x.clone() for k, x in tensors.items()}, file, {"format": "pt"}
+            )
+        return folder
 
     return saved
 

@@ -31,6 +31,9 @@ FEATURES = (
     Feature(
         "any family on a CPU",
         lambda plan: plan.is_cpu,
-        (Hook(CPU_PADDING, AROUND, "families:adjust_for_cpu"),),
+        (
+            Hook(CPU_PADDING, AROUND, "families:adjust_for_cpu"),
+            Hook("layers.logits_processor:fused_softcap", REPLACE, "families:cap_logits"),
+        ),
     ),
 )
