@@ -14,7 +14,6 @@ from accel.errors import AccelError
 from accel.io import hub
 from accel.sglang import BLOCKS_BACKEND
 from accel.sglang.cpu.platform import PortableCPU
-from accel.sglang.features.base import Arguments
 from accel.sglang.plan import Plan
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
@@ -42,7 +41,7 @@ _FLASHINFER_HEADS = (64, 128, 256)
 _FLASHINFER_LATENT = 512
 
 
-def resolve(plan: Plan, given: Any) -> Arguments:
+def resolve(plan: Plan, given: Any) -> dict[str, Any]:
     """The server arguments that the user's algorithm needs. Raises if it cannot work."""
     # Without our pool or our platform, the cache and the attention are all SGLang's.
     is_stock = not (plan.has_own_pool or plan.is_cpu)
@@ -54,7 +53,7 @@ def resolve(plan: Plan, given: Any) -> Arguments:
             f"accel does not go with SGLang's {plan.algorithm}; it runs {', '.join(ALGORITHMS)}"
         )
     draft = _draft_config(plan, given)
-    needed: Arguments = {}
+    needed: dict[str, Any] = {}
     if plan.is_cpu or plan.is_packed:
         _require(given, _WITH_OUR_WEIGHTS, "on a CPU or with packed weights")
         if plan.algorithm == "DFLASH":
@@ -146,7 +145,7 @@ def _check_plain_dflash(draft: Any, path: str) -> None:
             )
 
 
-def _block(given: Any, draft: Any) -> Arguments:
+def _block(given: Any, draft: Any) -> dict[str, Any]:
     width = given.speculative_dflash_block_size or given.speculative_num_draft_tokens
     if width is None:
         width = parse_dflash_draft_config(draft_hf_config=draft).block_size
@@ -155,7 +154,7 @@ def _block(given: Any, draft: Any) -> Arguments:
     return {}
 
 
-def _chain(given: Any, draft: Any) -> Arguments:
+def _chain(given: Any, draft: Any) -> dict[str, Any]:
     if _architecture(draft).startswith("Gemma4") and "Assistant" in _architecture(draft):
         raise AccelError("Gemma 4's assistant (FROZEN_KV_MTP) reads the target's KV as floats")
     if _architecture(draft).startswith(_MULTI_LAYER):
