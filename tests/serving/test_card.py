@@ -6,7 +6,14 @@ import torch
 import accel
 from tests import tiny
 from tests.serving import card, servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, host_logprobs, random_ids
+from tests.serving.agreement import (
+    LOGPROBS,
+    assert_agrees,
+    distances,
+    greedy,
+    host_logprobs,
+    random_ids,
+)
 
 pytestmark = servers.needs_sglang
 LAYERS = 2
@@ -77,12 +84,26 @@ def test_a_scored_prompt_leaves_the_graph_and_says_so(server, hosts):
 
 @pytest.mark.exhaustive
 def test_eviction_scores_the_hidden_states_of_a_replayed_prefill(folder, tmp_path):
-    options = {"evict": "kvzap", "kv_budget": 128, "recent": 32, "train_tokens": 2048}
+    options = {"evict": "kvzap", "kv_budget": 192, "recent": 64, "train_tokens": 2048}
     bundle = accel.compress(folder, tmp_path / "bundle", **options)
-    prompts = [random_ids(n) for n in (300, 21)]
-    with card.serving(bundle, "--cuda-graph-bs-prefill 32 384", tmp_path) as server:
+    prompt = random_ids(330)
+    with card.serving(bundle, "--cuda-graph-bs-prefill 384", tmp_path) as server:
         with server.passes() as passes:
-            replies = server.generate(prompts, 6, LOGPROBS)
+            replayed = server.generate(prompt, 6, LOGPROBS)
+        # Together these are too long for the graph.
+        with server.passes() as together:
+            eager, _ = server.generate([prompt, random_ids(60)], 6, LOGPROBS)
         assert server.load()["num_used_tokens"] == 0
-    assert all(x.replays for x in passes)
-    assert_agrees(accel.load(bundle), accel.load(folder, kv="exact"), prompts[0], replies[0])
+    assert all(x.replays for x in passes) and not of_mode(together, "EXTEND")[0].replays
+    models = accel.load(bundle), accel.load(folder, kv="exact")
+    for reply in (replayed, eager):
+        assert_agrees(*models, prompt, reply)
+
+
+@pytest.mark.exhaustive
+def test_graphs_that_would_hold_attention_fall_back(folder, tmp_path):
+    prompt, flags = random_ids(20), "--kv int4 --cuda-graph-backend-prefill full"
+    with card.serving(folder, flags, tmp_path) as server, server.passes() as passes:
+        assert server.generate(prompt, 3)["output_ids"] == greedy(tiny.plain(folder), prompt, 3)
+    assert "prefills run without graphs" in server.log
+    assert [len(x.replays) for x in passes] == [0, 1, 1]
