@@ -103,6 +103,7 @@ def _measure(
     case, deadline = CASES[name], stage.deadline - MARGIN_SECONDS
     if case.needs_kernels and not install.is_full:
         raise AccelError("it needs a full install of SGLang")
+    kernels = "SGLang's own kernels" if install.is_full else "stand-in kernels"
     with running.serving(stage, install, case, folder, deadline) as server:
         client, info = Client(server.url, None, None, timeout=3600), server.info()
         warm_up, *loads = stage.pick(LOADS, TINY_LOADS)
@@ -110,7 +111,7 @@ def _measure(
         measured = [_apply(client, own, words) for own in loads]
         about = {
             "attention": info["attention_backend"],
-            "kernels": "SGLang's own kernels" if install.is_full else "stand-in kernels",
+            "kernels": kernels if stage.device.type == "cuda" else "CPU fallbacks",
             "pool_tokens": info["max_total_num_tokens"],
             "prefills_in_graphs": server.graph_share("prefill"),
             "steps_in_graphs": server.graph_share("decode"),

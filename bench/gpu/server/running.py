@@ -135,5 +135,6 @@ def _environment(stage: Stage, install: Install, case: Case, folder: Path) -> di
     }
     if not install.is_full:
         env["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
-        env |= {"SGLANG_PLATFORM": NAME} if stage.device.type == "cpu" else {launch.STAND_INS: "1"}
+        on_cpu = {"SGLANG_PLATFORM": NAME, "TRITON_INTERPRET": "0"}
+        env |= on_cpu if stage.device.type == "cpu" else {launch.STAND_INS: "1"}
     return env
