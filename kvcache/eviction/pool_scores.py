@@ -200,11 +200,12 @@ class PoolScores:
     def _remember(self, features: torch.Tensor, rows: np.ndarray, is_first: bool) -> torch.Tensor:
         """From `[tokens, layers, heads, feature_size]` to scores `[layers, heads, fewer]`."""
         own = upload(rows, self._device)
-        memories = None if is_first else self._memories[own].view(-1, *self._memory_shape)
+        before = None if is_first else self._memories[own].view(-1, *self._memory_shape)
         score = torch.vmap(self._policy.score, (0, None if is_first else 0, None))
         features = features.unflatten(0, (len(rows), -1)).movedim(1, 3)
-        scores, memories = score(features, memories, self._delay)
-        self._memory_shape, self._memories[own] = memories.shape[1:], memories.flatten(3)
+        scores, after = score(features, before, self._delay)
+        assert after is not None
+        self._memory_shape, self._memories[own] = after.shape[1:], after.flatten(3)
         return torch.flatten(scores.movedim(0, 2), 2)
 
     def _score_keys(

@@ -1,6 +1,5 @@
 """Replacements for what SGLang does on a CPU through Triton, its own kernels or a compiler."""
 
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -105,8 +104,3 @@ def draw_from_head(
 def never_compile(*args: Any, **kwargs: Any) -> None:
     """Compiling would stall all requests for seconds, or end a server that has no compiler."""
     torch.compiler.set_stance("force_eager")
-
-
-def uncompiled(compiled: Callable[..., Any], *args: Any) -> Any:
-    """Compiling would stall all requests for seconds, or end a server that has no compiler."""
-    return inspect.unwrap(compiled)(*args)
