@@ -262,6 +262,7 @@ def test_on_a_cpu_only_the_budgets_rows_keep_features():
 def test_the_cap_holds_on_a_cpu(cap, drafts):
     texts = repeating(3)
     drafting = HostDrafting({"lookup": Lookup}, LIMITS._replace(requests=cap), ONE_RANK)
+    drafting.controller._experience.ignores_cost = True
     latest, lengths = torch.tensor(texts)[:, PROMPT], torch.full((3,), PROMPT)
     blocks = drafting.plan(Server(texts, {}, CPU).requests, lengths, latest)
     assert (blocks.width > 1) == drafts
