@@ -39,11 +39,11 @@ def family(tmp_path_factory):
     def saved(kind):
         folder = tiny.save(zoo.model(kind, **CHANGES.get(kind, {})), tmp_path_factory.mktemp(kind))
         if kind == "gemma3":
-            # SGLang knows the tower's tensors only by their published names.
-            tensors = load_file(file := folder / "model.safetensors")
-            tower = "vision_tower.", "vision_tower.vision_model."
+            # As published: the tower has no head, and SGLang knows only its old names.
+            tensors, old = load_file(file := folder / "model.safetensors"), "tower.vision_model."
+            kept = {k: x.clone() for k, x in tensors.items() if "tower.head." not in k}
             save_file(
-                {k.replace(*tower): x.clone() for k, x in tensors.items()}, file, {"format": "pt"}
+                {k.replace("tower.", old): x for k, x in kept.items()}, file, {"format": "pt"}
             )
         return folder
 
