@@ -1,8 +1,8 @@
 """A second plugin, through which a request dictates its own drafts.
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
-controller thinks. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`, the
-block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
+controller thinks. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`,
+the block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
 drafter in its place, so that one server can run many. `"features": file` saves the aux hidden
 states of the request's prefill.
 

@@ -5,31 +5,32 @@ import torch
 
 import accel
 from accel.io.checkpoint import Checkpoint
-from tests import tiny, zoo
+from tests import tiny
 from tests.drafting.networks import overfitted
-from tests.serving import hybrids, launching, servers
+from tests.serving import hybrids, launching, servers, test_architectures
 from tests.serving.agreement import drafter_rounds, greedy, random_ids
 from tests.serving.scripted_plugin import run_ahead
 
 pytestmark = servers.needs_sglang
-# The first has a scaled embedding, and needs help to capture its layers. Qwen3.5 is in a wrapper.
-OTHERS = ("gemma4_text", "gpt_oss", "qwen3_5", "deepseek_v3")
-KINDS = ["gemma3_text", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
-
-
-def checkpoint_of(kind, folder):
-    if kind == "qwen3_5":
-        return hybrids.with_vision(folder)
-    return hybrids.checkpoint(kind, folder)
+# The first is in a wrapper, has a scaled embedding, and needs help to capture its layers.
+OTHERS = ("gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "qwen3_5", "deepseek_v3")
+KINDS = ["gemma3", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in OTHERS)]
+family = test_architectures.family
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_features_and_drafts_are_those_of_the_transformers_host(tmp_path, kind):
-    folder, drafter = checkpoint_of(kind, tmp_path / "model"), tmp_path / "drafter"
+def test_features_and_drafts_are_those_of_the_transformers_host(family, tmp_path, kind):
+    folder, drafter, flags = tmp_path / "model", tmp_path / "drafter", ""
+    if kind == "qwen3_5":
+        hybrids.with_vision(folder)
+    elif kind == "deepseek_v3":
+        hybrids.checkpoint(kind, folder)
+    else:
+        folder, flags = family(kind), f"--disable-multimodal --tokenizer-path {family('phi3')}"
     plain, prompt = tiny.plain(folder), random_ids(20)
     shape = overfitted(drafter, Checkpoint.find(folder), accel.load(folder), [prompt], 30, steps=40)
     env, saved = servers.with_plugin(tmp_path, "scripted_plugin"), tmp_path / "features.pt"
-    flags = f"--draft {drafter} --pool-gb 0.05 --max-running-requests 2"
+    flags += f" --draft {drafter} --pool-gb 0.05 --max-running-requests 2"
     with servers.running((*servers.ACCEL_SERVE, folder), flags, tmp_path, env) as server:
         server.generate(prompt, 1, custom_params={"features": str(saved)})
         replies = [server.generate(prompt, 30, custom_params={"alone": True})]
@@ -45,9 +46,9 @@ def test_features_and_drafts_are_those_of_the_transformers_host(tmp_path, kind):
         assert reply["meta_info"]["spec_verify_ct"] == rounds < 15
 
 
-def test_the_launcher_refuses_a_model_whose_layers_sglang_cannot_capture(llama, tmp_path):
-    words = {kind: tiny.save(zoo.model(kind), tmp_path / kind) for kind in ("olmo2", "smollm3")}
-    words |= {"llama": llama, "NEW": tmp_path / "learnt"}
+def test_the_launcher_refuses_a_model_whose_layers_sglang_cannot_capture(llama, family, tmp_path):
+    words = {"llama": llama, "olmo2": family("olmo2"), "smollm3": family("smollm3")}
+    words["NEW"] = tmp_path / "learnt"
     refusals = {
         "olmo2 --accel-learn NEW": "Olmo2ForCausalLM does not capture layers for a drafter",
         "smollm3 --accel-learn NEW": "transformers fallback does not capture",
