@@ -131,6 +131,7 @@ def test_retracted_requests_resume_with_their_drafter(target, eagle3, eagle3_fla
         pytest.param("qwen3_5_text", "int2", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.filterwarnings("ignore:int2 without calibration")
 def test_a_checkpoints_prediction_heads_draft(tmp_path, kind, kv):
     heads = eagles.PredictionHead(kind, folder := tmp_path / "model")
     options = "" if kv == "exact" else f"--kv {kv} --recent 8"
