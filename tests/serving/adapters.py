@@ -16,10 +16,10 @@ KINDS = {
     "linear": {"r": 8, "target_modules": "all-linear", "use_rslora": True, "lora_alpha": 2},
     "tables": {"r": 2, "target_modules": ["embed_tokens", "lm_head", "o_proj"], "lora_alpha": 1},
 }
-# PEFT adapts experts as bare parameters, and scales Gemma's embedding together with its adapter.
+# Every family has this projection.
 ANY_MODEL = {
     "attention": {"r": 4, "target_modules": ["o_proj"]},
-    "head": {"r": 8, "target_modules": ["o_proj", "lm_head"]},
+    "stabilized": {"r": 8, "target_modules": ["o_proj"], "use_rslora": True},
 }
 
 

@@ -190,12 +190,11 @@ def main():
     given, flags = parse()
     folder, started = Path(tempfile.mkdtemp(prefix="accel-soak-")), time.monotonic()
     say(f"The server's log is {folder / 'server.log'}")
-    is_tiny = given.family in tiny.CONFIGS
-    source = tiny.save((tiny if is_tiny else zoo).model(given.family), folder / "model")
+    maker = tiny if given.family in tiny.CONFIGS else zoo
+    source = tiny.save(maker.model(given.family), folder / "model")
     folders, broken, served = {None: None}, None, f"--admin-api-key {adapters.ADMIN_KEY}"
     if not given.no_lora:
-        # The other kinds fit Llama's layers.
-        kinds = adapters.KINDS if is_tiny and "moe" not in given.family else adapters.ANY_MODEL
+        kinds = adapters.KINDS if given.family == "llama" else adapters.ANY_MODEL
         folders = adapters.save_all(source, folder, kinds)
         broken = adapters.changed(folders["attention"], folder / "broken", r=3)
         served = f"--max-device-loras 3 {adapters.flags(folders)}"

@@ -164,7 +164,11 @@ def test_the_base_weights_can_be_updated_under_the_adapters(server, checkpoint, 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "flags"), [("qwen2", "--tp-size 2"), ("qwen3_moe", ""), ("gemma3", "")]
+    ("name", "flags"),
+    [
+        ("qwen2", "--tp-size 2"),
+        *((name, "--lora-target-modules all") for name in ("qwen3_moe", "gemma3")),
+    ],
 )
 def test_other_models_and_two_ranks(name, flags, tmp_path):
     source = tiny.save(tiny.model(name, final_logit_softcapping=None), tmp_path / "model")
@@ -186,7 +190,9 @@ def test_sglangs_own_kernels_and_graphs_on_the_pretended_gpu(tmp_path):
     folders = adapters.save_all(source, tmp_path, kinds)
     names, prompts = list(folders), [random_ids(n) for n in (40, 30, 35)]
     flags = f"--draft lookup --speculative-num-draft-tokens 4 {adapters.flags(folders)}"
-    with card.serving(bundle, flags, tmp_path) as server:
+    # SGLang's cache of launches takes no interpreted kernel.
+    env = servers.environment(SGLANG_USE_CUSTOM_TRITON_KERNEL_CACHE="0")
+    with card.serving(bundle, flags, tmp_path, env) as server:
         with adapters.as_admin(server).passes() as passes:
             replies = server.generate(prompts, 12, LOGPROBS | {"lora_path": names})
         scored = server.generate(prompts, 1, SCORED | {"lora_path": names})

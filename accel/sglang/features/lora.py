@@ -52,6 +52,7 @@ FEATURES = (
         lambda plan: plan.has_lora,
         (
             Hook(f"{RUNNER}.init_lora_manager", AROUND, "lora.wrapping:wrap"),
+            Hook(f"{_MANAGER}.init_lora_modules", BEFORE, "lora.wrapping:spare_plain_head"),
             Hook("lora.layers:ParallelLMHeadWithLoRA.forward", AROUND, "lora.wrapping:run_head"),
             Hook(f"{_MANAGER}.load_lora_weights", AROUND, "lora.adapters:load"),
             Hook(f"{_MANAGER}.load_lora_weights_from_tensors", AROUND, "lora.adapters:load"),

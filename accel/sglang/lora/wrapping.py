@@ -35,6 +35,12 @@ def wrap(original: Callable[..., None], runner: Any) -> None:
         check_tensors(manager, adapter_id, reference.lora_name)
 
 
+def spare_plain_head(manager: Any) -> None:
+    """Before the wrapping, which fails on a head that is torch's own embedding, as Gemma 3's is."""
+    if isinstance(getattr(manager.base_model, "lm_head", None), torch.nn.Embedding):
+        manager.target_modules.discard("lm_head")
+
+
 def run_head(original: Callable[..., torch.Tensor], head: Any, hidden: torch.Tensor) -> Any:
     """SGLang's wrapper multiplies `hidden` `[tokens, hidden]` by the head's `.weight` itself."""
     if not _is_packed(base := head.base_layer):
