@@ -125,8 +125,8 @@ def with_extra(*names):
 
 
 BROKEN = {
-    "where the model needs [12, 72]": each(lambda k, x: x[:, 1:].clone() if "_A" in k else x),
-    "where the model needs [256, 4]": each(lambda k, x: x.repeat(2, 1) if "_B" in k else x),
+    "where SGLang expects [12, 72]": each(lambda k, x: x[:, 1:].clone() if "_A" in k else x),
+    "where SGLang expects [256, 4]": each(lambda k, x: x.repeat(2, 1) if "_B" in k else x),
     "not all finite": each(lambda k, x: x / 0),
     "without its other factor": without("lora_B"),
     "lacks a tensor": without("v_proj"),

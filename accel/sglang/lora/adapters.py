@@ -93,7 +93,7 @@ def _fault(
         inputs, outputs = get_hidden_dim(target, manager.base_hf_config, model, layer)
     shape = [rank * get_stacked_multiply(target, model), inputs] if is_first else [outputs, rank]
     found = list(tensors[key].shape)
-    return None if found == shape else f"of the shape {found}, where the model needs {shape}"
+    return None if found == shape else f"of the shape {found}, where SGLang expects {shape}"
 
 
 def _rehearse(manager: Any, adapter_id: str) -> None:
