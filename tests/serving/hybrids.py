@@ -35,6 +35,7 @@ CHANGES = {
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v2": {"num_hidden_layers": 2, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1}
     | {"q_lora_rank": None, "rope_parameters": _YARN, "scoring_func": "softmax"},
+    "nemotron_h": {"n_groups": 8, "layers_block_type": ["mamba", "attention", "mlp"] * 2},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
 }
 _VISION_TOKENS = ("vision_start", "vision_end", "image_pad", "video_pad")

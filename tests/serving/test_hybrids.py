@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import accel
-from tests import tiny
+from tests import tiny, zoo
 from tests.serving import card, hybrids, launching, servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, host_logprobs, random_ids
 
@@ -299,6 +299,7 @@ REFUSALS = {
     "QWEN --accel-kv int4 --linear-attn-backend flashinfer": "add --disable-radix-cache",
     "QWEN --accel-kv int4 --enable-linear-replayssm": "do not go with --enable-linear-replayssm",
     "KIMI --accel-kv int4": "the recurrent layers of kimi_linear",
+    "EXPERTS --accel-kv int4": "Nemotron-H's experts only on a GPU",
     "DEEPSEEK --accel-scan fathom": "latent",
     "INDEXED --accel-kv int4": "sparse indexer",
 }
@@ -308,6 +309,7 @@ def test_the_launcher_refuses_by_name_and_turns_off_what_cannot_work(tmp_path):
     kinds = {"QWEN": "qwen3_5_text", "KIMI": "kimi_linear", "LFM": "lfm2"}
     kinds |= {"DEEPSEEK": "deepseek_v3", "INDEXED": "deepseek_v32"}
     models = {word: hybrids.checkpoint(kind, tmp_path / kind) for word, kind in kinds.items()}
+    models["EXPERTS"] = tiny.save(zoo.model("nemotron_h"), tmp_path / "experts")
     lines = {line: line for line in REFUSALS} | {"lfm": "LFM --accel-kv int4"}
     found = launching.outcomes(lines, models, tmp_path)
     for line, message in REFUSALS.items():

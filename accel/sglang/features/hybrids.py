@@ -46,6 +46,12 @@ def _check_cpu(plan: Plan, given: Any) -> Arguments:
         if getattr(given, name):
             flag = "--" + name.replace("_", "-")
             raise AccelError(f"on a CPU, recurrent layers do not go with {flag}")
+    if plan.probed and _kind(plan).startswith("nemotron_h"):
+        # Imported late: it loads transformers' models.
+        from accel.sglang import reference
+
+        if (anatomy := reference.anatomy(*plan.probed)) and anatomy.experts:
+            raise AccelError("SGLang runs Nemotron-H's experts only on a GPU")
     return {}
 
 
