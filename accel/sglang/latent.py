@@ -112,12 +112,12 @@ def order_as_transformers(plan: Plan, configurator: Any, memory_before_load: int
 
     The queries get the same order, so no product changes.
     """
-    if not plan.probed or (plan.methods.kv.is_exact and not plan.methods.eviction):
+    is_fitted = not plan.methods.kv.is_exact or plan.methods.eviction
+    if not (is_fitted and plan.probed and (anatomy := reference.anatomy(*plan.probed))):
         return
-    ropes = reference.anatomy(*plan.probed).ropes
     attentions, _ = modules.read(configurator.model, configurator.model_config, plan.model_spec)
     for module, radix, use in attentions:
-        rotary, rope = getattr(module, "rotary_emb", None), ropes[use.layer]
+        rotary, rope = getattr(module, "rotary_emb", None), anatomy.ropes[use.layer]
         if rotary is None or rope is None or rotary.is_neox_style:
             continue
         firsts, seconds = rope.order.view(2, -1)

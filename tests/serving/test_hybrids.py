@@ -91,7 +91,7 @@ def exact(request, tmp_path_factory):
     else:
         hybrids.checkpoint(request.param, folder)
     env = servers.environment(SGLANG_TEST_RETRACT="1", SGLANG_TEST_RETRACT_INTERVAL="25")
-    with serve(folder, f"{POOL} --chunked-prefill-size 128", folder, env) as server:
+    with serve(folder, "--max-total-tokens 8192 --chunked-prefill-size 128", folder, env) as server:
         server.folder, server.plain, server.has_vision = folder, tiny.plain(folder), has_vision
         yield server
 
@@ -122,12 +122,11 @@ def test_a_prefix_resumes_from_a_prompt_or_an_answer_until_a_flush(exact):
     answer(sequel, 10, 0)
 
 
-def test_the_states_take_their_share_of_the_pool_and_not_of_the_machine(exact):
-    found = re.search(r"recurrent states take (\d+) bytes.* for (\d+) requests", exact.log)
-    assert bool(found) == exact.has_vision
-    if found:
-        assert 0.8 * 2e7 < int(found[1]) <= 0.9 * 2e7
-        assert int(re.search(r"tokens and (\d+) requests", exact.log)[1]) <= int(found[2])
+def test_a_cpu_holds_states_for_a_few_requests_and_admits_no_more(exact):
+    if not exact.has_vision:
+        pytest.skip("this model has no recurrent layers")
+    assert re.search(r"accel: 80 recurrent states .* for 16 requests", exact.log)
+    assert "8192 tokens and 16 requests" in exact.log
 
 
 def test_an_image_is_read_as_in_transformers(exact):
@@ -169,6 +168,9 @@ def test_int4_holds_three_times_the_tokens_of_bfloat16(packed):
     held, tokens = map(int, re.search(r"pool of (\d+) bytes for (\d+) tokens", packed.log).groups())
     assert packed.load()["max_total_num_tokens"] == tokens
     assert tokens >= 3 * held / BFLOAT16_BYTES[packed.kind]
+    if packed.kind != "deepseek_v3":
+        states = int(re.search(r"recurrent states take (\d+) bytes", packed.log)[1])
+        assert 0.8 * held < states < 0.91 * held
 
 
 def test_a_bundle_agrees_with_the_transformers_host_in_chunks_and_after_a_hit(packed):

@@ -77,6 +77,12 @@ def _beside_states(plan: Plan, given: Any) -> Arguments:
     return {}
 
 
+def _check_latent(plan: Plan, given: Any) -> Arguments:
+    if plan.has_windows:
+        raise AccelError("accel's pool does not go with MLA in a model with sliding windows")
+    return {}
+
+
 def _convolution(module: str, name: str) -> Feature:
     return Feature(
         f"the convolutions of {module}",
@@ -195,5 +201,6 @@ FEATURES = (
             Hook(f"{_MLA}._set_mla_kv_buffer", AROUND, "latent:write"),
             Hook(f"{_MLA}.forward_normal_core", AROUND, "latent:attend_expanded"),
         ),
+        _check_latent,
     ),
 )

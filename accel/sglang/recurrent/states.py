@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.runtime_context import get_context, get_parallel, get_schedule
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
 from accel.errors import AccelError, first_line
@@ -15,6 +15,8 @@ from accel.sglang.plan import Plan
 logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
+# SGLang zeroes all states at the start, where pages take a host's memory only once they are used.
+CPU_REQUESTS = 16
 
 
 def reserve(plan: Plan, original: Callable[..., float], configurator: Any, free: float) -> float:
@@ -31,6 +33,11 @@ def reserve(plan: Plan, original: Callable[..., float], configurator: Any, free:
         )
     try:
         taken = offered - original(configurator, offered)
+        if (
+            most := _most_states(plan, configurator)
+        ) and most < get_schedule().max_mamba_cache_size:
+            get_context().override(NAME, max_mamba_cache_size=most)
+            taken = offered - original(configurator, offered)
         requests = configurator.resolve_max_num_reqs(_GIB)
     except RuntimeError as error:
         raise AccelError(
@@ -42,6 +49,14 @@ def reserve(plan: Plan, original: Callable[..., float], configurator: Any, free:
         *(get_schedule().max_mamba_cache_size, taken * _GIB, requests),
     )
     return free - ranks * taken
+
+
+def _most_states(plan: Plan, configurator: Any) -> int | None:
+    given = configurator.server_args
+    if not plan.is_cpu or plan.pool_bytes or given.max_mamba_cache_size:
+        return None
+    each: int = configurator._calculate_mamba_ratio()
+    return each * (given.max_running_requests or CPU_REQUESTS)
 
 
 def pass_allow_list(original: Callable[..., Any], runner: Any, attention: Any) -> Any:
