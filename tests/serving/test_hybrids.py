@@ -249,7 +249,7 @@ def test_the_scan_runs_between_recurrent_layers(tmp_path):
 @exhaustive
 def test_latents_are_evicted_as_in_the_transformers_host(tmp_path):
     base = hybrids.checkpoint("deepseek_v3", tmp_path / "base")
-    options = {"evict": "kvzap", "kv_budget": 128, "recent": 32, "train_tokens": 2048}
+    options = {"evict": "kvzap", "kv_budget": 128, "recent": 64, "train_tokens": 2048}
     bundle, prompt = accel.compress(base, tmp_path / "bundle", **options), random_ids(400)
     with serve(bundle, POOL, tmp_path) as server:
         reply = server.generate(prompt, 40, LOGPROBS)
