@@ -79,7 +79,7 @@ class Scheduling:
         self._pages, self._behind_windows = [], []
         return result
 
-    def around(self, *unused: Any) -> AbstractContextManager[None]:
+    def around(self) -> AbstractContextManager[None]:
         """Wrap the forward pass of the scheduler's batch, whose lengths the host knows."""
         batch = self._batch
         rows, mode = [request.kv.req_pool_idx for request in batch.reqs], batch.forward_mode

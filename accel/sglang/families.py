@@ -39,3 +39,10 @@ def adjust_for_cpu(original: Callable[..., Any], config: Any, loading: Any, rank
 def cap_logits(logits: torch.Tensor, cap: float) -> torch.Tensor:
     """Gemma's soft cap on `[tokens, vocabulary]`, in place. SGLang's is a Triton kernel."""
     return logits.div_(cap).tanh_().mul_(cap)
+
+
+def count_from_zero(
+    model: Any, input_ids: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Gemma 3's wrapper adds 1 to `positions` `[tokens]`, so keys would miss their means."""
+    return (model, input_ids, positions - 1, *args), kwargs

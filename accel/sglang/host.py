@@ -98,7 +98,7 @@ class Host:
         if is_prefill and (steps := self._scoring_steps(batch)):
             context = self._in_steps(worker.model_runner, steps)
         elif self._plan.methods.eviction:
-            context = self.scheduling.around(batch, *args[:1])
+            context = self.scheduling.around()
         with context:
             result = original(worker, batch, *args, **kwargs)
         if self._pool.sinks:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import accel
 from tests import tiny, zoo
 from tests.serving import launching, servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
+from tests.serving.agreement import LOGPROBS, assert_agrees, divergence, greedy, random_ids
 
 pytestmark = [servers.needs_sglang, pytest.mark.filterwarnings("ignore:.* ruins this model")]
 FLAGS = (
@@ -152,10 +152,10 @@ def test_int4_pages_agree_with_the_transformers_host(family, tmp_path, kind):
     assert again["meta_info"]["cached_tokens"] == 384
     assert_agrees(*models, prompt, again, [256])
 
-    ids = torch.tensor([prompt[::-1]])
-    served = torch.tensor([entry[0] for entry in scored["meta_info"]["input_token_logprobs"][1:]])
+    ids, top = torch.tensor([prompt[::-1]]), scored["meta_info"]["input_top_logprobs"][1:]
+    served, tokens = (torch.tensor([[x[part] for x in step] for step in top]) for part in (0, 1))
     packed, exact = (
-        tiny.decoded_logits(model, ids, 200)[0, :-1].log_softmax(-1).gather(1, ids[0, 201:, None])
+        tiny.decoded_logits(model, ids, 200)[0, :-1].log_softmax(-1).gather(1, tokens)
         for model in models
     )
-    assert (served - packed[:, 0]).square().mean() < (exact - packed).square().mean() / 10
+    assert divergence(packed, served) < divergence(exact, packed) / 10

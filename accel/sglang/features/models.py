@@ -1,6 +1,6 @@
 """What some families need besides the pool."""
 
-from accel.sglang.features.base import AROUND, REPLACE, STEP, Feature, Hook
+from accel.sglang.features.base import AROUND, BEFORE, REPLACE, STEP, Feature, Hook
 from accel.sglang.features.targets import CPU_PADDING, RUNNER_PARTS
 
 FEATURES = (
@@ -25,6 +25,19 @@ FEATURES = (
                 f"{RUNNER_PARTS}.layer_setup:check_layer_types_hybrid_swa_split",
                 REPLACE,
                 "cpu.fallbacks:nothing",
+            ),
+        ),
+    ),
+    Feature(
+        "Gemma 3's positions",
+        lambda plan: (
+            plan.has_own_pool and plan.model_spec and plan.model_spec.model_type == "gemma3_text"
+        ),
+        (
+            Hook(
+                "models.gemma3_mm:Gemma3ForConditionalGeneration.forward",
+                BEFORE,
+                "families:count_from_zero",
             ),
         ),
     ),
