@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 import zipfile
 
 import pytest
@@ -173,6 +174,18 @@ def test_the_stand_in_kernels_equal_torchs():
     for kind, expected in gated.items():
         kernels.run_activation(joint.flatten(1), out := torch.empty_like(up), kind)
         torch.testing.assert_close(out, expected * up, atol=1e-4, rtol=1e-4)
+
+
+@needs_triton
+def test_a_weak_tensor_shares_memory_without_holding_it():
+    from bench.gpu.server import kernels
+
+    x = torch.zeros(4, 6, device="cuda" if HAS_GPU else "cpu")
+    weak, memory = kernels.weak_ref_tensor(x[1:, 2:4]), weakref.ref(x.untyped_storage())
+    weak += 1
+    assert x.sum() == x[1:, 2:4].sum() == 6
+    del x
+    assert memory() is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from tests.serving import card, servers
 from tests.serving.agreement import (
     LOGPROBS,
     assert_agrees,
-    distances,
     greedy,
     host_logprobs,
     random_ids,
