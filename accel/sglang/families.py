@@ -44,5 +44,5 @@ def cap_logits(logits: torch.Tensor, cap: float) -> torch.Tensor:
 def count_from_zero(
     model: Any, input_ids: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Gemma 3's wrapper adds 1 to `positions` `[tokens]`, so keys would miss their means."""
+    """Gemma's wrappers add 1 to `positions` `[tokens]`, so keys would miss their means."""
     return (model, input_ids, positions - 1, *args), kwargs

@@ -2,6 +2,18 @@
 
 from accel.sglang.features.base import AROUND, BEFORE, REPLACE, STEP, Feature, Hook
 from accel.sglang.features.targets import CPU_PADDING, RUNNER_PARTS
+from accel.sglang.plan import Plan
+
+
+def _positions(family: str, name: str) -> Feature:
+    def is_needed(plan: Plan) -> bool:
+        kind = plan.model_spec.model_type if plan.model_spec else ""
+        return plan.has_own_pool and kind.startswith(f"{name.lower()}_")
+
+    target = f"models.{name.lower()}_mm:{name}ForConditionalGeneration.forward"
+    hook = Hook(target, BEFORE, "families:count_from_zero")
+    return Feature(f"{family}'s positions", is_needed, (hook,))
+
 
 FEATURES = (
     Feature(
@@ -28,19 +40,9 @@ FEATURES = (
             ),
         ),
     ),
-    Feature(
-        "Gemma 3's positions",
-        lambda plan: (
-            plan.has_own_pool and plan.model_spec and plan.model_spec.model_type == "gemma3_text"
-        ),
-        (
-            Hook(
-                "models.gemma3_mm:Gemma3ForConditionalGeneration.forward",
-                BEFORE,
-                "families:count_from_zero",
-            ),
-        ),
-    ),
+    _positions("Gemma 3", "Gemma3"),
+    _positions("Gemma 3n", "Gemma3n"),
+    _positions("Gemma 4", "Gemma4"),
     Feature(
         "any family on a CPU",
         lambda plan: plan.is_cpu,
