@@ -16,6 +16,7 @@ from tests.conftest import SMOL
 
 APPS = {"accel": accel.cli.app.app, "accel-bench": bench.cli.app}
 SGLANG_FLAGS = {"--tp", "--enable-metrics", "--max-total-tokens", "--max-running-requests"}
+SGLANG_FLAGS |= {"--speculative-algorithm", "--speculative-draft-model-path", "--lora-paths"}
 # These have a test of their own, or need a server.
 APART = ("docs/benchmarks.md", "docs/serving.md")
 
