@@ -51,18 +51,22 @@ def add_warmup() -> None:
     warmup(NAME)(lambda mode, manager: check(manager))
 
 
-def check_engine(result: None, engine: Any, *args: Any, **kwargs: Any) -> None:
-    """A hook. Only the first node has a tokenizer manager."""
-    if not Plan.is_inherited() or engine.tokenizer_manager is None:
-        return
-    if engine.loop.is_running():
-        warn("an Engine that is built inside an event loop cannot run the self-check")
-        return
-    try:
-        engine.loop.run_until_complete(check(engine.tokenizer_manager))
-    except AccelError:
-        engine.shutdown()
-        raise
+class EngineCheck:
+    """Hooks on the last steps of `Engine.__init__`, which is running when they are applied."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._manager: Any = None
+
+    def keep_manager(self, result: None, manager: Any, *args: Any, **kwargs: Any) -> None:
+        self._manager = manager if Plan.is_inherited() else None
+
+    def run(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Only the first node has a tokenizer manager."""
+        manager, self._manager = self._manager, None
+        if manager and loop.is_running():
+            warn("an Engine that is built inside an event loop cannot run the self-check")
+        elif manager:
+            loop.run_until_complete(check(manager))
 
 
 async def check(manager: Any) -> None:

@@ -85,9 +85,15 @@ FEATURES = (
         _checks_itself,
         (
             Hook(
-                "entrypoints.engine:Engine.__init__",
+                f"{_MANAGER}.__init__",
                 AFTER,
-                "self_check:check_engine",
+                "self_check:EngineCheck.keep_manager",
+                in_launcher=True,
+            ),
+            Hook(
+                "entrypoints.engine:Engine._ensure_event_loop",
+                AFTER,
+                "self_check:EngineCheck.run",
                 in_launcher=True,
             ),
         ),
