@@ -79,8 +79,8 @@ def attend_expanded(
         return original(module, queries, keys, values, *args, **kwargs)
     index, radix = _index_of(backend, module), module.attn_mha
     queries, keys, values = map(_aligned, (queries, keys, values))
-    shape = {"heads": keys.shape[1], "dim": keys.shape[2], "value_dim": values.shape[2]}
-    spec = replace(backend.pool.layers[index].spec, is_latent=False, **shape)
+    (_, heads, dim), stored = keys.shape, backend.pool.layers[index].spec
+    spec = replace(stored, heads=heads, dim=dim, value_dim=values.shape[2], is_latent=False)
     out = attend_causally(spec, backend.batches[index], queries, keys, values, radix.scaling)
     return module.o_proj(output_of(out, radix))[0]
 

@@ -8,28 +8,16 @@ import torch.nn.functional as F
 Projections = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
-def split_projections(
-    qkvz: torch.Tensor,
-    gates: torch.Tensor,
-    key_heads: int,
-    heads: int,
-    key_dim: int,
-    value_dim: int,
-) -> Projections:
+def split_projections(qkvz: torch.Tensor, gates: torch.Tensor, *sizes: int) -> Projections:
     """Qwen3.5's `[tokens, channels]` as q, k and v together, z, the rate and the decay."""
+    key_heads, heads, key_dim, value_dim = sizes
     mixed, z = qkvz.tensor_split([2 * key_heads * key_dim + heads * value_dim], 1)
     return mixed, z.unflatten(1, (heads, value_dim)), gates[:, :heads], gates[:, heads:]
 
 
-def split_grouped_projections(
-    qkvz: torch.Tensor,
-    gates: torch.Tensor,
-    key_heads: int,
-    heads: int,
-    key_dim: int,
-    value_dim: int,
-) -> Projections:
+def split_grouped_projections(qkvz: torch.Tensor, gates: torch.Tensor, *sizes: int) -> Projections:
     """As `split_projections`, for Qwen3-Next, which keeps each key head's channels together."""
+    key_heads, heads, key_dim, value_dim = sizes
     width = heads // key_heads * value_dim
     *mixed, z = qkvz.unflatten(1, (key_heads, -1)).split([key_dim, key_dim, width, width], 2)
     rate, decay = gates.unflatten(1, (key_heads, 2, -1)).transpose(1, 2).flatten(2).unbind(1)
