@@ -37,13 +37,11 @@ class RankLayers:
         self.attentions, shard = modules.read(model, model_config, plan.model_spec)
         self.uses = {attention.radix: attention.use for attention in self.attentions}
         self._kv, self._moves_tokens = parts.kv, parts.moves_tokens
+        whole = plan.model_spec.layers if plan.model_spec else ()
+        copies = [get_parallel().tp_size // x.kv_heads for x in whole] or [1] * len(shard.layers)
+        text_config = model_config.hf_text_config
         self._observe = partial(
-            ObservedSGLangModel,
-            model,
-            model_config.hf_text_config,
-            shard,
-            self.attentions,
-            plan.probed,
+            ObservedSGLangModel, model, text_config, shard, self.attentions, copies, plan.probed
         )
         self.device = device = next(model.parameters()).device
         # Eviction and the scan need full-attention layers of one shape.

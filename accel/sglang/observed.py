@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.runtime_context import get_parallel
 
 from accel.data import prompts
 from accel.probe.model_spec import ModelSpec
@@ -25,6 +26,7 @@ class ObservedSGLangModel(HostModel):
 
     Args:
         config: that of the text model.
+        copies: for each layer, the number of ranks that hold each of its KV heads.
         probed: as in `Plan`. transformers' probe measures RoPE of any kind.
     """
 
@@ -34,9 +36,11 @@ class ObservedSGLangModel(HostModel):
         config: Any,
         spec: ModelSpec,
         attentions: Sequence[Attention],
+        copies: Sequence[int],
         probed: tuple[str, str | None, str] | None,
     ) -> None:
         self._config, self._spec, self._attentions = config, spec, attentions
+        self._copies = copies
         firsts = [attention for attention in attentions if attention.use.is_first]
         if probed and (anatomy := reference.anatomy(*probed)):
             scales = [use.scale for use in anatomy.uses if use.is_first]
@@ -53,7 +57,15 @@ class ObservedSGLangModel(HostModel):
         return prompts.probe_ids(tokenizer, self._config.vocab_size, self.context)
 
     def _run(self, ids: torch.Tensor, positions: torch.Tensor, observer: Observer) -> None:
-        backend: Any = ObservingBackend(self._spec, self._attentions, observer)
+        def with_all_queries(layer: int, inputs: AttentionInputs) -> None:
+            """A head's mean is weighted by the attention of all its queries, on whichever rank."""
+            if (copies := self._copies[layer]) > 1:
+                gathered = get_parallel().tp_group.all_gather(inputs.queries, 1)
+                groups = gathered.split(copies * inputs.queries.shape[1], 1)
+                inputs = inputs._replace(queries=groups[get_parallel().tp_rank // copies])
+            observer(layer, inputs)
+
+        backend: Any = ObservingBackend(self._spec, self._attentions, with_all_queries)
         if self._spec.state_bytes:
             # Only such models need SGLang's modules for recurrent layers.
             from accel.sglang.recurrent.probe import ProbeBackend
