@@ -10,6 +10,7 @@ from accel.sglang.features import (
     graphs,
     hybrids,
     lora,
+    models,
     packed,
     pool,
     server,
@@ -19,7 +20,7 @@ from accel.sglang.features.base import Feature
 from accel.sglang.plan import Plan
 
 # In order: a later hook wraps an earlier one, and a later argument replaces an earlier one.
-_MODULES = (server, cpu, packed, pool, hybrids, eviction, lora, drafts, speculation, graphs)
+_MODULES = (server, cpu, packed, pool, models, hybrids, eviction, lora, drafts, speculation, graphs)
 FEATURES: tuple[Feature, ...] = tuple(f for module in _MODULES for f in module.FEATURES)
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from accel.errors import AccelError
 from accel.sglang import NAME
-from accel.sglang.features import models
 from accel.sglang.features.base import AFTER, AROUND, REPLACE, Arguments, Feature, Hook
 from accel.sglang.features.targets import CONFIGURATOR, UPDATER
 from accel.sglang.plan import Plan
@@ -59,5 +58,4 @@ FEATURES = (
         lambda plan: plan.has_own_pool and plan.has_windows,
         (Hook(f"{CONFIGURATOR}._build_hybrid_swa_kv_pool", AROUND, "host:Host.build_pool"),),
     ),
-    *models.FEATURES,
 )
