@@ -13,13 +13,6 @@ from accel.probe.model_spec import ModelSpec
 from accel.runtime import kv_specs
 from drafters.sources import SOURCES
 
-# The gate functions that the linear kernel fuses, by their names in a transformers config.
-ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 # The families whose SGLang modules have the names and shapes of a packed checkpoint's matrices.
 PACKED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmo2", "smollm3")
 # SGLang's settings that must keep their defaults, and what they turn on. Most read the pool as

@@ -16,13 +16,19 @@ from accel.probe.attention import padded_size
 from accel.sglang.alone import run_alone
 from accel.sglang.modules import body_of
 from accel.sglang.packed_layers import Packed
-from accel.sglang.support import ACTIVATIONS
 from kvcache.kernels import Decoder, decode_layer
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore
 from quant.kernels import RMSNorm
 from quant.weights import Weight
 
+# The gate functions that the linear kernel fuses, by their names in a transformers config.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 # Where a module's `forward` may come from. Mistral, Phi-3 and others inherit Llama's.
 _SOURCES = (
     *(f"sglang.srt.models.{name}" for name in ("llama", "qwen2", "qwen3")),
@@ -56,7 +62,7 @@ class Body:
         self._dim = attentions[0].head_dim
         if padded_size(self._dim) != self._dim:
             raise UnsupportedError(f"heads of {self._dim} channels")
-        if not (activation := ACTIVATIONS.get(module.config.hidden_act)):
+        if not (activation := _ACTIVATIONS.get(module.config.hidden_act)):
             raise UnsupportedError(f"the activation {module.config.hidden_act}")
         self._rotary = attentions[0].rotary_emb if self._is_native else module.rotary_emb
         if self._is_native and not all(_is_plain(x.rotary_emb, self._dim) for x in attentions):

@@ -173,10 +173,10 @@ class AheadDrafting(Drafting[Grid]):
         found = sent[:, 4:].gather(1, (lengths - known + slots).clamp_(0, copied - 1))
         drafts = found[:, 1:]
         if round.unread:
-            tokens = round.unread.tokens
-            tokens = F.pad(tokens, (0, width - 1 - tokens.shape[1]), value=NO_DRAFT)
+            unread = round.unread.tokens
+            unread = F.pad(unread, (0, width - 1 - unread.shape[1]), value=NO_DRAFT)
             is_copy = (found[:, :1] == latest[:, None]) | (place < 0)
-            drafts = drafts.where(is_copy, tokens[place[:, 0]])
+            drafts = drafts.where(is_copy, unread[place[:, 0]])
         return drafts.masked_fill(slots[1:] > most.minimum(last - lengths), NO_DRAFT)
 
 
