@@ -117,11 +117,13 @@ def _windows(layers: RankLayers, configurator: Any) -> Windows:
             f"SGLang would free tokens inside this model's window of {longest}; "
             "add --disable-hybrid-swa-memory"
         )
+    # A request reserves a window and a spare page, and a prefill needs a page beside them.
+    fewest = pages_for(min(configurator.sliding_window_size, context)) + 3
     if schedule._swa_full_tokens_ratio_explicitly_set:
-        return Windows(indices, share=schedule.swa_full_tokens_ratio)
+        return Windows(indices, share=schedule.swa_full_tokens_ratio, fewest=fewest)
     if (schedule.chunked_prefill_size or 0) <= 0 or len(indices) == len(layers.specs):
         # A whole prompt is written before any of it is freed, or these are all the pages.
-        return Windows(indices, share=1)
+        return Windows(indices, share=1, fewest=fewest)
     one, two = (
         compute_swa_request_cap(
             page_size=PAGE_TOKENS,
@@ -131,7 +133,7 @@ def _windows(layers: RankLayers, configurator: Any) -> Windows:
         )
         for requests in (1, 2)
     )
-    return Windows(indices, pages_for(two - one), pages_for(2 * one - two))
+    return Windows(indices, pages_for(two - one), pages_for(2 * one - two), fewest=fewest)
 
 
 def _budget(plan: Plan, free: int) -> int:

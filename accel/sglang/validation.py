@@ -40,6 +40,20 @@ def check_fields(manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
             request.session_params = _typed(request.session_params, _SESSION_TYPES, "session")
 
 
+def check_adapter_names(manager: Any, request: Any) -> None:
+    """A hook before SGLang takes the request's adapters, and sets `lora_id` from their names."""
+    if not Plan.is_inherited():
+        return
+    names = request.lora_path
+    if request.lora_id is not None and not names:
+        raise ValueError("lora_id is set by the server; name an adapter in lora_path")
+    is_list = isinstance(names, list) and not request.is_single
+    if is_list and len(names) < request.batch_size:
+        raise ValueError(f"lora_path has {len(names)} names for {request.batch_size} prompts")
+    if not all(isinstance(name, str | None) for name in (names if is_list else [names])):
+        raise ValueError("lora_path must be one adapter's name for each prompt")
+
+
 def check_tokenized(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
     """A hook on the tokenized request, just before it goes to the scheduler."""
     if not Plan.is_inherited() or tokenized.mm_inputs is not None:

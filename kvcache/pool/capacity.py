@@ -36,20 +36,22 @@ class Windows:
     Attributes:
         per_request, prefill: the pages that a running request holds, and that prefills add.
         share: their pages for each page of the other layers, if the user has chosen that.
+        fewest: with fewer pages, the server would never admit a request that fills a window.
     """
 
     layers: Collection[int] = ()
     per_request: int = 0
     prefill: int = 0
     share: float | None = None
+    fewest: int = 0
 
     def pages_beside(self, pages: int, requests: int) -> int:
         if not self.layers:
             return 0
         if self.share is not None:
-            return int(self.share * pages)
+            return max(self.fewest, int(self.share * pages))
         running = requests * self.per_request + self.prefill
-        return min(pages, running + int(CACHED_WINDOW_SHARE * pages))
+        return max(self.fewest, min(pages, running + int(CACHED_WINDOW_SHARE * pages)))
 
 
 NO_WINDOWS = Windows()

@@ -39,7 +39,9 @@ REFUSALS = {
     "LLAMA --accel-kv int4 --lora-paths a=/no/such": "/no/such is not an adapter's folder",
     "LLAMA --accel-kv int4 --lora-paths DORA": "has DoRA, which SGLang does not apply",
     "LLAMA --accel-kv int4 --lora-paths LORA --lora-backend triton": "triton needs a GPU",
-    "LLAMA --accel-kv int4 --enable-lora --enable-lora-overlap-loading": "loading needs a GPU",
+    "LLAMA --accel-kv int4 --lora-paths LORA --enable-lora-overlap-loading": "loading needs a GPU",
+    "LLAMA --accel-kv int4 --lora-paths LORA --model-impl transformers": "no LoRA for its trans",
+    "LLAMA --accel-kv int4 --enable-lora": "needs --max-lora-rank and --lora-target-modules",
     "GPT2 --accel-kv int4 --enable-lora": "no LoRA for GPT-2",
     "/no/such/model --accel-kv int4": "there is no folder /no/such/model",
 }

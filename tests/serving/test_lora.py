@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from tests import tiny
+from tests import tiny, zoo
 from tests.serving import adapters, card, releases, servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
 
@@ -160,6 +160,17 @@ def test_the_base_weights_can_be_updated_under_the_adapters(server, checkpoint, 
         assert update.is_success, update.text
         models = {name: adapters.plain(source, folder) for name, folder in folders.items()}
         assert_as_peft(server, models, list(models), 8)
+
+
+@pytest.mark.exhaustive
+def test_a_hybrid_whose_attention_has_a_gate(tmp_path):
+    source = tiny.save(zoo.model("qwen3_5_text"), tmp_path / "model")
+    kinds = {"both": {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj", "down_proj"]}}
+    folders = adapters.save_all(source, tmp_path, kinds)
+    models = {name: adapters.plain(source, folder) for name, folder in folders.items()}
+    flags = f"--pool-gb 0.03 {adapters.flags(folders)}"
+    with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path) as server:
+        assert_as_peft(server, models, list(models))
 
 
 @pytest.mark.exhaustive

@@ -30,6 +30,16 @@ def test_drafts_and_the_scan_leave_the_windows_right(tmp_path):
     assert_agrees(*models, long, scanned)
 
 
+def test_a_request_runs_however_small_the_windows_share(tmp_path):
+    source = tiny.save(zoo.model("gemma3_text", sliding_window=512), tmp_path / "model")
+    flags, prompts = "--max-total-tokens 1024 --swa-full-tokens-ratio 0.05", (400, 900)
+    with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path) as server:
+        for prompt in map(random_ids, prompts):
+            for _ in range(2):
+                reply = server.generate(prompt, 100)
+                assert reply["output_ids"] == greedy(tiny.plain(source), prompt, 100)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["gemma4_text", "gpt_oss"])
 def test_two_ranks_take_their_heads_of_a_bundle(tmp_path, kind):

@@ -1,15 +1,15 @@
 """Has SGLang's model return the aux hidden states that a block drafter reads."""
 
-import importlib
-from pathlib import Path
+import pkgutil
+from contextlib import suppress
 from typing import Any
 
 from accel.errors import AccelError
+from accel.sglang import native
 from accel.sglang.plan import Plan
 
 # Where a model has only the second, that is equivalent.
 _METHODS = ("set_dflash_layers_to_capture", "set_eagle3_layers_to_capture")
-_MODELS = "sglang.srt.models"
 
 
 def capture(layer_ids: list[int], runner: Any) -> None:
@@ -23,26 +23,14 @@ def capture(layer_ids: list[int], runner: Any) -> None:
 
 
 def check(plan: Plan, given: Any) -> dict[str, Any]:
-    """For the launcher. SGLang's registry would import every model, so this finds the one."""
-    from sglang.srt.environ import envs
-    from sglang.srt.hf_transformers import get_config
-
-    if envs.SGLANG_EXTERNAL_MODEL_PACKAGE.get():
-        return {}
-    names = get_config(plan.model, given.trust_remote_code, given.revision).architectures or ()
-    sources = Path(importlib.import_module(_MODELS).__path__[0]).glob("*.py")
-    for path in () if given.model_impl == "transformers" else sources:
-        text = path.read_text()
-        for name in names:
-            if f"\nclass {name}(" in text and "EntryClass" in text:
-                try:
-                    module = importlib.import_module(f"{_MODELS}.{path.stem}")
-                except ImportError:
-                    # It may need the scheduler's hooks, and `capture` will check it there.
-                    return {}
-                _method_of(getattr(module, name))
-                return {}
-    raise _refusal("transformers fallback")
+    """For the launcher."""
+    if (path := native.class_path(plan, given)) is None:
+        raise _refusal("transformers fallback")
+    # The module may need the scheduler's hooks, and `capture` will check it there.
+    with suppress(ImportError):
+        if path:
+            _method_of(pkgutil.resolve_name(path))
+    return {}
 
 
 def _add_residual(layer: Any, args: Any, output: tuple[Any, Any]) -> tuple[Any, None]:

@@ -7,7 +7,7 @@ from typing import Any
 from accel.errors import AccelError
 from accel.io.adapter_files import CONFIG
 from accel.io.json_files import read_json
-from accel.sglang import NAME
+from accel.sglang import NAME, native
 from accel.sglang.features.base import AROUND, BEFORE, Arguments, Feature, Hook
 from accel.sglang.features.targets import RUNNER
 from accel.sglang.lora.configs import check_config
@@ -21,6 +21,8 @@ def _check_adapters(plan: Plan, given: Any) -> Arguments:
     """Those on the hub, and all tensors, are checked as they are loaded."""
     if plan.model_spec and plan.model_spec.model_type == "gpt2":
         raise AccelError("SGLang has no LoRA for GPT-2")
+    if native.class_path(plan, given) is None:
+        raise AccelError("SGLang has no LoRA for its transformers fallback; merge the adapter")
     entries = given.lora_paths or ()
     for entry in entries.values() if isinstance(entries, dict) else entries:
         path = str(entry.get("lora_path") if isinstance(entry, dict) else entry).split("=", 1)[-1]
@@ -28,6 +30,10 @@ def _check_adapters(plan: Plan, given: Any) -> Arguments:
             check_config(read_json(Path(path, CONFIG)), path)
         elif os.path.exists(path) or path.startswith((".", "/", "~")):
             raise AccelError(f"{path} is not an adapter's folder: it has no {CONFIG}")
+    if not entries and not (given.max_lora_rank and given.lora_target_modules):
+        raise AccelError(
+            "without --lora-paths, LoRA needs --max-lora-rank and --lora-target-modules"
+        )
     return {}
 
 

@@ -54,6 +54,12 @@ FEATURES = (
                 in_launcher=True,
             ),
             Hook(
+                f"{_MANAGER}._validate_and_resolve_lora",
+                BEFORE,
+                "validation:check_adapter_names",
+                in_launcher=True,
+            ),
+            Hook(
                 f"{_MANAGER}._create_tokenized_object",
                 AFTER,
                 "validation:check_tokenized",

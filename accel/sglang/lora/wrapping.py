@@ -18,6 +18,10 @@ def wrap(original: Callable[..., None], runner: Any) -> None:
     """Around `init_lora_manager`, which also loads the first adapters."""
     model, is_cpu = runner.model, runner.device == "cpu"
     head: Any = getattr(model, "lm_head", None)
+    body = getattr(model, "model", None)
+    if not hasattr(model, "get_hidden_dim") and (sizes := getattr(body, "get_hidden_dim", None)):
+        # Text-only Qwen3.5 does not pass this on, and its projections are not of the usual sizes.
+        model.get_hidden_dim = sizes
     if is_cpu:
         _leave_out_triton_layers(model)
     with _placeholders(model), _Unpinned() if is_cpu else nullcontext():
