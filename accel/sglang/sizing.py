@@ -105,6 +105,13 @@ def layout(plan: Plan, layers: RankLayers, configurator: Any, memory_before_load
     return Layout(layers, capacity, columns, rule, windows.layers)
 
 
+def limit_prompts(
+    limits: tuple[int, int], context: int, capacity: int, **kwargs: Any
+) -> tuple[int, int]:
+    """A hook. Admission wants a spare page and a token more, so a longer prompt waits for ever."""
+    return limits[0], min(limits[1], capacity - 2 * PAGE_TOKENS)
+
+
 def _windows(layers: RankLayers, configurator: Any) -> Windows:
     if not configurator.is_hybrid_swa:
         return NO_WINDOWS
@@ -117,8 +124,8 @@ def _windows(layers: RankLayers, configurator: Any) -> Windows:
             f"SGLang would free tokens inside this model's window of {longest}; "
             "add --disable-hybrid-swa-memory"
         )
-    # A request reserves a window and a spare page, and a prefill needs a page beside them.
-    fewest = pages_for(min(configurator.sliding_window_size, context)) + 3
+    # A request may lock a cached prefix's window, and reserves another with a few spare pages.
+    fewest = 2 * pages_for(min(configurator.sliding_window_size, context)) + 3
     if schedule._swa_full_tokens_ratio_explicitly_set:
         return Windows(indices, share=schedule.swa_full_tokens_ratio, fewest=fewest)
     if (schedule.chunked_prefill_size or 0) <= 0 or len(indices) == len(layers.specs):

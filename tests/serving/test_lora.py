@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import accel
-from tests import tiny, zoo
-from tests.serving import adapters, card, releases, servers
+from tests import tiny
+from tests.serving import adapters, card, hybrids, releases, servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
 
 pytestmark = servers.needs_sglang
@@ -164,7 +164,7 @@ def test_the_base_weights_can_be_updated_under_the_adapters(server, checkpoint, 
 
 @pytest.mark.exhaustive
 def test_a_hybrid_whose_attention_has_a_gate(tmp_path):
-    source = tiny.save(zoo.model("qwen3_5_text"), tmp_path / "model")
+    source = hybrids.checkpoint("qwen3_5_text", tmp_path / "model")
     kinds = {"both": {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj", "down_proj"]}}
     folders = adapters.save_all(source, tmp_path, kinds)
     models = {name: adapters.plain(source, folder) for name, folder in folders.items()}

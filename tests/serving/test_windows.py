@@ -30,14 +30,15 @@ def test_drafts_and_the_scan_leave_the_windows_right(tmp_path):
     assert_agrees(*models, long, scanned)
 
 
-def test_a_request_runs_however_small_the_windows_share(tmp_path):
+def test_no_request_waits_for_ever_in_a_small_pool(tmp_path):
     source = tiny.save(zoo.model("gemma3_text", sliding_window=512), tmp_path / "model")
-    flags, prompts = "--max-total-tokens 1024 --swa-full-tokens-ratio 0.05", (400, 900)
+    flags, plain = "--max-total-tokens 1024 --swa-full-tokens-ratio 0.05", tiny.plain(source)
     with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path) as server:
-        for prompt in map(random_ids, prompts):
+        for prompt in map(random_ids, (400, 896)):
             for _ in range(2):
-                reply = server.generate(prompt, 100)
-                assert reply["output_ids"] == greedy(tiny.plain(source), prompt, 100)
+                assert server.generate(prompt, 60)["output_ids"] == greedy(plain, prompt, 60)
+        refusal = server.http.post("/generate", json=servers.request(random_ids(897), 1))
+    assert refusal.status_code == 400 and "896" in refusal.text
 
 
 @pytest.mark.exhaustive

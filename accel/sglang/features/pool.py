@@ -42,6 +42,7 @@ FEATURES = (
                 REPLACE,
                 "cpu.fallbacks:nothing",
             ),
+            Hook("managers.utils:get_request_length_limits", AFTER, "sizing:limit_prompts"),
             Hook("managers.req:Req._compute_max_prefix_len", AFTER, "host:Host.limit_prefix"),
             Hook(
                 "managers.tp_worker:TpModelWorker.forward_batch_generation", AROUND, "host:Host.run"
