@@ -10,8 +10,6 @@ from torch.testing import assert_close
 import accel
 from accel.hf.cache import CACHE_KEYWORD
 from kvcache.eviction.policy import Policy
-from kvcache.eviction.rule import Rule
-from kvcache.eviction.state import EvictionState
 from tests import backends, tiny
 from tests.drafting.scripted import Oracle, draft_with
 from tests.eviction.masking import evicting, masked, reachable_bytes, watched_cache
@@ -315,12 +313,3 @@ def test_a_cache_outlives_inference_mode_and_a_refused_input(llama):
         forward(model, tiny.ids(2, 40), cache)
     expected = in_pieces(model, ids, accel.new_cache(model), [700, 1, 1])[:, -1:]
     assert torch.equal(forward(model, ids[:, 701:], cache), expected)
-
-
-def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
-    state = EvictionState.start(Policy(), Rule(4, 128, 0.25), shared=960, prompt=8000)
-    features = torch.rand(1, 1, 8000 - 960, 1).index_fill(2, torch.tensor([100]), 9)
-    for part in features.split(512, 2):
-        state, _ = state.extended(part).select(None)
-    assert state.ranks.max() == 9
-    assert state.pinned + state.survivors + 128 == state.rule.budget_at(8000)

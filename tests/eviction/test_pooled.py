@@ -162,3 +162,16 @@ def test_launches_do_not_grow_with_requests_or_layers_and_nothing_syncs(name):
     kernels = ["compact_pools"] * 3 + ["select_rows"] + ["shift_residuals"] * 2
     assert sorted(prefill[1]) == sorted(evicting[1]) == kernels
     assert step[1:] == ([], 0) and step[0] <= 4
+
+
+def test_a_shared_prefix_leaves_room_for_the_tokens_right_after_it():
+    """The prefix would use up an early chunk's budget, so the whole prompt's applies at once."""
+    rule, spec = in_whole_pages(Rule(4, 128, 0.5)), LayerSpec(HEADS, DIM)
+    served = Served([spec], POLICIES["key-norm"](), rule, 1, TOKENS // 64)
+    served.evictor.admit(1, shared=320, prompt=TOKENS)
+    served.allocate(1, 320)
+    for length, count in ((320, 256), (576, 256), (832, 192)):
+        rows = [torch.randn(count, heads, DIM) for heads in (QUERY_HEADS, HEADS, HEADS)]
+        served.forward([1], [length], [count], "prefill", [rows])
+        assert served.evictor.gap(1) == range(rule.budget_at(TOKENS) - 128, length + count - 128)
+    assert rule.budget_at(576) - 128 < 320 < rule.budget_at(TOKENS) - 128

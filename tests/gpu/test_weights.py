@@ -170,8 +170,8 @@ def test_a_wrong_grouped_kernel_is_named_and_the_reference_takes_over(mixture, i
     folder, inputs = mixture("glm4_moe", is_packed), experts_inputs("glm4_moe", 3)
     expected = first_experts(accel.load(folder, device="cpu"))(*inputs)
     with Card(checks_kernels=True) as card:
-        launch = card._launch
-        card._launch = lambda own: own.kernel.__name__ == "multiply_experts" or launch(own)
+        launch = card.launch
+        card.launch = lambda kernel, *x: kernel.__name__ == "multiply_experts" or launch(kernel, *x)
         with pytest.warns(accel.AccelWarning, match="references: the experts kernel"):
             model = accel.load(folder, dtype="float16")
         actual = first_experts(model)(*on_card(inputs, torch.float16)).cpu()
