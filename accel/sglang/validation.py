@@ -40,8 +40,8 @@ def check_fields(manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
             request.session_params = _typed(request.session_params, _SESSION_TYPES, "session")
 
 
-def check_adapter_names(manager: Any, request: Any) -> None:
-    """A hook before SGLang takes the request's adapters, and sets `lora_id` from their names."""
+def check_adapter_names(result: None, request: Any) -> None:
+    """A hook on the whole request, before SGLang splits it and sets `lora_id` from its names."""
     if not Plan.is_inherited():
         return
     names = request.lora_path

@@ -53,11 +53,14 @@ FEATURES = (
                 "validation:check_fields",
                 in_launcher=True,
             ),
-            Hook(
-                f"{_MANAGER}._validate_and_resolve_lora",
-                BEFORE,
-                "validation:check_adapter_names",
-                in_launcher=True,
+            *(
+                Hook(
+                    f"managers.io_struct:{kind}ReqInput.normalize_batch_and_arguments",
+                    AFTER,
+                    "validation:check_adapter_names",
+                    in_launcher=True,
+                )
+                for kind in ("Generate", "Embedding")
             ),
             Hook(
                 f"{_MANAGER}._create_tokenized_object",
