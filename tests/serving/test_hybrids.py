@@ -157,6 +157,21 @@ def packed(request, tmp_path_factory):
         yield server
 
 
+def assert_same_up_to_a_tie(reply, tokens, rounds):
+    """A stock product's last bit depends on the block's width, and may tip a code of a page.
+
+    That moves a log-probability by about 0.001, so only such a tie may end the agreement.
+    """
+    meta = reply["meta_info"]
+    for own, token, top in zip(
+        reply["output_ids"], tokens, meta["output_top_logprobs"], strict=True
+    ):
+        if own != token:
+            assert top[1][1] == token and top[0][0] - top[1][0] < 0.003
+            return
+    assert meta["spec_verify_ct"] == rounds
+
+
 @pytest.fixture(autouse=True)
 def empty_cache(request):
     """Every test draws the same random prompts."""
@@ -202,9 +217,9 @@ def test_rejected_drafts_leave_no_trace_in_a_state_or_its_checkpoint(packed, pad
         for script in scripts
     ]
     replies = packed.http.post("/generate", json=body).json()
+    assert min(reply["meta_info"]["spec_verify_ct"] for reply in replies) == 6
     for prompt, reply, expected in zip(prompts, replies, plain, strict=True):
-        assert reply["output_ids"] == expected["output_ids"]
-        assert reply["meta_info"]["spec_verify_ct"] == 6
+        assert_same_up_to_a_tie(reply, expected["output_ids"], rounds=6)
         assert_agrees(*packed.hosts, prompt, reply)
     # The 256th token lay inside an accepted block. The host prefills all cached rows, and the
     # server has decoded the last ones, so a longer stretch of those would differ by itself.

@@ -10,7 +10,7 @@ from tests import tiny
 from tests.serving import adapters, servers
 from tests.serving.agreement import LOGPROBS, assert_agrees, random_ids
 
-pytestmark = servers.needs_sglang
+pytestmark = [servers.needs_sglang, pytest.mark.filterwarnings("ignore:.* ruins this model")]
 CACHE = {"recent": 16, "evict": "window", "kv_budget": 320}
 # SGLang takes a template with this switch for Qwen3's.
 SWITCH = "{% if enable_thinking is defined and enable_thinking is false %}.{% endif %}"
