@@ -192,6 +192,7 @@ def test_other_models_and_two_ranks(name, flags, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:.* ruins this model")
 def test_sglangs_own_kernels_and_graphs_on_the_pretended_gpu(tmp_path):
     """With packed weights, INT4 pages and padded drafts. The last prompt is scored in steps."""
     model = tiny.model(hidden_size=128, intermediate_size=128, head_dim=64, num_attention_heads=2)
