@@ -95,8 +95,13 @@ def compress(
         loaded = loading.load_exact(checkpoint, options.get("device"), options.get("dtype"))
         return ObservedTransformer(with_plain_generation(loaded, checkpoint.tokenizer))
 
+    def load_writer(checkpoint: Checkpoint) -> Any:
+        fast: LoadOptions = {"kv": "int4", "activation_bits": 8, "device": options.get("device")}
+        return with_plain_generation(loading.load(checkpoint, None, fast), checkpoint.tokenizer)
+
     with _on_cpu(options):
-        return pipeline.compress(model, output, options, overwrite, load_exact, progress)
+        loaders = (load_exact, load_writer)
+        return pipeline.compress(model, output, options, overwrite, *loaders, progress)
 
 
 def _on_cpu(options: DeviceOptions) -> AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ from quant.grids import Grid
 from quant.kernels import backends
 from quant.kernels.operand import Operand, slabs, words_of
 from quant.kernels.packed_linear import packed_linear, packed_rows
+from quant.kernels.rotation import mixed, rotate
 from quant.weights import PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
 
 # Gives some rows' codes `[n, groups * group]` and scales `[n, groups, 2 or 1]`.
@@ -17,7 +18,17 @@ Reader = Callable[[slice], tuple[torch.Tensor, torch.Tensor]]
 
 
 class PackedWeight(Weight):
-    """A quantized matrix, never held dense. `dtype` is the model's, and `bias` `[outputs]`."""
+    """A quantized matrix, never held dense. `dtype` is the model's, and `bias` `[outputs]`.
+
+    Set the attributes before the first use.
+
+    Attributes:
+        rotation: float32 `[inputs]`, if the codes multiply `rotate(x, rotation)` and not `x`.
+        activation_bits: 8 or 16, what a native product rounds each group of its input to.
+    """
+
+    rotation: torch.Tensor | None = None
+    activation_bits = 16
 
     def __init__(
         self,
@@ -50,7 +61,7 @@ class PackedWeight(Weight):
             self.scales[rows.start // PANEL_OUTPUTS :][: len(block)] = block.movedim(1, 3)
 
     def tensors(self) -> list[torch.Tensor]:
-        return [self.data, self.scales]
+        return [self.data, self.scales, *([] if self.rotation is None else [self.rotation])]
 
     def assign(self, dense: torch.Tensor) -> None:
         raise ValueError("packed weights cannot be overwritten; compress the new checkpoint")
@@ -63,27 +74,30 @@ class PackedWeight(Weight):
     @property
     def operand(self) -> Operand:
         grid, shape = self.grid, (self.outputs, self.inputs)
-        return Operand(
-            self.data, self.scales, *shape, grid.bits, grid.group, grid.unit, float(grid.centre)
-        )
+        fields = (grid.bits, grid.group, grid.unit, float(grid.centre), grid.kind)
+        return Operand(self.data, self.scales, *shape, *fields)
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        return packed_linear(x, self.operand, self.bias)
+        rotated = x if self.rotation is None else rotate(x, self.rotation)
+        return packed_linear(rotated, self.operand, self.bias)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        if self.tiled and backends.backend_on(self.data.device) != backends.TRITON:
+        is_native = self.tiled and backends.backend_on(self.data.device) != backends.TRITON
+        if is_native and self.rotation is None:
             return super().rows(ids)
         return self.reference_rows(ids)
 
     def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
         """`rows` where no native back end is in use."""
-        return packed_rows(ids, self.operand, self.compute_dtype)
+        rows = packed_rows(ids, self.operand, self.compute_dtype)
+        return rows if self.rotation is None else (mixed(rows) * self.rotation).to(rows.dtype)
 
     def describe(self) -> Matrix:
         tiles, bias = native.span(self.data, torch.int32), native.span(self.bias)
-        grid, kind = self.grid, len(TILE_DTYPES) + (self.grid.unit is not None)
+        grid, kind = self.grid, len(TILE_DTYPES) + (self.grid.unit is not None) + self.grid.kind
         matrix = Matrix(tiles, bias, self.outputs, self.inputs, kind)
         matrix.scales = native.span(self.scales, self.scales.dtype)
         matrix.bits, matrix.group = grid.bits, grid.group
         matrix.unit, matrix.centre = grid.unit or 0, grid.centre
+        matrix.rotation, matrix.activation_bits = native.span(self.rotation), self.activation_bits
         return matrix

@@ -33,6 +33,8 @@ Matrix._fields_ = (
     *((name, ctypes.POINTER(Matrix)) for name in ("left", "exact")),
     ("right", native.Span),
     ("shortlist", ctypes.c_int64),
+    ("rotation", native.Span),
+    ("activation_bits", ctypes.c_int64),
 )
 
 _native_rows = native.function(

@@ -4,10 +4,12 @@ import io
 import os
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import typer
@@ -20,6 +22,9 @@ from typer.core import TyperCommand
 from accel.errors import first_line
 from accel.utils.escapes import PrintableStream, escape_logs, printable
 from accel.utils.progress import Progress
+
+# Where there is no terminal, long work prints a line this often.
+LOG_SECONDS = 30
 
 
 class _Console(Console):
@@ -121,7 +126,7 @@ def _show_traceback(kind: type[BaseException], error: BaseException, frames: Any
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each label on a terminal, and a line for each elsewhere.
+    """A bar for each label on a terminal, and lines elsewhere, with the time that is left.
 
     Bars are drawn only when a step ends, so that no thread disturbs a benchmark.
     """
@@ -130,20 +135,30 @@ def progress_bars() -> Iterator[Progress]:
     columns = (label, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     display = bars.Progress(
         *columns,
+        bars.TimeRemainingColumn(),
+        # Steps differ in length, so a short window's estimate would swing.
+        speed_estimate_period=600,
         console=screen,
         auto_refresh=False,
         redirect_stdout=False,
         disable=not screen.is_terminal,
     )
     tasks: dict[str, bars.TaskID] = {}
+    logged = time.monotonic()
 
     def report(label: str, done: int, total: int) -> None:
+        nonlocal logged
         if label not in tasks:
+            logged = time.monotonic()
             tasks[label] = display.add_task(printable(label))
             display.start()
             if display.disable:
                 note(f"{label} ...")
         display.update(tasks[label], completed=done, total=total, refresh=True)
+        if display.disable and time.monotonic() - logged > LOG_SECONDS:
+            logged, left = time.monotonic(), display.tasks[tasks[label]].time_remaining
+            estimate = f", about {timedelta(seconds=left)} left" if left else ""
+            note(f"{label}: {done} of {total}{estimate}")
 
     try:
         yield report

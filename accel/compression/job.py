@@ -3,8 +3,12 @@
 import functools
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from accel.config.model import Settings
 from accel.data import corpus
@@ -18,7 +22,8 @@ from accel.utils.progress import Progress
 class Job:
     """`samples` is the user's data, which `source` names in the manifest.
 
-    `load` loads any checkpoint on accel's kernels, with an exact cache.
+    `load` loads any checkpoint on accel's kernels, with an exact cache, and `load_writer` with a
+    packed one. What a stage puts in `resources` lasts until the bundle is in `output`.
     """
 
     checkpoint: Checkpoint
@@ -27,6 +32,10 @@ class Job:
     source: str
     load: Callable[[Checkpoint], HostModel]
     progress: Progress
+    output: Path
+    device: torch.device
+    load_writer: Callable[[Checkpoint], Any]
+    resources: ExitStack = field(default_factory=ExitStack)
 
     @functools.cached_property
     def host(self) -> HostModel:
@@ -47,7 +56,10 @@ class Job:
         return corpus.calibration_sequences(*self._writer(), self.progress)
 
     def training_text(self, tokens: int) -> list[list[int]]:
-        return corpus.training_sequences(*self._writer(), tokens, self.progress)
+        model, tokenizer, samples, context = self._writer()
+        return corpus.training_sequences(
+            lambda: model, tokenizer, samples, context, tokens, self.progress
+        )
 
     def manifest_entry(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:
         """The manifest's record of a calibration or training text."""

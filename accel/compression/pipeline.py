@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from accel.compression.job import Job
 from accel.compression.parts import write_bundle
@@ -13,6 +13,7 @@ from accel.errors import AccelError, warn
 from accel.io import bundle
 from accel.io.checkpoint import Checkpoint
 from accel.runtime.checks import check_settings
+from accel.runtime.devices import usable_device
 from accel.runtime.observed import HostModel
 from accel.utils.progress import Progress
 
@@ -23,6 +24,7 @@ def compress(
     options: CompressOptions,
     overwrite: bool,
     load: Callable[[Checkpoint], HostModel],
+    load_writer: Callable[[Checkpoint], Any],
     progress: Progress,
 ) -> Path:
     if not any(kind.is_asked(options) for kind in STAGES):
@@ -48,11 +50,13 @@ def compress(
     if samples:
         checkpoint.require_tokenizer()
     source = Path(data).resolve().name if data else "the model's own text"
-    job = Job(checkpoint, settings, samples, source, load, progress)
+    device = usable_device(options.get("device"))
+    job = Job(checkpoint, settings, samples, source, load, progress, folder, device, load_writer)
     for stage in stages:
         stage.check(job)
 
-    parts = [stage.run(job) for stage in stages]
-    job.unload()
-    write_bundle(folder, checkpoint, parts, overwrite, is_private=bool(data))
+    with job.resources:
+        parts = [stage.run(job) for stage in stages]
+        job.unload()
+        write_bundle(folder, checkpoint, parts, overwrite, is_private=bool(data))
     return folder

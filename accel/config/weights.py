@@ -14,7 +14,7 @@ class WidthOptions(Options, total=False):
     """Packed weights."""
 
     weight_bits: Annotated[int | None, Choice(WEIGHT_BITS)]
-    """The bits that RRQ weights are read at (default 8). compress stores them all."""
+    """The bits that RRQ weights are read at (default: all that are stored)."""
 
 
 class WeightOptions(WidthOptions, total=False):
@@ -23,6 +23,9 @@ class WeightOptions(WidthOptions, total=False):
     shortlist: Annotated[int | None, Field(ge=0, le=1024)]
     """How many of a packed head's largest logits are recomputed from its tied embedding table
     (default 32)."""
+    activation_bits: Annotated[int | None, Choice((8, 16))]
+    """What a CPU rounds the inputs of packed weights to. The default is 8, which is faster, if
+    compress found that it adds under a tenth of the weights' own KL."""
 
 
 @dataclass(frozen=True)
@@ -31,3 +34,4 @@ class WeightSettings:
 
     weight_bits: int | None = None
     shortlist: int | None = None
+    activation_bits: int | None = None

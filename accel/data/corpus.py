@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ ANSWER_BATCH = 16
 TRAINING_ANSWER_TOKENS, TRAINING_BATCH = 224, 48
 # Only one prompt in this many gets the chat template, whose system prompt would fill the text.
 CHAT_EVERY = 4
+# A sequence is a repetition if under this share of its runs of so many tokens are new.
+LEAST_NOVELTY, RUN_TOKENS = 0.1, 4
 
 
 def calibration_sequences(
@@ -47,21 +49,25 @@ def calibration_sequences(
 
 
 def training_sequences(
-    model: Any,
+    writer: Callable[[], Any],
     tokenizer: Any,
     samples: Sequence[Sample],
     context: int,
     tokens: int,
     progress: Progress,
+    skips_repeats: bool = False,
+    seed: int = 0,
 ) -> list[list[int]]:
-    """About `tokens` tokens to train a scorer on. The model generates what the samples lack."""
+    """About `tokens` tokens. The model, which `writer` loads, generates what the samples lack."""
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
-    finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens)
+    finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens, skips_repeats)
     lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
     if samples and lacking > 0:
-        warn(f"the data has under {tokens} tokens, so the model's own text is added")
-    texts = itertools.chain(prompts.PROMPTS, built_in.prompts(0))
+        kind = "tokens without its repetitions" if skips_repeats else "tokens"
+        warn(f"the data has under {tokens} {kind}, so the model's own text is added")
+    model: Any = writer() if questions or lacking > 0 else None
+    texts = itertools.chain(() if seed else prompts.PROMPTS, built_in.prompts(seed))
     while lacking > 0:
         if not tokenizer:
             question = prompts.arbitrary_ids(
@@ -90,6 +96,7 @@ def _choose(
     limit: int,
     answer_tokens: int,
     most: int = MAX_TOKENS,
+    skips_repeats: bool = False,
 ) -> tuple[list[list[int]], list[list[int]]]:
     """Finished sequences and open questions, drawn from all over the data."""
     pieces = [
@@ -99,6 +106,7 @@ def _choose(
     ]
     random.Random(0).shuffle(pieces)
     finished, questions, tokens = [], [], 0
+    seen: set[tuple[int, ...]] = set()
     for sample, start in pieces:
         if tokens >= most:
             break
@@ -107,6 +115,11 @@ def _choose(
         else:
             text = sample.text[start : start + PIECE_CHARACTERS]
             ids = tokenizer(text, verbose=False).input_ids[:limit]
+        if skips_repeats:
+            runs = {tuple(ids[at : at + RUN_TOKENS]) for at in range(len(ids))}
+            if len(runs - seen) < LEAST_NOVELTY * len(ids):
+                continue
+            seen |= runs
         if sample.messages and sample.messages[-1]["role"] != "assistant":
             questions.append(ids)
             tokens += len(ids) + answer_tokens

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError
-from accel.hf.experts import Experts, GroupedExperts
+from accel.hf.experts import Experts
 from accel.hf.modules import Embedding, HoldsMatrix, Linear, TransposedLinear, mix_in, take_over
 from accel.hf.packed_modules import Packed
 from accel.hf.third_party_weights import ThirdPartyWeight, holds_only, is_third_party
@@ -18,6 +18,7 @@ from accel.io.compressed_layers import IntegerLinear
 from accel.probe.anatomy import Anatomy
 from accel.probe.experts import ExpertLayout
 from accel.probe.skeleton import is_stand_in
+from accel.runtime.experts import GroupedExperts
 from accel.runtime.kernel_checks import check_experts, check_weight
 from quant.kernels import backends
 from quant.kernels.grouped_linear import dense_stack

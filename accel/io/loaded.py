@@ -80,7 +80,9 @@ class LoadedModel(Checkpoint):
 
     def read_as(self, chosen: WeightSettings) -> "LoadedModel":
         if chosen != WeightSettings():
-            raise AccelError("weight_bits and shortlist apply to files, not to a loaded model")
+            raise AccelError(
+                "weight_bits, activation_bits and shortlist apply to files, not to a loaded model"
+            )
         return self
 
     def _load(

@@ -9,15 +9,17 @@ from accel.config.weights import WeightOptions, WeightSettings
 from accel.errors import AccelError, warn
 from accel.io.json_files import reporting_damage
 from quant.grids import GROUP
-from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
+from quant.methods import HEAD_FORMATS, INTEGER, WEIGHT_FORMATS, stored_format
 from quant.methods.base import WeightFormat
 
-METHOD, FORMAT_VERSION = "accel", 1
+METHOD, FORMAT_VERSION = "accel", 2
 HEAD = "lm_head"
 DENSE, TIED = "dense", "tied"
 SHORTLIST = 32
 # A KL in nats that raises the perplexity by about two thirds.
 RUINOUS_KL = 0.5
+# 8-bit activations are used if they add less than this share of the weights' own KL.
+ACTIVATION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,10 @@ class MatrixConfig:
 
     Attributes:
         method: the storage format. "tied" means that it shares the head's matrix.
-        unit, centre: a head's grid.
+        unit, centre: the grid of a format with one-byte scales.
         exact: for a packed head, the embedding module that holds the same table more precisely.
-        bits: the width at which a nested format is read, whatever `weight_bits` says.
+        bits: an integer format's width, or the one at which a nested format is always read.
+        rotated: whether the codes multiply a rotated input.
     """
 
     method: str
@@ -39,22 +42,38 @@ class MatrixConfig:
     centre: float | None = None
     exact: str | None = None
     bits: int | None = None
+    rotated: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in (*WEIGHT_FORMATS, *HEAD_FORMATS, DENSE, TIED) or self.group != GROUP:
+        kind = stored_format(self.method)
+        if self.group != kind.group if kind else self.method not in (DENSE, TIED):
             raise ValueError(f"{self.method!r} in groups of {self.group} may need a newer accel")
         if not all(type(size) is int and size > 0 for size in (self.outputs, self.inputs)):
             raise ValueError("a matrix has no valid shape")
-        numbers = (self.unit, self.centre) if self.method in HEAD_FORMATS else ()
+        numbers = [self.unit, self.centre] if self.method in HEAD_FORMATS else []
+        numbers += [self.unit] * bool(kind and kind.bits)
         if not all(isinstance(n, int | float) and 0 < n < math.inf for n in numbers):
-            raise ValueError("the head has no valid unit and centre")
-        validate(WeightOptions, {"weight_bits": self.bits})
+            raise ValueError("a matrix has no valid unit and centre")
+        if self.method != INTEGER:
+            validate(WeightOptions, {"weight_bits": self.bits})
+        elif type(self.bits) is not int or self.name not in WEIGHT_FORMATS:
+            raise ValueError(f"integers of {self.bits!r} bits may need a newer accel")
+        if self.rotated and not (kind and kind.can_rotate):
+            raise ValueError(f"{self.method!r} has no rotated form")
 
     @property
     def format(self) -> WeightFormat | None:
         """None for a dense or tied table."""
-        kind = WEIGHT_FORMATS.get(self.method) or HEAD_FORMATS.get(self.method)
-        return kind() if kind else None
+        return kind() if (kind := stored_format(self.method)) else None
+
+    @property
+    def name(self) -> str:
+        """The format's name in the options."""
+        return f"int{self.bits}" if self.method == INTEGER else self.method
+
+    @property
+    def is_layer_format(self) -> bool:
+        return self.method not in (*HEAD_FORMATS, DENSE, TIED)
 
     @property
     def is_nested(self) -> bool:
@@ -68,7 +87,10 @@ class PackingConfig:
 
     Attributes:
         fingerprint: the source checkpoint's fingerprint.
-        kl: a probe's KL at each `weight_bits`, or under "all" for a head alone.
+        kl: a probe's KL at each `weight_bits`, or under "all" if there is no choice.
+        activation_kl: likewise, the KL that 8-bit activations add.
+        activation_bits: the user's choice, which is never stored.
+        max_weight_bits: the widest that is stored, if it is not the format's widest.
         body: the `quantization_config` of layers with third-party quantization.
         head: the output head's module, if it is not `lm_head`.
     """
@@ -80,14 +102,17 @@ class PackingConfig:
     kl: dict[str, float] = field(default_factory=dict)
     body: dict[str, Any] | None = None
     head: str | None = None
+    max_weight_bits: int | None = None
+    activation_kl: dict[str, float] = field(default_factory=dict)
+    activation_bits: int | None = None
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "PackingConfig":
         fields = {k: v for k, v in stored.items() if k not in ("quant_method", "format_version")}
-        if (version := stored.get("format_version")) != FORMAT_VERSION:
+        if (version := stored.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise AccelError(
                 f"the quantization_config has format version {version!r}, and this accel reads "
-                f"{FORMAT_VERSION}; upgrade accel-llm"
+                f"up to {FORMAT_VERSION}; upgrade accel-llm"
             )
         with reporting_damage("the quantization_config"):
             modules = {name: MatrixConfig(**entry) for name, entry in fields.pop("modules").items()}
@@ -96,14 +121,15 @@ class PackingConfig:
         return packing
 
     def _check(self) -> None:
-        validate(WeightOptions, {"weight_bits": self.weight_bits, "shortlist": self.shortlist})
+        validate(WeightOptions, {"weight_bits": self.max_weight_bits})
+        validate(WeightOptions, {name: getattr(self, name) for name in vars(WeightSettings())})
         head = self.modules[self.head_name]
         is_sound = (
             head.method not in (DENSE, TIED)
-            and (not head.exact or self.modules[head.exact].method in (DENSE, *WEIGHT_FORMATS))
+            and (not head.exact or self.modules[head.exact].method not in (TIED, *HEAD_FORMATS))
             and (not head.exact or self.shortlist is not None)
             and (self.weight_bits or not any(entry.is_nested for entry in self.modules.values()))
-            and all(isinstance(kl, int | float) for kl in self.kl.values())
+            and all(isinstance(kl, int | float) for kl in (self.kl | self.activation_kl).values())
             and isinstance(self.body, dict | None)
         )
         if not is_sound:
@@ -120,7 +146,8 @@ class PackingConfig:
         """`settings` are keys of `kl`."""
         for setting in settings:
             if not (kl := self.kl.get(setting, 0)) < RUINOUS_KL:
-                subject = "the packed head" if setting == "all" else f"weight_bits={setting}"
+                whole = f"weights={self.weights!r}" if self.weights else "the packed head"
+                subject = whole if setting == "all" else f"weight_bits={setting}"
                 warn(f"{subject} ruins this model: its KL on a short probe is {kl:.2f} nats")
 
     @property
@@ -134,7 +161,19 @@ class PackingConfig:
     @property
     def weights(self) -> str | None:
         """The format of the layers, if they are packed."""
-        return next((m.method for m in self.modules.values() if m.method in WEIGHT_FORMATS), None)
+        return next((m.name for m in self.modules.values() if m.is_layer_format), None)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The values that `weight_bits` may have."""
+        known = WEIGHT_FORMATS[self.weights].widths if self.weights else ()
+        return tuple(bits for bits in known if bits <= (self.max_weight_bits or bits))
+
+    @property
+    def chosen_activation_bits(self) -> int:
+        added = self.activation_kl.get(self.setting, math.inf)
+        is_small = added < ACTIVATION_SHARE * self.kl.get(self.setting, 0)
+        return self.activation_bits or (8 if is_small else 16)
 
     def __str__(self) -> str:
         head = self.modules[self.head_name].method
@@ -153,6 +192,10 @@ def is_packed(config: Any) -> bool:
 def check_options(packing: PackingConfig | None, chosen: WeightSettings, name: str) -> None:
     if chosen.weight_bits and not (packing and packing.weight_bits):
         raise AccelError(f"weight_bits applies to RRQ weights, and {name} has none")
+    if packing and chosen.weight_bits and chosen.weight_bits not in packing.widths:
+        raise AccelError(f"weight_bits can be at most {packing.widths[-1]}: {name} stores no more")
+    if chosen.activation_bits and not packing:
+        raise AccelError(f"activation_bits applies to packed weights, and {name} has none")
     if chosen.shortlist and (packing is None or packing.shortlist is None):
         raise AccelError(
             f"shortlist needs a packed head beside its tied table, and {name} has none"

@@ -4,6 +4,7 @@ A failure keeps the old files. Only files that the caller lists as accel's own a
 The leftovers of a killed process are cleared by the next one that writes nearby.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -92,6 +93,12 @@ def scratch_folder(target: Path) -> Iterator[Path]:
                 # Half of the renames would leave neither the old files nor the new.
                 _finish(scratch)
                 raise
+
+
+def lasting_folder(target: Path) -> Path:
+    """Where work for `target` may wait for the next run, unseen by `names_in` and never cleared."""
+    digest = hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
+    return _nearest_folder(target) / f"{PREFIX}work-{digest}"
 
 
 def clear_leftovers(target: Path) -> None:

@@ -94,7 +94,10 @@ class PackedFiles:
             return Weight(table.to(device, table.dtype if is_kept else dtype))
         bits = entry.bits or self.packing.weight_bits or 0
         grid = Grid(bits, entry.group, entry.unit, entry.centre or 0)
-        weight = entry.format.read(StoredMatrix(shape, rows, columns, grid, tensor, device, dtype))
+        place = (device, dtype, bool(entry.rotated))
+        weight = entry.format.read(StoredMatrix(shape, rows, columns, grid, tensor, *place))
+        if isinstance(weight, PackedWeight):
+            weight.activation_bits = self.packing.chosen_activation_bits
         if isinstance(weight, Head) and entry.exact and self.packing.shortlist:
             weight.exact = self.weight(entry.exact, device, dtype, rows)
             weight.shortlist = self.packing.shortlist

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from accel.compression.dense_checkpoint import DenseCheckpoint
+from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.io.checkpoint import Checkpoint
 from quant.grids import Grid, grouped
 from quant.packed import PackedWeight

@@ -12,10 +12,10 @@ import torch
 
 import accel
 from accel import resolve
-from accel.compression.dense_checkpoint import DenseCheckpoint
 from accel.compression.parts import open_bundle, write_bundle
 from accel.compression.stages.eviction import EvictionPart
 from accel.compression.stages.weights import WeightsPart
+from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.config.kv import EXACT
 from accel.config.model import LoadOptions
 from accel.config.scan import ScanSettings

@@ -11,7 +11,7 @@ class Panels {
     require(inputs_ > 0 && inputs_ < (1 << 24), "the number of inputs is out of range");
     require(matrix.outputs > 0 && matrix.outputs < (1 << 24),
             "the number of outputs is out of range");
-    require(type_ >= kBFloat16 && type_ <= kScaledCodes, "unknown weight type");
+    require(type_ >= kBFloat16 && type_ <= kSignedCodes, "unknown weight type");
     count = ceil_div(matrix.outputs, kPanelOutputs);
     int64_t bits = type_ == kFloat32 ? 32 : 16;
     if (type_ > kFloat32) {

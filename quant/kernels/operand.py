@@ -3,7 +3,10 @@
 `data` is int32 `[tiles, runs * bits / 2, 16]`: a tile has 16 outputs, and a run 16 inputs. A word
 holds one output's even inputs in its low half and the odd ones in its high half, so that a shift
 and a mask give a pair of 16-bit codes. A 6-bit code that does not fit continues in the same half of
-the next word. `scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
+the next word. With 3 bits, 32 inputs are four words of 4-bit codes, of which three are stored: the
+top bit of a nibble in word k is bit k of the same nibble in the fourth.
+
+`scales` is `[panels, groups, 2 or 1, 64]`. Outputs are padded to a panel of 64.
 """
 
 from collections.abc import Iterator
@@ -12,15 +15,16 @@ from typing import NamedTuple
 import torch
 
 from quant import bits
-from quant.grids import GROUP, Grid
+from quant.grids import GROUP, UNSIGNED, Grid
 from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_OUTPUTS
 
 # Packing and the reference process about this many values at a time.
 SLAB_VALUES = 1 << 22
+_NIBBLES = 8
 # The fields of an `Operand`, as arguments of a custom operator.
 SCHEMA = (
     "Tensor data, Tensor? scales, int outputs, int inputs, "
-    "int bits, int group, float? unit, float centre"
+    "int bits, int group, float? unit, float centre, int kind"
 )
 
 
@@ -39,6 +43,7 @@ class Operand(NamedTuple):
     group: int = GROUP
     unit: float | None = None
     centre: float = 0.0
+    kind: int = UNSIGNED
 
     def decoded(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows `ids` `[n]` as float32 `[n, inputs]`, in plain PyTorch."""
@@ -46,7 +51,7 @@ class Operand(NamedTuple):
             return self.data[ids // self.data.shape[1], ids % self.data.shape[1]].float()
         codes = _codes_of(self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS], self.bits)
         scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
-        grid = Grid(self.bits, self.group, self.unit, self.centre)
+        grid = Grid(self.bits, self.group, self.unit, self.centre, self.kind)
         return grid.decode(codes, scales)[:, : self.inputs]
 
 
@@ -58,10 +63,24 @@ def slabs(outputs: int, inputs: int) -> Iterator[slice]:
 
 def words_of(codes: torch.Tensor, width: int) -> torch.Tensor:
     """Int32 `[n, inputs * width / 32]`, from uint8 `codes` `[n, inputs]` of `width` bits."""
+    if width == 3:
+        *firsts, last = codes.unflatten(1, (-1, 4, _NIBBLES)).unbind(2)
+        codes = torch.stack([x | (last >> k & 1) << 3 for k, x in enumerate(firsts)], 2).flatten(1)
+    if width in (3, 4):
+        pairs = codes.unflatten(1, (-1, _NIBBLES // 2, 2)).mT
+        return bits.pack(pairs, 4).flatten(1).view(torch.int32)
     halves = bits.pack(codes.unflatten(1, (-1, INPUT_RUN // 2, 2)).mT, width)
     return halves.unflatten(3, (-1, 2)).transpose(2, 3).flatten(1).view(torch.int32)
 
 
 def _codes_of(words: torch.Tensor, width: int) -> torch.Tensor:
-    runs = words.contiguous().view(torch.uint8).unflatten(1, (-1, width // 2, 2, 2))
-    return bits.unpack(runs.transpose(2, 3).flatten(3), width).mT.flatten(1)
+    if width not in (3, 4):
+        runs = words.contiguous().view(torch.uint8).unflatten(1, (-1, width // 2, 2, 2))
+        return bits.unpack(runs.transpose(2, 3).flatten(3), width).mT.flatten(1)
+    halves = words.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 2))
+    nibbles = bits.unpack(halves, 4).mT.flatten(1)
+    if width == 4:
+        return nibbles
+    a, b, c = nibbles.unflatten(1, (-1, 3, _NIBBLES)).unbind(2)
+    last = a >> 3 | b >> 3 << 1 | c >> 3 << 2
+    return torch.stack((a & 7, b & 7, c & 7, last), 2).flatten(1)

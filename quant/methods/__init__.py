@@ -9,6 +9,11 @@ if TYPE_CHECKING:
 
 WEIGHT_FORMATS: "Registry[type[WeightFormat]]" = Registry(
     {
+        "int3": "quant.methods.scaled:Int3",
+        "int4": "quant.methods.scaled:Int4",
+        "int6": "quant.methods.scaled:Int6",
+        "int8": "quant.methods.scaled:Int8",
+        "nvfp4": "quant.methods.scaled:NVFP4",
         "rrq": "quant.methods.rrq:RRQ",
     }
 )
@@ -20,3 +25,12 @@ HEAD_FORMATS: "Registry[type[WeightFormat]]" = Registry(
         "int4": "quant.methods.archead:Int4Head",
     }
 )
+
+INTEGER = "integer"
+
+
+def stored_format(method: str) -> "type[WeightFormat] | None":
+    """The format that reads a checkpoint's `method`. There, "int4" is the head's format."""
+    if method == INTEGER:
+        return WEIGHT_FORMATS["int4"]
+    return HEAD_FORMATS.get(method) or WEIGHT_FORMATS.get(method)

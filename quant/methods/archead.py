@@ -14,7 +14,7 @@ from quant.grids import GROUP, LARGEST_SCALE, Grid, cells, grouped, scale_code, 
 from quant.head import Head, LowRank
 from quant.kernels.operand import slabs
 from quant.methods.base import StoredMatrix, WeightFormat
-from quant.methods.feedback import Feedback
+from quant.methods.feedback import Feedback, Trials
 from quant.packed import PackedWeight
 from quant.weights import Weight
 
@@ -25,6 +25,10 @@ EXTRA_COLUMNS = 10
 METRIC_POWER = 0.75
 # Shares of the mean diagonal that are added to the second moment.
 METRIC_DAMPING, FEEDBACK_DAMPING = 1e-3, 0.1
+# Each group tries this many scale codes, counting down from the one that clips nothing.
+SCALE_TRIALS = 6
+# The cost of an error in the metric's null space, where the mean cost is about 1.
+MIN_COST = 1e-3
 # The stored names of `Packed`'s tensors.
 NAMES = ("weight", "weight_scales", "weight_left", "weight_left_scales", "weight_right")
 
@@ -90,7 +94,7 @@ class Int4Head(WeightFormat):
     def pack(
         self, dense: torch.Tensor, moment: torch.Tensor
     ) -> tuple[dict[str, torch.Tensor], Grid]:
-        packed = self.recipe(Source(lambda rows: dense[rows].float(), *dense.shape), moment)
+        packed = self.recipe(Source(lambda rows: dense[rows].float(), *dense.shape), moment.cpu())
         return {k: x for k, x in zip(NAMES, packed[1:], strict=True) if x is not None}, packed.grid
 
     def read(self, stored: StoredMatrix) -> Head:
@@ -143,10 +147,11 @@ def with_feedback(head: Source, moment: torch.Tensor) -> Packed:
     strongest = torch.linalg.eigh(metric - _fit(metric, right) @ right @ metric).eigenvectors
     right = torch.cat((right, strongest[:, CORE_RANK - RANK :].T))
     fit = _fit(metric, right)
-    feedback = Feedback(metric - fit @ right @ metric, moment.diagonal())
+    costs = metric - fit @ right @ metric + MIN_COST * torch.eye(len(metric), device=metric.device)
+    feedback = Feedback(costs, moment.diagonal(), GROUP)
 
     grid = Grid(4, GROUP, residual.largest() / 7.5 / LARGEST_SCALE, 7.5)
-    packed = _quantize(grid, residual, lambda rows: feedback.round(rows, grid))
+    packed = _quantize(grid, residual, lambda rows: _round_with(feedback, rows, grid))
     left, right = head.minus(packed.residual(head.inputs)).times(fit.float()), right.float()
     # A row's columns share one scale, so normalise them to the same RMS.
     sizes = left.square().mean(0).sqrt().clamp(min=1e-20)
@@ -190,6 +195,19 @@ def _quantize(
         codes, scales[slab, :, 0] = rounded(grouped(source.rows(slab)))
         nibbles[slab] = bits.pack(codes.to(torch.uint8), 4)
     return Packed(grid, nibbles, scales)
+
+
+def _round_with(
+    feedback: Feedback, groups: torch.Tensor, grid: Grid
+) -> tuple[torch.Tensor, torch.Tensor]:
+    def propose(columns: torch.Tensor, wanted: torch.Tensor) -> Trials:
+        widest = scale_code(wanted.abs().amax(0) / grid.centre / (grid.unit or 1.0)).int()
+        offsets = torch.arange(SCALE_TRIALS, device=wanted.device)[:, None]
+        scales = (widest - offsets).clamp(min=0).to(torch.uint8)[..., None]
+        return Trials(scales, *grid.step_and_zero(scales), 15)
+
+    codes, scales = feedback.round(groups.flatten(1), propose)
+    return codes, scales[..., 0]
 
 
 def _round(

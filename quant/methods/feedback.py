@@ -1,14 +1,48 @@
-"""Rounding to 4 bits that passes each column's error on to the columns after it."""
+"""Rounding that passes each column's error on to the columns after it.
+
+This is GPTQ (arXiv 2210.17323) in QuIP's LDL form (arXiv 2307.13304), which needs no inverse. Each
+group is rounded on several grids at once, and keeps the one that costs least after the feedback.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from quant.grids import GROUP, Grid, scale_code, scale_of
+from quant.moments import cholesky
 
-# Each group tries this many scale codes, counting down from the one that clips nothing.
-SCALE_TRIALS = 6
-# Damping: the cost of an error in the metric's null space, where the mean cost is about 1.
-MIN_COST = 1e-3
+# Earlier columns' errors reach this many columns in one product.
+BLOCK = 256
+
+
+class Trials:
+    """The grids that one group of some rows is tried on. A level stands for `zero + step * level`.
+
+    Args:
+        scales: `[trials, rows, parts]`, as they are stored.
+        step, zero: `[trials, rows]`. No step is zero.
+        top: the highest level. The lowest is 0.
+    """
+
+    def __init__(
+        self, scales: torch.Tensor, step: torch.Tensor, zero: torch.Tensor, top: int
+    ) -> None:
+        self.scales, self.step, self.zero, self.top = scales, step, zero, top
+
+    def in_steps(self, columns: torch.Tensor) -> torch.Tensor:
+        """`[n, trials, rows]`, the unrounded levels of `columns` `[n, rows]`."""
+        return (columns[:, None] - self.zero).div_(self.step)
+
+    def nearest(self, wanted: torch.Tensor, column: int) -> torch.Tensor:
+        """The levels for `wanted` `[trials, rows]`, which is this column of the group."""
+        return wanted.round().clamp_(0, self.top)
+
+    def add_costs(self, costs: torch.Tensor, levels: torch.Tensor) -> None:
+        """May add to the squared errors in steps. Both are `[group, trials, rows]`."""
+
+
+# Takes a group's column indices `[group]`, and its values after the feedback, `[group, rows]`.
+Proposer = Callable[[torch.Tensor, torch.Tensor], Trials]
 
 
 class Feedback:
@@ -17,45 +51,52 @@ class Feedback:
     The columns of most `importance` `[inputs]` are rounded first, without splitting groups.
     """
 
-    def __init__(self, metric: torch.Tensor, importance: torch.Tensor) -> None:
-        padding = -len(metric) % GROUP
-        ranks = F.pad(importance, (0, padding)).view(-1, GROUP)
+    def __init__(self, metric: torch.Tensor, importance: torch.Tensor, group: int) -> None:
+        padding, self._group = -len(metric) % group, group
+        ranks = F.pad(importance, (0, padding)).view(-1, group)
         self._groups = ranks.sum(1).argsort(descending=True, stable=True)
         within = ranks[self._groups].argsort(dim=1, descending=True, stable=True)
-        self._order = (self._groups[:, None] * GROUP + within).flatten()
-        costs = F.pad(metric, (0, padding, 0, padding))[self._order][:, self._order]
-        costs.diagonal().add_(MIN_COST)
-        lower = torch.linalg.cholesky(costs)
-        self._upper = torch.linalg.cholesky(torch.cholesky_inverse(lower), upper=True).float()
+        self._order = (self._groups[:, None] * group + within).flatten()
+        if padding:
+            # The padding multiplies zeros, so its errors are all but free.
+            free = metric.new_ones(padding) * metric.diagonal().min() * 1e-3
+            metric = torch.block_diag(metric, free.diag())
+        backwards = self._order.flip(0)
+        upper = cholesky(metric[backwards[:, None], backwards]).flip(0, 1).float()
+        self._costs = upper.diagonal().square()
+        # Row j has the share of each earlier column's error that column j makes up for.
+        self._shares = upper.div_(upper.diagonal().clone()).T.contiguous()
 
-    def round(self, groups: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
-        """The codes `[rows, groups * 64]` and scales `[rows, groups]` of `[rows, groups, 64]`."""
-        columns, unit = groups.flatten(1).T[self._order].contiguous(), grid.unit or 1.0
-        codes, rows = torch.empty_like(columns), torch.arange(len(groups), device=groups.device)
-        scales = groups.new_empty(groups.shape[:2], dtype=torch.uint8)
-        offsets = torch.arange(SCALE_TRIALS, device=groups.device)[:, None]
-        for group, first in zip(self._groups, range(0, len(columns), GROUP), strict=True):
-            block, later = slice(first, first + GROUP), slice(first + GROUP, None)
-            widest = scale_code(columns[block].abs().amax(0) / grid.centre / unit).int()
-            trials = (widest - offsets).clamp(min=0)
-            steps = scale_of(trials) * unit
-            values = (columns[block, None] / steps).flatten(1)
-            found, errors = _round_group(values, self._upper[block, block], grid.centre)
-            errors = errors.unflatten(1, steps.shape) * steps
-            best = errors.square().sum(0).argmin(0)
-            scales[:, group] = trials[best, rows].to(torch.uint8)
-            codes[self._order[block]] = found.unflatten(1, steps.shape)[:, best, rows]
-            columns[later].addmm_(self._upper[block, later].T, errors[:, best, rows], alpha=-1)
-        return codes.T, scales
+    def round(self, rows: torch.Tensor, propose: Proposer) -> tuple[torch.Tensor, torch.Tensor]:
+        """The levels `[n, padded]` and scales `[n, groups, parts]` of `rows` `[n, padded]`."""
+        errors = rows.T[self._order]
+        levels, scales = torch.empty_like(errors), []
+        for start in range(0, len(errors), BLOCK):
+            block = slice(start, start + BLOCK)
+            wanted = torch.addmm(errors[block], self._shares[block, :start], errors[:start])
+            for first, own in enumerate(wanted.split(self._group)):
+                first = start + first * self._group
+                at = slice(first, first + self._group)
+                own.addmm_(self._shares[at, start:first], errors[start:first])
+                trials = propose(self._order[at], own)
+                found, best = self._try(trials, errors[at], own, at)
+                levels[at] = found.take_along_dim(best[None], 1)[:, 0]
+                step, zero = (x.take_along_dim(best, 0) for x in (trials.step, trials.zero))
+                errors[at] -= torch.addcmul(zero, levels[at], step)
+                scales.append(trials.scales.take_along_dim(best[..., None], 0)[0])
+        return levels[self._order.argsort()].T, torch.stack(scales, 1)[:, self._groups.argsort()]
 
-
-def _round_group(
-    values: torch.Tensor, upper: torch.Tensor, centre: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes of `values` `[64, n]`, given in steps, and errors whose squares sum to the cost."""
-    codes, errors = torch.empty_like(values), torch.empty_like(values)
-    for at in range(len(values)):
-        wanted = torch.addmv(values[at], errors[:at].T, upper[:at, at], alpha=-1) + centre
-        codes[at] = wanted.round().clamp_(0, 15)
-        errors[at] = (wanted - codes[at]) / upper[at, at]
-    return codes, errors
+    def _try(
+        self, trials: Trials, weights: torch.Tensor, wanted: torch.Tensor, at: slice
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each trial's levels `[group, trials, rows]`, and each row's best trial `[1, rows]`."""
+        errors, wanted = trials.in_steps(weights), trials.in_steps(wanted)
+        earlier, found = errors.flatten(1).T, []
+        for column, (shares, own) in enumerate(zip(self._shares[at, at], wanted, strict=True)):
+            own.view(-1).addmv_(earlier[:, :column], shares[:column])
+            found.append(trials.nearest(own, column))
+            errors[column].sub_(found[-1])
+        levels = torch.stack(found)
+        trials.add_costs(costs := wanted.sub_(levels).square_(), levels)
+        totals = (self._costs[at] @ costs.flatten(1)).view_as(trials.step) * trials.step.square()
+        return levels, totals.argmin(0, keepdim=True)

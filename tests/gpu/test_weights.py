@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import accel
-from accel.hf.experts import GroupedExperts
 from accel.hf.modules import mix_in
 from accel.hf.runtime import runtime_of
 from accel.io.checkpoint import Checkpoint
 from accel.probe.experts import ExpertLayout
+from accel.runtime.experts import GroupedExperts
 from bench.kernels.packed_linears import random_head, random_packed
 from quant import native
 from quant.grids import Grid

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
+from pydantic import Field
+
 from accel.compression.stage import Part, Report, Stage, Table, listed
 from accel.config.schema import Choice, options_of
-from accel.config.weights import WidthOptions
+from accel.config.weights import WEIGHT_BITS, WeightSettings, WidthOptions
 from accel.errors import AccelError
 from accel.utils.units import size
 from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
@@ -25,7 +27,15 @@ class StageOptions(WidthOptions, total=False):
     head: Annotated[str | None, Choice(HEAD_FORMATS)]
     """Pack the output head. archead is the best, and the others are for comparison."""
     weights: Annotated[str | None, Choice(WEIGHT_FORMATS)]
-    """Pack all weights, in this format."""
+    """Pack all weights, in this format. int4 suits most uses, and rrq holds several widths."""
+    max_weight_bits: Annotated[int | None, Choice(WEIGHT_BITS)]
+    """The most bits of RRQ weights that are written (default 8). Fewer make each width better."""
+    weight_rotation: Annotated[str | None, Choice(["hadamard", "none"])]
+    """Rotate the inputs of integer weights, which lowers the KL by a third but rules out an
+    export. The default is hadamard for int3, and else none."""
+    calibration_tokens: Annotated[int | None, Field(ge=0, le=1 << 22)]
+    """The tokens that weights are calibrated on. The default follows the model's width, up to
+    32,768. With 0, weights are rounded to the nearest value."""
     embedding: Annotated[str | None, Choice(["dense", "packed"])]
     """The table that is tied to a packed head. If dense (the default), it makes the likeliest
     logits exact. If packed, lookups read the head, which saves the table's memory."""
@@ -70,7 +80,12 @@ class WeightsPart(Part):
             skipped = layers.unread(bits) if layers and bits else ()
             unread = sum(sizes.get(f"{name}.{suffix}", 0) for name in nested for suffix in skipped)
             kl = packing.kl.get(str(bits or "all"))
-            return {"weight_bits": bits, "bytes": sum(sizes.values()) - unread, "kl": kl}
+            return {
+                "weight_bits": bits,
+                "bytes": sum(sizes.values()) - unread,
+                "kl": kl,
+                "activation_bits": packing.resolved(WeightSettings(bits)).chosen_activation_bits,
+            }
 
         head = packing.modules[packing.head_name]
         measured = {
@@ -78,7 +93,7 @@ class WeightsPart(Part):
                 n for name, n in sizes.items() if name.startswith(f"{packing.head_name}.weight")
             ),
             "head_bfloat16_bytes": 2 * head.outputs * head.inputs,
-            "widths": [read_at(bits) for bits in (layers and layers.widths) or [None]],
+            "widths": [read_at(bits) for bits in packing.widths or [None]],
         }
         return {"packed": entry | measured}
 
@@ -91,50 +106,64 @@ class WeightsPart(Part):
         share = packed["head_bytes"] / packed["head_bfloat16_bytes"]
         yield "Packed", listed(packed["settings"])
         yield "Head", f"{size(packed['head_bytes'])}, {share:.1%} of bfloat16"
-        yield "Head's calibration", listed(packed.get("calibration"))
+        yield "Calibration", listed(packed.get("calibration"))
         rows = [
             (
                 row["weight_bits"] or "",
                 size(row["bytes"]),
                 f"{row['bytes'] / max(1, packed['source_bytes']):.0%}",
                 f"{row['kl']}" + ", ruined" * ((row["kl"] or 0) >= RUINOUS_KL),
+                row["activation_bits"],
             )
             for row in packed["widths"]
         ]
         kl_heading = f"Probe's KL to {packed.get('kl_against')}"
-        yield Table(("Bits", "All weights", "Of the source's", kl_heading), rows)
+        yield Table(("Bits", "All weights", "Of the source's", kl_heading, "Activation bits"), rows)
 
 
 class WeightsStage(Stage):
-    """Packs from the checkpoint's files while the bundle is written, with no model in memory."""
+    """Packs from the checkpoint's files. Only a head alone needs the model in memory."""
 
     part = WeightsPart
 
     def __init__(self, options: StageOptions) -> None:
         names = options_of(StageOptions)
         self._chosen: dict[str, Any] = {k: v for k, v in options.items() if k in names}
-        self._head, weights = options.get("head"), options.get("weights")
-        if options.get("embedding") and not self._head:
+        head, weights = options.get("head"), options.get("weights")
+        kind = WEIGHT_FORMATS[weights] if weights else None
+        is_calibrated = bool(kind and kind.is_calibrated)
+        if options.get("embedding") and not head:
             raise AccelError("embedding applies to a packed head; choose one with head")
-        if options.get("weight_bits") and not (weights and WEIGHT_FORMATS[weights].widths):
-            raise AccelError("weight_bits applies to packed weights; choose them with weights")
-        self.label = str(weights or self._head)
-        self.uses_data = bool(self._head and HEAD_FORMATS[self._head].is_calibrated)
+        for name in self._chosen.keys() & {"weight_bits", "max_weight_bits"}:
+            if not (kind and kind.widths):
+                raise AccelError(f"{name} applies to packed weights of the nested format, rrq")
+        if (options.get("weight_bits") or 0) > (options.get("max_weight_bits") or WEIGHT_BITS[-1]):
+            raise AccelError("weight_bits is above max_weight_bits")
+        if options.get("weight_rotation") == "hadamard" and not (kind and kind.can_rotate):
+            raise AccelError("weight_rotation applies to integer weights, such as int4")
+        if "calibration_tokens" in options and not is_calibrated:
+            raise AccelError("calibration_tokens applies to calibrated weights; choose weights")
+        needs_text = bool(head and HEAD_FORMATS[head].is_calibrated)
+        if options.get("calibration_tokens") == 0:
+            if needs_text or options.get("weight_rotation") == "hadamard":
+                raise AccelError(f"{head if needs_text else 'a rotation'} needs calibration_tokens")
+            is_calibrated = False
+        self.label = "plain rounding" if "calibration_tokens" in options else str(weights or head)
+        self.uses_data = is_calibrated or needs_text
 
     @staticmethod
     def is_asked(options: StageOptions) -> bool:
         return "head" in options or "weights" in options
 
     def check(self, job: Job) -> None:
-        from accel.compression.packing import Packing
+        from accel.compression.weights.packing import HeadPacking, LayerPacking
+        from accel.compression.weights.recipe import Recipe
 
-        self._packing = Packing(job, **self._chosen)
+        recipe = Recipe(**self._chosen)
+        self._packing = (LayerPacking if recipe.weights else HeadPacking)(job, recipe)
 
     def run(self, job: Job) -> WeightsPart:
-        text = job.calibration_text if self.uses_data else []
-        # Nested formats need no source model: their widest width can be the KL's reference.
-        if self._head or job.is_loaded or not WEIGHT_FORMATS[self.label].widths:
-            self._packing.measure_source(job.host.model, text)
+        text = self._packing.prepare(self.uses_data)
         record = {
             "settings": self._chosen,
             "calibration": job.manifest_entry(text) if text else None,

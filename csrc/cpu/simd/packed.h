@@ -49,6 +49,13 @@ ACCEL_INLINE Line line_of(const Packed& panel, int group, int output) {
     const Vec step = (Vec)((codes << 19) + (127 << 23)) * panel.unit;
     return {step, step * -panel.centre};
   }
+  if (panel.type == kSignedCodes) {
+    const Words codes = load_uint8(panel.scales + group * kPanelOutputs + output);
+    const Words size = codes & 127;
+    const Vec scale = size < 16 ? to_float((Ints)size) : (Vec)((size << 19) + (130 << 23));
+    const Vec step = (Vec)((Words)scale | (codes & 128) << 24) * panel.unit;
+    return {step, step * -panel.centre};
+  }
   const uint8_t* low = panel.scales + 2 * (2 * group * kPanelOutputs + output);
   const Vec step = load_float16(low + 2 * kPanelOutputs) * panel.unit;
   return {step, load_float16(low) + step * 0.5f};

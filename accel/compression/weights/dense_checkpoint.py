@@ -40,7 +40,7 @@ class DenseCheckpoint:
             self.body = None
         if packs_layers and self.body:
             raise AccelError(
-                "weights='rrq' does not apply to layers that another tool has quantized; "
+                "packed weights do not apply to layers that another tool has quantized; "
                 "a packed head does"
             )
         if not {self.head, self.embedding} <= anatomy.matrices.keys():
@@ -83,7 +83,7 @@ class DenseCheckpoint:
         """`[outputs, inputs]`."""
         if name not in self._modules:
             layout = self.checkpoint.anatomy.experts[name.rpartition(".")[0]]
-            return layout.upright(self._tensor(name)).flatten(0, 1)
+            return layout.upright(self.tensor(name)).flatten(0, 1)
         is_table = self.is_tied and name in (self.head, self.embedding)
         tensor = self._stored(self._table if is_table else name)
         return tensor.T if isinstance(self._modules[name], Conv1D) else tensor
@@ -101,6 +101,10 @@ class DenseCheckpoint:
         vocabulary = [f"{name}.weight" for name in (self.head, self.embedding)]
         # Untying the head unties every other tensor too, so each must then be stored.
         others = [*map(self._parameter_of, self.linears + self.tables)]
+        # Calibration runs the model on these tensors, so it needs all the others by name too.
+        if self.linears:
+            is_idle = self.checkpoint.anatomy.is_idle
+            others += [x for x in model.state_dict().keys() - vocabulary if not is_idle(x)]
         others += model.all_tied_weights_keys.keys() - vocabulary
         found = [self._key(name) in self._shards.shapes for name in vocabulary + others]
         return (any(found[:2]) if is_tied else all(found[:2])) and all(found[2:])
@@ -132,11 +136,12 @@ class DenseCheckpoint:
     def _has(self, name: str) -> bool:
         return self._key(name) in (self._state or self._shards.shapes)
 
-    def _tensor(self, name: str) -> torch.Tensor:
+    def tensor(self, name: str) -> torch.Tensor:
+        """A parameter or a stored buffer, by its name in the model."""
         return self._state[name] if self._state else self._shards.view(self._key(name))
 
     def _stored(self, module: str) -> torch.Tensor:
-        return self._tensor(f"{module}.weight")
+        return self.tensor(f"{module}.weight")
 
 
 def _matrices_to_pack(anatomy: Anatomy, modules: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -1,0 +1,1 @@
+"""Packs a model's weights, with one matrix in memory at a time."""
