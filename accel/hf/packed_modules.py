@@ -86,8 +86,8 @@ class PackedLoader:
             raise AccelError("a packed checkpoint loads only from its safetensors files")
         self._files, self._folder = PackedFiles(paths, packing), Path(paths[0]).parent
         self._modules: dict[str, tuple[Any, ExpertLayout | None]] = {}
-        modules = dict(model.named_modules())
-        for name, entry in packing.modules.items():
+        modules, factors = dict(model.named_modules()), packing.right_factors
+        for name in (name for name in packing.modules if name not in factors):
             owner, _, key = (f"{name}.weight" if name in modules else name).rpartition(".")
             module: Any = modules.get(owner)
             layout = (
@@ -98,7 +98,7 @@ class PackedLoader:
             else:
                 shape = tuple(module.weight.shape) if hasattr(module, "weight") else ()
                 shape = shape[::-1] if isinstance(module, Conv1D) else shape
-            if module is None or shape != (entry.outputs, entry.inputs):
+            if module is None or shape != packing.shape(name):
                 raise AccelError(
                     f"the quantization_config's {name} does not fit the model's config"
                 )

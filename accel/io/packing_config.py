@@ -15,6 +15,8 @@ from quant.methods.base import WeightFormat
 METHOD, FORMAT_VERSION = "accel", 2
 HEAD = "lm_head"
 DENSE, TIED = "dense", "tied"
+# A right factor is stored under the name of the first matrix that has it, with this ending.
+RIGHT = "_right"
 SHORTLIST = 32
 # A KL in nats that raises the perplexity by about two thirds.
 RUINOUS_KL = 0.5
@@ -24,7 +26,7 @@ ACTIVATION_SHARE = 0.1
 
 @dataclass(frozen=True)
 class MatrixConfig:
-    """One module's matrix.
+    """One stored matrix: a module's, or a factor of it.
 
     Attributes:
         method: the storage format. "tied" means that it shares the head's matrix.
@@ -32,6 +34,7 @@ class MatrixConfig:
         exact: for a packed head, the embedding module that holds the same table more precisely.
         bits: an integer format's width, or the one at which a nested format is always read.
         rotated: whether the codes multiply a rotated input.
+        right: if this is a left factor, whose `inputs` are the rank, the right factor's entry.
     """
 
     method: str
@@ -43,6 +46,7 @@ class MatrixConfig:
     exact: str | None = None
     bits: int | None = None
     rotated: bool | None = None
+    right: str | None = None
 
     def __post_init__(self) -> None:
         kind = stored_format(self.method)
@@ -125,7 +129,9 @@ class PackingConfig:
         validate(WeightOptions, {name: getattr(self, name) for name in vars(WeightSettings())})
         head = self.modules[self.head_name]
         is_sound = (
-            head.method not in (DENSE, TIED)
+            head.method != TIED
+            and (head.method != DENSE or self.right_factors)
+            and all(map(self._fits_right, self.modules))
             and (not head.exact or self.modules[head.exact].method not in (TIED, *HEAD_FORMATS))
             and (not head.exact or self.shortlist is not None)
             and (self.weight_bits or not any(entry.is_nested for entry in self.modules.values()))
@@ -134,6 +140,16 @@ class PackingConfig:
         )
         if not is_sound:
             raise ValueError("its fields do not fit together")
+
+    def _fits_right(self, name: str) -> bool:
+        left = self.modules[name]
+        if left.right is None:
+            return True
+        right = self.modules[left.right]
+        is_plain = not {left.method, right.method} & {TIED, *HEAD_FORMATS}
+        return (
+            is_plain and not right.right and right.outputs == left.inputs and name != self.head_name
+        )
 
     def as_config(self) -> dict[str, Any]:
         fields = asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
@@ -147,6 +163,8 @@ class PackingConfig:
         for setting in settings:
             if not (kl := self.kl.get(setting, 0)) < RUINOUS_KL:
                 whole = f"weights={self.weights!r}" if self.weights else "the packed head"
+                if self.right_factors:
+                    whole = "low_rank" + f" with {whole}" * bool(self.weights)
                 subject = whole if setting == "all" else f"weight_bits={setting}"
                 warn(f"{subject} ruins this model: its KL on a short probe is {kl:.2f} nats")
 
@@ -160,8 +178,23 @@ class PackingConfig:
 
     @property
     def weights(self) -> str | None:
-        """The format of the layers, if they are packed."""
+        """The format of the layers, if they are quantized."""
         return next((m.name for m in self.modules.values() if m.is_layer_format), None)
+
+    @property
+    def right_factors(self) -> set[str]:
+        """The entries that are no module of the model."""
+        return {entry.right for entry in self.modules.values() if entry.right}
+
+    @property
+    def has_layers(self) -> bool:
+        """Whether the layers' matrices are among the `modules`: quantized, factored or both."""
+        return bool(self.weights or self.right_factors)
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """A module's outputs and inputs."""
+        entry = self.modules[name]
+        return entry.outputs, self.modules[entry.right or name].inputs
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -178,6 +211,7 @@ class PackingConfig:
     def __str__(self) -> str:
         head = self.modules[self.head_name].method
         parts = [f"{self.weights}{self.weight_bits or ''}"] * bool(self.weights)
+        parts += ["low-rank"] * bool(self.right_factors)
         if head in HEAD_FORMATS:
             is_tied = any(entry.method == TIED for entry in self.modules.values())
             parts.append(head + " shortlist" * bool(self.shortlist) + " lookups" * is_tied)
@@ -194,7 +228,7 @@ def check_options(packing: PackingConfig | None, chosen: WeightSettings, name: s
         raise AccelError(f"weight_bits applies to RRQ weights, and {name} has none")
     if packing and chosen.weight_bits and chosen.weight_bits not in packing.widths:
         raise AccelError(f"weight_bits can be at most {packing.widths[-1]}: {name} stores no more")
-    if chosen.activation_bits and not packing:
+    if chosen.activation_bits and not (packing and any(x.format for x in packing.modules.values())):
         raise AccelError(f"activation_bits applies to packed weights, and {name} has none")
     if chosen.shortlist and (packing is None or packing.shortlist is None):
         raise AccelError(

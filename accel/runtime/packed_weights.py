@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from accel.errors import AccelError
-from accel.io.packing_config import TIED, MatrixConfig, PackingConfig
+from accel.io.packing_config import RIGHT, TIED, MatrixConfig, PackingConfig
 from accel.io.shards import Shards
 from accel.runtime.kernel_checks import check_experts, check_weight
+from quant.factored import FactoredWeight
 from quant.grids import Grid
 from quant.head import Head
 from quant.methods.base import StoredMatrix
@@ -45,8 +46,23 @@ class PackedFiles:
     ) -> Weight:
         """A module's matrix or a slice of it. Callers share one copy while any holds it.
 
-        `columns` must start at a group boundary.
+        `columns` must start at a group boundary. Of two factors, `rows` cut only the left one and
+        `columns` only the right one, so tensor parallelism needs no further exchange.
         """
+        if not (right := self.packing.modules[name].right):
+            return self.stored(name, device, dtype, rows, columns)
+        first = self.stored(right, device, dtype, columns=columns)
+        return FactoredWeight(first, self.stored(name, device, dtype, rows), right == name + RIGHT)
+
+    def stored(
+        self,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        """As `weight`, but only the entry's own matrix, which may be one factor."""
         entry = self.packing.modules[name]
         if entry.method == TIED:
             return self.weight(self.packing.head_name, device, dtype, rows, columns)
@@ -88,7 +104,9 @@ class PackedFiles:
 
         shape = (entry.outputs, entry.inputs)
         if not entry.format:
-            table = tensor("weight", None, shape)[rows.start : rows.stop]
+            table = tensor("weight", None, shape)[
+                rows.start : rows.stop, columns.start : columns.stop
+            ]
             # A CPU computes in float32 from any dtype, and widening would only add traffic.
             is_kept = device.type == "cpu" and dtype is torch.float32
             return Weight(table.to(device, table.dtype if is_kept else dtype))
