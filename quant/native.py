@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-ABI_VERSION = 11
+ABI_VERSION = 12
 REFERENCE = "reference"
 # Slowest first, in the order of `Backend` in csrc/cpu/api.h.
 NATIVE_BACKENDS = ("portable", "avx2", "avx512")

@@ -1,5 +1,6 @@
 """A matrix of integer codes, in the layout that `quant.kernels.operand` describes."""
 
+import zlib
 from collections.abc import Callable
 
 import torch
@@ -82,8 +83,7 @@ class PackedWeight(Weight):
         return packed_linear(rotated, self.operand, self.bias)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        is_native = self.tiled and backends.backend_on(self.data.device) != backends.TRITON
-        if is_native and self.rotation is None:
+        if self.tiled and backends.backend_on(self.data.device) != backends.TRITON:
             return super().rows(ids)
         return self.reference_rows(ids)
 
@@ -100,4 +100,6 @@ class PackedWeight(Weight):
         matrix.bits, matrix.group = grid.bits, grid.group
         matrix.unit, matrix.centre = grid.unit or 0, grid.centre
         matrix.rotation, matrix.activation_bits = native.span(self.rotation), self.activation_bits
+        if self.rotation is not None:
+            matrix.rotation_digest = zlib.crc32(self.rotation.detach().numpy().data) + 1
         return matrix

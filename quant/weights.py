@@ -34,7 +34,7 @@ Matrix._fields_ = (
     ("right", native.Span),
     ("shortlist", ctypes.c_int64),
     ("rotation", native.Span),
-    ("activation_bits", ctypes.c_int64),
+    *((name, ctypes.c_int64) for name in ("rotation_digest", "activation_bits")),
 )
 
 _native_rows = native.function(

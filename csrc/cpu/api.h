@@ -9,12 +9,20 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 11;
+constexpr int64_t kAbiVersion = 12;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 576, kMaxScanDim = 256;
 
 enum Backend : int64_t { kPortable, kAvx2, kAvx512 };
-enum WeightType : int64_t { kBFloat16, kFloat16, kFloat32, kCellCodes, kScaledCodes, kSignedCodes, kFloat4Codes };
+enum WeightType : int64_t {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kCellCodes,
+  kScaledCodes,
+  kSignedCodes,
+  kFloat4Codes
+};
 enum Gate : int64_t { kNoGate, kSilu, kGeluTanh };
 
 // An optional buffer is absent when it has no bytes.
@@ -41,9 +49,9 @@ struct Matrix {
   const Matrix *left, *exact;
   Span right;
   int64_t shortlist;
-  // See PackedWeight in quant/packed.py. `rotation` is optional.
+  // See PackedWeight in quant/packed.py. `rotation` is optional, and equal ones have equal digests.
   Span rotation;
-  int64_t activation_bits;
+  int64_t rotation_digest, activation_bits;
 };
 
 struct Projection {

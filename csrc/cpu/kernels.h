@@ -13,6 +13,7 @@ constexpr int kInputRun = 16;       // inputs are padded to this, and activation
 constexpr int kPanelOutputs = 64;   // outputs are padded to this: the unit of a thread's work
 constexpr int kBlockRows = 24;      // rows that share one reading of a panel
 constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetched
+constexpr int kRotationBlock = 32;
 constexpr int kMaxLanes = 16;
 constexpr float kLog2E = 1.44269504088896341f;
 
@@ -108,6 +109,8 @@ struct Kernels {
   // out[rows][kPanelOutputs] = block * panel
   void (*multiply)(const float* block, int rows, const void* panel, int padded_inputs, int64_t type,
                    float* out);
+  // In place: x = mixed(x * before) * after, as in quant/kernels/rotation.py. Both are optional.
+  void (*mix)(float* x, int count, const float* before, const float* after);
   void (*round_row)(const float* x, int padded, int group, int rows, int row, const Rounded& block);
   void (*multiply_packed)(const Rounded& block, int rows, const Packed& panel, int groups,
                           float* out);

@@ -37,6 +37,8 @@ class Linear {
     for (int i = 1; i < count; ++i) {
       require(operands_[i].panels.group == operands_[0].panels.group,
               "joined projections differ in their groups");
+      require(projections[i].matrix->rotation_digest == projections[0].matrix->rotation_digest,
+              "joined projections differ in their rotations");
     }
     require(!gate || (count == 2 && operands_[0].outputs == operands_[1].outputs),
             "a gate needs two projections of one size");
@@ -106,6 +108,7 @@ class Linear {
         const float* x = x_ + (first_row + begin + row) * inputs_;
         if (panels.group) {
           kernels_.interleave(x, inputs_, norm_, 1, normed);
+          if (panels.rotation) kernels_.mix(normed, inputs_, panels.rotation, nullptr);
           kernels_.round_row(normed, padded_, panels.group, height, row,
                              panels.rounded(block, height));
         } else {

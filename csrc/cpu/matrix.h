@@ -11,20 +11,24 @@ class Panels {
     require(inputs_ > 0 && inputs_ < (1 << 24), "the number of inputs is out of range");
     require(matrix.outputs > 0 && matrix.outputs < (1 << 24),
             "the number of outputs is out of range");
-    require(type_ >= kBFloat16 && type_ <= kSignedCodes, "unknown weight type");
+    require(type_ >= kBFloat16 && type_ <= kFloat4Codes, "unknown weight type");
     count = ceil_div(matrix.outputs, kPanelOutputs);
     int64_t bits = type_ == kFloat32 ? 32 : 16;
     if (type_ > kFloat32) {
       bits = matrix.bits, group = matrix.group;
-      require(bits >= 2 && bits <= 8 && bits % 2 == 0, "codes have 2, 4, 6 or 8 bits");
+      require(bits == 3 || (bits >= 2 && bits <= 8 && bits % 2 == 0),
+              "codes have 2, 3, 4, 6 or 8 bits");
+      require(type_ != kFloat4Codes || bits == 4, "floating-point codes have 4 bits");
       // A larger group's sums could overflow.
-      require(group > 0 && group <= 256 && group % kInputRun == 0,
+      require(group > 0 && group <= 256 && group % (bits == 3 ? 32 : kInputRun) == 0,
               "the group size is out of range");
     }
     padded = round_up(inputs_, group ? group : kInputRun);
     bytes = kPanelOutputs * padded * bits / 8;
     tiles_ = elements<uint8_t>(matrix.tiles, count * bytes, "the weight");
     if (!group) return;
+    rotation = optional_elements<float>(matrix.rotation, inputs_, "the rotation");
+    require(!rotation || inputs_ % kRotationBlock == 0, "a rotation needs a multiple of 32 inputs");
     const int64_t scale_bytes = kPanelOutputs * (type_ == kCellCodes ? 4 : 1);
     packed_ = {tiles_,
                elements<uint8_t>(matrix.scales, count * padded / group * scale_bytes, "the scales"),
@@ -35,6 +39,8 @@ class Panels {
                static_cast<int>(group),
                type_ == kCellCodes ? 1.f / (1 << bits) : matrix.unit,
                matrix.centre};
+    // The kernels read an E2M1 code as twice its value, plus 12.
+    if (type_ == kFloat4Codes) packed_.unit /= 2, packed_.centre = 12;
   }
 
   // `block` is what `interleave` or, for packed weights, `round_row` wrote.
@@ -52,11 +58,13 @@ class Panels {
 
   void read_row(const Kernels& kernels, int64_t row, float* out) const {
     const int64_t panel = row / kPanelOutputs, output = row % kPanelOutputs;
-    if (group) return kernels.read_packed_row(packed(panel), output, inputs_, out);
-    kernels.read_row(tiles_ + panel * bytes, output, inputs_, type_, out);
+    if (!group) return kernels.read_row(tiles_ + panel * bytes, output, inputs_, type_, out);
+    kernels.read_packed_row(packed(panel), output, inputs_, out);
+    if (rotation) kernels.mix(out, inputs_, nullptr, rotation);
   }
 
   int64_t count, bytes, padded, group = 0;  // floats have no group
+  const float* rotation = nullptr;
 
  private:
   Packed packed(int64_t panel) const {

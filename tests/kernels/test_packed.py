@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from bench.kernels.packed_linears import HEAD_GRID, random_head, random_packed
 from quant import native
-from quant.grids import Grid
+from quant.grids import E2M1, FLOAT4, SIGNED, Grid
 from quant.kernels import RMSNorm, gated_linear, linear, linears
+from quant.kernels.rotation import mixed
 from quant.methods import archead
 from quant.packed import PackedWeight
 from quant.weights import Weight
@@ -16,6 +17,8 @@ from tests import backends
 
 GRIDS = [*map(Grid, (2, 4, 6, 8)), HEAD_GRID, archead.LEFT_GRID]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=["2", "4", "6", "8", "head", "left"])
+SCALED = {f"int{b}": Grid(b, 32, 2.0**-16, 2 ** (b - 1), SIGNED) for b in (3, 4, 6, 8)}
+SCALED["nvfp4"] = Grid(4, 16, 2.0**-12, 0, FLOAT4)
 
 
 def packed_and_dense(grid, outputs, inputs, codes=None):
@@ -23,7 +26,16 @@ def packed_and_dense(grid, outputs, inputs, codes=None):
     groups = -(-inputs // grid.group)
     if codes is None:
         codes = torch.randint(1 << grid.bits, (outputs, groups, grid.group), dtype=torch.uint8)
-    if grid.unit:
+    if grid.kind == SIGNED:
+        scales = torch.randint(256, (outputs, groups, 1), dtype=torch.uint8)
+        power, fraction = scales // 16 % 8, scales % 16.0
+        size = torch.where(power > 0, 2.0**power / 2 * (16 + fraction), fraction)
+        dense = grid.unit * size.where(scales < 128, -size) * (codes.float() - grid.centre)
+    elif grid.kind == FLOAT4:
+        scales = torch.randint(127, (outputs, groups, 1), dtype=torch.uint8)
+        levels = torch.tensor([*E2M1, *(-level for level in E2M1)])
+        dense = grid.unit * scales.view(torch.float8_e4m3fn).float() * levels[codes.long()]
+    elif grid.unit:
         scales = torch.randint(256, (outputs, groups, 1), dtype=torch.uint8)
         dense = grid.unit * 2.0 ** (scales // 16) * (1 + scales % 16 / 16) * (codes - grid.centre)
     else:
@@ -54,6 +66,30 @@ def test_the_product_and_the_rows_are_those_of_the_codes(
     ids = torch.tensor([[outputs - 1, 0], [16, 33]])
     assert_close(weight.rows(ids), dense[ids])
     assert_close(weight.dense(), dense)
+
+
+@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_scaled_codes_may_be_rotated(backend, name, is_rotated):
+    weight, dense = packed_and_dense(SCALED[name], 100, 160)
+    if is_rotated:
+        weight.rotation = torch.randn(160)
+        dense = mixed(dense) * weight.rotation
+    for rows in (1, 2, 7, 30):
+        x = torch.randn(rows, 160)
+        assert_near(linear(x, weight), F.linear(x, dense, weight.bias))
+    assert_close(weight.rows(torch.arange(100)), dense)
+
+
+def test_joined_projections_may_differ_in_bits_but_not_in_rotation(native_backend):
+    weights = [packed_and_dense(SCALED[name], 70, 64)[0] for name in ("int3", "int6", "int4")]
+    x, rotation = torch.randn(3, 64), torch.randn(64)
+    for weight, own in zip(weights, (rotation, rotation.clone(), -rotation), strict=True):
+        weight.rotation = own
+    for out, weight in zip(linears(x, weights[:2]), weights, strict=False):
+        assert out.equal(linear(x, weight))
+    with pytest.raises(ValueError, match="differ in their rotations"):
+        linears(x, weights)
 
 
 @every_grid

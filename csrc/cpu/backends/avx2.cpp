@@ -64,6 +64,11 @@ ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
   return sums;
 }
 
+ACCEL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
+                                    (__m256i)nibbles);
+}
+
 ACCEL_INLINE Ints signed_dot(Ints sums) {
   return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }

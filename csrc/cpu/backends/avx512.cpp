@@ -44,6 +44,10 @@ ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
   return sums;
 }
 
+ACCEL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
+}
+
 ACCEL_INLINE Ints signed_dot(Ints sums) { return sums; }
 ACCEL_INLINE Ints unsigned_dot(Ints sums) { return sums; }
 

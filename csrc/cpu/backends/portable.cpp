@@ -60,6 +60,14 @@ ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
          ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
+// Replaces each byte, which is below 16, with that entry of the table.
+ACCEL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
+  uint8_t bytes[4 * kLanes];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
 ACCEL_INLINE Ints signed_dot(Ints sums) { return ((Ints)((Words)sums << 16) >> 16) + (sums >> 16); }
 ACCEL_INLINE Ints unsigned_dot(Ints sums) {
   return (Ints)(((Words)sums & 0xffff) + ((Words)sums >> 16));

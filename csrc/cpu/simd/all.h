@@ -13,8 +13,23 @@
 
 static_assert(kLanes <= kMaxLanes);
 
-constexpr Kernels kThisBackend = {
-    interleave, multiply,         round_row,   multiply_packed, read_packed_row, apply_gate,
-    times,      times_transposed, round_query, attend_tile,     keys_as_values,  read_row,
-    dots,       exponentiate,     attend_rows, find_cut,        scan_tile,       attend_chosen,
-    checksum};
+constexpr Kernels kThisBackend = {interleave,
+                                  multiply,
+                                  mix,
+                                  round_row,
+                                  multiply_packed,
+                                  read_packed_row,
+                                  apply_gate,
+                                  times,
+                                  times_transposed,
+                                  round_query,
+                                  attend_tile,
+                                  keys_as_values,
+                                  read_row,
+                                  dots,
+                                  exponentiate,
+                                  attend_rows,
+                                  find_cut,
+                                  scan_tile,
+                                  attend_chosen,
+                                  checksum};
