@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from transformers.quantizers.auto import AutoHfQuantizer
 
@@ -21,7 +21,7 @@ from accel.io import third_party
 from accel.io.hub import find_folder, from_hub, is_hub_id
 from accel.io.json_files import read_json
 from accel.io.packing_config import PackingConfig, check_options, is_packed
-from accel.io.shards import INDEX, READ_ERRORS, WHOLE, Shards
+from accel.io.shards import INDEX, WHOLE, Shards
 from accel.io.third_party import Devices
 from accel.probe.anatomy import Anatomy, anatomy_of
 from accel.probe.configs import auto_class
@@ -203,11 +203,8 @@ class Checkpoint:
         """
         if self.packing:
             return self.packing.fingerprint
-        digests = {}
-        for path in self.weight_files():
-            with explained(f"cannot read {path}", *READ_ERRORS), safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dictionary)
-                    digests[name] = _sample_digest(file.get_tensor(name))
+        shards = Shards(self.weight_files())
+        digests = {name: _sample_digest(x) for name, x in shards.views(shards.shapes)}
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def lossless_dtype(self) -> torch.dtype:

@@ -82,7 +82,7 @@ def _fill(module: Any, name: str, owner: Any, spread: float) -> None:
             vars(module)["forward"] = _sparse_product(
                 name, inputs, outputs, module.bias is not None
             )
-    elif (down := module._parameters.get("down_proj")) is not None and is_stand_in(down):
+    elif "down_proj" in module._parameters and any(map(is_stand_in, module._parameters.values())):
         bypass(module)
 
 

@@ -1,7 +1,7 @@
 """Reads and validates the tensors of the checkpoint that is being packed."""
 
-import copy
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,11 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
+from accel.io.conversions import ConvertedTensors, meta_model
 from accel.io.json_files import read_json
-from accel.io.shards import Shards
+from accel.io.shards import Shards, check_shape
 from accel.io.third_party import is_mxfp4
 from accel.probe.anatomy import Anatomy
-from accel.probe.configs import auto_class
 from quant.weights import TILE_DTYPES
 
 # A gate with fewer outputs than this saves next to nothing.
@@ -25,7 +25,8 @@ MOST_DENSE = 0.25
 
 
 class DenseCheckpoint:
-    """Tensors come from the mapped files, or through transformers if it renames or joins them.
+    """Tensors come from the mapped files. Where transformers renames or joins them, each is
+    converted when it is read, and the last few are kept. Callers must not write to any.
 
     Attributes:
         linears: the names of the layers' matrices. A stack of experts counts as one.
@@ -36,7 +37,7 @@ class DenseCheckpoint:
         self.checkpoint, anatomy = checkpoint, checkpoint.anatomy
         self.body: dict[str, Any] | None = getattr(checkpoint.config, "quantization_config", None)
         self.head, self.embedding = anatomy.head, anatomy.embedding
-        if packs_layers and is_mxfp4(self.body):
+        if unpacks := packs_layers and is_mxfp4(self.body):
             self.body = None
         if packs_layers and self.body:
             raise AccelError(
@@ -47,8 +48,7 @@ class DenseCheckpoint:
             raise AccelError(
                 "the head cannot be packed: this model computes with its weight itself"
             )
-        with torch.device("meta"):
-            model = auto_class(anatomy.config).from_config(copy.deepcopy(anatomy.config))
+        self._model = model = meta_model(anatomy.config)
         self._prefix = model.base_model_prefix + "."
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self.linears, self.tables = (
@@ -58,26 +58,38 @@ class DenseCheckpoint:
             self._warn_of_dense(model)
 
         self._shards = Shards(checkpoint.weight_files())
-        self.nbytes = sum(self._shards.finite(name).nbytes for name in self._shards.shapes)
-        self._state: dict[str, torch.Tensor] = {}
+        self._shards.check_finite()
+        self.nbytes = self._shards.nbytes
+        self._converted: ConvertedTensors | None = None
+        # Each tensor that the files lack, with the one that it is tied to.
+        self._twins: dict[str, str] = {}
         is_tied = self._modules[self.head].weight is self._modules[self.embedding].weight
-        self._loaded = None if self._is_direct(model, is_tied) else self._load()
-        self._state = self._loaded.state_dict() if self._loaded else {}
-        for name, meta in () if self._loaded or self.body else model.state_dict().items():
-            if self._has(name):
-                self._shards.require(self._key(name), meta.shape)
+        if not self._is_direct(model, is_tied):
+            self._convert(model, unpacks)
+        for name, meta in () if self.body else model.state_dict().items():
+            if self._has(name) or (self._converted and self._is_needed(name)):
+                check_shape(name, self._shapes.get(self._key(name)), meta.shape, checkpoint.folder)
         found = [name for name in (self.embedding, self.head) if self._has(f"{name}.weight")]
         self._table = found[0]
-        self.is_tied = is_tied and torch.equal(self._stored(found[0]), self._stored(found[-1]))
+        self.is_tied = is_tied and (len(found) == 1 or torch.equal(*map(self._stored, found)))
         if self.matrix(self.head).dtype not in TILE_DTYPES:
             raise AccelError(f"{checkpoint.name}'s head is already quantized")
 
     def config(self) -> dict[str, Any]:
         """The config.json that goes with the tensors' names."""
-        if not self._loaded:
+        if not self._converted:
             return read_json(self.checkpoint.folder / "config.json")
-        fields = json.loads(self._loaded.config.to_json_string())
-        return dict(fields, architectures=[type(self._loaded).__name__])
+        fields = json.loads(self._model.config.to_json_string())
+        dtype = self.checkpoint.config.dtype or self._stored(self._table).dtype
+        kinds = {"architectures": [type(self._model).__name__], "dtype": str(dtype).split(".")[-1]}
+        return dict(fields | kinds)
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """That of `matrix`, which is not read."""
+        if name in self._modules:
+            return self.checkpoint.anatomy.matrices[name]
+        module, _, stack = name.rpartition(".")
+        return self.checkpoint.anatomy.experts[module].stacked(stack)
 
     def matrix(self, name: str) -> torch.Tensor:
         """`[outputs, inputs]`."""
@@ -90,11 +102,12 @@ class DenseCheckpoint:
 
     def others(self, matrices: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """All tensors but these matrices."""
-        taken = {self._key(self._parameter_of(name)) for name in matrices}
-        for name in self._state or self._shards.shapes:
-            if name not in taken:
-                # The file format takes no tensors that share memory.
-                yield name, self._state[name].clone() if self._state else self._shards.view(name)
+        parameters = {*map(self._parameter_of, matrices)}
+        if self._converted:
+            names = (name for name in (*self._shapes, *self._twins) if name not in parameters)
+            return ((name, self.tensor(name)) for name in names)
+        taken = {*map(self._key, parameters)}
+        return self._shards.views(name for name in self._shapes if name not in taken)
 
     def _is_direct(self, model: Any, is_tied: bool) -> bool:
         """Whether the files hold what is packed under the model's own names."""
@@ -107,12 +120,27 @@ class DenseCheckpoint:
             others += [x for x in model.state_dict().keys() - vocabulary if not is_idle(x)]
         others += model.all_tied_weights_keys.keys() - vocabulary
         found = [self._key(name) in self._shards.shapes for name in vocabulary + others]
+        # Some families' stacks have the model's names, but are transposed.
+        stacks = [name for name in self.linears if name not in self._modules]
+        found += [self._shapes.get(self._key(x)) == model.get_parameter(x).shape for x in stacks]
         return (any(found[:2]) if is_tied else all(found[:2])) and all(found[2:])
 
-    def _load(self) -> Any:
+    def _convert(self, model: Any, is_mxfp4: bool) -> None:
         if self.body:
             raise AccelError("the head cannot be packed: this quantized checkpoint has other names")
-        return self.checkpoint.load_plain()
+        self._converted = ConvertedTensors(self._shards, model, is_mxfp4)
+        pairs = model.all_tied_weights_keys.items()
+        # The files may hold any one of the tensors that are tied together.
+        stored = {pair[1]: name for pair in pairs for name in pair if name in self._shapes}
+        for name, source in (*pairs, *((source, source) for source in stored)):
+            if name not in self._shapes and source in stored:
+                self._twins[name] = stored[source]
+
+    def _is_needed(self, name: str) -> bool:
+        ignored = self._model._keys_to_ignore_on_load_missing or ()
+        is_optional = any(re.search(pattern, name) for pattern in ignored)
+        is_table = name in (f"{self.head}.weight", f"{self.embedding}.weight")
+        return is_table or not (is_optional or self.checkpoint.anatomy.is_idle(name))
 
     def _warn_of_dense(self, model: Any) -> None:
         is_idle = self.checkpoint.anatomy.is_idle
@@ -128,17 +156,23 @@ class DenseCheckpoint:
     def _parameter_of(self, matrix: str) -> str:
         return f"{matrix}.weight" if matrix in self._modules else matrix
 
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return (self._converted or self._shards).shapes
+
     def _key(self, name: str) -> str:
         """A tensor's name where it is read. GPT-2's files lack the base model's prefix."""
-        short = name.removeprefix(self._prefix)
-        return short if short in self._shards.shapes and not self._state else name
+        if self._converted:
+            return self._twins.get(name, name)
+        return short if (short := name.removeprefix(self._prefix)) in self._shapes else name
 
     def _has(self, name: str) -> bool:
-        return self._key(name) in (self._state or self._shards.shapes)
+        return self._key(name) in self._shapes
 
     def tensor(self, name: str) -> torch.Tensor:
         """A parameter or a stored buffer, by its name in the model."""
-        return self._state[name] if self._state else self._shards.view(self._key(name))
+        key = self._key(name)
+        return self._converted[key] if self._converted else self._shards.view(key)
 
     def _stored(self, module: str) -> torch.Tensor:
         return self.tensor(f"{module}.weight")
