@@ -196,6 +196,22 @@ class PackingConfig:
         entry = self.modules[name]
         return entry.outputs, self.modules[entry.right or name].inputs
 
+    def factor_counts(self) -> dict[str, float] | None:
+        """A summary for `inspect`, if it is low-rank."""
+        if not (rights := self.right_factors):
+            return None
+        ranks = [entry.inputs for entry in self.modules.values() if entry.right]
+        dropped = sum(
+            math.prod(self.shape(name)) * (name not in rights) - entry.outputs * entry.inputs
+            for name, entry in self.modules.items()
+        )
+        return {
+            "matrices": len(ranks),
+            "least_rank": min(ranks),
+            "most_rank": max(ranks),
+            "parameters_saved": dropped,
+        }
+
     @property
     def widths(self) -> tuple[int, ...]:
         """The values that `weight_bits` may have."""

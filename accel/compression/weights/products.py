@@ -10,6 +10,7 @@ from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.streamed import Call, Product
 from accel.runtime.packed_weights import PackedFiles
 from quant import kernels
+from quant.factored import factors_of
 from quant.kernels.activations import at_8_bits
 from quant.packed import PackedWeight
 
@@ -40,13 +41,16 @@ def packed_product(
     has_8_bits: bool = False,
 ) -> Product:
     """`has_8_bits` imitates 8-bit activations, on any device."""
+    if name not in files.packing.modules:
+        return dense_product(source, name, device, dtype)
     weight_of = functools.cache(functools.partial(files.weight, name, device, dtype))
 
     def multiply(x: torch.Tensor, rows: range) -> torch.Tensor:
-        weight = weight_of(rows)
-        if has_8_bits and isinstance(weight, PackedWeight):
-            x = at_8_bits(x, weight.grid.group, weight.rotation)
-        return kernels.linear(x.float() if x.is_cpu else x.to(dtype), weight)
+        for weight in factors_of(weight_of(rows)):
+            if has_8_bits and isinstance(weight, PackedWeight):
+                x = at_8_bits(x, weight.grid.group, weight.rotation)
+            x = kernels.linear(x.float() if x.is_cpu else x.to(dtype), weight)
+        return x
 
     def product(call: Call) -> torch.Tensor:
         if call.is_lookup:
