@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-ABI_VERSION = 12
+ABI_VERSION = 13
 REFERENCE = "reference"
 # Slowest first, in the order of `Backend` in csrc/cpu/api.h.
 NATIVE_BACKENDS = ("portable", "avx2", "avx512")

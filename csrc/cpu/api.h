@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 12;
+constexpr int64_t kAbiVersion = 13;
 constexpr int kPageTokens = 64;
 constexpr int kMaxHeadDim = 576, kMaxScanDim = 256;
 
@@ -52,6 +52,8 @@ struct Matrix {
   // See PackedWeight in quant/packed.py. `rotation` is optional, and equal ones have equal digests.
   Span rotation;
   int64_t rotation_digest, activation_bits;
+  // Optional: the matrix is `second` times `first`, and has only its shape. See quant/factored.py.
+  const Matrix *first, *second;
 };
 
 struct Projection {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "api.h"
 
@@ -15,6 +16,7 @@ constexpr int kBlockRows = 24;      // rows that share one reading of a panel
 constexpr int kPackedAhead = 1024;  // bytes that each tile of codes is prefetched
 constexpr int kRotationBlock = 32;
 constexpr int kMaxLanes = 16;
+constexpr int kLargestByte = 127;
 constexpr float kLog2E = 1.44269504088896341f;
 
 // A token's drift lies a `share` of the way from the first step to the second, and the next token's
@@ -49,20 +51,13 @@ struct alignas(64) QueryRow {
   int from, to;         // the positions that this row reads from the current tiles
 };
 
-// One panel of a matrix of codes. For cells, `unit` is 2^-bits.
+// One panel of a matrix of codes. `unit` multiplies a scale as the kernels read it.
 struct Packed {
   const uint8_t *tiles, *scales;
   ptrdiff_t tile_bytes, scale_bytes;  // scale_bytes is per group
   int64_t type, bits;
-  int group;
+  int group, activation_bits;
   float unit, centre;
-};
-
-// A block of activations in 16 bits: codes [runs][rows][kInputRun], and lines [groups][rows][2]
-// with a group's step and its sum.
-struct Rounded {
-  int16_t* codes;
-  float* lines;
 };
 
 // The layout of bit planes is described in kvcache/quantization/planes.py.
@@ -111,9 +106,10 @@ struct Kernels {
                    float* out);
   // In place: x = mixed(x * before) * after, as in quant/kernels/rotation.py. Both are optional.
   void (*mix)(float* x, int count, const float* before, const float* after);
-  void (*round_row)(const float* x, int padded, int group, int rows, int row, const Rounded& block);
-  void (*multiply_packed)(const Rounded& block, int rows, const Packed& panel, int groups,
-                          float* out);
+  // Rounds `x` into one row of a block, which has 3 bytes for each input.
+  void (*round_row)(const float* x, int padded, const Packed& panel, int rows, int row,
+                    void* block);
+  void (*multiply_packed)(void* block, int rows, const Packed& panel, int groups, float* out);
   void (*read_packed_row)(const Packed& panel, int output, int inputs, float* out);
   void (*apply_gate)(float* gates, const float* ups, int count, int64_t gate);
   // out = x * matrix, and out = x * matrix^T, for a square matrix.

@@ -7,39 +7,48 @@ constexpr int kMaxProjections = 3;
 // A thread keeps this much of the activations in its L2 cache while the weights stream past.
 constexpr int64_t kChunkBytes = 384 << 10;
 constexpr int64_t kMinChunkRows = 48;
-// Long enough for the prefetchers, and short enough to balance the threads.
-constexpr int64_t kTaskBytes = 256 << 10;
+// Activations are prepared this much at a time, which bounds the scratch memory.
+constexpr int64_t kBatchBytes = 8 << 20;
 
 struct Operand {
   Panels panels;
   const float* bias;
   float* out;
   int64_t outputs;
+  // Where its activations lie within a row's room. Operands that take the same ones share them.
+  int64_t place;
+  bool prepares;
 };
 
-struct alignas(64) LoadedChunk {
-  int64_t index;
+// Distinct types, so that each gets scratch memory of its own.
+struct Prepared {
+  uint8_t byte;
+};
+struct Thin {
+  float value;
+};
+
+// Rows, cut into blocks of nearly equal height, since a short last block wastes registers.
+struct Blocks {
+  int64_t first_row, rows, count;
+  Prepared* room;
+
+  int64_t begin(int64_t block) const { return rows * block / count; }
+  int height(int64_t block) const { return static_cast<int>(begin(block + 1) - begin(block)); }
 };
 
 class Linear {
  public:
   Linear(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
          int64_t count, int64_t gate, Span residual)
-      : kernels_(kernels), norm_(norm), gate_(gate), results_(gate ? 1 : count) {
+      : kernels_(kernels), norm_(norm), gate_(gate), count_(count), results_(gate ? 1 : count) {
     require(gate >= kNoGate && gate <= kGeluTanh, "unknown gate");
     inputs_ = projections[0].matrix->inputs;
     require(inputs_ > 0 && inputs_ < (1 << 24), "the number of inputs is out of range");
     rows_ = x.bytes / (4 * inputs_);
     x_ = elements<float>(x, rows_ * inputs_, "the input");
     if (norm) elements<float>(norm->weight, inputs_, "the norm's weight");
-    for (int i = 0; i < count; ++i) operands_[i] = checked(projections[i], i < results_);
-    padded_ = operands_[0].panels.padded;
-    for (int i = 1; i < count; ++i) {
-      require(operands_[i].panels.group == operands_[0].panels.group,
-              "joined projections differ in their groups");
-      require(projections[i].matrix->rotation_digest == projections[0].matrix->rotation_digest,
-              "joined projections differ in their rotations");
-    }
+    for (int i = 0; i < count; ++i) add(projections[i], i);
     require(!gate || (count == 2 && operands_[0].outputs == operands_[1].outputs),
             "a gate needs two projections of one size");
     require(!residual.bytes || results_ == 1, "a residual needs a single output");
@@ -47,117 +56,127 @@ class Linear {
   }
 
   void run() const {
-    if (!rows_) return;
     const int threads = thread_count();
-    const int64_t chunk_rows =
-        std::min(rows_, round_up(std::max(kChunkBytes / (4 * padded_), kMinChunkRows), kBlockRows));
+    const int64_t chunk_blocks =
+        ceil_div(std::max(kChunkBytes / row_bytes_, kMinChunkRows), kBlockRows);
+    const int64_t batch_rows =
+        round_up(ceil_div(kBatchBytes, row_bytes_), chunk_blocks * kBlockRows);
     int64_t panels = 0;
     for (int i = 0; i < results_; ++i) panels += operands_[i].panels.count;
-    const int64_t per_task = std::max<int64_t>(
-        1, std::min(kTaskBytes / operands_[0].panels.bytes, panels / (8 * threads)));
-    const int64_t tasks_per_chunk = ceil_div(panels, per_task);
-
-    // Each thread interleaves its own copy of a chunk, which spares a barrier.
-    const int64_t room = (chunk_rows + 1) * padded_;
-    float* copies = scratch<float>(threads * room);
-    LoadedChunk* loaded = scratch<LoadedChunk>(threads);
-    std::fill_n(loaded, threads, LoadedChunk{-1});
-    for_each_task(
-        ceil_div(rows_, chunk_rows) * tasks_per_chunk, threads, [&](int64_t task, int thread) {
-          const int64_t chunk = task / tasks_per_chunk, first_row = chunk * chunk_rows;
-          const int64_t rows = std::min(chunk_rows, rows_ - first_row);
-          float* copy = copies + thread * room;
-          if (loaded[thread].index != chunk) interleave(first_row, rows, copy);
-          loaded[thread].index = chunk;
-          const int64_t first = task % tasks_per_chunk * per_task;
-          for (int64_t panel = first; panel < std::min(first + per_task, panels); ++panel) {
-            multiply(copy, first_row, rows, panel);
-          }
-        });
-  }
-
- private:
-  Operand checked(const Projection& projection, bool has_result) const {
-    const Matrix& matrix = *projection.matrix;
-    require(matrix.inputs == inputs_, "joined projections differ in their number of inputs");
-    return {Panels(matrix), optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
-            has_result ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
-                       : nullptr,
-            matrix.outputs};
-  }
-
-  // Cuts rows into blocks of nearly equal height, since a short last block wastes registers.
-  template <class Visit>
-  void for_each_block(int64_t rows, Visit visit) const {
-    const int64_t blocks = ceil_div(rows, kBlockRows);
-    for (int64_t block = 0, begin = 0; block < blocks; ++block) {
-      const int height = static_cast<int>(ceil_div(rows - begin, blocks - block));
-      visit(begin, height);
-      begin += height;
+    for (int64_t first = 0, batches = ceil_div(rows_, batch_rows); batches; --batches) {
+      const int64_t rows = (rows_ - first) / batches;
+      const Blocks blocks{first, rows, ceil_div(rows, kBlockRows),
+                          scratch<Prepared>(rows * row_bytes_)};
+      prepare(blocks, threads);
+      const int64_t chunks = ceil_div(blocks.count, chunk_blocks);
+      for_each_task_in_order(chunks * panels, threads, [&](int64_t task) {
+        const int64_t chunk = task / panels, end = blocks.count * (chunk + 1) / chunks;
+        for (int64_t block = blocks.count * chunk / chunks; block < end; ++block)
+          multiply(blocks, block, task % panels);
+      });
+      first += rows;
     }
   }
 
-  // There is room for one more row after `rows`.
-  void interleave(int64_t first_row, int64_t rows, float* copy) const {
-    const Panels& panels = operands_[0].panels;
-    float* normed = copy + rows * padded_;
-    if (panels.group) std::fill(normed + inputs_, normed + padded_, 0.f);
-    for_each_block(rows, [&](int64_t begin, int height) {
-      float* block = copy + begin * padded_;
-      for (int row = 0; row < height; ++row) {
-        const float* x = x_ + (first_row + begin + row) * inputs_;
-        if (panels.group) {
-          kernels_.interleave(x, inputs_, norm_, 1, normed);
-          if (panels.rotation) kernels_.mix(normed, inputs_, panels.rotation, nullptr);
-          kernels_.round_row(normed, padded_, panels.group, height, row,
-                             panels.rounded(block, height));
-        } else {
-          kernels_.interleave(x, inputs_, norm_, height, block + row * kInputRun);
+ private:
+  void add(const Projection& projection, int index) {
+    const Matrix& matrix = *projection.matrix;
+    require(matrix.inputs == inputs_, "joined projections differ in their number of inputs");
+    Operand& own = operands_[index];
+    own = {Panels(matrix),
+           optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
+           index < results_ ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
+                            : nullptr,
+           matrix.outputs,
+           row_bytes_,
+           true};
+    for (const Operand* earlier = operands_; earlier < &own; ++earlier) {
+      if (own.panels.takes_blocks_of(earlier->panels))
+        own.place = earlier->place, own.prepares = false;
+    }
+    if (own.prepares) row_bytes_ += own.panels.row_bytes();
+  }
+
+  Prepared* activations(const Blocks& blocks, int64_t block, const Operand& operand) const {
+    return blocks.room + blocks.begin(block) * row_bytes_ + blocks.height(block) * operand.place;
+  }
+
+  void prepare(const Blocks& blocks, int threads) const {
+    const int64_t room = round_up(row_bytes_ / 3, kMaxLanes);
+    float* spare = scratch<float>(threads * room);
+    for_each_task(blocks.count, threads, [&](int64_t block, int thread) {
+      const float* x = x_ + (blocks.first_row + blocks.begin(block)) * inputs_;
+      for (int row = 0, height = blocks.height(block); row < height; ++row, x += inputs_) {
+        for (const Operand* own = operands_; own < operands_ + count_; ++own) {
+          if (!own->prepares) continue;
+          own->panels.prepare(kernels_, x, norm_, height, row, activations(blocks, block, *own),
+                              spare + thread * room);
         }
       }
     });
   }
 
-  void multiply(float* copy, int64_t first_row, int64_t rows, int64_t panel) const {
+  void multiply(const Blocks& blocks, int64_t block, int64_t panel) const {
     const Operand* operand = operands_;
     for (; panel >= operand->panels.count; ++operand) panel -= operand->panels.count;
-    const int64_t column = panel * kPanelOutputs;
+    const int64_t column = panel * kPanelOutputs,
+                  first_row = blocks.first_row + blocks.begin(block);
     const int width = std::min<int64_t>(kPanelOutputs, operand->outputs - column);
+    const int height = blocks.height(block);
 
-    for_each_block(rows, [&](int64_t begin, int height) {
-      alignas(64) float products[2][kBlockRows * kPanelOutputs];
-      for (int i = 0; i < (gate_ ? 2 : 1); ++i) {
-        const Operand& factor = operand[i];
-        factor.panels.multiply(kernels_, copy + begin * padded_, height, panel, products[i]);
-        for (int row = 0; factor.bias && row < height; ++row) {
-          for (int c = 0; c < width; ++c)
-            products[i][row * kPanelOutputs + c] += factor.bias[column + c];
-        }
+    alignas(64) float products[2][kBlockRows * kPanelOutputs];
+    for (int i = 0; i < (gate_ ? 2 : 1); ++i) {
+      const Operand& factor = operand[i];
+      factor.panels.multiply(kernels_, activations(blocks, block, factor), height, panel,
+                             products[i]);
+      for (int row = 0; factor.bias && row < height; ++row) {
+        for (int c = 0; c < width; ++c)
+          products[i][row * kPanelOutputs + c] += factor.bias[column + c];
       }
-      if (gate_) kernels_.apply_gate(products[0], products[1], height * kPanelOutputs, gate_);
-      for (int row = 0; row < height; ++row) {
-        const int64_t at = (first_row + begin + row) * operand->outputs + column;
-        const float* product = products[0] + row * kPanelOutputs;
-        if (residual_) {
-          for (int c = 0; c < width; ++c) operand->out[at + c] = residual_[at + c] + product[c];
-        } else {
-          std::copy_n(product, width, operand->out + at);
-        }
+    }
+    if (gate_) kernels_.apply_gate(products[0], products[1], height * kPanelOutputs, gate_);
+    for (int row = 0; row < height; ++row) {
+      const int64_t at = (first_row + row) * operand->outputs + column;
+      const float* product = products[0] + row * kPanelOutputs;
+      if (residual_) {
+        for (int c = 0; c < width; ++c) operand->out[at + c] = residual_[at + c] + product[c];
+      } else {
+        std::copy_n(product, width, operand->out + at);
       }
-    });
+    }
   }
 
   const Kernels& kernels_;
   const Norm* norm_;
-  int64_t gate_, results_, inputs_, padded_, rows_;
+  int64_t gate_, count_, results_, inputs_, rows_, row_bytes_ = 0;
   const float *x_, *residual_;
   Operand operands_[kMaxProjections];
 };
+
+// The norm goes with the first factor, which the projections share, and the rest with the second.
+void project_factored(const Kernels& kernels, Span x, const Norm* norm,
+                      const Projection* projections, int64_t count, int64_t gate, Span residual) {
+  const Matrix& first = *projections->matrix->first;
+  const Panels checked(first);
+  Projection seconds[kMaxProjections];
+  for (int i = 0; i < count; ++i) {
+    const Matrix& own = *projections[i].matrix;
+    require(own.first == &first, "joined projections differ in their first factor");
+    require(own.second && own.second->inputs == first.outputs, "the factors differ in their rank");
+    seconds[i] = {own.second, projections[i].out};
+  }
+  const int64_t floats = x.bytes / (4 * first.inputs) * first.outputs;
+  const Projection thin{&first, {scratch<Thin>(floats), 4 * floats}};
+  Linear(kernels, x, norm, &thin, 1, kNoGate, {}).run();
+  Linear(kernels, thin.out, nullptr, seconds, count, gate, residual).run();
+}
 
 }  // namespace
 
 void project(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
              int64_t count, int64_t gate, Span residual) {
+  if (projections->matrix->first)
+    return project_factored(kernels, x, norm, projections, count, gate, residual);
   Linear(kernels, x, norm, projections, count, gate, residual).run();
 }
 

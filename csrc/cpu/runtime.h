@@ -56,22 +56,27 @@ const char* guarded(Body body) {
   }
 }
 
+// Calls work(thread) on up to `threads` threads, of which 0 is always one.
+template <class Work>
+void on_threads(int64_t threads, Work work) {
+  run_on_threads(
+      static_cast<int>(threads),
+      [](int64_t begin, int64_t, void* context) {
+        (*static_cast<Work*>(context))(static_cast<int>(begin));
+      },
+      &work);
+}
+
 // Calls work(task, thread) for each task. Threads draw tasks as they go, so a core that is
 // slowed by a neighbour holds up nobody.
 template <class Work>
 void for_each_task(int64_t tasks, int threads, Work work) {
   std::atomic<int64_t> next{0};
-  auto drain = [&](int64_t thread) {
+  on_threads(std::min<int64_t>(threads, tasks), [&](int thread) {
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      work(task, static_cast<int>(thread));
+      work(task, thread);
     }
-  };
-  run_on_threads(
-      static_cast<int>(std::min<int64_t>(threads, tasks)),
-      [](int64_t begin, int64_t, void* context) {
-        (*static_cast<decltype(drain)*>(context))(begin);
-      },
-      &drain);
+  });
 }
 
 // `count` cache-aligned elements, valid until this thread next asks for the same type.
@@ -84,4 +89,25 @@ T* scratch(int64_t count) {
   const size_t needed = ceil_div(count * int64_t{sizeof(T)}, sizeof(Line));
   if (lines.size() < needed) lines.resize(needed);
   return reinterpret_cast<T*>(lines.data());
+}
+
+// Calls work(task) for each task. A thread goes through a share of its own in order, so what it
+// prefetches past one task is its next. Then it helps with the others' shares.
+template <class Work>
+void for_each_task_in_order(int64_t tasks, int threads, Work work) {
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int64_t count = std::min<int64_t>(threads, tasks);
+  Share* shares = scratch<Share>(count);
+  for (int64_t i = 0; i < count; ++i)
+    new (shares + i) Share{{tasks * i / count}, tasks * (i + 1) / count};
+  on_threads(count, [&](int thread) {
+    for (int64_t i = 0; i < count; ++i) {
+      Share& share = shares[(thread + i) % count];
+      for (int64_t task; (task = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
+        work(task);
+    }
+  });
 }

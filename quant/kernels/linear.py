@@ -1,8 +1,8 @@
 """Linear layers, with the norm before them and the gate or residual after them in the same call.
 
 On a CPU, activations and sums are float32 whatever the weights' dtype. In the native back ends a
-row's result does not depend on the batch size. With packed weights, they round
-each group of activations to 16 bits.
+row's result does not depend on the batch size. With packed weights, they round each group of
+activations to the weight's `activation_bits`.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from quant import native
+from quant.factored import FactoredWeight, second_factors
 from quant.kernels import backends
 from quant.kernels.norm import Norm, RMSNorm, rms_norm
 from quant.weights import Matrix, Weight
@@ -47,6 +48,8 @@ _native_product = native.function(
 
 def linear(x: torch.Tensor, weight: Weight, residual: torch.Tensor | None = None) -> torch.Tensor:
     """`residual + x @ weight.T + bias`, for `x` `[..., inputs]` and `residual` `[..., outputs]`."""
+    if isinstance(weight, FactoredWeight):
+        return linear(weight.thin(x, linear), weight.second, residual)
     # A stock forward calls this for each of its matrices, so the usual case takes a short way.
     is_usual = residual is None and weight.tiled and x.dtype is torch.float32 and x.is_cpu
     if is_usual and (backend := backends.native_id()) is not None and x.is_contiguous():
@@ -88,6 +91,8 @@ def _project(
     if not is_tiled or (backend := backends.backend_on(x.device)) not in native.NATIVE_BACKENDS:
         # The reference, which GPUs use too: each weight does its own product.
         x = x if norm is None else rms_norm(x, norm) if x.is_cuda else norm.reference(x)
+        if isinstance(leader := weights[0], FactoredWeight):
+            x, weights = leader.first.multiply(x), second_factors(weights, leader.first)
         outs = [weight.multiply(x) for weight in weights]
         if activation:
             outs = [GATES[activation](outs[0]) * outs[1]]

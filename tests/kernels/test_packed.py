@@ -1,5 +1,7 @@
 """Products with packed weights, against the values that their codes stand for."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from bench.kernels.packed_linears import HEAD_GRID, random_head, random_packed
 from quant import native
 from quant.grids import E2M1, FLOAT4, SIGNED, Grid
 from quant.kernels import RMSNorm, gated_linear, linear, linears
+from quant.kernels.activations import LARGEST, at_8_bits
 from quant.kernels.rotation import mixed
 from quant.methods import archead
 from quant.packed import PackedWeight
@@ -19,6 +22,27 @@ GRIDS = [*map(Grid, (2, 4, 6, 8)), HEAD_GRID, archead.LEFT_GRID]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=["2", "4", "6", "8", "head", "left"])
 SCALED = {f"int{b}": Grid(b, 32, 2.0**-16, 2 ** (b - 1), SIGNED) for b in (3, 4, 6, 8)}
 SCALED["nvfp4"] = Grid(4, 16, 2.0**-12, 0, FLOAT4)
+# The last two take the general paths: a step that does not fit the group, and another centre.
+NATIVE_GRIDS = SCALED | dict(zip(["2", "4", "6", "8", "head", "left"], GRIDS, strict=True))
+NATIVE_GRIDS |= {"odd": Grid(4, 48), "uncentred": Grid(3, 64, 2.0**-16, 3, SIGNED)}
+every_native_grid = pytest.mark.parametrize("grid", NATIVE_GRIDS.values(), ids=NATIVE_GRIDS)
+both_widths = pytest.mark.parametrize("activation_bits", [8, 16])
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def between_ties(rows, inputs, group):
+    """Activations whose 8-bit codes do not hang on the last bit of a float."""
+    shape = (rows, -(-inputs // group), group)
+    levels = torch.randint(1 - LARGEST, LARGEST, shape) + 0.8 * (torch.rand(shape) - 0.5)
+    peaks = torch.randint(inputs % group or group, (*shape[:2], 1))
+    levels.scatter_(2, peaks, LARGEST * torch.randn(peaks.shape).sign())
+    return (levels * (torch.rand(peaks.shape) + 0.1) / LARGEST).flatten(1)[:, :inputs]
 
 
 def packed_and_dense(grid, outputs, inputs, codes=None):
@@ -69,27 +93,50 @@ def test_the_product_and_the_rows_are_those_of_the_codes(
 
 
 @pytest.mark.parametrize("name", SCALED)
-@pytest.mark.parametrize("is_rotated", [False, True])
-def test_scaled_codes_may_be_rotated(backend, name, is_rotated):
-    weight, dense = packed_and_dense(SCALED[name], 100, 160)
+def test_scaled_codes_may_be_rotated(backend, name):
+    for rotation in (None, torch.randn(160)):
+        weight, dense = packed_and_dense(SCALED[name], 100, 160)
+        if rotation is not None:
+            weight.rotation, dense = rotation, mixed(dense) * rotation
+        for rows in (1, 2, 7, 30):
+            x = torch.randn(rows, 160)
+            assert_near(linear(x, weight), F.linear(x, dense, weight.bias))
+        assert_close(weight.rows(torch.arange(100)), dense)
+
+
+@every_native_grid
+@pytest.mark.parametrize(("inputs", "is_rotated"), [(77, False), (1120, False), (608, True)])
+def test_8_bit_activations_are_rounded_as_compress_measures_them(
+    native_backend, grid, inputs, is_rotated
+):
+    weight, dense = packed_and_dense(grid, 100, inputs)
+    weight.bias, weight.activation_bits = None, 8
     if is_rotated:
-        weight.rotation = torch.randn(160)
+        weight.rotation = torch.rand(inputs) + 0.5
         dense = mixed(dense) * weight.rotation
-    for rows in (1, 2, 7, 30):
-        x = torch.randn(rows, 160)
-        assert_near(linear(x, weight), F.linear(x, dense, weight.bias))
-    assert_close(weight.rows(torch.arange(100)), dense)
+    for rows in (1, 2, 7, 8, 61):
+        x = between_ties(rows, inputs, grid.group)
+        x = mixed(x) / weight.rotation if is_rotated else x
+        expected = F.linear(at_8_bits(x, grid.group, weight.rotation), dense)
+        assert_near(linear(x, weight), expected, 2e-5)
+    assert (F.linear(x, dense) - expected).norm() > 1e-3 * expected.norm()
 
 
-def test_joined_projections_may_differ_in_bits_but_not_in_rotation(native_backend):
-    weights = [packed_and_dense(SCALED[name], 70, 64)[0] for name in ("int3", "int6", "int4")]
-    x, rotation = torch.randn(3, 64), torch.randn(64)
-    for weight, own in zip(weights, (rotation, rotation.clone(), -rotation), strict=True):
-        weight.rotation = own
-    for out, weight in zip(linears(x, weights[:2]), weights, strict=False):
-        assert out.equal(linear(x, weight))
-    with pytest.raises(ValueError, match="differ in their rotations"):
-        linears(x, weights)
+def test_joined_projections_may_differ_in_their_formats(native_backend):
+    x, norm, rotation = torch.randn(30, 64), RMSNorm(torch.randn(64), 1e-5), torch.randn(64)
+    weights = [Weight(torch.randn(70, 64))]
+    for name, own, bits in (
+        *((name, rotation.clone(), 8) for name in ("int4", "int4", "int3", "int8", "nvfp4")),
+        ("int4", -rotation, 8),
+        ("int4", None, 8),
+        ("int4", rotation, 16),
+    ):
+        weights.append(weight := packed_and_dense(SCALED[name], 70, 64)[0])
+        weight.rotation, weight.activation_bits = own, bits
+    alone = {weight: linears(x, [weight], norm)[0] for weight in weights}
+    for joined in itertools.combinations(weights, 3):
+        for out, weight in zip(linears(x, joined, norm), joined, strict=True):
+            assert out.equal(alone[weight])
 
 
 @every_grid
@@ -136,22 +183,47 @@ def test_the_norm_and_the_gate_are_fused_in(page_backend):
     assert_near(gated_linear(x, gate, up, "silu", norm), F.silu(outs[0]) * outs[1], 3e-4)
 
 
-@pytest.mark.parametrize("size", [0, 1e-20, -1, 1e20])
-def test_the_largest_codes_and_any_activations_stay_in_range(backend, size):
-    weight, dense = packed_and_dense(
-        Grid(8), 64, 128, torch.full((64, 2, 64), 255, dtype=torch.uint8)
-    )
-    weight.bias, x = None, torch.full((1, 128), float(size))
-    assert_close(linear(x, weight), x @ dense.T, atol=1e-4 * abs(size), rtol=1e-4)
+@every_native_grid
+@both_widths
+def test_the_largest_codes_and_any_activations_stay_in_range(backend, grid, activation_bits):
+    top = (1 << grid.bits) - 1
+    codes = torch.tensor([0, top // 2, top], dtype=torch.uint8)[:, None, None]
+    weight, dense = packed_and_dense(grid, 3, grid.group, codes.repeat(1, 1, grid.group))
+    weight.bias, weight.activation_bits = None, activation_bits
+    for size in (0, 1e-20, -1, 1e20):
+        for rows in (1, 12):
+            x = torch.full((rows, grid.group), float(size))
+            assert_close(linear(x, weight), x @ dense.T, atol=1e-4 * abs(size), rtol=1e-4)
 
 
-def test_a_row_does_not_depend_on_its_neighbours(native_backend):
-    weight, x = random_packed(Grid(4), 200, 300, torch.float32), torch.randn(40, 300)
-    x[7, 5], x[9, 299] = torch.nan, torch.inf
-    alone = torch.cat([linear(row[None], weight) for row in x])
-    assert alone.isfinite().any(1).tolist() == [row not in (7, 9) for row in range(40)]
-    for rows in (2, 5, 8, 16, 40):
-        assert_close(linear(x[:rows], weight), alone[:rows], atol=0, rtol=0, equal_nan=True)
+@every_native_grid
+@both_widths
+def test_a_row_depends_on_neither_its_block_nor_the_threads(
+    native_backend, grid, activation_bits, threads
+):
+    gate, up = (packed_and_dense(grid, 130, 288)[0] for _ in range(2))
+    gate.activation_bits = up.activation_bits = activation_bits
+    gate.rotation = torch.randn(288)
+    x, norm = torch.randn(1000, 288), RMSNorm(torch.randn(288), 1e-5)
+    x[7, 5], x[9, 287] = torch.nan, torch.inf
+
+    def products(rows):
+        return torch.cat((gated_linear(rows, gate, up, "silu", norm), linear(rows, up)), 1)
+
+    threads(1)
+    alone = torch.cat([products(row[None]) for row in x[:50]])
+    assert alone.isfinite().any(1).tolist() == [row not in (7, 9) for row in range(50)]
+    for count in (1, 3):
+        threads(count)
+        for rows in (1, 2, 5, 8, 16, 33):
+            assert_close(products(x[:rows]), alone[:rows], atol=0, rtol=0, equal_nan=True)
+    assert_close(products(x.flip(0))[-50:].flip(0), alone, atol=0, rtol=0, equal_nan=True)
+
+
+def test_thousands_of_rows_are_prepared_in_batches(native_backend):
+    weight, x = packed_and_dense(SCALED["int4"], 64, 2048)[0], torch.randn(3001, 2048)
+    weight.activation_bits = 8
+    assert linear(x, weight).equal(torch.cat([linear(rows, weight) for rows in x.split(100)]))
 
 
 @pytest.mark.parametrize("shortlist", [0, 5, 1000])
@@ -171,8 +243,9 @@ def test_a_head_adds_its_thin_part_and_recomputes_the_largest(page_backend, shor
 
 def test_misfits_are_refused(native_backend):
     packed, x = random_packed(Grid(4), 64, 64, torch.float32), torch.randn(1, 64)
-    with pytest.raises(ValueError, match="differ in their groups"):
-        linears(x, (packed, Weight(torch.randn(64, 64))))
+    packed.activation_bits = 4
+    with pytest.raises(ValueError, match="8 or 16 bits"):
+        linear(x, packed)
     with pytest.raises(ValueError, match="does not fit the head"):
         linear(x, random_head(70, 64, torch.float32, Weight(torch.randn(64, 64))))
     with pytest.raises(ValueError, match="a call of its own"):

@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kLinearSums = 12, kPackedRows = 5;
+constexpr int kByteRows = 2, kByteVectors = 1;
+constexpr bool kHasWideDots = false;
 constexpr int kPageRows = 4, kPageVectors = 2;
 constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits
 
@@ -38,12 +40,17 @@ ACCEL_INLINE Words load_uint8(const void* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 
-ACCEL_INLINE void store_bytes(void* to, const Ints (&x)[4]) {
+template <bool IsSigned>
+ACCEL_INLINE Words to_bytes(const Ints (&x)[4]) {
   const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
   const __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+  const __m256i bytes = IsSigned ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+  return (Words)_mm256_permutevar8x32_epi32(bytes, order);
 }
+
+ACCEL_INLINE void store_bytes(void* to, const Ints (&x)[4]) { store(to, to_bytes<false>(x)); }
+ACCEL_INLINE Words to_int8(const Ints (&x)[4]) { return to_bytes<true>(x); }
 
 // A lane holds two 16-bit sums, each gaining two products a step. Given the intrinsics, GCC 12
 // copies every sum and reorders the additions until the products spill.
@@ -64,9 +71,20 @@ ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
   return sums;
 }
 
-ACCEL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
-                                    (__m256i)nibbles);
+ACCEL_INLINE Ints dot_start(Words a, Words b) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+
+ACCEL_INLINE Words splat_run(const void* from) {
+  return (Words)_mm256_broadcastsi128_si256(load<__m128i>(from));
+}
+ACCEL_INLINE Words shuffle_bytes(Words runs, Words places) {
+  return (Words)_mm256_shuffle_epi8((__m256i)runs, (__m256i)places);
+}
+
+template <class Halves>
+ACCEL_INLINE Halves load_int8(const void* from) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 }
 
 ACCEL_INLINE Ints signed_dot(Ints sums) {

@@ -5,13 +5,14 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kLinearSums = 8, kPackedRows = 2;
+constexpr int kByteRows = 2, kByteVectors = 1;
+constexpr bool kHasWideDots = false;  // whether `dot_step` sums in 32 bits
 constexpr int kPageRows = 4, kPageVectors = 2;
 constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits
 
 #include "../simd/vector.h"
 
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t HalfWords __attribute__((vector_size(4 * kLanes)));
 
 ACCEL_INLINE Vec maximum(Vec a, Vec b) { return (Vec)(((a > b) & (Ints)a) | (~(a > b) & (Ints)b)); }
 ACCEL_INLINE float lane_sum(Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); }
@@ -47,6 +48,12 @@ ACCEL_INLINE void store_bytes(uint8_t* to, const Ints (&x)[4]) {
   for (int i = 0; i < 4 * kLanes; ++i) to[i] = x[i / kLanes][i % kLanes];
 }
 
+ACCEL_INLINE Words to_int8(const Ints (&x)[4]) {
+  uint8_t bytes[4 * kLanes];
+  store_bytes(bytes, x);
+  return load<Words>(bytes);
+}
+
 // A lane holds two 16-bit sums, each gaining two products a step.
 ACCEL_INLINE Ints dot_step(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   const HalfWords a = (HalfWords)unsigned_bytes, b = (HalfWords)signed_bytes;
@@ -60,12 +67,23 @@ ACCEL_INLINE Ints pair_step(Ints sums, Words a, Words b) {
          ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
-// Replaces each byte, which is below 16, with that entry of the table.
-ACCEL_INLINE Words look_up(const uint8_t (&table)[16], Words nibbles) {
-  uint8_t bytes[4 * kLanes];
-  store(bytes, nibbles);
+ACCEL_INLINE Ints dot_start(Words a, Words b) { return dot_step(Ints{}, a, b); }
+
+// Every run of 16 bytes gets these 16.
+ACCEL_INLINE Words splat_run(const void* from) { return load<Words>(from); }
+
+// Each byte of `places`, which is below 16, picks a byte of its own run.
+ACCEL_INLINE Words shuffle_bytes(Words runs, Words places) {
+  uint8_t table[16], bytes[16];
+  store(table, runs), store(bytes, places);
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Words>(bytes);
+}
+
+template <class Halves>
+ACCEL_INLINE Halves load_int8(const void* from) {
+  typedef int8_t Four __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Four>(from), Halves);
 }
 
 ACCEL_INLINE Ints signed_dot(Ints sums) { return ((Ints)((Words)sums << 16) >> 16) + (sums >> 16); }

@@ -2,6 +2,10 @@
 // clang-format off
 #include "math.h"
 #include "linear.h"
+#include "rotation.h"
+#include "codes.h"
+#include "pair_products.h"
+#include "byte_products.h"
 #include "packed.h"
 #include "page_products.h"
 #include "attention.h"

@@ -6,6 +6,7 @@
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t HalfWords __attribute__((vector_size(4 * kLanes)));
 
 #define ACCEL_ALWAYS __attribute__((always_inline))
 #define ACCEL_INLINE inline ACCEL_ALWAYS
@@ -33,6 +34,35 @@ ACCEL_INLINE Ints lane_index() {
   static constexpr int32_t kIndices[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
                                                   8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kIndices);
+}
+
+// Lane i is lane Place[i] of `a` followed by `b`.
+template <int... Place>
+ACCEL_INLINE Vec pick(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Place...);
+#else
+  return __builtin_shuffle(a, b, Ints{Place...});
+#endif
+}
+
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+template <int Span, class Join, int... Lane>
+ACCEL_INLINE Vec fold_spans(Vec (&x)[kLanes], Join join,
+                            std::integer_sequence<int, Lane...> lanes) {
+  ACCEL_UNROLL for (int i = 0; i < kLanes; i += 2 * Span) {
+    x[i] = join(pick<(Lane & Span ? kLanes + Lane : Lane)...>(x[i], x[i + Span]),
+                pick<(Lane & Span ? kLanes + Lane - Span : Lane + Span)...>(x[i], x[i + Span]));
+  }
+  if constexpr (2 * Span < kLanes) return fold_spans<2 * Span>(x, join, lanes);
+  return x[0];
+}
+
+// Lane i joins all the lanes of x[i], which is overwritten.
+template <class Join>
+ACCEL_INLINE Vec fold_each(Vec (&x)[kLanes], Join join) {
+  return fold_spans<1>(x, join, Lanes{});
 }
 
 // The address may lie outside any buffer, which a prefetch allows and pointer arithmetic does not.
