@@ -15,10 +15,15 @@ from accel.config.weights import WEIGHT_BITS, WeightSettings, WidthOptions
 from accel.errors import AccelError
 from accel.utils.units import size
 from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
+from quant.methods.low_rank import LOW_RANK_METHODS
 
 if TYPE_CHECKING:
     from accel.compression.job import Job
     from accel.io.bundle import Bundle
+
+_FACTORS = (
+    "{matrices} matrices at ranks {least_rank} to {most_rank}, {parameters_saved:,} weights fewer"
+)
 
 
 class StageOptions(WidthOptions, total=False):
@@ -36,6 +41,11 @@ class StageOptions(WidthOptions, total=False):
     calibration_tokens: Annotated[int | None, Field(ge=0, le=1 << 22)]
     """The tokens that weights are calibrated on. The default follows the model's width, up to
     32,768. With 0, weights are rounded to the nearest value."""
+    low_rank: Annotated[float | None, Field(gt=0, lt=1)]
+    """Store the layers' matrices as two thin factors, and keep this share of their parameters.
+    For its size, it loses far more than fewer bits do."""
+    low_rank_method: Annotated[str | None, Choice(LOW_RANK_METHODS)]
+    """How the factors are found. whitened, the default, is both better and quicker to make."""
     embedding: Annotated[str | None, Choice(["dense", "packed"])]
     """The table that is tied to a packed head. If dense (the default), it makes the likeliest
     logits exact. If packed, lookups read the head, which saves the table's memory."""
@@ -95,7 +105,7 @@ class WeightsPart(Part):
             "head_bfloat16_bytes": 2 * head.outputs * head.inputs,
             "widths": [read_at(bits) for bits in packing.widths or [None]],
         }
-        return {"packed": entry | measured}
+        return {"packed": entry | measured | {"factors": packing.factor_counts()}}
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
@@ -106,6 +116,8 @@ class WeightsPart(Part):
         share = packed["head_bytes"] / packed["head_bfloat16_bytes"]
         yield "Packed", listed(packed["settings"])
         yield "Head", f"{size(packed['head_bytes'])}, {share:.1%} of bfloat16"
+        if factors := packed["factors"]:
+            yield "Low rank", _FACTORS.format(**factors)
         yield "Calibration", listed(packed.get("calibration"))
         rows = [
             (
@@ -131,7 +143,12 @@ class WeightsStage(Stage):
         self._chosen: dict[str, Any] = {k: v for k, v in options.items() if k in names}
         head, weights = options.get("head"), options.get("weights")
         kind = WEIGHT_FORMATS[weights] if weights else None
-        is_calibrated = bool(kind and kind.is_calibrated)
+        low_rank = options.get("low_rank")
+        is_calibrated = bool(low_rank or (kind and kind.is_calibrated))
+        if options.get("low_rank_method") and not low_rank:
+            raise AccelError("low_rank_method applies to low-rank weights; choose low_rank")
+        if low_rank and options.get("calibration_tokens") == 0:
+            raise AccelError("low_rank needs calibration_tokens")
         if options.get("embedding") and not head:
             raise AccelError("embedding applies to a packed head; choose one with head")
         for name in self._chosen.keys() & {"weight_bits", "max_weight_bits"}:
@@ -153,14 +170,15 @@ class WeightsStage(Stage):
 
     @staticmethod
     def is_asked(options: StageOptions) -> bool:
-        return "head" in options or "weights" in options
+        return "head" in options or "weights" in options or "low_rank" in options
 
     def check(self, job: Job) -> None:
         from accel.compression.weights.packing import HeadPacking, LayerPacking
         from accel.compression.weights.recipe import Recipe
 
         recipe = Recipe(**self._chosen)
-        self._packing = (LayerPacking if recipe.weights else HeadPacking)(job, recipe)
+        has_layers = recipe.weights or recipe.low_rank
+        self._packing = (LayerPacking if has_layers else HeadPacking)(job, recipe)
 
     def run(self, job: Job) -> WeightsPart:
         text = self._packing.prepare(self.uses_data)

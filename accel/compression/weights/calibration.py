@@ -12,6 +12,7 @@ import torch
 
 from accel.compression.weights.dataflow import dataflow_of
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
+from accel.compression.weights.factoring import Factoring
 from accel.compression.weights.products import dense_product, packed_product
 from accel.compression.weights.recipe import Recipe, UnpackableError
 from accel.compression.weights.streamed import Call, StreamedModel, current_batch
@@ -40,13 +41,15 @@ class Calibration:
         workspace: Workspace,
         device: torch.device,
         progress: Progress,
+        factoring: Factoring | None = None,
     ) -> None:
         self._source, self._recipe, self._workspace = source, recipe, workspace
         self._place, self._progress = (device, compute_dtype(device)), progress
         self._flow = dataflow_of(source.checkpoint.anatomy, set(source.linears))
         self._length = text.shape[1]
         self._batches = text.split(max(1, BATCH_TOKENS // self._length))
-        self._refits = WEIGHT_FORMATS[str(recipe.weights)].refits
+        self._packer, self._methods = factoring or recipe, recipe.methods(source)
+        self._refits = bool(factoring) or WEIGHT_FORMATS[str(recipe.weights)].refits
         self._streams = 2 if self._refits and self._flow.residuals else 1
         self._residuals: dict[int, torch.Tensor] = {}
         self._visited: set[str] = set()
@@ -66,7 +69,7 @@ class Calibration:
         self, name: str, calls: dict[int, Call]
     ) -> Callable[[int, Call], torch.Tensor] | None:
         source, dense = self._source, dense_product(self._source, name, *self._place)
-        if next(iter(calls.values())).is_lookup:
+        if next(iter(calls.values())).is_lookup or name not in self._methods:
             return lambda index, call: dense(call)
         total = len(source.linears) + 1
         self._progress("Calibrating", len(self._visited), total)
@@ -76,8 +79,8 @@ class Calibration:
         if name == source.head:
             self._progress("Calibrating", total, total)
             return None
-        entries, paths = {name: self._workspace.entries[name]}, [self._workspace.paths[name]]
-        files = PackedFiles(paths, PackingConfig(entries, ""))
+        packing = PackingConfig(self._workspace.entries, "", self._recipe.max_weight_bits or 8)
+        files = PackedFiles([self._workspace.paths[name]], packing)
         packed = packed_product(source, files, name, *self._place)
         return lambda index, call: (packed if self._is_packed(index) else dense)(call)
 
@@ -98,7 +101,7 @@ class Calibration:
             firsts = self._mean(call.x[:: self._length] for call in own.values())[0]
             moment.add_(firsts, alpha=FIRST_TOKEN_SHARE)
         names = self._flow.siblings.get(name, (name,))
-        self._workspace.add(self._recipe.pack(self._source, names, moment, dense))
+        self._workspace.add(self._packer.pack(self._source, names, moment, dense))
 
     def _moment(self, name: str, calls: list[Call]) -> tuple[torch.Tensor, int]:
         """The experts' first stack reads the hidden states, and so has one moment for all."""

@@ -10,8 +10,9 @@ import torch
 
 from accel.compression.job import Job
 from accel.compression.weights import scoring, text
-from accel.compression.weights.calibration import Calibration
+from accel.compression.weights.calibration import Calibration, compute_dtype
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
+from accel.compression.weights.factoring import Factoring
 from accel.compression.weights.recipe import PackedMatrix, Recipe
 from accel.compression.weights.workspace import Workspace, workspace_for
 from accel.compression.weights.writing import write_checkpoint, write_config
@@ -28,7 +29,7 @@ class Packing:
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self._job, self._recipe, checkpoint = job, recipe, job.checkpoint
-        self._source = DenseCheckpoint(checkpoint, bool(recipe.weights))
+        self._source = DenseCheckpoint(checkpoint, bool(recipe.weights or recipe.low_rank))
         if recipe.embedding and not self._source.is_tied:
             raise AccelError(f"embedding applies to tied tables, and {checkpoint.name} has none")
         sizes = (text_config(checkpoint.config).vocab_size, checkpoint.model_spec.context)
@@ -96,6 +97,10 @@ class LayerPacking(Packing):
 
     _workspace: Workspace | None = None
 
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        super().__init__(job, recipe)
+        self._factoring = Factoring(self._source, recipe) if recipe.low_rank else None
+
     def prepare(self, is_calibrated: bool) -> Sequence[Sequence[int]]:
         job, source, recipe = self._job, self._source, self._recipe
         job.unload()
@@ -104,7 +109,12 @@ class LayerPacking(Packing):
         self._workspace = job.resources.enter_context(workspace_for(job.output, self._key()))
         tokens = recipe.calibration_tokens or text.default_tokens(source)
         rows, self._probe = text.text_for(job, source, self._workspace, tokens)
-        Calibration(source, recipe, rows, self._workspace, job.device, job.progress).run()
+        if factoring := self._factoring:
+            place = (job.device, compute_dtype(job.device))
+            factoring.measure(rows, self._workspace, place, job.progress)
+        Calibration(
+            source, recipe, rows, self._workspace, job.device, job.progress, factoring
+        ).run()
         return list(rows.tolist())
 
     def _key(self) -> object:

@@ -35,11 +35,17 @@ class Recipe:
     max_weight_bits: int | None = None
     weight_rotation: str | None = None
     calibration_tokens: int | None = None
+    low_rank: float | None = None
+    low_rank_method: str | None = None
 
     def methods(self, source: DenseCheckpoint) -> dict[str, str]:
         """The name of each matrix's format. The layers come first, and the head last."""
         tables = self.weights and (WEIGHT_FORMATS[self.weights].tables or self.weights)
         methods = dict.fromkeys(source.linears, str(self.weights))
+        if self.low_rank and not self.weights:
+            # Stacks of experts stay with the host.
+            plain = source.checkpoint.anatomy.matrices
+            tables, methods = DENSE, {name: DENSE for name in source.linears if name in plain}
         methods |= dict.fromkeys(source.tables, str(tables))
         if source.is_tied or self.weights:
             is_shared = source.is_tied and (not self.head or self.embedding == "packed")

@@ -28,8 +28,12 @@ def write_checkpoint(
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         for done, name in enumerate(methods):
             progress(done, len(methods))
-            modules[name], parts = matrix_of(name)
-            yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in parts.items())
+            # A left factor brings its right one, unless a sibling has.
+            own: str | None = name
+            while own and own not in modules:
+                modules[own], parts = matrix_of(own)
+                yield from ((f"{own}.{suffix}", tensor) for suffix, tensor in parts.items())
+                own = modules[own].right
         progress(len(methods), len(methods))
         yield from source.others(methods)
 
