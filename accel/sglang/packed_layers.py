@@ -79,7 +79,7 @@ class Loading:
         if isinstance(layer, VocabParallelEmbedding):
             is_packed = isinstance(layer, ParallelLMHead) or EMBEDDING in packing.modules
         else:
-            is_packed = bool(packing.weights)
+            is_packed = packing.has_layers
         is_empty = is_packed and not self._is_loaded
         with torch.device("meta" if is_empty else torch.get_default_device()):
             return original(*args, **kwargs)
