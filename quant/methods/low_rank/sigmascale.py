@@ -1,4 +1,4 @@
-"""SigmaScale (ernlavr/SigmaScale): truncation between learned scales of the rows and the columns.
+"""SigmaScale (arXiv 2606.07098): truncation between learned scales of the rows and the columns.
 
 Truncating `a * W * b` only projects its shorter side on the leading eigenvectors of that side's
 Gram matrix. So a step needs one `eigh` of that size and no SVD, and the gradient has a closed form
