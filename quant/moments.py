@@ -9,6 +9,8 @@ OWN_DAMPING, MEDIAN_DAMPING = 0.03, 0.2
 RIDGE = 20.0
 # The moment is summed in square tiles, of which those below the diagonal are left out.
 TILE = 2048
+# A token counts as if its input were at most this many times as long as the median one.
+LONGEST_TOKEN = 8.0
 _RETRIES = 8
 
 
@@ -35,17 +37,26 @@ class Moment:
         return whole
 
 
+def token_weights(x: torch.Tensor) -> torch.Tensor:
+    """`[tokens, 1]`, what each token of `x` `[tokens, inputs]` is multiplied by before a fit.
+
+    A token with massive activations has a massive output too, which the next norm shrinks. At its
+    full length it would outweigh the whole text, and be fitted at the cost of all others.
+    """
+    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
+    return (LONGEST_TOKEN * typical(lengths) / lengths).clamp(max=1).to(x.dtype)
+
+
 def damped(moment: torch.Tensor, share: float = MEDIAN_DAMPING) -> torch.Tensor:
     """A copy of `moment` `[inputs, inputs]` in which no direction is free, not even a dead one."""
     result = moment.clone()
-    result.diagonal().mul_(1 + OWN_DAMPING).add_(share * typical(moment))
+    result.diagonal().mul_(1 + OWN_DAMPING).add_(share * typical(moment.diagonal()))
     return result
 
 
-def typical(moment: torch.Tensor) -> torch.Tensor:
-    """`[]`, the median of the live channels of `moment` `[inputs, inputs]`, or 1 if it has none."""
-    diagonal = moment.diagonal()
-    return diagonal.where(diagonal > 0, torch.nan).nanmedian().nan_to_num(1)
+def typical(sizes: torch.Tensor) -> torch.Tensor:
+    """`[]`, the median of those `sizes` `[...]` that are not zero, or 1 if all are."""
+    return sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(1)
 
 
 def cholesky(metric: torch.Tensor) -> torch.Tensor:

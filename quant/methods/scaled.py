@@ -16,7 +16,7 @@ from quant.kernels.operand import slabs
 from quant.methods import INTEGER
 from quant.methods.base import StoredMatrix, WeightFormat, calibrated_slabs
 from quant.methods.feedback import Feedback, Trials
-from quant.moments import damped
+from quant.moments import MEDIAN_DAMPING, damped, typical
 from quant.packed import PackedWeight
 
 ROTATION = "weight_rotation"
@@ -204,9 +204,7 @@ def _channel_scales(dense: torch.Tensor, moment: torch.Tensor) -> torch.Tensor:
         weights += (squares / squares.mean(1, keepdim=True).clamp(min=1e-30)).sum(0)
     inputs = moment.diagonal(dim1=-2, dim2=-1).reshape(-1, len(weights)).mean(0)
     # A dead channel would get a scale without bounds.
-    inputs, weights = (
-        (x / x.median().clamp(min=1e-30)).clamp(1e-2, 1e6) for x in (inputs, weights)
-    )
+    inputs, weights = ((x / typical(x)).clamp(MEDIAN_DAMPING, 1e6) for x in (inputs, weights))
     seeded = torch.Generator().manual_seed(0)
     signs = torch.randint(2, weights.shape, generator=seeded, device="cpu").to(weights) * 2 - 1
     return signs / (inputs**INPUT_POWER * weights**WEIGHT_POWER)

@@ -1,5 +1,6 @@
 """Reads packed tensors as docs/weights.md describes them, without the package's help."""
 
+import functools
 import json
 
 import torch
@@ -12,7 +13,36 @@ PLANES = ("weight", "weight_residual1", "weight_residual2", "weight_residual3")
 
 
 def fields(packed, bits):
-    return torch.stack([packed // 2**shift % 2**bits for shift in range(0, 8, bits)], 2).flatten(1)
+    stream = torch.stack([packed // 2**shift % 2 for shift in range(8)], 2).view(
+        len(packed), -1, bits
+    )
+    return (stream.long() * 2 ** torch.arange(bits)).sum(2)
+
+
+def small_float(codes, exponent_bits, mantissa_bits, bias):
+    """A sign, an exponent and a mantissa, with subnormals."""
+    codes = codes.long()
+    exponent, mantissa = codes // 2**mantissa_bits % 2**exponent_bits, codes % 2**mantissa_bits
+    sign = 1 - 2 * (codes // 2 ** (exponent_bits + mantissa_bits))
+    return (
+        sign
+        * 2.0 ** (exponent.clamp(min=1) - bias)
+        * ((exponent > 0) + mantissa / 2**mantissa_bits)
+    )
+
+
+def scaled(entry, own):
+    if entry["method"] == "nvfp4":
+        levels = small_float(fields(own["weight"], 4), 2, 1, 1)
+        scales = small_float(own["weight_scales"], 4, 3, 7)
+    else:
+        levels = fields(own["weight"], entry["bits"]) - 2 ** (entry["bits"] - 1)
+        scales = small_float(own["weight_scales"], 3, 4, -3)
+    matrix = entry["unit"] * scales.repeat_interleave(entry["group"], 1) * levels
+    if not entry.get("rotated"):
+        return matrix
+    hadamard = functools.reduce(torch.kron, 5 * [torch.tensor([[1.0, 1], [1, -1]]) / 2**0.5])
+    return (matrix.unflatten(1, (-1, 32)) @ hadamard).flatten(1) * own["weight_rotation"]
 
 
 def cells(codes, bits, scales):
@@ -34,6 +64,8 @@ def matrices(folder, weight_bits=8):
             for plane in PLANES[: bits // 2]:
                 codes = 4 * codes + fields(own[plane], 2)
             matrix = cells(codes, bits, own["weight_scales"])
+        elif entry["method"] in ("integer", "nvfp4"):
+            matrix = scaled(entry, own)
         else:
             scales = own["weight_scales"]
             steps = entry["unit"] * 2.0 ** (scales // 16) * (1 + scales % 16 / 16)

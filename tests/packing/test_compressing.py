@@ -14,6 +14,7 @@ from accel.io.bundle import Bundle
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* ruins this model")
+PLAIN = {"weights": "rrq", "calibration_tokens": 0}
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -88,7 +89,13 @@ def test_a_checkpoint_is_not_compressed_twice_nor_onto_itself(llama, packed, tmp
         ("llama", {"weights": "gptq"}, "unknown weights"),
         ("llama", {"embedding": "packed"}, "applies to a packed head"),
         ("llama", {"weight_bits": 4}, "applies to packed weights"),
-        ("llama", {"weights": "rrq", "data": __file__}, "rrq needs no calibration"),
+        ("llama", {"weights": "int4", "max_weight_bits": 4}, "of the nested format"),
+        ("llama", {"weights": "rrq", "weight_bits": 8, "max_weight_bits": 6}, "is above max_"),
+        ("llama", {"weights": "nvfp4", "weight_rotation": "hadamard"}, "applies to integer"),
+        ("llama", {"weights": "int4", "calibration_tokens": -1}, "calibration_tokens"),
+        ("llama", {"head": "int4", "calibration_tokens": 2048}, "applies to calibrated weights"),
+        ("llama", PLAIN | {"head": "archead"}, "archead needs calibration_tokens"),
+        ("llama", PLAIN | {"data": __file__}, "plain rounding needs no calibration"),
         ("qwen3", {"head": "int4", "embedding": "packed"}, "applies to tied tables"),
     ],
 )

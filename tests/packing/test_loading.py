@@ -33,6 +33,12 @@ CASES = [
     ("qwen3_moe", {"head": "int4"}),
     ("gemma3", {"weights": "rrq", "head": "int4", "embedding": "packed"}),
     ("gpt2", {"weights": "rrq", "head": "int4"}),
+    ("llama", {"weights": "int4"}),
+    ("llama", {"weights": "int3"}),
+    ("llama", {"weights": "nvfp4"}),
+    ("llama3", {"weights": "int6", "weight_rotation": "hadamard"}),
+    ("qwen2", {"weights": "int8", "head": "archead"}),
+    ("gpt2", {"weights": "int4", "weight_rotation": "hadamard"}),
 ]
 
 
@@ -41,7 +47,7 @@ def test_a_bundle_computes_what_its_files_say(checkpoint, packed, name, options)
     folder, ids = packed(name, **options), tiny.ids(2, 30)
     expected = stored.expanded(checkpoint(name), folder)(ids).logits
     assert tiny.error(expected, tiny.plain(checkpoint(name))(ids).logits) < 0.3
-    model = accel.load(folder, shortlist=0, device="cpu")
+    model = accel.load(folder, shortlist=0, activation_bits=16, device="cpu")
     assert tiny.error(tiny.decoded_logits(model, ids, 10), expected[:, 10:]) < 3e-4
     stock, ours = (
         own(ids).logits.topk(3).values
@@ -185,7 +191,7 @@ def test_options_that_do_not_apply_are_refused(packed, made, options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q, t: q.update(format_version=2), "upgrade accel-llm"),
+        (lambda q, t: q.update(format_version=3), "upgrade accel-llm"),
         (lambda q, t: q["modules"].pop("lm_head"), "lacks 'lm_head'"),
         (lambda q, t: q["modules"]["lm_head"].update(group=32), "groups of 32"),
         (lambda q, t: q["modules"]["lm_head"].update(unit=None), "no valid unit"),

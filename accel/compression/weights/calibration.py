@@ -123,7 +123,7 @@ class Calibration:
         parts = list(inputs)
         moment = Moment(parts[0].shape[1], self._place[0])
         for x in parts:
-            moment.add(x.to(self._place[1]))
+            moment.add((x * moments.token_weights(x)).to(self._place[1]))
         return moment.mean(), moment.tokens
 
     def _cross(self, name: str, calls: dict[int, Call]) -> torch.Tensor:
@@ -134,7 +134,7 @@ class Calibration:
             x, exact = calls[index].x, calls[index + count].x
             lacking = dense(Call(name, exact - x))
             lacking += self._residuals[index + count] - self._residuals[index]
-            cross += x.T @ lacking
+            cross += x.T @ lacking.mul_(moments.token_weights(x).square())
         return cross
 
 
