@@ -10,9 +10,18 @@ from accel.utils.shadowing import check_packages
 from accel.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from accel.api import Stats, compress, load, new_cache, stats
+    from accel.api import Stats, compress, export, load, new_cache, stats
 
-__all__ = ["AccelError", "AccelWarning", "Stats", "compress", "load", "new_cache", "stats"]
+__all__ = [
+    "AccelError",
+    "AccelWarning",
+    "Stats",
+    "compress",
+    "export",
+    "load",
+    "new_cache",
+    "stats",
+]
 
 check_packages()
 # `from_pretrained` opens packed checkpoints, whether transformers is imported before or after us.

@@ -11,7 +11,9 @@ from typing import Any, TypeVar, Unpack
 import torch
 
 from accel.compression import pipeline
+from accel.compression.export import pipeline as exporting
 from accel.compression.stages import CompressOptions
+from accel.config.export import ExportOptions
 from accel.config.model import DeviceOptions, LoadOptions, hub_options
 from accel.config.schema import add_keywords, options_of, validate
 from accel.errors import AccelError
@@ -25,7 +27,7 @@ from accel.io.loaded import LoadedModel
 from accel.resolve import locate
 from accel.utils.progress import Progress, silent
 
-__all__ = ["Stats", "compress", "load", "new_cache", "stats"]
+__all__ = ["Stats", "compress", "export", "load", "new_cache", "stats"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -102,6 +104,30 @@ def compress(
     with _on_cpu(options):
         loaders = (load_exact, load_writer)
         return pipeline.compress(model, output, options, overwrite, *loaders, progress)
+
+
+@_documenting(ExportOptions)
+def export(
+    source: str | Path,
+    output: str | Path,
+    *,
+    overwrite: bool = False,
+    progress: Progress = silent,
+    **options: Unpack[ExportOptions],
+) -> Path:
+    """Writes integer or NVFP4 weights as compressed-tensors, which runs without accel.
+
+    Args:
+        source: a packed checkpoint's folder or hub id.
+        output: the export's folder, which appears only once it is complete.
+        overwrite: whether an earlier export may be replaced.
+        progress: called with a label, the steps done and the steps in all.
+    """
+    options = validate(ExportOptions, options)
+    if not isinstance(source, str | os.PathLike):
+        raise AccelError("export reads a packed checkpoint's files; give its folder or hub id")
+    with torch.device("cpu"):
+        return exporting.export(source, output, options, overwrite, progress)
 
 
 def _on_cpu(options: DeviceOptions) -> AbstractContextManager[Any]:

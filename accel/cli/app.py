@@ -12,6 +12,7 @@ from accel.cli.generate import generate
 from accel.cli.train_drafter import train_drafter
 from accel.compression.stage import Table
 from accel.compression.stages import CompressOptions
+from accel.config.export import ExportOptions
 from accel.config.model import DeviceOptions, HubOptions
 from accel.config.schema import options_of, validate
 from accel.config.serve import ServeOptions, serve_options
@@ -52,6 +53,26 @@ def compress(
     with terminal.progress_bars() as progress:
         folder = accel.compress(model, output, overwrite=overwrite, progress=progress, **options)
     inspect(str(folder))
+
+
+@app.command()
+@flags(ExportOptions)
+def export(
+    source: Annotated[
+        str, typer.Argument(metavar="DIR", help="A packed checkpoint's folder or hub id.")
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="The checkpoint to write.")
+    ],
+    overwrite: Overwrite = False,
+    **options: Any,
+) -> None:
+    """Write packed weights as compressed-tensors, for stock transformers, SGLang and vLLM."""
+    from accel.compression.export.pipeline import report
+
+    with terminal.progress_bars() as progress:
+        folder = accel.export(source, output, overwrite=overwrite, progress=progress, **options)
+    terminal.print_rows(report(folder))
 
 
 app.command()(train_drafter)

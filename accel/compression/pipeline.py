@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from accel.compression.job import Job
+from accel.compression.model_card import OWN_TEXT
 from accel.compression.parts import write_bundle
 from accel.compression.stages import STAGES, CompressOptions, kv
 from accel.config.model import MethodOptions, Settings, hub_options
@@ -49,7 +50,7 @@ def compress(
     check_settings(settings, checkpoint.model_spec)
     if samples:
         checkpoint.require_tokenizer()
-    source = Path(data).resolve().name if data else "the model's own text"
+    source = Path(data).resolve().name if data else OWN_TEXT
     device = usable_device(options.get("device"))
     job = Job(checkpoint, settings, samples, source, load, progress, folder, device, load_writer)
     for stage in stages:
@@ -58,5 +59,5 @@ def compress(
     with job.resources:
         parts = [stage.run(job) for stage in stages]
         job.unload()
-        write_bundle(folder, checkpoint, parts, overwrite, is_private=bool(data))
+        write_bundle(folder, checkpoint, parts, overwrite, bool(data), options.get("token"))
     return folder

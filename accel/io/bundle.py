@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from accel.errors import AccelError
-from accel.io import staging
+from accel.io import documents, staging
 from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, Checkpoint
 from accel.io.json_files import check_version, read_json, reporting_damage, write_json
 from accel.io.packing_config import is_packed
@@ -30,6 +30,8 @@ _PACKED_FILE = re.compile(
 T = TypeVar("T")
 # Writes a part's files into a folder, and returns its entry in the manifest.
 PartWriter = Callable[[Path], dict[str, Any]]
+# Gives the card and licence files, by name, for a written folder and its manifest.
+Documenter = Callable[[Path, dict[str, Any]], Mapping[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -132,20 +134,28 @@ def is_compressed(source: str | Path) -> bool:
     return is_bundle(source) and not Bundle.open(source).is_own_base
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    """Checks the output folder before any work is done. Only a bundle is ever replaced."""
+def check_destination(
+    folder: Path,
+    overwrite: bool,
+    own_files: Callable[[Path], set[str]] | None = None,
+    kind: str = "a bundle",
+) -> None:
+    """Checks the output folder before any work is done. Only a bundle is ever replaced.
+
+    Another `kind` of output gives the `own_files` that it may replace.
+    """
     staging.clear_leftovers(folder)
     if folder.is_file() or staging.names_in(folder):
-        if not (bundle_files := _own_files(folder)):
-            raise AccelError(f"{folder} exists and is not a bundle; choose another place")
+        if not (replaceable := (own_files or _own_files)(folder)):
+            raise AccelError(f"{folder} exists and is not {kind}; choose another place")
         if not overwrite:
             raise AccelError(
-                f"{folder} already holds a bundle; ask to overwrite it, or choose another place"
+                f"{folder} already holds {kind}; ask to overwrite it, or choose another place"
             )
         # A stray tokenizer or model file would be read as part of the new bundle.
-        if others := staging.files_in(folder) - bundle_files:
+        if others := staging.files_in(folder) - replaceable - documents.documents_in(folder):
             raise AccelError(
-                f"{folder} holds more than a bundle, and replacing all of it would delete "
+                f"{folder} holds more than {kind}, and replacing all of it would delete "
                 f"{min(others)}; move that first"
             )
     staging.check_writable(folder)
@@ -167,13 +177,15 @@ def _own_files(folder: Path) -> set[str]:
         config.exists() and not is_packed(read_json(config).get("quantization_config"))
     ):
         return set()
-    present = staging.files_in(folder)
+    present = staging.files_in(folder) - documents.users_documents(folder / MANIFEST)
     with suppress(AccelError, OSError, KeyError, TypeError):
         return present.intersection([MANIFEST, *read_json(folder / MANIFEST)["files"]])
     # Format 1 need not list its files, and a damaged bundle may be replaced too.
     copied = Checkpoint(str(folder), folder).tokenizer_files()
     weights = filter(_PACKED_FILE.fullmatch, present if config.exists() else ())
-    return present.intersection([*_bundle_files(folder), *copied, *weights])
+    return present.intersection(
+        [*_bundle_files(folder), *copied, *weights, *documents.documents_in(folder)]
+    )
 
 
 def write(
@@ -182,6 +194,7 @@ def write(
     parts: Mapping[str, PartWriter],
     overwrite: bool = False,
     is_private: bool = False,
+    document: Documenter | None = None,
 ) -> None:
     """If `folder` is the base model's own, only the manifest and the parts are written."""
     is_own_base = folder == base.folder
@@ -207,6 +220,11 @@ def write(
             for name in () if is_own_base else base.tokenizer_files():
                 (stage / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(base.folder / name, stage / name)
+            if document:
+                written = document(stage, manifest)
+                manifest[documents.FIELD] = documents.write_documents(
+                    stage, written, folder / MANIFEST
+                )
             manifest["files"] = sorted(staging.files_in(stage))
             write_json(stage / MANIFEST, manifest)
         if is_private and not is_own_base:

@@ -37,6 +37,11 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    # A server does not start on a model with a vision tower unless it has its processor.
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
 )
 MODEL_FILES = ("generation_config.json", "model*.safetensors", INDEX)
 MANIFEST = "accel.json"
@@ -183,6 +188,7 @@ class Checkpoint:
             )
             third_party.check_scales_are_used(report["unexpected_keys"])
             if loading:
+                third_party.check_experts_scales(Shards(self.weight_files()).shapes, model)
                 loading.finish(model, layers, bool(self.anatomy.experts))
         except (OSError, RuntimeError, ValueError, ImportError, SafetensorError) as error:
             raise AccelError(f"cannot load {self.name}: {first_line(error)}") from error

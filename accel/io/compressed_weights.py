@@ -15,7 +15,7 @@ from quant.methods import INTEGER
 
 NVFP4 = "nvfp4"
 # Marlin's thread blocks take 128 inputs and 64 outputs, or the other way round.
-_MARLIN_SIDE = 64
+MARLIN_SIDE = 64
 
 
 class Scheme(NamedTuple):
@@ -47,7 +47,7 @@ class Scheme(NamedTuple):
 
 def scheme_of(entry: MatrixConfig) -> Scheme | None:
     """The narrowest that holds a matrix's values exactly, if any does."""
-    if entry.rotated or entry.inputs % entry.group:
+    if entry.rotated or entry.right or entry.inputs % entry.group:
         return None
     if entry.method == INTEGER:
         return Scheme(4 if (entry.bits or 0) <= 4 else 8, entry.group)
@@ -56,8 +56,8 @@ def scheme_of(entry: MatrixConfig) -> Scheme | None:
 
 def fits_marlin(outputs: int, inputs: int) -> bool:
     """Whether Marlin has a thread block for this shape as it is."""
-    is_tiled = not (outputs % _MARLIN_SIDE or inputs % _MARLIN_SIDE)
-    return is_tiled and not (outputs % (2 * _MARLIN_SIDE) and inputs % (2 * _MARLIN_SIDE))
+    is_tiled = not (outputs % MARLIN_SIDE or inputs % MARLIN_SIDE)
+    return is_tiled and not (outputs % (2 * MARLIN_SIDE) and inputs % (2 * MARLIN_SIDE))
 
 
 def converted(

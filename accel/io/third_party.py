@@ -1,6 +1,7 @@
 """Decides how a checkpoint with third-party quantization is loaded, for its target devices."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ HUB_KERNELS = "USE_HUB_KERNELS"
 FP8_CAPABILITY = (8, 9)
 # AutoFP8's names. Transformers would skip these tensors, and take the codes for the weights.
 _FP8_NAMES = {r"\.weight_scale$": ".weight_scale_inv", r"\.input_scale$": ".activation_scale"}
+_EXPERT_SCALE = re.compile(r"\.experts\.\d+\.\w+\.weight_global_scale$")
 
 
 class Loading:
@@ -109,6 +111,13 @@ def is_mxfp4(quantization: Mapping[str, Any] | None) -> bool:
 def check_scales_are_used(unused_tensors: Iterable[str]) -> None:
     if scales := [name for name in unused_tensors if ".weight_scale" in name]:
         raise ValueError(f"nothing in its quantization_config applies the scale {min(scales)}")
+
+
+def check_experts_scales(stored_tensors: Iterable[str], model: Any) -> None:
+    """Where transformers stacks NVFP4 experts, it leaves their global scales out silently."""
+    is_scaled = any(map(_EXPERT_SCALE.search, stored_tensors))
+    if is_scaled and not any(".experts.0." in name for name, _ in model.named_modules()):
+        raise ValueError("transformers drops the global scale of its NVFP4 experts")
 
 
 def _plain(devices: Mapping[str, torch.device]) -> dict[str, int | str]:

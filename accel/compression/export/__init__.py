@@ -1,0 +1,1 @@
+"""Writes a packed checkpoint as compressed-tensors, which other engines run without accel."""
