@@ -6,8 +6,9 @@ import torch
 import accel
 from accel.data import prompts
 from accel.utils.progress import silent
-from bench.core import passages, tasks
+from bench.core import disk_cache, passages, tasks
 from bench.core.candidates import candidates
+from bench.engines.scoring import Scorer, cases_of
 from bench.quality import divergence, needles
 from tests.conftest import SMOL
 
@@ -37,7 +38,9 @@ def test_lookup_copies_an_edit_in_few_passes_and_changes_nothing(smol, monkeypat
 
 
 def test_kl_is_within_its_limits_near_and_far(packed):
-    rows = divergence.divergence(packed, passages.texts(), 512, 256, [0, 7000], 2, silent).rows
+    cases = cases_of(packed[0], passages.texts(), 2, 512, 256, [0, 7000])
+    with disk_cache.opened(None, packed[0].checkpoint) as cache:
+        rows = divergence.divergence(packed, [], Scorer(packed[0], cases, cache, silent)).rows
     for row, limit in zip(rows, (0.01, 0.01, 0.16, 0.16), strict=True):
         assert limit / 10 < row["kl"] <= limit
 

@@ -1,9 +1,9 @@
 """The settings that a benchmark compares: each source with each cache format."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -18,10 +18,11 @@ from accel.hf import loading
 from accel.hf.generation import with_plain_generation
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
+from accel.io.packing_config import PackingConfig
 from accel.resolve import Parts, locate, resolve
 from accel.runtime.checks import check_settings
 from bench.core import devices
-from bench.core.rounding import round_plainly
+from bench.core.rounding import round_plainly, rounded_copy
 
 FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
 # The share of a GPU's free memory that float32 weights may take, beside their activations.
@@ -93,6 +94,22 @@ def rrq_bits(checkpoint: Checkpoint) -> int:
     return (checkpoint.packing.weight_bits or 0) if checkpoint.packing else 0
 
 
+def layer_width(checkpoint: Checkpoint) -> int | None:
+    """The bits of a code in most of its layers' weights. None unless they are quantized."""
+    if not (packing := checkpoint.packing):
+        return None
+    counts = Counter[int | None]()
+    for entry in packing.modules.values():
+        if entry.is_layer_format and entry.format:
+            bits = entry.bits or entry.format.bits or packing.weight_bits
+            counts[bits] += entry.outputs * entry.inputs * (entry.outputs != _vocabulary(packing))
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def _vocabulary(packing: PackingConfig) -> int:
+    return packing.modules[packing.head_name].outputs
+
+
 def candidates(
     sources: Sequence[str],
     given: Mapping[str, Any],
@@ -113,8 +130,12 @@ def candidates(
     if len({checkpoint.fingerprint() for checkpoint, _ in located.values()}) > 1:
         raise AccelError("the sources must share one base model")
     packed = [checkpoint.packing for checkpoint, _ in located.values() if checkpoint.packing]
-    if ("weight_bits" in lists or with_plain_rounding) and not any(p.weight_bits for p in packed):
-        raise AccelError("--weight-bits and --plain-rounding need a source with RRQ weights")
+    if "weight_bits" in lists and not any(packing.weight_bits for packing in packed):
+        raise AccelError("--weight-bits needs a source with RRQ weights")
+    if with_plain_rounding and not any(packing.weights for packing in packed):
+        raise AccelError("--plain-rounding needs a source with quantized weights")
+    if "activation_bits" in lists and not any(map(_is_quantized, packed)):
+        raise AccelError("--activation-bits needs a source with quantized weights")
     if "shortlist" in lists and all(packing.shortlist is None for packing in packed):
         raise AccelError("--shortlist needs a source with a packed head beside its tied table")
     evicts = "evict" in lists or any(EvictionPart.of(bundle) for _, bundle in located.values())
@@ -123,28 +144,43 @@ def candidates(
 
     found: dict[str, Candidate] = {}
     dense, has_subject = _dense(list(located.values())), packed or evicts or "scan" in lists
+    rounded = cache(partial(rounded_copy, dense, device=device))
     for source, (checkpoint, bundle) in located.items():
         usual = [resolve({}, bundle).kv.kv] if bundle else [EXACT] if has_subject else defaults
-        roundings = (False, True) if with_plain_rounding and rrq_bits(checkpoint) else (False,)
         for options in _combinations({"kv": usual} | lists, checkpoint, bundle):
             settings = resolve(options, bundle)
             variant = checkpoint.read_as(settings.weights)
             check_settings(settings, variant.model_spec)
             eviction = (part := Parts.find(settings, bundle, variant).eviction) and part.settings
-            words = ("accel", settings.kv, variant.packing, eviction, settings.scan)
             policy = eviction.evict if eviction else None
             is_fitted = (
                 settings.kv.is_calibrated or variant.packing or (part and part.policy.weights)
             )
-            for is_rounded in roundings:
+            ways = [(_label(variant), variant, options, False)]
+            if with_plain_rounding and _has_whole_rrq(variant):
+                ways.append((_label(variant).replace("rrq", "rounded"), variant, options, True))
+            elif with_plain_rounding and variant.packing and variant.packing.weights:
+                # It has a head of its own, without a shortlist.
+                own = validate(LoadOptions, {k: v for k, v in options.items() if k != "shortlist"})
+                copy = rounded(variant.packing.weights).read_as(resolve(own, None).weights)
+                ways.append((f"rounded {_label(copy)}", copy, own, False))
+            for label, files, chosen, is_rounded in ways:
+                words = ("accel", settings.kv, label, eviction, settings.scan)
                 name = " ".join(str(word) for word in words if word)
-                name = name.replace("rrq", "rounded") if is_rounded else name
-                if name in found and is_fitted:
+                if name in found and is_fitted and (files is variant or settings.kv.is_calibrated):
                     scorer = settings.eviction.evict if settings.eviction else None
                     name += f" ({scorer if scorer != policy else source})"
                 traits = (is_rounded, str(settings.kv), policy, device)
-                found.setdefault(name, Candidate(name, dense, bundle, options, variant, *traits))
+                found.setdefault(name, Candidate(name, dense, bundle, chosen, files, *traits))
     return list(found.values())
+
+
+def _label(checkpoint: Checkpoint) -> str:
+    """Its packed weights, with the activations' bits if the user chose them."""
+    if not (packing := checkpoint.packing):
+        return ""
+    rotated = " rotated" * any(entry.rotated for entry in packing.modules.values())
+    return f"{packing}{rotated}" + (f" a{bits}" if (bits := packing.activation_bits) else "")
 
 
 def _combinations(
@@ -152,7 +188,8 @@ def _combinations(
 ) -> Iterator[LoadOptions]:
     """Drops the options that do not apply to a combination. `keep` and `kv_budget` are one axis."""
     packing, seen = checkpoint.packing, []
-    order = dict.fromkeys(("kv", "weight_bits", "shortlist", "evict", "keep", "scan", *lists))
+    weights = ("weight_bits", "activation_bits", "shortlist")
+    order = dict.fromkeys(("kv", *weights, "evict", "keep", "scan", *lists))
     axes = {name: [{name: value} for value in lists.get(name, ())] for name in order}
     axes["keep"] += axes.pop("kv_budget", [])
     for chosen in product(*filter(None, axes.values())):
@@ -161,6 +198,7 @@ def _combinations(
         applies = {
             "kv_transform": options["kv"] != EXACT,
             "weight_bits": packing and packing.weight_bits,
+            "activation_bits": packing and _is_quantized(packing),
             "shortlist": packing and packing.shortlist is not None,
             **dict.fromkeys(("keep", "kv_budget"), evicts),
             **{name: options.get("scan") != NONE for name in options if name.startswith("scan_")},
@@ -169,6 +207,16 @@ def _combinations(
         if options not in seen:
             seen.append(options)
             yield validate(LoadOptions, options)
+
+
+def _has_whole_rrq(checkpoint: Checkpoint) -> bool:
+    return bool(
+        (packing := checkpoint.packing) and packing.weight_bits and not packing.right_factors
+    )
+
+
+def _is_quantized(packing: PackingConfig) -> bool:
+    return any(entry.format for entry in packing.modules.values())
 
 
 def _dense(located: Sequence[tuple[Checkpoint, Bundle | None]]) -> Checkpoint:

@@ -48,14 +48,32 @@ Sources = Annotated[
     list[str], typer.Argument(metavar="MODEL_OR_DIR...", help="A model, or bundles of one model.")
 ]
 # A benchmark compares all the values that these options are given.
-REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", "weight_bits", "shortlist")
+WEIGHT_AXES = ("weight_bits", "activation_bits", "shortlist")
+REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", *WEIGHT_AXES)
 method_flags = flags(MethodOptions, without=("draft", "scan_dir"), repeatable=REPEATABLE)
 data_flags = flags(DataOptions, repeatable=("data",))
 PlainRounding = Annotated[
-    bool, typer.Option("--plain-rounding", help="Compare each RRQ width with plain rounding.")
+    bool, typer.Option("--plain-rounding", help="Compare packed weights with plain rounding.")
 ]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences decoded together.")]
-LlamaCpp = Annotated[bool, typer.Option("--llama-cpp", help="Time llama.cpp too.")]
+LlamaCpp = Annotated[
+    bool, typer.Option("--llama-cpp", help="Measure llama.cpp too, at 4 and at the nearest bits.")
+]
+LlamaTypes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TYPE", help="Only this type of llama.cpp's, as in IQ4_NL. Repeatable."),
+]
+ImatrixData = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Text for llama.cpp's importance matrix (default: the model's own), or none.",
+    ),
+]
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Keep llama.cpp's files and the float32 predictions here."),
+]
 Rounds = Annotated[int, typer.Option(min=1, help="How many times each contender is timed.")]
 Device = Annotated[
     str | None,

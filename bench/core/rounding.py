@@ -1,14 +1,34 @@
-"""Plain rounding to nearest, the baseline for RRQ. It has the same bytes and the same kernel."""
+"""Plain rounding to nearest, the baseline for calibrated weights. It has the same kernels."""
 
+import atexit
+import shutil
+import tempfile
+import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+import accel
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.io.checkpoint import Checkpoint
+from accel.utils.progress import Progress, silent
 from quant.grids import Grid, grouped
 from quant.packed import PackedWeight
+
+
+def rounded_copy(
+    dense: Checkpoint, weights: str, device: torch.device, progress: Progress = silent
+) -> Checkpoint:
+    """`dense` in the format `weights`, without calibration. It lasts as long as this process."""
+    atexit.register(shutil.rmtree, temporary := tempfile.mkdtemp(), ignore_errors=True)
+    folder, plainly = Path(temporary) / "rounded", {"weights": weights, "calibration_tokens": 0}
+    options: dict[str, Any] = plainly | {"kv": "exact", "device": device, "progress": progress}
+    with warnings.catch_warnings():
+        # Loading it warns too.
+        warnings.filterwarnings("ignore", ".* ruins this model")
+        return Checkpoint.find(accel.compress(dense.folder, folder, **options))
 
 
 def round_plainly(model: Any, dense: Checkpoint) -> None:

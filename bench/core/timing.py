@@ -4,8 +4,19 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from accel.utils.progress import Progress, silent
+
+# Runs a contender once, and gives the seconds that count.
+Timer = Callable[[], float]
+
+
+class Timed(NamedTuple):
+    """A contender that is ready to run, and what its row shows beside its speed."""
+
+    timer: Timer
+    cells: dict[str, Any]
 
 
 def interleave(
@@ -20,7 +31,7 @@ def interleave(
 
 
 def in_turns(
-    timers: Mapping[str, Callable[[], float]],
+    timers: Mapping[str, Timer],
     rounds: int,
     label: str = "",
     progress: Progress = silent,
@@ -54,3 +65,10 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> dict[st
 def fastest(seconds: Mapping[str, list[float]], prefix: str = "") -> list[float]:
     """The times of the fastest contender whose name starts with `prefix`."""
     return min((s for name, s in seconds.items() if name.startswith(prefix)), key=statistics.median)
+
+
+def winner(seconds: Mapping[str, list[float]]) -> tuple[str, list[dict[str, Any]]]:
+    """The fastest of a peer's settings, and a row for each."""
+    best = fastest(seconds)
+    rows = [{"setting": name, "over_the_fastest": ratio(best, x)} for name, x in seconds.items()]
+    return next(name for name, times in seconds.items() if times is best), rows

@@ -3,8 +3,6 @@
 A short trial picks that setting first, since all settings together would not fit in memory.
 """
 
-from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -16,15 +14,16 @@ from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, load_peer, peer_
 from bench.core.results import Row
 from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
-from bench.engines import alone, llama_cpp, static_cache
+from bench.engines import alone, static_cache
 from bench.engines.answering import Answerer, seconds_per_token
+from bench.engines.llama_cpp.engine import Library
+from bench.engines.llama_cpp.peers import Peers
 from bench.engines.static_cache import StaticAnswerer
 from bench.speed.speculation import take_turns
 
-LLAMA_CPP = f"llama.cpp {llama_cpp.F16}"
 # Without drafts all tokens take the same time, so a few are enough.
 PLAIN_TOKENS = 12
-TRIAL_ROUNDS, TRIAL_TOKENS, TRIAL_LAYERS = 3, 6, 2
+TRIAL_ROUNDS, TRIAL_TOKENS = 3, 6
 # What llama-cpp-python suggests for CPUs, and its default.
 LOOKUPS = (2, 10)
 
@@ -40,7 +39,7 @@ def transformers(
     }
     batches = [asked.prompts[:1]] * TRIAL_ROUNDS
     answers = take_turns(engines, batches, TRIAL_TOKENS, "Choosing transformers' dtype", progress)
-    best, rows = _winner(seconds_per_token(answers))
+    best, rows = timing.winner(seconds_per_token(answers))
     return {best: engines[best]}, rows
 
 
@@ -57,49 +56,22 @@ def transformers_on_gpu(candidate: Candidate, asked: Requests, tokens: int) -> d
     return engines
 
 
-def fastest_llama_cpp(
-    checkpoint: Checkpoint,
+def llama_cpp(
+    peers: Peers,
+    library: Library,
     asked: Requests,
     capacity: int,
     ends: frozenset[int],
-    cleanup: ExitStack,
     progress: Progress,
-) -> tuple[dict[str, LlamaCppResuming], list[Row]]:
-    """F16 and Q8_0 weights, each with and without lookup, and the rows of the cache trial."""
-    setting, rows = _cache_setting(checkpoint, asked.shared, progress)
+) -> dict[str, LlamaCppResuming]:
+    """Each type of weights, with and without lookup."""
     engines = {}
-    for kind in (llama_cpp.F16, llama_cpp.Q8_0):
-        name = f"llama.cpp {kind}"
+    for file in peers.files:
+        name, setting = f"{library.name} {file.kind}", peers.fastest_cache(file, asked.shared)
         progress(f"Reading with {name}", 0, 1)
-        weights = cleanup.enter_context(llama_cpp.engine_maker(checkpoint, kind))
-        engine = weights.engine(setting, asked.shared, capacity)
+        engine = library.engine(file.path, setting, asked.shared, capacity)
         resuming = partial(LlamaCppResuming, engine, len(asked.shared), ends)
         engines[name] = resuming(max_tokens=PLAIN_TOKENS)
         engines |= {f"{name}, lookup of {count}": resuming(count) for count in LOOKUPS}
         progress(f"Reading with {name}", 1, 1)
-    return engines, rows
-
-
-def _cache_setting(
-    checkpoint: Checkpoint, ids: list[int], progress: Progress
-) -> tuple[str, list[Row]]:
-    """Each setting needs its own prefill, so the trial runs only the first layers."""
-    label, capacity = "Choosing llama.cpp's cache", len(ids) + TRIAL_TOKENS * (5 * TRIAL_ROUNDS + 1)
-    progress(label, 0, 1)
-    with llama_cpp.engine_maker(checkpoint, layers=TRIAL_LAYERS) as weights:
-        steps = {
-            setting: partial(weights.engine(setting, ids, capacity).decode, TRIAL_TOKENS)
-            for setting in llama_cpp.CACHE_SETTINGS
-        }
-        seconds = timing.interleave(steps, 5 * TRIAL_ROUNDS, label, progress)
-    best, rows = _winner(seconds)
-    return best, [row | {"setting": f"llama.cpp, {row['setting']}"} for row in rows]
-
-
-def _winner(seconds: Mapping[str, list[float]]) -> tuple[str, list[Row]]:
-    fastest = timing.fastest(seconds)
-    rows: list[Row] = [
-        {"setting": name, "over_the_fastest": timing.ratio(fastest, times)}
-        for name, times in seconds.items()
-    ]
-    return next(name for name, times in seconds.items() if times is fastest), rows
+    return engines

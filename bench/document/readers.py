@@ -15,7 +15,7 @@ from bench.core.log_probs import Passage
 from bench.core.results import Row
 from bench.engines.answering import Answerer, Answers, Prompts
 from bench.engines.decoding import cache_bytes, cast_cache
-from bench.engines.llama_cpp import LlamaCpp
+from bench.engines.llama_cpp.engine import LlamaCpp
 
 
 class Reader:
@@ -117,6 +117,10 @@ class LlamaCppResuming:
             passes += 1
         seconds = time.perf_counter() - started
         return Answers([row], passes, seconds / max(1, len(row) - 1), seconds)
+
+    def log_probs(self, passage: Passage) -> torch.Tensor:
+        """`[scored, vocabulary]`, of a passage that begins with the document."""
+        return self.reader.log_probs(passage, self.length)
 
     def costs(self) -> Row:
         return {} if self.lookup else {"prompt_seconds": self.reader.prompt_seconds}

@@ -43,15 +43,21 @@ def quality(
     ] = None,
     answers: Annotated[int, typer.Option(min=1, help="How many of them to ask.")] = 64,
     answer_tokens: Annotated[int, typer.Option(min=2, help="The longest answer.")] = 256,
+    llama_cpp: reporting.LlamaCpp = False,
+    llama_type: reporting.LlamaTypes = None,
+    imatrix_data: reporting.ImatrixData = None,
+    cache_dir: reporting.CacheDir = None,
     device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """KL, perplexity, needles, accuracy and sampler mismatch, all through the packed cache."""
-    from bench.core import devices
+    from bench.core import devices, disk_cache
     from bench.core.candidates import candidates
     from bench.core.plots import plot_quality
+    from bench.engines.llama_cpp.peers import Peers, Request
+    from bench.engines.scoring import Scorer, cases_of
     from bench.quality.accuracy import accuracy, read_questions
     from bench.quality.divergence import divergence
     from bench.quality.needles import recall
@@ -59,15 +65,23 @@ def quality(
 
     if plot and not passages:
         raise AccelError("--plot needs --passages above 0")
+    if (request := Request(llama_cpp, llama_type, imatrix_data)) and not passages:
+        raise AccelError("--llama-cpp needs --passages above 0")
     asked = read_questions(questions, options["data_field"])[:answers] if questions else []
     texts = reporting.take_texts(options)
     sections = []
     with devices.using(device) as on, terminal.progress_bars() as progress:
+        request.check(on)
         chosen = candidates(sources, options, ("int8", "int4"), plain_rounding, on)
         if passages:
-            sections.append(
-                divergence(chosen, texts, history, scored, position or [0], passages, progress)
-            )
+            cases = cases_of(chosen[0], texts, passages, history, scored, position or [0])
+            with disk_cache.opened(cache_dir, chosen[0].checkpoint) as cache:
+                peers = Peers(request, chosen, texts.items(), cache, progress) if request else None
+                files = peers.files if peers else []
+                sections.append(
+                    divergence(chosen, files, Scorer(chosen[0], cases, cache, progress))
+                )
+            sections += [peers.section()] if peers else []
         if needles:
             name, text = next(iter(texts.items()))
             tokens = min(needle_context, chosen[0].checkpoint.model_spec.context - 64)
@@ -78,4 +92,6 @@ def quality(
             sections.append(mismatch(chosen, rollouts, rollout_tokens, progress))
     reporting.report(call, sections, as_json, output, on)
     if plot:
-        plot_quality(sections[0].rows, sections[1].rows if needles else (), plot)
+        rows = {section.name: section.rows for section in sections}
+        ours = [row for row in rows["divergence"] if "kv_format" in row]
+        plot_quality(ours, rows.get("needles", ()), plot)

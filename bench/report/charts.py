@@ -40,6 +40,8 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "decoding": [_Kind("Decoding speed", "context", SPEED, "engine")],
+    "prefill": [_Kind("Prompt speed", None, SPEED, "engine")],
+    "passes": [_Kind("A pass's time", "tokens", "over_one_token", "engine")],
     "document": [_Kind("Decoding speed", None, SPEED, "engine")],
     "serving": [
         _Kind("Throughput", "concurrency", SPEED, "server"),

@@ -9,6 +9,7 @@ from accel.cli.flags import AsJson, Model, flags
 from accel.config.data import FieldOptions
 from accel.config.draft import DraftOptions
 from accel.config.schema import validate
+from accel.errors import AccelError
 from bench.core import reporting
 from bench.core.reporting import (
     Batch,
@@ -35,7 +36,26 @@ def speed(
     batch: Batch = 1,
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens decoded in each round.")] = 16,
     rounds: Rounds = 7,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(min=0, help="Also time a prompt this long (default 512 with llama.cpp)."),
+    ] = None,
+    pass_tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Also time a pass of so many tokens against one. Repeatable."),
+    ] = None,
+    passages: Annotated[
+        int | None,
+        typer.Option(min=0, help="Passages of each text for KL (default 2 with llama.cpp)."),
+    ] = None,
     llama_cpp: LlamaCpp = False,
+    llama_bench: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Also time this build's llama-bench. Repeatable."),
+    ] = None,
+    llama_type: reporting.LlamaTypes = None,
+    imatrix_data: reporting.ImatrixData = None,
+    cache_dir: reporting.CacheDir = None,
     peak_memory: Annotated[
         bool, typer.Option("--peak-memory", help="Measure each engine's peak memory.")
     ] = False,
@@ -54,42 +74,51 @@ def speed(
         bool,
         typer.Option("--whole-drafts", help="Verify every draft whole, to measure acceptance."),
     ] = False,
-    transformers: Annotated[bool, typer.Option(help="Time transformers on the tasks too.")] = True,
+    transformers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
     device: Device = None,
     as_json: AsJson = False,
     output: Output = None,
     **options: Any,
 ) -> None:
     """Decoding speed against plain transformers, by context length or, with drafts, by task."""
-    from bench.core import devices, passages, tasks
+    from bench.core import devices, tasks
     from bench.core.candidates import candidates
-    from bench.engines.llama_cpp import check_device
-    from bench.speed import decoding, gpu_decoding
+    from bench.core.passages import joined
+    from bench.engines.llama_cpp.peers import Request
+    from bench.speed import decoding, gpu_decoding, on_cpu
     from bench.speed.speculation import Settings, speculation
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
     field = options["data_field"]
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
-    by_context = bool(context or llama_cpp or options["data"]) or not by_task
-    text, contexts = passages.joined(reporting.take_texts(options)), context or [512]
+    request = Request(llama_cpp, llama_type, imatrix_data, llama_bench)
+    needs_cpu = bool(prompt_tokens or pass_tokens or passages)
+    by_context = bool(context or request or needs_cpu or options["data"]) or not by_task
+    texts, contexts = reporting.take_texts(options), context or [512]
+    text = joined(texts)
+    if request and batch > 1:
+        raise AccelError("--llama-cpp is measured at batch 1 only")
     defaults = ("exact", "int4") if by_context else ("exact",)
     sections = []
     with devices.using(device) as on, terminal.progress_bars() as progress:
-        if llama_cpp:
-            check_device(on)
+        request.check(on)
+        if needs_cpu and on.type != "cpu":
+            raise AccelError("--prompt-tokens, --pass-tokens and --passages need --device cpu")
         chosen = candidates(sources, options, defaults, plain_rounding, on)
         if by_task:
             tokenizer = chosen[0].checkpoint.require_tokenizer()
             work = tasks.tasks(tokenizer, prompts or (), task or (), field)
-            settings = Settings(
-                draft, batch, answer_tokens, rounds, transformers, always_wrong, whole_drafts
-            )
-            sections += speculation(chosen, work, settings, progress)
         sizes, is_gpu = (contexts, batch, new_tokens, rounds), on.type == "cuda"
         if by_context and is_gpu:
             sections.append(gpu_decoding.decoding(chosen, text, *sizes, progress))
         elif by_context:
-            sections.append(decoding.decoding(chosen, text, *sizes, llama_cpp, progress))
+            plan = on_cpu.Plan(*sizes, prompt_tokens, pass_tokens or (), passages, transformers)
+            sections += on_cpu.measure(chosen, texts, plan, request, cache_dir, progress)
+        if by_task:
+            settings = Settings(
+                draft, batch, answer_tokens, rounds, transformers, always_wrong, whole_drafts
+            )
+            sections += speculation(chosen, work, settings, progress)
         if peak_memory:
             peaks = gpu_decoding.memory_peaks if is_gpu else decoding.memory_peaks
             sections.append(peaks(chosen, text, max(contexts), batch, progress))

@@ -6,78 +6,52 @@ import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.utils.progress import Progress
 from bench.core import passages, timing
-from bench.core.candidates import (
-    BFLOAT16,
-    FLOAT32,
-    Candidate,
-    check_length,
-    load_peer,
-    peer_loaders,
-    rrq_bits,
-)
+from bench.core.candidates import BFLOAT16, FLOAT32, Candidate, load_peer, peer_loaders
 from bench.core.results import Row, Section
+from bench.core.timing import Timed, Timer
 from bench.core.tracking import tracked
-from bench.engines import llama_cpp
 from bench.engines.decoding import Generating
+from bench.engines.llama_cpp.engine import Library
+from bench.speed.lineup import Lineup
 
 EXACT = "accel exact"
 PEAK_NEW_TOKENS = 32
+# How the names of each column's peers begin. Every llama-bench counts as llama.cpp.
+PEERS = {"over_best_transformers": "transformers", "over_best_llama_cpp": "llama"}
 
-Engine = Generating | llama_cpp.LlamaCpp
 
-
-def decoding(
-    chosen: Sequence[Candidate],
-    text: tuple[str, str],
-    contexts: Sequence[int],
-    batch: int,
-    tokens: int,
-    rounds: int,
-    with_llama_cpp: bool,
-    progress: Progress,
-) -> Section:
-    """`text` is a name and the text that the prompts are cut from."""
-    checkpoint, written = chosen[0].checkpoint, 1 + tokens * (rounds + 1)
-    check_length(checkpoint, max(contexts) + written)
-    if with_llama_cpp and batch > 1:
-        raise AccelError("--llama-cpp is measured at batch 1 only")
-    has_rrq = any(rrq_bits(candidate.source) for candidate in chosen)
-    kind = llama_cpp.Q8_0 if has_rrq else llama_cpp.F16
+def decoding(lineup: Lineup, contexts: Sequence[int], batch: int, tokens: int) -> Section:
     rows: list[Row] = []
     for context in contexts:
-        ids = torch.tensor(passages.cut(checkpoint.require_tokenizer(), *text, batch, context))
-        with llama_cpp.engine_maker(checkpoint, kind) if with_llama_cpp else nullcontext() as peer:
-            makers: dict[str, Callable[[], Engine]] = {
-                candidate.name: partial(_started, candidate.load, ids) for candidate in chosen
-            }
-            if peer:
-                start = partial(peer.engine, ids=ids[0].tolist(), capacity=context + written)
-                for setting in llama_cpp.CACHE_SETTINGS:
-                    makers[f"llama.cpp {kind}, {setting}"] = partial(start, setting)
-            label = f"Reading {context:,} tokens"
-            progress(label, 0, len(makers) + 1)
-            plain = Generating(load_peer(checkpoint, torch.float32), ids)
-            engines: dict[str, Engine] = {
-                FLOAT32: plain,
-                BFLOAT16: plain.continued_by(load_peer(checkpoint, torch.bfloat16)),
-            }
-            for done, (name, make) in enumerate(makers.items(), 2):
-                engines[name] = make()
-                progress(label, done, len(makers) + 1)
-            compared = compare_engines(engines, batch, tokens, rounds, progress)
-            rows += [{"context": context} | row for row in compared]
-    return Section("decoding", title_of(checkpoint, batch, tokens, rounds), rows)
+        ids, label = lineup.prompts(batch, context), f"Reading {context:,} tokens"
+        engines: dict[str, Generating] = {}
+        lineup.progress(label, 0, len(lineup.models) + 1)
+        if lineup.with_transformers:
+            engines[FLOAT32] = plain = Generating(load_peer(lineup.checkpoint, torch.float32), ids)
+            engines[BFLOAT16] = plain.continued_by(load_peer(lineup.checkpoint, torch.bfloat16))
+        for done, (name, model) in enumerate(lineup.models.items(), 2):
+            engines[name] = Generating(model, ids)
+            lineup.progress(label, done, len(lineup.models) + 1)
+        with ExitStack() as stack:
+            peers = {}
+            if lineup.peers:
+                library = stack.enter_context(Library())
+                peers = lineup.peers.decoding(library, ids[0].tolist(), tokens, lineup.rounds)
+            compared = compare_engines(
+                engines, batch, tokens, lineup.rounds, lineup.progress, peers
+            )
+        rows += [{"context": context} | row for row in lineup.described(compared)]
+    return Section("decoding", title_of(lineup.checkpoint, batch, tokens, lineup.rounds), rows)
 
 
 def title_of(checkpoint: Checkpoint, batch: int, tokens: int, rounds: int) -> str:
@@ -88,14 +62,23 @@ def title_of(checkpoint: Checkpoint, batch: int, tokens: int, rounds: int) -> st
 
 
 def compare_engines(
-    engines: Mapping[str, Engine], batch: int, tokens: int, rounds: int, progress: Progress
+    engines: Mapping[str, Generating],
+    batch: int,
+    tokens: int,
+    rounds: int,
+    progress: Progress,
+    peers: Mapping[str, Timed] | None = None,
 ) -> list[Row]:
-    steps = {name: partial(engine.decode, tokens) for name, engine in engines.items()}
-    seconds = timing.interleave(steps, rounds, "Decoding", progress)
-    return [
-        row | {"kv_bytes": engine.kv_bytes(), "prompt_seconds": engine.prompt_seconds}
-        for row, engine in zip(speed_rows(seconds, batch * tokens), engines.values(), strict=True)
-    ]
+    timers: dict[str, Timer] = {
+        name: partial(timing.seconds_of, partial(engine.decode, tokens))
+        for name, engine in engines.items()
+    }
+    timers |= {name: peer.timer for name, peer in (peers or {}).items()}
+    seconds = timing.in_turns(timers, rounds, "Decoding", progress)
+    cells = {name: peer.cells for name, peer in (peers or {}).items()}
+    for name, engine in engines.items():
+        cells[name] = {"kv_bytes": engine.kv_bytes(), "prompt_seconds": engine.prompt_seconds}
+    return [row | cells[row["engine"]] for row in speed_rows(seconds, batch * tokens)]
 
 
 def speed_rows(seconds: Mapping[str, list[float]], tokens: int) -> list[Row]:
@@ -105,10 +88,9 @@ def speed_rows(seconds: Mapping[str, list[float]], tokens: int) -> list[Row]:
     for name, times in seconds.items():
         row: Row = {"engine": name}
         row["tokens_per_second"] = timing.spread([tokens / s for s in times])
-        for peer in ("transformers", "llama.cpp"):
-            if any(other.startswith(peer) for other in seconds):
-                best = timing.fastest(seconds, peer)
-                row[f"over_best_{peer.replace('.', '_')}"] = timing.ratio(best, times)
+        for column, prefix in PEERS.items():
+            if any(other.startswith(prefix) for other in seconds):
+                row[column] = timing.ratio(timing.fastest(seconds, prefix), times)
         if is_packed and EXACT in seconds:
             row["over_16_bit_accel"] = timing.ratio(seconds[EXACT], times)
         rows.append(row)
@@ -133,12 +115,8 @@ def memory_peaks(
     return Section("peak_memory", title, rows)
 
 
-def _started(load: Callable[[], Any], ids: torch.Tensor) -> Generating:
-    return Generating(load(), ids)
-
-
 def _peak_bytes(load: Callable[[], Any], ids: list[list[int]]) -> int:
-    _started(load, torch.tensor(ids)).decode(PEAK_NEW_TOKENS - 1)
+    Generating(load(), torch.tensor(ids)).decode(PEAK_NEW_TOKENS - 1)
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, getrusage would include the parent's size at the time of the fork.

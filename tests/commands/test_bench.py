@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import accel
-from accel.io.checkpoint import Checkpoint
 from bench.core import timing
 from bench.core.log_probs import mean_kl
-from bench.engines import llama_cpp
 from bench.engines.answering import Answerer
 from bench.quality import needles
 from bench.speed.speculation import compare
@@ -130,14 +128,6 @@ def test_a_needle_counts_only_if_every_digit_is_predicted():
     assert needles.is_recalled(perfect, needle)
     perfect[-2] = perfect[-2].roll(1)
     assert not needles.is_recalled(perfect, needle)
-
-
-def test_the_llama_cpp_peer_runs_the_same_model(llama):
-    pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
-    ids = tiny.ids(1, 40)
-    with llama_cpp.engine_maker(Checkpoint.find(llama)) as peer:
-        logits = torch.tensor(peer.engine("f16 cache", ids[0].tolist(), 64).logits())
-    assert tiny.error(logits, accel.load(llama, device="cpu")(ids).logits[0, -1]) < 0.01
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def test_other_devices_are_refused(run):
     run("accel-bench", "kernels", "--device", "mps").assert_one_line("takes cpu, cuda or a GPU")
 
 
-@pytest.mark.parametrize("command", ["speed", "document"])
+@pytest.mark.parametrize("command", ["speed", "document", "quality"])
 def test_llama_cpp_is_no_peer_of_a_gpu(run, card, command):
     run("accel-bench", command, "no/model", "--llama-cpp").assert_one_line("add --device cpu")
 

@@ -1,15 +1,17 @@
-from contextlib import ExitStack
-
 import pytest
 import torch
 
 import accel
-from accel.errors import AccelWarning
 from accel.io.checkpoint import Checkpoint
+from accel.utils.progress import silent
+from bench.core import disk_cache
+from bench.core.candidates import candidates
 from bench.document import peers
 from bench.document.readers import Reader, Resuming
 from bench.document.requests import Task, requests
 from bench.engines.answering import Answerer
+from bench.engines.llama_cpp.engine import Library
+from bench.engines.llama_cpp.peers import Peers, Request
 from tests import tiny
 from tests.commands.test_bench import results
 
@@ -55,14 +57,14 @@ def test_an_answer_from_the_kept_cache_is_that_of_the_whole_prompt(llama, is_our
 def test_lookup_in_llama_cpp_saves_passes_and_keeps_its_answer(llama):
     pytest.importorskip("llama_cpp", reason="the llama-cpp extra is not installed")
     asked = asked_of(llama, Task.EDIT)
-    with ExitStack() as cleanup, pytest.warns(AccelWarning, match="stay in F16"):
-        ways, trials = peers.fastest_llama_cpp(
-            Checkpoint.find(llama), asked, 512, frozenset(), cleanup, lambda *_: None
-        )
-        drafting = ways[f"{peers.LLAMA_CPP}, lookup of 2"]
+    chosen, request = candidates([str(llama)], {}, ["exact"]), Request(True, ["F16"])
+    with disk_cache.opened(None, chosen[0].checkpoint) as cache, Library() as library:
+        theirs = Peers(request, chosen, [], cache, silent)
+        ways = peers.llama_cpp(theirs, library, asked, 512, frozenset(), silent)
+        drafting = ways["llama.cpp F16, lookup of 2"]
         plain = type(drafting)(drafting.reader, drafting.length, frozenset())
         pairs = [[way.answer([p], 64) for way in (plain, drafting)] for p in asked.prompts]
-    assert (len(ways), len(trials)) == (6, 4)
+    assert (len(ways), len(theirs.trials)) == (3, 4)
     assert all(slow.rows == fast.rows for slow, fast in pairs)
     assert sum(fast.passes for _, fast in pairs) < sum(slow.passes for slow, _ in pairs)
 
