@@ -23,6 +23,8 @@ ANSWER_TOKENS = 256
 PIECE_CHARACTERS = 2000
 ANSWER_BATCH = 16
 TRAINING_ANSWER_TOKENS, TRAINING_BATCH = 224, 48
+# A draw ends with a whole sequence and its answer, so it may pass its count by this much.
+DRAW_MARGIN = SEQUENCE_TOKENS + TRAINING_ANSWER_TOKENS
 # Only one prompt in this many gets the chat template, whose system prompt would fill the text.
 CHAT_EVERY = 4
 # A sequence is a repetition if under this share of its runs of so many tokens are new.
@@ -56,22 +58,28 @@ def training_sequences(
     tokens: int,
     progress: Progress,
     skips_repeats: bool = False,
-    seed: int = 0,
+    skipped: int = 0,
 ) -> list[list[int]]:
-    """About `tokens` tokens. The model, which `writer` loads, generates what the samples lack."""
+    """About `tokens` tokens. The model, which `writer` loads, generates what the samples lack.
+
+    A draw has none of another's text if it has `skipped` that one's tokens and a `DRAW_MARGIN`.
+    """
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
-    finished, questions = _choose(tokenizer, samples, limit, answer_tokens, tokens, skips_repeats)
+    finished, questions = _choose(
+        tokenizer, samples, limit, answer_tokens, tokens, skips_repeats, skipped
+    )
     lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
     if samples and lacking > 0:
         kind = "tokens without its repetitions" if skips_repeats else "tokens"
-        warn(f"the data has under {tokens} {kind}, so the model's own text is added")
+        cause = "is used up" if skipped else f"has under {tokens} {kind}"
+        warn(f"the data {cause}, so the model's own text is added")
     model: Any = writer() if questions or lacking > 0 else None
-    texts = itertools.chain(() if seed else prompts.PROMPTS, built_in.prompts(seed))
+    texts = itertools.chain(() if skipped else prompts.PROMPTS, built_in.prompts(skipped))
     while lacking > 0:
         if not tokenizer:
             question = prompts.arbitrary_ids(
-                8, model.config.get_text_config().vocab_size, 8 * len(questions)
+                8, model.config.get_text_config().vocab_size, skipped + 8 * len(questions)
             )
         elif len(questions) % CHAT_EVERY:
             question = tokenizer(next(texts)).input_ids
@@ -79,7 +87,7 @@ def training_sequences(
             question = prompts.encode_prompt(tokenizer, next(texts))
         questions.append(question)
         lacking -= len(question) + answer_tokens
-    answered = _answers(model, questions, limit, answer_tokens, TRAINING_BATCH, progress)
+    answered = _answers(model, questions, limit, answer_tokens, TRAINING_BATCH, progress, skipped)
     sequences = finished + answered
     return random.Random(0).sample(sequences, len(sequences))
 
@@ -97,8 +105,12 @@ def _choose(
     answer_tokens: int,
     most: int = MAX_TOKENS,
     skips_repeats: bool = False,
+    skipped: int = 0,
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """Finished sequences and open questions, drawn from all over the data."""
+    """Finished sequences and open questions, drawn from all over the data.
+
+    Those that would begin within the first `skipped` tokens are left out.
+    """
     pieces = [
         (sample, start)
         for sample in samples
@@ -120,17 +132,26 @@ def _choose(
             if len(runs - seen) < LEAST_NOVELTY * len(ids):
                 continue
             seen |= runs
-        if sample.messages and sample.messages[-1]["role"] != "assistant":
-            questions.append(ids)
-            tokens += len(ids) + answer_tokens
-        elif len(ids) > 8:
-            finished.append(ids)
-            tokens += len(ids)
+        is_open = bool(sample.messages and sample.messages[-1]["role"] != "assistant")
+        size = len(ids) + answer_tokens * is_open
+        if not is_open and size <= 8:
+            continue
+        if skipped > 0:
+            skipped -= size
+        else:
+            (questions if is_open else finished).append(ids)
+            tokens += size
     return finished, questions
 
 
 def _answers(
-    model: Any, questions: list[list[int]], limit: int, tokens: int, size: int, progress: Progress
+    model: Any,
+    questions: list[list[int]],
+    limit: int,
+    tokens: int,
+    size: int,
+    progress: Progress,
+    seed: int = 0,
 ) -> list[list[int]]:
     """Extend each question by `tokens` tokens, to at most `limit`, in batches of `size`."""
     steps, done = math.ceil(len(questions) / size) * tokens, itertools.count(1)
@@ -156,7 +177,7 @@ def _answers(
         ids = torch.tensor([[0] * (width - len(q)) + q for q in batch], device=model.device)
         mask = ids.new_tensor([[0] * (width - len(q)) + [1] * len(q) for q in batch])
         with torch.random.fork_rng():
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             out = model.generate(ids, config, attention_mask=mask, logits_processor=[count_step])
         sequences += [q + answer for q, answer in zip(batch, out[:, width:].tolist(), strict=True)]
     return sequences

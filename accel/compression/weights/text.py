@@ -39,18 +39,18 @@ def text_for(
         length = min(ROW_TOKENS, context)
         held, rows = (-(-count // length) for count in (HELD_OUT_TOKENS, tokens))
         with ExitStack() as stack:
-            writer = partial(_writer, job, source, workspace.folder, stack)
+            writer = partial(load_writer, job, source, workspace.folder, stack)
             wanted = (held + rows) * length
             sequences = corpus.training_sequences(
                 writer, tokenizer, job.samples, context, wanted, job.progress, skips_repeats=True
             )
         gc.collect()
-        text = _rows(sequences, tokenizer, length, held + rows)
+        text = rows_of(sequences, tokenizer, length, held + rows)
         workspace.save("text", saved := {"text": text[:rows], "held_out": text[rows:].clone()})
     return saved["text"], saved["held_out"]
 
 
-def _rows(sequences: list[list[int]], tokenizer: Any, length: int, count: int) -> torch.Tensor:
+def rows_of(sequences: list[list[int]], tokenizer: Any, length: int, count: int) -> torch.Tensor:
     """`[count, length]`. Each row begins with a BOS, if the tokenizer's texts do."""
     first = tokenizer("a").input_ids[:1] if tokenizer else []
     start = first if tokenizer and first == [tokenizer.bos_token_id] else []
@@ -59,7 +59,7 @@ def _rows(sequences: list[list[int]], tokenizer: Any, length: int, count: int) -
     return torch.tensor(rows)
 
 
-def _writer(job: Job, source: DenseCheckpoint, place: Path, stack: ExitStack) -> Any:
+def load_writer(job: Job, source: DenseCheckpoint, place: Path, stack: ExitStack) -> Any:
     """A plainly rounded 4-bit copy. It writes faster than the source, which may not fit."""
     recipe = Recipe(weights="int4")
     with writing_in(place):
