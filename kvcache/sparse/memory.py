@@ -36,7 +36,7 @@ class HostMemory:
     def check_room(self, wanted: float) -> None:
         if wanted <= 0:
             return
-        free = shutil.disk_usage(self.folder).free if self.folder else _free_memory()
+        free = shutil.disk_usage(self.folder).free if self.folder else free_memory()
         if wanted > free:
             place = f"the disk of {self.folder}" if self.folder else "memory"
             raise NoRoomError(
@@ -118,7 +118,7 @@ def _unpin(addresses: Sequence[int], kept_mapped: mmap.mmap) -> None:
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def _free_memory() -> float:
+def free_memory() -> float:
     """What Linux says is available, within a container's limit. Elsewhere it is not known."""
 
     def number(path: str, pattern: str) -> float:

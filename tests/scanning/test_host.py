@@ -189,7 +189,7 @@ def test_too_little_room_is_refused_before_any_layer_runs(llama, tmp_path, is_ma
     forward(model, ids[:, :100], cache)
     expected = forward(model, ids[:, 100:], copy.deepcopy(cache))
     with (
-        mock.patch("kvcache.sparse.memory._free_memory", return_value=10**6),
+        mock.patch("kvcache.sparse.memory.free_memory", return_value=10**6),
         mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**6)),
         model.model.layers[0].register_forward_pre_hook(layer),
         pytest.raises(accel.AccelError, match="the disk of" if is_mapped else "memory has 0.001"),
@@ -298,7 +298,7 @@ def test_a_crop_takes_the_old_texts_basis_with_it_and_padding_alone_passes(llama
 def test_a_served_request_without_room_for_planes_stays_dense(llama):
     runtime, refusals = runtime_of(scanning(llama)), []
     scanner = Scanner(accel.new_cache(accel.load(llama)).store.specs, runtime.scan, refusals.append)
-    with mock.patch("kvcache.sparse.memory._free_memory", return_value=600_000):
+    with mock.patch("kvcache.sparse.memory.free_memory", return_value=600_000):
         scanner.begin([1, 2], [500, 500], [1, 1])
         assert not scanner.is_dense
         scanner.begin([2], [501], [1])

@@ -20,9 +20,9 @@ from accel.io import drafter_files, staging
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.resolve import locate
+from accel.runtime.ranks import joined
 from accel.train import design
 from accel.train.offline import questions, speed_up, writing
-from accel.train.offline.ranks import joined
 from accel.train.offline.workspace import Saved, Workspace, digest, locked
 from accel.utils.progress import Progress, silent
 from drafters.dflash.shape import Shape, Tables
