@@ -1,6 +1,7 @@
 """The `accel` command."""
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
@@ -52,7 +53,9 @@ def compress(
     """
     with terminal.progress_bars() as progress:
         folder = accel.compress(model, output, overwrite=overwrite, progress=progress, **options)
-    inspect(str(folder))
+    # Under torchrun, every process gets here.
+    if not options.get("distill_minutes") or os.environ.get("RANK", "0") == "0":
+        inspect(str(folder))
 
 
 @app.command()

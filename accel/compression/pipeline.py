@@ -1,6 +1,8 @@
 """Runs the stages of `compress`: all checks first, then each stage, then one atomic write."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,10 +15,14 @@ from accel.data.samples import read_data
 from accel.errors import AccelError, warn
 from accel.io import bundle
 from accel.io.checkpoint import Checkpoint
+from accel.runtime import ranks
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import usable_device
 from accel.runtime.observed import HostModel
-from accel.utils.progress import Progress
+from accel.utils.progress import Progress, silent
+
+# The other ranks wait while the first one calibrates. Torchrun ends them if it dies.
+RANKS_WAIT = timedelta(days=7)
 
 
 def compress(
@@ -51,12 +57,21 @@ def compress(
     if samples:
         checkpoint.require_tokenizer()
     source = Path(data).resolve().name if data else OWN_TEXT
-    device = usable_device(options.get("device"))
-    job = Job(checkpoint, settings, samples, source, load, progress, folder, device, load_writer)
-    for stage in stages:
-        stage.check(job)
-
-    with job.resources:
+    shared = [stage for stage in stages if stage.uses_ranks]
+    with ExitStack() as stack:
+        rank = 0
+        if shared:
+            group = ranks.joined(options.get("device"), folder, RANKS_WAIT)
+            rank, _, options["device"] = stack.enter_context(group)
+        device, shown = usable_device(options.get("device")), silent if rank else progress
+        job = Job(checkpoint, settings, samples, source, load, shown, folder, device, load_writer)
+        stack.enter_context(job.resources)
+        for stage in shared if rank else stages:
+            stage.check(job)
+        if rank:
+            for stage in shared:
+                stage.assist(job)
+            return folder
         parts = [stage.run(job) for stage in stages]
         job.unload()
         write_bundle(folder, checkpoint, parts, overwrite, bool(data), options.get("token"))

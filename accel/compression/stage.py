@@ -83,11 +83,14 @@ class Stage:
     Attributes:
         label: names what was asked for, in messages.
         uses_data: whether it calibrates or trains on text.
+        uses_ranks: whether it shares its work under torchrun. The first rank then does all that
+            one process would, and the others only `assist` this stage.
     """
 
     part: ClassVar[type[Part]]
     label: str
     uses_data: bool
+    uses_ranks = False
 
     def __init__(self, options: Any) -> None:
         raise NotImplementedError
@@ -100,6 +103,9 @@ class Stage:
         pass
 
     def run(self, job: Job) -> Part:
+        raise NotImplementedError
+
+    def assist(self, job: Job) -> None:
         raise NotImplementedError
 
 

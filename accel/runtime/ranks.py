@@ -22,10 +22,16 @@ def joined(
     device: Any, work: Path, timeout: timedelta | None = None
 ) -> Iterator[tuple[int, int, Any]]:
     """Yield this process's rank, the world size and its device. `timeout` bounds each wait."""
+    if dist.is_initialized():
+        # The caller's own group, with the device that it has set.
+        yield *rank_and_count(), device
+        with _exchanging():
+            dist.barrier()
+        return
     if (ranks := int(os.environ.get("WORLD_SIZE", "1"))) == 1:
         yield 0, 1, device
         return
-    if device in (None, "auto", "cuda") and torch.cuda.is_available():
+    if str(device or "auto") in ("auto", "cuda") and torch.cuda.is_available():
         torch.cuda.set_device(device := f"cuda:{os.environ['LOCAL_RANK']}")
     rank, init_method = int(os.environ["RANK"]), "env://"
     if os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from accel.compression.job import Job
     from accel.io.bundle import Bundle
 
+MOST_MINUTES = 100_000
+_DISTILLED = "{trained} trained in {minutes} minutes, on {tokens:,} tokens"
 _FACTORS = (
     "{matrices} matrices at ranks {least_rank} to {most_rank}, {parameters_saved:,} weights fewer"
 )
@@ -49,6 +51,11 @@ class StageOptions(WidthOptions, total=False):
     embedding: Annotated[str | None, Choice(["dense", "packed"])]
     """The table that is tied to a packed head. If dense (the default), it makes the likeliest
     logits exact. If packed, lookups read the head, which saves the table's memory."""
+    distill_minutes: Annotated[float | None, Field(gt=0, le=MOST_MINUTES)]
+    """Then train the packed layers to predict as the source does (QAD), for so many minutes. The
+    result is kept only if it is better on held-out text."""
+    distill_mode: Annotated[str | None, Choice(["scales", "weights"])]
+    """What distillation trains. weights, the default where memory allows, includes the scales."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,8 @@ class WeightsPart(Part):
         if factors := packed["factors"]:
             yield "Low rank", _FACTORS.format(**factors)
         yield "Calibration", listed(packed.get("calibration"))
+        if distillation := packed.get("distillation"):
+            yield "Distillation", _distilled(distillation)
         rows = [
             (
                 row["weight_bits"] or "",
@@ -131,6 +140,17 @@ class WeightsPart(Part):
         ]
         kl_heading = f"Probe's KL to {packed.get('kl_against')}"
         yield Table(("Bits", "All weights", "Of the source's", kl_heading, "Activation bits"), rows)
+
+
+def _distilled(record: Any) -> str:
+    from accel.io.json_files import reporting_damage
+
+    with reporting_damage("the manifest's record of distillation"):
+        scores = (
+            f"{kl['before']:.4g} to {kl['after']:.4g}" + f" at {setting} bits" * (setting != "all")
+            for setting, kl in dict(record["held_out_kl"]).items()
+        )
+        return "; held-out KL from ".join(filter(None, [_DISTILLED.format(**record), ", ".join(scores)]))
 
 
 class WeightsStage(Stage):
@@ -149,6 +169,10 @@ class WeightsStage(Stage):
             raise AccelError("low_rank_method applies to low-rank weights; choose low_rank")
         if low_rank and options.get("calibration_tokens") == 0:
             raise AccelError("low_rank needs calibration_tokens")
+        if "distill_mode" in options and "distill_minutes" not in options:
+            raise AccelError("distill_mode applies to distillation; choose distill_minutes")
+        if "distill_minutes" in options and not (weights or low_rank):
+            raise AccelError("distill_minutes trains packed layers; choose weights or low_rank")
         if options.get("embedding") and not head:
             raise AccelError("embedding applies to a packed head; choose one with head")
         for name in self._chosen.keys() & {"weight_bits", "max_weight_bits"}:
@@ -166,22 +190,33 @@ class WeightsStage(Stage):
                 raise AccelError(f"{head if needs_text else 'a rotation'} needs calibration_tokens")
             is_calibrated = False
         self.label = "plain rounding" if "calibration_tokens" in options else str(weights or head)
-        self.uses_data = is_calibrated or needs_text
+        self._is_calibrated = is_calibrated or needs_text
+        self.uses_data = self._is_calibrated or "distill_minutes" in options
+        self.uses_ranks = "distill_minutes" in options
 
     @staticmethod
     def is_asked(options: StageOptions) -> bool:
-        return "head" in options or "weights" in options or "low_rank" in options
+        return not options.keys().isdisjoint({"head", "weights", "low_rank", "distill_minutes"})
 
     def check(self, job: Job) -> None:
-        from accel.compression.weights.packing import HeadPacking, LayerPacking
+        from accel.compression.weights.distillation.packing import DistilledPacking
+        from accel.compression.weights.packing import HeadPacking, LayerPacking, Packing
         from accel.compression.weights.recipe import Recipe
 
-        recipe = Recipe(**self._chosen)
-        has_layers = recipe.weights or recipe.low_rank
-        self._packing = (LayerPacking if has_layers else HeadPacking)(job, recipe)
+        # A calibration does not depend on these, so a run with others resumes from it.
+        chosen = dict(self._chosen)
+        minutes, mode = chosen.pop("distill_minutes", None), chosen.pop("distill_mode", None)
+        recipe = Recipe(**chosen)
+        kind = LayerPacking if recipe.weights or recipe.low_rank else HeadPacking
+        self._packing: Packing = (
+            DistilledPacking(job, recipe, minutes, mode) if minutes else kind(job, recipe)
+        )
+
+    def assist(self, job: Job) -> None:
+        self._packing.assist()
 
     def run(self, job: Job) -> WeightsPart:
-        text = self._packing.prepare(self.uses_data)
+        text = self._packing.prepare(self._is_calibrated)
         record = {
             "settings": self._chosen,
             "calibration": job.manifest_entry(text) if text else None,

@@ -47,9 +47,18 @@ class Packing:
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Writes the checkpoint, and returns its fields for the manifest."""
+        return self._finish(folder, self._scored(folder, self._pack(folder)))
+
+    def assist(self) -> None:
+        """The part of a rank but the first."""
+        raise NotImplementedError
+
+    def _pack(self, folder: Path) -> PackingConfig:
         progress = partial(self._job.progress, "Packing")
-        packing = write_checkpoint(folder, self._source, self._recipe, self._matrix, progress)
-        write_config(folder, self._source, packing := self._scored(folder, packing))
+        return write_checkpoint(folder, self._source, self._recipe, self._matrix, progress)
+
+    def _finish(self, folder: Path, packing: PackingConfig) -> dict[str, Any]:
+        write_config(folder, self._source, packing)
         packing.warn_if_ruined(list(packing.kl))
         return {"kl_against": "the source", "source_bytes": self._source.nbytes}
 

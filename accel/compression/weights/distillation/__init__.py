@@ -1,0 +1,1 @@
+"""Quantization-aware distillation (QAD, arXiv 2601.20088): the source teaches the packed model."""
