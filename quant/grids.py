@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 GROUP = 64
+# The inputs that a rotation mixes.
+ROTATION_BLOCK = 32
 # Puts a scale code's 4 bits of exponent and 4 of mantissa into a float32, from 1 to 63,488.
 SCALE_SHIFT, SCALE_BIAS = 19, 127 << 23
 LARGEST_SCALE = 63488

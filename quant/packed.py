@@ -1,7 +1,7 @@
 """A matrix of integer codes, in the layout that `quant.kernels.operand` describes."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,7 @@ from quant import native
 from quant.grids import Grid
 from quant.kernels import backends
 from quant.kernels.operand import Operand, slabs, words_of
-from quant.kernels.packed_linear import packed_linear, packed_rows
-from quant.kernels.rotation import mixed, rotate
+from quant.kernels.packed_linear import packed_linear, packed_linears, packed_rows
 from quant.weights import PANEL_OUTPUTS, TILE_DTYPES, TILE_OUTPUTS, Matrix, Weight
 
 # Gives some rows' codes `[n, groups * group]` and scales `[n, groups, 2 or 1]`.
@@ -50,6 +49,7 @@ class PackedWeight(Weight):
         self.data = torch.empty(tiles, words, TILE_OUTPUTS, dtype=torch.int32, device=device)
         parts, kind = (2, torch.float16) if grid.unit is None else (1, torch.uint8)
         self.scales = self.data.new_empty((panels, groups, parts, PANEL_OUTPUTS), dtype=kind)
+        self._unit = self.data.new_full((), grid.unit, dtype=torch.float32) if grid.unit else None
         self.tiled = native.backend_for(self.data) != native.REFERENCE
         for rows in slabs(*shape):
             codes, scales = (part.to(device) for part in read(rows))
@@ -75,12 +75,16 @@ class PackedWeight(Weight):
     @property
     def operand(self) -> Operand:
         grid, shape = self.grid, (self.outputs, self.inputs)
-        fields = (grid.bits, grid.group, grid.unit, float(grid.centre), grid.kind)
-        return Operand(self.data, self.scales, *shape, *fields)
+        fields = (grid.bits, grid.group, self._unit, float(grid.centre), grid.kind)
+        return Operand(self.data, self.scales, *shape, *fields, rotation=self.rotation)
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
-        rotated = x if self.rotation is None else rotate(x, self.rotation)
-        return packed_linear(rotated, self.operand, self.bias)
+        return packed_linear(x, self.operand, self.bias)
+
+    def products(self, x: torch.Tensor, weights: Sequence[Weight]) -> list[torch.Tensor]:
+        layers = [(own.operand, own.bias) for own in weights if type(own) is PackedWeight]
+        is_plain = len(layers) == len(weights)
+        return packed_linears(x, layers) if is_plain else super().products(x, weights)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         if self.tiled and backends.backend_on(self.data.device) != backends.TRITON:
@@ -89,8 +93,7 @@ class PackedWeight(Weight):
 
     def reference_rows(self, ids: torch.Tensor) -> torch.Tensor:
         """`rows` where no native back end is in use."""
-        rows = packed_rows(ids, self.operand, self.compute_dtype)
-        return rows if self.rotation is None else (mixed(rows) * self.rotation).to(rows.dtype)
+        return packed_rows(ids, self.operand, self.compute_dtype)
 
     def describe(self) -> Matrix:
         tiles, bias = native.span(self.data, torch.int32), native.span(self.bias)

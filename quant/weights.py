@@ -7,6 +7,7 @@ types are `[input][output]`. Inputs are padded to 16 and outputs to 64, with zer
 
 import ctypes
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -110,6 +111,10 @@ class Weight(native.HasDescriptor):
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         """`x @ matrix.T + bias` for `x` `[..., inputs]`, where no native back end is in use."""
         return F.linear(x, self.dense().float() if self.tiled else self.data, self.bias)
+
+    def products(self, x: torch.Tensor, weights: Sequence["Weight"]) -> list[torch.Tensor]:
+        """`multiply` by each of `weights`, of which this is the first. They may share work."""
+        return [weight.multiply(x) for weight in weights]
 
     def tensors(self) -> list[torch.Tensor]:
         """All its tensors except the bias."""

@@ -117,7 +117,7 @@ def _choose(
         for start in range(0, len(sample.text) or 1, PIECE_CHARACTERS)
     ]
     random.Random(0).shuffle(pieces)
-    finished, questions, tokens = [], [], 0
+    finished, questions, tokens = list[list[int]](), list[list[int]](), 0
     seen: set[tuple[int, ...]] = set()
     for sample, start in pieces:
         if tokens >= most:

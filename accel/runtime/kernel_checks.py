@@ -56,7 +56,7 @@ def check_experts(stack: Operand, experts: int, dtype: torch.dtype) -> None:
 
 def _kind_of(matrix: Operand) -> tuple[Any, ...]:
     """What the compiled kernel depends on. The unit's value is only an argument."""
-    grid = (matrix.bits, matrix.group, matrix.unit is None, matrix.kind)
+    grid = (matrix.bits, matrix.group, matrix.unit is None, matrix.kind, matrix.rotation is None)
     return matrix.outputs, matrix.inputs, matrix.data.stride(), grid
 
 

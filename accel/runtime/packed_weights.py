@@ -1,5 +1,6 @@
 """Reads a packed checkpoint's matrices into the kernels' layout."""
 
+import hashlib
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from quant.factored import FactoredWeight
 from quant.grids import Grid
 from quant.head import Head
 from quant.methods.base import StoredMatrix
+from quant.methods.scaled import ROTATION
 from quant.packed import PackedWeight
 from quant.weights import Weight
 
@@ -24,6 +26,9 @@ class PackedFiles:
         self.packing, self._paths, self._shards = packing, paths, Shards(paths)
         self._checked: set[str] = set()
         self._held: weakref.WeakValueDictionary[Any, Weight] = weakref.WeakValueDictionary()
+        self._rotations: weakref.WeakValueDictionary[Any, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedFiles, (self._paths, self.packing)
@@ -116,6 +121,11 @@ class PackedFiles:
         weight = entry.format.read(StoredMatrix(shape, rows, columns, grid, tensor, *place))
         if isinstance(weight, PackedWeight):
             weight.activation_bits = self.packing.chosen_activation_bits
+            if weight.rotation is not None:
+                # Siblings that hold the same tensor rotate their input once.
+                digest = hashlib.sha256(tensor(ROTATION, None, shape[1:]).numpy().data).digest()
+                key = (digest, device, columns)
+                weight.rotation = self._rotations.setdefault(key, weight.rotation)
         if isinstance(weight, Head) and entry.exact and self.packing.shortlist:
             weight.exact = self.weight(entry.exact, device, dtype, rows)
             weight.shortlist = self.packing.shortlist

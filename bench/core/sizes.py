@@ -13,7 +13,7 @@ def weight_sizes(model: Any, candidate: Candidate) -> Row:
     counts = {name: m * n for name, (m, n) in anatomy.matrices.items() if name not in tables}
     for name, layout in anatomy.experts.items():
         counts[name] = layout.experts * sum(m * n for m, n in layout.shapes.values())
-    held = {}
+    held: dict[int, int] = {}
     for module in map(model.get_submodule, counts):
         matrices = [x for name, x in module.named_parameters() if not name.endswith("bias")]
         # Siblings may share a factor.

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from quant.kernels import backends
 from quant.kernels.operand import SCHEMA, Operand
+from quant.kernels.rotation import rotated_input
 from quant.kernels.tracing import opaque
 
 
@@ -50,7 +51,7 @@ def grouped_linear(
         raise ValueError(f"the input has {x.shape[1]} channels and the experts {stack.inputs}")
     if stack.scales is None and x.dtype != stack.data.dtype:
         raise ValueError(f"the input is {x.dtype} and the experts are {stack.data.dtype}")
-    return _grouped_linear(x, *routes, bias, *stack)
+    return _grouped_linear(rotated_input(x, stack.rotation), *routes, bias, *stack)
 
 
 def _empty_routes(chosen: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,5 +93,6 @@ def _grouped_linear(
     for expert, pairs in enumerate(order.long().tensor_split(ends.tolist())[:-1]):
         if len(pairs):
             own = F.linear(x[pairs // (len(order) // len(x))].float(), stack.decoded(ids[expert]))
+            own *= stack.headroom(x.dtype)
             out[pairs] = (own if bias is None else own + bias[expert]).to(x.dtype)
     return out

@@ -93,7 +93,7 @@ def _project(
         x = x if norm is None else rms_norm(x, norm) if x.is_cuda else norm.reference(x)
         if isinstance(leader := weights[0], FactoredWeight):
             x, weights = leader.first.multiply(x), second_factors(weights, leader.first)
-        outs = [weight.multiply(x) for weight in weights]
+        outs = weights[0].products(x, weights)
         if activation:
             outs = [GATES[activation](outs[0]) * outs[1]]
         return outs if residual is None else [residual + outs[0]]

@@ -16,6 +16,7 @@ import torch
 
 from quant import bits
 from quant.grids import GROUP, UNSIGNED, Grid
+from quant.kernels.rotation import headroom_for
 from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_OUTPUTS
 
 # Packing and the reference process about this many values at a time.
@@ -24,15 +25,19 @@ _NIBBLES = 8
 # The fields of an `Operand`, as arguments of a custom operator.
 SCHEMA = (
     "Tensor data, Tensor? scales, int outputs, int inputs, "
-    "int bits, int group, float? unit, float centre, int kind"
+    "int bits, int group, Tensor? unit, float centre, int kind, Tensor? rotation"
 )
 
 
 class Operand(NamedTuple):
-    """Its last fields are a `Grid`'s. Without `scales`, it is a dense stack of experts.
+    """`bits` to `kind` are a `Grid`'s fields. Without `scales`, it is a dense stack of experts.
 
     Such a stack's `data` is `[experts, outputs, inputs]`, with any strides. A packed stack is one
     matrix, with each expert's rows after those before. In both, `outputs` counts all the rows.
+
+    Attributes:
+        unit: a float32 scalar. torch.compile would compile a layer again for each new number.
+        rotation: float32 `[inputs]`, if the codes multiply a rotated input.
     """
 
     data: torch.Tensor
@@ -41,18 +46,24 @@ class Operand(NamedTuple):
     inputs: int
     bits: int = 0
     group: int = GROUP
-    unit: float | None = None
+    unit: torch.Tensor | None = None
     centre: float = 0.0
     kind: int = UNSIGNED
+    rotation: torch.Tensor | None = None
+
+    def headroom(self, dtype: torch.dtype) -> float:
+        """What `rotated_input` has divided a product's input by."""
+        return 1.0 if self.rotation is None else headroom_for(dtype)
 
     def decoded(self, ids: torch.Tensor) -> torch.Tensor:
-        """The rows `ids` `[n]` as float32 `[n, inputs]`, in plain PyTorch."""
+        """The rows `ids` `[n]` as float32 `[n, inputs]`, still rotated, in plain PyTorch."""
         if self.scales is None:
             return self.data[ids // self.data.shape[1], ids % self.data.shape[1]].float()
         codes = _codes_of(self.data[ids // TILE_OUTPUTS, :, ids % TILE_OUTPUTS], self.bits)
         scales = self.scales[ids // PANEL_OUTPUTS, :, :, ids % PANEL_OUTPUTS]
-        grid = Grid(self.bits, self.group, self.unit, self.centre, self.kind)
-        return grid.decode(codes, scales)[:, : self.inputs]
+        grid = Grid(self.bits, self.group, None if self.unit is None else 1, self.centre, self.kind)
+        rows = grid.decode(codes, scales)[:, : self.inputs]
+        return rows if self.unit is None else rows * self.unit
 
 
 def slabs(outputs: int, inputs: int) -> Iterator[slice]:

@@ -6,7 +6,32 @@ inputs can be rotated alone.
 
 import torch
 
-BLOCK = 32
+from quant.grids import ROTATION_BLOCK
+from quant.kernels import backends
+from quant.kernels.tracing import opaque
+
+# A block's sum can outgrow float16. With this, its inputs' scaled sizes may add up to 181 times
+# the largest float16, and what underflows is under 1e-6.
+FLOAT16_HEADROOM = 32.0
+
+
+def headroom_for(dtype: torch.dtype) -> float:
+    return FLOAT16_HEADROOM if dtype is torch.float16 else 1.0
+
+
+def rotated_input(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """`rotate(x, scales) / headroom_for(x.dtype)` for `x` `[rows, inputs]`, or `x` itself."""
+    return x if scales is None else _rotated_input(x, scales)
+
+
+@opaque("(Tensor x, Tensor scales) -> Tensor", lambda x, scales: x.new_empty(x.shape))
+def _rotated_input(x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    if backends.backend_on(x.device) != backends.TRITON:
+        return rotate(x, scales / headroom_for(x.dtype)).contiguous()
+    from quant.kernels.gpu.hadamard import plan
+
+    plan(x.contiguous(), scales, headroom_for(x.dtype), out := x.new_empty(x.shape)).run()
+    return out
 
 
 def rotate(x: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -19,8 +44,8 @@ def mixed(x: torch.Tensor) -> torch.Tensor:
 
     The matrix is orthogonal and symmetric, so this is its own inverse.
     """
-    blocks, span = x.float().unflatten(-1, (-1, BLOCK)), 1
-    while span < BLOCK:
+    blocks, span = x.float().unflatten(-1, (-1, ROTATION_BLOCK)), 1
+    while span < ROTATION_BLOCK:
         first, second = blocks.unflatten(-1, (-1, 2, span)).unbind(-2)
         blocks, span = torch.stack((first + second, first - second), -2).flatten(-3), 2 * span
-    return blocks.flatten(-2) * BLOCK**-0.5
+    return blocks.flatten(-2) * ROTATION_BLOCK**-0.5

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from quant import bits, grids
-from quant.grids import FLOAT4, SIGNED, Grid, grouped
+from quant.grids import FLOAT4, ROTATION_BLOCK, SIGNED, Grid, grouped
 from quant.kernels import rotation
 from quant.kernels.operand import slabs
 from quant.methods import INTEGER
@@ -56,7 +56,7 @@ class Scaled(WeightFormat):
     def pack(
         self, dense: torch.Tensor, moment: torch.Tensor
     ) -> tuple[dict[str, torch.Tensor], Grid]:
-        is_rotated = self.rotates and moment.numel() and not dense.shape[1] % rotation.BLOCK
+        is_rotated = self.rotates and moment.numel() and not dense.shape[1] % ROTATION_BLOCK
         scales = _channel_scales(dense, moment) if is_rotated else None
 
         def rows_of(part: slice) -> torch.Tensor:

@@ -56,7 +56,9 @@ def test_a_changed_student_computes_as_its_stored_tensors_do(small, tmp_path, na
     spread = {key: 0.3 if key.endswith("latent") else 0.05 for key in parameters}
     student.restore({k: x + spread[k] * torch.randn_like(x) for k, x in student.state().items()})
     stored = dict(student.stored())
-    assert all((x.dtype, x.shape) == (tensors[k].dtype, tensors[k].shape) for k, x in stored.items())
+    assert all(
+        (x.dtype, x.shape) == (tensors[k].dtype, tensors[k].shape) for k, x in stored.items()
+    )
     assert not any(torch.equal(x, tensors[key]) for key, x in stored.items())
 
     changed = shutil.copytree(folder, tmp_path / "changed")

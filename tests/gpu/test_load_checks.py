@@ -76,6 +76,16 @@ def test_a_wrong_kernel_is_named_and_the_references_take_over(
     assert accel.stats(model).kernels == "reference"
 
 
+def test_a_wrong_rotation_is_found(llama, tmp_path, first_load):
+    options = {"weights": "int3", "calibration_tokens": 256, "device": "cpu"}
+    bundle, ids = accel.compress(llama, tmp_path / "int3", **options), tiny.ids(1, 20)
+    expected = accel.load(bundle, device="cpu", activation_bits=16)(ids).logits
+    with first_load(), skipping("rotate_rows"):
+        with pytest.warns(accel.AccelWarning, match="references: the packed product kernel"):
+            model = accel.load(bundle, device=DEVICE, dtype="float32")
+        assert error(model(ids.to(DEVICE)).logits.cpu(), expected) < 0.01
+
+
 def test_right_kernels_pass_once_and_draw_no_random_number(bundle, first_load):
     options = {"kv": "int4", "evict": "window", "device": DEVICE}
     with first_load():

@@ -13,10 +13,11 @@ from accel.hf.runtime import runtime_of
 from accel.io.checkpoint import Checkpoint
 from accel.probe.experts import ExpertLayout
 from accel.runtime.experts import GroupedExperts
+from bench.gpu.formats import GRIDS
 from bench.kernels.packed_linears import random_head, random_packed
 from quant import native
 from quant.grids import Grid
-from quant.kernels import linear
+from quant.kernels import linear, linears
 from quant.kernels.grouped_linear import dense_stack, grouped_linear, route
 from quant.weights import Weight
 from tests import tiny, zoo
@@ -31,18 +32,22 @@ MIXTURES = (
     *("qwen3_5_moe_text", "gpt_oss", "deepseek_v3", "glm4_moe", "llama4_text", "nemotron_h"),
     *("granitemoehybrid", "mimo_v2_flash"),
 )
+# Only calibration rotates.
+TOKENS = {"rrq": 0, "int3": 256}
 GROUPED = ["sort_pairs", "multiply_experts", "multiply_experts"]
 
 
 @pytest.fixture(scope="module")
 def mixture(shared_folder):
-    def find(kind, is_packed=False):
+    def find(kind, is_packed=False, weights="rrq"):
         dense = shared_folder(f"mixture-{kind}", lambda to: tiny.save(zoo.model(kind), to))
         if not is_packed:
             return dense
         return shared_folder(
-            f"packed-mixture-{kind}",
-            lambda to: accel.compress(dense, to, weights="rrq", device="cpu"),
+            f"{weights}-mixture-{kind}",
+            lambda to: accel.compress(
+                dense, to, weights=weights, calibration_tokens=TOKENS[weights], device="cpu"
+            ),
         )
 
     return find
@@ -65,14 +70,40 @@ def on_card(inputs, dtype):
 
 
 @pytest.mark.parametrize("rows", [1, 8, 64, 256])
-def test_a_decode_sized_product_is_one_launch_and_nothing_else(rows):
+@pytest.mark.parametrize("grid", [Grid(4), GRIDS["int4"]], ids=["rrq", "int4"])
+def test_a_decode_sized_product_is_one_launch_and_nothing_else(rows, grid):
     with Card(has_values=False) as card, torch.device("cuda"):
-        weight = random_packed(Grid(4), 128, 4096, torch.bfloat16)
+        weight = random_packed(grid, 128, 4096, torch.bfloat16)
         weight.bias, x = torch.ones(128).bfloat16(), torch.ones(1, rows, 4096).bfloat16()
         with card.strictly(), card.counting() as counts:
             out = linear(x, weight)
     assert (counts.launches, counts.operators) == (["multiply_packed"], [])
     assert (out.shape, out.dtype) == ((1, rows, 128), torch.bfloat16)
+
+
+def test_siblings_share_one_rotation_and_replay_from_a_graph(tmp_path):
+    llama = tiny.save(tiny.model(hidden_size=64), tmp_path / "source")
+    options = {"weights": "int3", "calibration_tokens": TOKENS["int3"], "device": "cpu"}
+    bundle = accel.compress(llama, tmp_path / "int3", **options)
+
+    def siblings(**place):
+        attention = Checkpoint.find(bundle).load_plain().to(**place).model.layers[0].self_attn
+        return [getattr(attention, f"{name}_proj").matrix for name in "qkv"]
+
+    on_cpu = siblings(device="cpu")
+    x = torch.randn(2, on_cpu[0].inputs)
+    with Card() as card:
+        weights, given = (
+            siblings(device="cuda", dtype=torch.float16),
+            on_card([0 * x], torch.half)[0],
+        )
+        with card.counting() as counts, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outs = linears(given, weights)
+        given.copy_(x)
+        graph.replay()
+        actual = torch.cat(outs, 1).cpu().float()
+    assert (counts.launches, counts.operators) == (["rotate_rows", *["multiply_packed"] * 3], [])
+    assert error(actual, torch.cat([F.linear(x, own.dense().float()) for own in on_cpu], 1)) < 5e-3
 
 
 def test_a_prompt_goes_through_cublas_with_bounded_scratch(monkeypatch):
@@ -123,6 +154,21 @@ def test_experts_on_a_gpu_equal_those_on_a_cpu(mixture, kind, is_packed):
             assert (
                 error(first_experts(model).state_dict()[name].cpu().float(), value.float()) < 5e-3
             )
+
+
+def test_rotated_experts_on_a_gpu_equal_those_on_a_cpu(mixture):
+    folder, inputs = mixture("glm4_moe", True, "int3"), experts_inputs("glm4_moe", 9)
+    expected = first_experts(accel.load(folder, device="cpu", activation_bits=16))(*inputs)
+    with Card() as card:
+        experts, given = (
+            first_experts(accel.load(folder, dtype="float16")),
+            on_card(inputs, torch.half),
+        )
+        with card.strictly(), card.counting() as counts:
+            actual = experts(*given)
+        # The second product's inputs are no whole blocks, so it has no rotation.
+        assert counts.launches == ["sort_pairs", "rotate_rows", *["multiply_experts"] * 2]
+        assert error(actual.cpu().float(), expected) < 3e-3
 
 
 @pytest.mark.parametrize(
@@ -192,11 +238,15 @@ def traced(function, cases):
     return results, {str(node.target) for node in graphs[0].graph.nodes}
 
 
-@pytest.mark.parametrize("kind", ["layer", "head", "shortlist"])
+@pytest.mark.parametrize("kind", ["layer", "rotated", "head", "shortlist"])
 def test_packed_matrices_of_one_shape_share_a_compiled_graph(kind):
-    def make():
+    def make(index):
         if kind == "layer":
             weight = random_packed(Grid(6), 70, 64, torch.float32)
+        elif kind == "rotated":
+            grid = GRIDS["int3"]._replace(unit=2.0 ** (index - 16))
+            weight = random_packed(grid, 70, 64, torch.float32)
+            weight.rotation = torch.randn(64)
         else:
             table = Weight(torch.randn(70, 64)) if kind == "shortlist" else None
             weight = random_head(70, 64, torch.float32, table)
@@ -208,9 +258,10 @@ def test_packed_matrices_of_one_shape_share_a_compiled_graph(kind):
 
     # As on a GPU, no weight is then tiled for the native library.
     with native.use_backend(native.REFERENCE):
-        results, targets = traced(step, cases := [make() for _ in range(3)])
+        results, targets = traced(step, cases := [make(index) for index in range(3)])
         assert all(map(torch.equal, results, (step(*case) for case in cases)))
     assert "accel.packed_linear.default" in targets
+    assert ("accel.rotated_input.default" in targets) == (kind == "rotated")
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "nemotron_h"])
@@ -262,5 +313,7 @@ def test_a_steps_loops_prefetch_every_load_and_keep_up_with_memory():
         ("4 experts, 1 tokens", 4),
         ("rrq6", 6),
         ("rrq8", 8),
+        *((name, grid.bits + 8 / grid.group) for name, grid in GRIDS.items()),
+        ("int4 experts, 1 tokens", 4.25),
     ):
         assert 1 < loops[name]["instructions"] < 8.8 * bits / 8, name

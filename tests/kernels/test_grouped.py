@@ -6,8 +6,9 @@ import torch
 from quant import native
 from quant.grids import Grid
 from quant.kernels.grouped_linear import dense_stack, grouped_linear, route
+from quant.kernels.rotation import mixed
 from tests import backends
-from tests.kernels.test_packed import assert_near, packed_and_dense
+from tests.kernels.test_packed import SCALED, assert_near, packed_and_dense
 
 EXPERTS = 5
 
@@ -19,8 +20,11 @@ def grouped_backend(request):
 
 
 def stack_and_dense(kind, outputs, inputs, dtype):
-    if isinstance(kind, int):
-        weight, dense = packed_and_dense(Grid(kind), EXPERTS * outputs, inputs)
+    if kind not in ("dense", "transposed"):
+        weight, dense = packed_and_dense(SCALED.get(kind) or Grid(kind), EXPERTS * outputs, inputs)
+        if kind == "int3":
+            weight.rotation = torch.randn(inputs)
+            dense = mixed(dense) * weight.rotation
         return weight.operand, dense.unflatten(0, (EXPERTS, -1))
     dense = torch.randn(EXPERTS, outputs, inputs).to(dtype) / 10
     return dense_stack(dense.mT.contiguous().mT if kind == "transposed" else dense), dense.float()
@@ -36,21 +40,25 @@ def test_pairs_are_sorted_stably_and_unknown_experts_come_last(grouped_backend, 
     assert routes.ends.tolist() == [sum(key <= last for key in keys) for last in range(EXPERTS)]
 
 
-@pytest.mark.parametrize("kind", ["dense", "transposed", 4, 6])
+@pytest.mark.parametrize("kind", ["dense", "transposed", 4, 6, "int3", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_each_pair_gets_its_experts_product(grouped_backend, kind, dtype):
-    stack, dense = stack_and_dense(kind, 24, 264, dtype)
-    bias = torch.randn(EXPERTS, 24).to(dtype)
+    """The int3 stack is rotated. An expert's rows start anywhere in a tile."""
+    outputs, inputs = (23, 544) if kind in SCALED else (24, 264)
+    stack, dense = stack_and_dense(kind, outputs, inputs, dtype)
+    bias = torch.randn(EXPERTS, outputs).to(dtype)
     for tokens, is_per_pair, own_bias in ((1, False, bias), (14, True, None), (90, False, bias)):
         # One expert gets more pairs than a block has rows, and one gets none.
         chosen = torch.tensor([4, 4, 4, 4, 0, 1, 3, -1])[torch.randint(8, (tokens, 2))]
         chosen[0, 0] = 4
-        x = torch.randn(tokens * (1 + is_per_pair), 264).to(dtype)
+        x = torch.randn(tokens * (1 + is_per_pair), inputs).to(dtype)
         actual = grouped_linear(x, stack, route(chosen, EXPERTS), own_bias).float()
         ids, rows = chosen.flatten(), x if is_per_pair else x.repeat_interleave(2, 0)
         expected = (dense[ids] @ rows.float()[..., None])[..., 0]
         expected += 0 if own_bias is None else bias[ids]
-        assert_near(actual[ids >= 0], expected[ids >= 0], max(1e-4, torch.finfo(dtype).eps))
+        roundings = 2 if kind == "int3" else 1
+        tolerance = max(1e-4, roundings * torch.finfo(dtype).eps)
+        assert_near(actual[ids >= 0], expected[ids >= 0], tolerance)
 
 
 def test_experts_that_nobody_chose_do_not_reach_the_result(grouped_backend):

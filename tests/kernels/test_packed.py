@@ -18,13 +18,13 @@ from quant.packed import PackedWeight
 from quant.weights import Weight
 from tests import backends
 
-GRIDS = [*map(Grid, (2, 4, 6, 8)), HEAD_GRID, archead.LEFT_GRID]
-every_grid = pytest.mark.parametrize("grid", GRIDS, ids=["2", "4", "6", "8", "head", "left"])
 SCALED = {f"int{b}": Grid(b, 32, 2.0**-16, 2 ** (b - 1), SIGNED) for b in (3, 4, 6, 8)}
 SCALED["nvfp4"] = Grid(4, 16, 2.0**-12, 0, FLOAT4)
-# The last two take the general paths: a step that does not fit the group, and another centre.
-NATIVE_GRIDS = SCALED | dict(zip(["2", "4", "6", "8", "head", "left"], GRIDS, strict=True))
-NATIVE_GRIDS |= {"odd": Grid(4, 48), "uncentred": Grid(3, 64, 2.0**-16, 3, SIGNED)}
+GRIDS = {str(b): Grid(b) for b in (2, 4, 6, 8)} | {"head": HEAD_GRID, "left": archead.LEFT_GRID}
+GRIDS |= SCALED
+every_grid = pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+# These two take the general paths: a step that does not fit the group, and another centre.
+NATIVE_GRIDS = GRIDS | {"odd": Grid(4, 48), "uncentred": Grid(3, 64, 2.0**-16, 3, SIGNED)}
 every_native_grid = pytest.mark.parametrize("grid", NATIVE_GRIDS.values(), ids=NATIVE_GRIDS)
 both_widths = pytest.mark.parametrize("activation_bits", [8, 16])
 
@@ -93,7 +93,7 @@ def test_the_product_and_the_rows_are_those_of_the_codes(
 
 
 @pytest.mark.parametrize("name", SCALED)
-def test_scaled_codes_may_be_rotated(backend, name):
+def test_scaled_codes_may_be_rotated(page_backend, name):
     for rotation in (None, torch.randn(160)):
         weight, dense = packed_and_dense(SCALED[name], 100, 160)
         if rotation is not None:
@@ -143,7 +143,7 @@ def test_joined_projections_may_differ_in_their_formats(native_backend):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_triton_takes_16_bit_rows_in_every_tile(grid, dtype, monkeypatch):
     with backends.running_in(backends.TRITON):
-        weight, dense = packed_and_dense(grid, 70, 17 * grid.group - 6)
+        weight, dense = packed_and_dense(grid, 70, 522 if grid.kind else 17 * grid.group - 6)
         # With one program for a whole GPU, even this matrix gets the wide tiles.
         for rows, programs in ((1, 128), (12, 2), (3, 1), (40, 1), (70, 1)):
             monkeypatch.setattr("quant.kernels.gpu.tiles.PROGRAMS", programs)

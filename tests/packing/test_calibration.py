@@ -27,15 +27,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* ruins this model")
 
 def prose(seed, words):
     """Few letters, so that a random model's inputs are correlated."""
-    choices = random.Random(seed).choices(["the", "tea", "at", "heat", "hat", "eat", "he"], k=words)
-    return " ".join(
-        f"{word}{random.Random(seed + at).randrange(9)}" for at, word in enumerate(choices)
-    )
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("etaoinsh", k=4)) for _ in range(words))
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text(prose(0, 1500))
+    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text(prose(0, 2500))
     return path
 
 
@@ -64,7 +62,6 @@ def test_calibration_beats_plain_rounding_on_unseen_text(checkpoint, packed, dat
         unseen_kl(checkpoint(name), packed(name, **options, **text))
         for text in ({"calibration_tokens": 0}, {"data": data})
     )
-    print(plain, calibrated)
     assert calibrated < 0.6 * plain
 
 
@@ -102,8 +99,9 @@ def test_poor_text_is_filled_up_with_the_models_own(llama, packed, tmp_path, tex
     (tmp_path / "text.txt").write_text(text)
     with pytest.warns(AccelWarning, match="the model's own text is added"):
         folder = accel.compress(llama, tmp_path / "out", weights="int4", data=tmp_path / "text.txt")
-    other = "".join(map(chr, torch.randint(32, 127, (400,))))
-    assert unseen_kl(llama, folder, other) < 1.2 * unseen_kl(llama, packed(weights="int4"), other)
+    other = "".join(map(chr, random.Random(0).choices(range(32, 127), k=500)))
+    plain = packed(weights="int4", calibration_tokens=0)
+    assert unseen_kl(llama, folder, other) < 0.8 * unseen_kl(llama, plain, other)
 
 
 def test_dead_channels_and_unused_experts_are_packed_like_any_other(tmp_path, data):

@@ -150,7 +150,9 @@ def _distilled(record: Any) -> str:
             f"{kl['before']:.4g} to {kl['after']:.4g}" + f" at {setting} bits" * (setting != "all")
             for setting, kl in dict(record["held_out_kl"]).items()
         )
-        return "; held-out KL from ".join(filter(None, [_DISTILLED.format(**record), ", ".join(scores)]))
+        return "; held-out KL from ".join(
+            filter(None, [_DISTILLED.format(**record), ", ".join(scores)])
+        )
 
 
 class WeightsStage(Stage):

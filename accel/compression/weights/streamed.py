@@ -151,7 +151,8 @@ class _Matrix(torch.Tensor):
             ids, matrix = args[:2]
             return matrix.ask(Call(matrix.module, ids.flatten())).unflatten(0, ids.shape)
         if func is F.linear:
-            x, matrix, bias = *args[:2], args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            x, matrix = args[:2]
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
         elif func is torch.addmm:
             bias, x, matrix = args
         else:

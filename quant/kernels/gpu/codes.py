@@ -1,4 +1,4 @@
-"""Reads the codes and scales of a packed `Operand`, whose module describes the layout.
+"""Reads the codes and scales of a grid that has an offset. `Operand`'s module has the layout.
 
 In each function, `output` `[..., outputs, 1]` and `group` broadcast together, and `groups` is the
 number in a row.
@@ -56,13 +56,13 @@ def as_floats(pairs: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.t
     MASK: tl.constexpr = (1 << BITS) - 1
     if tl.float16 == DTYPE:
         # Left in, 1024 would cost the float32 sums too many digits.
-        biased = _masked_into(pairs, MASK * _BOTH_HALVES, 0x6400 * _BOTH_HALVES)
-        codes, offset = _halves(biased, DTYPE) - 1024, 0.0
+        biased = masked_into(pairs, MASK * _BOTH_HALVES, 0x6400 * _BOTH_HALVES)
+        codes, offset = halves(biased, DTYPE) - 1024, 0.0
     elif tl.bfloat16 == DTYPE and BITS < 8:
-        biased = _masked_into(pairs, MASK * _BOTH_HALVES, 0x4300 * _BOTH_HALVES)
-        codes, offset = _halves(biased, DTYPE), 128.0
+        biased = masked_into(pairs, MASK * _BOTH_HALVES, 0x4300 * _BOTH_HALVES)
+        codes, offset = halves(biased, DTYPE), 128.0
     else:
-        biased = _masked_into(tl.join(pairs, pairs >> 16), MASK, 0x4B000000)
+        biased = masked_into(tl.join(pairs, pairs >> 16), MASK, 0x4B000000)
         codes, offset = (biased.to(tl.float32, bitcast=True) - 8388608.0).to(DTYPE), 0.0
     return codes, offset
 
@@ -75,20 +75,20 @@ def ones_like(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _masked_into(x: tl.tensor, MASK: tl.constexpr, BASE: tl.constexpr) -> tl.tensor:
-    """`x & MASK | BASE`, which the compiler would make two instructions."""
+def masked_into(x: tl.tensor, MASK: tl.constexpr, base: tl.tensor) -> tl.tensor:
+    """`x & MASK ^ base`, which the compiler would make two instructions."""
     if INTERPRETED:
-        x = x & MASK | BASE
+        x = x & MASK ^ base
     else:
-        operands = [x, tl.full(x.shape, MASK, tl.int32), tl.full(x.shape, BASE, tl.int32)]
+        operands = [x, tl.full(x.shape, MASK, x.dtype), tl.zeros_like(x) + base]
         x = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1
+            "lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, x.dtype, is_pure=True, pack=1
         )
     return x
 
 
 @triton.jit
-def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
 
 
@@ -99,7 +99,7 @@ def load_step_and_zero(
     group: tl.tensor,
     groups: int,
     mask: tl.tensor,
-    unit: float | None,
+    unit: tl.tensor | None,
     centre: float,
     BITS: tl.constexpr,
 ) -> tl.tuple:
@@ -108,7 +108,8 @@ def load_step_and_zero(
     at, lane = (output // _PANEL).to(tl.int64) * groups + group, output % _PANEL
     if unit is not None:
         code = tl.load(words + at * (_PANEL // 4) + lane // 4, mask, 0) >> lane % 4 * 8 & 255
-        step = ((code << _SCALE_SHIFT) + _SCALE_BIAS).to(tl.float32, bitcast=True) * unit
+        step = ((code << _SCALE_SHIFT) + _SCALE_BIAS).to(tl.float32, bitcast=True)
+        step *= tl.load(unit)
         zero = -centre * step
     else:
         words += at * _PANEL + lane // 2

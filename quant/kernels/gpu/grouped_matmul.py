@@ -62,11 +62,13 @@ def multiply_experts(
     expert_stride: int,
     OUTPUT_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr,
-    unit: float | None,
+    unit: tl.tensor | None,
     centre: float,
+    headroom: float,
     EXPERTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -89,9 +91,10 @@ def multiply_experts(
     is_output, stacked = output < outputs, expert * outputs + output
     if scales is None:
         data += expert.to(tl.int64) * expert_stride + output * OUTPUT_STRIDE
-    total = tile_product(
-        x + (pair // pairs_per_row).to(tl.int64) * inputs, is_row, data, scales, stacked, is_output,
-        inputs, INPUT_STRIDE, unit, centre, BITS, GROUP, SPLITS, STAGES,
+    total = headroom * tile_product(
+        x + (pair // pairs_per_row).to(tl.int64) * inputs, is_row, data, scales,
+        expert * outputs + tl.program_id(1) * OUTPUTS, (expert + 1) * outputs, inputs,
+        INPUT_STRIDE, unit, centre, BITS, GROUP, KIND, SPLITS, OUTPUTS, STAGES,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + stacked, is_output).to(tl.float32)
@@ -121,7 +124,7 @@ def plan(
         *(x, stack.data, stack.scales, bias if bias is None else bias.contiguous(), out),
         *(order, ends, experts, pairs // len(x), outputs, stack.inputs),
         *(stack.data.stride() if stack.scales is None else (1, 1, 1)),
-        *(stack.unit, stack.centre, triton.next_power_of_2(experts)),
+        *(stack.unit, stack.centre, stack.headroom(x.dtype), triton.next_power_of_2(experts)),
     )
     return Launch(multiply_experts, grid, arguments, tile.options(x, stack))
 

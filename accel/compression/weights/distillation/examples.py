@@ -51,7 +51,10 @@ class Examples:
     ) -> None:
         self._job = replace(job, progress=lambda *unused: self._check())
         self._source, self._workspace, self._budget = source, workspace, budget
-        self._teacher, self._is_gpu = StreamedModel(source, job.device, dtype), job.device.type != "cpu"
+        self._teacher, self._is_gpu = (
+            StreamedModel(source, job.device, dtype),
+            job.device.type != "cpu",
+        )
         self._length = min(text.ROW_TOKENS, job.checkpoint.model_spec.context)
         self._rank, self._ranks = ranks.rank_and_count()
         self._limit, self._stack = 1.0, ExitStack()
@@ -126,7 +129,7 @@ class Examples:
         self._budget.counts["row_seconds"] = (self._budget.spent - began) / rows
 
     def _draw(self, rows: int, writers: int) -> int:
-        """Reserves a stretch of the data for each of the first ranks, and gives this one's start."""
+        """Reserves a stretch of the data for each of the first ranks. Gives this one's start."""
         size, counts = rows * self._length + corpus.DRAW_MARGIN, self._budget.counts
         first, counts["drawn"] = counts["drawn"], counts["drawn"] + writers * size
         self._budget.save()

@@ -73,7 +73,7 @@ class DistilledPacking(LayerPacking):
         settings = [str(width or "all") for width in judged_widths(before)]
         self._copy(folder, outcome.tensors)
         after = self._scored(folder, before) if outcome.tensors else before
-        # The probe has had no say in the training, and is scored by the readers that load the files.
+        # The probe has had no say in the training, and is scored from the files.
         if not all(after.kl[setting] <= before.kl[setting] for setting in settings):
             outcome, after = outcome.discarded("made the probe's KL worse"), before
             self._copy(folder, {})

@@ -88,7 +88,10 @@ class Distillation:
     needs: dict[str, float]
 
     def __post_init__(self) -> None:
-        self._is_first, self._widths = not ranks.rank_and_count()[0], judged_widths(self.plan.packing)
+        self._is_first, self._widths = (
+            not ranks.rank_and_count()[0],
+            judged_widths(self.plan.packing),
+        )
         self._label, self._steps, self._tokens = "Distilling: first score", 0, 0
         self._scoring_seconds = self._saving_seconds = 0.0
 
@@ -173,7 +176,10 @@ class Distillation:
             # The last score and its save come after the last step.
             now, end = budget.spent, budget.seconds - 1.5 * self._scoring_seconds
             gap = max((end - began) / MOST_SCORES, self._scoring_seconds / SCORING_SHARE)
-            is_due, done = scored_at + gap < now < end - gap / 2, (now - began) / max(end - began, 1e-9)
+            is_due, done = (
+                scored_at + gap < now < end - gap / 2,
+                (now - began) / max(end - began, 1e-9),
+            )
             is_over, is_due, done = ranks.shared((now + step > end, is_due, done))
             if (is_over or is_due) and not is_scored:
                 trainer.heed(kl := self._score())

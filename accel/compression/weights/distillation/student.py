@@ -15,6 +15,7 @@ from accel.io.packing_config import RIGHT, PackingConfig
 from accel.io.shards import Shards
 from accel.runtime.packed_weights import PackedFiles
 from quant import kernels, trainable, transforms
+from quant.grids import ROTATION_BLOCK
 from quant.head import Head
 from quant.kernels import rotation
 from quant.methods.scaled import ROTATION, Scaled
@@ -61,7 +62,7 @@ class Student:
             self._frozen[name] = FrozenMatrix(dense.__getitem__, len(dense))
         self.matrices = {name: self._matrix(name) for name in packing.modules if name not in tables}
         self._rotations = self._read_rotations()
-        signs = transforms.hadamard(rotation.BLOCK).sign()
+        signs = transforms.hadamard(ROTATION_BLOCK).sign()
         self._hadamard = signs.to(device, dtype)
         self._vectors = self._read_vectors()
 
@@ -185,8 +186,8 @@ class Student:
         x, runs = call.x.to(self.dtype), [(len(call.x), range(matrix.outputs))]
         if factors := self._rotations.get(call.name):
             # As `rotation.rotate`, but one product is several times faster, in both passes.
-            scaled = x * (factors.value() * rotation.BLOCK**-0.5).to(x.dtype)
-            x = (scaled.reshape(-1, rotation.BLOCK) @ self._hadamard).view(x.shape)
+            scaled = x * (factors.value() * ROTATION_BLOCK**-0.5).to(x.dtype)
+            x = (scaled.reshape(-1, ROTATION_BLOCK) @ self._hadamard).view(x.shape)
         if call.experts is not None:
             layout = self._source.checkpoint.anatomy.experts[call.name.rpartition(".")[0]]
             size = matrix.outputs // layout.experts

@@ -59,7 +59,9 @@ def predict(
             tops.append(whole.topk(min(LIKELIEST, whole.shape[1] - 1), sorted=False).indices)
             chances.append(_lumped(whole, tops[-1]))
         parts = torch.cat(tops).int(), torch.cat(chances).log().half()
-        found[index] = Targets(batches[index], *(x.unflatten(0, logits.shape[:2]).cpu() for x in parts))
+        found[index] = Targets(
+            batches[index], *(x.unflatten(0, logits.shape[:2]).cpu() for x in parts)
+        )
 
     teacher.in_lockstep(batches, visit, finish)
     return Targets.joined([found[index] for index in range(len(batches))])

@@ -33,11 +33,18 @@ def held_out_kl(
 ) -> list[float]:
     """At each width. They are NaN on all ranks if `check` says on any that the time is over."""
     rank, count = ranks.rank_and_count()
-    totals, own = torch.zeros(len(widths), device=student.device), held_out.rows(slice(rank, None, count))
+    totals, own = (
+        torch.zeros(len(widths), device=student.device),
+        held_out.rows(slice(rank, None, count)),
+    )
     with torch.no_grad():
-        for (index, width), first in itertools.product(enumerate(widths), range(0, len(own.ids), 2)):
+        for (index, width), first in itertools.product(
+            enumerate(widths), range(0, len(own.ids), 2)
+        ):
             part = own.rows(slice(first, first + 2))
-            totals[index] += summed_kl(student.logits(part.ids, width), part) if check() else math.nan
+            totals[index] += (
+                summed_kl(student.logits(part.ids, width), part) if check() else math.nan
+            )
     ranks.sum_in_place([totals])
     return [total / held_out.ids.numel() for total in totals.tolist()]
 
@@ -72,7 +79,9 @@ class Trainer:
         self._optimizer = torch.optim.Adam(groups, betas=BETAS, eps=1e-14, fused=True)
         self._taken, (rank, self._ranks) = 0, ranks.rank_and_count()
         tokens, length = sum(x.ids.numel() for x in examples), examples[0].ids.shape[1]
-        self.rows = self.pass_rows = max(1, round(BATCH_FACTOR * tokens**0.5 / length / self._ranks))
+        self.rows = self.pass_rows = max(
+            1, round(BATCH_FACTOR * tokens**0.5 / length / self._ranks)
+        )
         self.tokens = self.rows * self._ranks * length
         start = steps * self.rows * self._ranks + rank
         self._order = itertools.islice(_endless_rows(examples), start, None, self._ranks)
