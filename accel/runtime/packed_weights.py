@@ -3,6 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,18 @@ class PackedFiles:
         check_experts(found.operand, experts, dtype)
         return found
 
+    def tensor(
+        self, name: str, suffix: str, kind: torch.dtype | None, shape: Sequence[int]
+    ) -> torch.Tensor:
+        """One of a matrix's tensors, in the mapped file. It must have this dtype and shape."""
+        self._shards.require(key := f"{name}.{suffix}", shape)
+        # A stack of experts is read once for each of them.
+        stored = self._shards.view(key) if key in self._checked else self._shards.finite(key)
+        self._checked.add(key)
+        if kind and stored.dtype is not kind:
+            raise AccelError(f"{key} in {self._shards.folder} is {stored.dtype}, not {kind}")
+        return stored
+
     def _read(
         self,
         entry: MatrixConfig,
@@ -98,16 +111,7 @@ class PackedFiles:
         rows: range,
         columns: range,
     ) -> Weight:
-        def tensor(suffix: str, kind: torch.dtype | None, shape: Sequence[int]) -> torch.Tensor:
-            self._shards.require(key := f"{name}.{suffix}", shape)
-            # A stack of experts is read once for each of them.
-            stored = self._shards.view(key) if key in self._checked else self._shards.finite(key)
-            self._checked.add(key)
-            if kind and stored.dtype is not kind:
-                raise AccelError(f"{key} in {self._shards.folder} is {stored.dtype}, not {kind}")
-            return stored
-
-        shape = (entry.outputs, entry.inputs)
+        shape, tensor = (entry.outputs, entry.inputs), partial(self.tensor, name)
         if not entry.format:
             table = tensor("weight", None, shape)[
                 rows.start : rows.stop, columns.start : columns.stop

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from sglang.srt.layers.linear import ColumnParallelLinear, RowParallelLinear
-from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+from sglang.srt.layers.linear import RowParallelLinear
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
@@ -20,43 +18,15 @@ from sglang.srt.runtime_context import get_parallel
 from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.runtime.packed_weights import PackedFiles
+from accel.sglang.marlin import MarlinLayers, Shard
 from accel.sglang.modules import join_tied
+from accel.sglang.packed_method import Packed
 from accel.sglang.plan import Plan
-from quant import kernels
 from quant.grids import GROUP
-from quant.weights import Weight
 
 NamedTensor = tuple[str, torch.Tensor]
 EMBEDDING = "model.embed_tokens"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-
-
-class Packed(QuantizeMethodBase):
-    """A layer that runs on our kernels. `parts` has a matrix for each fused projection.
-
-    A rank's columns may start `lead` inputs into a group. `width` includes vocabulary padding.
-    """
-
-    def __init__(self, parts: list[Weight], lead: int = 0, width: int = 0) -> None:
-        self.parts, self._lead, self._width = parts, lead, width
-
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """`x` is `[tokens, inputs]`. `bias` is ignored, since the parts hold it."""
-        outs = kernels.linears(F.pad(x, (self._lead, 0)) if self._lead else x, self.parts)
-        out = torch.cat(outs, -1) if len(outs) > 1 else outs[0]
-        return F.pad(out, (0, self._width - out.shape[-1])) if self._width > out.shape[-1] else out
-
-    def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
-        """`ids` is `[tokens]`."""
-        return self.parts[0].rows(ids)
-
-    def attach_bias(self, layer: Any, sizes: list[int]) -> None:
-        """Give the parts views of the layer's bias, which follow its loading and updates."""
-        # Row-parallel outputs are summed over ranks, so only the first rank adds the bias.
-        adds_bias = isinstance(layer, ColumnParallelLinear) or get_parallel().tp_rank == 0
-        if adds_bias and getattr(layer, "bias", None) is not None:
-            for part, bias in zip(self.parts, layer.bias.data.split(sizes), strict=True):
-                part.bias = bias
 
 
 class Loading:
@@ -93,38 +63,51 @@ class Loading:
         self._is_loaded = True
         join_tied(model)
         norm = model.model.norm.weight
+        marlin = MarlinLayers(self.files, *(place := (norm.device, norm.dtype)))
         for name, layer in model.named_modules():
             parent, dot, leaf = name.rpartition(".")
             names = [parent + dot + part for part in _FUSED.get(leaf, (leaf,))]
             if names[0] in self.files.packing.modules:
-                layer.quant_method = self._method(layer, names, (norm.device, norm.dtype))
+                layer.quant_method = self._method(layer, names, place, marlin)
                 del layer.weight
+        marlin.announce()
         model.accel_files = self.files
         # SGLang reads every safetensors file in the folder, the bundle's other parts too.
         return (pair for pair in tensors if pair[0] in self.files and not self.files.owns(pair[0]))
 
-    def _method(self, layer: Any, names: list[str], place: tuple[Any, Any]) -> Packed:
-        rank, ranks = get_parallel().tp_rank, get_parallel().tp_size
+    def _method(
+        self, layer: Any, names: list[str], place: tuple[Any, Any], marlin: MarlinLayers
+    ) -> Packed:
         if isinstance(layer, VocabParallelEmbedding):
             shard = layer.shard_indices
             if not (rows := range(shard.org_vocab_start_index, shard.org_vocab_end_index)):
-                raise AccelError(f"the vocabulary is too small for {ranks} ranks")
+                raise AccelError(f"the vocabulary is too small for {get_parallel().tp_size} ranks")
             return Packed([self.files.weight(names[0], *place, rows)], width=len(layer.weight))
-        lead, sizes = 0, [layer.output_size]
+        shards = self._shards(layer, names)
+        lead = shards[0].columns.start % GROUP
+
+        @functools.cache
+        def ours() -> Packed:
+            wider = range(shards[0].columns.start - lead, shards[0].columns.stop)
+            return Packed([self.files.weight(x.name, *place, x.rows, wider) for x in shards], lead)
+
+        if method := marlin.layer(shards, ours):
+            return method
+        ours().attach_bias(layer, [len(shard.rows) for shard in shards])
+        return ours()
+
+    def _shards(self, layer: Any, names: list[str]) -> list[Shard]:
+        rank, ranks = get_parallel().tp_rank, get_parallel().tp_size
+        outputs, inputs = self.files.packing.shape(names[0])
         if isinstance(layer, RowParallelLinear):
-            start = rank * layer.input_size_per_partition
-            lead = start % GROUP
-            columns = range(start - lead, start + layer.input_size_per_partition)
-            parts = [self.files.weight(names[0], *place, columns=columns)]
-        else:
-            parts, sizes = [], layer.output_partition_sizes
-            for name, size in zip(names, sizes, strict=True):
-                # With fewer KV heads than ranks, neighbours share one.
-                first = rank * (self.files.packing.modules[name].outputs // size) // ranks * size
-                parts.append(self.files.weight(name, *place, range(first, first + size)))
-        method = Packed(parts, lead)
-        method.attach_bias(layer, sizes)
-        return method
+            size = layer.input_size_per_partition
+            return [Shard(names[0], range(outputs), range(rank * size, (rank + 1) * size))]
+        shards = []
+        for name, size in zip(names, layer.output_partition_sizes, strict=True):
+            # With fewer KV heads than ranks, neighbours share one.
+            first = rank * (self.files.packing.modules[name].outputs // size) // ranks * size
+            shards.append(Shard(name, range(first, first + size), range(inputs)))
+        return shards
 
 
 def unpadded(model_config: Any, *args: Any) -> Any:

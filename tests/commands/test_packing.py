@@ -57,7 +57,7 @@ def test_a_benchmark_needs_the_dense_model(run, llama, tmp_path):
     shutil.rmtree(source)
     run("accel-bench", "quality", tmp_path / "b").assert_one_line("add it as a source")
     run("accel-bench", "quality", llama, "--weight-bits", 4).assert_one_line(
-        "need a source with RRQ"
+        "needs a source with RRQ"
     )
 
 

@@ -237,7 +237,9 @@ def test_a_rounds_launches_do_not_grow_with_the_batch(llama, tmp_path, watched, 
 @pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
 @pytest.mark.slow
 def test_fewer_bits_draft_all_rows_at_once(llama, tmp_path, watched, options):
-    folder = accel.compress(llama, tmp_path / "rrq", weights="rrq", device="cpu")
+    folder = accel.compress(
+        llama, tmp_path / "rrq", weights="rrq", calibration_tokens=0, device="cpu"
+    )
     rounds = rounds_without_values(folder, "rrq6", watched, 3, options)
     assert_one_wait(rounds)
     assert max(len(counts.replays) for counts in rounds) == 5

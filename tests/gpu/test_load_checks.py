@@ -31,7 +31,12 @@ def first_load(monkeypatch):
 def bundle(tmp_path_factory):
     base = tiny.save(tiny.model(**SMALL), tmp_path_factory.mktemp("small"))
     return accel.compress(
-        base, base.with_name("small-packed"), weights="rrq", head="int4", device="cpu"
+        base,
+        base.with_name("small-packed"),
+        weights="rrq",
+        calibration_tokens=0,
+        head="int4",
+        device="cpu",
     )
 
 

@@ -85,7 +85,9 @@ def main(folder):
         torch.manual_seed(0)
         source, ids = tiny.save(zoo.model(kind).float(), folder / kind), torch.randint(9, (2, 126))
         if "weight_bits" in options:
-            source = accel.compress(source, folder / "packed", weights="rrq", device="cpu")
+            source = accel.compress(
+                source, folder / "packed", weights="rrq", calibration_tokens=0, device="cpu"
+            )
         given = {
             "max_new_tokens": 5,
             "eos_token_id": None,

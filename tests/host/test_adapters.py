@@ -43,7 +43,7 @@ def test_an_adapter_gives_pefts_own_logits(tmp_path, kind, way):
 
 def test_an_adapter_goes_on_packed_weights_without_a_dense_copy(llama, tmp_path):
     adapted, ids = adapter_for(llama, tmp_path / "lora"), tiny.ids(1, 40)
-    packed = accel.compress(llama, tmp_path / "packed", weights="rrq")
+    packed = accel.compress(llama, tmp_path / "packed", weights="rrq", calibration_tokens=0)
     bare, model = (accel.load(packed, device="cpu", adapter=x) for x in (None, tmp_path / "lora"))
     assert (
         error(model(ids).logits, adapted(ids).logits)

@@ -68,7 +68,9 @@ def layers_of(planned):
 @pytest.mark.parametrize("kind", ["llama", "glm4_moe"])
 def test_a_strategy_counts_packed_bytes(tmp_path, monkeypatch, kind):
     source = tiny.save(zoo.model(kind, num_hidden_layers=8), tmp_path / "source")
-    packed = accel.compress(source, tmp_path / "packed", weights="rrq", device="cpu")
+    packed = accel.compress(
+        source, tmp_path / "packed", weights="rrq", calibration_tokens=0, device="cpu"
+    )
     size = accel.load(packed, device="cpu").get_memory_footprint()
     planned = plan(monkeypatch, packed, "sequential", {0: size * 3 // 4, 1: size, "cpu": size})
     layers = layers_of(planned)

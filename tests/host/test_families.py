@@ -1,7 +1,9 @@
 """Every feature on each of today's popular families, tiny and random."""
 
 import functools
+import random
 import re
+import warnings
 
 import pytest
 import torch
@@ -108,7 +110,9 @@ def test_eviction_frees_bytes_and_keeping_everything_changes_nothing(family, kin
 @every_family
 def test_packed_weights_hold_the_model_in_fewer_bytes(family, kind, tmp_path):
     source = family(kind, torch.float32)
-    packed = accel.compress(source, tmp_path / "out", weights="rrq", device="cpu")
+    packed = accel.compress(
+        source, tmp_path / "out", weights="rrq", calibration_tokens=0, device="cpu"
+    )
     ids, dense = tiny.ids(1, 40), accel.load(family(kind), device="cpu")
     wide, narrow = (
         accel.load(packed, weight_bits=bits, dtype="float32", device="cpu") for bits in (8, 4)
@@ -120,6 +124,23 @@ def test_packed_weights_hold_the_model_in_fewer_bytes(family, kind, tmp_path):
     assert wide.num_parameters() == dense.num_parameters()
     for name in runtime_of(wide).anatomy.experts:
         assert all(matrix.grid.bits == 8 for matrix in wide.get_submodule(name).matrices)
+
+
+@every_family
+def test_calibrated_weights_lose_less_than_plain_rounding(family, kind, tmp_path):
+    source, letters = family(kind, torch.float32), random.Random(0).choices("etaoin shrd", k=20000)
+    (tmp_path / "text.txt").write_text("".join(letters[200:]))
+    ids = torch.tensor([tiny.tokenizer()("".join(letters[:200])).input_ids])
+    expected, kl = tiny.plain(source)(ids).logits, []
+    for text in (
+        {"calibration_tokens": 0},
+        {"calibration_tokens": 2048, "data": tmp_path / "text.txt"},
+    ):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* ruins this model")
+            packed = accel.compress(source, tmp_path / str(len(kl)), weights="int4", **text)
+            kl.append(tiny.kl(accel.load(packed, device="cpu")(ids).logits, expected))
+    assert kl[1] < 0.75 * kl[0]
 
 
 @every_family

@@ -114,7 +114,12 @@ def test_a_vision_wrapper_is_packed_and_refuses_images(tmp_path, kind):
     model, _ = pair(zoo.model(kind, image_token_id=299).float(), tmp_path / "in")
     ids = tiny.ids(1, 50)
     packed = accel.compress(
-        tmp_path / "in", tmp_path / "out", weights="rrq", kv="int8", kv_transform="hadamard"
+        tmp_path / "in",
+        tmp_path / "out",
+        weights="rrq",
+        calibration_tokens=0,
+        kv="int8",
+        kv_transform="hadamard",
     )
     loaded = accel.load(packed, kv="exact", device="cpu")
     assert error(loaded(ids).logits, zoo.unpacked(tmp_path / "in", loaded)(ids).logits) < 2e-3
@@ -162,6 +167,6 @@ def test_mxfp4_experts_are_made_dense_and_can_be_packed(tmp_path):
     )
     expected = torch.nn.Module.float(plain)(ids).logits
     assert error(accel.load(source, device="cpu")(ids).logits, expected) < 2e-5
-    for options in ({"weights": "rrq"}, {"head": "int4"}):
+    for options in ({"weights": "rrq", "calibration_tokens": 0}, {"head": "int4"}):
         packed = accel.compress(source, tmp_path / "out", overwrite=True, **options)
         assert tiny.kl(accel.load(packed, device="cpu")(ids).logits, expected) < 0.02

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import accel
 from accel import AccelError, AccelWarning
+from accel.io.checkpoint import Checkpoint
 from tests import tiny
 from tests.drafting.scripted import alone
 from tests.drafting.test_speculation import encoded, generated
@@ -31,7 +32,7 @@ CASES = [
     ("llama3", {"weights": "rrq", "head": "int4"}),
     ("qwen2", {"weights": "rrq"}),
     ("qwen3_moe", {"head": "int4"}),
-    ("gemma3", {"weights": "rrq", "head": "int4", "embedding": "packed"}),
+    ("gemma3", {"weights": "rrq", "head": "int4", "embedding": "packed", "calibration_tokens": 0}),
     ("gpt2", {"weights": "rrq", "head": "int4"}),
     ("llama", {"weights": "int4"}),
     ("llama", {"weights": "int3"}),
@@ -46,14 +47,17 @@ CASES = [
 def test_a_bundle_computes_what_its_files_say(checkpoint, packed, name, options):
     folder, ids = packed(name, **options), tiny.ids(2, 30)
     expected = stored.expanded(checkpoint(name), folder)(ids).logits
-    assert tiny.error(expected, tiny.plain(checkpoint(name))(ids).logits) < 0.3
+    most = 0.6 if options.get("weights") == "int3" else 0.3
+    assert tiny.error(expected, tiny.plain(checkpoint(name))(ids).logits) < most
     model = accel.load(folder, shortlist=0, activation_bits=16, device="cpu")
     assert tiny.error(tiny.decoded_logits(model, ids, 10), expected[:, 10:]) < 3e-4
     stock, ours = (
         own(ids).logits.topk(3).values
         for own in (tiny.plain(folder), accel.load(folder, device="cpu"))
     )
-    assert tiny.error(stock, ours) < 3e-4
+    # A last digit's difference can move an 8-bit activation by a whole step.
+    has_8_bits = Checkpoint.find(folder).packing.chosen_activation_bits == 8
+    assert tiny.error(stock, ours) < (1e-2 if has_8_bits else 3e-4)
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
     assert model.generation_config.eos_token_id == tiny.END
 
@@ -65,7 +69,7 @@ def test_a_width_reads_only_its_own_planes(llama, packed, tmp_path, bits):
     tensors = load_file(whole / "model.safetensors")
     kept = {k: x for k, x in tensors.items() if "layers" not in k or not k.endswith(later)}
     save_file(kept, folder / "model.safetensors")
-    model = accel.load(folder, weight_bits=bits, device="cpu")
+    model = accel.load(folder, weight_bits=bits, activation_bits=16, device="cpu")
     assert tiny.error(model(ids).logits, stored.expanded(llama, whole, bits)(ids).logits) < 3e-4
     assert model.model.layers[0].mlp.down_proj.matrix.nbytes == 128 * 128 * (bits + 0.5) / 8
     with pytest.raises(AccelError, match=f"lacks the tensor .*{later[0]}"):

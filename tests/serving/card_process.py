@@ -16,6 +16,7 @@ from accel.utils import vision_ops
 from bench.gpu.server import stand_ins
 from tests.card import Card, graphs
 from tests.card.tensors import OnCard
+from tests.serving import marlin
 
 ROOT = Path(__file__).parents[2]
 _PLUMBING = ("/torch/", "/tests/card/", __file__)
@@ -61,6 +62,7 @@ def start():
     torch.Generator = _Generator
     _launch_on(card)
     _stand_in_for_speculation()
+    _stand_in_for_marlin()
     _interpret_intrinsics()
     stand_ins.install(may_compile=False)
     # A graph here keeps its tensors alive anyway.
@@ -115,6 +117,16 @@ def _stand_in_for_speculation():
     _after_import(
         "srt.speculative.dflash_utils", "is_dflash_sampling_verify_available", lambda _: False
     )
+
+
+def _stand_in_for_marlin():
+    multiply = functools.partial(marlin.multiply, float(os.environ.get(marlin.GAIN, 1)))
+    _after_import("kernels.ops.gemm.gptq_marlin", "gptq_marlin_gemm", multiply)
+    _after_import(
+        "kernels.ops.quantization.gptq_marlin_repack", "gptq_marlin_repack", marlin.repack
+    )
+    scheme = "sglang.srt.layers.quantization.compressed_tensors.schemes.compressed_tensors_wNa16"
+    wrapt.register_post_import_hook(marlin.take_plain_parameters, scheme)
 
 
 def _launch_on(card):

@@ -107,7 +107,9 @@ def test_what_cannot_be_served_is_refused_by_name(family, tmp_path):
     }.items():
         words[kind] = tmp_path / kind
         transformers.AutoConfig.for_model(kind, architectures=[name]).save_pretrained(words[kind])
-    words["packed"] = accel.compress(family("phi3"), tmp_path / "packed", weights="rrq")
+    words["packed"] = accel.compress(
+        family("phi3"), tmp_path / "packed", weights="rrq", calibration_tokens=0
+    )
     reasons = {
         "gpt_oss --accel-kv int4 --model-impl transformers": "leave out this model's learned sinks",
         "gemma3 --accel-kv int4 --enable-multimodal": "attend in both directions",
@@ -123,7 +125,9 @@ def test_what_cannot_be_served_is_refused_by_name(family, tmp_path):
 
 @pytest.mark.parametrize("kind", ["smollm3", pytest.param("olmo2", marks=pytest.mark.exhaustive)])
 def test_packed_weights_agree_with_the_transformers_host(family, tmp_path, kind):
-    bundle = accel.compress(family(kind), tmp_path / "packed", weights="rrq", kv="int2", recent=8)
+    bundle = accel.compress(
+        family(kind), tmp_path / "packed", weights="rrq", calibration_tokens=0, kv="int2", recent=8
+    )
     models, prompt = (accel.load(bundle), accel.load(bundle, kv="exact")), random_ids(200)
     with servers.running((*servers.ACCEL_SERVE, bundle), FLAGS, tmp_path) as server:
         assert_agrees(*models, prompt, server.generate(prompt, 30, LOGPROBS))

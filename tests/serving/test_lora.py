@@ -197,7 +197,9 @@ def test_sglangs_own_kernels_and_graphs_on_the_pretended_gpu(tmp_path):
     """With packed weights, INT4 pages and padded drafts. The last prompt is scored in steps."""
     model = tiny.model(hidden_size=128, intermediate_size=128, head_dim=64, num_attention_heads=2)
     source = tiny.save(model, tmp_path / "model")
-    bundle = accel.compress(source, tmp_path / "bundle", kv="int4", recent=8, weights="rrq")
+    bundle = accel.compress(
+        source, tmp_path / "bundle", kv="int4", recent=8, weights="rrq", calibration_tokens=0
+    )
     kinds = {name: adapters.KINDS[name] | {"r": 16} for name in ("attention", "tables")}
     folders = adapters.save_all(source, tmp_path, kinds)
     names, prompts = list(folders), [random_ids(n) for n in (40, 30, 35)]

@@ -34,7 +34,9 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bundle(source):
-    return accel.compress(source, source.parent / "packed-lora", kv="int4", weights="rrq")
+    return accel.compress(
+        source, source.parent / "packed-lora", kv="int4", weights="rrq", calibration_tokens=0
+    )
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_parallel
 from accel.probe.attention import padded_size
 from accel.sglang.alone import run_alone
 from accel.sglang.modules import body_of
-from accel.sglang.packed_layers import Packed
+from accel.sglang.packed_method import Packed
 from kvcache.kernels import Decoder, decode_layer
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore

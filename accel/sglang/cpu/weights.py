@@ -16,7 +16,7 @@ from sglang.srt.layers.quantization.unquant import (
 )
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from accel.sglang.packed_layers import Packed
+from accel.sglang.packed_method import Packed
 from quant.weights import Weight
 
 _LAYERS = (ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding)

@@ -10,6 +10,7 @@ from accel.io.packing_config import HEAD
 from accel.sglang import packed_layers
 from accel.sglang.cpu.weights import Tiled
 from accel.sglang.modules import body_of
+from accel.sglang.packed_method import Packed
 from quant.weights import Weight
 
 
@@ -33,7 +34,7 @@ def _unsharded(layer: Any, name: str, model: Any) -> Weight:
     weight, method = getattr(layer, "weight", None), getattr(layer, "quant_method", None)
     if isinstance(method, Tiled):
         shard = method.parts[0]
-    elif isinstance(method, packed_layers.Packed):
+    elif isinstance(method, Packed):
         norm = model.model.norm.weight
         return model.accel_files.weight(name, norm.device, norm.dtype)
     elif weight is not None and weight.element_size() in (2, 4) and weight.is_floating_point():

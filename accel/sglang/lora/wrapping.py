@@ -11,7 +11,7 @@ from sglang.srt.lora.layers import BaseLayerWithLoRA
 from torch.overrides import TorchFunctionMode
 
 from accel.sglang.lora.adapters import check_tensors
-from accel.sglang.packed_layers import Packed
+from accel.sglang.packed_method import Packed
 
 
 def wrap(original: Callable[..., None], runner: Any) -> None:
