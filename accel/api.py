@@ -101,7 +101,8 @@ def compress(
         fast: LoadOptions = {"kv": "int4", "activation_bits": 8, "device": options.get("device")}
         return with_plain_generation(loading.load(checkpoint, None, fast), checkpoint.tokenizer)
 
-    with _on_cpu(options):
+    # Some stages train, whatever mode the caller is in.
+    with _on_cpu(options), torch.inference_mode(False):
         loaders = (load_exact, load_writer)
         return pipeline.compress(model, output, options, overwrite, *loaders, progress)
 

@@ -151,7 +151,7 @@ def _distillation(entry: Any) -> str:
         return "Tried, but the weights stayed as they were"
     return (
         f"QAD from the base model trained the {entry['trained']}, on {entry['tokens']:,} tokens "
-        f"of {_text(entry.get('text'))}"
+        f"of {_text(entry.get('source'))}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Prompts made from templates, so that training needs no data set: chat, code and maths."""
+"""Prompts made from templates, so that training needs no data set: chat, code, maths, documents."""
 
 import random
 import re
@@ -14,6 +14,15 @@ _TRIES = 20
 
 def prompts(seed: int) -> Iterator[str]:
     """An endless mix, with hardly any repeats in the first tens of thousands."""
+    return _draws(seed, _SHARES)
+
+
+def openings(seed: int) -> Iterator[str]:
+    """The first words of articles, stories, legal texts and source files, without end."""
+    return _draws(seed, {"document": 1.0})
+
+
+def _draws(seed: int, shares: dict[str, float]) -> Iterator[str]:
     rng, seen = random.Random(seed), set()
 
     def fill(blank: re.Match[str]) -> str:
@@ -26,7 +35,7 @@ def prompts(seed: int) -> Iterator[str]:
         return re.sub(r"\{([\w-]+)\}", fill, template)
 
     while True:
-        (kind,) = rng.choices(list(_SHARES), list(_SHARES.values()))
+        (kind,) = rng.choices(list(shares), list(shares.values()))
         draws = [expand(f"{{{kind}}}") for _ in range(_TRIES)]
         prompt = next((draw for draw in draws if draw not in seen), draws[0])
         seen.add(prompt)

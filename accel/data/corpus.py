@@ -57,30 +57,35 @@ def training_sequences(
     context: int,
     tokens: int,
     progress: Progress,
-    skips_repeats: bool = False,
+    is_varied: bool = False,
     skipped: int = 0,
 ) -> list[list[int]]:
     """About `tokens` tokens. The model, which `writer` loads, generates what the samples lack.
 
-    A draw has none of another's text if it has `skipped` that one's tokens and a `DRAW_MARGIN`.
+    Weights need text that `is_varied`: it has no repeated samples, and half of what the model
+    writes are documents. A draw has none of another's text if it has `skipped` that one's tokens
+    and a `DRAW_MARGIN`.
     """
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
     finished, questions = _choose(
-        tokenizer, samples, limit, answer_tokens, tokens, skips_repeats, skipped
+        tokenizer, samples, limit, answer_tokens, tokens, is_varied, skipped
     )
     lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
     if samples and lacking > 0:
-        kind = "tokens without its repetitions" if skips_repeats else "tokens"
+        kind = "tokens without its repetitions" if is_varied else "tokens"
         cause = "is used up" if skipped else f"has under {tokens} {kind}"
         warn(f"the data {cause}, so the model's own text is added")
     model: Any = writer() if questions or lacking > 0 else None
     texts = itertools.chain(() if skipped else prompts.PROMPTS, built_in.prompts(skipped))
+    openings = built_in.openings(skipped)
     while lacking > 0:
         if not tokenizer:
             question = prompts.arbitrary_ids(
                 8, model.config.get_text_config().vocab_size, skipped + 8 * len(questions)
             )
+        elif is_varied and len(questions) % 2:
+            question = tokenizer(next(openings)).input_ids
         elif len(questions) % CHAT_EVERY:
             question = tokenizer(next(texts)).input_ids
         else:

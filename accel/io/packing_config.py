@@ -1,6 +1,7 @@
 """The `quantization_config` of a packed checkpoint."""
 
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -178,8 +179,14 @@ class PackingConfig:
 
     @property
     def weights(self) -> str | None:
-        """The format of the layers, if they are quantized."""
-        return next((m.name for m in self.modules.values() if m.is_layer_format), None)
+        """The format of most of the layers' weights, if they are quantized."""
+        head, counts = self.modules[self.head_name], Counter[str]()
+        for entry in self.modules.values():
+            if entry.is_layer_format:
+                # The tables are as large as the head, and count only if nothing else does.
+                is_table = (entry.outputs, entry.inputs) == (head.outputs, head.inputs)
+                counts[entry.name] += 1 if is_table else entry.outputs * entry.inputs
+        return max(counts, key=counts.__getitem__, default=None)
 
     @property
     def right_factors(self) -> set[str]:

@@ -85,7 +85,7 @@ class MarlinLayers:
     def __init__(self, files: PackedFiles, device: torch.device, dtype: torch.dtype) -> None:
         self._files, self._place = files, (device, dtype)
         self._passed: set[tuple[Any, ...]] = set()
-        self._asked = self._made = 0
+        self._usual, self._asked, self._made = files.packing.weights, 0, 0
         self._is_usable = (
             device.type == "cuda"
             and dtype.itemsize == 2
@@ -128,10 +128,10 @@ class MarlinLayers:
         schemes = {scheme_of(replace(entry, rotated=None)) for entry in entries}
         if len(schemes) > 1 or not (scheme := schemes.pop()):
             return None
-        # Widened codes would take the memory that the user has chosen to save.
-        is_exact = all(entry.bits == scheme.bits for entry in entries)
+        # To widen most of the codes would take the memory that the user has chosen to save.
+        is_small = all(x.bits == scheme.bits or x.name != self._usual for x in entries)
         outputs = sum(len(shard.rows) for shard in shards)
-        return scheme if is_exact and fits_marlin(outputs, len(shards[0].columns)) else None
+        return scheme if is_small and fits_marlin(outputs, len(shards[0].columns)) else None
 
     def _rotation(self, shard: Shard) -> torch.Tensor | None:
         if not (entry := self._files.packing.modules[shard.name]).rotated:
@@ -145,11 +145,11 @@ class MarlinLayers:
         entries = [replace(entry, unit=gain * (entry.unit or 1.0)) for entry in entries]
         unit, parts = max(entry.unit or 0 for entry in entries), []
         for (name, rows, columns), entry in zip(shards, entries, strict=True):
-            stored = []
-            for suffix, every in (("weight", 8 // scheme.bits), ("weight_scales", scheme.group)):
-                shape = (entry.outputs, entry.inputs // every)
+            stored, group = [], entry.group
+            for suffix, size in (("weight", group * (entry.bits or 0) // 8), ("weight_scales", 1)):
+                shape = (entry.outputs, entry.inputs // group * size)
                 whole = self._files.tensor(name, suffix, torch.uint8, shape)
-                own = slice(columns.start // every, columns.stop // every)
+                own = slice(columns.start // group * size, columns.stop // group * size)
                 stored.append(whole[rows.start : rows.stop, own])
             parts.append(converted(entry, stored[0], stored[1], dtype, scheme, unit))
         joined = {

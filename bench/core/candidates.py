@@ -1,6 +1,6 @@
 """The settings that a benchmark compares: each source with each cache format."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -23,6 +23,7 @@ from accel.resolve import Parts, locate, resolve
 from accel.runtime.checks import check_settings
 from bench.core import devices
 from bench.core.rounding import round_plainly, rounded_copy
+from quant.methods import WEIGHT_FORMATS
 
 FLOAT32, BFLOAT16 = "transformers float32", "transformers bfloat16"
 # The share of a GPU's free memory that float32 weights may take, beside their activations.
@@ -96,18 +97,9 @@ def rrq_bits(checkpoint: Checkpoint) -> int:
 
 def layer_width(checkpoint: Checkpoint) -> int | None:
     """The bits of a code in most of its layers' weights. None unless they are quantized."""
-    if not (packing := checkpoint.packing):
+    if not (packing := checkpoint.packing) or not packing.weights:
         return None
-    counts = Counter[int | None]()
-    for entry in packing.modules.values():
-        if entry.is_layer_format and entry.format:
-            bits = entry.bits or entry.format.bits or packing.weight_bits
-            counts[bits] += entry.outputs * entry.inputs * (entry.outputs != _vocabulary(packing))
-    return max(counts, key=counts.__getitem__, default=None)
-
-
-def _vocabulary(packing: PackingConfig) -> int:
-    return packing.modules[packing.head_name].outputs
+    return WEIGHT_FORMATS[packing.weights].bits or packing.weight_bits
 
 
 def candidates(

@@ -27,6 +27,8 @@ HEAD_FORMATS: "Registry[type[WeightFormat]]" = Registry(
 )
 
 INTEGER = "integer"
+# From the narrowest up. One model may mix them.
+INTEGER_FORMATS = ("int3", "int4", "int6", "int8")
 
 
 def stored_format(method: str) -> "type[WeightFormat] | None":

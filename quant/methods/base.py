@@ -55,6 +55,7 @@ class WeightFormat:
         refits: whether a matrix should first make up for the errors of those before it.
         widths: the bits at which a nested format can be read, in ascending order.
         bits: the width of any other, if its reader must be told.
+        layer_bits: the default mean over a model's layers, if it leaves room for wider matrices.
         stored_as: its `method` in a checkpoint, if that is not its name.
         tables: the format of the embedding and the head beside such layers, if it is another.
         shared: the tensors that have no row for each output.
@@ -66,6 +67,7 @@ class WeightFormat:
     rotates_by_default: ClassVar[bool] = False
     widths: ClassVar[tuple[int, ...]] = ()
     bits: ClassVar[int | None] = None
+    layer_bits: ClassVar[float | None] = None
     group: ClassVar[int] = GROUP
     stored_as: ClassVar[str | None] = None
     tables: ClassVar[str | None] = None

@@ -144,12 +144,12 @@ class Integer(Scaled):
 
 
 class Int3(Integer):
-    bits, rotates_by_default = 3, True
+    bits, layer_bits, rotates_by_default = 3, 3.35, True
     spans = (0.66, 0.72, 0.78, 0.84, 0.9, 0.96, 1.02, 1.1)
 
 
 class Int4(Integer):
-    bits = 4
+    bits, layer_bits = 4, 4.5
     spans = (0.82, 0.86, 0.9, 0.94, 0.98, 1.02, 1.06, 1.11)
 
 

@@ -46,7 +46,7 @@ UNTIED = functools.partial(llama, tie_word_embeddings=False)
 CASES = {
     "tied": Case(of(llama), {W4: 14}, is_tied=True),
     "untied": Case(of(UNTIED, head="int4"), {W4: 14}),
-    "calibrated": Case(of(UNTIED, calibration_tokens=512, head="archead"), {W4: 14}),
+    "calibrated": Case(of(UNTIED, calibration_tokens=512, head="archead"), {W4: 13, W8: 1}),
     "biased": Case(
         of(lambda: UNTIED(mlp_bias=True, attention_bias=True), weights="int3"), {W4: 14}
     ),

@@ -119,6 +119,49 @@ def test_dead_channels_and_unused_experts_are_packed_like_any_other(tmp_path, da
     assert max(tiny.error(*pair) for pair in pairs) < 0.2
 
 
+@pytest.fixture(scope="module")
+def lopsided(tmp_path_factory):
+    """The second layer's attention writes much, and the first one's MLP next to nothing."""
+    model = tiny.model(hidden_size=128, intermediate_size=256, num_hidden_layers=4)
+    with torch.no_grad():
+        model.model.layers[1].self_attn.o_proj.weight *= 10
+        model.model.layers[0].mlp.down_proj.weight /= 100
+    return tiny.save(model, tmp_path_factory.mktemp("lopsided"))
+
+
+def layer_formats(folder):
+    """Each matrix's bits by its short name, and the mean of all that is stored for them."""
+    entries = {k: x for k, x in stored_config(folder)["modules"].items() if "layers" in k}
+    tensors = load_file(folder / "model.safetensors")
+    held = {(k.rpartition(".")[2], x.numpy().tobytes()) for k, x in tensors.items() if "_proj" in k}
+    weights = sum(x["outputs"] * x["inputs"] for x in entries.values())
+    bits = {"".join(k.split(".")[2::2]): x["bits"] for k, x in entries.items()}
+    return bits, 8 * sum(len(content) for _, content in held) / weights
+
+
+def test_spare_bits_go_where_they_count(lopsided, tmp_path, data):
+    mixed, even = (
+        accel.compress(lopsided, tmp_path / str(n), weights="int4", data=data, layer_bits=n)
+        for n in (None, 4.25)
+    )
+    bits, mean = layer_formats(mixed)
+    assert 4.45 < mean <= 4.5 and layer_formats(even)[1] == 4.25
+    assert [bits[name] for name in ("1o_proj", "0up_proj", "0down_proj")] == [6, 4, 4]
+    assert unseen_kl(lopsided, mixed) < 0.7 * unseen_kl(lopsided, even)
+    assert str(Checkpoint.find(mixed).packing) == "int4"
+
+
+def test_a_rotation_counts_and_the_least_sensitive_pay_for_it(lopsided, tmp_path, data):
+    options = {"weights": "int4", "weight_rotation": "hadamard", "data": data}
+    with pytest.raises(AccelError, match=r"layer_bits=3.25 is too few.*at least 3\.\d+"):
+        accel.compress(lopsided, tmp_path / "out", layer_bits=3.25, **options)
+    bits, mean = layer_formats(
+        accel.compress(lopsided, tmp_path / "out", layer_bits=4.25, **options)
+    )
+    assert 4.2 < mean <= 4.25
+    assert (bits["0down_proj"], bits["0up_proj"]) == (3, 3)
+
+
 def test_max_weight_bits_leaves_the_other_planes_out(llama, packed):
     folder, ids = packed(weights="rrq", max_weight_bits=6), tiny.ids(1, 20)
     names = load_file(folder / "model.safetensors")

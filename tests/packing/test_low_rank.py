@@ -14,7 +14,7 @@ from accel import AccelError, AccelWarning
 from accel.cli.app import app
 from accel.compression.weights import factoring
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
-from accel.compression.weights.sensitivity import output_sensitivities
+from accel.compression.weights.sensitivity import sensitivities
 from accel.compression.weights.streamed import StreamedModel
 from accel.hf.layers import FusedLayer
 from accel.io.checkpoint import Checkpoint
@@ -100,17 +100,17 @@ def test_it_beats_a_plain_svd_of_the_same_ranks(made):
 def test_sensitivities_predict_the_kl_of_noise(llama, tmp_path):
     source, text = DenseCheckpoint(Checkpoint.find(llama), True), tiny.ids(8, 128)
     streamed, model = StreamedModel(source, torch.device("cpu"), torch.float32), tiny.plain(llama)
-    found = output_sensitivities(
+    found = sensitivities(
         source, streamed, source.linears, text, tmp_path, functools.partial(silent, "")
     )
     expected = model(text).logits
     for name in source.linears[::2]:
-        sizes = torch.rand(len(found[name])).square() / 20
+        sizes = torch.rand(len(found[name].outputs)).square() / 20
         with model.get_submodule(name).register_forward_hook(
             lambda module, x, out, sizes=sizes: out + sizes * torch.randn_like(out)
         ):
             kl = tiny.kl(model(text).logits, expected)
-        assert float(found[name] @ sizes.square()) / 2 == pytest.approx(kl, rel=0.25)
+        assert float(found[name].outputs @ sizes.square()) / 2 == pytest.approx(kl, rel=0.25)
 
 
 def test_a_run_that_stops_resumes_with_the_same_result(made, tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_run_that_stops_resumes_with_the_same_result(made, tmp_path, monkeypat
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(factoring.Factoring, "pack", stopping)
         factored.compress(source, tmp_path / "out")
-    monkeypatch.delattr(factoring, "output_sensitivities")
+    monkeypatch.delattr(factoring, "sensitivities")
     monkeypatch.delattr(factoring.Factoring, "_spectra")
     folder = factored.compress(source, tmp_path / "out")
     tensors = (load_file(own / "model.safetensors") for own in (folder, expected))

@@ -14,7 +14,7 @@ from accel.config.schema import Choice, options_of
 from accel.config.weights import WEIGHT_BITS, WeightSettings, WidthOptions
 from accel.errors import AccelError
 from accel.utils.units import size
-from quant.methods import HEAD_FORMATS, WEIGHT_FORMATS
+from quant.methods import HEAD_FORMATS, INTEGER_FORMATS, WEIGHT_FORMATS
 from quant.methods.low_rank import LOW_RANK_METHODS
 
 if TYPE_CHECKING:
@@ -35,6 +35,9 @@ class StageOptions(WidthOptions, total=False):
     """Pack the output head. archead is the best, and the others are for comparison."""
     weights: Annotated[str | None, Choice(WEIGHT_FORMATS)]
     """Pack all weights, in this format. int4 suits most uses, and rrq holds several widths."""
+    layer_bits: Annotated[float | None, Field(ge=3, le=9)]
+    """The mean bits of integer weights in the layers, with their scales. The most sensitive
+    matrices get a wider format. The default is 4.5 for int4, and 3.35 for int3."""
     max_weight_bits: Annotated[int | None, Choice(WEIGHT_BITS)]
     """The most bits of RRQ weights that are written (default 8). Fewer make each width better."""
     weight_rotation: Annotated[str | None, Choice(["hadamard", "none"])]
@@ -184,6 +187,10 @@ class WeightsStage(Stage):
             raise AccelError("weight_bits is above max_weight_bits")
         if options.get("weight_rotation") == "hadamard" and not (kind and kind.can_rotate):
             raise AccelError("weight_rotation applies to integer weights, such as int4")
+        if "layer_bits" in options and (weights not in INTEGER_FORMATS or low_rank):
+            raise AccelError("layer_bits applies to integer weights without low_rank")
+        if "layer_bits" in options and options.get("calibration_tokens") == 0:
+            raise AccelError("layer_bits needs calibration_tokens")
         if "calibration_tokens" in options and not is_calibrated:
             raise AccelError("calibration_tokens applies to calibrated weights; choose weights")
         needs_text = bool(head and HEAD_FORMATS[head].is_calibrated)

@@ -14,7 +14,7 @@ from accel.compression.weights.dataflow import dataflow_of
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.products import dense_product
 from accel.compression.weights.recipe import PackedMatrix, Recipe, UnpackableError
-from accel.compression.weights.sensitivity import output_sensitivities
+from accel.compression.weights.sensitivity import Sensitivity, sensitivities, spread
 from accel.compression.weights.streamed import Call, StreamedModel
 from accel.compression.weights.workspace import Workspace, writing_in
 from accel.errors import AccelError, warn
@@ -69,18 +69,16 @@ class Factoring:
         if not (weights := workspace.load("sensitivities")):
             names = [name for names in self._groups.values() for name in names]
             rows, shown = (
-                _spread(text, SENSITIVITY_ROWS),
+                spread(text, SENSITIVITY_ROWS),
                 partial(progress, "Measuring sensitivity"),
             )
             with writing_in(workspace.folder):
-                found = output_sensitivities(
-                    self._source, streamed, names, rows, workspace.folder, shown
-                )
+                found = sensitivities(self._source, streamed, names, rows, workspace.folder, shown)
             weights = {name: _row_weights(found, names) for name, names in self._groups.items()}
             workspace.save("sensitivities", weights)
         self._weights = weights
         if not (spectra := workspace.load("spectra")):
-            rows = _spread(text, max(SENSITIVITY_ROWS, len(text) // SPECTRUM_STRIDE))
+            rows = spread(text, max(SENSITIVITY_ROWS, len(text) // SPECTRUM_STRIDE))
             workspace.save("spectra", spectra := self._spectra(streamed, rows, progress))
         self._ranks = allotment.allot(self._shapes, spectra, self._budget)
 
@@ -157,14 +155,9 @@ class Factoring:
         }
 
 
-def _spread(text: torch.Tensor, count: int) -> torch.Tensor:
-    """At most `count` rows, from all parts of `text` `[rows, tokens]`."""
-    return text[:: max(1, len(text) // count)][:count]
-
-
-def _row_weights(sensitivities: dict[str, torch.Tensor], names: Sequence[str]) -> torch.Tensor:
+def _row_weights(found: dict[str, Sensitivity], names: Sequence[str]) -> torch.Tensor:
     """`[all outputs, 1]`, the factors that turn these matrices' squared errors into KL."""
-    parts = (sensitivities[name] for name in names)
+    parts = (found[name].outputs for name in names)
     joined = torch.cat([x + SENSITIVITY_DAMPING * x.mean() for x in parts])
     if not joined.isfinite().all():
         raise UnpackableError(f"the model's gradients at {names[0]} are not finite")

@@ -14,6 +14,7 @@ from accel.compression.weights.calibration import Calibration, compute_dtype
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.factoring import Factoring
 from accel.compression.weights.recipe import PackedMatrix, Recipe
+from accel.compression.weights.widths import Widths
 from accel.compression.weights.workspace import Workspace, workspace_for
 from accel.compression.weights.writing import write_checkpoint, write_config
 from accel.data import prompts
@@ -22,6 +23,7 @@ from accel.io.checkpoint import Checkpoint
 from accel.io.packing_config import PackingConfig
 from accel.probe.configs import text_config
 from accel.version import __version__
+from quant.methods import INTEGER_FORMATS
 
 
 class Packing:
@@ -109,6 +111,8 @@ class LayerPacking(Packing):
     def __init__(self, job: Job, recipe: Recipe) -> None:
         super().__init__(job, recipe)
         self._factoring = Factoring(self._source, recipe) if recipe.low_rank else None
+        is_mixed = recipe.weights in INTEGER_FORMATS and recipe.calibration_tokens != 0
+        self._widths = Widths(self._source, recipe) if is_mixed and not recipe.low_rank else None
 
     def prepare(self, is_calibrated: bool) -> Sequence[Sequence[int]]:
         job, source, recipe = self._job, self._source, self._recipe
@@ -118,8 +122,10 @@ class LayerPacking(Packing):
         self._workspace = job.resources.enter_context(workspace_for(job.output, self._key()))
         tokens = recipe.calibration_tokens or text.default_tokens(source)
         rows, self._probe = text.text_for(job, source, self._workspace, tokens)
+        place = (job.device, compute_dtype(job.device))
+        if self._widths:
+            self._recipe = recipe = self._widths.chosen(rows, self._workspace, place, job.progress)
         if factoring := self._factoring:
-            place = (job.device, compute_dtype(job.device))
             factoring.measure(rows, self._workspace, place, job.progress)
         Calibration(
             source, recipe, rows, self._workspace, job.device, job.progress, factoring

@@ -1,7 +1,7 @@
 """Which format each matrix of a model gets, and the packing of one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ class PackedMatrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of the weights stage."""
+    """The options of the weights stage, and the layers' matrices that get another format."""
 
     head: str | None = None
     weights: str | None = None
@@ -37,11 +37,18 @@ class Recipe:
     calibration_tokens: int | None = None
     low_rank: float | None = None
     low_rank_method: str | None = None
+    layer_bits: float | None = None
+    exceptions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def rotates(self) -> bool:
+        is_usual = self.weights and WEIGHT_FORMATS[self.weights].rotates_by_default
+        return (self.weight_rotation or ("hadamard" if is_usual else "none")) == "hadamard"
 
     def methods(self, source: DenseCheckpoint) -> dict[str, str]:
         """The name of each matrix's format. The layers come first, and the head last."""
         tables = self.weights and (WEIGHT_FORMATS[self.weights].tables or self.weights)
-        methods = dict.fromkeys(source.linears, str(self.weights))
+        methods = dict.fromkeys(source.linears, str(self.weights)) | dict(self.exceptions)
         if self.low_rank and not self.weights:
             # Stacks of experts stay with the host.
             plain = source.checkpoint.anatomy.matrices
@@ -71,9 +78,7 @@ class Recipe:
             return {names[0]: PackedMatrix(MatrixConfig(method, *parts[0].shape), tensors)}
         is_layer = names[0] in source.linears
         kind = (HEAD_FORMATS if self.head and names[0] == source.head else WEIGHT_FORMATS)[method]
-        rotates = self.weight_rotation == "hadamard"
-        rotates |= kind.rotates_by_default and not self.weight_rotation
-        packer = kind(rotates, self.max_weight_bits) if is_layer else kind()
+        packer = kind(self.rotates, self.max_weight_bits) if is_layer else kind()
         if dense is None:
             dense = torch.cat(parts) if len(parts) > 1 else parts[0]
         try:

@@ -9,39 +9,55 @@ from collections.abc import Callable, Collection
 from functools import partial
 from io import BufferedRandom
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.products import by_expert, dense_product
 from accel.compression.weights.streamed import Call, StreamedModel
+from quant.moments import token_weights
 
 # The logits' gradient is made for so many tokens at a time.
 LOGIT_ROWS = 64
 
 
-def output_sensitivities(
+class Sensitivity(NamedTuple):
+    """Attributes:
+    outputs: `[outputs]`, twice the KL that a squared error of 1 there causes.
+    inputs: `[inputs]`, their mean squares, with the tokens weighted as in calibration.
+    """
+
+    outputs: torch.Tensor
+    inputs: torch.Tensor
+
+
+def spread(text: torch.Tensor, count: int) -> torch.Tensor:
+    """At most `count` rows, from all parts of `text` `[rows, tokens]`."""
+    return text[:: max(1, len(text) // count)][:count]
+
+
+def sensitivities(
     source: DenseCheckpoint,
     streamed: StreamedModel,
     names: Collection[str],
     text: torch.Tensor,
     folder: Path,
     progress: Callable[[int, int], None],
-) -> dict[str, torch.Tensor]:
-    """`[outputs]` for each of `names`: twice the KL that a squared error of 1 there causes.
+) -> dict[str, Sensitivity]:
+    """Of each of `names`, none of which is a stack of experts.
 
     Args:
         text: `[rows, tokens]`.
         folder: where the temporary file goes.
     """
-    sums = {name: torch.zeros(source.shape(name)[0]) for name in names}
+    sums = {name: Sensitivity(*map(torch.zeros, source.shape(name))) for name in names}
     place, generator = (streamed.device, streamed.dtype), torch.Generator(streamed.device)
     generator.manual_seed(0)
 
     def backward(name: str, experts: dict[int, int] | None, grad: torch.Tensor) -> torch.Tensor:
         if name in sums:
-            sums[name] += grad.float().square().sum(0).cpu()
+            sums[name].outputs.add_(grad.float().square().sum(0).cpu())
         matrix = source.matrix(name)
         return by_expert(
             source,
@@ -55,6 +71,9 @@ def output_sensitivities(
         if call.is_lookup:
             # A model may scale its embeddings in place, which a leaf does not allow.
             return dense(call).requires_grad_().clone()
+        if call.name in sums:
+            x = call.x.detach().float()
+            sums[call.name].inputs.add_((x * token_weights(x)).square().sum(0).cpu())
         out: torch.Tensor = _Product.apply(
             call.x, lambda: dense(call), partial(backward, call.name, call.experts)
         )
@@ -72,7 +91,7 @@ def output_sensitivities(
     finally:
         streamed.product = waiting
     progress(len(text), len(text))
-    return {name: total / text.numel() for name, total in sums.items()}
+    return {name: Sensitivity(*(x / text.numel() for x in own)) for name, own in sums.items()}
 
 
 class _Product(torch.autograd.Function):

@@ -42,7 +42,7 @@ def text_for(
             writer = partial(load_writer, job, source, workspace.folder, stack)
             wanted = (held + rows) * length
             sequences = corpus.training_sequences(
-                writer, tokenizer, job.samples, context, wanted, job.progress, skips_repeats=True
+                writer, tokenizer, job.samples, context, wanted, job.progress, is_varied=True
             )
         gc.collect()
         text = rows_of(sequences, tokenizer, length, held + rows)

@@ -54,7 +54,7 @@ def chunks(checkpoint: Checkpoint, samples: Sequence[Sample], progress: Progress
     writer = partial(_writer, checkpoint, progress)
     tokenizer, context = checkpoint.tokenizer, checkpoint.model_spec.context
     sequences = corpus.training_sequences(
-        writer, tokenizer, samples, context, TOKENS, progress, skips_repeats=True
+        writer, tokenizer, samples, context, TOKENS, progress, is_varied=True
     )
     ids, length = list(itertools.chain.from_iterable(sequences)), min(CHUNK_TOKENS, context)
     rows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)

@@ -145,7 +145,7 @@ class Examples:
             job.checkpoint.model_spec.context,
             rows * self._length,
             job.progress,
-            skips_repeats=True,
+            is_varied=True,
             skipped=skipped,
         )
         return text.rows_of(sequences, tokenizer, self._length, rows)
