@@ -17,9 +17,7 @@ from quant.methods import rrq
 
 # The values that are decoded at a time. A CPU's should stay in its cache, and a GPU's fill it.
 CPU_SLAB, GPU_SLAB = 1 << 21, 1 << 26
-# A latent weight starts this share of the way from its level to the source's weight.
-PULL = 0.6
-# The farthest that it starts from its level, as a share of the way to the cell's border.
+# The farthest that a latent weight starts from its level, as a share of the way to the border.
 REACH = 0.98
 # A dense matrix has gains for groups of this size, and counts its RMS as about so many levels.
 DENSE_GROUP, DENSE_LEVELS = 32, 4
@@ -139,21 +137,16 @@ class TrainableMatrix:
         return out
 
     @torch.no_grad()
-    def train_weights(self, source: Callable[[slice], torch.Tensor] | None = None) -> None:
-        """Makes `latent`. `source` gives rows `[n, inputs]` of the matrix that was rounded.
-
-        Error feedback did not pick the nearest levels, so to start from the source would undo it.
-        Each latent weight starts in its own level's cell, on the source's side. The first codes to
-        change are then those that were nearly rounded the other way.
-        """
+    def train_weights(self, source: torch.Tensor | None = None) -> None:
+        """Makes `latent`: at the levels, or within their cells at `source` `[outputs, inputs]`."""
         self.latent = torch.empty(self.outputs, self.padded, device=self.device)
         step, offset = self._steps(None)
         for rows in self._slabs():
             self.latent[rows] = levels = self._levels(rows, None, torch.float32)
-            if source:
-                wanted = grids.grouped(source(rows), self.group)
+            if source is not None:
+                wanted = grids.grouped(source[rows].to(self.device), self.group)
                 wanted = wanted if offset is None else wanted - offset[rows, :, None]
-                pull = PULL * ((wanted / step[rows, :, None]).flatten(1) - levels).nan_to_num()
+                pull = ((wanted / step[rows, :, None]).flatten(1) - levels).nan_to_num()
                 below, above = self._cells(levels)
                 self.latent[rows] += pull.clamp(REACH * below, REACH * above)
         self.latent.requires_grad_()

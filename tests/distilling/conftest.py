@@ -36,9 +36,9 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.steps, step = 0.0, 0, Trainer.step
 
-        def counted(trainer, done):
+        def counted(*given):
             self.now, self.steps = self.now + 1, self.steps + 1
-            step(trainer, done)
+            step(*given)
 
         monkeypatch.setattr(Trainer, "step", counted)
         monkeypatch.setattr(f"{MODULES}.budget.monotonic", lambda: self.now)

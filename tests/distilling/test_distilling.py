@@ -155,7 +155,12 @@ def test_a_worse_model_is_never_returned(
 @pytest.mark.filterwarnings("ignore:.* so it changed no weights")
 def test_no_width_of_a_nested_format_is_traded_for_another(distil, monkeypatch):
     scores = iter([[0.1, 0.01]])
-    monkeypatch.setattr(f"{MODULES}.run.held_out_kl", lambda *_: next(scores, [0.01, 0.011]))
+
+    def scripted(*given):
+        trainer.held_out_kl(*given)
+        return next(scores, [0.01, 0.011])
+
+    monkeypatch.setattr(f"{MODULES}.run.held_out_kl", scripted)
     record = distil(weights="rrq", max_weight_bits=6, distill_minutes=0.3)
     assert record["trained"] == "nothing"
     assert record["held_out_kl"].keys() == {"4", "6"}
@@ -211,15 +216,18 @@ def test_data_that_is_used_up_is_followed_by_the_models_own_text(small, tmp_path
     assert first and not {*map(tuple, first)} & {*map(tuple, second)}
 
 
-def test_it_trains_on_a_pretended_gpu(distil, card, monkeypatch):
+def test_it_trains_on_a_pretended_gpu(distil, card, monkeypatch, tmp_path):
     devices, step = set(), trainer.Trainer.step
 
-    def recorded(own, done):
+    def recorded(own, *given):
         devices.update(x.device.type for x in own._optimizer.param_groups[0]["params"])
-        step(own, done)
+        step(own, *given)
 
     monkeypatch.setattr(trainer.Trainer, "step", recorded)
-    assert distil(device="cuda")["trained"] == "weights"
+    assert (
+        distil(device="cuda", data=data_file(tmp_path, 1500), distill_minutes=0.2)["trained"]
+        == "weights"
+    )
     assert devices == {"cuda"}
 
 
@@ -243,7 +251,7 @@ def test_two_processes_distil_one_model(small, undistilled, tmp_path):
         ({"distill_minutes": 1}, "choose weights or low_rank"),
         ({"distill_minutes": 1, "head": "archead"}, "choose weights or low_rank"),
         ({"distill_mode": "scales", "weights": "int4"}, "choose distill_minutes"),
-        ({"distill_minutes": 1, "distill_mode": "all", "weights": "int4"}, "distill_mode must be"),
+        ({"distill_minutes": 1, "distill_mode": "all", "weights": "int4"}, "unknown distill_mode"),
         *(
             ({"distill_minutes": minutes, "weights": "int4"}, "distill_minutes must be")
             for minutes in (0, -1, float("nan"), float("inf"), "ten")

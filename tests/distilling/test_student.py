@@ -47,7 +47,7 @@ def student_of(source, folder):
 def test_a_changed_student_computes_as_its_stored_tensors_do(small, tmp_path, name, options):
     folder, ids = accel.compress(small(name), tmp_path / "packed", **options), tiny.ids(2, 24)
     student, tensors = student_of(small(name), folder), load_file(folder / "model.safetensors")
-    student.train_weights()
+    student.train_weights(is_plainly_rounded=options.get("calibration_tokens") == 0)
     assert all(torch.equal(x, tensors[key]) for key, x in student.stored())
 
     parameters = {k: x for own in student.parameters().values() for k, x in own.items()}

@@ -147,14 +147,14 @@ class Distillation:
         return kl
 
     def _trainer(self, mode: str, training: list[Targets], first: list[float]) -> Trainer:
-        student = self._student
+        student, is_plainly_rounded = self._student, self.plan.calibrated_on is None
         if mode == WEIGHTS:
-            student.train_weights()
+            student.train_weights(is_plainly_rounded)
         if saved := self.workspace.load(mode):
             student.restore(saved)
             self._steps, self._tokens = saved["counts"].tolist()
         first_kl = dict(zip(self._widths, first, strict=True))
-        trainer = Trainer(student, training, first_kl, self._steps)
+        trainer = Trainer(student, training, first_kl, self._steps, is_plainly_rounded)
         row = student.token_values * training[0].ids.shape[1] * student.dtype.itemsize
         trainer.pass_rows = int(min(trainer.rows, self._room / row / memory.KEPT_VALUES))
         if not trainer.pass_rows:
@@ -180,7 +180,8 @@ class Distillation:
                 scored_at + gap < now < end - gap / 2,
                 (now - began) / max(end - began, 1e-9),
             )
-            is_over, is_due, done = ranks.shared((now + step > end, is_due, done))
+            planned = self._steps + (end - now) / max(step, 1e-9)
+            is_over, is_due, done, planned = ranks.shared((now + step > end, is_due, done, planned))
             if (is_over or is_due) and not is_scored:
                 trainer.heed(kl := self._score())
                 self._keep_if_best(mode, kl, first)
@@ -188,7 +189,7 @@ class Distillation:
                 continue
             if is_over:
                 break
-            trainer.step(done)
+            trainer.step(done, planned)
             step, is_scored = budget.spent - now, False
             self._steps, self._tokens = self._steps + 1, self._tokens + trainer.tokens
             if budget.spent - saved_at > max(SAVE_SECONDS, self._saving_seconds / SAVING_SHARE):

@@ -1,6 +1,7 @@
 """A packed checkpoint as a model that can be trained, and that always computes as it is stored."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from accel.runtime.packed_weights import PackedFiles
 from quant import kernels, trainable, transforms
 from quant.grids import ROTATION_BLOCK
 from quant.head import Head
-from quant.kernels import rotation
 from quant.methods.scaled import ROTATION, Scaled
 from quant.trainable import Factors, FrozenMatrix, TrainableMatrix
 from quant.weights import Weight
@@ -49,7 +49,8 @@ class Student:
         self._thin: dict[str, torch.Tensor] = {}
         self.token_values, self._tokens = 0.0, 1
 
-        files, tables = PackedFiles(paths, packing), {source.head, source.embedding, *source.tables}
+        files = PackedFiles(paths, replace(packing, activation_bits=16))
+        tables = {source.head, source.embedding, *source.tables}
         self._tables = {
             name: files.weight(name, device, dtype)
             if name in packing.modules
@@ -102,17 +103,13 @@ class Student:
         short = name.removeprefix(f"{self._streamed.model.base_model_prefix}.")
         return name if name in self._shards.shapes else short
 
-    def train_weights(self) -> None:
-        """Trains the codes too, from now on."""
-        for name, matrix in self.matrices.items():
-            entry = self._packing.modules[name]
-            has_source = entry.format and not entry.right and name in self._source.linears
-            dense = self._source.matrix(name) if has_source else None
-            matrix.train_weights(None if dense is None else partial(self._rows_of, name, dense))
+    def train_weights(self, is_plainly_rounded: bool) -> None:
+        """Trains the codes too, from now on.
 
-    def _rows_of(self, name: str, dense: torch.Tensor, rows: slice) -> torch.Tensor:
-        part, factors = dense[rows].to(self.device), self._rotations.get(name)
-        return rotation.mixed(part / factors.value()) if factors else part
+        Error feedback does not pick the nearest levels, so to start from the source would undo it.
+        """
+        for name, matrix in self.matrices.items():
+            matrix.train_weights(self._source.matrix(name) if is_plainly_rounded else None)
 
     def recompute_layers(self) -> None:
         """Keeps only each layer's input for the backward pass, which then takes a third longer."""

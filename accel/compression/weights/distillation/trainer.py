@@ -15,14 +15,19 @@ from accel.runtime import ranks
 # levels. The others are logarithms of factors, and their rates are those at a KL of `TUNED_KL`: the
 # errors that they make up for go with the KL's square root.
 RATES = {
-    "latent": 0.01,
-    "group": 0.004,
-    "shift": 0.004,
-    "row": 0.002,
-    "rotation": 0.003,
-    "vector": 0.002,
+    "latent": 0.02,
+    "group": 0.001,
+    "shift": 0.001,
+    "row": 0.0003,
+    "rotation": 0.0007,
+    "vector": 0.0005,
 }
 TUNED_KL, MOST_KL = 0.2, 0.5
+# Plain rounding has no feedback to undo, and leaves errors that scales can repair.
+PLAIN_GAIN = 4.0
+# A changed code or scale undoes the error feedback around it, so noise must rarely change one.
+# Its random walk goes with the square root of the steps, and a longer run's rates fall by as much.
+TUNED_STEPS, LEAST_STEPS = 115, 40
 BETAS, WARM_UP_STEPS = (0.8, 0.99), 3
 # A step has this many tokens, times the square root of all the text's.
 BATCH_FACTOR = 3
@@ -66,10 +71,12 @@ class Trainer:
         examples: Sequence[Targets],
         first_kl: dict[int | None, float],
         steps: int,
+        is_plainly_rounded: bool,
     ) -> None:
         self._student, self._first_kl = student, first_kl
         self._weights = {width: 1 / kl for width, kl in first_kl.items()}
         size = (min(*first_kl.values(), MOST_KL) / TUNED_KL) ** 0.5
+        size *= PLAIN_GAIN if is_plainly_rounded else 1
         groups = [
             {"params": [*own.values()], "peak": RATES[kind] * (1 if kind == "latent" else size)}
             for kind, own in student.parameters().items()
@@ -86,8 +93,8 @@ class Trainer:
         start = steps * self.rows * self._ranks + rank
         self._order = itertools.islice(_endless_rows(examples), start, None, self._ranks)
 
-    def step(self, done: float) -> None:
-        """`done` is the share of the training time that is spent."""
+    def step(self, done: float, planned: float) -> None:
+        """`done` is the share of the training time that is spent, which has `planned` steps."""
         batch = Targets.joined(list(itertools.islice(self._order, self.rows)))
         for width, weight in self._weights.items():
             for first in range(0, self.rows, self.pass_rows):
@@ -103,8 +110,9 @@ class Trainer:
         small = [x.grad.sum() for x in parameters if x.shape[1:] in ((), (1,))]
         if torch.stack(small).isfinite().all():
             self._taken += 1
+            pace = (TUNED_STEPS / max(planned, LEAST_STEPS)) ** 0.5 * (1 - done)
             for group in groups:
-                group["lr"] = group["peak"] * min(1, self._taken / WARM_UP_STEPS) * (1 - done)
+                group["lr"] = group["peak"] * min(1, self._taken / WARM_UP_STEPS) * pace
             self._optimizer.step()
             for matrix in self._student.matrices.values():
                 matrix.round()
