@@ -101,8 +101,9 @@ def compress(
         fast: LoadOptions = {"kv": "int4", "activation_bits": 8, "device": options.get("device")}
         return with_plain_generation(loading.load(checkpoint, None, fast), checkpoint.tokenizer)
 
-    # Some stages train, whatever mode the caller is in.
-    with _on_cpu(options), torch.inference_mode(False):
+    # Some stages need gradients, whatever mode the caller is in.
+    mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
+    with _on_cpu(options), mode:
         loaders = (load_exact, load_writer)
         return pipeline.compress(model, output, options, overwrite, *loaders, progress)
 

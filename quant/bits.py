@@ -19,6 +19,10 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
     """From uint8 `[..., n]` to `[..., n * 8 / bits]`."""
+    if bits == 4:
+        # Several times faster than a stack.
+        wide = packed.to(torch.int16, memory_format=torch.contiguous_format)
+        return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
     if bits == 3:
         pairs = unpack(packed, 6)
         fields = [pairs & 7, pairs >> 3]

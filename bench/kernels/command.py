@@ -29,7 +29,7 @@ def kernels(
     ] = None,
     packed: Annotated[
         bool,
-        typer.Option("--packed", help="Also time a packed head and RRQ; on a CPU, up to 16 rows."),
+        typer.Option("--packed", help="Also time a packed head and packed weights."),
     ] = False,
     rounds: Rounds = 15,
     device: Device = None,
@@ -58,5 +58,5 @@ def kernels(
             if packed and is_gpu:
                 sections.append(on_gpu.packed(counts, rounds, progress))
             elif packed:
-                sections.append(packed_linears([n for n in counts if n <= 16], rounds, progress))
+                sections.append(packed_linears(counts, rounds, progress))
     report(call, sections, as_json, output, on)

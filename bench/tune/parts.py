@@ -16,6 +16,7 @@ from accel.compression.parts import open_bundle, write_bundle
 from accel.compression.stages.eviction import EvictionPart
 from accel.compression.stages.weights import WeightsPart
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
+from accel.compression.weights.text import default_tokens
 from accel.config.kv import EXACT
 from accel.config.model import LoadOptions
 from accel.config.scan import ScanSettings
@@ -36,6 +37,8 @@ from kvcache.store import held_bytes
 
 # If the head is a smaller share of the weights, packing it gains too little to measure.
 HEAD_SHARE = 0.1
+# The weights are calibrated twice, with a packed head and without, so on less text than usual.
+MOST_TOKENS = 8192
 
 
 class Parts:
@@ -56,13 +59,15 @@ class Parts:
         has_rrq = self._can_pack(with_layers=True)
         rrq = RRQ if has_rrq else None
         has_head = self._head_share() >= HEAD_SHARE and (has_rrq or self._can_pack(False))
+        tokens = min(default_tokens(DenseCheckpoint(base, True)), MOST_TOKENS) if has_rrq else None
+        layers = {"weights": rrq, "calibration_tokens": tokens}
         self._calibrated = self._compress(
             "calibrated",
             kv="int4",
             scan=FATHOM if self.scan_pays(EXACT) else None,
-            **({"head": ARCHEAD, "weights": rrq} if has_head else {}),
+            **({"head": ARCHEAD, **layers} if has_head else {}),
         )
-        self._packed = {False: self._compress("rrq", weights=rrq)} if has_rrq else {}
+        self._packed = {False: self._compress("rrq", **layers)} if has_rrq else {}
         self._packed |= {True: self._calibrated} if has_head else {}
         widths = WIDTHS if has_rrq else (None,)
         self.weights = [[Mix(bits, head) for bits in widths] for head in self._packed]

@@ -78,8 +78,15 @@ def words_of(codes: torch.Tensor, width: int) -> torch.Tensor:
         *firsts, last = codes.unflatten(1, (-1, 4, _NIBBLES)).unbind(2)
         codes = torch.stack([x | (last >> k & 1) << 3 for k, x in enumerate(firsts)], 2).flatten(1)
     if width in (3, 4):
-        pairs = codes.unflatten(1, (-1, _NIBBLES // 2, 2)).mT
-        return bits.pack(pairs, 4).flatten(1).view(torch.int32)
+        # A load spends its time here, and whole words move several times faster than bytes.
+        fours = codes.contiguous().view(torch.int32)
+        fours = fours | fours >> 12
+        fours = fours & 0xFF | (fours & 0xFF00) << 8
+        return fours[:, 0::2] | fours[:, 1::2] << 8
+    if width == 8:
+        fours = codes.contiguous().view(torch.int32)
+        swapped = (fours ^ fours >> 8) & 0xFF00
+        return fours ^ swapped ^ swapped << 8
     halves = bits.pack(codes.unflatten(1, (-1, INPUT_RUN // 2, 2)).mT, width)
     return halves.unflatten(3, (-1, 2)).transpose(2, 3).flatten(1).view(torch.int32)
 

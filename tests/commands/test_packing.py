@@ -74,13 +74,6 @@ def test_packed_kernels_are_timed(run, monkeypatch):
         "packed_linear"
     ]
     held = {row["kernel"]: row["weight_bytes"] for row in rows}
-    assert list(held) == [
-        "bfloat16",
-        "archead",
-        "archead, shortlist",
-        "rrq8",
-        "rrq6",
-        "rrq4",
-        "rrq2",
-    ]
-    assert held["rrq6"] == held["bfloat16"] * 6.5 / 16
+    assert list(held)[:3] == ["bfloat16", "archead", "archead, shortlist"]
+    assert held["int4"] == held["int4, 16-bit activations"] == held["bfloat16"] * 4.25 / 16
+    assert held["rrq4"] == held["bfloat16"] * 4.5 / 16

@@ -103,6 +103,12 @@ def test_it_keeps_to_its_minutes_shows_progress_and_is_recorded(distil, clock, t
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_trains_whatever_mode_the_caller_is_in(distil, mode):
+    with mode():
+        assert distil()["trained"] == "weights"
+
+
 def test_short_memory_trains_the_scales_alone(distil, undistilled, monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1e6)
     with pytest.raises(AccelError, match=r"weights needs about .*distill_mode='scales' needs less"):

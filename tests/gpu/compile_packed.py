@@ -9,7 +9,7 @@ import sys
 import torch
 
 from bench.gpu import compiling
-from bench.gpu.formats import GRIDS as SCALED
+from bench.kernels.formats import GRIDS as SCALED
 from bench.kernels.packed_linears import HEAD_GRID, random_packed
 from quant.grids import Grid
 from quant.kernels.gpu import grouped_matmul, hadamard, packed_matmul

@@ -13,7 +13,7 @@ from accel.hf.runtime import runtime_of
 from accel.io.checkpoint import Checkpoint
 from accel.probe.experts import ExpertLayout
 from accel.runtime.experts import GroupedExperts
-from bench.gpu.formats import GRIDS
+from bench.kernels.formats import GRIDS
 from bench.kernels.packed_linears import random_head, random_packed
 from quant import native
 from quant.grids import Grid

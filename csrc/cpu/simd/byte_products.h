@@ -31,6 +31,8 @@ ACCEL_INLINE Words byte_order(std::integer_sequence<int, Byte...>) {
   return splat_run(kOrder);
 }
 
+constexpr int kRoundingAhead = 4096;
+
 // Takes kLanes steps at a time, so that their peaks and sums each fill one vector.
 template <int Inputs>
 void round_to_bytes(const float* x, int padded, int group, float centre, Words order, int rows,
@@ -39,6 +41,8 @@ void round_to_bytes(const float* x, int padded, int group, float centre, Words o
   for (int first = 0; first < padded; first += kLanes * Inputs, out += kLanes * rows) {
     const int count = lesser(kLanes, (padded - first) / Inputs);
     auto start_of = [&](int i) { return first + lesser(i, count - 1) * Inputs; };
+    // Past a row's end, this reaches the next row of a prompt.
+    prefetch_run<4 * kLanes * Inputs>(reinterpret_cast<const uint8_t*>(x + first), kRoundingAhead);
     Vec parts[kLanes];
     if (group == Inputs) {
       ACCEL_UNROLL for (int i = 0; i < kLanes; ++i) parts[i] = peaks_of(x + start_of(i), Inputs);
