@@ -1,4 +1,4 @@
-"""A tiny model that is wide enough to factor, and its factors as docs/weights.md describes them."""
+"""A tiny model that is wide enough to factor, and its factors as docs/packed-format.md describes them."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Reads packed tensors as docs/weights.md describes them, without the package's help."""
+"""Reads packed tensors as docs/packed-format.md describes them, without the package's help."""
 
 import functools
 import json

@@ -219,6 +219,15 @@ def test_damage_is_named(packed, tmp_path, change, message):
         accel.load(folder)
 
 
+@pytest.mark.parametrize("name", ["int4", "int3", "nvfp4", "rrq6", "low-rank"])
+def test_checkpoints_of_format_2_still_open(name):
+    """Never write these fixtures anew: they are what users have stored."""
+    folder = FIXTURES.with_name("v2") / "packed"
+    expected = load_file(folder / "expected.safetensors")
+    model = accel.load(folder / name, activation_bits=16, device="cpu")
+    assert tiny.error(model(expected["ids"]).logits, expected[name].float()) < 1e-3
+
+
 @pytest.mark.parametrize("name", ["archead", "archead-published", "int4-lookups", "rrq"])
 def test_bundles_of_format_1_still_open(name):
     """Never write these fixtures anew: they are what users have stored."""
