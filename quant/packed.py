@@ -74,9 +74,10 @@ class PackedWeight(Weight):
 
     @property
     def operand(self) -> Operand:
-        grid, shape = self.grid, (self.outputs, self.inputs)
-        fields = (grid.bits, grid.group, self._unit, float(grid.centre), grid.kind)
-        return Operand(self.data, self.scales, *shape, *fields, rotation=self.rotation)
+        grid, matrix = self.grid, (self.data, self.scales, self.outputs, self.inputs)
+        return Operand(
+            *matrix, grid.bits, grid.group, self._unit, float(grid.centre), grid.kind, self.rotation
+        )
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         return packed_linear(x, self.operand, self.bias)

@@ -16,7 +16,8 @@ from accel.io.compressed_weights import Scheme, converted, fits_marlin, scheme_o
 from accel.runtime.packed_weights import PackedFiles
 from accel.sglang.packed_method import Packed
 from quant.kernels import backends
-from quant.kernels.rotation import headroom_for, rotated_input
+from quant.kernels.operand import headroom_for
+from quant.kernels.rotation import rotated_input
 from quant.methods.scaled import ROTATION
 
 logger = logging.getLogger(__name__)
@@ -155,8 +156,10 @@ class MarlinLayers:
         joined = {
             key: torch.cat([x[key] for x in parts]) for key in ("weight_packed", "weight_scale")
         }
-        shape = torch.tensor([len(joined["weight_packed"]), len(shards[0].columns)], device="cpu")
-        return parts[0] | joined | {"weight_shape": shape}
+        whole_shape = torch.tensor(
+            [len(joined["weight_packed"]), len(shards[0].columns)], device="cpu"
+        )
+        return parts[0] | joined | {"weight_shape": whole_shape}
 
     def _error(self, layer: Marlin, ours: Packed, inputs: int) -> float:
         seeded, errors = torch.Generator().manual_seed(0), []

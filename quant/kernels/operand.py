@@ -16,7 +16,6 @@ import torch
 
 from quant import bits
 from quant.grids import GROUP, UNSIGNED, Grid
-from quant.kernels.rotation import headroom_for
 from quant.weights import INPUT_RUN, PANEL_OUTPUTS, TILE_OUTPUTS
 
 # Packing and the reference process about this many values at a time.
@@ -27,6 +26,13 @@ SCHEMA = (
     "Tensor data, Tensor? scales, int outputs, int inputs, "
     "int bits, int group, Tensor? unit, float centre, int kind, Tensor? rotation"
 )
+# A rotated block's sum can outgrow float16. With this, its inputs' scaled sizes may add up to
+# 181 times the largest float16, and what underflows is under 1e-6.
+FLOAT16_HEADROOM = 32.0
+
+
+def headroom_for(dtype: torch.dtype) -> float:
+    return FLOAT16_HEADROOM if dtype is torch.float16 else 1.0
 
 
 class Operand(NamedTuple):

@@ -8,15 +8,8 @@ import torch
 
 from quant.grids import ROTATION_BLOCK
 from quant.kernels import backends
+from quant.kernels.operand import headroom_for
 from quant.kernels.tracing import opaque
-
-# A block's sum can outgrow float16. With this, its inputs' scaled sizes may add up to 181 times
-# the largest float16, and what underflows is under 1e-6.
-FLOAT16_HEADROOM = 32.0
-
-
-def headroom_for(dtype: torch.dtype) -> float:
-    return FLOAT16_HEADROOM if dtype is torch.float16 else 1.0
 
 
 def rotated_input(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:

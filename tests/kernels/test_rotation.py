@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from quant import native
 from quant.grids import ROTATION_BLOCK as BLOCK
+from quant.kernels.operand import headroom_for
 from quant.kernels.packed_linear import packed_linear
-from quant.kernels.rotation import headroom_for, rotated_input
+from quant.kernels.rotation import rotated_input
 from quant.transforms import hadamard
 from tests import backends
 from tests.kernels.test_packed import SCALED, assert_near, packed_and_dense
