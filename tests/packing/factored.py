@@ -1,4 +1,4 @@
-"""A tiny model that is wide enough to factor, and its factors as docs/packed-format.md describes them."""
+"""A tiny model that is wide enough to factor, and its factors as the manual describes them."""
 
 import json
 
