@@ -53,5 +53,6 @@ def test_sglangs_kernels_take_the_layers(source, tmp_path, options):
 
 
 def test_a_kernel_that_disagrees_is_named_and_left_out(source, tmp_path):
-    log = served_log(source, tmp_path, 1.1, weights="int4")
+    # Calibration may widen the first layer, which is the one that is named.
+    log = served_log(source, tmp_path, 1.1, weights="int4", calibration_tokens=0)
     assert f"{FALLBACK}: SGLang's for W4A16 differs from ours by 0.1" in log
