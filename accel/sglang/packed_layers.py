@@ -84,12 +84,15 @@ class Loading:
                 raise AccelError(f"the vocabulary is too small for {get_parallel().tp_size} ranks")
             return Packed([self.files.weight(names[0], *place, rows)], width=len(layer.weight))
         shards = self._shards(layer, names)
-        lead = shards[0].columns.start % GROUP
+        # A group is scaled and rotated as a whole, so a rank holds all of each that it touches.
+        own, inputs = shards[0].columns, self.files.packing.shape(names[0])[1]
+        margins = (own.start % GROUP, min(-own.stop % GROUP, inputs - own.stop))
 
         @functools.cache
         def ours() -> Packed:
-            wider = range(shards[0].columns.start - lead, shards[0].columns.stop)
-            return Packed([self.files.weight(x.name, *place, x.rows, wider) for x in shards], lead)
+            wider = range(own.start - margins[0], own.stop + margins[1])
+            parts = [self.files.weight(x.name, *place, x.rows, wider) for x in shards]
+            return Packed(parts, margins)
 
         if method := marlin.layer(shards, ours):
             return method

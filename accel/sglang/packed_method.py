@@ -15,15 +15,18 @@ from quant.weights import Weight
 class Packed(QuantizeMethodBase):
     """A layer that runs on our kernels. `parts` has a matrix for each fused projection.
 
-    A rank's columns may start `lead` inputs into a group. `width` includes vocabulary padding.
+    `margins` count the columns before and after a rank's own, which fill its outermost groups.
+    `width` includes vocabulary padding.
     """
 
-    def __init__(self, parts: list[Weight], lead: int = 0, width: int = 0) -> None:
-        self.parts, self._lead, self._width = parts, lead, width
+    def __init__(
+        self, parts: list[Weight], margins: tuple[int, int] = (0, 0), width: int = 0
+    ) -> None:
+        self.parts, self._margins, self._width = parts, margins, width
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """`x` is `[tokens, inputs]`. `bias` is ignored, since the parts hold it."""
-        outs = kernels.linears(F.pad(x, (self._lead, 0)) if self._lead else x, self.parts)
+        outs = kernels.linears(F.pad(x, self._margins) if any(self._margins) else x, self.parts)
         out = torch.cat(outs, -1) if len(outs) > 1 else outs[0]
         return F.pad(out, (0, self._width - out.shape[-1])) if self._width > out.shape[-1] else out
 

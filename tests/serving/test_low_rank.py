@@ -13,8 +13,8 @@ pytestmark = [servers.needs_sglang, pytest.mark.filterwarnings("ignore:.* ruins 
 @pytest.mark.parametrize(
     ("weights", "ranks"),
     [
-        (None, 2),
-        *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in [("int4", 1), ("int3", 2)]),
+        ("int3", 2),
+        *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in [("int4", 1), (None, 2)]),
     ],
 )
 def test_a_server_computes_what_the_files_say(tmp_path, weights, ranks):
