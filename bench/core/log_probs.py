@@ -79,7 +79,12 @@ def continued(model: Any, passage: Passage, cache: PagedCache) -> torch.Tensor:
 
 def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
     """KL(expected ‖ actual) in nats, averaged over log-probabilities `[tokens, vocabulary]`."""
-    return max(0.0, float((expected.exp() * (expected - actual)).sum(-1).mean()))
+    total = 0.0
+    for rows in zip(expected, actual, strict=True):
+        # In float32, a row's sum is off by more than a 16-bit engine's whole KL.
+        p, q = (row.log_softmax(-1, dtype=torch.float64) for row in rows)
+        total += float(p.exp() @ (p - q))
+    return max(0.0, total / len(expected))
 
 
 def cross_entropy(log_probs: torch.Tensor, passage: Passage) -> float:
