@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import metadata_load, snapshot_download
+from huggingface_hub import RepoCard, snapshot_download
 
 from accel.errors import first_line, warn
 from accel.io.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ def _read(folders: list[Path]) -> Licence:
             if is_licence_file(path.name):
                 files[path.name] = path.read_bytes()
             elif path.name == CARD:
-                card |= metadata_load(path) or {}
+                card |= _metadata(path)
         except Exception as error:  # the YAML parser has errors of its own
             reason = "it is not UTF-8" if isinstance(error, UnicodeError) else first_line(error)
             warn(f"the licence in {path} could not be read; {_ADVICE}: {reason}")
@@ -83,6 +83,12 @@ def _read(folders: list[Path]) -> Licence:
     if isinstance(link, str) and (link.removeprefix("./") in files or _LINK.fullmatch(link)):
         fields["license_link"] = link
     return Licence(fields, files, is_whole)
+
+
+def _metadata(card: Path) -> dict[str, Any]:
+    # The hub library overlooks the metadata if a space follows its opening line.
+    text = "\n".join(line.rstrip() for line in card.read_text("utf-8-sig").strip().splitlines())
+    return RepoCard(text).data.to_dict() if text.startswith("---\n") else {}
 
 
 def _is_name(value: Any) -> bool:

@@ -115,6 +115,11 @@ def test_a_card_that_cannot_be_read_is_announced(bundle, tmp_path, content, reas
     assert (out / "LICENSE.md").read_text() == FILES["LICENSE.md"]
 
 
+def test_a_card_as_an_editor_saves_it_keeps_its_licence(bundle, tmp_path):
+    (bundle / "README.md").write_bytes(b"\xef\xbb\xbf--- \r\nlicense: mit \r\n--- \r\nText")
+    assert card_of(accel.export(bundle, tmp_path / "out")).data.license == "mit"
+
+
 def test_a_link_with_a_login_is_left_out(bundle, tmp_path):
     for link, is_kept in (
         ("https://example.com/a?b=c", True),
