@@ -71,7 +71,8 @@ def training_sequences(
     finished, questions = _choose(
         tokenizer, samples, limit, answer_tokens, tokens, is_varied, skipped
     )
-    lacking = tokens - sum(map(len, finished)) - sum(len(q) + answer_tokens for q in questions)
+    asked = sum(min(len(question) + answer_tokens, limit) for question in questions)
+    lacking = tokens - sum(map(len, finished)) - asked
     if samples and lacking > 0:
         kind = "tokens without its repetitions" if is_varied else "tokens"
         cause = "is used up" if skipped else f"has under {tokens} {kind}"
@@ -91,7 +92,7 @@ def training_sequences(
         else:
             question = prompts.encode_prompt(tokenizer, next(texts))
         questions.append(question)
-        lacking -= len(question) + answer_tokens
+        lacking -= min(len(question) + answer_tokens, limit)
     answered = _answers(model, questions, limit, answer_tokens, TRAINING_BATCH, progress, skipped)
     sequences = finished + answered
     return random.Random(0).sample(sequences, len(sequences))
@@ -138,7 +139,8 @@ def _choose(
                 continue
             seen |= runs
         is_open = bool(sample.messages and sample.messages[-1]["role"] != "assistant")
-        size = len(ids) + answer_tokens * is_open
+        # A long question is cut, to leave room for its answer.
+        size = min(len(ids) + answer_tokens * is_open, limit)
         if not is_open and size <= 8:
             continue
         if skipped > 0:
