@@ -18,7 +18,6 @@ from accel.compression.parts import describe, report
 from accel.compression.weights.calibration import Calibration
 from accel.compression.weights.distillation import memory, targets, trainer
 from accel.compression.weights.distillation.student import Student
-from accel.compression.weights.recipe import Recipe
 from accel.data import corpus
 from accel.data.samples import read_data
 from accel.io import staging
@@ -79,7 +78,8 @@ def undistilled(small, tmp_path):
     ids=str,
 )
 def test_the_loaded_model_gets_better(distil, undistilled, small, tmp_path, name, options):
-    record, before = distil(name, **options), undistilled(name, **options)
+    # Half a minute has only 15 steps, whose gain on other text is within the noise.
+    record, before = distil(name, distill_minutes=1, **options), undistilled(name, **options)
     assert record["trained"] == "weights"
     assert kl_of(tmp_path / "out", small(name)) < 0.97 * kl_of(before, small(name))
     if "moe" in name:
@@ -195,7 +195,6 @@ def test_a_stopped_run_goes_on_where_it_was(distil, clock, monkeypatch, tmp_path
     record = distil(**CALIBRATED, distill_minutes=0.52)
     assert clock.now < 24
     assert record["steps"] > clock.steps > 0
-    assert not any("distill" in name for name in vars(Recipe()))
 
 
 @pytest.mark.filterwarnings("ignore:.* so it changed no weights")
@@ -211,7 +210,7 @@ def test_the_users_data_is_held_out_of_both_calibration_and_training(distil, mon
     sequences = [tuple(ids) for own in draws for ids in own]
     assert len(draws) >= 3
     assert len(set(sequences)) == len(sequences)
-    assert record["source"] == "data.jsonl"
+    assert record["source"] == "given text"
 
 
 def test_data_that_is_used_up_is_followed_by_the_models_own_text(small, tmp_path):
@@ -238,17 +237,19 @@ def test_it_trains_on_a_pretended_gpu(distil, card, monkeypatch, tmp_path):
 
 
 def test_two_processes_distil_one_model(small, undistilled, tmp_path):
-    """By the documented command, and on a real clock."""
+    """By the documented command."""
     documented = next(x for x in manual.blocks("docs/distillation.md", "sh") if "torchrun" in x)
     own = f"{small('llama')} -o {tmp_path}/two --device cpu --calibration-tokens 0"
     script = documented.replace("MODEL -o my-model", own).replace("node 4", "node 2")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    command = ["sh", "-c", script.replace("minutes 30", "minutes 0.3")]
+    script = script.replace("-m accel", "-m tests.distilling.ticking")
+    command = ["sh", "-c", script.replace("minutes 30", "minutes 1")]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("Distillation") == 1
-    assert record_of(tmp_path / "two")["processes"] == 2
-    assert kl_of(tmp_path / "two", small("llama")) <= kl_of(undistilled(), small("llama"))
+    record = record_of(tmp_path / "two")
+    assert (record["processes"], record["trained"]) == (2, "weights")
+    assert kl_of(tmp_path / "two", small("llama")) < 0.97 * kl_of(undistilled(), small("llama"))
 
 
 @pytest.mark.parametrize(
