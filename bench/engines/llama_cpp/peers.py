@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from accel.compression.model_card import OWN_TEXT
 from accel.config.schema import NONE
 from accel.data.samples import read_data
 from accel.errors import AccelError, warn
@@ -81,9 +82,14 @@ class Peers:
         importance.check_held_out(samples or (), scored)
         self._kinds = list(dict.fromkeys(kinds))
         self._progress, self.trials = progress, list[Row]()
-        text = request.data or "the model's own text"
+        text = request.data or OWN_TEXT
         is_weighted = samples is not None and not set(kinds) <= set(UNWEIGHTED)
         self._matrix = f"importance matrix from {text}" if is_weighted else "no importance matrix"
+        if is_weighted and not request.data and any(map(_had_given_text, chosen)):
+            warn(
+                "the weights were calibrated on given text; for a fair peer, and to check that "
+                "it is not scored, give it as --imatrix-data too"
+            )
         self._maker = GgufFiles(chosen[0].checkpoint, cache, samples, progress)
 
     @functools.cached_property
@@ -176,3 +182,8 @@ def _decoding(ids: Sequence[int], tokens: int, rounds: int) -> Start:
 def nearest(chosen: Sequence[Candidate]) -> list[str]:
     widths = filter(None, (layer_width(candidate.source) for candidate in chosen))
     return [NEAREST[min(NEAREST, key=lambda n: abs(n - bits))] for bits in widths]
+
+
+def _had_given_text(candidate: Candidate) -> bool:
+    packed = candidate.bundle.manifest["parts"].get("packed", {}) if candidate.bundle else {}
+    return bool((packed.get("calibration") or {}).get("source", OWN_TEXT) != OWN_TEXT)
