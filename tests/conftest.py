@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 
 import accel
 from accel.config.recipe import Recipe
@@ -31,6 +32,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def user_cache(tmp_path_factory):
+    """The hub's cache follows the same variable, and must stay where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        yield
 
 
 @pytest.fixture

@@ -23,6 +23,8 @@ from accel.version import __version__
 
 # A manifest's name for the text that stands in for a user's data.
 OWN_TEXT = "the model's own text"
+# And for that data, where its file must not be named.
+GIVEN_TEXT = "given text"
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(rf"({_WORD.pattern}/)?{_WORD.pattern}", re.ASCII)
 PART_LABELS = {"kv": "the KV cache", "evict": "eviction", "scan": "the key scan", "draft": "drafts"}
@@ -40,7 +42,7 @@ model = {}
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 ```"""
 _WITH_ACCEL = (
-    "It needs accel (`pip install accel-llm`).",
+    f"It needs accel {__version__} or later, installed from its source.",
     _PYTHON.format("import accel", "", "accel.load(MODEL)"),
     '```sh\naccel generate MODEL "Hello"\n```',
 )
@@ -99,6 +101,8 @@ def documents_for(
             f"{n} in {x}" for x, n in exported.layers.items()
         )
         facts["Embedding and head"] = f"The packed values, rounded to {exported.dtype}"
+        if packing.modules[packing.head_name].exact:
+            facts["Embedding and head"] += ". The embedding takes the packed head's place."
     elif others := [label for part, label in PART_LABELS.items() if part in parts]:
         facts["Also has settings for"] = ", ".join(others)
     usage = [_WITHOUT_ACCEL[x] for x in exported.engines] if exported else [*_WITH_ACCEL]
@@ -156,7 +160,9 @@ def _distillation(entry: Any) -> str:
 
 
 def _text(source: Any) -> str:
-    return "text that the model wrote" if source == OWN_TEXT else "text that its publisher chose"
+    if source == OWN_TEXT:
+        return "text that the model wrote"
+    return "text that its publisher chose (or the model wrote, where that ran short)"
 
 
 def _quality(packing: PackingConfig, record: Mapping[str, Any], is_export: bool) -> Iterator[str]:

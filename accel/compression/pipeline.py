@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from accel.compression.job import Job
-from accel.compression.model_card import OWN_TEXT
+from accel.compression.model_card import GIVEN_TEXT, OWN_TEXT
 from accel.compression.parts import write_bundle
 from accel.compression.stages import STAGES, CompressOptions, kv
+from accel.compression.stages.weights import WeightsStage
+from accel.compression.weights.workspace import superseding
 from accel.config.model import MethodOptions, Settings, hub_options
 from accel.data.samples import read_data
 from accel.errors import AccelError, warn
@@ -57,6 +59,9 @@ def compress(
     if samples:
         checkpoint.require_tokenizer()
     source = Path(data).resolve().name if data else OWN_TEXT
+    if data and WeightsStage.is_asked(options):
+        # A whole checkpoint is made to be shared.
+        source = GIVEN_TEXT
     shared = [stage for stage in stages if stage.uses_ranks]
     with ExitStack() as stack:
         rank = 0
@@ -74,5 +79,6 @@ def compress(
             return folder
         parts = [stage.run(job) for stage in stages]
         job.unload()
-        write_bundle(folder, checkpoint, parts, overwrite, bool(data), options.get("token"))
+        with superseding(folder):
+            write_bundle(folder, checkpoint, parts, overwrite, bool(data), options.get("token"))
     return folder

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import safetensors.torch
 import torch
 
 from accel.errors import AccelError
-from accel.io import documents, staging
+from accel.io import documents, public_files, staging, user_cache
 from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, Checkpoint
 from accel.io.json_files import check_version, read_json, reporting_damage, write_json
 from accel.io.packing_config import is_packed
@@ -92,7 +91,9 @@ class Bundle:
         if base.get("revision"):
             hub = {"revision": base["revision"], "token": token}
             return Checkpoint.find_config(base["id"], base.get("subfolder") or "", **hub)
-        places = (self.folder / (base.get("path") or base["id"]), Path(base["id"]))
+        places = [self.folder / (base.get("path") or base["id"]), Path(base["id"])]
+        if link := base.get("link"):
+            places.insert(0, user_cache.folder("sources") / str(link))
         if found := next((place for place in places if (place / "config.json").exists()), None):
             return Checkpoint.find_config(found.resolve())
         raise AccelError(
@@ -214,12 +215,14 @@ def write(
             "fingerprint": base.fingerprint(),
         },
     }
+    if "packed" in parts and not base.revision:
+        # A whole checkpoint is made to be shared, so it names no path of this machine.
+        link = user_cache.link_to(base.folder)
+        manifest["base"] |= {"id": base.folder.name, "path": None, "link": link}
     try:
         with staging.staged_folder(folder, replaceable, MANIFEST, is_private) as stage:
             manifest["parts"] = {name: writer(stage) for name, writer in parts.items()}
-            for name in () if is_own_base else base.tokenizer_files():
-                (stage / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(base.folder / name, stage / name)
+            public_files.copy(() if is_own_base else base.tokenizer_files(), base.folder, stage)
             if document:
                 written = document(stage, manifest)
                 manifest[documents.FIELD] = documents.write_documents(

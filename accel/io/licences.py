@@ -14,8 +14,10 @@ CARD = "README.md"
 _STEMS = ("licen[sc]e", "notice", "copying", "use[_-]policy", "terms")
 _PREFIXES = ("", "model[_-]", "third[_-]party[_-]")
 # An ending is a document's, or a name such as in LICENSE.MIT. So license_check.py is none.
+# "Notice" and "terms" also begin the names of private files, so they take no free suffix.
 _FILE = re.compile(
-    rf"(?i:({'|'.join(_PREFIXES)})({'|'.join(_STEMS)}))([\w-]|\.\d)*"
+    rf"(?i:({'|'.join(_PREFIXES)})"
+    r"((licen[sc]e|copying|use[_-]policy)([\w-]|\.\d)*|notices?|terms([_-]of[_-](use|service))?))"
     r"(\.[A-Z][A-Za-z]+)?(?i:\.(md|txt|rst|pdf|html))?",
     re.ASCII,
 )

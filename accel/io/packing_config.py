@@ -164,9 +164,9 @@ class PackingConfig:
         for setting in settings:
             if not (kl := self.kl.get(setting, 0)) < RUINOUS_KL:
                 whole = f"weights={self.weights!r}" if self.weights else "the packed head"
-                if self.right_factors:
-                    whole = "low_rank" + f" with {whole}" * bool(self.weights)
                 subject = whole if setting == "all" else f"weight_bits={setting}"
+                if self.right_factors:
+                    subject = "low_rank" + f" with {subject}" * bool(self.weights)
                 warn(f"{subject} ruins this model: its KL on a short probe is {kl:.2f} nats")
 
     @property

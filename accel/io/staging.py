@@ -4,7 +4,6 @@ A failure keeps the old files. Only files that the caller lists as accel's own a
 The leftovers of a killed process are cleared by the next one that writes nearby.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -16,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from accel.errors import AccelError
+from accel.io import user_cache
 
 PREFIX = ".accel-staging-"
 _LOCK, _PLAN, _NEW, _READY = "lock", "plan.json", "new", "ready"
@@ -96,9 +96,17 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 
 def lasting_folder(target: Path) -> Path:
-    """Where work for `target` may wait for the next run, unseen by `names_in` and never cleared."""
-    digest = hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
-    return _nearest_folder(target) / f"{PREFIX}work-{digest}"
+    """Where work for `target` may wait for the next run, unseen by `names_in`.
+
+    It may hold the user's text, so it is never inside a result, which may be uploaded.
+    """
+    place = target.parent
+    is_blocked = place.is_dir() and not os.access(place, os.W_OK)
+    if (is_blocked or target.is_mount()) and not names_in(target):
+        place = target
+    elif is_blocked:
+        place = user_cache.folder("work")
+    return place / f"{PREFIX}work-{user_cache.name_for(target)}"
 
 
 def clear_leftovers(target: Path) -> None:

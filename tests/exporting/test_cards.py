@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 import accel
 from accel.io import staging
+from accel.io.bundle import Bundle
 from tests import tiny
 from tests.exporting import models
 from tests.exporting.models import PLAIN, config_of, llama, pack
@@ -41,7 +42,8 @@ def assert_licensed(folder):
 
 def test_a_hub_models_card_and_licence_reach_its_bundle_and_its_export(hub, tmp_path):
     tiny.save(llama(), hub.root / "me/my_model/main/small")
-    (licensed(hub.root / "me/my_model/main") / "license_check.py").touch()
+    others = ("license_check.py", "terms_glossary.txt", "notices-to-customers.md")
+    licensed(hub.root / "me/my_model/main", files=FILES | dict.fromkeys(others, "No licence"))
     bundle, out = hub.root / "me/packed/main", tmp_path / "out"
     accel.compress("me/my_model", bundle, subfolder="small", token=TOKEN, **PLAIN)
     accel.export("me/packed", out, token=TOKEN)
@@ -56,7 +58,7 @@ def test_a_hub_models_card_and_licence_reach_its_bundle_and_its_export(hub, tmp_
         size = float(re.search(r"Size \| ([\d.]+) kB", card.text)[1])
         assert size == pytest.approx((folder / "model.safetensors").stat().st_size / 1e3, rel=0.03)
         assert TOKEN not in str(card)
-        assert not (folder / "license_check.py").exists()
+        assert not any((folder / name).exists() for name in others)
 
     # A bundle from before the cards has no licence of its own.
     for name in ("README.md", *FILES):
@@ -79,12 +81,17 @@ def test_the_cards_python_loads_the_model(int4):
 @pytest.mark.slow
 def test_private_data_is_not_named_and_stays_private(tmp_path):
     (data := tmp_path / "secret-notes.txt").write_text(Path(staging.__file__).read_text())
-    bundle = pack(llama(), tmp_path / "secret-project", calibration_tokens=512, data=data)
-    out = accel.export(bundle, tmp_path / "out")
+    source = tiny.save(llama(), tmp_path / "secret-project/source")
+    for path in (source / "config.json", source / "tokenizer_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"_name_or_path": str(source)}))
+    options = PLAIN | {"calibration_tokens": 512, "data": data, "kv": "int4"}
+    bundle = accel.compress(source, tmp_path / "bundle", **options)
+    assert Bundle.open(bundle).find_base().folder == source
+    models.export(bundle, out := tmp_path / "out")
     assert not [path for path in (out, *out.iterdir()) if path.stat().st_mode & 0o077]
-    for path in (bundle / "README.md", *out.iterdir()):
+    for path in (*bundle.iterdir(), *out.iterdir()):
         assert b"secret" not in path.read_bytes(), path
-    assert "text that its publisher chose, held out" in card_of(out).text
+    assert "text that its publisher chose" in card_of(out).text
     assert card_of(out).data.base_model is None
 
 

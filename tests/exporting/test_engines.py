@@ -155,6 +155,18 @@ def test_accel_reads_an_export(made, name):
     assert tiny.error(logits, expected(bundle)) < EXACT
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_nvfp4_runs_in_stock_transformers_whatever_the_models_dtype(tmp_path, dtype):
+    bundle = pack(llama().to(dtype), tmp_path, weights="nvfp4")
+    [note] = models.export(bundle, export := tmp_path / "export")
+    torch.save(IDS, ids := tmp_path / "ids.pt")
+    in_subprocess(sys.executable, "-I", HERE / "in_transformers.py", ids, export)
+    found = torch.load(export.with_suffix(".pt"))
+    assert "runs in bfloat16" in note and not found["problems"]
+    # Its layers and tables are rounded to bfloat16.
+    assert tiny.error(found["logits"], expected(bundle)) < 0.02
+
+
 def test_negative_scales_are_kept(made):
     scales = tensors_of(made("tied").export)["model.layers.0.mlp.down_proj.weight_scale"]
     assert scales.min() < 0 < scales.max()

@@ -82,6 +82,16 @@ def test_the_stored_kl_is_what_a_loaded_model_loses(llama, tmp_path, data, monke
     assert config["activation_kl"]["all"] == pytest.approx(tiny.kl(narrow, wide), rel=0.25)
 
 
+def test_no_calibration_text_is_held_out_when_prompts_are_cut(llama, tmp_path, monkeypatch):
+    saved, save = {}, Workspace.save
+    monkeypatch.setattr(Workspace, "save", lambda *given: (saved.update(given[2]), save(*given)))
+    records = (json.dumps({"prompt": prose(seed, 240)}) for seed in range(12))
+    (data := tmp_path / "prompts.jsonl").write_text("\n".join(records))
+    accel.compress(llama, tmp_path / "out", weights="int4", data=data, calibration_tokens=4096)
+    text, held_out = (bytes((saved[x] % 256).flatten().tolist()) for x in ("text", "held_out"))
+    assert not any(held_out[at : at + 64] in text for at in range(0, len(held_out), 64))
+
+
 @pytest.mark.parametrize(("added", "bits"), [(0.099, 8), (0.101, 16)])
 def test_activations_get_8_bits_if_they_add_under_a_tenth(packed, tmp_path, added, bits):
     folder, ids = shutil.copytree(packed(weights="int4"), tmp_path / "copy"), tiny.ids(1, 9)
@@ -155,6 +165,8 @@ def test_a_rotation_counts_and_the_least_sensitive_pay_for_it(lopsided, tmp_path
     options = {"weights": "int4", "weight_rotation": "hadamard", "data": data}
     with pytest.raises(AccelError, match=r"layer_bits=3.25 is too few.*at least 3\.\d+"):
         accel.compress(lopsided, tmp_path / "out", layer_bits=3.25, **options)
+    with pytest.raises(AccelError, match=r"layer_bits=9 is too many.*at most 6\.\d+"):
+        accel.compress(lopsided, tmp_path / "out", layer_bits=9, **options)
     bits, mean = layer_formats(
         accel.compress(lopsided, tmp_path / "out", layer_bits=4.25, **options)
     )
@@ -228,12 +240,44 @@ def test_a_full_disk_is_named_and_loses_no_work(llama, packed, data, tmp_path, m
     assert len({(own / "model.safetensors").read_bytes() for own in (whole, folder)}) == 1
 
 
-@pytest.mark.parametrize("change", ["weights", "text", "source"])
-def test_work_for_other_inputs_is_not_reused(llama, data, tmp_path, monkeypatch, change):
-    source, options = shutil.copytree(llama, tmp_path / "source"), {"weights": "int4", "data": data}
+def stopped_at_the_end(monkeypatch, source, output, **options):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("accel.compression.weights.scoring.scored", lambda *given: 1 / 0)
-        accel.compress(source, tmp_path / "out", **options)
+        accel.compress(source, output, **options)
+
+
+@pytest.mark.parametrize("place", ["usual", "mount", "blocked"])
+def test_a_stopped_run_leaves_no_text_in_a_checkpoint(llama, data, tmp_path, monkeypatch, place):
+    plain = {"weights": "int4", "calibration_tokens": 0, "overwrite": True}
+    folder, access = accel.compress(llama, tmp_path / "models/out", **plain), os.access
+    before = set(folder.rglob("*"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if place == "mount":
+        monkeypatch.setattr(type(folder), "is_mount", lambda path: path == folder)
+    if place == "blocked":
+        monkeypatch.setattr(os, "access", lambda x, *rest: x != folder.parent and access(x, *rest))
+    stopped_at_the_end(monkeypatch, llama, folder, weights="int4", data=data, overwrite=True)
+    [text] = tmp_path.rglob("text.safetensors")
+    assert set(folder.rglob("*")) == before
+    assert text.is_relative_to(tmp_path / ("cache" if place == "blocked" else "models"))
+    accel.compress(llama, folder, **plain)
+    assert not list(tmp_path.rglob(".accel-*"))
+
+
+def test_a_run_resumes_whichever_folders_have_appeared(llama, data, tmp_path, monkeypatch):
+    stopped_at_the_end(monkeypatch, llama, out := tmp_path / "runs/a", weights="int4", data=data)
+    out.mkdir(parents=True)
+    names = packs_of(monkeypatch)
+    accel.compress(llama, out, weights="int4", data=data)
+    assert not [name for name in names if "layers" in name]
+
+
+@pytest.mark.parametrize("change", ["weights", "text", "source", "tokenizer"])
+def test_work_for_other_inputs_is_not_reused(llama, data, tmp_path, monkeypatch, change):
+    source, options = shutil.copytree(llama, tmp_path / "source"), {"weights": "int4", "data": data}
+    stopped_at_the_end(monkeypatch, source, tmp_path / "out", **options)
+    if change == "tokenizer":
+        tiny.tokenizer().save_pretrained(source)
     if change == "source":
         tiny.save(tiny.model(seed=1), source)
     (tmp_path / "other.txt").write_text(prose(1, 1500))

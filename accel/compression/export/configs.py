@@ -1,7 +1,6 @@
 """An export's config.json, and its copies of the tokenizer's files and the generation config."""
 
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import Any
 from torch import nn
 
 from accel.compression.export.plan import Plan, fused_name
+from accel.io import public_files
 from accel.io.checkpoint import Checkpoint
 from accel.io.compressed_layers import METHOD
 from accel.io.json_files import read_json, write_json
 
-# The fields in which transformers has recorded where a model or a tokenizer's file was.
-_PLACE = re.compile(r"_?name_or_path|\w+_file|cache_dir")
 _GENERATION = "generation_config.json"
 # The start of a name that differs between engines: all before the list of layers.
 _PREFIX = re.compile(r"^.*?(?=\w+\.\d+\.)")
@@ -24,29 +22,17 @@ _PREFIX = re.compile(r"^.*?(?=\w+\.\d+\.)")
 def write_configs(
     folder: Path, checkpoint: Checkpoint, plan: Plan, dense_modules: Iterable[str]
 ) -> None:
-    config = _without_places(read_json(checkpoint.folder / "config.json"))
+    config = public_files.without_places(read_json(checkpoint.folder / "config.json"))
     del config["quantization_config"]
     for part in (config, config.get("text_config") or {}):
         part["tie_word_embeddings"] = plan.is_tied
+        if plan.needs_bfloat16:
+            part |= dict.fromkeys({"dtype", *part.keys() & {"torch_dtype"}}, "bfloat16")
     if plan.schemes:
         config["quantization_config"] = _quantization(plan, dense_modules)
     write_json(folder / "config.json", config)
     generation = [_GENERATION] * (checkpoint.folder / _GENERATION).exists()
-    for name in (*checkpoint.tokenizer_files(), *generation):
-        (folder / name).parent.mkdir(exist_ok=True)
-        fields = read_json(checkpoint.folder / name) if name.endswith("_config.json") else {}
-        if (public := _without_places(fields)) != fields:
-            write_json(folder / name, public)
-        else:
-            shutil.copyfile(checkpoint.folder / name, folder / name)
-
-
-def _without_places(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_places(value) if isinstance(value, dict) else value
-        for key, value in fields.items()
-        if not (_PLACE.fullmatch(key) and isinstance(value, str))
-    }
+    public_files.copy((*checkpoint.tokenizer_files(), *generation), checkpoint.folder, folder)
 
 
 def _quantization(plan: Plan, dense_modules: Iterable[str]) -> dict[str, Any]:

@@ -33,6 +33,8 @@ _LLAMA4 = "Llama4TextExperts"
 def check_exportable(checkpoint: Checkpoint) -> PackingConfig:
     """Needs only the config."""
     name, again = checkpoint.name, "compress the base model"
+    if not checkpoint.packing and getattr(checkpoint.config, "quantization_config", None):
+        raise AccelError(f"{name} is quantized in a format that other engines read already")
     if not (packing := checkpoint.packing) or not packing.has_layers:
         raise AccelError(f"{name} has no packed layers to export; {again} with weights='int4'")
     if packing.right_factors:
@@ -107,6 +109,12 @@ class Plan:
         """The layers' matrices in each scheme, or in the dtype."""
         names = (*self.linears, *self.stacks)
         return Counter(str(self.schemes.get(name, self.dtype)).split(".")[-1] for name in names)
+
+    @property
+    def needs_bfloat16(self) -> bool:
+        """Transformers expands NVFP4 to bfloat16, whatever the dtype of the other layers."""
+        has_floats = any(scheme.is_float for scheme in self.schemes.values())
+        return has_floats and TRANSFORMERS in self.engines and self.dtype is not torch.bfloat16
 
     def experts_of(self, stack: str) -> dict[str, torch.Tensor]:
         """The linear layers that the files make of a stack, each with its rows `[outputs]`.
@@ -233,6 +241,10 @@ class Plan:
             self.notes.append(f"{_some(names)} written dense, {values}: {obstacle}")
         if wider := [x for x, scheme in self.schemes.items() if scheme != scheme_of(entries[x])]:
             self.notes.append(f"{_some(wider)} widened to 8 bits, to share a scheme with others")
+        if self.needs_bfloat16:
+            self.notes.append("the export runs in bfloat16, as transformers needs for NVFP4")
+        if self.is_tied and entries[self.anatomy.head].exact:
+            self.notes.append("the packed head is left out, since its tied table is the better one")
         if not self.stacks or self.engines == (TRANSFORMERS,):
             return
         if self.stacks[0] not in self.schemes:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MOST_MINUTES = 100_000
 _DISTILLED = "{trained} trained in {minutes} minutes, on {tokens:,} tokens"
+_UNDISTILLED = "tried for {minutes} minutes, and nothing was kept"
 _FACTORS = (
     "{matrices} matrices at ranks {least_rank} to {most_rank}, {parameters_saved:,} weights fewer"
 )
@@ -153,9 +154,8 @@ def _distilled(record: Any) -> str:
             f"{kl['before']:.4g} to {kl['after']:.4g}" + f" at {setting} bits" * (setting != "all")
             for setting, kl in dict(record["held_out_kl"]).items()
         )
-        return "; held-out KL from ".join(
-            filter(None, [_DISTILLED.format(**record), ", ".join(scores)])
-        )
+        summary = (_DISTILLED if record["tokens"] else _UNDISTILLED).format(**record)
+        return "; held-out KL from ".join(filter(None, [summary, ", ".join(scores)]))
 
 
 class WeightsStage(Stage):

@@ -119,7 +119,7 @@ class LayerPacking(Packing):
         job.unload()
         if not is_calibrated:
             return []
-        self._workspace = job.resources.enter_context(workspace_for(job.output, self._key()))
+        self._workspace = self._open_workspace()
         tokens = recipe.calibration_tokens or text.default_tokens(source)
         rows, self._probe = text.text_for(job, source, self._workspace, tokens)
         place = (job.device, compute_dtype(job.device))
@@ -132,10 +132,19 @@ class LayerPacking(Packing):
         ).run()
         return list(rows.tolist())
 
+    def _open_workspace(self) -> Workspace:
+        job = self._job
+        workspace = job.resources.enter_context(workspace_for(job.output, self._key()))
+        if any(workspace.folder.iterdir()):
+            for done in (0, 1):
+                job.progress(f"Resuming from {workspace.folder.parent}", done, 1)
+        return workspace
+
     def _key(self) -> object:
         """What the calibration depends on. A fingerprint would miss most changes of a tensor."""
         checkpoint = self._job.checkpoint
-        files = [checkpoint.folder / "config.json", *checkpoint.weight_files()]
+        files = [checkpoint.folder / x for x in ("config.json", *checkpoint.tokenizer_files())]
+        files += checkpoint.weight_files()
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return __version__, stamps, replace(self._recipe, weight_bits=None), self._job.samples
 

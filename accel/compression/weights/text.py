@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import shutil
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from accel.compression.weights.recipe import Recipe
 from accel.compression.weights.workspace import Workspace, writing_in
 from accel.compression.weights.writing import write_checkpoint
 from accel.data import corpus
-from accel.io import staging
+from accel.io import public_files, staging
 from accel.io.checkpoint import Checkpoint
 
 ROW_TOKENS = 512
@@ -54,7 +53,7 @@ def rows_of(sequences: list[list[int]], tokenizer: Any, length: int, count: int)
     """`[count, length]`. Each row begins with a BOS, if the tokenizer's texts do."""
     first = tokenizer("a").input_ids[:1] if tokenizer else []
     start = first if tokenizer and first == [tokenizer.bos_token_id] else []
-    stream = itertools.cycle(itertools.chain.from_iterable(sequences))
+    stream = itertools.chain.from_iterable(sequences)
     rows = [[*start, *itertools.islice(stream, length - len(start))] for _ in range(count)]
     return torch.tensor(rows)
 
@@ -67,7 +66,5 @@ def load_writer(job: Job, source: DenseCheckpoint, place: Path, stack: ExitStack
         folder.mkdir()
         progress = partial(job.progress, "Packing a copy to write text")
         write_checkpoint(folder, source, recipe, lambda x: recipe.pack(source, [x])[x], progress)
-        for name in job.checkpoint.tokenizer_files():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(job.checkpoint.folder / name, folder / name)
+        public_files.copy(job.checkpoint.tokenizer_files(), job.checkpoint.folder, folder)
     return job.load_writer(Checkpoint(job.checkpoint.name, folder))

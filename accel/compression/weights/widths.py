@@ -56,6 +56,12 @@ class Widths:
                 f"layer_bits={recipe.layer_bits:g} is too few for weights={recipe.weights!r}: "
                 f"{source.checkpoint.name} needs at least {math.ceil(100 * least / weights) / 100}"
             )
+        most = (held + sum(self._step(name, self._wider) for name in self._groups)) / weights
+        if (recipe.layer_bits or 0) > (most := math.ceil(100 * most) / 100):
+            raise AccelError(
+                f"layer_bits={recipe.layer_bits:g} is too many for weights={recipe.weights!r}: "
+                f"{source.checkpoint.name} can use at most {most}"
+            )
 
     def chosen(
         self,

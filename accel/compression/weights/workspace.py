@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from accel.errors import AccelError, explained
 from accel.io import locks, staging
 from accel.io.packing_config import MatrixConfig
 from accel.io.shards import READ_ERRORS, Shards
+
+_LOCK = "in-use"
 
 
 class Workspace:
@@ -80,7 +82,7 @@ def workspace_for(output: Path, key: object) -> Iterator[Workspace]:
         # It may hold the user's text.
         staging.make_private(shared)
         (own := shared / digest(key)).mkdir(exist_ok=True)
-        lock = locks.hold(shared / "in-use", f"another run is writing {output}")
+        lock = locks.hold(shared / _LOCK, f"another run is writing {output}")
     try:
         yield Workspace(own)
         shutil.rmtree(shared)
@@ -91,6 +93,16 @@ def workspace_for(output: Path, key: object) -> Iterator[Workspace]:
         raise
     finally:
         lock.release()
+
+
+@contextmanager
+def superseding(output: Path) -> Iterator[None]:
+    """Removes the work of killed runs, once the block has written `output`."""
+    shared = staging.lasting_folder(output)
+    yield
+    if shared.is_dir():
+        with suppress(AccelError), locks.hold(shared / _LOCK, "it is in use"):
+            shutil.rmtree(shared)
 
 
 @contextmanager

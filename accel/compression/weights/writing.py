@@ -1,6 +1,5 @@
 """Writes a packed checkpoint's tensors and config."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import torch
 
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.recipe import PackedMatrix, Recipe
-from accel.io import shards
+from accel.io import public_files, shards
 from accel.io.json_files import write_json
 from accel.io.packing_config import HEAD, SHORTLIST, TIED, MatrixConfig, PackingConfig
 from quant.methods import WEIGHT_FORMATS
@@ -52,13 +51,15 @@ def write_checkpoint(
         max_weight_bits=recipe.max_weight_bits,
     )
     if (generation := source.checkpoint.folder / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+        public_files.copy([generation.name], generation.parent, folder)
     write_config(folder, source, packing)
     return packing
 
 
 def write_config(folder: Path, source: DenseCheckpoint, packing: PackingConfig) -> None:
-    config = source.config() | {"quantization_config": packing.as_config()}
+    config = public_files.without_places(source.config()) | {
+        "quantization_config": packing.as_config()
+    }
     # Otherwise a host would put the table in the packed head's place.
     for part in (config, config.get("text_config") or {}):
         part["tie_word_embeddings"] = False

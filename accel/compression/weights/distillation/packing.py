@@ -13,7 +13,7 @@ from accel.compression.weights.distillation.budget import Budget
 from accel.compression.weights.distillation.run import Distillation, Outcome, Plan, judged_widths
 from accel.compression.weights.packing import LayerPacking
 from accel.compression.weights.recipe import Recipe
-from accel.compression.weights.workspace import Workspace, workspace_for, writing_in
+from accel.compression.weights.workspace import Workspace, writing_in
 from accel.data import corpus
 from accel.errors import AccelError, explained, warn
 from accel.io import shards
@@ -36,7 +36,7 @@ class DistilledPacking(LayerPacking):
     def prepare(self, is_calibrated: bool) -> Sequence[Sequence[int]]:
         job, rows = self._job, super().prepare(is_calibrated)
         if not self._workspace:
-            self._workspace = job.resources.enter_context(workspace_for(job.output, self._key()))
+            self._workspace = self._open_workspace()
         work = self._workspace.folder / "distillation"
         with writing_in(work):
             shutil.rmtree(student := work / "student", ignore_errors=True)
@@ -79,6 +79,8 @@ class DistilledPacking(LayerPacking):
             self._copy(folder, {})
         if outcome.failure:
             warn(f"distill_minutes={self._minutes:g} {outcome.failure}, so it changed no weights")
+        elif self._mode not in (None, trained := outcome.record["trained"]):
+            warn(f"a stopped run has trained the {trained}, and its result is the best and is kept")
         record = outcome.record | {
             "minutes": round(self._budget.spent / 60, 2),
             "probe_kl": {x: {"before": before.kl[x], "after": after.kl[x]} for x in settings},
