@@ -13,10 +13,12 @@ from accel.errors import AccelError
 from accel.io.checkpoint import Checkpoint
 from accel.utils.progress import silent
 from bench.core import disk_cache, passages
+from bench.core.candidates import candidates
 from bench.core.log_probs import Passage, plain_log_probs
 from bench.engines.llama_cpp import conversion, importance, quantizer
 from bench.engines.llama_cpp.engine import Library
 from bench.engines.llama_cpp.files import F16, GgufFiles
+from bench.engines.llama_cpp.peers import Peers, Request
 from bench.engines.llama_cpp.settings import Setting
 from tests import tiny
 from tests.commands.test_bench import results
@@ -185,3 +187,14 @@ def test_the_quantizers_own_refusal_is_passed_on(run, wide, kept):
     result.assert_one_line("llama.cpp cannot write IQ2_XXS")
     assert "matrix" in result.err
     assert not list(kept.glob("*IQ2_XXS*"))
+
+
+@pytest.mark.filterwarnings("ignore:.* ruins this model")
+def test_text_that_only_accel_has_calibrated_on_is_announced(wide, tmp_path):
+    (data := tmp_path / "text.txt").write_text(" ".join(map(str, range(2000))))
+    bundle = accel.compress(wide, tmp_path / "b", weights="int4", data=data, calibration_tokens=512)
+    chosen = candidates([str(bundle)], {})
+    with disk_cache.opened(None, chosen[0].checkpoint) as cache:
+        Peers(Request(True, data=str(data)), chosen, (), cache, silent)
+        with pytest.warns(accel.AccelWarning, match="give it as --imatrix-data"):
+            Peers(Request(True), chosen, (), cache, silent)
