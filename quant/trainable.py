@@ -17,7 +17,7 @@ from quant.methods import rrq
 
 # The values that are decoded at a time. A CPU's should stay in its cache, and a GPU's fill it.
 CPU_SLAB, GPU_SLAB = 1 << 21, 1 << 26
-# The farthest that a latent weight starts from its level, as a share of the way to the border.
+# The farthest that a latent weight goes past an outer level, as a share of half a level.
 REACH = 0.98
 # A dense matrix has gains for groups of this size, and counts its RMS as about so many levels.
 DENSE_GROUP, DENSE_LEVELS = 32, 4
@@ -100,10 +100,6 @@ class TrainableMatrix:
         """Takes the levels nearest to `latent` `[n, padded]`, and holds that within the grid."""
         raise NotImplementedError
 
-    def _cells(self, levels: torch.Tensor) -> tuple[Any, Any]:
-        """How far below and above `levels` `[n, padded]` a value still rounds to them."""
-        return -0.5, 0.5
-
     def _stride(self, width: int | None) -> int:
         """The levels of the latent weights that make one level at this width."""
         return 1
@@ -137,18 +133,14 @@ class TrainableMatrix:
         return out
 
     @torch.no_grad()
-    def train_weights(self, source: torch.Tensor | None = None) -> None:
-        """Makes `latent`: at the levels, or within their cells at `source` `[outputs, inputs]`."""
+    def train_weights(self) -> None:
+        """Makes `latent`, at the levels, so that only a steady gradient changes a code.
+
+        From the source's values, each step would move those near a border by a whole level.
+        """
         self.latent = torch.empty(self.outputs, self.padded, device=self.device)
-        step, offset = self._steps(None)
         for rows in self._slabs():
-            self.latent[rows] = levels = self._levels(rows, None, torch.float32)
-            if source is not None:
-                wanted = grids.grouped(source[rows].to(self.device), self.group)
-                wanted = wanted if offset is None else wanted - offset[rows, :, None]
-                pull = ((wanted / step[rows, :, None]).flatten(1) - levels).nan_to_num()
-                below, above = self._cells(levels)
-                self.latent[rows] += pull.clamp(REACH * below, REACH * above)
+            self.latent[rows] = self._levels(rows, None, torch.float32)
         self.latent.requires_grad_()
 
     @torch.no_grad()
@@ -230,10 +222,6 @@ class Float4Matrix(ScaledMatrix):
 
     def _levels(self, rows: slice, width: int | None, dtype: torch.dtype) -> torch.Tensor:
         return grids.e2m1_of(self._codes(rows)).to(dtype)
-
-    def _cells(self, levels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        below, above = (((levels + side).abs() / 2).floor().clamp(0.5, 2) for side in (-0.1, 0.1))
-        return -below / 2, above / 2
 
     def _round(self, rows: slice, latent: torch.Tensor) -> None:
         latent.clamp_(-grids.E2M1[-1] - 1, grids.E2M1[-1] + 1)

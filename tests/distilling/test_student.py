@@ -1,5 +1,6 @@
 """A student computes as its stored tensors do, and has the gradients that autograd would give."""
 
+import pydoc_data.topics
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import accel
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.distillation import targets
 from accel.compression.weights.distillation.student import Student
+from accel.compression.weights.distillation.trainer import Trainer, held_out_kl
 from accel.compression.weights.streamed import StreamedModel
 from accel.io.checkpoint import Checkpoint
 from quant import trainable
@@ -47,13 +49,13 @@ def student_of(source, folder):
 def test_a_changed_student_computes_as_its_stored_tensors_do(small, tmp_path, name, options):
     folder, ids = accel.compress(small(name), tmp_path / "packed", **options), tiny.ids(2, 24)
     student, tensors = student_of(small(name), folder), load_file(folder / "model.safetensors")
-    student.train_weights(is_plainly_rounded=options.get("calibration_tokens") == 0)
+    student.train_weights()
     assert all(torch.equal(x, tensors[key]) for key, x in student.stored())
 
     parameters = {k: x for own in student.parameters().values() for k, x in own.items()}
     student.logits(ids, None).square().sum().backward()
     assert all(x.grad.any() for x in parameters.values())
-    spread = {key: 0.3 if key.endswith("latent") else 0.05 for key in parameters}
+    spread = {key: 0.3 if key.endswith(("latent", "dense")) else 0.05 for key in parameters}
     student.restore({k: x + spread[k] * torch.randn_like(x) for k, x in student.state().items()})
     stored = dict(student.stored())
     assert all(
@@ -68,6 +70,22 @@ def test_a_changed_student_computes_as_its_stored_tensors_do(small, tmp_path, na
         with torch.no_grad():
             loaded = accel.load(changed, kv="exact", dtype="float32", **bits)
             assert tiny.error(student.logits(ids, width), loaded(ids).logits) < 2e-3
+
+
+def test_the_first_steps_help_a_real_model(smol, tmp_path):
+    """A tiny model bears rates at which a real one diverges."""
+    folder = accel.compress(smol.folder, tmp_path / "packed", weights="int3", **PLAIN)
+    source, student = source_of(smol.folder), student_of(smol.folder, folder)
+    ids = source.checkpoint.tokenizer(pydoc_data.topics.topics["assignment"]).input_ids[:1024]
+    teacher = StreamedModel(source, CPU, torch.float32)
+    found = targets.predict(teacher, source, torch.tensor(ids).view(8, 128), lambda: None)
+    given = (student, found.rows(slice(6, 8)), [None], lambda: True)
+    [first] = held_out_kl(*given)
+    student.train_weights()
+    trainer = Trainer(student, [found.rows(slice(6))], {None: first}, 0, is_plainly_rounded=True)
+    for step in range(6):
+        trainer.step(step / 6, 6)
+    assert held_out_kl(*given)[0] < 0.9 * first
 
 
 def test_recomputed_layers_give_the_same_gradients(small, tmp_path):

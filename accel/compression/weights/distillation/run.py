@@ -149,7 +149,7 @@ class Distillation:
     def _trainer(self, mode: str, training: list[Targets], first: list[float]) -> Trainer:
         student, is_plainly_rounded = self._student, self.plan.calibrated_on is None
         if mode == WEIGHTS:
-            student.train_weights(is_plainly_rounded)
+            student.train_weights()
         if saved := self.workspace.load(mode):
             student.restore(saved)
             self._steps, self._tokens = saved["counts"].tolist()

@@ -103,13 +103,10 @@ class Student:
         short = name.removeprefix(f"{self._streamed.model.base_model_prefix}.")
         return name if name in self._shards.shapes else short
 
-    def train_weights(self, is_plainly_rounded: bool) -> None:
-        """Trains the codes too, from now on.
-
-        Error feedback does not pick the nearest levels, so to start from the source would undo it.
-        """
-        for name, matrix in self.matrices.items():
-            matrix.train_weights(self._source.matrix(name) if is_plainly_rounded else None)
+    def train_weights(self) -> None:
+        """Trains the codes too, from now on."""
+        for matrix in self.matrices.values():
+            matrix.train_weights()
 
     def recompute_layers(self) -> None:
         """Keeps only each layer's input for the backward pass, which then takes a third longer."""
@@ -124,7 +121,8 @@ class Student:
             names = {id(factors): name for name, factors in own.items()}
             found[kind] = {f"{name}.{kind}": own[name].gain for name in names.values()}
         for name, matrix in self.matrices.items():
-            latent = {} if matrix.latent is None else {"latent": matrix.latent}
+            kind = "dense" if isinstance(matrix, trainable.DenseMatrix) else "latent"
+            latent = {} if matrix.latent is None else {kind: matrix.latent}
             for kind, tensor in (matrix.gains | latent).items():
                 found.setdefault(kind, {})[f"{name}.{kind}"] = tensor
         return found

@@ -12,10 +12,12 @@ from accel.compression.weights.distillation.targets import Targets, summed_kl
 from accel.runtime import ranks
 
 # Adam's rate for each kind of parameter, tuned on SmolLM2-135M at 3 bits. A latent weight counts in
-# levels. The others are logarithms of factors, and their rates are those at a KL of `TUNED_KL`: the
-# errors that they make up for go with the KL's square root.
+# levels. So does a dense one, but no rounding holds back its noise. The others are logarithms of
+# factors. All rates but the first are those at a KL of `TUNED_KL`: the errors that they make up for
+# go with the KL's square root.
 RATES = {
     "latent": 0.02,
+    "dense": 0.0005,
     "group": 0.001,
     "shift": 0.001,
     "row": 0.0003,
