@@ -51,7 +51,7 @@ class StageOptions(WidthOptions, total=False):
     """Store the layers' matrices as two thin factors, and keep this share of their parameters.
     For its size, it loses far more than fewer bits do."""
     low_rank_method: Annotated[str | None, Choice(LOW_RANK_METHODS)]
-    """How the factors are found. whitened, the default, is both better and quicker to make."""
+    """How the factors are found. whitened, the default, has the lower KL."""
     embedding: Annotated[str | None, Choice(["dense", "packed"])]
     """The table that is tied to a packed head. If dense (the default), it makes the likeliest
     logits exact. If packed, lookups read the head, which saves the table's memory."""
