@@ -197,6 +197,19 @@ def test_a_stopped_run_goes_on_where_it_was(distil, clock, monkeypatch, tmp_path
     assert record["steps"] > clock.steps > 0
 
 
+def test_a_stopped_runs_better_result_in_another_mode_is_announced(distil, monkeypatch):
+    def killed(*given):
+        raise KilledError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{MODULES}.packing.DistilledPacking.write", killed)
+        with pytest.raises(KilledError):
+            distil(distill_mode="scales")
+    ruinous_rates(monkeypatch)
+    with pytest.warns(AccelWarning, match="a stopped run has trained the scales"):
+        assert distil(distill_mode="weights", distill_minutes=0.7)["trained"] == "scales"
+
+
 @pytest.mark.filterwarnings("ignore:.* so it changed no weights")
 def test_the_users_data_is_held_out_of_both_calibration_and_training(distil, monkeypatch, tmp_path):
     draws, draw = [], corpus.training_sequences

@@ -72,9 +72,17 @@ def test_a_changed_student_computes_as_its_stored_tensors_do(small, tmp_path, na
             assert tiny.error(student.logits(ids, width), loaded(ids).logits) < 2e-3
 
 
-def test_the_first_steps_help_a_real_model(smol, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": "int3", **PLAIN},
+        pytest.param({"low_rank": 0.8, "calibration_tokens": 1024}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["int3", "low_rank"],
+)
+def test_the_first_steps_help_a_real_model(smol, tmp_path, options):
     """A tiny model bears rates at which a real one diverges."""
-    folder = accel.compress(smol.folder, tmp_path / "packed", weights="int3", **PLAIN)
+    folder = accel.compress(smol.folder, tmp_path / "packed", **options)
     source, student = source_of(smol.folder), student_of(smol.folder, folder)
     ids = source.checkpoint.tokenizer(pydoc_data.topics.topics["assignment"]).input_ids[:1024]
     teacher = StreamedModel(source, CPU, torch.float32)
@@ -82,7 +90,8 @@ def test_the_first_steps_help_a_real_model(smol, tmp_path):
     given = (student, found.rows(slice(6, 8)), [None], lambda: True)
     [first] = held_out_kl(*given)
     student.train_weights()
-    trainer = Trainer(student, [found.rows(slice(6))], {None: first}, 0, is_plainly_rounded=True)
+    is_plainly_rounded = not options["calibration_tokens"]
+    trainer = Trainer(student, [found.rows(slice(6))], {None: first}, 0, is_plainly_rounded)
     for step in range(6):
         trainer.step(step / 6, 6)
     assert held_out_kl(*given)[0] < 0.9 * first

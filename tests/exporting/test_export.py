@@ -81,6 +81,15 @@ def test_dropped_parts_are_announced(tmp_path):
     assert "drops the settings for the KV cache" in note
 
 
+def test_a_tied_table_replaces_the_packed_head(tmp_path):
+    bundle = pack(llama(), tmp_path, head="int4")
+    [note] = models.export(bundle, out := tmp_path / "out")
+    assert "the packed head is left out" in note
+    assert any(name.startswith("lm_head") for name in tensors_of(bundle))
+    assert not any(name.startswith("lm_head") for name in tensors_of(out))
+    assert config_of(out)["tie_word_embeddings"]
+
+
 def test_a_scale_that_cannot_be_kept_is_announced(tmp_path):
     model = tiny.model(**models.ALIGNED)
     with torch.no_grad():
