@@ -4,7 +4,6 @@ As in `llama-imatrix`, it is the mean square of each input of the layers' matric
 model and over chunks of 512 tokens.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from accel.compression.weights.calibration import compute_dtype
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
 from accel.compression.weights.products import dense_product
 from accel.compression.weights.streamed import Call, StreamedModel
+from accel.compression.weights.text import rows_of
 from accel.config.model import LoadOptions
 from accel.data import corpus
 from accel.data.prompts import as_paragraphs
@@ -56,11 +56,8 @@ def chunks(checkpoint: Checkpoint, samples: Sequence[Sample], progress: Progress
     sequences = corpus.training_sequences(
         writer, tokenizer, samples, context, TOKENS, progress, is_varied=True
     )
-    ids, length = list(itertools.chain.from_iterable(sequences)), min(CHUNK_TOKENS, context)
-    rows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
-    if tokenizer and tokenizer("a").input_ids[0] == tokenizer.bos_token_id:
-        rows[:, 0] = tokenizer.bos_token_id
-    return rows
+    length = min(CHUNK_TOKENS, context)
+    return rows_of(sequences, tokenizer, length, sum(map(len, sequences)) // length)
 
 
 def _writer(checkpoint: Checkpoint, progress: Progress) -> Any:
