@@ -141,7 +141,9 @@ def test_a_run_that_stops_resumes_with_the_same_result(made, tmp_path, monkeypat
     ids=str,
 )
 def test_experts_stay_whole_and_say_so(tmp_path, kind, options):
-    model, ids = zoo.model(kind, hidden_size=256, num_attention_heads=16), tiny.ids(1, 20)
+    # Latent attention has a key for every head.
+    keys = {"num_key_value_heads": 16} if "deepseek" in kind else {}
+    model, ids = zoo.model(kind, hidden_size=256, num_attention_heads=16, **keys), tiny.ids(1, 20)
     source = tiny.save(model, tmp_path / "source")
     with pytest.warns(AccelWarning, match="experts stay whole"):
         folder = factored.compress(source, tmp_path / "out", low_rank=0.95, **options)
