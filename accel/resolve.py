@@ -18,6 +18,7 @@ from accel.errors import AccelError
 from accel.io.bundle import Bundle, is_bundle
 from accel.io.checkpoint import BUNDLE_FILES, MANIFEST, TOKENIZER_FILES, Checkpoint
 from accel.io.hub import find_folder, has_file
+from accel.runtime import draft_sources
 
 
 def locate(
@@ -40,6 +41,17 @@ def locate(
         bundle = open_bundle(checkpoint.folder)
         if not checkpoint.packing:
             bundle.find_base(checkpoint.folder)
+    return checkpoint, bundle
+
+
+def locate_draft_model(
+    draft: str | None, target: Checkpoint
+) -> tuple[Checkpoint, Bundle | None] | None:
+    """The smaller model that the option names, if any, checked against the target."""
+    if not draft or not draft_sources.names_model(draft):
+        return None
+    checkpoint, bundle = locate(draft)
+    draft_sources.check_tokenizers(checkpoint, target)
     return checkpoint, bundle
 
 
@@ -70,16 +82,16 @@ class Parts:
     kv: KVPart
     eviction: EvictionPart | None = None
     scan: ScanPart | None = None
-    draft: str | None = None
+    draft: DraftPart | None = None
 
     @classmethod
     def find(cls, settings: Settings, bundle: Bundle | None, checkpoint: Checkpoint) -> "Parts":
-        """The checkpoint's files are read only to check a scorer."""
+        """The checkpoint's files are read only to check a scorer or a table."""
         return cls(
             KVPart.find(settings.kv, bundle, checkpoint.name),
             EvictionPart.find(settings.eviction, bundle, checkpoint) if settings.eviction else None,
             ScanPart.find(settings.scan, bundle) if settings.scan else None,
-            settings.draft,
+            DraftPart.find(settings.draft, bundle, checkpoint) if settings.draft else None,
         )
 
     @property
@@ -89,6 +101,6 @@ class Parts:
 
     def storable(self) -> list[Part]:
         """The parts that a bundle can store."""
-        draft = DraftPart(self.draft) if self.draft and is_storable(self.draft) else None
+        draft = self.draft if self.draft and is_storable(self.draft.draft) else None
         kv = None if self.kv.settings.is_exact else self.kv
         return [part for part in (kv, self.eviction, self.scan, draft) if part]

@@ -7,23 +7,68 @@ distributions are close (Daliri et al., arXiv 2408.07978).
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from quant.transfers import upload
 
 
-def accept(draft: Sequence[int], choose: Callable[[int], int]) -> Iterator[int]:
-    """Yields the draft's accepted tokens, and then the target's bonus token.
+class Tree(NamedTuple):
+    """The drafted tokens that a pass verifies, after the row's latest token.
 
-    `choose(slot)` is the target's token after `draft[:slot]`. It is called only once the caller has
+    That token is the root, in slot 0 of the row's block, and `tokens[k]` is in slot k + 1.
+    `parents` has each drafted token's parent slot, which is an earlier one.
+    """
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "Tree":
+        return cls(tokens, range(len(tokens)))
+
+    @property
+    def is_chain(self) -> bool:
+        return all(parent == slot for slot, parent in enumerate(self.parents))
+
+    def ancestors(self) -> list[int]:
+        """For each slot, a mask with a bit for each slot that leads up to it."""
+        masks = [0]
+        for parent in self.parents:
+            masks.append(masks[parent] | 1 << parent)
+        return masks
+
+    def depths(self) -> list[int]:
+        return [mask.bit_count() for mask in self.ancestors()]
+
+    def after(self, slots: Sequence[int], token: int) -> list[int]:
+        """The children of `slots` that hold `token`. A device's draft may repeat the host's."""
+        pairs = enumerate(zip(self.tokens, self.parents, strict=True), 1)
+        return [slot for slot, (own, parent) in pairs if own == token and parent in slots]
+
+    def path(self, written: Sequence[int]) -> list[int]:
+        """The slots from which the target wrote these tokens, which `accept` has given."""
+        slots = [0]
+        for token in written[:-1]:
+            slots = self.after(slots, token)
+        path = slots[: bool(written)]
+        while path and path[-1]:
+            path.append(self.parents[path[-1] - 1])
+        return path[::-1]
+
+
+def accept(tree: Tree, choose: Callable[[int], int]) -> Iterator[int]:
+    """Yields the accepted tokens of one path, and then the target's bonus token.
+
+    `choose(slot)` is the target's token after that slot. It is called only once the caller has
     consumed the earlier tokens, so penalties and grammars never see a rejected token.
     """
-    for slot, drafted in enumerate(draft):
-        yield (token := choose(slot))
-        if token != drafted:
-            return
-    yield choose(len(draft))
+    slots = [0]
+    while slots:
+        yield (token := choose(slots[0]))
+        slots = tree.after(slots, token)
 
 
 class Sampler:
@@ -63,6 +108,13 @@ class Sampler:
         pairs = zip(rows, steps, strict=True)
         cells = [step % len(self._ring) * self.rows + row for row, step in pairs]
         return self._ring.flatten(0, 1).index_select(0, upload(cells, self._ring.device))
+
+    def on_host(self, row: int, step: int) -> np.ndarray | None:
+        """One row of `noise`, unless that is on a GPU."""
+        if not self._ring.is_cpu:
+            return None
+        self._draw(step, self._ring)
+        return self._ring.numpy()[step % len(self._ring), row]
 
     def forget(self, before: int) -> None:
         """Frees the noise of the steps that every row has passed."""

@@ -40,7 +40,7 @@ class Layer(Structure):
 class Batch(Structure):
     _fields_ = (
         *((name, Span) for name in ("table", "lengths", "offsets", "residual_starts", "residuals")),
-        ("origins", Span),
+        *((name, Span) for name in ("origins", "ancestors")),
         ("sequences", c_int64),
         ("columns", c_int64),
     )
@@ -58,6 +58,7 @@ accel_decode_layer = function(
 )
 accel_select = function("accel_select", c_int64, Span, c_int64, c_float, Span, Span)
 accel_compact = function("accel_compact", LayerPtr, BatchPtr, Span, Span, c_int64, c_int64)
+accel_keep_paths = function("accel_keep_paths", POINTER(LayerPtr), POINTER(BatchPtr), c_int64, Span)
 accel_scan = function("accel_scan", c_int64, Span, c_int64, Span, Span, c_int64, c_int64, Span)
 accel_attend_chosen = function(
     "accel_attend_chosen", c_int64, Span, c_int64, c_int64, Span, Span, c_float, Span

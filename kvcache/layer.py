@@ -187,6 +187,7 @@ class Batch(HasDescriptor):
         addresses: `addresses_of` a layer and a table, as int64 `[6]` on a GPU. The kernels then
             read it as they run, and ignore the layer's own tensors and `table`'s contents and
             width. So one CUDA graph serves any cache, however its pool moves.
+        ancestors: `[tokens]`, if the new tokens are trees: see `kvcache.trees`. None is chains.
     """
 
     table: torch.Tensor
@@ -199,6 +200,7 @@ class Batch(HasDescriptor):
     counts: Sequence[int] | None = None
     has_history: bool = True
     addresses: torch.Tensor | None = None
+    ancestors: torch.Tensor | None = None
 
     def pool_places(
         self, sequence: int | torch.Tensor, head: int | torch.Tensor, positions: torch.Tensor
@@ -218,6 +220,20 @@ class Batch(HasDescriptor):
     def origin(self, sequence: int | torch.Tensor) -> torch.Tensor | int:
         return 0 if self.origins is None else self.origins[sequence]
 
+    def lineage(self, tokens: slice) -> torch.Tensor | None:
+        """Bool `[n, n]` for one sequence's tree: whether a token is another, or follows from it."""
+        if self.ancestors is None:
+            return None
+        masks = self.ancestors[tokens, None]
+        indices = torch.arange(len(masks), device=masks.device)
+        return (masks >> indices & 1).bool() | (indices[:, None] == indices)
+
+    def depths(self, tokens: slice) -> torch.Tensor:
+        """`[n]`: how many new tokens come before each of one sequence's."""
+        if (lineage := self.lineage(tokens)) is None:
+            return torch.arange(tokens.stop - tokens.start, device=self.offsets.device)
+        return lineage.sum(1) - 1
+
     def runs(self) -> list[tuple[int, int, int, slice]]:
         """`(sequence, head, stored length, new tokens)` for each head of each active sequence."""
         offsets = self.offsets.tolist()
@@ -232,5 +248,5 @@ class Batch(HasDescriptor):
     def descriptor(self) -> descriptors.Batch:
         sequences, _, columns = self.table.shape
         tensors = (self.table, self.lengths, self.offsets, self.residual_starts, self.residuals)
-        spans = (span(x, torch.int32) for x in (*tensors, self.origins))
+        spans = (span(x, torch.int32) for x in (*tensors, self.origins, self.ancestors))
         return descriptors.Batch(*spans, sequences, columns)

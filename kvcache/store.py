@@ -12,6 +12,7 @@ from kvcache import kernels
 from kvcache.layer import Batch, Layer, LayerSpec, Mode
 from kvcache.page_table import PageTable
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, pages_for
+from kvcache.trees import Paths, Trees, is_in_place
 from quant.transfers import Mirror, upload
 
 Devices = torch.device | Sequence[torch.device]
@@ -38,7 +39,8 @@ class KVStore:
     """A forward pass is `begin`, one `attend` for each layer, and `commit`.
 
     A pass that is never committed leaves the sequences at their old lengths. The first pass fixes
-    the number of sequences, and only real tokens are stored, never padding.
+    the number of sequences, and only real tokens are stored, never padding. After a pass of trees,
+    `keep_paths` or `truncate` must leave only one path of each.
 
     Args:
         device: one for all layers, or each layer's.
@@ -67,6 +69,7 @@ class KVStore:
         self._batches: dict[Group, Batch] = {}
         self._numbers = np.zeros((2, 0, 1), np.int32)
         self.counts: Sequence[int] = ()
+        self.trees: Trees | None = None
         self._ends: list[int] = []
         self._mode: Mode = "decode"
 
@@ -139,14 +142,16 @@ class KVStore:
             for (origin, length), new in zip(old, positions, strict=True)
         ]
 
-    def begin(self, counts: Sequence[int], mode: Mode) -> None:
-        """Makes room for `counts` new tokens in the sequences."""
+    def begin(self, counts: Sequence[int], mode: Mode, trees: Trees | None = None) -> None:
+        """Makes room for `counts` new tokens in the sequences. Without `trees` they are chains."""
+        if trees and (mode != "decode" or list(map(len, trees)) != list(counts)):
+            raise ValueError("trees need decode mode, and ancestors for each new token")
         if mode == "decode" and max(counts) > MAX_DECODE_TOKENS:
             raise ValueError(f"decode mode takes {MAX_DECODE_TOKENS} tokens, not {max(counts)}")
         self.check_batch(counts)
         if not self.lengths:
             self.lengths, self._residual_starts = [0] * len(counts), [0] * len(counts)
-        self._mode, self.counts = mode, counts
+        self._mode, self.counts, self.trees = mode, counts, trees
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         self._reserve()
         if not self._tables:
@@ -192,7 +197,16 @@ class KVStore:
         return Extent(self._tables[self._groups[index]].tensor, self._numbers[0], self._numbers[1])
 
     def commit(self, is_last_chunk: bool = True) -> None:
-        self.lengths, self._batches = self._ends, {}
+        self.lengths = self._ends
+        if not self.trees:
+            self._batches = {}
+
+    def keep_paths(self, paths: Paths) -> None:
+        """Keeps only these of the last pass's new tokens."""
+        if not all(map(is_in_place, paths)):
+            self._move_paths(paths)
+        parts = zip(self.lengths, self.counts, paths, strict=True)
+        self.truncate([length - count + len(path) for length, count, path in parts])
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Shortens the sequences. Tokens that the residual window has lost are read from pages."""
@@ -202,7 +216,7 @@ class KVStore:
             table.check_truncate(lengths)
         for table in self._tables.values():
             table.truncate(lengths)
-        self.lengths = list(lengths)
+        self.lengths, self.trees, self._batches = list(lengths), None, {}
         self._residual_starts = list(map(min, self._residual_starts, lengths))
 
     def select(self, sequences: Sequence[int]) -> None:
@@ -219,19 +233,26 @@ class KVStore:
         for layer, device in zip(self.layers, self.devices, strict=True):
             layer.select_residuals(indices[device])
 
+    def _move_paths(self, paths: Paths) -> None:
+        kernels.keep_paths([*map(self.operands, range(len(self.layers)))], paths)
+
+    def _ancestors(self) -> list[int]:
+        return [mask for tree in self.trees or () for mask in tree]
+
     def _batch(self, group: Group) -> Batch:
-        counts, rows = self.counts, len(self.counts)
-        by_head = (rows, group.heads)
-        mirror = Mirror((by_head, by_head, (rows + 1,), (rows,), (rows,)), group.device)
+        counts, rows, masks = self.counts, len(self.counts), self._ancestors()
+        shapes = (*[(rows, group.heads)] * 2, (rows + 1,), (rows,), (rows,), (len(masks),))
+        mirror = Mirror(shapes, group.device)
         offsets = [0, *itertools.accumulate(counts)]
-        numbers = (*self._numbers, offsets, range(rows), self.origins or 0)
+        numbers = (*self._numbers, offsets, range(rows), self.origins or 0, masks)
         for array, part in zip(mirror.arrays, numbers, strict=True):
             array[...] = part
         mirror.send()
-        lengths, starts, firsts, residuals, origins = mirror.tensors
+        lengths, starts, firsts, residuals, origins, ancestors = mirror.tensors
         tables = (self._tables[group].tensor, lengths, firsts, starts, residuals)
         shift = origins if any(self.origins) else None
-        return Batch(*tables, max(counts), shift, counts, any(self.lengths))
+        known = (counts, any(self.lengths))
+        return Batch(*tables, max(counts), shift, *known, ancestors=ancestors if masks else None)
 
     def _drop_full_tables(self) -> None:
         """For a subclass that holds the full-attention layers' tokens in another way."""

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-ABI_VERSION = 13
+ABI_VERSION = 14
 REFERENCE = "reference"
 # Slowest first, in the order of `Backend` in csrc/cpu/api.h.
 NATIVE_BACKENDS = ("portable", "avx2", "avx512")
@@ -40,6 +41,15 @@ def span(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> Spa
             f"{tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
         )
     return Span(tensor.data_ptr(), tensor.nbytes)
+
+
+def span_of(buffer: "ctypes.Array[Any] | np.ndarray") -> Span:
+    """As `span`, for a C array or a contiguous NumPy one."""
+    if isinstance(buffer, np.ndarray):
+        if not buffer.flags.c_contiguous:
+            raise ValueError("a native kernel needs a contiguous array")
+        return Span(buffer.__array_interface__["data"][0], buffer.nbytes)
+    return Span(ctypes.addressof(buffer), ctypes.sizeof(buffer))
 
 
 class HasDescriptor:

@@ -1,6 +1,5 @@
 import functools
 import os
-from collections import Counter
 
 import pytest
 import torch
@@ -139,13 +138,13 @@ def smol_int2(smol, shared_folder):
     return shared_folder("smol-int2", lambda to: accel.compress(SMOL, to, kv="int2", device="cpu"))
 
 
-def widest(picker, chances, rows):
-    return Counter({row: len(own) for row, own in chances.items()})
+def widest(picker, chances, rows, overhead):
+    return len([*chances])
 
 
 @pytest.fixture
 def verify_everything(monkeypatch):
     """Takes timing out of the tests, and makes even hopeless drafts reach the model."""
-    monkeypatch.setattr("drafters.control.estimates.HitRate.add", lambda *_: None)
+    monkeypatch.setattr("drafters.control.calibration.Factor.add", lambda *_: None)
     monkeypatch.setattr("drafters.control.accounts.Account.charge", lambda *_: None)
     monkeypatch.setattr("drafters.control.widths.WidthPicker.pick", widest)

@@ -6,7 +6,8 @@ from accel.config.schema import NONE, Choice, Location, Options
 from accel.config.weights import WEIGHT_BITS
 from drafters.sources import SOURCES
 
-LOOKUP, AUTO = "lookup", "auto"
+LOOKUP, NGRAM, AUTO = "lookup", "ngram", "auto"
+REQUEST, SHARED = "request", "shared"
 # The model drafts for itself, with its RRQ weights read at this many bits.
 PREFIX_DRAFTS = {f"rrq{bits}": bits for bits in WEIGHT_BITS[:-1]}
 
@@ -15,7 +16,12 @@ class DraftOptions(Options, total=False):
     """Speculative decoding."""
 
     draft: Annotated[
-        Location | None, Choice(SOURCES, [AUTO], PREFIX_DRAFTS, [NONE], location="a drafter")
+        Location | None,
+        Choice(SOURCES, [AUTO], PREFIX_DRAFTS, [NONE], location="a drafter's or a smaller model"),
     ]
     """The source of drafts, which leave the output unchanged. lookup copies from the text so far,
-    auto adds accel's own drafter if it has one for the model, and rrqN is the model at N bits."""
+    ngram also drafts new text, auto adds accel's own drafter if it has one for the model, and rrqN
+    is the model at N bits."""
+    draft_memory: Annotated[str | None, Choice([REQUEST, SHARED])]
+    """Whether n-grams that one request has taught are kept for all others, whose timing can then
+    give its text away (default: request in a server, shared otherwise)."""

@@ -87,6 +87,7 @@ class Settings:
     scan: ScanSettings | None = None
     draft: str | None = None
     weights: WeightSettings = field(default_factory=WeightSettings)
+    draft_memory: str | None = None
 
     def overridden(self, options: MethodOptions, transform: str = HADAMARD) -> "Settings":
         """These settings, such as a bundle's, with validated options on top."""
@@ -100,4 +101,5 @@ class Settings:
             ScanSettings.resolve(options, self.scan),
             None if draft == NONE else str(draft),
             overridden(self.weights, options),
+            options.get("draft_memory") or self.draft_memory,
         )

@@ -37,7 +37,7 @@ def calibration_sequences(
     """Token ids to calibrate on. The model answers every prompt that has no answer."""
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(ANSWER_TOKENS, limit // 2)
-    finished, questions = _choose(tokenizer, samples, limit, answer_tokens)
+    finished, questions = choose(tokenizer, samples, limit, answer_tokens)
     if sum(map(len, finished)) + len(questions) * answer_tokens < MIN_TOKENS:
         if samples:
             warn(f"the data has under {MIN_TOKENS} tokens, so the model's own text is added")
@@ -68,7 +68,7 @@ def training_sequences(
     """
     limit = min(SEQUENCE_TOKENS, context)
     answer_tokens = min(TRAINING_ANSWER_TOKENS, limit // 2)
-    finished, questions = _choose(
+    finished, questions = choose(
         tokenizer, samples, limit, answer_tokens, tokens, is_varied, skipped
     )
     asked = sum(min(len(question) + answer_tokens, limit) for question in questions)
@@ -104,7 +104,7 @@ def manifest_entry(sequences: Sequence[Sequence[int]], source: str) -> dict[str,
     return {"source": source, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}
 
 
-def _choose(
+def choose(
     tokenizer: Any,
     samples: Sequence[Sample],
     limit: int,

@@ -17,6 +17,7 @@ from accel.runtime.draft_sources import draft_limit
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
+from kvcache.trees import Paths, Trees
 
 __all__ = ["CACHE_KEYWORD", "PagedCache"]
 
@@ -34,6 +35,7 @@ class PagedCache(Cache):
         aux_hidden: those outputs since it last did, by pass and sequence.
         running_columns: during a pass, the cached columns as the stock layers should count them.
         ragged: during `forward_ragged`, each sequence's count of tokens, and its `are_given`.
+        trees: then also their ancestors, unless they are chains.
         handed: what the running layer gave to `update`.
     """
 
@@ -49,6 +51,7 @@ class PagedCache(Cache):
         self.states: RecurrentStates | None = None
         self.running_columns: int | None = None
         self.ragged: tuple[list[int], bool] | None = None
+        self.trees: Trees | None = None
         self.handed: tuple[torch.Tensor, ...] = ()
         self._columns = 0
         self._pad_columns: list[list[int]] = []
@@ -113,6 +116,12 @@ class PagedCache(Cache):
         self.store.truncate(lengths)
         if self.states:
             self.states.sequences = states
+
+    def keep_paths(self, paths: Paths) -> None:
+        """Keeps one path of each of the last pass's trees."""
+        starts = [end - n for end, n in zip(self.store.lengths, self.store.counts, strict=True)]
+        self.log.keep_paths(starts, paths)
+        self.store.keep_paths(paths)
 
     def add_columns(self, columns: int, real: torch.Tensor | None) -> None:
         """Counts a forward's columns. `real` `[batch, columns]` is false on padding."""

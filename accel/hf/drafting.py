@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from accel.hf.graphs.drafter import DraftGraphs
 from accel.hf.model import tables_of
 from accel.hf.runtime import runtime_of
@@ -14,15 +16,20 @@ from drafters.train.scoring import DraftScorer
 
 
 def sources_for(
-    files: DrafterFiles | None, model: Any, draft: str | None = None
+    files: DrafterFiles | None,
+    model: Any,
+    draft: str | None = None,
+    table: np.ndarray | None = None,
+    is_shared: bool = False,
 ) -> dict[str, Source]:
-    if not files:
-        return draft_sources.sources(draft)
-    target_kv = target_kv_after(model, files.shape.layer_ids)
-    drafter = draft_sources.load_drafter(files, *tables_of(model), target_kv)
-    if drafter.device.type == "cuda":
-        drafter.new_runner = partial(DraftGraphs, runtime_of(model))
-    return draft_sources.sources(draft, drafter)
+    """As `draft_sources.sources`, with the block drafter in `files`."""
+    drafter = None
+    if files:
+        target_kv = target_kv_after(model, files.shape.layer_ids)
+        drafter = draft_sources.load_drafter(files, *tables_of(model), target_kv)
+        if drafter.device.type == "cuda":
+            drafter.new_runner = partial(DraftGraphs, runtime_of(model))
+    return draft_sources.sources(draft, drafter, table, is_shared)
 
 
 def scorer_for(files: DrafterFiles, model: Any) -> DraftScorer:

@@ -25,6 +25,7 @@ from accel.probe.configs import fixed_rope_length
 from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
+from kvcache.trees import Trees
 from quant.transfers import upload
 
 _MEDIA = re.compile(r"pixel|image|video|audio|input_features|encoder_|cross_attention_states")
@@ -73,24 +74,27 @@ def forward_ragged(
     starts: Sequence[int],
     are_given: bool = False,
     futures: torch.Tensor | None = None,
+    trees: Trees | None = None,
     **more: Any,
 ) -> Any:
     """Runs each cached sequence's new tokens, from position `starts[row]`, without padding.
 
     Unless the positions `are_given`, a model that counts them in its own way does so. The id
     `-1 - k` stands for `futures[k]`, a token that only the device has yet. `futures` is `[n]`.
+    After `trees`, the caller must `keep_paths`.
     """
     ids = [token for row in rows for token in row]
-    positions = [at + n for row, at in zip(rows, starts, strict=True) for n in range(len(row))]
+    depths = [map(int.bit_count, own) for own in trees] if trees else [range(len(x)) for x in rows]
+    positions = [at + n for own, at in zip(depths, starts, strict=True) for n in own]
     inputs, position_ids = upload([[ids], [positions]], model.device)
     if futures is not None and min(ids) < 0:
         inputs = torch.where(inputs < 0, futures[(~inputs).clamp(min=0)], inputs)
     # Not every model passes its keywords on to its base model.
-    cache.ragged = [len(row) for row in rows], are_given
+    cache.ragged, cache.trees = ([len(row) for row in rows], are_given), trees
     try:
         return model(input_ids=inputs, position_ids=position_ids, **{CACHE_KEYWORD: cache}, **more)
     finally:
-        cache.ragged = None
+        cache.ragged = cache.trees = None
 
 
 class PagedForward(_Stock):
@@ -204,7 +208,7 @@ def _run_batch(
     """Makes room for `counts` tokens in the store, runs the layers, and commits the tokens."""
     cache = batch.cache
     try:
-        cache.store.begin(counts, batch.mode)
+        cache.store.begin(counts, batch.mode, cache.trees)
     except NoRoomError as error:
         raise AccelError(str(error)) from error
     if cache.states:

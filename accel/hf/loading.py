@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from accel.config.draft import PREFIX_DRAFTS
+from accel.config.draft import PREFIX_DRAFTS, REQUEST
 from accel.config.model import DTYPES, LoadOptions
+from accel.config.schema import NONE
 from accel.config.weights import WeightSettings
 from accel.errors import AccelError, warn
 from accel.hf import model as host
@@ -17,7 +18,7 @@ from accel.hf.attach import attach
 from accel.hf.device_map import devices_of
 from accel.hf.drafting import sources_for
 from accel.hf.fusion import fuse
-from accel.hf.prefix_drafts import PrefixDrafter
+from accel.hf.model_drafts import ModelDrafter
 from accel.hf.runtime import runtime_of
 from accel.hf.third_party_weights import ThirdPartyWeight
 from accel.hf.trial import try_host
@@ -26,15 +27,17 @@ from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.io.loaded import LoadedModel
 from accel.probe.anatomy import Anatomy, anatomy_of
-from accel.resolve import Parts, resolve
+from accel.probe.configs import text_config
+from accel.resolve import Parts, locate_draft_model, resolve
 from accel.runtime import draft_sources
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import usable_device, warn_if_slow
 from accel.runtime.kernel_checks import check_pages
-from drafters.base import Source
 
 # The share of a model that may stay on PyTorch's float32 products before that is announced.
 _MOST_UNCONVERTED = 0.1
+# On a CPU, reading more of a prompt would cost a draft model more time than its drafts save.
+CPU_DRAFT_PROMPT = 320
 
 
 def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) -> Any:
@@ -44,6 +47,7 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     check_settings(settings, checkpoint.model_spec)
     parts = Parts.find(settings, bundle, checkpoint)
     drafter = draft_sources.find_drafter(settings.draft, checkpoint)
+    locate_draft_model(settings.draft, checkpoint)
     name = options.get("adapter")
     adapter = find_adapter(os.fspath(name), options.get("token")) if name else None
     if options.get("device") and options.get("device_map") is not None:
@@ -59,27 +63,32 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     has_graphs = options.get("cuda_graphs") is not False
     runtime.graphs = runtime.graphs if has_graphs else None
     runtime.is_private = bool(bundle and bundle.is_private)
-    if settings.draft:
-        runtime.sources = sources_for(drafter, model, settings.draft)
-        runtime.sources |= prefix_source(
-            checkpoint, settings.draft, model.device, dtype, has_graphs
-        )
+    if parts.draft:
+        is_shared = settings.draft_memory != REQUEST
+        runtime.sources = sources_for(drafter, model, settings.draft, parts.draft.table, is_shared)
+        if source := model_source(checkpoint, settings.draft, model.device, dtype, has_graphs):
+            runtime.sources[draft_sources.DRAFTER] = source
         # A checkpoint that asks for transformers' drafts would turn ours off.
         model.generation_config.prompt_lookup_num_tokens = None
     return model
 
 
-def prefix_source(
-    checkpoint: Checkpoint, draft: Any, device: Any, dtype: Any, has_graphs: bool = True
-) -> dict[str, Source]:
-    """A second copy of the model at fewer bits, if `draft` asks for one."""
-    if not (bits := PREFIX_DRAFTS.get(draft)):
-        return {}
-    if checkpoint.anatomy.recurrent:
-        raise AccelError(f"draft={draft!r} does not go with recurrent layers; use 'lookup'")
-    coarse = load_exact(checkpoint.read_as(WeightSettings(bits, 0)), device, dtype)
-    runtime_of(coarse).graphs = runtime_of(coarse).graphs if has_graphs else None
-    return {draft_sources.DRAFTER: partial(PrefixDrafter, coarse)}
+def model_source(
+    target: Checkpoint, draft: Any, device: torch.device, dtype: Any, has_graphs: bool = True
+) -> "partial[ModelDrafter] | None":
+    """A smaller model, or a second copy of the target at fewer bits, if `draft` asks for one."""
+    most_read = None
+    if bits := PREFIX_DRAFTS.get(draft):
+        model = load_exact(target.read_as(WeightSettings(bits, 0)), device, dtype)
+        runtime_of(model).graphs = runtime_of(model).graphs if has_graphs else None
+    elif found := locate_draft_model(draft, target):
+        # Its cache is rolled back in every round, and is short.
+        plain: LoadOptions = {"draft": NONE, "evict": NONE, "scan": NONE, "cuda_graphs": has_graphs}
+        model = load(*found, plain | {"device": device, "dtype": dtype})
+        most_read = CPU_DRAFT_PROMPT if device.type == "cpu" else None
+    else:
+        return None
+    return partial(ModelDrafter, model, text_config(target.config).vocab_size, most_read)
 
 
 def load_exact(

@@ -1,10 +1,12 @@
 """A loaded transformers model, as calibration and a scorer's training see it."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from accel.hf import answers
 from accel.hf.attention import watch_inputs
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.latent import expansion_of
@@ -12,6 +14,7 @@ from accel.hf.runtime import runtime_of
 from accel.probe.attention import Use
 from accel.runtime import kv_specs
 from accel.runtime.observed import HostModel
+from drafters.train.examples import Example
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.store import KVStore
 
@@ -32,6 +35,18 @@ class ObservedTransformer(HostModel):
             F.pad(x, (0, spec.value_dim - x.shape[2])).unflatten(1, (spec.heads, -1)) for x in parts
         ]
         return torch.cat(parts, 2).flatten(1)
+
+    def read(self, ids: Sequence[int], start: int) -> Example:
+        return answers.read(self.model, ids, start, ())
+
+    def answer(
+        self, prompts: Sequence[list[int]], tokens: int, seed: int, is_over: Callable[[int], bool]
+    ) -> list[Example]:
+        draws = [torch.Generator().manual_seed(seed)] * len(prompts)
+        return answers.answer(self.model, prompts, (), tokens, draws, is_over=is_over)
+
+    def batch_size(self, tokens: int) -> int:
+        return answers.batch_size(self.model, tokens)
 
     def _heads_of(self, use: Use) -> torch.Tensor:
         """`[rows, query_heads, value_dim]`. Without a projection, all channels count alike."""

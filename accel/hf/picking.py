@@ -16,18 +16,22 @@ class BatchPicker:
     """For logits processors that `processors.may_run_ahead`. `prompt` is `[batch, columns]`.
 
     Each slot is processed as if the draft before it were right. If it is not, the slot is not used.
+
+    Attributes:
+        reads_ids: whether a processor reads a slot's history. There is room for one chain's.
     """
 
     def __init__(self, prompt: torch.Tensor, logits_processors: Any, sampler: Sampler) -> None:
         self._processors = [(x, processors.grouping_of(x)) for x in logits_processors]
         self._sampler = sampler
-        self._reads_ids = any(map(processors.reads_ids, logits_processors))
+        self.reads_ids = any(map(processors.reads_ids, logits_processors))
         self._ids, self._start = prompt.to(torch.long, copy=True), prompt.shape[1]
 
     def pick(
         self,
         logits: torch.Tensor,
         blocks: Mapping[int, Sequence[int]],
+        depths: Mapping[int, Sequence[int]],
         written: Sequence[int],
         futures: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,14 +39,15 @@ class BatchPicker:
 
         Args:
             blocks: each row's inputs, as `forward_ragged` takes them with `futures` `[n]`.
+            depths: those of each row's slots.
             written: how many tokens each row has written. The last one starts its block.
         """
         rows = [row for row, block in blocks.items() for _ in block]
-        steps = [written[row] + slot for row, block in blocks.items() for slot in range(len(block))]
+        steps = [written[row] + depth for row in blocks for depth in depths[row]]
         lengths = [self._start + step for step in steps]
         if (missing := max(lengths) - self._ids.shape[1]) > 0:
             self._ids = F.pad(self._ids, (0, missing + max(256, *steps)))
-        if self._reads_ids and min(steps):
+        if self.reads_ids and min(steps):
             tokens = [token for block in blocks.values() for token in block]
             owners, ends, inputs = upload([rows, lengths, tokens], logits.device)
             if futures is not None:

@@ -17,8 +17,8 @@ def save_settings(runtime: Runtime, folder: Path, variant: str | None) -> None:
     if variant:
         logger.warning("accel: settings are not saved with a variant, which accel.load never reads")
         return
-    if (draft := runtime.parts.draft) and not is_storable(draft):
-        logger.warning("accel: draft=%s is not saved; give it again when loading", draft)
+    if (part := runtime.parts.draft) and not is_storable(part.draft):
+        logger.warning("accel: draft=%s is not saved; give it again when loading", part.draft)
     if not (parts := runtime.parts.storable()):
         for name in bundle.settings_files(folder):
             (folder / name).unlink()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -20,11 +21,12 @@ from accel.hf.forward import forward_ragged, is_given
 from accel.hf.picking import BatchPicker
 from accel.hf.transcript import Transcript
 from accel.probe.configs import fixed_rope_length, is_longrope
-from drafters.base import Pick, Request
+from drafters.base import Pick, Recycler, Request
 from drafters.control.clock import Instant
 from drafters.control.controller import Controller
-from drafters.verify import Sampler, accept, checked
+from drafters.verify import Sampler, Tree, accept, checked
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
+from kvcache.trees import Trees, along
 
 # Inputs that only the prefill needs, or that this loop rebuilds itself.
 _KNOWN_INPUTS = {
@@ -124,6 +126,12 @@ class Speculation:
         extras = self._transcript.records() | {CACHE_KEYWORD: self._cache}
         return GenerateDecoderOnlyOutput(sequences=sequences, **extras)
 
+    @property
+    def _branches(self) -> bool:
+        """A recurrent state cannot branch, and a model must take each token's position from us."""
+        is_sequential = self._cache.states or (self._picker and self._picker.reads_ids)
+        return bool(self._model._accel.anatomy.follows_positions and not is_sequential)
+
     def _read_prompt(self) -> None:
         output = self._model._prefill(self._prompt, self._config, self._inputs)
         self._prompt_lengths = list(self._cache.store.lengths)
@@ -131,17 +139,18 @@ class Speculation:
         self._first_positions = [self._cache.get_seq_length()] * len(self._rows)
         if (positions := self._inputs.get("position_ids")) is not None:
             self._first_positions = (positions[:, -1] + 1).expand(len(self._rows)).tolist()
-        write = self._writer(output.logits[:, -1], dict.fromkeys(self._rows, (0,)))[0]
+        blocks, trees = dict.fromkeys(self._rows, (0,)), dict.fromkeys(self._rows, Tree())
+        write = self._writer(output.logits[:, -1], blocks, trees)[0]
         for row in self._rows:
             write(row, row, 0)
         self._send_hidden_states(dict.fromkeys(self._rows))
 
-    def _send_hidden_states(self, committed: Mapping[int, int | None]) -> None:
-        """Sends the accepted tokens' hidden states to the drafter. None is a whole prompt."""
+    def _send_hidden_states(self, paths: Mapping[int, Sequence[int] | None]) -> None:
+        """Sends the accepted slots' hidden states to the drafter. None is a whole prompt."""
         if reader := self._controller.reader:
             features = self._aux_hidden.take()
-            for row, count in committed.items():
-                accepted = features[row][:count]
+            for row, path in paths.items():
+                accepted = features[row] if path is None else along(features[row], path)
                 reader.observe(row, len(self._contexts[row]) - 1 - len(accepted), accepted)
 
     def _round(self) -> None:
@@ -150,22 +159,34 @@ class Speculation:
             for row in self._rows
             if self._transcript.is_open(row) and (limit := self._draft_limit(row)) >= 0
         }
-        drafts = self._controller.plan(requests)
-        blocks = {row: [self._contexts[row][-1], *draft] for row, draft in drafts.items()}
-        unread = self._controller.unread
-        futures = unread.tokens.flatten().to(self._model.device) if unread else None
-        logits = self._forward(self._model, blocks, futures).logits[0]
-        write, pass_ended = self._writer(logits, blocks, futures)
+        trees = self._controller.plan(requests, self._branches)
+        blocks = {row: [self._contexts[row][-1], *tree.tokens] for row, tree in trees.items()}
+        round, masks = self._controller.round, None
+        if not all(tree.is_chain for tree in trees.values()):
+            masks = [trees[row].ancestors() if row in trees else [] for row in self._rows]
+        futures = round.unread.ranked.flatten().to(self._model.device) if round.unread else None
+        logits = self._forward(self._model, blocks, futures, masks).logits[0]
+        write, pass_ended, digests = self._writer(logits, blocks, trees, futures, round.recycler)
+        if round.unread:
+            trees = {row: round.unread.resolved(tree) for row, tree in trees.items()}
 
-        written: dict[int, list[int]] = {row: [] for row in drafts}
         firsts = itertools.accumulate(map(len, blocks.values()), initial=0)
-        for (row, draft), first in zip(drafts.items(), firsts, strict=False):
-            known = unread[row].tokens[: len(draft)] if unread and draft and draft[0] < 0 else draft
-            tokens = accept(known, partial(write, row, first))
-            while self._transcript.is_open(row) and (token := next(tokens, None)) is not None:
-                written[row].append(token)
+        try:
+            for (row, tree), first in zip(trees.items(), firsts, strict=False):
+                if round.recycler:
+                    own = digests.reshape(len(logits), -1)[first : first + len(blocks[row])]
+                    round.recycler.recycle(row, self._contexts[row], tree, own)
+                tokens = accept(tree, partial(write, row, first))
+                while self._transcript.is_open(row) and next(tokens, None) is not None:
+                    pass
+        finally:
+            # Even if a streamer raises, no other branch may stay in the cache.
+            written = {row: self._contexts[row][round.lengths[row] :] for row in trees}
+            paths = {row: tree.path(written[row]) for row, tree in trees.items()}
+            if masks:
+                self._cache.keep_paths([paths.get(row, ()) for row in self._rows])
         self._controller.learn(written, pass_ended)
-        self._send_hidden_states({row: len(tokens) for row, tokens in written.items()})
+        self._send_hidden_states(paths)
         self._sampler.forget(self._transcript.released)
         self._keep_stored([count - 1 for count in self._transcript.written])
 
@@ -190,22 +211,31 @@ class Speculation:
         self,
         logits: torch.Tensor,
         blocks: Mapping[int, Sequence[int]],
+        trees: Mapping[int, Tree],
         futures: torch.Tensor | None = None,
-    ) -> tuple[Callable[[int, int, int], int], Instant]:
-        """For the blocks' `logits` `[slots, vocabulary]`: `_write`, and when the pass ended."""
-        logits = logits.to(self._prompt.device)
+        recycler: Recycler | None = None,
+    ) -> tuple[Callable[[int, int, int], int], Instant, np.ndarray]:
+        """For `logits` `[slots, vocabulary]`: `_write`, when the pass ended, and flat digests."""
+        logits, unread = logits.to(self._prompt.device), None
+        digests = [recycler.digest(logits).flatten()] if recycler else []
+        if futures is not None:
+            futures, unread = futures.to(logits.device), self._controller.unread
         if not self._picker:
-            return partial(self._write, logits), self._controller.clock()
-        futures = None if futures is None else futures.to(logits.device)
-        picks, scores = self._picker.pick(logits, blocks, self._transcript.written, futures)
+            ended = self._controller.clock()
+            if unread:
+                unread.read()
+            found = digests[0].cpu().numpy() if digests else np.zeros(0, np.int32)
+            return partial(self._write, logits), ended, found
+        depths = {row: tree.depths() for row, tree in trees.items()}
+        picks, scores = self._picker.pick(logits, blocks, depths, self._transcript.written, futures)
         # Before the read, so that this event needs no wait of its own.
-        ended, unread = self._controller.clock(), self._controller.unread
-        tokens = unread.read(picks) if unread else picks.tolist()
+        ended, wanted = self._controller.clock(), [picks.int(), *digests]
+        tokens = unread.read(*wanted) if unread else torch.cat(wanted).tolist()
 
         def write(row: int, first: int, slot: int) -> int:
             return self._commit(row, checked(tokens[first + slot]), logits, scores, first + slot)
 
-        return write, ended
+        return write, ended, np.array(tokens[len(picks) :], np.int32)
 
     def _write(self, logits: torch.Tensor, row: int, first: int, slot: int) -> int:
         """Commits the target's own token for a slot of the block that starts at `logits[first]`."""
@@ -218,8 +248,8 @@ class Speculation:
     def _commit(
         self, row: int, token: int, logits: torch.Tensor, scores: torch.Tensor, slot: int
     ) -> int:
-        self._transcript.append(row, token, logits, scores, slot)
         self._contexts[row].append(token)
+        self._transcript.append(row, token, logits, scores, slot)
         return token
 
     def _pick_for(self, row: int) -> Pick | None:
@@ -246,12 +276,16 @@ class Speculation:
             self._cache.truncate(wanted)
 
     def _forward(
-        self, module: Any, blocks: Mapping[int, Sequence[int]], futures: torch.Tensor | None = None
+        self,
+        module: Any,
+        blocks: Mapping[int, Sequence[int]],
+        futures: torch.Tensor | None = None,
+        trees: Trees | None = None,
     ) -> Any:
         starts = [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
         rows = [blocks.get(row, ()) for row in self._rows]
         are_given = self._inputs.get("position_ids") is not None
-        return forward_ragged(module, self._cache, rows, starts, are_given, futures)
+        return forward_ragged(module, self._cache, rows, starts, are_given, futures, trees)
 
     def _align_cache(self) -> None:
         """Makes the cache match plain decoding's: every column but the last, including padding."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvcache.trees import Paths, is_in_place
 from quant.transfers import Download, upload
 
 # Embeddings are hashed in slices, since that takes 8 bytes for each of their numbers.
@@ -34,6 +35,14 @@ class TokenLog:
         """`[2, length]`: the ids and the positions."""
         self._catch_up(waits=True)
         return np.array([logged[:length] for logged in self._rows[sequence]], np.int64)
+
+    def keep_paths(self, starts: Sequence[int], paths: Paths) -> None:
+        """Moves each path of the trees that were written at `starts` to the front."""
+        if not all(map(is_in_place, paths)):
+            self._catch_up(waits=True)
+            for row, start, path in zip(self._rows, starts, paths, strict=True):
+                for logged in row:
+                    logged[start:] = array("q", [logged[start + slot] for slot in path])
 
     def select(self, sequences: Sequence[int]) -> None:
         self._catch_up(waits=True)

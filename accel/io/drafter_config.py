@@ -24,9 +24,18 @@ WITH_HEAD, WITH_METHOD = "AccelMarkovDraftModel", "AccelMethodDraftModel"
 _SHIFTED = ("DSparkDraftModel", "Qwen3DSparkModel")
 _UNSUPPORTED = ("conv_kernel_size", "selector_rank", "use_hc", "kv_lora_rank")
 _SECTIONS = ("transformer_layer_config", "dspark_config", "dflash_config")
+_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 FULL, SLIDING = "full_attention", "sliding_attention"
 ROPE_THETA = 1e5
 MAX_PASSES = 32
+
+
+def is_language_model(config: Mapping[str, Any]) -> bool:
+    """Whether a config is a whole model's. Some drafters go by their backbone's architecture."""
+    names = config.get("architectures") or [PLAIN]
+    name = str(names[0] if isinstance(names, list) else names)
+    marks = (*_SECTIONS, "speculators_model_type", "num_target_layers", "target_layer_ids")
+    return name.endswith(_MODELS) and not any(mark in config for mark in marks)
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,61 @@
 """The sources of drafts that the `draft` option names, and how long a draft may be."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from accel.config.draft import AUTO, LOOKUP, PREFIX_DRAFTS
+from accel.config.draft import AUTO, LOOKUP, NGRAM, PREFIX_DRAFTS
 from accel.errors import AccelError, warn
-from accel.io.checkpoint import Checkpoint
-from accel.io.drafter_files import DrafterFiles
+from accel.io import bundle, drafter_config, hub
+from accel.io.checkpoint import MANIFEST, Checkpoint
+from accel.io.drafter_files import CONFIG, DrafterFiles
+from accel.io.json_files import read_json
+from accel.probe.configs import text_config
 from drafters.base import Source
 from drafters.block_drafter.drafting import BlockSource
 from drafters.sources import SOURCES
+from drafters.sources.ngram import Ngrams, shared_entries
 from kvcache.eviction.rule import EVICT_EVERY
 from quant.weights import Weight
 
 DRAFTER = "drafter"
 SHIPPED = Path(__file__).parents[1] / "shipped"
+# Models of one family differ in a few special tokens.
+OTHER_TOKENS_SHARE = 0.01
+
+
+def names_model(draft: str) -> bool:
+    """Whether the option names a whole model or a bundle. Only a config is downloaded."""
+    if draft in (AUTO, *SOURCES, *PREFIX_DRAFTS):
+        return False
+    if bundle.is_bundle(draft) or hub.has_file(draft, MANIFEST):
+        return True
+    # What is wrong with anything else is reported when it is read as a drafter.
+    with suppress(AccelError, OSError):
+        return drafter_config.is_language_model(
+            read_json(Checkpoint.find_config(draft).folder / CONFIG)
+        )
+    return False
+
+
+def check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
+    """Without a tokenizer, only the vocabularies' sizes can be compared."""
+    problem = f"{small.name} cannot draft for {target.name}"
+    if small.tokenizer is None or target.tokenizer is None:
+        sizes = [text_config(own.config).vocab_size for own in (small, target)]
+        if sizes[0] != sizes[1]:
+            raise AccelError(f"{problem}: their vocabularies have {sizes[0]} and {sizes[1]} tokens")
+        return
+    known, wanted = small.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+    if (other := len(wanted.items() - known.items())) > OTHER_TOKENS_SHARE * len(wanted):
+        raise AccelError(
+            f"{problem}: it has another tokenizer, in which {other:,} of the model's "
+            f"{len(wanted):,} tokens differ"
+        )
 
 
 def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
@@ -26,7 +65,7 @@ def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if bits or draft is None or draft in SOURCES:
+    if bits or draft is None or draft in SOURCES or names_model(draft):
         return None
     if draft == AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))
@@ -42,9 +81,20 @@ def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
     return files
 
 
-def sources(draft: str | None, drafter: Source | None = None) -> dict[str, Source]:
-    """The sources by name. Lookup is always first, since a long match saves running the others."""
-    named = {name: SOURCES[name] for name in (LOOKUP, draft) if name and name in SOURCES}
+def sources(
+    draft: str | None,
+    drafter: Source | None = None,
+    table: np.ndarray | None = None,
+    is_shared: bool = False,
+) -> dict[str, Source]:
+    """The sources by name, cheapest first, since a long match saves running a drafter.
+
+    If `is_shared`, all that they make learn into the same n-grams.
+    """
+    names = (LOOKUP, draft if draft in SOURCES else draft and NGRAM)
+    named = {name: SOURCES[name] for name in names if name}
+    if NGRAM in named:
+        named[NGRAM] = partial(Ngrams, table, shared_entries() if is_shared else None)
     return named | ({DRAFTER: drafter} if drafter else {})
 
 

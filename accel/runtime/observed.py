@@ -1,6 +1,6 @@
 """A host's model as calibration sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from accel.data import prompts
 from accel.errors import AccelError
 from accel.probe.configs import text_config
 from accel.probe.model_spec import ModelSpec
+from drafters.train.examples import Example
 from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
 from kvcache.calibration.rope import Rope
 
@@ -40,6 +41,20 @@ class HostModel:
         self._run(tokens[0], tokens[1], checked)
 
     def output_weight(self, layer: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def read(self, ids: Sequence[int], start: int) -> Example:
+        """The model's likeliest tokens for each position of a text from `start` on."""
+        raise NotImplementedError
+
+    def answer(
+        self, prompts: Sequence[list[int]], tokens: int, seed: int, is_over: Callable[[int], bool]
+    ) -> list[Example]:
+        """Sampled answers. They end early once `is_over`, which gets the tokens written."""
+        raise NotImplementedError
+
+    def batch_size(self, tokens: int) -> int:
+        """How many sequences of this length to `answer` at once."""
         raise NotImplementedError
 
     def probe_ids(self, tokenizer: Any) -> list[int]:

@@ -20,7 +20,7 @@ from accel.errors import AccelError
 from accel.io import bundle, hub
 from accel.io.checkpoint import MANIFEST, Checkpoint
 from accel.io.packing_config import check_options, is_packed
-from accel.resolve import Parts, locate
+from accel.resolve import Parts, locate, locate_draft_model
 from accel.resolve import resolve as resolve_settings
 from accel.runtime import scanning
 from accel.runtime.checks import check_settings
@@ -164,6 +164,10 @@ def _with_options(
 def _with_drafter(
     plan: Plan, server_args: Any, options: ServeOptions, target: Checkpoint, config: Any
 ) -> Plan:
+    if found := locate_draft_model(plan.methods.draft, target):
+        if "learn" in options:
+            raise AccelError("--learn trains a block drafter, and does not go with a draft model")
+        return replace(plan, draft_model=found[0].model_spec)
     files = learning.resumed(options, target) or find_drafter(plan.methods.draft, target)
     if files and files.shape.context != HIDDEN_CONTEXT:
         raise AccelError(

@@ -14,6 +14,7 @@ from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.layer import Batch, Mode
 from kvcache.pool.shared import SharedPool
 from kvcache.sparse.scanner import Scanner
+from kvcache.trees import Paths
 from quant.kernels import backends
 from quant.transfers import upload
 
@@ -78,6 +79,9 @@ class PoolAttention:
             lengths, counts, max_count = lengths - 1, torch.ones_like(lengths), 1
         rows = forward_batch.req_pool_indices
         self.batches = self.pool.batches(self._slots, rows, lengths, counts, max_count)
+        if trees := kind.is_target_verify() and getattr(forward_batch.spec_info, "trees", None):
+            masks = [mask for tree in trees for mask in tree]
+            self._change(ancestors=upload(masks, rows.device, torch.int32))
         if self.mode == "prefill":
             self._note(forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu)
         if self.evictor:
@@ -85,7 +89,15 @@ class PoolAttention:
             known = counts.tolist() if counts.is_cpu else self.batches[0].counts
             self.evictor.begin(known or [max_count] * len(rows), self.mode)
         if self.scanner and self.mode == "decode":
-            self.scanner.begin(rows.tolist(), lengths.tolist(), counts.tolist())
+            self.scanner.begin(
+                rows.tolist(), lengths.tolist(), counts.tolist(), trees=trees or None
+            )
+
+    def keep_paths(self, paths: Paths) -> None:
+        """After a pass of trees, moves each request's accepted tokens to their positions."""
+        kernels.keep_paths([*zip(self.pool.layers, self.batches, strict=True)], paths)
+        if self.evictor:
+            self.evictor.keep_paths(paths)
 
     def begin_step(
         self, mode: Mode, rows: Sequence[int], lengths: Sequence[int], counts: Sequence[int]
@@ -103,7 +115,9 @@ class PoolAttention:
     def _note(self, lengths: Sequence[int], counts: Sequence[int]) -> None:
         """Gives the batch what the host knows, which saves a prefill some launches."""
         self._sizes = lengths, counts
-        known: dict[str, Any] = {"counts": list(counts), "has_history": any(lengths)}
+        self._change(counts=list(counts), has_history=any(lengths))
+
+    def _change(self, **known: Any) -> None:
         distinct = {id(batch): batch for batch in self.batches}
         noted = {key: replace(batch, **known) for key, batch in distinct.items()}
         self.batches = [noted[id(batch)] for batch in self.batches]

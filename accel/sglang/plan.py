@@ -23,6 +23,7 @@ class Plan:
         bundle: the folder with the transforms, the scorer and the scan's basis.
         weight_dtype: the weights' storage dtype on a CPU.
         drafter: the folder of the block drafter, if there is one at the start.
+        draft_model: the spec of the smaller model that drafts, if one does.
         aux_layers: the layers whose hidden states the drafter reads, or will once it is learnt.
         model_spec: what the probe found in transformers' model, if transformers has one.
         probed: the model, its revision and the overrides of its config, if its keys are as
@@ -49,6 +50,7 @@ class Plan:
     algorithm: str | None = None
     has_lora: bool = False
     draft_requests: int | None = None
+    draft_model: ModelSpec | None = None
 
     @property
     def methods(self) -> Settings:

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,26 @@ from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
+from accel.compression.parts import open_bundle
+from accel.compression.stages.draft import DraftPart
+from accel.config.draft import SHARED
+from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
+from accel.sglang.backend import Backend as OurBackend
 from accel.sglang.drafts import budget, reserving, shared_tables
 from accel.sglang.drafts.ahead import AheadDrafting
 from accel.sglang.drafts.blocks import Accepted, Blocks, Grid
 from accel.sglang.drafts.drafting import Drafting, HostDrafting, Limits, Listener, rows_of
 from accel.sglang.drafts.learning import Learning
 from accel.sglang.drafts.metrics import Metrics
-from accel.sglang.drafts.verify import Verification
+from accel.sglang.drafts.verify import Verification, needs_grid
 from accel.sglang.drafts.widths import Widths, graph_widths
 from accel.sglang.plan import Plan
 from accel.sglang.recurrent import states
+from drafters.base import Source
 from drafters.block_drafter.drafting import BlockSource
+from kvcache.trees import Trees
 
 
 class Algorithm(CustomSpecAlgo):
@@ -51,6 +59,7 @@ class _VerifyInput(DFlashVerifyInput):
     """`counts` `[requests]` gives our backend the lengths of unpadded blocks."""
 
     counts: torch.Tensor | None = None
+    trees: Trees | None = None
 
 
 class Worker(BaseSpecWorker):
@@ -63,6 +72,7 @@ class Worker(BaseSpecWorker):
         self.speculative_num_draft_tokens = get_spec().speculative_num_draft_tokens
         plan = Plan.inherited()
         assert plan
+        self._records_experts = server_args.enable_return_routed_experts
         self._plan, self._is_first = plan, get_parallel().tp_group.is_first_rank
         self._drafter: BlockSource | None = None
         self._learning: Learning | None = None
@@ -75,6 +85,9 @@ class Worker(BaseSpecWorker):
             self._learning = Learning(
                 plan.learning, plan.aux_layers or (), self._tables, config, self.load_drafter
             )
+        self._draft_model = (
+            self._load_draft_model() if plan.draft_model and self._is_first else None
+        )
         self._capture_mode = CaptureHiddenMode.FULL if plan.aux_layers else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
 
@@ -96,6 +109,15 @@ class Worker(BaseSpecWorker):
             source.new_runner = DraftGraphs
         return source
 
+    def _load_draft_model(self) -> Any:
+        """It runs in the transformers host, whole on the first rank."""
+        from accel.hf.loading import model_source
+
+        plan, device = self._plan, next(self.model_runner.model.parameters()).device
+        has_graphs = not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
+        target = Checkpoint.find_config(plan.model)
+        return model_source(target, plan.methods.draft, device, None, has_graphs)
+
     def new_drafting(self, runs_ahead: bool) -> Drafting[Any]:
         plan, widest, ranks = self._plan, self.speculative_num_draft_tokens, get_parallel().tp_group
         limits = Limits(
@@ -105,7 +127,14 @@ class Worker(BaseSpecWorker):
             requests=budget.most_requests(plan),
             drafter_rows=reserving.rows_for(self.model_runner.model),
         )
-        sources = draft_sources.sources(plan.methods.draft, self._drafter)
+        drafter: Source | None = self._drafter
+        if self._draft_model:
+            held, rows = budget.DRAFT_MODEL_TOKENS, limits.drafter_rows
+            drafter = partial(self._draft_model, most_held=held, most_rows=rows)
+        part = DraftPart.of(open_bundle(plan.bundle) if plan.bundle and self._is_first else None)
+        is_shared = plan.methods.draft_memory == SHARED
+        table = part.table if part else None
+        sources = draft_sources.sources(plan.methods.draft, drafter, table, is_shared)
         if not runs_ahead:
             return HostDrafting(sources, limits, ranks)
         device, overlaps = torch.device(self.device), get_schedule().launches_before_result
@@ -127,6 +156,12 @@ class Worker(BaseSpecWorker):
             on_publish(result.new_seq_lens)
         return result
 
+    @property
+    def _takes_trees(self) -> bool:
+        """A hybrid has another backend around ours. Routed experts are recorded by position."""
+        is_ours = isinstance(self.model_runner.attn_backend, OurBackend)
+        return is_ours and not self._records_experts
+
     def _prefill(self, batch: Any) -> Any:
         self.drafting.restart(batch.reqs)
         result = self.target_worker.forward_batch_generation(
@@ -147,14 +182,18 @@ class Worker(BaseSpecWorker):
     def _round(self, batch: Any) -> Any:
         if self._learning:
             self._learning.between_rounds(rows_of(batch.reqs), self.drafting)
-        blocks = self.drafting.plan(batch.reqs, batch.seq_lens, batch.spec_info.bonus_tokens)
+        latest, branches = batch.spec_info.bonus_tokens, self._takes_trees and not needs_grid(batch)
+        blocks = self.drafting.plan(batch.reqs, batch.seq_lens, latest, branches)
         verification = Verification(self.target_worker, batch, blocks)
         with self._widths.running(blocks.width) if self._widths else nullcontext():
             result = self._verify(batch, blocks)
             features, output = self._pop_features(result), result.logits_output
             # They copy the logits before the sampler overwrites them.
             listeners = self._listeners(features, output.next_token_logits)
+            self.drafting.read_logits(output.next_token_logits)
             accepted = verification.accept(output)
+            if blocks.trees:
+                self.model_runner.attn_backend.keep_paths(blocks.paths)
             states.commit(self.target_worker, batch, accepted.accept_lens, blocks.width)
         written = Accepted(accepted.tokens, accepted.accept_lens, accepted.bonus_tokens)
         self.drafting.learn(blocks, written, features, listeners)
@@ -203,6 +242,7 @@ class Worker(BaseSpecWorker):
             draft_token_num=blocks.width,
             capture_hidden_mode=self._capture_mode or CaptureHiddenMode.NULL,
             counts=blocks.counts,
+            trees=blocks.trees,
         )
         forward_batch, _ = inputs.prepare_for_verify(
             batch, self.target_worker, defer_metadata_init=True

@@ -50,7 +50,9 @@ Sources = Annotated[
 # A benchmark compares all the values that these options are given.
 WEIGHT_AXES = ("weight_bits", "activation_bits", "shortlist")
 REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", *WEIGHT_AXES)
-method_flags = flags(MethodOptions, without=("draft", "scan_dir"), repeatable=REPEATABLE)
+method_flags = flags(
+    MethodOptions, without=("draft", "draft_memory", "scan_dir"), repeatable=REPEATABLE
+)
 data_flags = flags(DataOptions, repeatable=("data",))
 PlainRounding = Annotated[
     bool, typer.Option("--plain-rounding", help="Compare packed weights with plain rounding.")

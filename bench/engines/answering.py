@@ -63,6 +63,7 @@ class Answerer:
     sources: dict[str, Source] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     ignores_cost: bool = False
+    most_drafts: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -77,7 +78,7 @@ class Answerer:
         # Each run starts as a new process would, knowing neither the costs nor the hit rates.
         runtime = runtime_of(self.model)
         runtime.sources = self.sources
-        runtime.estimates = Estimates(ignores_cost=self.ignores_cost)
+        runtime.estimates = Estimates(self.ignores_cost, self.most_drafts)
         answers, last = self._generate(prompts, tokens, self.options), stats(self.model)
         return replace(
             answers, passes=last.target_passes, drafts=last.drafts, graph_passes=last.graph_passes

@@ -1,5 +1,6 @@
 """What was drafted and accepted in the speculation benchmark."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +9,7 @@ from bench.engines.answering import Answers
 from drafters.control.stats import DraftStats
 
 SLOTS_SHOWN = 8
-REPEATED_RUN = 8
+REPEATED_RUN, LOOP_RUN = 8, 16
 
 
 def pooled(answers: Sequence[Answers]) -> DraftStats:
@@ -20,6 +21,15 @@ def repetition(answers: Sequence[Answers]) -> float:
     rows = [row for answer in answers for row in answer.rows]
     runs = [list(zip(*(row[at:] for at in range(REPEATED_RUN)), strict=False)) for row in rows]
     return sum(len(ngrams) - len(set(ngrams)) for ngrams in runs) / max(1, sum(map(len, rows)))
+
+
+def loop_start(row: Sequence[int]) -> int:
+    """Where an answer first begins to say 16 of its tokens again, or else a larger number."""
+    firsts: dict[tuple[int, ...], int] = {}
+    for start in range(len(row) - LOOP_RUN + 1):
+        if firsts.setdefault(tuple(row[start : start + LOOP_RUN]), start) < start:
+            return max(2, start)
+    return sys.maxsize
 
 
 def sections(answers: Mapping[tuple[str, str], Sequence[Answers]]) -> list[Section]:
@@ -51,7 +61,11 @@ def sections(answers: Mapping[tuple[str, str], Sequence[Answers]]) -> list[Secti
     ]
     return [
         Section("acceptance", "Tokens for each round, pooled, and shares of the time", rounds),
-        Section("sources", "Each source's drafts: the share accepted of those verified", sources),
+        Section(
+            "sources",
+            "Each source's drafts: the share accepted of those verified, by depth",
+            sources,
+        ),
         Section("contexts", "By the length of the context, over all tasks", contexts),
     ]
 
@@ -60,11 +74,11 @@ def _by_source(stats: DraftStats) -> list[Row]:
     rows = []
     for source in sorted({source for source, _ in stats.verified}):
         accepted = sum(n for (name, _), n in stats.accepted.items() if name == source)
-        chosen = stats.verified[source, 0]
+        verified = sum(n for (name, _), n in stats.verified.items() if name == source)
         row: Row = {
             "source": source,
-            "share_of_rounds": chosen / stats.rounds,
-            "acceptance_length": 1 + accepted / chosen,
+            "verified_per_round": verified / stats.rounds,
+            "accepted_per_round": accepted / stats.rounds,
         }
         for slot in range(SLOTS_SHOWN):
             if verified := stats.verified[source, slot]:

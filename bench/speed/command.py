@@ -24,7 +24,7 @@ from bench.core.reporting import (
 
 
 @reporting.data_flags
-@flags(DraftOptions)
+@flags(DraftOptions, only=("draft",))
 @reporting.method_flags
 def speed(
     call: typer.Context,
@@ -74,6 +74,12 @@ def speed(
         bool,
         typer.Option("--whole-drafts", help="Verify every draft whole, to measure acceptance."),
     ] = False,
+    most_drafts: Annotated[
+        int | None, typer.Option(min=1, max=31, help="The most drafted tokens in a pass.")
+    ] = None,
+    until_loop: Annotated[
+        bool, typer.Option("--until-loop", help="End each answer where it begins to loop.")
+    ] = False,
     transformers: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
     device: Device = None,
     as_json: AsJson = False,
@@ -115,9 +121,8 @@ def speed(
             plan = on_cpu.Plan(*sizes, prompt_tokens, pass_tokens or (), passages, transformers)
             sections += on_cpu.measure(chosen, texts, plan, request, cache_dir, progress)
         if by_task:
-            settings = Settings(
-                draft, batch, answer_tokens, rounds, transformers, always_wrong, whole_drafts
-            )
+            rivals = (transformers, always_wrong, whole_drafts, most_drafts, until_loop)
+            settings = Settings(draft, batch, answer_tokens, rounds, *rivals)
             sections += speculation(chosen, work, settings, progress)
         if peak_memory:
             peaks = gpu_decoding.memory_peaks if is_gpu else decoding.memory_peaks

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from accel.config.draft import LOOKUP, PREFIX_DRAFTS
+from accel.compression.stages.draft import DraftPart
+from accel.config.draft import LOOKUP, NGRAM, PREFIX_DRAFTS
 from accel.hf.drafting import sources_for
-from accel.hf.loading import prefix_source
+from accel.hf.loading import model_source
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
@@ -33,6 +34,8 @@ class Settings(NamedTuple):
     with_transformers: bool = False
     with_always_wrong: bool = False
     whole_drafts: bool = False
+    most_drafts: int | None = None
+    until_loop: bool = False
 
 
 def speculation(
@@ -55,17 +58,23 @@ def speculation(
     for task, prompts in tasks.items():
         batches = batches_of(prompts, batch, rounds)
         answerers = peers | _static_peer(peers, batches, tokens) | ours
-        answers = take_turns(answerers, batches, tokens, f"Answering {task}", progress)
+        lengths: int | list[int] = tokens
+        if settings.until_loop:
+            found = (ours[next(reversed(ours))].answer(prompts, tokens) for prompts in batches)
+            lengths = [min(tokens, *map(acceptance.loop_start, own.rows)) for own in found]
+        answers = take_turns(answerers, batches, lengths, f"Answering {task}", progress)
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
         everything |= {(task, name): answers[name] for name in answers}
         alone = f"{chosen[0].name}, {DRAFTER}"
         if files and diagnosis.is_suspect(files, acceptance.pooled(answers[alone])):
-            found = diagnosis.diagnose(files, checkpoint, answerers[alone].model, prompts)
-            causes += [{"task": task} | found] if found else []
+            cause = diagnosis.diagnose(files, checkpoint, answerers[alone].model, prompts)
+            causes += [{"task": task} | cause] if cause else []
     title = (
         f"Speculation on {checkpoint.name}, batch {batch}: median (lowest–highest) of {rounds} "
-        f"rounds, answers of up to {tokens} tokens" + ", whole drafts" * settings.whole_drafts
+        f"rounds, answers of up to {tokens} tokens"
     )
+    title += " or a loop" * settings.until_loop + ", whole drafts" * settings.whole_drafts
+    title += f", at most {settings.most_drafts} drafts" if settings.most_drafts else ""
     sections = [
         Section("speculation", title, rows),
         *acceptance.sections(everything),
@@ -89,21 +98,27 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
     files, answerers = _drafter(chosen, settings), {}
     for candidate in chosen:
         model, name = candidate.load(), candidate.name
-        sources = sources_for(files, model, settings.draft)
-        if rrq_bits(candidate.source) > PREFIX_DRAFTS.get(settings.draft or "", 8):
-            sources |= prefix_source(
-                candidate.source, settings.draft, model.device, candidate.dtype
-            )
+        part = DraftPart.find(NGRAM, candidate.bundle, candidate.source)
+        sources = sources_for(files, model, settings.draft, part.table)
+        draft, bits = settings.draft, PREFIX_DRAFTS.get(settings.draft or "")
+        if (not bits or rrq_bits(candidate.source) > bits) and (
+            source := model_source(candidate.source, draft, model.device, candidate.dtype)
+        ):
+            sources[DRAFTER] = source
         variants = {key: {key: source} for key, source in sources.items()}
+        if NGRAM in sources:
+            variants[NGRAM] = {key: sources[key] for key in (LOOKUP, NGRAM)}
         if DRAFTER in sources:
-            variants[f"{DRAFTER} and {LOOKUP}"] = sources
+            variants[f"{DRAFTER} and {NGRAM}"] = sources
         if settings.with_always_wrong:
             token = candidate.checkpoint.tokenizer.unk_token_id or 0
             variants["always wrong"] = {"wrong": partial(AlwaysWrong, token)}
         peer = next(iter(peer_loaders(candidate))) if settings.with_transformers else None
         answerers[name] = Answerer(model, peer, {})
         for label, variant in variants.items():
-            answerer = Answerer(model, name, variant, ignores_cost=settings.whole_drafts)
+            answerer = Answerer(
+                model, name, variant, {}, settings.whole_drafts, settings.most_drafts
+            )
             answerers[f"{name}, {label}"] = answerer
     return answerers
 
@@ -135,22 +150,26 @@ def _static_peer(
 def take_turns(
     answerers: Mapping[str, Answering],
     batches: Sequence[Prompts],
-    tokens: int,
+    tokens: int | Sequence[int],
     label: str,
     progress: Progress,
 ) -> dict[str, list[Answers]]:
     """Every answerer answers each batch, in interleaved order and after a warm-up.
 
     On a GPU that is all the batches once, since any new shape is compiled or captured first.
+    `tokens` is the longest answer, in all batches or in each.
     """
+    jobs = list(
+        zip(batches, [tokens] * len(batches) if isinstance(tokens, int) else tokens, strict=True)
+    )
     answers: dict[str, list[Answers]] = {name: [] for name in answerers}
 
     def answer_next(name: str) -> None:
         answerer = answerers[name]
         if done := len(answers[name]):
-            answers[name].append(answerer.answer(batches[done - 1], tokens))
+            answers[name].append(answerer.answer(*jobs[done - 1]))
         elif answerer.device.type == "cuda":
-            answers[name].append([answerer.answer(prompts, tokens) for prompts in batches][-1])
+            answers[name].append([answerer.answer(*job) for job in jobs][-1])
         else:
             answers[name].append(answerer.answer(batches[0][:1], WARM_UP_TOKENS))
 

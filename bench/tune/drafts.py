@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import Any
 
-from accel.config.draft import AUTO, LOOKUP
+from accel.config.draft import AUTO, LOOKUP, NGRAM
 from accel.config.schema import NONE
 from accel.hf.drafting import sources_for
 from accel.io.checkpoint import Checkpoint
@@ -24,10 +24,10 @@ def choose(
     model: Any, target: Checkpoint, text: Text, spare_bytes: float, progress: Progress
 ) -> tuple[str | None, list[Row]]:
     """The fastest value for the `draft` option, and a row for each measurement."""
-    variants = {NONE: {}, LOOKUP: sources_for(None, model)}
+    variants = {NONE: {}, **{name: sources_for(None, model, name) for name in (LOOKUP, NGRAM)}}
     files = find_drafter(AUTO, target)
     if files and sum(path.stat().st_size for path in files.folder.iterdir()) <= spare_bytes:
-        variants[AUTO] = sources_for(files, model)
+        variants[AUTO] = sources_for(files, model, AUTO)
     answerers = {name: Answerer(model, sources=sources) for name, sources in variants.items()}
     answers = answered(answerers, text.prompts, "Timing drafts", progress)
     best = NONE

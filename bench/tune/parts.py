@@ -13,6 +13,7 @@ import torch
 import accel
 from accel import resolve
 from accel.compression.parts import open_bundle, write_bundle
+from accel.compression.stages.draft import DraftPart
 from accel.compression.stages.eviction import EvictionPart
 from accel.compression.stages.weights import WeightsPart
 from accel.compression.weights.dense_checkpoint import DenseCheckpoint
@@ -113,7 +114,7 @@ class Parts:
         return held_bytes(specs, held_tokens)
 
     def write(self, mix: Mix, draft: str | None, folder: Path, overwrite: bool) -> None:
-        parts = replace(self._parts(mix), draft=draft).storable()
+        parts = replace(self._parts(mix), draft=DraftPart(draft) if draft else None).storable()
         if mix.weights != Mix():
             parts.append(WeightsPart({}, partial(self._copy_weights, mix)))
         write_bundle(folder, self.base, parts, overwrite)

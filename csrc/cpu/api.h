@@ -9,8 +9,8 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 13;
-constexpr int kPageTokens = 64;
+constexpr int64_t kAbiVersion = 14;
+constexpr int kPageTokens = 64, kMaxTreeTokens = 32;
 constexpr int kMaxHeadDim = 576, kMaxScanDim = 256;
 
 enum Backend : int64_t { kPortable, kAvx2, kAvx512 };
@@ -96,9 +96,9 @@ struct Layer {
 
 // All int32: table [sequences, heads, columns], lengths before the new tokens and residual_starts
 // [sequences, heads], offsets [sequences + 1] into the new tokens, and residual windows
-// and optional origins [sequences].
+// and optional origins [sequences]. A tree's optional ancestors are a bit mask for each new token.
 struct Batch {
-  Span table, lengths, offsets, residual_starts, residuals, origins;
+  Span table, lengths, offsets, residual_starts, residuals, origins, ancestors;
   int64_t sequences, columns;
 };
 
@@ -130,9 +130,11 @@ struct MarkovHead {
   float scale;
 };
 
-struct Chain {
-  Span extra_ids, extra_rows;
-  int64_t anchor, limit;
+// The entries' layout is described in drafters/ngram/entries.py. `own` and the optional `shared`
+// are hash tables, and the optional `table` is sorted. `patterns` is int32 [n], and `weights` is
+// [4, n]: for the text, the own rows, the shared rows and the table.
+struct Ngrams {
+  Span own, shared, table, patterns, weights;
 };
 
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
@@ -166,6 +168,9 @@ ACCEL_API const char* accel_select(int64_t backend, Span priorities, int64_t cou
                                    Span order, Span kept);
 ACCEL_API const char* accel_compact(const Layer* layer, const Batch* batch, Span order, Span kept,
                                     int64_t tail, int64_t moves_tail);
+// `paths` is int32 [sequences, kMaxTreeTokens].
+ACCEL_API const char* accel_keep_paths(const Layer* const* layers, const Batch* const* batches,
+                                       int64_t count, Span paths);
 ACCEL_API const char* accel_read(const Layer* layer, const Batch* batch, Span positions,
                                  int64_t fresh, Span out);
 ACCEL_API const char* accel_scan(int64_t backend, Span planes, int64_t heads, Span queries,
@@ -175,9 +180,16 @@ ACCEL_API const char* accel_attend_chosen(int64_t backend, Span rows, int64_t he
 ACCEL_API const char* accel_draft_layer(int64_t backend, const DraftLayer* layer,
                                         const DraftRow* rows, int64_t count, Span context, Span x,
                                         Span cos, Span sin, Span out);
-// Tokens are int64, and -1 after a draft's end.
-ACCEL_API const char* accel_draft_tokens(int64_t backend, const MarkovHead* markov,
-                                         const Chain* chains, int64_t count, Span states,
-                                         float hopeless, Span tokens, Span confidences);
+// Tokens are int64. Those that are not found have no chance. `draws` is optional, by token.
+ACCEL_API const char* accel_markov_children(int64_t backend, const MarkovHead* markov, Span states,
+                                            Span extra_ids, Span extra_rows, int64_t slot,
+                                            int64_t parent, Span draws, float temperature,
+                                            Span tokens, Span chances);
+ACCEL_API const char* accel_ngram_digest(Span logits, float temperature, Span cells);
+// Contexts are int32 [n, 6], and their cells int32 [n, 6].
+ACCEL_API const char* accel_ngram_add(const Ngrams* ngrams, int64_t kind, Span contexts,
+                                      Span cells);
+ACCEL_API const char* accel_ngram_predict(const Ngrams* ngrams, Span context, Span tokens,
+                                          Span chances);
 // Reads a buffer once at the speed of memory: the ceiling that benchmarks compare with.
 ACCEL_API const char* accel_checksum(int64_t backend, Span data, uint32_t* sum);

@@ -4,8 +4,9 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <numeric>
 
-#include "store.h"
+#include "row_mover.h"
 
 namespace {
 
@@ -77,7 +78,7 @@ class Attention {
 
     QueryRow* all_rows = scratch<QueryRow>(threads * most_rows);
     float* shared = scratch<float>(partial_floats + threads * most_rows * partial_size());
-    const int64_t page_room = layer_.is_latent ? 4 * kPageTokens * key_dim_ : 0;
+    const int64_t page_room = (layer_.is_latent + 2 * store_.is_tree()) * largest_page();
     uint8_t* spare_pages = scratch<uint8_t>(threads * page_room);
     const int64_t steps = store_.drift_steps();
     DriftLogit* drift_logits = scratch<DriftLogit>(threads * most_rows * steps);
@@ -104,6 +105,8 @@ class Attention {
   // A split writes each row's peak, its mass and its weighted sum of values.
   int64_t partial_size() const { return 2 + value_dim_; }
 
+  int64_t largest_page() const { return 4 * kPageTokens * std::max(key_dim_, value_dim_); }
+
   int stored(int64_t sequence, int64_t head) const {
     return store_.length(sequence, head) + (written_ ? store_.new_tokens(sequence) : 0);
   }
@@ -114,10 +117,16 @@ class Attention {
     return (token * layer_.heads + block.head) * group_ + index % group_;
   }
 
-  // The positions that a row reads from a tier. Both ends rise with the row.
+  // Which of its sequence's new tokens a row belongs to.
+  int token_of(const Block& block, int row) const { return (block.first_row + row) / group_; }
+
   Range visible(const Block& block, int row, Tier tier) const {
-    const int position =
-        store_.length(block.sequence, block.head) + (block.first_row + row) / group_;
+    return visible_at(block, store_.depth(block.sequence, token_of(block, row)), tier);
+  }
+
+  // The positions that a new token reads from a tier. Both ends rise with its depth.
+  Range visible_at(const Block& block, int depth, Tier tier) const {
+    const int position = store_.length(block.sequence, block.head) + depth;
     const int from = !layer_.window      ? 0
                      : layer_.is_chunked ? position - position % layer_.window
                                          : std::max<int>(0, position + 1 - layer_.window);
@@ -131,7 +140,16 @@ class Attention {
   }
 
   Range visible_to_any(const Block& block, Tier tier) const {
-    return {visible(block, 0, tier).from, visible(block, block.rows - 1, tier).to};
+    int low = token_of(block, 0), high = token_of(block, block.rows - 1);
+    if (store_.is_tree()) {
+      const Range tokens{low, high + 1};
+      high = 0;
+      for (int token = tokens.from; token < tokens.to; ++token) {
+        const int depth = store_.depth(block.sequence, token);
+        low = std::min(low, depth), high = std::max(high, depth);
+      }
+    }
+    return {visible_at(block, low, tier).from, visible_at(block, high, tier).to};
   }
 
   Range pool_pages(const Block& block) const {
@@ -148,7 +166,10 @@ class Attention {
         const Block whole{sequence, head, 0, rows, 1, 0};
         const Range pool = visible_to_any(whole, kPool), recent = visible_to_any(whole, kRecent);
         store_.check_pages(sequence, head, pool.from, pool.to);
-        require(!layer_.recent || recent.to - recent.from <= store_.residual_capacity(),
+        const int end = stored(sequence, head);
+        if (store_.is_tree())
+          store_.check_pages(sequence, head, store_.length(sequence, head), end);
+        require(!layer_.recent || end - recent.from <= store_.residual_capacity(),
                 "the block of new tokens is longer than the residual window's slack");
         // Later rows see more tokens, so they go first and the threads end together.
         for (int first = (rows - 1) / kRowsPerBlock * kRowsPerBlock; first >= 0;
@@ -205,13 +226,69 @@ class Attention {
   }
 
   // A latent's page is laid out as keys. It is copied to `spare` as values, once for all rows.
-  void read_tile(const Block& block, QueryRow* rows, Tile tile, uint8_t* spare) const {
+  void read_page(QueryRow* rows, int count, Tile tile, uint8_t* spare) const {
     if (layer_.is_latent) {
       kernels_.keys_as_values(tile.keys, tile.key_codec, key_dim_, spare);
       tile.values = spare;
       tile.values_ahead = 0;
     }
-    kernels_.attend_tile(rows, block.rows, tile);
+    kernels_.attend_tile(rows, count, tile);
+  }
+
+  // The tile holds the positions `held`. Where a tree's tokens are among them, each branch reads a
+  // copy of the page with its own ancestors in their positions. A mask would do, but would add in
+  // another order than single steps, and quantization in later layers magnifies a last bit.
+  void read_tile(const Block& block, QueryRow* rows, Tile tile, Tier tier, Range held,
+                 uint8_t* spare) const {
+    const int length = store_.length(block.sequence, block.head);
+    if (!store_.is_tree() || !written_ || held.to <= length)
+      return read_page(rows, block.rows, tile, spare);
+    uint8_t* copies = spare + layer_.is_latent * largest_page();
+    int placed[kMaxTreeTokens];
+    std::iota(placed, placed + kMaxTreeTokens, 0);
+    for (int first = 0, end; first < block.rows; first = end) {
+      end = end_of_branch(block, first);
+      const int leaf = token_of(block, end - 1);
+      uint32_t path = store_.ancestors(block.sequence, leaf) | 1u << leaf;
+      for (int depth = 0; path; ++depth, path &= path - 1) {
+        const int token = __builtin_ctz(path), position = length + depth;
+        if (placed[depth] == token || position < held.from || position >= held.to) continue;
+        if (tile.keys != copies) copy_pages(tile, copies);
+        copy_row(block, tier, length + token, copies, position - tile.origin);
+        placed[depth] = token;
+      }
+      read_page(rows + first, end - first, tile, spare);
+      tile.keys_ahead = tile.values_ahead = 0;
+    }
+  }
+
+  // The row after the run of tokens, each the child of the last, that begins at this row.
+  int end_of_branch(const Block& block, int row) const {
+    int token = token_of(block, row);
+    const int last = token_of(block, block.rows - 1);
+    while (token < last && store_.ancestors(block.sequence, token + 1) >> token & 1) ++token;
+    return std::min(block.rows, (token + 1) * group_ - block.first_row);
+  }
+
+  void copy_pages(Tile& tile, uint8_t* copies) const {
+    std::memcpy(copies, tile.keys, page_bytes(tile.key_codec, key_dim_));
+    if (!layer_.is_latent)
+      std::memcpy(copies + largest_page(), tile.values, page_bytes(tile.value_codec, value_dim_));
+    tile.keys = copies, tile.values = copies + largest_page();
+    tile.keys_ahead = tile.values_ahead = 0;
+  }
+
+  void copy_row(const Block& block, Tier tier, int position, uint8_t* copies, int slot) const {
+    const bool is_pooled = tier == kPool;
+    const int from = is_pooled ? position : store_.residual_slot(position);
+    for (int part = 0; part < store_.storages(); ++part) {
+      const Storage& storage = part ? layer_.values : layer_.keys;
+      const uint8_t* page = is_pooled
+                                ? store_.pool_page(storage, block.sequence, block.head, from)
+                                : store_.residual_page(storage, block.sequence, block.head, from);
+      const RowMover move((is_pooled ? storage.pool : storage.residual).codec, storage.dim, !part);
+      move(page, from % kPageTokens, copies + part * largest_page(), slot);
+    }
   }
 
   // `keys_as_values` moves whole bytes, so the channels of narrow codes change places.
@@ -256,7 +333,7 @@ class Attention {
         tile.keys_ahead = address(layer_.keys, next) - tile.keys;
         tile.values_ahead = address(layer_.values, next) - tile.values;
         tile.origin = position - within;
-        read_tile(block, rows, tile, spare);
+        read_tile(block, rows, tile, tier, {position, end}, spare);
         position = end;
       }
     }
@@ -278,6 +355,7 @@ class Attention {
       return store_.pool_page(storage, block.sequence, block.head, page * kPageTokens);
     };
     prepare_drift(block, rows, {first * kPageTokens, last * kPageTokens});
+    const int end = visible_to_any(block, kPool).to;
     Tile tile = empty_tile(&Storage::pool);
     tile.keys = address(layer_.keys, first);
     tile.values = address(layer_.values, first);
@@ -288,7 +366,8 @@ class Attention {
       tile.values_ahead = address(layer_.values, next) - tile.values;
       tile.origin = page * kPageTokens;
       tile.drift = store_.drift(block.sequence, tile.origin);
-      read_tile(block, rows, tile, spare);
+      const Range held{tile.origin, std::min(tile.origin + kPageTokens, end)};
+      read_tile(block, rows, tile, kPool, held, spare);
       tile.keys += tile.keys_ahead;
       tile.values += tile.values_ahead;
     }

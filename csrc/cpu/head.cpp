@@ -1,7 +1,5 @@
 // A packed head's logits. The contract is in quant/head.py.
-#include <functional>
-#include <limits>
-
+#include "largest.h"
 #include "matrix.h"
 
 namespace {
@@ -10,25 +8,6 @@ namespace {
 struct Value {
   float value;
 };
-using Candidate = std::pair<float, int64_t>;
-
-// The `count` largest logits, as a heap. Most chunks lie wholly below the heap's minimum.
-void find_largest(const float* logits, int64_t outputs, int64_t count, Candidate* heap) {
-  constexpr int64_t kStretch = 32;
-  for (int64_t id = 0; id < count; ++id) heap[id] = {-std::numeric_limits<float>::infinity(), id};
-  std::make_heap(heap, heap + count, std::greater<>());
-  for (int64_t first = 0; first < outputs; first += kStretch) {
-    const int64_t last = std::min(first + kStretch, outputs);
-    int above = 0;
-    for (int64_t id = first; id < last; ++id) above += logits[id] > heap->first;
-    for (int64_t id = first; above && id < last; ++id) {
-      if (!(logits[id] > heap->first)) continue;
-      std::pop_heap(heap, heap + count, std::greater<>());
-      heap[count - 1] = {logits[id], id};
-      std::push_heap(heap, heap + count, std::greater<>());
-    }
-  }
-}
 
 void recompute_largest(const Kernels& kernels, const float* x, int64_t rows, const Matrix& head,
                        float* logits) {

@@ -69,6 +69,18 @@ Store::Store(const Layer& layer, const Batch& batch) : layer(layer), batch(batch
     require(within(residual_starts_[row], 0, kMaxPosition),
             "a residual window start is out of range");
   }
+  ancestors_ = optional_elements<uint32_t>(batch.ancestors, tokens(), "ancestors");
+  for (int64_t s = 0; ancestors_ && s < batch.sequences; ++s) check_tree(s);
+}
+
+void Store::check_tree(int64_t sequence) const {
+  require(new_tokens(sequence) <= kMaxTreeTokens, "a tree has more than 32 tokens");
+  for (int index = 0; index < new_tokens(sequence); ++index) {
+    const uint32_t mask = ancestors(sequence, index);
+    const int parent = mask ? 31 - __builtin_clz(mask) : index;
+    require(index ? parent < index && mask == (ancestors(sequence, parent) | 1u << parent) : !mask,
+            "the ancestors are not those of a tree");
+  }
 }
 
 void Store::check_storage(const Storage& storage) const {

@@ -28,6 +28,14 @@ class Store {
   int64_t tokens() const { return offsets_[batch.sequences]; }
   int64_t first_token(int64_t sequence) const { return offsets_[sequence]; }
   int new_tokens(int64_t sequence) const { return offsets_[sequence + 1] - offsets_[sequence]; }
+  bool is_tree() const { return ancestors_; }
+  // In a tree, a bit for each of the sequence's new tokens that leads up to this one.
+  uint32_t ancestors(int64_t sequence, int index) const {
+    return ancestors_[offsets_[sequence] + index];
+  }
+  int depth(int64_t sequence, int index) const {
+    return ancestors_ ? __builtin_popcount(ancestors(sequence, index)) : index;
+  }
   int length(int64_t sequence, int64_t head) const {
     return lengths_[sequence * layer.heads + head];
   }
@@ -81,7 +89,9 @@ class Store {
     return static_cast<uint8_t*>(pages.data.data) + id * page_bytes(pages.codec, dim);
   }
   void check_storage(const Storage& storage) const;
+  void check_tree(int64_t sequence) const;
 
   const int32_t *table_, *lengths_, *offsets_, *residual_starts_, *residuals_, *origins_;
+  const uint32_t* ancestors_;
   int64_t pool_pages_, residual_count_, drift_steps_;
 };

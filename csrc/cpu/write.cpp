@@ -152,7 +152,9 @@ void write_head(const Kernels& kernels, const Store& store, bool is_key, const f
       kernels.times(row, basis.encode, dim, rotated);
       row = rotated;
     }
-    if (const DriftLine line = store.drift(sequence, position); is_key && line.slope) {
+    // A tree's token takes the drift of the position that it will have if it is accepted.
+    const DriftLine line = store.drift(sequence, start + store.depth(sequence, position - start));
+    if (is_key && line.slope) {
       const float *before = store.drift_row(head, line.steps[0]),
                   *after = store.drift_row(head, line.steps[1]);
       for (int c = 0; c < dim; ++c)

@@ -1,24 +1,19 @@
 """Picks a block's draft tokens from its final hidden states."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from drafters.base import Draft, Request
+from drafters.base import Noise, ranked
 from drafters.block_drafter.rows import ContextTokens
 from drafters.dflash.blocks import Blocks
 from drafters.dflash.network import MLPHead, Network, TableHead
 from drafters.dflash.shape import Tables
-from drafters.kernels.chain import Chain, MarkovHead, greedy_drafts
+from drafters.kernels.markov import MarkovHead
 from drafters.kernels.weights import Converter
-from drafters.methods.base import Choose, Guess, greedy, guess
-from quant import native
+from drafters.methods.base import Guess, greedy, guess
 from quant.kernels import linear
 from quant.weights import Weight
-
-# On a CPU a draft ends once the product of its confidences falls to this.
-MIN_CHANCE = 0.05
 
 
 class Chooser:
@@ -26,6 +21,7 @@ class Chooser:
 
     Attributes:
         grows: whether context tokens outside that vocabulary may be drafted.
+        markov: the MLP head, if it can run in the native kernel.
     """
 
     def __init__(self, network: Network, tables: Tables, convert: Converter) -> None:
@@ -40,10 +36,10 @@ class Chooser:
         self._mlp = convert.mlp(head.mlp, head.norm) if isinstance(head, MLPHead) else None
         parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
         self._bigrams = [convert.linear(part) for part in parts]
-        self._markov = None
+        self.markov: MarkovHead | None = None
         if self._mlp and self.head.tiled:
             scale = self._shape.embedding_scale
-            self._markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, scale)
+            self.markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, scale)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """`[..., hidden]` for `tokens` `[...]`."""
@@ -55,19 +51,18 @@ class Chooser:
             extra.catch_up(context, self._known, self._tables.head)
 
     def chain(
-        self, blocks: Blocks, states: torch.Tensor, choose: Choose
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields the tokens and confidences `[n, any]` of the next slots, and reads neither.
+        self, blocks: Blocks, states: torch.Tensor, noise: Noise | None, ranks: int
+    ) -> list[torch.Tensor]:
+        """Tokens and confidences `[n, drafts, ranks]`. It reads neither.
 
-        `states` is `[n, drafts, hidden]`. A Markov head takes one slot at a time.
+        `states` is `[n, drafts, hidden]`. A Markov head scores a slot after the last one's best.
         """
+        choose = noise.choose if noise else greedy
         # Without an MLP head, one read of the output head serves all the slots.
         shared = None if self._mlp else blocks.logits(states).float()
         if shared is not None and not self._bigrams:
-            whole = guess(blocks, shared, choose)
-            yield whole.tokens, whole.confidences()
-            return
-        tokens, ids = blocks.anchors[:, None], blocks.ids[:, :1]
+            return ranked_tokens(guess(blocks, shared, choose), noise, ranks)
+        tokens, ids, slots = blocks.anchors[:, None], blocks.ids[:, :1], []
         for slot, state in enumerate(states.split(1, 1)):
             if self._mlp:
                 state = self._mlp.add_to(state, torch.cat((state, self.embed(tokens)), 2))
@@ -77,31 +72,14 @@ class Chooser:
                 logits[..., : blocks.fixed_columns] += bias[..., : blocks.fixed_columns]
             columns = choose(logits, ids, slot)
             tokens = ids[:, 0].gather(1, columns)
-            yield tokens, Guess(tokens, logits, columns).confidences()
+            slots.append(ranked_tokens(Guess(tokens, logits, columns, ids), noise, ranks, slot))
+        return [torch.cat(parts, 1) for parts in zip(*slots, strict=True)]
 
-    def drafts(
-        self,
-        blocks: Blocks,
-        states: torch.Tensor,
-        choose: Choose,
-        requests: Sequence[Request],
-        extras: Sequence[ContextTokens],
-    ) -> list[Draft]:
-        """The `chain` on a CPU, as far as the requests' limits and `MIN_CHANCE` allow."""
-        if self._markov and choose is greedy and not native.wants_reference():
-            pairs = zip(extras, requests, strict=True)
-            chains = [Chain(extra.tensor, extra.rows, r.context[-1], r.limit) for extra, r in pairs]
-            return greedy_drafts(self._markov, states, chains, MIN_CHANCE)
-        found: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
-        active = set(range(len(requests)))
-        for tokens, confidences in self.chain(blocks, states, choose):
-            for own, chances in zip(tokens.T.tolist(), confidences.T.tolist(), strict=True):
-                for row in [*active]:
-                    drafted, so_far = found[row]
-                    drafted.append(own[row])
-                    so_far.append(chances[row])
-                    if len(drafted) == requests[row].limit or math.prod(so_far) <= MIN_CHANCE:
-                        active.remove(row)
-            if not active:
-                break
-        return [Draft(*row) for row in found]
+
+def ranked_tokens(
+    last: Guess, noise: Noise | None, ranks: int, first: int = 0
+) -> list[torch.Tensor]:
+    """A guess's tokens with their runners-up, and their confidences: both `[n, slots, ranks]`."""
+    scores = noise.perturb(last.logits, last.ids, first) if noise else last.logits
+    columns, chances = ranked(scores, last.columns, ranks)
+    return [last.ids.gather(2, columns), chances]

@@ -10,13 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from drafters.base import DeviceDrafts, Draft, Noise, Request
+from drafters.base import RANKS, DeviceDrafts, Noise, Proposal, Request
 from drafters.block_drafter.batch_blocks import BatchBlocks
+from drafters.block_drafter.choosing import ranked_tokens
+from drafters.block_drafter.live import LiveBlocks
 from drafters.block_drafter.network import FastNetwork
 from drafters.block_drafter.ring import Rings
 from drafters.block_drafter.row_blocks import RowBlocks
 from drafters.block_drafter.rows import ContextTokens, RowState, copy_borrowed
+from drafters.kernels.markov import MarkovTree
 from drafters.methods.base import greedy
+from quant import native
 from quant.transfers import upload
 
 # A row that is not drafted copies its features after this many passes, and so frees the others'.
@@ -49,22 +53,18 @@ class Workspace:
         described: torch.Tensor,
         longest: int,
         noise: Noise | None = None,
+        ranks: int = 1,
     ) -> DeviceDrafts:
         """`described` is the `rows` of `BatchBlocks`. None has stored over `longest` tokens."""
         rings = self.rings
         keys = min(_bucket(longest + source.network_shape.block, MIN_KEYS), rings.capacity)
 
         def draft(rows: torch.Tensor, draws: torch.Tensor | None = None) -> Tensors:
-            blocks = BatchBlocks(source, rings, rows, keys)
-            choose = noise._replace(draws=draws).choose if noise and draws is not None else greedy
-            if source.method:
-                last = source.method.draft(blocks, choose)[-1]
-                return last.tokens, last.confidences()
-            slots = source.chooser.chain(blocks, blocks.final_states(), choose)
-            return [torch.cat(parts, 1) for parts in zip(*slots, strict=True)]
+            own = noise._replace(draws=draws) if noise and draws is not None else None
+            return _ranked_drafts(source, BatchBlocks(source, rings, rows, keys), own, ranks)
 
         inputs = [described, *([noise.draws] if noise else [])]
-        outputs = self.run((keys, noise and noise.temperature), draft, inputs)
+        outputs = self.run((keys, ranks, noise and noise.temperature), draft, inputs)
         return DeviceDrafts(_limits(requests), *(part[: len(requests)] for part in outputs))
 
 
@@ -112,7 +112,7 @@ class BlockDrafter(ABC):
         self._rows.pop(row, None)
 
     @torch.inference_mode()
-    def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
+    def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Proposal]:
         ready = {
             row: request
             for row, request in requests.items()
@@ -123,7 +123,7 @@ class BlockDrafter(ABC):
         return self._draft(ready) if ready else {}
 
     @abstractmethod
-    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]: ...
+    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Proposal]: ...
 
 
 class RowDrafter(BlockDrafter):
@@ -132,17 +132,17 @@ class RowDrafter(BlockDrafter):
     def blocks(self, keys: Sequence[int], anchors: Sequence[int]) -> RowBlocks:
         return RowBlocks(self._source, [self._rows[key] for key in keys], anchors)
 
-    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
+    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Proposal]:
         source, batch = self._source, list(requests.values())
         blocks = self.blocks(list(requests), [request.context[-1] for request in batch])
-        noise = Noise.of(batch, blocks.shape.drafts, source.device)
-        choose = noise.choose if noise else greedy
-        if source.method:
-            last = source.method.draft(blocks, choose)[-1]
-            return DeviceDrafts(_limits(requests), last.tokens, last.confidences())
-        extras = [self._rows[row].tokens for row in requests]
-        drafts = source.chooser.drafts(blocks, blocks.final_states(), choose, batch, extras)
-        return dict(zip(requests, drafts, strict=True))
+        if source.method or not (markov := source.chooser.markov) or native.wants_reference():
+            noise = Noise.of(batch, blocks.shape.drafts, source.device)
+            return DeviceDrafts(_limits(requests), *_ranked_drafts(source, blocks, noise, RANKS))
+        trees = {}
+        for (row, request), states in zip(requests.items(), blocks.final_states(), strict=True):
+            extra = self._rows[row].tokens
+            trees[row] = MarkovTree(markov, states, request, extra.tensor, extra.rows)
+        return trees
 
 
 class BatchDrafter(BlockDrafter):
@@ -159,7 +159,7 @@ class BatchDrafter(BlockDrafter):
                 if self._source.warn:
                     self._source.warn(
                         f"the drafter's K and V have room for {self._most_rows} sequences, "
-                        "so the others draft by lookup alone"
+                        "so the others draft without it"
                     )
                 return
             taken = set(self._rings.values())
@@ -170,7 +170,7 @@ class BatchDrafter(BlockDrafter):
         self._rings.pop(row, None)
         super().forget(row)
 
-    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
+    def _draft(self, requests: Mapping[int, Request]) -> Mapping[int, Proposal]:
         source, shape, rings = self._source, self._source.network_shape, self._workspace.rings
         if (needed := max(self._rings.values()) + 1) > len(rings):
             # The old graphs hold the old buffer's address.
@@ -186,7 +186,17 @@ class BatchDrafter(BlockDrafter):
         described = describe(source, heads, [state.tokens for state in states])
         noise = Noise.of([requests[row] for row in rows], shape.drafts, source.device)
         longest = max(state.stored for state in states)
-        return self._workspace.draft(source, requests, described, longest, noise)
+        return self._workspace.draft(source, requests, described, longest, noise, RANKS)
+
+
+def _ranked_drafts(
+    source: FastNetwork, blocks: LiveBlocks, noise: Noise | None, ranks: int
+) -> list[torch.Tensor]:
+    """Tokens and confidences `[rows, drafts, ranks]`."""
+    if not source.method:
+        return source.chooser.chain(blocks, blocks.final_states(), noise, ranks)
+    last = source.method.draft(blocks, noise.choose if noise else greedy)[-1]
+    return ranked_tokens(last, noise, ranks)
 
 
 def padded(rows: list[int]) -> list[int]:

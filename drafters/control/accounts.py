@@ -11,7 +11,7 @@ FIRST_CREDIT, MAX_CREDIT = 2, 16
 TRIAL_CALLS = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Account:
     """A source is called only while the time that it saves covers the time that it takes.
 

@@ -1,4 +1,4 @@
-"""Decides how many drafted tokens each row verifies, down to none.
+"""Decides which drafted tokens each row verifies, down to none.
 
 It weighs the measured cost of a wider forward pass against the drafts' acceptance rates.
 Its choices affect only the speed: see `drafters.verify`.
@@ -6,27 +6,27 @@ Its choices affect only the speed: see `drafters.verify`.
 
 import functools
 import itertools
-import operator
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from drafters.base import DeviceDrafts, Draft, Reader, Request, Source
+from drafters.base import DeviceDrafts, Draft, Reader, Recycler, Request, Source
 from drafters.control.accounts import FIRST_CREDIT, Account
 from drafters.control.clock import Instant, now
 from drafters.control.costs import CostCurve
 from drafters.control.estimates import ROW_WEIGHT, Estimates, Forecast
+from drafters.control.forest import Forest, Node, depth_first
 from drafters.control.stats import DraftStats
+from drafters.verify import Tree
 
-# A hit rate averages over about this many recent outcomes per row.
-MEMORY = 48
 # Later sources skip a row whose draft is already expected to yield this many tokens.
 ENOUGH_TOKENS = 4.0
 # On a GPU, a source may load kernels and capture graphs in several calls in a row.
 GPU_ONE_OFFS = 3
+# A longer time in the sources, in plain passes, is a one-off such as reading the prompt.
+MAX_OVERHEAD = 1.0
 
 
 @dataclass
@@ -36,22 +36,25 @@ class Round:
     Attributes:
         unseen: for each row, the most tokens that earlier passes may have written past its context.
         lengths: of the contexts, as the sources saw them.
-        chosen: each row's source, and the chances that its draft is right up to each slot.
-        displaced: the chances of the earlier source's draft that it has beaten.
-        widths: how many drafted tokens each row verifies.
+        asked: when the sources had answered. Growing the trees then counts as the pass's cost.
+        recycler: the source that wants this pass's logits, if it was asked.
+        nodes, trees: what each row verifies, in the order of its block.
         block: the tokens that each row is padded to, if rows are padded.
     """
 
     requests: Mapping[int, Request]
     unseen: Mapping[int, int]
     lengths: dict[int, int]
+    forest: Forest
     draft_started: Instant
+    asked: Instant = 0.0
     started: Instant = 0.0
     calls: list[tuple[Account, Instant, Instant]] = field(default_factory=list)
-    drafts: dict[str, Mapping[int, Draft]] = field(default_factory=dict)
     unread: DeviceDrafts | None = None
-    chosen: dict[int, tuple[str, list[float]]] = field(default_factory=dict)
-    displaced: dict[int, list[float]] = field(default_factory=dict)
+    unread_source: str = ""
+    recycler: Recycler | None = None
+    nodes: dict[int, list[Node]] = field(default_factory=dict)
+    trees: dict[int, Tree] = field(default_factory=dict)
     widths: dict[int, int] = field(default_factory=dict)
     block: int | None = None
 
@@ -60,12 +63,19 @@ class Round:
         rows = len(self.widths)
         return rows * self.block if self.block else rows + sum(self.widths.values())
 
-    def other_draft(self, source: str, row: int) -> Sequence[int]:
-        # The rates are learnt by what is known when they are used.
-        if self.unread:
-            return ()
-        others = (d[row].tokens for name, d in self.drafts.items() if name != source and row in d)
-        return next(others, ())
+    def path(self, row: int, written: Sequence[int]) -> Sequence[int]:
+        """The slots of the row's block from which the target wrote these tokens."""
+        if self.block:
+            return range(len(written))
+        return (self.unread.resolved(self.trees[row]) if self.unread else self.trees[row]).path(
+            written
+        )
+
+    def drafted(self, row: int) -> list[tuple[str, int]]:
+        """The source and depth of each drafted token, with those that filled a padded block."""
+        known = [(node.source, len(node.path) - 1) for node in self.nodes[row]]
+        source = known[-1][0] if known else self.unread_source
+        return known + [(source, depth) for depth in range(len(known), self.widths[row])]
 
 
 class Controller:
@@ -78,6 +88,8 @@ class Controller:
         round: the latest plan. A host that plans again before it learns keeps this for `learn`.
     """
 
+    round: Round
+
     def __init__(
         self,
         sources: Mapping[str, Source],
@@ -86,13 +98,14 @@ class Controller:
         is_gpu: bool = False,
     ) -> None:
         self.stats, self.clock = DraftStats(), clock
-        self.round = Round({}, {}, {}, 0.0)
         self._drafters = {name: source() for name, source in sources.items()}
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
+        self._recycler = next((d for d in self._drafters.values() if isinstance(d, Recycler)), None)
         self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
         self._experience, self._is_gpu, self._takes_futures = estimates, is_gpu, False
         self._forecasts: dict[int, Forecast] = {}
         self._previous: tuple[CostCurve, int, float] | None = None
+        self._overhead = 0.0
 
     @property
     def unread(self) -> DeviceDrafts | None:
@@ -102,47 +115,60 @@ class Controller:
     def run_ahead_of(self, gpu: torch.device) -> None:
         """From now on `plan` never waits for the GPU, and the host must verify `unread` drafts.
 
-        Their widths come from the rows' earlier drafts.
+        Their chances come from the rows' earlier drafts.
         """
         self.clock, self._is_gpu, self._takes_futures = functools.partial(now, gpu), True, True
 
-    def plan(
-        self,
-        requests: Mapping[int, Request],
-        blocks: Sequence[int] = (),
-        unseen: Mapping[int, int] | None = None,
-    ) -> dict[int, Sequence[int]]:
+    def plan(self, requests: Mapping[int, Request], branches: bool = True) -> dict[int, Tree]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here.
 
-        Negative ones are the `futures` of `unread`.
-
-        Args:
-            blocks: if the host pads all rows to one length, the lengths that it can run, from 1 up.
-            unseen: as in `Round`. A draft from the host then starts with a guess of those tokens,
-                and is longer by as many. Contexts must catch up before `learn`.
+        Negative ones are the `futures` of `unread`. Without `branches`, each tree is a chain.
         """
-        lengths = {row: len(request.context) for row, request in requests.items()}
-        self.round = round = Round(requests, unseen or {}, lengths, self.clock())
-        self._propose(round)
-        for name, drafts in round.drafts.items():
-            for row in drafts:
-                chances = self._chances(round, name, row, round.other_draft(name, row))
-                chances = chances[: requests[row].limit]
-                if row not in round.chosen or sum(chances) > sum(round.chosen[row][1]):
-                    round.displaced[row] = round.chosen.get(row, ("", []))[1]
-                    round.chosen[row] = (name, chances)
-
-        self._choose_widths(round, blocks)
-        planned: dict[int, Sequence[int]] = dict.fromkeys(requests, ())
-        futures = round.unread.futures() if round.unread else {}
-        for row, (name, _) in round.chosen.items():
-            if not (width := round.widths[row]):
-                continue
-            if (drafts := round.drafts[name]) is round.unread:
-                planned[row] = futures[row][:width]
-            else:
-                planned[row] = drafts[row].tokens[: round.unseen.get(row, 0) + width]
+        round = self._begin(requests, {})
+        round.asked = self.clock()
+        limits = {row: request.limit for row, request in round.requests.items()}
+        nodes, count = round.forest.best_first(limits, branches), None
+        if not self._experience.ignores_cost:
+            nodes, seen = itertools.tee(nodes)
+            picker = self._experience.picker(len(limits), self._is_gpu)
+            count = picker.pick((node.chance for node in seen), len(limits), self._overhead)
+        chosen: dict[int, list[Node]] = {row: [] for row in limits}
+        for node in itertools.islice(nodes, count):
+            chosen[node.row].append(node)
+        for row, own in chosen.items():
+            round.nodes[row], round.trees[row] = depth_first(own) if own else ([], Tree())
+            round.widths[row] = len(own)
         round.started = self.clock()
+        return round.trees
+
+    def plan_blocks(
+        self, requests: Mapping[int, Request], blocks: Sequence[int], unseen: Mapping[int, int]
+    ) -> dict[int, Sequence[int]]:
+        """As `plan`, for a host that takes chains and pads them all to one of `blocks`, from 1 up.
+
+        A chain is either `futures`, or the host's. That starts with a guess of the `unseen` tokens,
+        and is longer by as many. Contexts must catch up before `learn`.
+        """
+        round = self._begin(requests, unseen)
+        requests, started = round.requests, self.clock()
+        chains = {
+            row: round.forest.best_chain(row, request.limit, unseen.get(row, 0))
+            for row, request in requests.items()
+        }
+        chances = {row: [node.chance for node in chain] for row, chain in chains.items() if chain}
+        picker = self._experience.picker(len(requests), self._is_gpu)
+        is_whole = self._experience.ignores_cost
+        round.block = blocks[-1] if is_whole else picker.pick_block(chances, len(requests), blocks)
+        planned: dict[int, Sequence[int]] = {}
+        for row, chain in chains.items():
+            round.nodes[row] = nodes = chain[: round.block - 1]
+            planned[row] = nodes[-1].path if nodes else ()
+            # Padding costs what a drafted token does, so the device fills it with what it has.
+            has_draft = chain or (round.unread and row in round.unread)
+            round.widths[row] = min(round.block - 1, requests[row].limit) if has_draft else 0
+        round.asked = round.started = self.clock()
+        if round.calls and not round.unread:
+            round.calls.append((round.calls[-1][0], started, round.asked))
         return planned
 
     def learn(
@@ -150,23 +176,27 @@ class Controller:
     ) -> None:
         """Takes each row's new tokens, and the clock's reading when the logits were ready."""
         round = round or self.round
-        seconds, rows = max(pass_ended - round.started, 1e-9), len(round.widths)
+        seconds, rows = max(pass_ended - round.asked, 1e-9), len(round.widths)
+        paths = {row: round.path(row, written[row]) for row in round.widths}
         curve, tokens = self._experience.picker(rows, self._is_gpu).costs, round.tokens
         if curve.confirm(tokens, seconds):
             if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
                 curve.learn(tokens, self._previous[1], seconds / self._previous[2])
+            spent: dict[Account, float] = {}
             for account, started, ended in round.calls:
-                account.charge(ended - started)
+                spent[account] = spent.get(account, 0.0) + (ended - started)
+            for account, cost in spent.items():
+                account.charge(cost)
             plain_seconds = seconds * curve.relative(rows) / curve.relative(tokens)
-            self._pay_sources(round, seconds, plain_seconds)
+            self._pay_sources(round, paths, seconds, plain_seconds)
             self._previous = (curve, tokens, seconds)
-        self._score_drafts(round, written)
+            self._overhead = min(MAX_OVERHEAD, sum(spent.values()) / plain_seconds)
         self.stats.draft_seconds += round.started - round.draft_started
-        self.stats.verify_seconds += seconds
-        for row, width in round.widths.items():
+        self.stats.verify_seconds += pass_ended - round.started
+        for row in round.widths:
             if written[row]:
-                source = round.chosen[row][0] if width else ""
-                self.stats.count(round.lengths[row], source, width, len(written[row]))
+                self._calibrate(round, row, written[row])
+                self.stats.count(round.lengths[row], round.drafted(row), paths[row])
 
     def forget(self, row: int) -> None:
         """Drops a finished row's state, for continuous batching."""
@@ -181,105 +211,91 @@ class Controller:
         self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
         return drafter
 
-    def _choose_widths(self, round: Round, blocks: Sequence[int]) -> None:
-        by_row = {row: chances for row, (_, chances) in round.chosen.items()}
-        rows, ignores_cost = len(round.requests), self._experience.ignores_cost
-        picker = self._experience.picker(rows, self._is_gpu)
-        if blocks:
-            round.block = blocks[-1] if ignores_cost else picker.pick_block(by_row, rows, blocks)
-            # Padding costs what a drafted token does, however unlikely that is.
-            most = round.block - 1
-            widths = Counter({row: min(most, round.requests[row].limit) for row in by_row})
-        elif ignores_cost:
-            widths = Counter({row: len(chances) for row, chances in by_row.items()})
-        else:
-            widths = picker.pick(by_row, rows)
-        round.widths = {row: widths[row] for row in round.requests}
+    def _begin(self, requests: Mapping[int, Request], unseen: Mapping[int, int]) -> Round:
+        if (most := self._experience.most_drafts) is not None:
+            requests = {row: r._replace(limit=min(r.limit, most)) for row, r in requests.items()}
+        lengths = {row: len(request.context) for row, request in requests.items()}
+        forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
+        self.round = round = Round(requests, unseen, lengths, forest, self.clock())
+        for name, drafter in self._drafters.items():
+            account = self._account(name, len(requests))
+            if not (account.can_pay or self._experience.ignores_cost):
+                continue
+            is_recycler = drafter is self._recycler
+            asked = {
+                row: r._replace(limit=r.limit + n) if (n := unseen.get(row)) else r
+                for row, r in requests.items()
+                if r.limit and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
+            }
+            if not asked:
+                continue
+            if unseen and drafter is self.reader:
+                asked = {row: requests[row] for row in asked}
+            started, drafts = self.clock(), drafter.propose(asked)
+            if isinstance(drafts, DeviceDrafts) and self._takes_futures and not round.unread:
+                round.unread, round.unread_source = drafts, name
+                forest.add_futures(name, self._forecast_drafts(name, drafts))
+            else:
+                forest.add(name, drafts)
+            round.calls.append((account, started, self.clock()))
+            round.recycler = self._recycler if is_recycler else round.recycler
+        return round
 
-    def _score_drafts(self, round: Round, written: Mapping[int, Sequence[int]]) -> None:
-        """Updates the hit rates. Unverified drafts count too, so rates move even at width 0."""
-        memory = MEMORY * len(written)
-        for name, drafts in round.drafts.items():
-            for row, draft in drafts.items():
-                tokens = written[row]
-                if drafts is round.unread:
-                    self._update_forecasts(name, row, draft)
-                elif round.unseen.get(row):
-                    tokens = [*round.requests[row].context[round.lengths[row] :], *tokens]
-                rates = self._experience.rates(name, draft, round.other_draft(name, row))
-                for token, drafted, rate in zip(tokens, draft.tokens, rates, strict=False):
-                    rate.add(token == drafted, memory)
-                    if token != drafted:
-                        break
-
-    def _update_forecasts(self, source: str, row: int, draft: Draft) -> None:
-        rates = (hit_rate.rate for hit_rate in self._experience.rates(source, draft, ()))
-        chances = list(itertools.accumulate(rates, operator.mul))
-        self._forecast(source, row).add(chances)
-        self._experience.forecast(source).add(chances)
+    def _forecast_drafts(self, source: str, unread: DeviceDrafts) -> dict[int, Draft]:
+        ranks = unread.ranked.shape[2]
+        return {
+            row: Draft.of_ranks(futures, self._forecast(source, row).rates(len(futures), ranks))
+            for row, futures in unread.futures().items()
+        }
 
     def _forecast(self, source: str, row: int) -> Forecast:
         if row not in self._forecasts:
-            self._forecasts[row] = Forecast(
-                ROW_WEIGHT, [*self._experience.forecast(source).chances]
-            )
+            chances = dict(self._experience.forecast(source).chances)
+            self._forecasts[row] = Forecast(ROW_WEIGHT, chances)
         return self._forecasts[row]
 
-    def _chances(
-        self, round: Round, source: str, row: int, other: Sequence[int] = ()
-    ) -> list[float]:
-        if round.unread and round.drafts[source] is round.unread:
-            return self._forecast(source, row).up_to(round.unread.lengths[row])
-        chances = self._experience.chances(source, round.drafts[source][row], other)
-        return list(chances)[round.unseen.get(row, 0) :]
+    def _calibrate(self, round: Round, row: int, written: Sequence[int]) -> None:
+        """Unverified offers count too, so the rates move even at width 0."""
+        calibration, rows = round.forest.calibration, len(round.widths)
+        known = round.requests[row].context[round.lengths[row] :] if round.unseen.get(row) else ()
+        tokens = (*known, *written)
+        for depth, token in enumerate(tokens):
+            if not (offers := round.forest.offers.get((row, tokens[:depth]))):
+                break
+            calibration.learn(offers, token, rows)
+        if not round.unread or row not in round.unread:
+            return
+        draft, source, chances = round.unread[row], round.unread_source, [[1.0]]
+        for slot in range(len(draft.tokens)):
+            path = tuple(draft.tokens[:slot])
+            offers = calibration.merged([(source, draft.children(path))])
+            chances.append([chances[-1][0] * offer.share for offer in offers])
+            if slot < len(written) and path == tuple(written[:slot]):
+                calibration.learn(offers, written[slot], rows)
+        for forecast in (self._forecast(source, row), self._experience.forecast(source)):
+            forecast.add(chances[1:])
 
-    def _pay_sources(self, round: Round, seconds: float, plain_seconds: float) -> None:
-        """Credits the expected saving, so that one unlucky round does not switch a source off.
+    def _pay_sources(
+        self, round: Round, paths: Mapping[int, Sequence[int]], seconds: float, plain_seconds: float
+    ) -> None:
+        """Half of a credit is the expected saving, so that bad luck does not switch a source off.
 
-        What an earlier source's draft would have saved does not count.
+        A token that earlier sources would have given by themselves counts for them.
         """
         rows, earned = len(round.widths), dict.fromkeys(self._drafters, 0.0)
         worth = plain_seconds / rows
         cost = (seconds - plain_seconds) / max(1, sum(round.widths.values()))
-        for row, (name, chances) in round.chosen.items():
-            if width := round.widths[row]:
-                saved = sum(chance * worth - cost for chance in chances[:width])
-                anyway = sum(max(0.0, chance * worth - cost) for chance in round.displaced[row])
-                earned[name] += max(0.0, saved - anyway)
+        for row, nodes in round.nodes.items():
+            for slot, node in enumerate(nodes, 1):
+                earned[node.needs] += (node.chance + (slot in paths[row])) / 2 * worth - cost
         for name, saving in earned.items():
-            self._account(name, rows).earn(saving, plain_seconds)
+            self._account(name, rows).earn(max(0.0, saving), plain_seconds)
 
     def _account(self, source: str, rows: int) -> Account:
         """Batch sizes within a factor of two share an account: a source may pay only at some."""
         accounts = self._accounts[source]
-        # Only the first gets free credit, or a shrinking batch would run a trial at every size.
-        new = Account(0 if accounts else FIRST_CREDIT, GPU_ONE_OFFS if self._is_gpu else 1)
-        return accounts.setdefault(rows.bit_length(), new)
-
-    def _propose(self, round: Round) -> None:
-        requests = {row: r for row, r in round.requests.items() if r.limit}
-        for name, drafter in self._drafters.items():
-            account = self._account(name, len(round.requests))
-            if not (account.can_pay or self._experience.ignores_cost):
-                continue
-            if round.drafts:
-                requests = {
-                    row: r for row, r in requests.items() if not self._has_enough(round, row)
-                }
-            if not (asked := requests):
-                break
-            if round.unseen and drafter is not self.reader:
-                asked = {
-                    row: Request(context, limit + round.unseen[row], pick)
-                    for row, (context, limit, pick) in requests.items()
-                }
-            started, drafts = self.clock(), drafter.propose(asked)
-            if isinstance(drafts, DeviceDrafts) and self._takes_futures and not round.unread:
-                round.drafts[name] = round.unread = drafts
-            else:
-                round.drafts[name] = dict(drafts)
-            round.calls.append((account, started, self.clock()))
-
-    def _has_enough(self, round: Round, row: int) -> bool:
-        names = (name for name, drafts in round.drafts.items() if row in drafts)
-        return any(sum(self._chances(round, name, row)) >= ENOUGH_TOKENS for name in names)
+        if (size := rows.bit_length()) not in accounts:
+            # Only the first gets free credit, or a shrinking batch would run a trial at every size.
+            grant = 0 if accounts else FIRST_CREDIT
+            accounts[size] = Account(grant, GPU_ONE_OFFS if self._is_gpu else 1)
+        return accounts[size]

@@ -1,6 +1,7 @@
 """Speculative decoding statistics."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 SHORT_CONTEXT = 256
@@ -13,7 +14,7 @@ class DraftStats:
     Attributes:
         rounds_at, tokens_at: rounds and the tokens that they wrote, bonus tokens included, by
             the context's length, rounded up to a power of two.
-        verified, accepted: drafted tokens, by their source and their slot, from 0.
+        verified, accepted: drafted tokens, by their source and their depth, from 0.
     """
 
     rounds_at: Counter[int] = field(default_factory=Counter)
@@ -31,13 +32,15 @@ class DraftStats:
     def tokens(self) -> int:
         return self.tokens_at.total()
 
-    def count(self, context: int, source: str, width: int, written: int) -> None:
+    def count(self, context: int, drafted: Sequence[tuple[str, int]], path: Sequence[int]) -> None:
+        """`drafted` has each token's source and depth, and `path` the block's accepted slots."""
         length = max(SHORT_CONTEXT, 1 << (context - 1).bit_length())
         self.rounds_at[length] += 1
-        self.tokens_at[length] += written
-        if width:
-            self.verified.update((source, slot) for slot in range(width))
-            self.accepted.update((source, slot) for slot in range(written - 1))
+        self.tokens_at[length] += len(path)
+        for key in drafted:
+            self.verified[key] += 1
+        for slot in path[1:]:
+            self.accepted[drafted[slot - 1]] += 1
 
     def __add__(self, other: "DraftStats") -> "DraftStats":
         return DraftStats(**{name: value + vars(other)[name] for name, value in vars(self).items()})

@@ -1,9 +1,8 @@
-"""Picks each row's width: how many of its drafted tokens the next pass verifies."""
+"""Picks a round's width: how many drafted tokens the next pass verifies."""
 
 import bisect
 import itertools
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from drafters.control.costs import CostCurve
 
@@ -11,6 +10,9 @@ from drafters.control.costs import CostCurve
 MARGIN = 1.03
 # The share of the time spent on trying other widths, and the initial allowance in passes.
 TRIAL_SHARE, FIRST_ALLOWANCE = 0.01, 0.5
+MAX_ALLOWANCE = 2.0
+# A token that is less likely than this is not worth a trial.
+HOPELESS_CHANCE = 0.08
 
 
 class WidthPicker:
@@ -24,16 +26,29 @@ class WidthPicker:
         self.costs = CostCurve(is_gpu)
         self._allowance, self._tries_wider = FIRST_ALLOWANCE, False
 
-    def pick(self, chances: Mapping[int, Sequence[float]], rows: int) -> Counter[int]:
-        """Each row's width, from the falling chances that its draft is right up to each slot."""
-        slots = sorted(((c, row) for row in chances for c in chances[row]), reverse=True)
-        if not slots:
+    def pick(self, chances: Iterable[float], rows: int, overhead: float = 0.0) -> int:
+        """How many drafted tokens to verify, of those with these falling chances.
+
+        It reads no further than they pay, and a trial may ask for more than there are. `overhead`
+        is the time that a round takes besides its pass, in plain passes.
+        """
+        tokens, relative, has_more = [float(rows)], self.costs.relative, False
+        spent = overhead * relative(rows)
+        for size, chance in enumerate(chances, rows):
+            time = relative(size)
+            # A token may cost much only because it is the first past a padded size.
+            price = min(relative(size + 1) - time, (relative(2 * size) - time) / size)
+            has_more = chance < price * tokens[-1] / (spent + time)
+            tokens.append(tokens[-1] + chance)
+            if has_more:
+                break
+        known = len(tokens) - 1
+        if not known or (has_more and tokens[-1] < rows + HOPELESS_CHANCE):
             # An allowance that grew now would all be spent on the few rounds that have drafts.
-            return Counter()
-        tokens = list(itertools.accumulate((chance for chance, _ in slots), initial=float(rows)))
-        sizes = range(rows, rows + len(tokens))
-        count = self._pick(sizes, tokens, lambda best: min(len(slots), rows + 2 * best))
-        return Counter(row for _, row in slots[:count])
+            return 0
+        most = rows + 2 * known if has_more else known
+        sizes = range(rows, rows + most + 1)
+        return self._pick(sizes, tokens, lambda best: min(most, rows + 2 * best), overhead)
 
     def pick_block(
         self, chances: Mapping[int, Sequence[float]], rows: int, blocks: Sequence[int]
@@ -49,18 +64,30 @@ class WidthPicker:
         return blocks[self._pick(sizes, tokens, lambda best: min(len(blocks) - 1, best + 1))]
 
     def _pick(
-        self, sizes: Sequence[int], tokens: Sequence[float], widen: Callable[[int], int]
+        self,
+        sizes: Sequence[int],
+        tokens: Sequence[float],
+        widen: Callable[[int], int],
+        overhead: float = 0.0,
     ) -> int:
-        """An index into passes of `sizes`, which should write `tokens`. The first has no drafts."""
-        plain = self.costs.relative(sizes[0])
-        times = [self.costs.relative(size) / plain for size in sizes]
-        speeds = [expected / time for expected, time in zip(tokens, times, strict=True)]
-        best = speeds.index(max(speeds)) if max(speeds) > MARGIN * sizes[0] else 0
+        """An index into passes of `sizes`. The first has no drafts.
 
-        self._allowance = min(self._allowance + TRIAL_SHARE * times[best], 2.0)
+        They should write `tokens`. Past its end, a token is taken to be half as likely as the last.
+        """
+        plain = self.costs.relative(sizes[0])
+
+        def time(index: int) -> float:
+            return overhead + self.costs.relative(sizes[index]) / plain
+
+        speeds = [expected / time(index) for index, expected in enumerate(tokens)]
+        best = speeds.index(max(speeds)) if max(speeds) > MARGIN * speeds[0] else 0
+
+        self._allowance = min(self._allowance + TRIAL_SHARE * time(best), MAX_ALLOWANCE)
         wider = widen(best)
         trial = wider if wider > best and (self._tries_wider or not best) else 0
-        loss = max(times[trial] - tokens[trial] / speeds[best], 0.1)
+        unknown = max(0, trial + 1 - len(tokens))
+        expected = tokens[trial - unknown] + unknown * (tokens[-1] - tokens[-2]) / 2
+        loss = min(max(time(trial) - expected / speeds[best], 0.1), MAX_ALLOWANCE)
         if trial != best and loss <= self._allowance:
             self._allowance -= loss
             best, self._tries_wider = trial, not trial

@@ -12,11 +12,15 @@ from drafters.dflash.shape import Shape, Tables
 
 
 class Guess(NamedTuple):
-    """One pass's `tokens` `[n, drafts]`, chosen at `columns` of `logits` `[n, drafts, any]`."""
+    """One pass's `tokens` `[n, drafts]`, chosen at `columns` of `logits` `[n, drafts, any]`.
+
+    `ids`, shaped as `logits`, are the columns' tokens.
+    """
 
     tokens: torch.Tensor
     logits: torch.Tensor
     columns: torch.Tensor
+    ids: torch.Tensor
 
     def confidences(self) -> torch.Tensor:
         """`[n, drafts]`."""
@@ -39,7 +43,7 @@ def greedy(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
 def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = greedy) -> Guess:
     """Chooses all the slots at once, by `logits` `[n, drafts, columns]`."""
     columns = choose(logits, blocks.ids, 0)
-    return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns)
+    return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns, blocks.ids)
 
 
 def has_settled(tokens: torch.Tensor, before: torch.Tensor) -> bool:

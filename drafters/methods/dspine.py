@@ -82,7 +82,7 @@ class DSpine(Method):
             rows.append(table[block_ids[:, None], columns[-1]])
             columns.append(choose(rows[-1], ids[:, slot : slot + 1], slot))
         chosen = torch.cat(columns, 1)
-        walked = Guess(ids.gather(2, chosen[..., None])[..., 0], torch.cat(rows, 1), chosen)
+        walked = Guess(ids.gather(2, chosen[..., None])[..., 0], torch.cat(rows, 1), chosen, ids)
         return [guess(blocks, logits), walked]
 
     def _transitions(

@@ -10,5 +10,6 @@ if TYPE_CHECKING:
 SOURCES: "Registry[Source]" = Registry(
     {
         "lookup": "drafters.sources.lookup:Lookup",
+        "ngram": "drafters.sources.ngram:Ngrams",
     }
 )

@@ -5,6 +5,7 @@ between the survivors and the recent window, and leave a gap of zeros in the req
 All requests that are due evict together, and the host reads nothing from the device.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from kvcache.eviction.pool_scores import (
     Chunk,
     Eviction,
     PoolScores,
+    Ring,
     columns_of,
     spans,
     unscored_tokens,
@@ -27,6 +29,7 @@ from kvcache.eviction.state import queries_kept
 from kvcache.layer import LayerSpec, full_attention_layers
 from kvcache.pool.shared import SharedPool
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS, pages_for
+from kvcache.trees import Paths
 from quant.transfers import upload
 
 # Further requests wait for another round once a temporary tensor would have this many elements.
@@ -85,6 +88,7 @@ class PoolEvictor(Recorder):
         full = [layer.spec for layer in self._full]
         self._scores = PoolScores(policy, rule, full, query_heads, rows, slots, device)
         self._requests: dict[int, _Request] = {}
+        self._last: tuple[Ring, Chunk] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -127,6 +131,7 @@ class PoolEvictor(Recorder):
         """
         features, queries = self._close()
         places = [place for place, row in enumerate(rows) if row in self._requests]
+        self._last = None
         if not places:
             return []
         counts, query_counts = np.array(self._counts), np.array(self._query_counts)
@@ -134,12 +139,28 @@ class PoolEvictor(Recorder):
         chunk = Chunk(features, own, ends, counts.cumsum()[places], counts[places])
         if queries is not None:
             stops = query_counts.cumsum()[places]
-            self._scores.queries.put(Chunk(queries, own, ends, stops, query_counts[places]))
+            self._last = (
+                self._scores.queries,
+                Chunk(queries, own, ends, stops, query_counts[places]),
+            )
+            self._scores.queries.put(self._last[1])
         due = self._due(own.tolist(), ends.tolist()) if is_final else []
         freed = self._evict(due, slots, chunk)
         if queries is None:
+            self._last = self._scores.features, chunk
             self._scores.features.put(chunk)
+        self._last = None if is_final else self._last
         return freed
+
+    def keep_paths(self, paths: Paths) -> None:
+        """After the `commit` of trees, gives each position what its accepted token left."""
+        if self._last:
+            (ring, chunk), order = self._last, np.arange(sum(self._counts))
+            for path, first in zip(
+                paths, itertools.accumulate(self._counts, initial=0), strict=False
+            ):
+                order[first : first + len(path)] = first + np.array(path, int)
+            ring.put(chunk._replace(values=chunk.values[:, :, upload(order, self._device)]))
 
     def _due(self, rows: Sequence[int], lengths: Sequence[int]) -> list[Eviction]:
         due = []

@@ -1,6 +1,6 @@
 """One sequence's scores, and the choice of the tokens that it keeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -11,6 +11,8 @@ from kvcache import kernels
 from kvcache.eviction.policy import Policy
 from kvcache.eviction.rule import PREFILL_CHUNK, Rule
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
+from kvcache.trees import is_in_place
+from quant.transfers import upload
 
 SCORE_DTYPE, LARGEST_SCORE = torch.float16, 6e4
 # With a threshold, one eviction may keep this much more or less than its target.
@@ -98,6 +100,22 @@ class EvictionState:
         latest = () if queries is None else _last((*self.queries, queries), limit)
         seen = self.seen + features.shape[2]
         return replace(self, seen=seen, features=(*self.features, unpinned), queries=latest)
+
+    def led_by(self, path: Sequence[int], count: int) -> Self:
+        """Puts a path first among the `count` tokens of a tree, which it was last `extended` by."""
+        if is_in_place(path):
+            return self
+        order = [*path, *range(len(path), count)]
+
+        def reordered(pieces: Pieces) -> Pieces:
+            if not pieces:
+                return ()
+            # Pinned tokens have no features.
+            pinned = count - pieces[-1].shape[2]
+            at = upload([index - pinned for index in order[pinned:]], pieces[-1].device, torch.long)
+            return (*pieces[:-1], pieces[-1].index_select(2, at))
+
+        return replace(self, features=reordered(self.features), queries=reordered(self.queries))
 
     def truncated(self, seen: int) -> Self:
         if seen < self.min_length:

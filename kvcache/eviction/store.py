@@ -17,6 +17,7 @@ from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.store import Devices, Extent, KVStore
+from kvcache.trees import Paths, Trees
 from quant.transfers import overwrite, upload
 
 
@@ -55,6 +56,7 @@ class EvictingStore(KVStore):
         self._is_shared = False
         self._head_batches: list[Batch] = []
         self._buffers: dict[torch.device, torch.Tensor] = {}
+        self._masks: dict[torch.device, torch.Tensor] = {}
 
     def new_evictor(self) -> Evictor:
         return Evictor(self.policy, self.rule, self.specs, self._query_heads, self.device)
@@ -119,8 +121,8 @@ class EvictingStore(KVStore):
         start = max(self._fresh_from[sequence], super().residual_start(sequence))
         return start if self.recent else 0
 
-    def begin(self, counts: Sequence[int], mode: Mode) -> None:
-        super().begin(counts, mode)
+    def begin(self, counts: Sequence[int], mode: Mode, trees: Trees | None = None) -> None:
+        super().begin(counts, mode, trees)
         if not self._head_tables:
             self._start(len(counts))
         ends = [seen + count for seen, count in zip(self.counted, counts, strict=True)]
@@ -130,6 +132,8 @@ class EvictingStore(KVStore):
                 is_step = mode == "decode"
                 self._fit([n + -n % EVICT_EVERY for n in ends] if is_step else ends, is_step)
         self._fill_batches(counts)
+        masks = self._ancestors()
+        self._masks = {on: upload(masks, on, torch.int32) for on in self._buffers if masks}
         self._evictor.begin(counts, mode)
 
     def operands(self, index: int) -> tuple[Layer, Batch]:
@@ -138,6 +142,8 @@ class EvictingStore(KVStore):
         batch = self._head_batches[place]
         if self._mode == "prefill":
             batch = replace(batch, counts=self.counts, has_history=any(self.lengths))
+        elif self.trees and self._masks:
+            batch = replace(batch, ancestors=self._masks[self.devices[index]])
         return self.layers[index], batch
 
     def extent(self, index: int) -> Extent:
@@ -182,6 +188,13 @@ class EvictingStore(KVStore):
             table.select(sequences)
         self._is_shared |= len(set(sequences)) < len(sequences)
         self._reserved, self._head_batches = [-1] * len(sequences), []
+
+    def _move_paths(self, paths: Paths) -> None:
+        with self._emptied_on_failure():
+            super()._move_paths(paths)
+            states = self._evictor.states
+            for sequence, (count, path) in enumerate(zip(self.counts, paths, strict=True)):
+                states[sequence] = states[sequence].led_by(path, count)
 
     @contextmanager
     def _emptied_on_failure(self) -> Iterator[None]:

@@ -2,7 +2,8 @@
 
 The new token at position i reads token j from the residual window when `j < sinks`, or when
 `i - j < recent` and the residual window still has it; otherwise it reads j from the pool. Since
-only positions decide, a block of tokens gives the same result as single steps.
+only positions decide, a block of tokens gives the same result as single steps, and so does each
+path of a tree.
 
 On pages of 4 and 2 bits, the native back ends round the query, and each page's weights, to 8 bits.
 The Triton back ends multiply in 8 or 16 bits, unless the pages are float32.
@@ -117,22 +118,29 @@ def _reference(
     residual_starts = batch.residual_starts.tolist()
 
     for sequence, head, length, tokens in batch.runs():
-        count = tokens.stop - tokens.start
+        count, lineage = tokens.stop - tokens.start, batch.lineage(tokens)
+        positions = length + batch.depths(tokens)
         for first in range(0, count, REFERENCE_QUERIES):
             last = min(count, first + REFERENCE_QUERIES)
             rows = (slice(tokens.start + first, tokens.start + last), head)
-            i = torch.arange(length + first, length + last, device=queries.device)[:, None]
+            i = positions[first:last, None]
             oldest = int(spec.oldest_seen(i[0]))
             stored = torch.arange(oldest, max(oldest, length + last * written), device=i.device)
 
-            for j, from_residual in itertools.product(stored.split(REFERENCE_KEYS), (True, False)):
+            parts = itertools.product(stored.split(REFERENCE_KEYS), (True, False))
+            for slots, from_residual in parts:
+                is_new, new = slots >= length, (slots - length).clamp(min=0)
+                j = positions[new].where(is_new, slots)
                 is_recent = (i - j < fmt.recent) & (j >= residual_starts[sequence][head])
                 in_residual = (j < fmt.sinks) | is_recent
                 seen = (in_residual == from_residual) & (j <= i) & (j >= spec.oldest_seen(i))
+                if lineage is not None:
+                    seen &= ~is_new | lineage[first:last, new]
                 needed = seen.any(0)
                 if not needed.any():
                     continue
-                keys, values = stored_rows(layer, batch, sequence, head, j[needed], from_residual)
+                places = (j[needed], from_residual, slots[needed])
+                keys, values = stored_rows(layer, batch, sequence, head, *places)
                 keys = spec.transform.keys.restore(keys, head)
                 values = spec.transform.values.restore(values, head)
                 logits = queries[rows] @ keys.T

@@ -7,11 +7,8 @@ import torch
 
 from kvcache.descriptors import accel_compact
 from kvcache.layer import Batch, Layer
-from kvcache.quantization.layout import Pages
 from quant.kernels import backends
 from quant.native import REFERENCE, span
-
-Places = tuple[torch.Tensor, torch.Tensor]
 
 
 class Cut(NamedTuple):
@@ -99,16 +96,10 @@ def _reference(
         sources = torch.cat((start + order[head, :count], last[: tail * moves_tail]))
         targets = start + torch.arange(len(sources), device=order.device)
         for pool in layer.pools:
-            _move(pool, batch.pool_places(0, head, sources), batch.pool_places(0, head, targets))
+            pool.move(batch.pool_places(0, head, sources), batch.pool_places(0, head, targets))
         if fmt.residual_pages:
             residual, last = int(batch.residuals[0]), last[-fmt.residual_capacity :]
             before = layer.residual_places(residual, head, last)
             after = layer.residual_places(residual, head, last - candidates + count)
             for pages in layer.residuals:
-                _move(pages, before, after)
-
-
-def _move(pages: Pages, sources: Places, targets: Places) -> None:
-    parts = zip(pages.token_parts(*sources), pages.token_parts(*targets), strict=True)
-    for (view, source), (_, target) in parts:
-        view[target] = view[source]
+                pages.move(before, after)

@@ -62,13 +62,18 @@ def stored_rows(
     head: int | torch.Tensor,
     positions: torch.Tensor,
     from_residual: bool,
+    slots: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The dequantized keys and values `[n, dim]` at `positions` `[n]`, in the stored basis."""
+    """The dequantized keys and values `[n, dim]` at `positions` `[n]`, in the stored basis.
+
+    A tree's tokens lie in other `slots` `[n]`.
+    """
+    slots = positions if slots is None else slots
     if from_residual:
-        places = layer.residual_places(batch.residuals[sequence], head, positions)
+        places = layer.residual_places(batch.residuals[sequence], head, slots)
         keys, values = layer.residual_keys.get(*places), layer.residual_values.get(*places)
     else:
-        places = batch.pool_places(sequence, head, positions)
+        places = batch.pool_places(sequence, head, slots)
         keys, values = layer.keys.get(*places), layer.values.get(*places)
     drift = layer.spec.transform.drift
     return keys + drift.at(head, positions + batch.origin(sequence)) if drift else keys, values

@@ -47,7 +47,8 @@ def _reference(layer: Layer, batch: Batch, keys: torch.Tensor, values: torch.Ten
         for rows, basis, pool, residual in kv:
             stored = basis.store(rows[tokens, head].float(), head)
             if pool.holds_keys and transform.drift:
-                stored = stored - transform.drift.at(head, positions + batch.origin(sequence))
+                first = length + batch.origin(sequence)
+                stored = stored - transform.drift.at(head, first + batch.depths(tokens))
             pool.put(*batch.pool_places(sequence, head, positions[to_pool]), stored[to_pool])
             if fmt.residual_pages:
                 places = layer.residual_places(row, head, positions[to_residual])

@@ -19,6 +19,8 @@ from kvcache.quantization.codecs import PAGE_TOKENS, Codec
 
 # A view of the pages, and the index of some tokens' elements in it.
 Part = tuple[torch.Tensor, tuple[torch.Tensor | slice, ...]]
+# The pages `[n]` and slots `[n]` of some rows.
+Places = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass
@@ -67,6 +69,12 @@ class Pages:
         """Locates the codes and scales of the rows at `pages` `[n]` and `slots` `[n]`."""
         scales = [(self._scales(), (pages, slice(None), slots))] if self.codec.has_codes else []
         return [self._locate(pages, slots), *scales]
+
+    def move(self, sources: Places, targets: Places) -> None:
+        """Copies rows byte for byte. All are read before any is written."""
+        parts = zip(self.token_parts(*sources), self.token_parts(*targets), strict=True)
+        for (view, source), (_, target) in parts:
+            view[target] = view[source]
 
     @property
     def _code_bytes(self) -> int:

@@ -113,9 +113,14 @@ class KeyIndex:
             self.length = end
         return end
 
-    def choose(self, queries: torch.Tensor, position: int, read: KeyReader) -> torch.Tensor:
-        """Int32 positions `[heads, group, keys]` for float32 `queries` `[heads, group, dim]`."""
+    def choose(
+        self, queries: torch.Tensor, position: int, read: KeyReader, latest: Sequence[int] = ()
+    ) -> torch.Tensor:
+        """Int32 slots `[heads, group, keys]` for float32 `queries` `[heads, group, dim]`.
+
+        In a tree, `latest` is the slots of the last tokens up to `position`.
+        """
         end = self.catch_up(position, read, queries.device)
-        always = [*range(SINKS), *range(end, position + 1)]
+        always = [*range(SINKS), *range(end, position + 1 - len(latest)), *latest]
         found = self.best(queries, range(SINKS, end), self.scan.keys - len(always), read)
         return torch.cat((found.new_tensor(always).expand(*found.shape[:2], -1), found), 2)

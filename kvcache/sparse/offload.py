@@ -12,6 +12,7 @@ from kvcache.kernels.gather import gather_rows
 from kvcache.kernels.prefill import attend_to_own, exact_pages
 from kvcache.layer import Batch, LayerSpec, full_attention_layers
 from kvcache.sparse.index import KeyIndex, Scan
+from kvcache.trees import path_to
 
 # A prefill brings this many tokens of its history to the device at a time.
 HISTORY_TOKENS = 4096
@@ -45,6 +46,12 @@ class OffloadedKV:
         rows[length:] = torch.stack((keys, values), 2).cpu()
         return rows
 
+    def keep_path(self, length: int, path: Sequence[int]) -> None:
+        """As `kernels.keep_paths`, for a tree that was written at `length`."""
+        for layer in self._specs if path else ():
+            rows = self.rows(layer, length + path[-1] + 1)[length:]
+            rows[: len(path)] = rows[list(path)]
+
 
 def token_bytes(spec: LayerSpec) -> int:
     return spec.heads * 2 * spec.format.keys.row_bytes(spec.dim)
@@ -56,16 +63,22 @@ def keys_at(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 
 
 def attend_decoding(
-    rows: torch.Tensor, index: KeyIndex | None, queries: torch.Tensor, scale: float
+    rows: torch.Tensor,
+    index: KeyIndex | None,
+    queries: torch.Tensor,
+    ancestors: Sequence[int],
+    scale: float,
 ) -> torch.Tensor:
     """Decode attention for the last tokens of `rows`. `queries` is `[tokens, query_heads, dim]`."""
-    outs = []
-    for position, query in enumerate(queries.float(), len(rows) - len(queries)):
-        grouped = query.unflatten(0, (rows.shape[1], -1))
+    outs, length = [], len(rows) - len(queries)
+    for token, query in enumerate(queries.float()):
+        slots = [length + k for k in path_to(ancestors, token)]
+        grouped, position = query.unflatten(0, (rows.shape[1], -1)), length + len(slots) - 1
         if index and position + 1 >= index.scan.start:
-            chosen = index.choose(grouped, position, partial(keys_at, rows))
+            chosen = index.choose(grouped, position, partial(keys_at, rows), slots)
         else:
             every = torch.arange(position + 1, dtype=torch.int32, device=query.device)
+            every[length:] = every.new_tensor(slots)
             chosen = every.repeat(*grouped.shape[:2], 1)
         outs.append(kernels.attend_chosen(rows, grouped, chosen, scale))
     return torch.stack(outs).view_as(queries).to(queries.dtype)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from kvcache import kernels
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.sparse.index import KeyIndex, Scan
 from kvcache.sparse.memory import NoRoomError
+from kvcache.trees import Trees, chain, path_to
 
 
 class Scanner:
@@ -32,6 +34,7 @@ class Scanner:
         self._running: list[dict[int, KeyIndex]] = []
         self._lengths: Sequence[int] = ()
         self._counts: Sequence[int] = ()
+        self._trees: Trees | None = None
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +62,7 @@ class Scanner:
         lengths: Sequence[int],
         counts: Sequence[int],
         other_bytes: int = 0,
+        trees: Trees | None = None,
     ) -> None:
         """Starts a forward of `counts` tokens after `lengths`, which also needs `other_bytes`."""
         for sequence, length, count in zip(sequences, lengths, counts, strict=True):
@@ -76,7 +80,7 @@ class Scanner:
                 self.indexes[sequence] = {}
                 self._on_refusal(f"a request attends densely, since {error}")
         self._running = [self.indexes.get(sequence, {}) for sequence in sequences]
-        self._lengths, self._counts = lengths, counts
+        self._lengths, self._counts, self._trees = lengths, counts, trees
 
     def attend(
         self, number: int, layer: Layer, batch: Batch, queries: torch.Tensor, scale: float
@@ -85,12 +89,17 @@ class Scanner:
         out, firsts = torch.empty_like(queries), itertools.accumulate(self._counts, initial=0)
         runs = zip(self._running, self._lengths, self._counts, firsts, strict=False)
         for sequence, (indexes, length, count, first) in enumerate(runs):
-            dense = min(count, max(0, self._scan.start - 1 - length)) if indexes else count
+            tree = self._trees[sequence] if self._trees else chain(count)
+            least = self._scan.start - 1 - length if indexes else count
+            dense = max((k + 1 for k in range(count) if tree[k].bit_count() < least), default=0)
             single, early = batch.only(sequence, dense), slice(first, first + dense)
             if dense:
-                out[early] = kernels.attend(layer, single, queries[early], scale)
-            for at, position in enumerate(range(length + dense, length + count), early.stop):
-                out[at] = _attend_one(layer, single, indexes[number], queries[at], position, scale)
+                masks = None if batch.ancestors is None else batch.ancestors[early]
+                part = replace(single, ancestors=masks)
+                out[early] = kernels.attend(layer, part, queries[early], scale)
+            for k in (k for k in range(count) if tree[k].bit_count() >= least):
+                slots, query = [length + token for token in path_to(tree, k)], queries[first + k]
+                out[first + k] = _attend_one(layer, single, indexes[number], query, slots, scale)
         return out
 
     def _reserve(self, sequence: int, length: int, other_bytes: int) -> int:
@@ -111,11 +120,14 @@ def keys_at(layer: Layer, batch: Batch, positions: torch.Tensor) -> torch.Tensor
 
 
 def _attend_one(
-    layer: Layer, batch: Batch, index: KeyIndex, query: torch.Tensor, position: int, scale: float
+    layer: Layer, batch: Batch, index: KeyIndex, query: torch.Tensor, slots: list[int], scale: float
 ) -> torch.Tensor:
+    """`slots` are those of the new tokens that lead up to the query's, and its own."""
     spec, queries = layer.spec, query.float().unflatten(0, (layer.spec.heads, -1))
-    chosen = index.choose(queries, position, partial(keys_at, layer, batch))
-    rows = kernels.read(layer, batch, chosen.flatten(1), position + 1 - spec.format.recent)
+    position, recent = slots[0] + len(slots) - 1, spec.format.recent
+    chosen = index.choose(queries, position, partial(keys_at, layer, batch), slots)
+    fresh = [*slots, slots[-1] + 1][-1 - recent] if recent < len(slots) else position + 1 - recent
+    rows = kernels.read(layer, batch, chosen.flatten(1), fresh)
     places = torch.arange(len(rows), dtype=torch.int32, device=query.device).repeat(spec.heads)
     if (decode := spec.transform.keys.decode) is not None:
         queries = queries @ decode

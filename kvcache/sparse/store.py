@@ -14,6 +14,7 @@ from kvcache.sparse.index import Scan
 from kvcache.sparse.offload import OffloadedKV
 from kvcache.sparse.scanner import Scanner, keys_at
 from kvcache.store import KVStore
+from kvcache.trees import Paths, Trees, chain
 
 
 class ScanningStore(KVStore):
@@ -54,17 +55,17 @@ class ScanningStore(KVStore):
                 return super().next_chunk(dense, True)
         return super().next_chunk(counts, is_prompt)
 
-    def begin(self, counts: Sequence[int], mode: Mode) -> None:
+    def begin(self, counts: Sequence[int], mode: Mode, trees: Trees | None = None) -> None:
         self.check_batch(counts)
         lengths = self.lengths or [0] * len(counts)
         ends = list(map(sum, zip(lengths, counts, strict=True)))
         is_offloaded = self.is_exact and (bool(self.offloaded) or max(ends) >= self.scan.start)
         row_bytes = max(0, self._row_bytes(ends) - self._offloaded_bytes()) if is_offloaded else 0
         self.scan.memory.check_room(row_bytes)
-        self.scanner.begin(range(len(counts)), lengths, counts, row_bytes)
+        self.scanner.begin(range(len(counts)), lengths, counts, row_bytes, trees)
         if is_offloaded and not self.offloaded:
             self._move_to_host(len(ends))
-        super().begin(counts, mode)
+        super().begin(counts, mode, trees)
 
     def attend(
         self,
@@ -99,7 +100,8 @@ class ScanningStore(KVStore):
             rows = self.offloaded[sequence].rows(index, self._ends[sequence])
             if self._mode == "decode":
                 key_index = self.scanner.indexes.get(sequence, {}).get(index)
-                outs.append(offload.attend_decoding(rows, key_index, q, scale))
+                ancestors = self.trees[sequence] if self.trees else chain(len(q))
+                outs.append(offload.attend_decoding(rows, key_index, q, ancestors, scale))
             else:
                 history = rows[: self.lengths[sequence]]
                 outs.append(offload.attend_prefilling(self.specs[index], history, q, k, v, scale))
@@ -138,6 +140,17 @@ class ScanningStore(KVStore):
         self.scanner.select(order)
         super().select(order)
         self.offloaded = rows
+
+    def _move_paths(self, paths: Paths) -> None:
+        if not self.offloaded:
+            super()._move_paths(paths)
+            return
+        windowed = (index for index, spec in enumerate(self.specs) if spec.window)
+        kernels.keep_paths([*map(self.operands, windowed)], paths)
+        for rows, end, count, path in zip(
+            self.offloaded, self._ends, self.counts, paths, strict=True
+        ):
+            rows.keep_path(end - count, path)
 
     def _move_to_host(self, sequences: int) -> None:
         moved = [OffloadedKV(self.scan, self.specs) for _ in range(sequences)]

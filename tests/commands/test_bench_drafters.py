@@ -30,16 +30,15 @@ def speed(run, model, draft, *options):
 
 def test_acceptance_is_given_by_source_and_slot_beside_lookup_alone(run, llama, trained):
     results = speed(run, llama, trained("llama"), "--whole-drafts", "--batch", 2)
-    ways = ["lookup", "drafter", "drafter and lookup"]
+    ways = ["lookup", "ngram", "drafter", "drafter and ngram"]
     assert [row["engine"] for row in results["acceptance"]] == [f"accel exact, {w}" for w in ways]
     assert all(row["output"].startswith("identical") for row in results["speculation"][1:])
-    alone = results["acceptance"][1]
+    alone = results["acceptance"][2]
     assert 0 < alone["drafting_share"] < 1 - alone["verifying_share"] < 1
     (source,) = (row for row in results["sources"] if row["engine"] == alone["engine"])
-    gained = source["share_of_rounds"] * (source["acceptance_length"] - 1)
-    assert alone["acceptance_length"] == pytest.approx(1 + gained)
+    assert alone["acceptance_length"] == pytest.approx(1 + source["accepted_per_round"])
     assert 0 < source["slot_1"] <= 1
-    assert results["contexts"][1]["acceptance_length"] == alone["acceptance_length"]
+    assert results["contexts"][2]["acceptance_length"] == alone["acceptance_length"]
 
 
 def test_a_useless_drafter_gets_a_diagnosis(run, llama, tmp_path):

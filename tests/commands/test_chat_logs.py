@@ -82,7 +82,7 @@ def save(tmp_path):
 @pytest.mark.parametrize("name", LOGS)
 def test_tools_and_calls_reach_the_template(save, tokenizer, name):
     samples = read_samples(path := save(LOGS[name]))
-    (calibrated,), _ = corpus._choose(tokenizer, samples, 1024, 8)
+    (calibrated,), _ = corpus.choose(tokenizer, samples, 1024, 8)
     assert tokenizer.decode(calibrated) == f"{HISTORY}assistant: Yes.|"
     (trained,) = questions._encode(tokenizer, samples[0])
     (timed,) = tasks.tasks(tokenizer, [path], ())["log"]

@@ -10,7 +10,7 @@ import torch
 from accel.errors import AccelWarning
 from accel.hf.graphs.drafter import DraftGraphs
 from drafters.base import Pick, Request
-from drafters.block_drafter import choosing, drafting
+from drafters.block_drafter import drafting
 from drafters.block_drafter.drafting import BatchDrafter, BlockSource, Workspace
 from drafters.block_drafter.ring import Rings
 from drafters.verify import Sampler
@@ -18,6 +18,7 @@ from quant.weights import Weight
 from tests import tiny
 from tests.card import Card
 from tests.drafting.networks import CONFIGS, HIDDEN, METHOD_CONFIGS, network, tables
+from tests.drafting.scripted import best_path
 
 EVERY = CONFIGS | METHOD_CONFIGS
 every_config = pytest.mark.parametrize("name", EVERY)
@@ -59,8 +60,15 @@ def rounds(source, drafter, is_sampled=False, rows=3, count=8):
             )
             for row in rng.sample(range(rows), rng.choice([2, rows]))
         }
-        found += [drafter.propose(requests).items()]
-    return [pair for drafts in found for pair in drafts]
+        found.append((drafter.propose(requests), requests))
+        if source.device.type == "cpu":
+            # A tree is valid only until the next round.
+            found[-1] = (dict(chains(*found[-1])), requests)
+    return [pair for own in found for pair in chains(*own)]
+
+
+def chains(drafts, requests):
+    return [(row, best_path(draft, requests[row].limit)) for row, draft in drafts.items()]
 
 
 def assert_same(actual, expected):
@@ -73,8 +81,7 @@ def assert_same(actual, expected):
 
 @pytest.fixture
 def small_sizes(monkeypatch):
-    """Rings wrap, prompts take several chunks, and a CPU drafts every slot."""
-    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
+    """Rings wrap, and prompts take several chunks."""
     monkeypatch.setattr("drafters.block_drafter.network.MAX_CONTEXT", 20)
     monkeypatch.setattr("drafters.block_drafter.ring.KEY_STEP", 4)
     monkeypatch.setattr("drafters.block_drafter.ring.CHUNK_TOKENS", 10)

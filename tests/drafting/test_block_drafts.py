@@ -13,13 +13,12 @@ from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of, tables_of
 from accel.io.drafter_files import DrafterFiles
 from bench.core import tasks
-from drafters.block_drafter import choosing
 from drafters.control.estimates import Estimates
 from drafters.train.scoring import DraftScorer
 from tests import tiny
 from tests.conftest import SMOL
 from tests.drafting.networks import CONFIGS, METHOD_CONFIGS, saved
-from tests.drafting.scripted import alone
+from tests.drafting.scripted import alone, whole_chains
 from tests.drafting.test_sampling import fits
 from tests.drafting.test_speculation import PROMPTS, encoded, generated
 
@@ -38,7 +37,7 @@ def test_a_batch_gets_transformers_tokens(checkpoint, trained, name, options):
 
 @pytest.mark.parametrize("config", EVERY.values(), ids=EVERY)
 def test_a_useless_drafter_changes_nothing(llama, tmp_path, config, monkeypatch, verify_everything):
-    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr("drafters.control.forest.NEGLIGIBLE_CHANCE", 0)
     model, inputs = accel.load(llama, draft=saved(tmp_path, config)), encoded()
     assert torch.equal(generated(alone(model), inputs), generated(tiny.plain(llama), inputs))
     assert accel.stats(model).drafted_tokens > 50
@@ -67,7 +66,7 @@ def test_packed_pages_and_later_turns_go_with_it(llama, trained):
 def test_sampling_keeps_the_joint_distribution(
     llama, tmp_path, monkeypatch, verify_everything, name
 ):
-    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
+    monkeypatch.setattr("drafters.control.forest.NEGLIGIBLE_CHANCE", 0)
     prompt, outcomes = torch.tensor([[1, 2]]), torch.tensor(list(product(range(3), repeat=3)))
     logits = tiny.plain(llama)(torch.cat((prompt.expand(27, -1), outcomes), 1)).logits[:, 1:-1, :3]
     chances = logits.softmax(-1).gather(2, outcomes[..., None]).prod(1).flatten()
@@ -83,21 +82,22 @@ def test_sampling_keeps_the_joint_distribution(
     assert fits(counts, expected)
 
 
-def test_decoding_accepts_what_training_reports(llama, trained, monkeypatch):
-    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
-    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
+def test_decoding_accepts_what_training_reports(llama, trained):
     files = DrafterFiles.find(trained("llama"))
     model = alone(accel.load(llama, draft=files.folder))
     prompt = prompts.encode_prompt(tiny.tokenizer(), "What is a tide?")
     (example,) = answer(model, [prompt], files.shape.layer_ids, 40)
     network, tables = files.load(*tables_of(model))
     rounds = DraftScorer(network.float(), tables).accepted(example)
-    model.generate(torch.tensor([prompt]), max_new_tokens=40)
+    with whole_chains():
+        model.generate(torch.tensor([prompt]), max_new_tokens=40)
     assert (accel.stats(model).drafts.rounds, accel.stats(model).accepted_tokens) == (
         len(rounds),
         sum(rounds),
     )
     assert sum(rounds) > 0
+    alone(model).generate(torch.tensor([prompt]), max_new_tokens=40)
+    assert accel.stats(model).drafts.rounds < len(rounds)
 
 
 class TestTheShippedDrafter:

@@ -2,11 +2,13 @@
 
 import math
 import random
+from statistics import median
 
 import pytest
 import torch
 
 from drafters.base import DeviceDrafts, Draft, Request
+from drafters.control.calibration import Calibration
 from drafters.control.controller import Controller
 from drafters.control.costs import CostCurve
 from drafters.control.estimates import Estimates
@@ -53,7 +55,7 @@ class World:
         started, tokens = self.now, 0
         for self.round in range(rounds):
             drafts = self.controller.plan(dict.fromkeys(range(self.rows), Request([], 31, None)))
-            self.width = sum(map(len, drafts.values())) / self.rows
+            self.width = sum(len(tree.tokens) for tree in drafts.values()) / self.rows
             self.now += self.cost(self.rows * (1 + self.width)) * self.random.uniform(0.75, 1.25)
             written = {row: list(accept(draft, lambda _: RIGHT)) for row, draft in drafts.items()}
             self.controller.learn(written, self.now)
@@ -194,8 +196,9 @@ def test_a_gpu_verifies_whole_drafts_from_the_first_round():
 
 
 def test_passes_and_calls_that_compile_mislead_nobody():
-    def after_a_short_answer(stall):
+    def after_a_short_answer(stall, seed):
         world, seen, estimates = World("gpu", 2), set(), Estimates()
+        world.random.seed(seed)
         steady, source = world.cost, world.source(lambda _: 0.7, seconds=0.1)
 
         def cost(tokens):
@@ -211,11 +214,52 @@ def test_passes_and_calls_that_compile_mislead_nobody():
 
         world.cost, asks = cost, []
         world.speed({"a": Slow}, 40, estimates)
-        return asks, estimates.picker(2).costs.relative(32)
+        assert asks == list(range(40))
+        return estimates.picker(2).costs.relative(32)
 
-    (asks, cost), (_, steady_cost) = after_a_short_answer(500), after_a_short_answer(0)
-    assert asks == list(range(40))
+    # So few passes differ in size that one run's curve is mostly their noise.
+    cost, steady_cost = (median(after_a_short_answer(x, n) for n in range(9)) for x in (500, 0))
     assert cost == pytest.approx(steady_cost, rel=0.2)
+
+
+def test_two_unsure_sources_make_one_tree_that_beats_each():
+    alone = World("gpu")
+    both = World("gpu")
+    sources = {name: both.source(lambda _: 0.5) for name in "ab"}
+    assert both.speed(sources, 1000) > 1.2 * alone.speed({"a": alone.source(lambda _: 0.5)}, 1000)
+
+
+@pytest.mark.parametrize("machine", ["two cores", "gpu"])
+def test_a_tree_grows_only_as_far_as_it_pays(machine):
+    """Each token is the first, second or third choice by a half, a quarter and an eighth."""
+    world, asked = World(machine), []
+
+    class Drafter:
+        def propose(self, requests):
+            return {0: self}
+
+        def children(self, path):
+            asked.append(path)
+            right = world.random.choices(range(4), (4, 2, 1, 1))[0]
+            return [(RIGHT if k == right else 1 + k, 2 ** -(k + 1)) for k in range(3)]
+
+    speed = world.speed({"a": Drafter}, 600)
+    verified = world.controller.stats.verified.total()
+    assert len(asked) <= verified + 3 * 600
+    # The best chains give 1.73 and 1.98.
+    assert speed > (1.8 if machine == "two cores" else 2.5)
+    assert 3 < verified / 600 < 6 if machine == "two cores" else verified / 600 > 20
+
+
+def test_confidences_become_the_rates_at_which_tokens_are_accepted():
+    calibration, rng = Calibration(), random.Random(0)
+    offered = [("bold", [(1, 0.95)]), ("shy", [(2, 0.1), (1, 0.02)])]
+    shares = []
+    for _ in range(2000):
+        shares.append(offers := calibration.merged(offered))
+        calibration.learn(offers, rng.choices((1, 2, 3), (0.3, 0.5, 0.2))[0], 1)
+    rates = [sum(o.share for own in shares[-1000:] for o in own if o.token == t) for t in (1, 2)]
+    assert rates == pytest.approx([300, 500], abs=40)
 
 
 def test_unread_drafts_get_widths_by_each_rows_earlier_ones():
@@ -233,12 +277,12 @@ def test_unread_drafts_get_widths_by_each_rows_earlier_ones():
     for _ in range(100):
         planned = controller.plan(dict.fromkeys((0, 1), Request([], 31, None)))
         assert controller.unread._drafts is None
-        drafts = {row: [int(tokens.take(torch.tensor(~k))) for k in planned[row]] for row in (0, 1)}
+        controller.unread.read()
+        trees = {row: controller.unread.resolved(tree) for row, tree in planned.items()}
+        drafts = {row: tree.tokens for row, tree in trees.items()}
         assert set(drafts[0]) <= {RIGHT} and set(drafts[1]) <= {WRONG}
         widths.append([len(drafts[0]), len(drafts[1])])
         world.now += world.cost(2 + sum(widths[-1]))
-        controller.learn(
-            {row: [*accept(drafts[row], lambda _: RIGHT)] for row in drafts}, world.now
-        )
+        controller.learn({row: [*accept(trees[row], lambda _: RIGHT)] for row in drafts}, world.now)
     sure, unsure = torch.tensor(widths[50:]).median(0).values
     assert (sure, unsure) == (6, 0)

@@ -120,8 +120,8 @@ def test_a_cut_file_and_a_missing_folder_are_named(tmp_path):
         DrafterFiles.find(tmp_path / "absent")
 
 
-def test_auto_is_lookup_alone_for_other_models(llama):
-    assert list(runtime_of(accel.load(llama, draft="auto")).sources) == ["lookup"]
+def test_auto_has_no_drafter_for_other_models(llama):
+    assert list(runtime_of(accel.load(llama, draft="auto")).sources) == ["lookup", "ngram"]
 
 
 def test_d11_another_chat_template_is_warned_of(llama, trained, tmp_path):

@@ -15,7 +15,6 @@ from accel.hf.target_kv import target_kv_after
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from drafters.base import Request
-from drafters.block_drafter import choosing
 from drafters.block_drafter.drafting import BlockSource
 from drafters.methods.assembly import method_of
 from drafters.methods.base import greedy
@@ -31,7 +30,7 @@ from tests.drafting.networks import (
     saved,
     tables,
 )
-from tests.drafting.scripted import alone, pick_by_functions
+from tests.drafting.scripted import alone, pick_by_functions, whole_chains
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
 every_config = pytest.mark.parametrize("config", METHOD_CONFIGS.values(), ids=METHOD_CONFIGS)
@@ -59,7 +58,6 @@ def drafted_logits(scorer, case, anchors):
 @every_config
 def test_decoding_gives_the_logits_of_training(backend, config, ids, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
-    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     monkeypatch.setattr("drafters.block_drafter.row_blocks.SLACK", 3)
     pick_by_functions(monkeypatch)
     model, frozen = network(config), tables(ids)
@@ -108,16 +106,15 @@ def test_features_at_and_after_the_anchor_are_not_seen(config):
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @pytest.mark.slow
-def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe, monkeypatch):
-    monkeypatch.setattr("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0)
-    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
+def test_an_overfitted_drafter_is_accepted_after_export(llama, tmp_path, recipe):
     asked, plain = tiny.ids(4, 6), accel.load(llama, device="cpu")
     target = Checkpoint.find(llama)
     shape = overfitted(tmp_path, target, plain, asked.tolist(), 25, steps=160, **recipe)
 
     model = alone(accel.load(llama, draft=tmp_path, device="cpu"))
     expected = plain.generate(asked, max_new_tokens=25)
-    assert torch.equal(model.generate(asked, max_new_tokens=25), expected)
+    with whole_chains():
+        assert torch.equal(model.generate(asked, max_new_tokens=25), expected)
     record = accel.stats(model).drafts
     assert record.tokens / record.rounds > 0.85 * (shape.drafts + 1)
 
@@ -183,7 +180,7 @@ def fixture_drafts(folder):
 @pytest.mark.parametrize("name", ["xpress", "dspine", "dedit-hybrid", "flashmap-kv"])
 def test_released_drafters_draft_as_they_did(name):
     """These fixtures stand for what users have stored. Never regenerate them."""
-    tokens, confidences = fixture_drafts(FIXTURES / "drafters" / name)
+    tokens, confidences, _ = fixture_drafts(FIXTURES / "drafters" / name)
     recorded = json.loads((FIXTURES / "drafters/expected.json").read_text())[name]
     assert tokens == recorded[0]
     assert_close(confidences, recorded[1], atol=0, rtol=0.02)

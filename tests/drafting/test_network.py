@@ -8,13 +8,12 @@ import accel
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD
 from drafters.base import Request
-from drafters.block_drafter import choosing
 from drafters.block_drafter.drafting import MAX_BORROWED, BlockSource
 from drafters.block_drafter.live import LiveBlocks
 from drafters.train.scoring import AnchorSet, DraftScorer
 from tests import tiny
 from tests.drafting.networks import CONFIGS, HIDDEN, example, network, tables
-from tests.drafting.scripted import pick_by_functions
+from tests.drafting.scripted import best_path, pick_by_functions
 
 every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
@@ -22,7 +21,6 @@ every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 @every_config
 def test_d12_drafting_gives_the_logits_of_training(backend, config, monkeypatch):
     """Two rows, whose features come a few at a time, and are not always asked about."""
-    monkeypatch.setattr(choosing, "MIN_CHANCE", 0)
     monkeypatch.setattr("drafters.block_drafter.row_blocks.SLACK", 3)
     pick_by_functions(monkeypatch)
     model, frozen, cases = network(config), tables(), [example(), example()]
@@ -93,7 +91,7 @@ def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name, monkeypatch):
         drafter.observe(0, 0, case.features)
         return drafter.propose({0: Request(context, 31, picker)})[0]
 
-    sampled, greedy = proposed(pick), proposed(None)
+    sampled, greedy = proposed(pick), best_path(proposed(None))
     assert allowed[0] == {*range(280, 290), *context}
     assert greedy.tokens == sampled.tokens
     assert greedy.confidences == pytest.approx(sampled.confidences, rel=1e-4)
@@ -101,7 +99,7 @@ def test_a_reduced_vocabulary_grows_by_the_contexts_tokens(name, monkeypatch):
 
 @pytest.mark.parametrize("ids", [None, torch.arange(250, 290)])
 def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(backend, ids, monkeypatch):
-    """Rows differ in their limits, their own tokens and where their drafts become hopeless."""
+    """Rows differ in their limits and in their own tokens."""
     source = BlockSource(network(CONFIGS["mlp head"]), tables(ids), torch.float32)
     states = torch.randn(12, 4, HIDDEN) * torch.linspace(0.1, 3, 12)[:, None, None]
     contexts = [torch.randint(300, (2 + 5 * row,)).tolist() for row in range(12)]
@@ -116,11 +114,29 @@ def test_greedy_drafts_are_those_of_the_slot_by_slot_loop(backend, ids, monkeypa
         requests = [Request(own, 2 + row % 4, pick) for row, own in enumerate(contexts)]
         return drafter.propose(dict(enumerate(requests))).values()
 
-    actual, expected = drafts(None), drafts(lambda _, logits: int(logits.argmax()))
+    trees, expected = drafts(None), drafts(lambda _, logits: int(logits.argmax()))
+    actual = [best_path(tree, 2 + row % 4) for row, tree in enumerate(trees)]
     assert [draft.tokens for draft in actual] == [draft.tokens for draft in expected]
     assert len({len(draft.tokens) for draft in actual}) > 2
     for own, other in zip(actual, expected, strict=True):
         assert own.confidences == pytest.approx(other.confidences, rel=1e-3)
+    for tree, other in zip(trees, expected, strict=True):
+        path = (other.tokens[0],)
+        wanted = {token: chance for token, chance in other.children(path) if chance > 1e-6}
+        assert dict(tree.children(path)[: len(wanted)]) == pytest.approx(wanted, rel=1e-3)
+
+
+def test_a_markov_head_scores_each_parents_children():
+    model, frozen, case = network(CONFIGS["mlp head"]), tables(), example()
+    drafter = BlockSource(model, frozen, torch.float32)()
+    drafter.observe(0, 0, case.features[:20])
+    tree = drafter.propose({0: Request(case.tokens[:21].tolist(), 31, None)})[0]
+    for parent in (3, 4, 200):
+        case.tokens[21] = parent
+        best = DraftScorer(model, frozen)([AnchorSet(case, torch.tensor([20]))]).logits[0, 1]
+        chances, tokens = (part.tolist() for part in best.softmax(0).topk(6))
+        expected = dict(zip(tokens, chances, strict=True))
+        assert dict(tree.children((parent,))) == pytest.approx(expected, rel=1e-3)
 
 
 def test_d10_an_unasked_drafter_holds_no_more_than_its_window():

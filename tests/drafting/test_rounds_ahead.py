@@ -15,14 +15,13 @@ from accel.sglang.drafts.budget import MEMORY_SHARE, budget
 from accel.sglang.drafts.drafting import HostDrafting, Limits
 from accel.sglang.plan import Plan
 from drafters.base import Draft, Request
-from drafters.block_drafter import choosing
 from drafters.block_drafter.ahead import AheadDrafter
 from drafters.block_drafter.drafting import BlockSource
 from drafters.sources.lookup import Lookup
 from quant.transfers import Download, upload
 from tests import tiny
 from tests.drafting.networks import HIDDEN, network, tables
-from tests.drafting.test_batch_drafter import EVERY, assert_same, on_card, vocabulary_for
+from tests.drafting.test_batch_drafter import EVERY, assert_same, chains, on_card, vocabulary_for
 
 ONE_RANK = SimpleNamespace(is_first_rank=True, broadcast_object=lambda x: x, broadcast=lambda x: x)
 LIMITS = Limits(widths=(1, 2, 4, 8), context=10_000, evicts=False, requests=64, drafter_rows=64)
@@ -61,7 +60,7 @@ class Server:
         for _ in range(rounds):
             with self._watching() as counts:
                 drafting.begin_step()
-                blocks = drafting.plan(self.requests, lengths, latest)
+                blocks = drafting.plan(self.requests, lengths, latest, True)
                 self.now += max(1, rows * blocks.width / 128)
                 accepted = blocks.accept(self._truth.gather(1, blocks.positions + 1).flatten())
                 drafting.learn(blocks, accepted, self._features(blocks.width))
@@ -171,7 +170,6 @@ def test_a_round_without_drafts_adds_a_few_small_launches(card):
 @pytest.mark.parametrize("name", [n for n in EVERY if network(EVERY[n]).shape.context == "hidden"])
 def test_the_drafter_needs_no_lengths_on_the_host(name, monkeypatch):
     """Rows accept any part of a block, rest for long enough to go round a ring, and start anew."""
-    monkeypatch.setattr(choosing, "MIN_CHANCE", -1)
     monkeypatch.setattr("drafters.block_drafter.network.MAX_CONTEXT", 20)
     monkeypatch.setattr("drafters.block_drafter.ring.KEY_STEP", 4)
     model, rng = network(EVERY[name]), random.Random(0)
@@ -192,7 +190,7 @@ def test_the_drafter_needs_no_lengths_on_the_host(name, monkeypatch):
         if not 3 < number < 30:
             requests = {row: Request(contexts[row], 9, None) for row in rows[number % 2 :]}
             for own, drafter in zip(found, (late, reference), strict=True):
-                own += drafter.propose(requests).items()
+                own += chains(drafter.propose(requests), requests)
         features, counts = torch.randn(3, width, *size), torch.randint(1, width + 1, (3,))
         late.observe_blocks(features, lengths[:, None] + torch.arange(width), counts)
         for row, part, count in zip(rows, features, counts.tolist(), strict=True):
@@ -264,5 +262,5 @@ def test_the_cap_holds_on_a_cpu(cap, drafts):
     drafting = HostDrafting({"lookup": Lookup}, LIMITS._replace(requests=cap), ONE_RANK)
     drafting.controller._experience.ignores_cost = True
     latest, lengths = torch.tensor(texts)[:, PROMPT], torch.full((3,), PROMPT)
-    blocks = drafting.plan(Server(texts, {}, CPU).requests, lengths, latest)
+    blocks = drafting.plan(Server(texts, {}, CPU).requests, lengths, latest, True)
     assert (blocks.width > 1) == drafts

@@ -27,7 +27,7 @@ def fits(counts, probabilities):
 
 def trusts_the_drafter(draft, choose):
     """Deliberately wrong: accepts whatever is drafted."""
-    yield from draft
+    yield from draft.tokens
 
 
 @pytest.mark.parametrize("top_k", [3, 2])
@@ -38,7 +38,7 @@ def test_the_rule_keeps_the_targets_frequencies(rule, is_sampled, top_k):
     scores, guesses, counts = target.log(), DRAFTER.log(), Counter()
     sampler = Sampler(50_000 if rule is verify.accept else 2000, is_greedy=False)
     for row in range(sampler.rows):
-        draft = [sampler.pick(row, 0, guesses) if is_sampled else 0]
+        draft = verify.Tree.chain([sampler.pick(row, 0, guesses) if is_sampled else 0])
         counts[next(rule(draft, lambda slot, row=row: sampler.pick(row, slot, scores)))] += 1
     expected = dict(enumerate((target / target.sum()).tolist()))
     assert fits(counts, expected) == (rule is verify.accept)

@@ -46,8 +46,8 @@ def choices():
     """Gives each choice's rows `[query_heads, keys]`, by layer and position."""
     made, choose = {}, KeyIndex.choose
 
-    def noted(index, queries, position, read):
-        chosen = choose(index, queries, position, read)
+    def noted(index, queries, position, *others):
+        chosen = choose(index, queries, position, *others)
         made[index.layer, position] = chosen.flatten(0, 1).long()
         return chosen
 

@@ -1,13 +1,12 @@
 """Compares a server's log-probabilities with those of the transformers host."""
 
-from unittest import mock
-
 import torch
 
 import accel
 from accel.data.prompts import encode_prompt
 from tests import tiny
-from tests.drafting.scripted import alone
+from tests.drafting.scripted import alone, whole_chains
+from tests.serving import servers
 
 TOP = 40
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": TOP}
@@ -73,6 +72,22 @@ def greedy(plain, prompt, tokens):
     ].tolist()
 
 
+def assert_trees_change_nothing(server, prompts, tokens, **sampling):
+    """Drafts whose accepted path has to move in every round give the tokens of plain steps."""
+
+    def answers(scripts):
+        server.flush()
+        body = servers.request(prompts, tokens, **sampling)
+        given = ({"custom_params": {"script": own, "decoys": True}} for own in scripts)
+        body["sampling_params"] = [body["sampling_params"] | own for own in given]
+        return server.http.post("/generate", json=body).json()
+
+    expected = [reply["output_ids"] for reply in answers([[]] * len(prompts))]
+    replies = answers([[t * (k % 11 > 0) for k, t in enumerate(own)] for own in expected])
+    assert [reply["output_ids"] for reply in replies] == expected
+    assert all(reply["meta_info"]["spec_verify_ct"] < tokens / 3 for reply in replies)
+
+
 def chat_ids():
     texts = ("What is a tide?", "Write a Python function that sorts a list. " * 7, "Who was it?")
     return [encode_prompt(tiny.tokenizer(), text) for text in texts]
@@ -81,9 +96,6 @@ def chat_ids():
 def drafter_rounds(source, draft, prompt, tokens, **options):
     """The transformers host's passes after the prompt's, if it verifies the drafter's all."""
     model = alone(accel.load(source, draft=draft, **options))
-    with (
-        mock.patch("drafters.control.estimates.NEGLIGIBLE_CHANCE", 0),
-        mock.patch("drafters.block_drafter.choosing.MIN_CHANCE", 0),
-    ):
+    with whole_chains():
         greedy(model, prompt, tokens)
     return accel.stats(model).target_passes - 1

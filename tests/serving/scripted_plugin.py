@@ -1,12 +1,14 @@
 """A second plugin, through which a request dictates its own drafts.
 
 `custom_params={"script": tokens}` drafts that answer, `width` tokens at a time, whatever the
-controller thinks. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`,
+controller thinks. With `"decoys": True`, each has a wrong sibling before it, where the batch takes
+trees. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`,
 the block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
 drafter in its place, so that one server can run many. `"features": file` saves the aux hidden
 states of the request's prefill.
 
-Inside `run_ahead`, all new requests get the rounds of a GPU.
+With `"free": True`, all sources' drafts are verified, whatever they cost, and nothing is learnt of
+their rates. Inside `run_ahead`, all new requests get the rounds of a GPU.
 """
 
 import contextlib
@@ -36,9 +38,7 @@ def register():
     from accel.io.drafter_files import DrafterFiles
     from accel.sglang.drafts.ahead import AheadDrafting
     from accel.sglang.worker import Worker
-    from drafters.block_drafter import choosing
 
-    choosing.MIN_CHANCE = 0
     stock_prefill, stock_round = Worker._prefill, Worker._round
 
     def prefill(worker, batch):
@@ -67,40 +67,56 @@ def register():
             for row, own in given.items()
             if "script" in own
         }
-        drafting.controller.plan = _planning(drafting.controller, given, scripts)
+        _dictate(drafting.controller, given, scripts)
         return stock_round(worker, batch)
 
     Worker._prefill, Worker._round = prefill, scripted_round
 
 
-def _planning(controller, given, scripts):
-    from drafters.control import estimates
+def _dictate(controller, given, scripts):
+    from drafters.verify import Tree
 
-    def plan(asked, blocks=(), unseen=None):
+    is_alone, is_free = (any(x.get(name) for x in given.values()) for name in ("alone", "free"))
+
+    def stock(method, asked, *arguments):
         for row in scripts:
-            asked[row] = asked[row]._replace(
-                limit=min(asked[row].limit, given[row].get("width", 31))
-            )
-        controller._experience.ignores_cost = is_alone = any(p.get("alone") for p in given.values())
-        hidden = {"lookup": controller._drafters.pop("lookup")} if is_alone else {}
-        least = 0 if is_alone else estimates.NEGLIGIBLE_CHANCE
-        with mock.patch.object(estimates, "NEGLIGIBLE_CHANCE", least):
-            drafts = type(controller).plan(controller, asked, blocks, unseen)
-        controller._drafters = hidden | controller._drafters
-
+            most = given[row].get("width", 31)
+            asked[row] = asked[row]._replace(limit=min(asked[row].limit, most))
+        controller._experience.ignores_cost, drafters = is_alone or is_free, controller._drafters
+        if is_alone or is_free:
+            controller._experience.calibrations.clear()
+        with contextlib.ExitStack() as stack:
+            if is_alone:
+                controller._drafters = {"drafter": drafters["drafter"]}
+                stack.enter_context(mock.patch("drafters.control.forest.NEGLIGIBLE_CHANCE", 0))
+            planned = getattr(type(controller), method)(controller, asked, *arguments)
+        controller._drafters = drafters
         round = controller.round
         for row, script in scripts.items():
             context, limit, _ = asked[row]
-            drafts[row] = script[len(context) :][: round.unseen.get(row, 0) + limit]
-            round.widths[row] = min(limit, len(drafts[row]))
-            round.chosen[row], round.displaced[row] = ("lookup", []), []
-        if scripts and blocks:
+            planned[row] = script[len(context) :][: round.unseen.get(row, 0) + limit]
+            round.widths[row], round.nodes[row] = min(limit, len(planned[row])), []
+        return planned, round
+
+    def plan(asked, branches):
+        trees, round = stock("plan", asked, branches and not is_alone)
+        for row in scripts:
+            tree = Tree.chain(trees[row])
+            if branches and given[row].get("decoys"):
+                right = trees[row][: asked[row].limit // 2]
+                tokens = [token for own in right for token in (own ^ 1, own)]
+                tree = Tree(tokens, [slot - slot % 2 for slot in range(len(tokens))])
+            trees[row], round.widths[row] = tree, len(tree.tokens)
+        return trees
+
+    def plan_blocks(asked, blocks, unseen):
+        drafts, round = stock("plan_blocks", asked, blocks, unseen)
+        if scripts:
             round.block = next(block for block in blocks if block > max(round.widths.values()))
         # No draft of the block drafter's may take a script's place.
         if scripts and round.unread:
-            round.drafts.pop("drafter")
             drafts |= {row: () for row, own in drafts.items() if own and own[0] < 0}
             round.unread = None
         return drafts
 
-    return plan
+    controller.plan, controller.plan_blocks = plan, plan_blocks

@@ -15,7 +15,14 @@ from accel.sglang.features import eviction
 from accel.sglang.plan import Plan
 from tests import tiny, zoo
 from tests.serving import card, servers
-from tests.serving.agreement import LOGPROBS, divergence, greedy, host_logprobs, random_ids
+from tests.serving.agreement import (
+    LOGPROBS,
+    assert_trees_change_nothing,
+    divergence,
+    greedy,
+    host_logprobs,
+    random_ids,
+)
 
 pytestmark = servers.needs_sglang
 POOL, BUDGET = 4096, 256
@@ -178,6 +185,15 @@ def test_the_launcher_refuses_fewer_recent_tokens_than_a_sliding_window():
     assert arguments(recent=200, draft="lookup") == {"disable_overlap_schedule": True}
 
 
+@pytest.mark.parametrize("evict", ["kvzap", "snapkv"])
+def test_trees_leave_the_scores_of_their_accepted_paths(tmp_path, evict):
+    bundle = bundle_of(tmp_path, "llama", "kvzap", kv="int4", kv_budget=128, recent=64)
+    flags = f"--draft ngram --evict {evict} -- --max-total-tokens 2048"
+    env = servers.with_plugin(tmp_path, "scripted_plugin")
+    with servers.running((*servers.ACCEL_SERVE, bundle), flags, tmp_path, env) as server:
+        assert_trees_change_nothing(server, [random_ids(40), random_ids(300)], 300)
+
+
 def test_two_ranks_with_packed_pages_drafts_and_retractions(tmp_path):
     bundle = bundle_of(tmp_path, "qwen3", "kvzap", kv="int8", kv_budget=192, recent=64)
     packed, whole = accel.load(bundle), accel.load(bundle, evict="none")
@@ -201,6 +217,8 @@ def test_two_ranks_with_packed_pages_drafts_and_retractions(tmp_path):
                 for model in (packed, whole)
             )
             assert divergence(own, served) < divergence(dense, own) / 10
+        decoyed = server.generate(prompt, 15, custom_params={"script": script, "decoys": True})
+        assert decoyed["output_ids"] == reply["output_ids"][:15]
         replies = server.generate([random_ids(600) for _ in range(3)], 100)
         assert [len(reply["output_ids"]) for reply in replies] == [100] * 3
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)

@@ -5,7 +5,13 @@ import pytest
 import accel
 from tests import tiny
 from tests.serving import servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
+from tests.serving.agreement import (
+    LOGPROBS,
+    assert_agrees,
+    assert_trees_change_nothing,
+    greedy,
+    random_ids,
+)
 
 pytestmark = servers.needs_sglang
 SCAN = {"scan": "fathom", "scan_bits": 40, "scan_keys": 128, "scan_from": 300}
@@ -55,3 +61,4 @@ def test_it_chooses_the_keys_that_the_transformers_host_does(server, source):
         assert reply["meta_info"]["spec_verify_ct"] == misses + 1
         assert misses < 30
         assert_agrees(*models, prompts[2], without_hit(reply))
+    assert_trees_change_nothing(server, prompts, 70)

@@ -9,7 +9,14 @@ import torch
 
 from tests import tiny
 from tests.serving import servers, stress
-from tests.serving.agreement import LOGPROBS, chat_ids, drafter_rounds, greedy, random_ids
+from tests.serving.agreement import (
+    LOGPROBS,
+    assert_trees_change_nothing,
+    chat_ids,
+    drafter_rounds,
+    greedy,
+    random_ids,
+)
 from tests.serving.scripted_plugin import run_ahead
 
 pytestmark = servers.needs_sglang
@@ -104,6 +111,11 @@ def test_ragged_blocks_with_wrong_drafts_change_nothing(server, plain):
         logits = plain(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         served = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
         assert served == pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "sampling_seed": 3}])
+def test_trees_change_nothing(started, sampling):
+    assert_trees_change_nothing(started, [random_ids(n) for n in (1, 60, 130)], 100, **sampling)
 
 
 def test_d3_output_ends_at_the_first_end_token_of_a_block(server, case):

@@ -5,7 +5,13 @@ import pytest
 import accel
 from tests import tiny, zoo
 from tests.serving import card, servers
-from tests.serving.agreement import LOGPROBS, assert_agrees, greedy, random_ids
+from tests.serving.agreement import (
+    LOGPROBS,
+    assert_agrees,
+    assert_trees_change_nothing,
+    greedy,
+    random_ids,
+)
 
 pytestmark = servers.needs_sglang
 SCAN = {"scan": "fathom", "scan_bits": 40, "scan_keys": 128, "scan_from": 300}
@@ -25,6 +31,7 @@ def test_drafts_and_the_scan_leave_the_windows_right(tmp_path):
     with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path, env) as server:
         drafted = server.generate(short, 200, custom_params={"script": wrong})
         scanned = server.generate(long, 70, LOGPROBS)
+        assert_trees_change_nothing(server, [short, long], 100)
     assert drafted["output_ids"] == expected
     assert drafted["meta_info"]["spec_verify_ct"] < 40
     assert_agrees(*models, long, scanned)

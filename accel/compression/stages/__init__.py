@@ -9,6 +9,7 @@ STAGES: list[type[Stage]] = [
     kv.KVStage,
     eviction.EvictionStage,
     scan.ScanStage,
+    draft.DraftStage,
     weights.WeightsStage,
 ]
 
@@ -17,6 +18,7 @@ class CompressOptions(
     kv.StageOptions,
     eviction.StageOptions,
     scan.StageOptions,
+    draft.StageOptions,
     weights.StageOptions,
     DataOptions,
     DeviceOptions,
@@ -26,4 +28,4 @@ class CompressOptions(
 
 
 def part_types() -> list[type[Part]]:
-    return [*(stage.part for stage in STAGES), draft.DraftPart]
+    return [stage.part for stage in STAGES]

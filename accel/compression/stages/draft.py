@@ -1,16 +1,47 @@
-"""The source of drafts, which `accel-bench tune` and `save_pretrained` store."""
+"""The source of drafts that a bundle names, and the table that `draft="ngram"` reads."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from accel.compression.stage import Part, Report
-from accel.config.draft import AUTO
+from pydantic import Field
+
+from accel.compression.stage import Part, Report, Stage, listed
+from accel.config.draft import AUTO, NGRAM
+from accel.config.schema import NONE, Choice, Options
+from accel.errors import AccelError, explained
 from drafters.sources import SOURCES
 
 if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from accel.compression.job import Job
     from accel.io.bundle import Bundle
+    from accel.io.checkpoint import Checkpoint
+    from drafters.train.examples import Example
+
+MINUTES = 8.0
+# By default a table counts this many tokens for each entry of the vocabulary, if there is time.
+TOKENS_PER_ENTRY, MIN_TOKENS, MAX_TOKENS = 4, 4096, 4_000_000
+ANSWER_TOKENS = 160
+LABEL = "Counting n-grams"
+
+
+class StageOptions(Options, total=False):
+    """Speculative decoding."""
+
+    draft: Annotated[str | None, Choice([NGRAM, NONE])]
+    """Store a table of what the model says after a few tokens, and draft from it."""
+    draft_minutes: Annotated[float | None, Field(gt=0)]
+    """The longest time that the table's text takes (default 8)."""
+    draft_tokens: Annotated[int | None, Field(ge=1, le=MAX_TOKENS)]
+    """The most tokens of that text (default: four times the vocabulary's size)."""
 
 
 def is_storable(draft: str | None) -> bool:
@@ -18,26 +49,118 @@ def is_storable(draft: str | None) -> bool:
     return draft == AUTO or draft in SOURCES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DraftPart(Part):
+    """`text` describes what the `table` was counted on."""
+
     name = "draft"
 
     draft: str
+    table: np.ndarray | None = None
+    text: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
+        from drafters.ngram import table
+
         if not is_storable(draft := entry["settings"]["draft"]):
             raise ValueError(f"the draft {draft!r} may need a newer accel")
-        return cls(draft)
+        if "sha256" not in entry:
+            return cls(draft)
+        stored = bundle.tensors(cls.file(), entry["sha256"])["ngrams"]
+        return cls(draft, table.entries_in(stored), entry.get("text"))
+
+    @classmethod
+    def find(cls, draft: str, bundle: Bundle | None, checkpoint: Checkpoint) -> Self:
+        """The part to run a model with. Any `draft` gets the bundle's table."""
+        from accel.probe.configs import text_config
+        from drafters.ngram import table
+
+        if not bundle or not (stored := cls.of(bundle)) or stored.table is None:
+            return cls(draft)
+        with explained(f"the bundle {bundle.folder} is damaged", ValueError):
+            table.check_tokens(stored.table, text_config(checkpoint.config).vocab_size)
+        return replace(stored, draft=draft)
 
     def entry(self) -> dict[str, Any]:
-        return {"settings": {"draft": self.draft}}
+        return {"settings": {"draft": self.draft}} | ({"text": self.text} if self.text else {})
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        from drafters.ngram import table
+
+        return {} if self.table is None else {"ngrams": table.as_tensor(self.table)}
 
     @classmethod
     def describe(cls, bundle: Bundle) -> dict[str, Any]:
-        return {"draft": part.draft if (part := cls.of(bundle)) else None}
+        if not (part := cls.of(bundle)) or part.table is None:
+            return {"draft": part and part.draft, "ngrams": None}
+        sizes = {"entries": len(part.table), "bytes": part.table.nbytes}
+        return {"draft": part.draft, "ngrams": sizes | {"text": part.text}}
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
+        from accel.utils.units import size
+
         if described["draft"]:
             yield "Draft", described["draft"]
+        if ngrams := described["ngrams"]:
+            yield "N-gram table", f"{ngrams['entries']:,} contexts, {size(ngrams['bytes'])}"
+            yield "Table's text", listed(ngrams["text"])
+
+
+class DraftStage(Stage):
+    part, label, uses_data = DraftPart, NGRAM, True
+
+    def __init__(self, options: StageOptions) -> None:
+        self._minutes, self._tokens = options.get("draft_minutes"), options.get("draft_tokens")
+        given = options.keys() & {"draft_minutes", "draft_tokens"}
+        if given and not self.is_asked(options):
+            raise AccelError(f"{min(given)} applies to draft='ngram'")
+
+    @staticmethod
+    def is_asked(options: StageOptions) -> bool:
+        return options.get("draft", NONE) != NONE
+
+    def run(self, job: Job) -> DraftPart:
+        import numpy as np
+
+        from accel.probe.configs import text_config
+        from drafters.ngram import table
+
+        vocabulary = text_config(job.checkpoint.config).vocab_size
+        most = self._tokens or max(MIN_TOKENS, TOKENS_PER_ENTRY * vocabulary)
+        examples = list(_examples(job, vocabulary, most, 60 * (self._minutes or MINUTES)))
+        job.progress(LABEL, 100, 100)
+        rows = (table.rows_of(x.tokens, x.teacher_ids, x.teacher_logits) for x in examples)
+        contexts, cells = map(np.concatenate, zip(*rows, strict=True))
+        text = job.manifest_entry([example.tokens.tolist() for example in examples])
+        return DraftPart(NGRAM, table.build(contexts, cells), text | {"tokens": len(cells)})
+
+
+def _examples(job: Job, vocabulary: int, most: int, seconds: float) -> Iterator[Example]:
+    """The data's finished texts, then answers to its prompts, then to built-in ones."""
+    from accel.data import built_in, corpus, prompts
+
+    host, tokenizer, done = job.host, job.checkpoint.tokenizer, 0
+    started, limit = time.perf_counter(), min(corpus.SEQUENCE_TOKENS, host.context)
+
+    def is_over(more: int = 0) -> bool:
+        share = max((done + more) / most, (time.perf_counter() - started) / seconds)
+        job.progress(LABEL, min(99, int(100 * share)), 100)
+        return share >= 1 and done + more > 0
+
+    length = min(ANSWER_TOKENS, limit // 2)
+    finished, questions = corpus.choose(tokenizer, job.samples, limit, length, most, True)
+    for ids in itertools.takewhile(lambda _: not is_over(), finished):
+        yield (example := host.read(ids, 1))
+        done += len(example.teacher_ids)
+    if tokenizer:
+        own = (prompts.encode_prompt(tokenizer, text) for text in built_in.prompts(0))
+    else:
+        own = (prompts.arbitrary_ids(8, vocabulary, 8 * index) for index in itertools.count())
+    waiting = (ids[length - limit :] for ids in itertools.chain(questions, own))
+    while not is_over():
+        rows = min(host.batch_size(2 * length), math.ceil((most - done) / length))
+        for example in host.answer([*itertools.islice(waiting, rows)], length, done, is_over):
+            yield example
+            done += len(example.teacher_ids)

@@ -5,7 +5,6 @@ token. So the output has the target's distribution whatever the drafter proposes
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.sampler import create_sampler
 
 from accel.sglang.cpu.fallbacks import block_slots
+from accel.sglang.sampling import for_slots
 
-_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
 _sampler = functools.cache(create_sampler)
 
 
@@ -91,11 +90,8 @@ def _choose(logits: torch.Tensor, sampling: Any, positions: torch.Tensor) -> tor
     """The target's token after each of `positions` `[requests, width]`."""
     if sampling.facts.all_greedy:
         return logits.argmax(1).view_as(positions)
-    given = {name: getattr(sampling, name) for name in _PER_REQUEST}
-    each = {
-        k: v.repeat_interleave(positions.shape[1], 0) for k, v in given.items() if v is not None
-    }
+    each = for_slots(sampling, torch.arange(positions.numel()) // positions.shape[1])
     # The sampler overwrites the logits, and log-probabilities are taken from them later.
     output = LogitsProcessorOutput(next_token_logits=logits.clone())
-    chosen = _sampler()(output, replace(sampling, **each), False, [], [], positions.flatten())
+    chosen = _sampler()(output, each, False, [], [], positions.flatten())
     return chosen.long().view_as(positions)

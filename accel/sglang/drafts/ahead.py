@@ -16,10 +16,12 @@ import torch.nn.functional as F
 
 from accel.sglang.drafts.blocks import NO_DRAFT, Accepted, Grid
 from accel.sglang.drafts.drafting import Drafting, Limits, Listener, Outcome, rows_of
-from drafters.base import Request, Source
+from drafters.base import Recycler, Request, Source
 from drafters.block_drafter.ahead import AheadDrafter
 from drafters.block_drafter.drafting import BlockSource
 from drafters.control.controller import Round
+from drafters.verify import Tree
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from quant.transfers import Download, upload
 
 
@@ -46,7 +48,6 @@ class AheadDrafting(Drafting[Grid]):
         self._unseen: dict[int, int] = {}
         self._writing: dict[int, int] = {}
         self._rows: list[int] = []
-        self._round: Round | None = None
 
     def begin_step(self) -> None:
         self._take_in(keep=int(self._overlaps))
@@ -68,7 +69,10 @@ class AheadDrafting(Drafting[Grid]):
         super().restart(requests)
         self._writing = dict.fromkeys(rows_of(requests), 1)
 
-    def plan(self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor) -> Grid:
+    def plan(
+        self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor, branches: bool
+    ) -> Grid:
+        """Always chains: the host does not yet know the token that a tree would grow from."""
         self._rows, self._round = self._begin_round(requests), None
         width, planned = 1, dict[int, Sequence[int]]()
         if self._drafter:
@@ -110,15 +114,25 @@ class AheadDrafting(Drafting[Grid]):
         )
         if round and round.unread:
             round.unread.prefetch()
+        verified = None
+        if self._digests is not None:
+            # The digests, then each block's tokens and its first position.
+            more = (blocks.tokens, blocks.positions[:, :1])
+            verified = Download(
+                torch.cat((self._digests.view(len(rows), -1), *(x.int() for x in more)), 1)
+            )
 
         def take_in() -> None:
             table = download.tensor().numpy()
             written = [line[2 : 2 + line[0]] for line in table[:, : 2 + width].tolist()]
             if round:
                 self.controller.learn(dict(zip(rows, written, strict=True)), ended, round)
+            if round and round.recycler and verified:
+                self._recycle(round.recycler, rows, verified.tensor().numpy(), width)
             for listener in listeners:
                 latest, drafted = table[:, 1].tolist(), (table[:, 2 + width :] >= 0).sum(1).tolist()
-                listener(Outcome(rows, latest, drafted, [width] * len(rows), written))
+                paths = [range(len(tokens)) for tokens in written]
+                listener(Outcome(rows, latest, drafted, [width] * len(rows), written, paths))
 
         self.later(take_in)
 
@@ -130,6 +144,14 @@ class AheadDrafting(Drafting[Grid]):
     def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
         if self._drafter:
             self._drafter.observe(row, start, features)
+
+    def _recycle(self, to: Recycler, rows: Sequence[int], table: np.ndarray, width: int) -> None:
+        for row, line in zip(rows, table, strict=True):
+            *tokens, length = line[-1 - width :].tolist()
+            if len(text := self._texts.get(row, ())) >= length:
+                before = [*text[max(0, length - MAX_DECODE_TOKENS) : length], tokens[0]]
+                digests = line[: -1 - width].reshape(width, -1)
+                to.recycle(row, before, Tree.chain(tokens[1:]), digests)
 
     def _take_in(self, keep: int) -> None:
         while len(self._steps) > keep:
@@ -143,7 +165,7 @@ class AheadDrafting(Drafting[Grid]):
                 self._new_text(row)
             asked[row] = self._request(row)
         unseen = {row: self._unseen.get(row, 0) for row in self._rows}
-        return self.controller.plan(asked, self.limits.widths, unseen)
+        return self.controller.plan_blocks(asked, self.limits.widths, unseen)
 
     def _line_up(
         self,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from drafters.verify import accept
+from drafters.verify import Tree, accept
 
 NO_DRAFT = -1
 
@@ -33,22 +33,29 @@ class Blocks:
         tokens, positions: `[requests, width]`.
         counts: `[requests]`, the blocks' lengths. `input_counts` has them as a list.
         cells: `[tokens]`, the indices of the real tokens in the flattened grid.
+        trees: each request's ancestors, unless all are chains.
+        paths: after `accept`, each request's accepted slots.
     """
 
     def __init__(
-        self, latest: Sequence[int], drafts: Sequence[Sequence[int]], lengths: Sequence[int]
+        self, latest: Sequence[int], drafts: Sequence[Tree], lengths: Sequence[int]
     ) -> None:
         self.latest, self.drafts, self.lengths = latest, drafts, lengths
-        counts = np.array([1 + len(draft) for draft in drafts])
+        counts = np.array([1 + len(draft.tokens) for draft in drafts])
         self.width = int(counts.max())
         self.input_counts: list[int] = counts.tolist()
         slots = np.arange(self.width)
         real = slots < counts[:, None]
         tokens = np.zeros(real.shape, np.int64)
         tokens[real] = [
-            t for first, draft in zip(latest, drafts, strict=True) for t in (first, *draft)
+            t for first, draft in zip(latest, drafts, strict=True) for t in (first, *draft.tokens)
         ]
-        arrays = (tokens, np.array(lengths)[:, None] + slots, counts, np.flatnonzero(real))
+        self.trees, self.paths = None, list[list[int]]()
+        depths = np.tile(slots, (len(drafts), 1))
+        if not all(draft.is_chain for draft in drafts):
+            self.trees = [draft.ancestors() for draft in drafts]
+            depths[real] = [mask.bit_count() for tree in self.trees for mask in tree]
+        arrays = (tokens, np.array(lengths)[:, None] + depths, counts, np.flatnonzero(real))
         self.tokens, self.positions, self.counts, self.cells = map(torch.from_numpy, arrays)
 
     def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -70,9 +77,9 @@ class Blocks:
     def accept(self, chosen: torch.Tensor) -> Accepted:
         """`chosen` is the target's token at each `sampled` cell."""
         picks, runs, first = chosen.tolist(), [], 0
-        for draft in self.drafts:
-            runs.append(list(accept(draft, picks[first : first + len(draft) + 1].__getitem__)))
-            first += len(draft) + 1
+        for draft, count in zip(self.drafts, self.input_counts, strict=True):
+            runs.append(list(accept(draft, picks[first : (first := first + count)].__getitem__)))
+        self.paths = [draft.path(run) for draft, run in zip(self.drafts, runs, strict=True)]
         tokens = self.tokens.new_tensor([run + [0] * (self.width - len(run)) for run in runs])
         counts = tokens.new_tensor([len(run) for run in runs], dtype=torch.int32)
         return Accepted(tokens, counts, tokens.new_tensor([run[-1] for run in runs]))
@@ -86,7 +93,7 @@ class Grid:
         drafts: `[requests, width - 1]`, padded with `NO_DRAFT`. None is a width of 1.
     """
 
-    counts = None
+    counts = trees = None
 
     def __init__(
         self, latest: torch.Tensor, drafts: torch.Tensor | None, lengths: torch.Tensor

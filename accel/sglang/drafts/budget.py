@@ -1,10 +1,11 @@
-"""How many requests draft at once, and the memory that a block drafter takes for them."""
+"""How many requests draft at once, and the memory that a drafter takes for them."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
+from accel.probe.model_spec import ModelSpec
 from accel.sglang.plan import Plan
 from drafters.block_drafter.ahead import PENDING_TOKENS
 from drafters.block_drafter.network import MAX_CONTEXT
@@ -17,6 +18,8 @@ from drafters.methods.assembly import assemble
 DEFAULT_REQUESTS = 64
 # The share of the free memory that a block drafter may take from the pool.
 MEMORY_SHARE = 1 / 8
+# The most tokens that a draft model holds for a request.
+DRAFT_MODEL_TOKENS = 2048
 
 
 class Budget(NamedTuple):
@@ -49,6 +52,13 @@ def budget(
         shared += 2 * _parameters(shape) * itemsize
     rows = max(1, min(requests, (int(MEMORY_SHARE * free) - shared) // row))
     return Budget(rows, shared + rows * row)
+
+
+def draft_model_budget(plan: Plan, spec: ModelSpec, requests: int, free: int) -> Budget:
+    """As `budget`. Its weights are loaded by now, and its pool is copied as it grows."""
+    row = 2 * spec.bfloat16_bytes(DRAFT_MODEL_TOKENS) * (2 if plan.is_cpu else 1)
+    rows = max(1, min(requests, int(MEMORY_SHARE * free) // row))
+    return Budget(rows, rows * row)
 
 
 @functools.cache

@@ -13,8 +13,10 @@ import torch
 from accel.runtime.draft_sources import DRAFTER, draft_limit
 from accel.sglang.drafts.blocks import Accepted, Blocks
 from drafters.base import Request, Source
-from drafters.control.controller import Controller
+from drafters.control.controller import Controller, Round
 from drafters.control.estimates import Estimates
+from drafters.verify import Tree
+from kvcache.trees import along
 
 B = TypeVar("B")
 
@@ -35,13 +37,14 @@ class Limits(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A round, request by request. The model ran on `inputs` tokens of each."""
+    """A round, request by request. The model ran on `inputs` tokens, and wrote from `paths`."""
 
     rows: Sequence[int]
     latest: Sequence[int]
     drafted: Sequence[int]
     inputs: Sequence[int]
     written: Sequence[Sequence[int]]
+    paths: Sequence[Sequence[int]]
 
 
 Listener = Callable[[Outcome], None]
@@ -59,6 +62,9 @@ class Drafting(ABC, Generic[B]):
         self.limits, self._ranks = limits, ranks
         self._requests: dict[int, Any] = {}
         self._texts: dict[int, array[int]] = {}
+        # The step's round, unless no source was asked on this rank.
+        self._round: Round | None = None
+        self._digests: torch.Tensor | None = None
 
     def begin_step(self) -> None:
         """Takes in what earlier steps have sent to the host."""
@@ -102,8 +108,18 @@ class Drafting(ABC, Generic[B]):
                 self._observe(row, start, part)
 
     @abstractmethod
-    def plan(self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor) -> B:
-        """The blocks, given each request's cached length and its latest, uncached token."""
+    def plan(
+        self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor, branches: bool
+    ) -> B:
+        """The blocks, given each request's cached length and its latest, uncached token.
+
+        They are chains unless the batch allows `branches`.
+        """
+
+    def read_logits(self, logits: torch.Tensor) -> None:
+        """Takes the pass's `[tokens, vocabulary]`, before the sampler overwrites them."""
+        recycler = self._round and self._round.recycler
+        self._digests = recycler.digest(logits) if recycler else None
 
     @abstractmethod
     def learn(
@@ -157,10 +173,12 @@ class HostDrafting(Drafting[Blocks]):
         self._rows: list[int] = []
         self._observed: set[int] = set()
 
-    def plan(self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor) -> Blocks:
-        self._rows = self._begin_round(requests)
+    def plan(
+        self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor, branches: bool
+    ) -> Blocks:
+        self._rows, self._round = self._begin_round(requests), None
         known, tokens = lengths.tolist(), latest.tolist()
-        drafts = self._drafts(known, tokens) if self._ranks.is_first_rank else None
+        drafts = self._drafts(known, tokens, branches) if self._ranks.is_first_rank else None
         drafts = self._ranks.broadcast_object(drafts)
         return Blocks(tokens, drafts, known)
 
@@ -176,27 +194,35 @@ class HostDrafting(Drafting[Blocks]):
         rows, counts = self._rows, accepted.counts.tolist()
         written = [own[:n] for own, n in zip(accepted.tokens.tolist(), counts, strict=True)]
         by_row = dict(zip(rows, written, strict=True))
-        if len(rows) <= self.limits.requests:
+        if self._round:
             self.controller.learn(by_row, self.controller.clock())
+        if self._round and self._round.recycler and self._digests is not None:
+            digests = self._digests.split(blocks.input_counts)
+            for row, tree, own in zip(rows, blocks.drafts, digests, strict=True):
+                self._round.recycler.recycle(row, self._texts[row], tree, own.numpy())
         for row, tokens in by_row.items():
             self._texts[row].extend(tokens)
         if (reader := self.controller.reader) and features is not None:
             parts = features.unflatten(1, (len(reader.layer_ids), -1)).split(blocks.input_counts)
-            for row, start, count, part in zip(rows, blocks.lengths, counts, parts, strict=True):
-                self._observe(row, start, part[:count])
+            for row, start, path, part in zip(
+                rows, blocks.lengths, blocks.paths, parts, strict=True
+            ):
+                self._observe(row, start, along(part, path))
         for listener in listeners:
-            drafted = list(map(len, blocks.drafts))
-            listener(Outcome(rows, blocks.latest, drafted, blocks.input_counts, written))
+            inputs = blocks.input_counts
+            drafted = [count - 1 for count in inputs]
+            listener(Outcome(rows, blocks.latest, drafted, inputs, written, blocks.paths))
 
-    def _drafts(self, lengths: Sequence[int], latest: Sequence[int]) -> list[Sequence[int]]:
+    def _drafts(self, lengths: Sequence[int], latest: Sequence[int], branches: bool) -> list[Tree]:
         for row, length, token in zip(self._rows, lengths, latest, strict=True):
             # Under the overlap scheduler, a request's own `output_ids` lag behind by one step.
             if row not in self._texts:
                 self._new_text(row)[length:] = array("q", [token])
         if len(self._rows) > self.limits.requests:
-            return [()] * len(self._rows)
+            return [Tree()] * len(self._rows)
         asked = {row: self._request(row) for row in self._rows}
-        return list(self.controller.plan(asked).values())
+        trees, self._round = self.controller.plan(asked, branches), self.controller.round
+        return list(trees.values())
 
     def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
         if len(self._observed) < self.limits.drafter_rows:

@@ -18,6 +18,7 @@ from accel.train.online.job import CONSENT, Job
 from drafters.base import Source
 from drafters.online.recording import CONTEXT_TOKENS, Row, row_bytes
 from drafters.train.examples import top_logits
+from kvcache.trees import along
 from quant.transfers import Download
 from quant.weights import Weight
 
@@ -110,12 +111,12 @@ class Learning:
                 self._rows[row][1].read(start, tokens, features.tensor())
 
     def _record_round(self, copies: Sequence[Download], outcome: Outcome) -> None:
-        (features, logits, ids), first = (copy.tensor() for copy in copies), 0
-        for row, anchor, drafted, inputs, tokens in zip(*outcome, strict=True):
+        tensors, first = [copy.tensor() for copy in copies], 0
+        for row, anchor, drafted, inputs, tokens, path in zip(*outcome, strict=True):
             if row in self._rows:
-                span, rejected = slice(first, first + len(tokens)), len(tokens) <= drafted
-                recorded = self._rows[row][1]
-                recorded.write(anchor, tokens, rejected, features[span], (logits[span], ids[span]))
+                features, logits, ids = (along(x[first:], path) for x in tensors)
+                rejected = len(tokens) <= drafted
+                self._rows[row][1].write(anchor, tokens, rejected, features, (logits, ids))
             first += inputs
 
     def _recorded_features(self, rows: Collection[int]) -> Iterator[tuple[int, int, torch.Tensor]]:

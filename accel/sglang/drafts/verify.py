@@ -1,6 +1,5 @@
 """Verifies drafts against the tokens that SGLang's sampler chooses."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +9,12 @@ from sglang.srt.sampling.verify_accept import BlockAccept
 from sglang.srt.sampling.verify_rows import VerifyRows
 
 from accel.sglang.drafts.blocks import Blocks, Grid
+from accel.sglang.sampling import for_slots
 
-_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds")
+
+def needs_grid(batch: Any) -> bool:
+    """Penalties, grammars and log-probabilities work on padded chains."""
+    return bool(batch.sampling_info.facts.edits_logits or batch.return_logprob)
 
 
 class Verification:
@@ -28,9 +31,8 @@ class Verification:
         """Return SGLang's `BlockAccept`, and update penalties. Log-probabilities go to `output`."""
         batch, blocks, barrier = self._batch, self._blocks, self._target.sampling_barrier
         logits, sampling = output.next_token_logits, batch.sampling_info
-        # Penalties, grammars and log-probabilities work on the grid; otherwise it is not needed.
         is_grid = isinstance(blocks, Grid)
-        if is_grid or sampling.facts.edits_logits or batch.return_logprob:
+        if is_grid or needs_grid(batch):
             output.next_token_logits = blocks.as_grid(logits)
             logits, sampling = self._step.adjust(output, host_tree=self._tree, barrier=barrier)
             logits = blocks.sampled(logits)
@@ -52,11 +54,7 @@ class Verification:
         blocks = self._blocks
         if not sampling.facts.all_greedy and blocks.width > 1:
             cells = torch.arange(blocks.tokens.numel(), device=logits.device)
-            owners = blocks.sampled(cells) // blocks.width
-            given = {name: getattr(sampling, name) for name in _PER_REQUEST}
-            sampling = replace(
-                sampling, **{k: v[owners] for k, v in given.items() if v is not None}
-            )
+            sampling = for_slots(sampling, blocks.sampled(cells) // blocks.width)
         output = LogitsProcessorOutput(next_token_logits=logits)
         positions = blocks.sampled(blocks.positions.flatten())
         chosen: torch.Tensor = self._pipeline.sampler(output, sampling, False, [], [], positions)

@@ -12,6 +12,12 @@ from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 
 # On a GPU, all of a round's blocks are padded to one width, and each width has its own graphs.
 GPU_BLOCK_TOKENS = 8
+_RESERVE = Hook(
+    "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+    AFTER,
+    "drafts.reserving:reserve",
+    lambda plan: plan,
+)
 
 
 def _arguments(plan: Plan, given: Any) -> Arguments:
@@ -62,13 +68,15 @@ FEATURES = (
                 "drafts.capturing:capture",
                 lambda plan: plan.aux_layers,
             ),
-            Hook(
-                "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
-                AFTER,
-                "drafts.reserving:reserve",
-                lambda plan: plan,
-            ),
+            _RESERVE,
         ),
         capturing.check,
+    ),
+    Feature(
+        "draft models",
+        lambda plan: plan.draft_model,
+        (_RESERVE,),
+        # The draft model must read the latest token, which the host would know a step too late.
+        lambda plan, given: {} if plan.is_cpu else {"disable_overlap_schedule": True},
     ),
 )

@@ -12,6 +12,7 @@ from typing import Any
 from accel.config.recipe import WRITING_SHARE, Recipe
 from accel.data.samples import Sample, read_data
 from accel.errors import AccelError
+from accel.hf.answers import batch_size
 from accel.hf.generation import with_plain_generation
 from accel.hf.loading import load_exact
 from accel.hf.model import tables_of
@@ -122,7 +123,7 @@ class _Run:
         most = min(MAX_PROMPT_TOKENS, target.model_spec.context - self.answer_tokens)
         seed = recipe.answer_seed or 0
         held_out, training = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
-        size = writing.batch_size(self.model, 2 * self.answer_tokens)
+        size = batch_size(self.model, 2 * self.answer_tokens)
         answers = {
             "model": (target.fingerprint(), str(self.model.dtype), layer_ids, size),
             "chat template": drafter_files.template_fingerprint(target),

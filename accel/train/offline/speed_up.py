@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.config.draft import NGRAM
 from accel.hf.drafting import sources_for
 from accel.hf.model import runtime_of, stats
 from accel.io.drafter_files import DrafterFiles
@@ -36,7 +37,8 @@ def measure(
     variants = {
         PLAIN: {},
         "lookup": sources_for(None, model),
-        "drafter and lookup": sources_for(DrafterFiles.find(folder), model),
+        NGRAM: sources_for(None, model, NGRAM),
+        f"drafter and {NGRAM}": sources_for(DrafterFiles.find(folder), model, NGRAM),
     }
     estimates = {name: Estimates() for name in variants}
     runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in variants}

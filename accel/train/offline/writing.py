@@ -11,15 +11,11 @@ import torch
 
 from accel.errors import warn
 from accel.hf.answers import answer
-from accel.hf.model import runtime_of
 from accel.train.offline.questions import Question
 from accel.train.offline.store import Store
 from accel.utils.progress import Progress
 
 LABEL = "Writing answers"
-# A CPU is compute-bound long before this, and more rows only make the last batch longer.
-CPU_BATCH, GPU_BATCH = 64, 256
-CACHE_BYTES = 8 << 30
 
 
 class Budget(NamedTuple):
@@ -28,12 +24,6 @@ class Budget(NamedTuple):
     tokens: float
     seconds: float
     nbytes: float
-
-
-def batch_size(model: Any, sequence_tokens: int) -> int:
-    row_bytes = 2 * runtime_of(model).model_spec.bfloat16_bytes(sequence_tokens)
-    most = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
-    return max(1, min(most, CACHE_BYTES // row_bytes))
 
 
 def batched(questions: Iterator[Question], size: int) -> Iterator[list[Question]]:

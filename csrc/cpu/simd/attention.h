@@ -256,8 +256,9 @@ ACCEL_INLINE void with_width(const Codec& codec, Body body) {
 
 template <int Rows>
 void attend_rows(QueryRow* rows, const Tile& tile) {
-  const int from = greater(rows[0].from - tile.origin, 0);
-  const int to = lesser(rows[Rows - 1].to - tile.origin, kPageTokens);
+  int from = rows[0].from, to = rows[0].to;
+  for (int r = 1; r < Rows; ++r) from = lesser(from, rows[r].from), to = greater(to, rows[r].to);
+  from = greater(from - tile.origin, 0), to = lesser(to - tile.origin, kPageTokens);
   if (from >= to) return;
   alignas(64) TokenFloats weights[Rows];
   with_width(tile.key_codec, [&](auto bits) {

@@ -7,13 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from kvcache.kernels.gpu.row_bytes import PAGE, row_addresses, row_layout
 from kvcache.layer import Batch, Layer
-from kvcache.quantization.codecs import PAGE_TOKENS, Format
+from kvcache.quantization.codecs import Format
 from kvcache.quantization.layout import Pages
 from quant.kernels.gpu.launch import Launch
 from quant.transfers import upload
 
-PAGE = tl.constexpr(PAGE_TOKENS)
 SELECT_TILE = 1024
 MOVED_BYTES = 4096
 SHIFTED_BYTES = 8192
@@ -88,22 +88,6 @@ def select_rows(
 
 
 @triton.jit
-def _addresses(
-    data: tl.tensor, pages: tl.tensor, slots: tl.tensor, byte: tl.tensor, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    """`[tokens, bytes]`: where these bytes `[1, bytes]` of these rows are."""
-    codes: tl.constexpr = LAYOUT[0]
-    row: tl.constexpr = LAYOUT[1]
-    piece: tl.constexpr = LAYOUT[2]
-    together: tl.constexpr = LAYOUT[3]
-    slot = (slots % PAGE)[:, None]
-    code = (slot - slot % together) * codes + (byte // piece * together + slot % together) * piece
-    scale = (byte - byte % 2) * PAGE + 2 * slot + byte % 2
-    within = tl.where(byte < codes, code + byte % piece, scale)
-    return data + pages.to(tl.int64)[:, None] * (PAGE * row) + within
-
-
-@triton.jit
 def _close_gaps(
     data: tl.tensor,
     table: tl.tensor,
@@ -126,11 +110,11 @@ def _close_gaps(
         moves = (places < kept + moved_tail) & (sources != targets)
         mask = moves[:, None] & (byte < LAYOUT[1])
         pages = tl.load(table + sources // PAGE, moves, 0)
-        rows = tl.load(_addresses(data, pages, sources, byte, LAYOUT), mask)
+        rows = tl.load(row_addresses(data, pages, sources, byte, LAYOUT), mask)
         # Rows only move towards the start, so a tile can overwrite no source but its own.
         tl.debug_barrier()
         pages = tl.load(table + targets // PAGE, moves, 0)
-        tl.store(_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
+        tl.store(row_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
 
 
 @triton.jit
@@ -155,10 +139,10 @@ def _rotate(
         byte = first + tl.arange(0, WIDTH)[None, :]
         mask = is_held & (byte < LAYOUT[1])
         pages = window * PAGES + sources // PAGE
-        rows = tl.load(_addresses(data, pages, sources, byte, LAYOUT), mask)
+        rows = tl.load(row_addresses(data, pages, sources, byte, LAYOUT), mask)
         tl.debug_barrier()
         pages = window * PAGES + targets // PAGE
-        tl.store(_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
+        tl.store(row_addresses(data, pages, targets, byte, LAYOUT), rows, mask)
 
 
 @triton.jit(do_not_specialize=["columns", "size", "tail", "moved_tail"])
@@ -313,23 +297,11 @@ def plan_compact_together(
 
 
 def _pool_constants(pages: Pages) -> tuple[Any, ...]:
-    layout = _row_layout(pages)
+    layout = row_layout(pages)
     width = triton.next_power_of_2(layout[1])
     return layout, MOVED_BYTES // width, width
 
 
 def _window_constants(pages: Pages, fmt: Format) -> tuple[Any, ...]:
     tile = triton.next_power_of_2(fmt.residual_capacity)
-    return fmt.sinks, fmt.residual_pages, _row_layout(pages), tile, max(1, SHIFTED_BYTES // tile)
-
-
-def _row_layout(pages: Pages) -> tuple[int, int, int, int]:
-    """The bytes of a row's codes, of the row and of a piece of it, and the tokens interleaved.
-
-    See `kvcache.quantization.layout`.
-    """
-    bits, row = pages.codec.bits, pages.codec.row_bytes(pages.dim)
-    codes = pages.dim * bits // 8
-    if pages.holds_keys:
-        return codes, row, 4 if bits < 8 else bits // 8, PAGE_TOKENS
-    return codes, row, 1 if bits < 8 else codes, 4
+    return fmt.sinks, fmt.residual_pages, row_layout(pages), tile, max(1, SHIFTED_BYTES // tile)

@@ -191,6 +191,7 @@ def _operands(layer: Layer, batch: Batch, rows: NewRows) -> Arguments:
         "residual_starts": batch.residual_starts,
         "residuals": batch.residuals,
         "origins": batch.origins if drift else None,
+        "ancestors": batch.ancestors,
         "sequences": len(batch.lengths),
         "tokens": len(given),
         "heads": spec.heads,

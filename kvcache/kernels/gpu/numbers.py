@@ -143,3 +143,13 @@ def digits(x: tl.tensor) -> tl.tuple:
     # Adding 1.5 * 2**23 leaves the integer in the low bits, at a quarter of a conversion's cost.
     whole = (x + (12582912.0 + 128.0)).to(tl.int32, bitcast=True)
     return (whole >> 8).to(tl.int8), (whole ^ 128).to(tl.int8)
+
+
+@triton.jit
+def bit_count(x: tl.tensor) -> tl.tensor:
+    """For int32 that are not negative."""
+    x = x - ((x >> 1) & 0x55555555)
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    x = (x + (x >> 4)) & 0x0F0F0F0F
+    x += x >> 8
+    return (x + (x >> 16)) & 0x3F

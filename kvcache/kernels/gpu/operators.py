@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from kvcache.kernels.gpu import eviction, launches, tuning
+from kvcache.kernels.gpu import eviction, launches, paths, tuning
 from kvcache.kernels.gpu.launches import Attention, NewRows
 from kvcache.layer import Batch, Layer
 from quant.kernels import backends
@@ -84,6 +84,13 @@ def compact_together(
     _run(eviction.plan_compact_together(layers, batch, order, cuts))
 
 
+def keep_paths(operands: Sequence[tuple[Layer, Batch]], sources: torch.Tensor) -> None:
+    """See `kvcache.kernels.keep_paths`. `sources` is int32 `[sequences, 32]`."""
+    if any(len(batch.lengths) != len(sources) for _, batch in operands):
+        raise ValueError("there must be one path for each sequence")
+    _run(paths.plan(operands, sources))
+
+
 def _run(planned: list[Launch]) -> None:
     for launch in planned:
         launch.run()
@@ -109,6 +116,9 @@ def _check_rows(layer: Layer, batch: Batch, rows: NewRows) -> None:
         raise ValueError("the queries and the keys are not of the same tokens")
     if not all(x.device == device and _has_dense_tokens(x) for x in given):
         raise ValueError(f"a Triton kernel needs contiguous tensors on {device}")
+    masks = batch.ancestors
+    if masks is not None and (masks.dtype is not torch.int32 or len(masks) < len(given[0])):
+        raise ValueError("the ancestors are not an int32 for each token")
     if rows.rope:
         for name, x in zip(("cos", "sin"), rows.rope[:2], strict=True):
             if x.shape != (shape := (len(given[0]), spec.dim)) or x.device != device:

@@ -19,6 +19,7 @@ def prepare_rows(
     lengths: tl.tensor,
     residuals: tl.tensor,
     origins: tl.tensor,
+    ancestors: tl.tensor,
     located: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -134,6 +135,9 @@ def prepare_rows(
             if block < blocks:
                 stored = _in_basis(key_rows, real, key_means, key_encode, key_matrix_stride, KEYS)
                 if drift is not None:
+                    if ancestors is not None:
+                        depth = numbers.bit_count(tl.load(ancestors + token, real, 0))
+                        position += depth - (token - tl.load(offsets + sequence))
                     if origins is not None:
                         position += tl.load(origins + sequence)
                     stored -= _drift_at(position, real, drift, drift_steps, drift_pages, KEYS)

@@ -19,6 +19,7 @@ def attend_in_splits(
     residual_starts: tl.tensor,
     residuals: tl.tensor,
     origins: tl.tensor,
+    ancestors: tl.tensor,
     located: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -75,7 +76,13 @@ def attend_in_splits(
 
     length = tl.load(lengths + run)
     stored = length + (tl.load(offsets + sequence + 1) - tl.load(offsets + sequence)) * written
-    position = length + before + tl.minimum(row // group, count - 1)
+    index = before + tl.minimum(row // group, count - 1)
+    position, tree = length + index, ()
+    if ancestors is not None:
+        masks = ancestors + tl.load(offsets + sequence)
+        own = tl.load(masks + index)
+        position = length + numbers.bit_count(own)
+        tree = (masks, own | (1 << index), length, stored)
     # A row sees positions `oldest` to `end`. From `fresh` on, they are in the residual window.
     if CHUNKED:
         oldest = position - position % window
@@ -100,12 +107,12 @@ def attend_in_splits(
         pages = (pools, ids + run.to(tl.int64) * width, width)
         seen = (tl.maximum(oldest, sinks), tl.minimum(end, fresh))
         part = (split - residual_splits, splits - residual_splits)
-        _read_pool(target, rows, pages, seen, part, (cap, drift), POOL, WRAPS, STAGES)
+        _read_pool(target, rows, pages, seen, part, (cap, drift, tree), POOL, WRAPS, STAGES)
     elif RESIDUAL is not None:
         page = (tl.load(residuals + sequence).to(tl.int64) * heads + head) * residual_pages
         shape = (page, sinks, residual_pages * 64, stored)
         bounds, share = (oldest, fresh, end), (split, residual_splits)
-        _read_residual(target, rows, windows, shape, bounds, share, (cap, drift), RESIDUAL)
+        _read_residual(target, rows, windows, shape, bounds, share, (cap, drift, tree), RESIDUAL)
 
 
 @triton.jit
@@ -123,7 +130,11 @@ def _read_pool(
     """Each row sees the positions in the range `seen`. `part` is (this split, all splits)."""
     TOKENS: tl.constexpr = MATH.tokens
     starts, ends = seen
-    start, end = tl.min(starts), tl.max(ends)
+    start, end, shared = tl.min(starts), tl.max(ends), tl.min(ends)
+    tree = extras[2]
+    if len(tree) > 0:
+        # A tree's tokens lie in later slots than their positions.
+        end, shared = tl.where(end > tree[2], tree[3], end), tl.minimum(shared, tree[2])
     base = start // TOKENS
     tiles = tl.where(start < end, tl.cdiv(end, TOKENS) - base, 0)
     share, longer = tiles // part[1], tiles % part[1]
@@ -136,7 +147,7 @@ def _read_pool(
         state = _empty_state(starts.shape[0], MATH)
         # The tiles from `low` to `high` need no mask, since every row sees them whole.
         low = tl.minimum(tl.maximum(first, tl.cdiv(tl.max(starts), TOKENS)), last)
-        high = tl.maximum(tl.minimum(last, tl.min(ends) // TOKENS), low)
+        high = tl.maximum(tl.minimum(last, shared // TOKENS), low)
         if len(extras[1]) > 0:
             # They must also lie between two of a drift's corners.
             high = tl.where(extras[1][4] % TOKENS == 0, high, low)
@@ -145,7 +156,10 @@ def _read_pool(
             tile = tl.where(edge < low, edge, edge + high - low)
             positions = tile * TOKENS + tl.arange(0, TOKENS)
             stored = (positions - start).to(tl.uint32) < (end - start).to(tl.uint32)
-            visible = (by_token(positions, MATH) - by_row(starts, MATH)).to(tl.uint32) < spans
+            at = _positions(by_token(positions, MATH), tree)
+            visible = (at - by_row(starts, MATH)).to(tl.uint32) < spans
+            if len(tree) > 0:
+                visible &= _is_in_lineage(by_token(positions, MATH), tree, MATH)
             state = _take_pooled(state, queries, pages, tile, stored, visible, extras, MATH, WRAPS)
         for tile in tl.range(low, high, num_stages=STAGES):
             state = _take_pooled(state, queries, pages, tile, None, None, extras, MATH, WRAPS)
@@ -169,8 +183,30 @@ def _take_pooled(
     column = tile // (64 // TOKENS)
     page = tl.load(ids + (column % columns if WRAPS else column)).to(tl.int64)
     place = (pools, page, tile % (64 // TOKENS) * TOKENS)
-    positions = (tile * TOKENS, by_token(tile * TOKENS + tl.arange(0, TOKENS), MATH))
-    return _take_tile(state, queries, place, positions, stored, visible, extras, MATH)
+    near, at = tile * TOKENS, by_token(tile * TOKENS + tl.arange(0, TOKENS), MATH)
+    if visible is not None and len(extras[2]) > 0:
+        at = _positions(at, extras[2])
+        near = at
+    return _take_tile(state, queries, place, (near, at), stored, visible, extras, MATH)
+
+
+@triton.jit
+def _positions(slots: tl.tensor, tree: tl.tuple) -> tl.tensor:
+    """The positions of the tokens that are stored in `slots`, of any shape."""
+    if len(tree) > 0:
+        masks, _, length, end = tree
+        is_new = (slots >= length) & (slots < end)
+        depths = numbers.bit_count(tl.load(masks + (slots - length), is_new, 0))
+        slots = tl.where(is_new, length + depths, slots)
+    return slots
+
+
+@triton.jit
+def _is_in_lineage(slots: tl.tensor, tree: tl.tuple, MATH: tl.constexpr) -> tl.tensor:
+    """Whether the token in each of `slots` is a row's history, its ancestor or its own."""
+    _, lineages, length, _ = tree
+    bits = by_row(lineages, MATH) >> tl.minimum(tl.maximum(slots - length, 0), 31)
+    return (slots < length) | ((bits & 1) != 0)
 
 
 @triton.jit
@@ -191,6 +227,9 @@ def _read_residual(
     state = _empty_state(seen[0].shape[0], MATH)
     oldest, fresh, end = by_row(seen[0], MATH), by_row(seen[1], MATH), by_row(seen[2], MATH)
     any_fresh = tl.min(seen[1])
+    tree = extras[2]
+    if len(tree) > 0:
+        any_fresh = tl.minimum(any_fresh, tree[2])
     # Most rows of a prefill are past the recent tokens.
     used = tl.minimum(tl.where(any_fresh < length, slots, sinks), length)
     for first in tl.range(part[0] * TOKENS, used, part[1] * TOKENS, num_stages=1):
@@ -198,8 +237,10 @@ def _read_residual(
         laps = tl.maximum(length - 1 - slot, 0) // (slots - sinks)
         positions = tl.where(slot < sinks, slot, slot + laps * (slots - sinks))
         stored = (positions < length) & ((positions < sinks) | (positions >= any_fresh))
-        at = by_token(positions, MATH)
+        at = _positions(by_token(positions, MATH), tree)
         visible = (at >= oldest) & (at < end) & ((at < sinks) | (at >= fresh))
+        if len(tree) > 0:
+            visible &= _is_in_lineage(by_token(positions, MATH), tree, MATH)
         place = (windows, page + first // 64, first // TOKENS % (64 // TOKENS) * TOKENS)
         state = _take_tile(state, queries, place, (at, at), stored, visible, extras, MATH)
     _store_split(target, state, MATH)
@@ -227,7 +268,7 @@ def _take_tile(
     """One step of the online softmax. `stored` and `visible` are None for a whole tile."""
     peak, mass, sums = state
     pools, page, slot = place
-    cap, drift = extras
+    cap, drift, _ = extras
     logits, factor = products.logits(pools[0] + page * MATH.keys.page_bytes, slot, queries, MATH)
     if visible is not None or len(drift) + len(cap) > 0:
         logits, factor = logits * by_row(factor, MATH), tl.full(factor.shape, 1, tl.float32)
