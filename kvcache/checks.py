@@ -20,12 +20,14 @@ from quant.kernels import RMSNorm
 from quant.kernels.check import seeded_normal, worst_error
 from quant.transforms import signed_hadamard
 
-# A prefill longer than the residual window, one with wide tiles, a decode step and a draft block.
+# The ancestors of a tree of drafts, and a path in it whose rows have to move.
+TREE, PATH = (0, 1, 3, 1, 9, 9, 41, 1), (0, 3, 5, 6)
+# A prefill longer than the residual window, one with wide tiles, that tree, and a decode step.
 PASSES: tuple[tuple[Mode, int], ...] = (
     ("prefill", 256),
     ("prefill", 40),
+    ("decode", len(TREE)),
     ("decode", 1),
-    ("decode", 8),
 )
 
 
@@ -62,10 +64,11 @@ def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: tor
         rows, scale = (queries, keys, keys if spec.is_latent else values), spec.dim**-0.5
         rope = None if spec.is_latent else kernels.Rotary(cos[:count], sin[:count], norm, norm)
         rotated = (queries.clone(), keys.clone())
+        trees = [TREE] if count == len(TREE) else None
         for store in (ours, plain):
-            store.begin([count], mode)
+            store.begin([count], mode, trees)
         layer, batch = ours.operands(0)
-        if (mode, count) == PASSES[-1]:
+        if trees:
             # As a CUDA graph finds its pages.
             located = torch.tensor(addresses_of(layer, batch.table), device=device)
             batch = replace(batch, addresses=located)
@@ -78,6 +81,10 @@ def attention_error(spec: LayerSpec, group: int, dtype: torch.dtype, device: tor
         errors += map(worst_error, (out, queries, keys), (expected, *rotated))
         for store in (ours, plain):
             store.commit()
+        if trees:
+            ours.keep_paths([PATH])
+            with native.use_backend(native.REFERENCE):
+                plain.keep_paths([PATH])
     return max(errors)
 
 

@@ -57,6 +57,8 @@ def features(anatomy: Anatomy, is_quantized: bool = False) -> Iterator[Finding]:
     yield finding("key scan", scanning.unsupported_reason(spec))
 
     limits = ["" if anatomy.follows_positions else "a batch is verified row by row"]
+    if anatomy.recurrent or not anatomy.follows_positions:
+        limits.append("chains, and no trees")
     if length := fixed_rope_length(anatomy.config):
         limits.append(f"up to {length:,} tokens, where its RoPE changes")
     yield finding("lookup drafts", None, "; ".join(filter(None, limits)))

@@ -55,7 +55,7 @@ def compare(
             cleanup.enter_context(library)
             found = peers.llama_cpp(llama, library, asked, capacity, ends, progress)
             engines, trials = dict(found), llama.trials
-            scored |= {name: way.log_probs for name, way in found.items() if not way.lookup}
+            scored |= {name: way.log_probs for name, way in found.items() if not way.drafts}
         if settings.with_transformers and chosen[0].device.type == "cuda":
             progress("Reading and compiling with transformers", 0, 1)
             engines |= peers.transformers_on_gpu(chosen[0], asked, tokens)

@@ -16,6 +16,7 @@ from bench.document.readers import LlamaCppResuming, Reader, Resuming
 from bench.document.requests import Requests
 from bench.engines import alone, static_cache
 from bench.engines.answering import Answerer, seconds_per_token
+from bench.engines.llama_cpp.answering import LOOKUPS
 from bench.engines.llama_cpp.engine import Library
 from bench.engines.llama_cpp.peers import Peers
 from bench.engines.static_cache import StaticAnswerer
@@ -24,8 +25,6 @@ from bench.speed.speculation import take_turns
 # Without drafts all tokens take the same time, so a few are enough.
 PLAIN_TOKENS = 12
 TRIAL_ROUNDS, TRIAL_TOKENS = 3, 6
-# What llama-cpp-python suggests for CPUs, and its default.
-LOOKUPS = (2, 10)
 
 
 def transformers(
@@ -70,7 +69,7 @@ def llama_cpp(
         name, setting = f"{library.name} {file.kind}", peers.fastest_cache(file, asked.shared)
         progress(f"Reading with {name}", 0, 1)
         engine = library.engine(file.path, setting, asked.shared, capacity)
-        resuming = partial(LlamaCppResuming, engine, len(asked.shared), ends)
+        resuming = partial(LlamaCppResuming, engine, ends, length=len(asked.shared))
         engines[name] = resuming(max_tokens=PLAIN_TOKENS)
         engines |= {f"{name}, lookup of {count}": resuming(count) for count in LOOKUPS}
         progress(f"Reading with {name}", 1, 1)

@@ -1,7 +1,6 @@
 """Engines that prefill a document once, and start every answer from its cache."""
 
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from bench.core.log_probs import Passage
 from bench.core.results import Row
 from bench.engines.answering import Answerer, Answers, Prompts
 from bench.engines.decoding import cache_bytes, cast_cache
-from bench.engines.llama_cpp.engine import LlamaCpp
+from bench.engines.llama_cpp.answering import LlamaCppAnswerer
 
 
 class Reader:
@@ -95,32 +94,14 @@ class Resuming:
 
 
 @dataclass(frozen=True)
-class LlamaCppResuming:
-    """`length` is the document's tokens, and `lookup` how many tokens it drafts."""
+class LlamaCppResuming(LlamaCppAnswerer):
+    """`length` is the document's tokens."""
 
-    reader: LlamaCpp
-    length: int
-    ends: frozenset[int]
-    lookup: int = 0
-    max_tokens: int | None = None
-    device: torch.device = devices.CPU
-
-    def answer(self, prompts: Prompts, tokens: int) -> Answers:
-        [prompt], tokens = prompts, min(tokens, self.max_tokens or tokens)
-        self.reader.rewind(self.length)
-        self.reader.read(prompt[self.length :])
-        row, passes = [int(self.reader.logits().argmax())], 1
-        started = time.perf_counter()
-        while len(row) < tokens and row[-1] not in self.ends:
-            for token in self.reader.step(row[-1], min(self.lookup, tokens - len(row) - 1)):
-                row += [] if row[-1] in self.ends else [token]
-            passes += 1
-        seconds = time.perf_counter() - started
-        return Answers([row], passes, seconds / max(1, len(row) - 1), seconds)
+    length: int = 0
 
     def log_probs(self, passage: Passage) -> torch.Tensor:
         """`[scored, vocabulary]`, of a passage that begins with the document."""
         return self.reader.log_probs(passage, self.length)
 
     def costs(self) -> Row:
-        return {} if self.lookup else {"prompt_seconds": self.reader.prompt_seconds}
+        return {} if self.drafts else {"prompt_seconds": self.reader.prompt_seconds}

@@ -80,6 +80,8 @@ def decode_step(
         rows = launches.NewRows(queries, keys, keys, rope)
         asked = launches.Attention(0.1, True, queries, None, keys[0, 0] if has_sinks else None)
         if in_graph:
-            batch = replace(batch, addresses=batch.table.new_empty(6, dtype=torch.int64))
+            located = batch.table.new_empty(6, dtype=torch.int64)
+            ancestors = batch.table.new_empty(len(keys)) if count > 1 else None
+            batch = replace(batch, addresses=located, ancestors=ancestors)
     planned = launches.attend(layer, batch, rows, asked, config, PROCESSORS)
     return {launch.kernel.__name__: launch for launch in planned}

@@ -97,9 +97,10 @@ def speed(
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
     field = options["data_field"]
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
+    by_task = by_task or bool(most_drafts or until_loop)
     request = Request(llama_cpp, llama_type, imatrix_data, llama_bench)
     needs_cpu = bool(prompt_tokens or pass_tokens or passages)
-    by_context = bool(context or request or needs_cpu or options["data"]) or not by_task
+    by_context = bool(context or llama_bench or needs_cpu or options["data"]) or not by_task
     texts, contexts = reporting.take_texts(options), context or [512]
     text = joined(texts)
     if request and batch > 1:
@@ -123,7 +124,7 @@ def speed(
         if by_task:
             rivals = (transformers, always_wrong, whole_drafts, most_drafts, until_loop)
             settings = Settings(draft, batch, answer_tokens, rounds, *rivals)
-            sections += speculation(chosen, work, settings, progress)
+            sections += speculation(chosen, work, settings, progress, request, cache_dir)
         if peak_memory:
             peaks = gpu_decoding.memory_peaks if is_gpu else decoding.memory_peaks
             sections.append(peaks(chosen, text, max(contexts), batch, progress))

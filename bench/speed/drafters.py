@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel.config.draft import LOOKUP
+from accel.config.draft import LOOKUP, NGRAM
 from accel.errors import AccelError
 from accel.hf.answers import answer
 from accel.hf.drafting import scorer_for, sources_for
@@ -29,7 +29,8 @@ from drafters.train.metrics import draft_metrics
 
 PLAIN = "plain"
 BATCH = 32
-COST_TOKENS = 32
+COST_TOKENS, COST_DRAFTS = 32, 4
+TREE_DRAFTS = 15
 GREEDY: dict[str, Any] = {}
 SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
@@ -56,12 +57,12 @@ def comparison(
     used = max(settings.answers, settings.rounds)
     check_length(target, max(map(len, prompts[:used])) + settings.tokens)
     model = with_plain_generation(load_exact(target, device, None), target.tokenizer)
-    both = {name: sources_for(files, model) for name, files in drafters.items()}
-    alone = {LOOKUP: sources_for(None, model)}
+    both = {name: sources_for(files, model, NGRAM) for name, files in drafters.items()}
+    alone = {name: sources_for(None, model, name) for name in (LOOKUP, NGRAM)}
     alone |= {name: {DRAFTER: sources[DRAFTER]} for name, sources in both.items()}
 
     variants: dict[str, dict[str, Source]] = {PLAIN: {}, **alone}
-    variants |= {f"{name} and {LOOKUP}": sources for name, sources in both.items()}
+    variants |= {f"{name} and {NGRAM}": sources for name, sources in both.items()}
     answerers = {name: Answerer(model, PLAIN, sources) for name, sources in variants.items()}
     answers = take_turns(answerers, timed, settings.tokens, "Timing", progress)
     costs = _ms_per_draft(model, alone, timed, min(settings.tokens, COST_TOKENS), progress)
@@ -75,13 +76,13 @@ def comparison(
         row["drafting_ms"] = _drafting_ms(answers[name])
         row["over_plain"] = timing.ratio(seconds[PLAIN], seconds[name])
         if name in both:
-            row["with_lookup"] = timing.ratio(seconds[PLAIN], seconds[f"{name} and {LOOKUP}"])
+            row["with_ngram"] = timing.ratio(seconds[PLAIN], seconds[f"{name} and {NGRAM}"])
         row["output"] = compare(PLAIN, answerers[PLAIN], timed, answers[PLAIN], answers[name])
         rows.append(row)
         progress("Counting accepted drafts", len(rows), len(alone))
     title = (
-        f"Drafters for {target.name}: whole drafts on {len(counted)} answers of up to "
-        f"{settings.tokens} tokens; speeds are the median (lowest–highest) of {len(timed)}"
+        f"Drafters for {target.name}: trees of {TREE_DRAFTS} drafts on {len(counted)} answers of "
+        f"up to {settings.tokens} tokens; speeds are the median (lowest–highest) of {len(timed)}"
     )
     slots = _slots(model, drafters, counted, settings.tokens)
     return [
@@ -93,7 +94,7 @@ def comparison(
 def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]:
     """Keyed by the last part of each path, unless that is ambiguous."""
     names = [Path(draft).name for draft in drafts]
-    is_clear = len({*names, PLAIN, LOOKUP}) == len(names) + 2
+    is_clear = len({*names, PLAIN, LOOKUP, NGRAM}) == len(names) + 3
     found = {}
     for name, draft in zip(names if is_clear else drafts, drafts, strict=True):
         if not (files := find_drafter(draft, target)):
@@ -110,7 +111,9 @@ def _ms_per_draft(
     progress: Progress,
 ) -> dict[str, float]:
     """Forces a draft in every pass: the controller would pause a poor drafter and hide its cost."""
-    answerers = {name: Answerer(model, None, sources[name], ignores_cost=True) for name in sources}
+    answerers = {
+        name: Answerer(model, None, sources[name], {}, True, COST_DRAFTS) for name in sources
+    }
     answers = take_turns(answerers, batches, tokens, "Timing drafts", progress)
     return {name: _drafting_ms(answers[name]) for name in sources}
 
@@ -124,7 +127,7 @@ def _tokens_per_pass(
     model: Any, sources: dict[str, Source], prompts: Prompts, tokens: int, options: dict[str, Any]
 ) -> float:
     """One seed gives all drafters the same sampled answers."""
-    answerer = Answerer(model, None, sources, options, ignores_cost=True)
+    answerer = Answerer(model, None, sources, options, True, TREE_DRAFTS)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))

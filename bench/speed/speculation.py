@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from accel.compression.stages.draft import DraftPart
@@ -16,8 +17,10 @@ from bench.core.candidates import Candidate, check_length, peer_loaders, rrq_bit
 from bench.core.results import Row, Section
 from bench.engines import answering, static_cache
 from bench.engines.answering import AlwaysWrong, Answerer, Answering, Answers, Prompts
+from bench.engines.llama_cpp.engine import Library
+from bench.engines.llama_cpp.peers import Request
 from bench.engines.static_cache import StaticAnswerer
-from bench.speed import acceptance, diagnosis
+from bench.speed import acceptance, diagnosis, llama_drafts
 
 # What transformers' documentation suggests.
 PEER_LOOKUP = {"prompt_lookup_num_tokens": 10}
@@ -43,15 +46,33 @@ def speculation(
     tasks: Mapping[str, Prompts],
     settings: Settings,
     progress: Progress,
+    llama_cpp: Request | None = None,
+    cache_dir: Path | None = None,
 ) -> list[Section]:
     """Each round answers a task's next `batch` prompts, wrapping around if need be."""
     checkpoint = chosen[0].checkpoint
-    batch, tokens, rounds = settings.batch, settings.tokens, settings.rounds
-    check_length(checkpoint, max(len(p) for prompts in tasks.values() for p in prompts) + tokens)
-    files = _drafter(chosen, settings)
-    peers = _peers(chosen[0], batch) if settings.with_transformers else {}
+    longest = max(len(p) for prompts in tasks.values() for p in prompts) + settings.tokens
+    check_length(checkpoint, longest)
     ours = accel_answerers(chosen, settings)
+    if not llama_cpp:
+        return _measure(chosen, tasks, settings, ours, {}, progress)
+    first, ends = next(iter(tasks.values()))[0], answering.eos_tokens(ours[chosen[0].name].model)
+    given = (llama_cpp, chosen, settings.draft, first, longest, ends, cache_dir, progress)
+    with llama_drafts.answerers(*given) as theirs:
+        return _measure(chosen, tasks, settings, ours, theirs, progress)
 
+
+def _measure(
+    chosen: Sequence[Candidate],
+    tasks: Mapping[str, Prompts],
+    settings: Settings,
+    ours: dict[str, Answerer],
+    theirs: Mapping[str, Answering],
+    progress: Progress,
+) -> list[Section]:
+    checkpoint, files = chosen[0].checkpoint, _drafter(chosen, settings)
+    batch, tokens, rounds = settings.batch, settings.tokens, settings.rounds
+    peers = _peers(chosen[0], batch) if settings.with_transformers else {}
     rows: list[Row] = []
     causes: list[Row] = []
     everything: dict[tuple[str, str], list[Answers]] = {}
@@ -62,7 +83,10 @@ def speculation(
         if settings.until_loop:
             found = (ours[next(reversed(ours))].answer(prompts, tokens) for prompts in batches)
             lengths = [min(tokens, *map(acceptance.loop_start, own.rows)) for own in found]
-        answers = take_turns(answerers, batches, lengths, f"Answering {task}", progress)
+        answers = take_turns(
+            {**theirs, **answerers}, batches, lengths, f"Answering {task}", progress
+        )
+        rows += [{"task": task} | speed_row(name, answers[name], theirs[name]) for name in theirs]
         rows += [{"task": task} | _row(name, answerers, answers, batches) for name in answerers]
         everything |= {(task, name): answers[name] for name in answers}
         alone = f"{chosen[0].name}, {DRAFTER}"
@@ -205,7 +229,10 @@ def _row(
         "over_own_plain": [reference] if reference and name.startswith(reference) else [],
         "over_transformers": [peer for peer in peers if not peer.endswith(LOOKUP)],
         "over_their_lookup": [peer for peer in peers if peer.endswith(LOOKUP)],
+        "over_best_llama_cpp": [peer for peer in answers if peer.startswith(Library.name)],
     }
+    if reference and (lookup := f"{reference}, {LOOKUP}") in answerers and name != lookup:
+        rivals["over_own_lookup"] = [lookup] if name.startswith(reference) else []
     for column, names in rivals.items():
         if present := {n: seconds[n] for n in names}:
             row[column] = timing.ratio(timing.fastest(present), seconds[name])

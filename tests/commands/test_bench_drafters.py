@@ -51,6 +51,19 @@ def test_repetition_counts_the_tokens_of_a_loop():
     assert acceptance.repetition([Answers([[1, 2, 3] * 10], 1, 1)]) == 20 / 30
 
 
+@pytest.mark.parametrize(("period", "start"), [(1, 10), (7, 16), (40, 49)])
+def test_an_answer_is_cut_where_it_begins_to_loop(period, start):
+    assert acceptance.loop_start([*range(100, 109), *[*range(period)] * 20]) == start
+    assert acceptance.loop_start([*range(300)]) > 300
+
+
+def test_a_smaller_model_is_timed_on_short_trees_and_answers_without_loops(run, llama):
+    results = speed(run, llama, llama, "--whole-drafts", "--most-drafts", 2, "--until-loop")
+    rows = results["speculation"]
+    assert all(row["output"].startswith("identical") for row in rows[1:])
+    assert 1.2 < rows[-1]["tokens_per_pass"] <= 3 and rows[-1]["over_own_lookup"]["median"] > 0
+
+
 def moved_down(config):
     ids = config["dflash_config"]["target_layer_ids"]
     return {"dflash_config": config["dflash_config"] | {"target_layer_ids": [i - 1 for i in ids]}}
@@ -92,7 +105,7 @@ def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
     lookup, first, second = results["drafters"]
     assert [row["drafts"] for row in (lookup, first, second)] == ["lookup", good.name, "useless"]
     assert first["tokens_per_pass"] > 1.1 > second["tokens_per_pass"]
-    assert first["at_temperature_1"] >= 1 and first["with_lookup"]["median"] > 0
+    assert first["at_temperature_1"] >= 1 and first["with_ngram"]["median"] > 0
     assert all(row["ms_per_draft"] > 0 for row in results["drafters"])
     assert {row["output"] for row in results["drafters"]} == {"identical to plain"}
     first, second = results["slots"]

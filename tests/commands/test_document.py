@@ -62,7 +62,7 @@ def test_lookup_in_llama_cpp_saves_passes_and_keeps_its_answer(llama):
         theirs = Peers(request, chosen, [], cache, silent)
         ways = peers.llama_cpp(theirs, library, asked, 512, frozenset(), silent)
         drafting = ways["llama.cpp F16, lookup of 2"]
-        plain = type(drafting)(drafting.reader, drafting.length, frozenset())
+        plain = type(drafting)(drafting.reader, frozenset())
         pairs = [[way.answer([p], 64) for way in (plain, drafting)] for p in asked.prompts]
     assert (len(ways), len(theirs.trials)) == (3, 4)
     assert all(slow.rows == fast.rows for slow, fast in pairs)

@@ -128,6 +128,16 @@ def test_a_fallback_is_announced(run, tmp_path):
     assert "12 of the 14 matrices of llama.cpp's IQ3_S fall back to IQ4_NL" in result.err
 
 
+def test_speculation_is_timed_beside_its_lookup_and_draft_model(run, wide, kept):
+    sizes = ("--task", "prose", "--rounds", 1, "--answer-tokens", 24, "--no-transformers")
+    options = ("--draft", wide, "--llama-type", "F16", "--cache-dir", kept)
+    rows = by_name(results(run, "speed", wide, *sizes, *options)["speculation"])
+    assert rows["llama.cpp F16"]["tokens_per_pass"] == 1
+    assert rows["llama.cpp F16, Q8_0 draft model"]["tokens_per_pass"] > 2.5
+    assert "llama.cpp F16, lookup of 10" in rows
+    assert rows["accel exact, drafter and ngram"]["over_best_llama_cpp"]["median"] > 0
+
+
 def test_speed_shows_kl_and_size_beside_each_engine(run, wide, kept, tmp_path):
     bundle = accel.compress(wide, tmp_path / "b", weights="int4", calibration_tokens=0)
     options = ("--llama-cpp", "--cache-dir", kept, "--passages", 1)

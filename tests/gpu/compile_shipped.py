@@ -13,7 +13,7 @@ from accel.config.kv import KVSettings
 from accel.runtime.kv_specs import format_for
 from bench.gpu import compiling, shipped
 from kvcache.kernels import Rotary
-from kvcache.kernels.gpu import eviction, scanning, tuning
+from kvcache.kernels.gpu import eviction, paths, scanning, tuning
 from kvcache.kernels.gpu.launches import NewRows, prepare
 from kvcache.layer import LayerSpec
 from kvcache.quantization.codecs import exact_format
@@ -98,6 +98,8 @@ def eviction_launches():
         )
         own = eviction.plan_compact(layer, batch, order[0], order[0, :, 0], 128, True)
         yield from ((f"{kv} compaction {index}", launch) for index, launch in enumerate(own))
+        own = paths.plan([(layer, batch)], order.new_empty(1, 32))
+        yield from ((f"{kv} paths {index}", launch) for index, launch in enumerate(own))
         cuts = [(4096, 4000, 128)]
         together = eviction.plan_compact_together([layer], batch, order[None, :1], cuts)
         yield from ((f"{kv} pooled compaction {index}", x) for index, x in enumerate(together))

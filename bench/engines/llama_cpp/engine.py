@@ -1,6 +1,7 @@
 """llama.cpp in this process."""
 
 import ctypes
+import itertools
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -111,12 +112,18 @@ class LlamaCpp:
         for _ in range(tokens):
             self._feed([int(self.logits().argmax())])
 
-    def step(self, token: int, drafts: int) -> list[int]:
-        """One greedy pass after `token`, verifying up to `drafts` tokens. Returns the output."""
-        draft: list[int] = []
-        if drafts:
-            lookup = self._api.llama_speculative.LlamaPromptLookupDecoding(LONGEST_MATCH, drafts)
-            draft = lookup(np.array([*self._cached, token], dtype=np.intc)).tolist()
+    def go_to(self, ids: Sequence[int]) -> None:
+        """Reads what the cache lacks of this text, and at least its last token."""
+        pairs = zip(self._cached, ids[:-1], strict=False)
+        self.rewind(kept := len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]))
+        self.read(ids[kept:])
+
+    def lookup(self, text: Sequence[int], count: int) -> list[int]:
+        source = self._api.llama_speculative.LlamaPromptLookupDecoding(LONGEST_MATCH, count)
+        return [*source(np.array(text, dtype=np.intc)).tolist()]
+
+    def step(self, token: int, draft: Sequence[int]) -> list[int]:
+        """One greedy pass that verifies a draft after `token`. Returns the output."""
         start = len(self._cached)
         self.verify([token, *draft])
         written = [int(self.logits(0).argmax())]
