@@ -105,6 +105,8 @@ def documents_for(
             facts["Embedding and head"] += ". The embedding takes the packed head's place."
     elif others := [label for part, label in PART_LABELS.items() if part in parts]:
         facts["Also has settings for"] = ", ".join(others)
+        if parts.get("draft", {}).get("text", {}).get("source", OWN_TEXT) != OWN_TEXT:
+            facts["N-gram table"] = f"Counted on {GIVEN_TEXT}, whose phrases can be read from it"
     usage = [_WITHOUT_ACCEL[x] for x in exported.engines] if exported else [*_WITH_ACCEL]
     if exported and VLLM in exported.engines and any(x.startswith("W") for x in exported.layers):
         usage.append(_SIGNED)

@@ -139,7 +139,9 @@ def test_a_stored_table_is_read_as_it_was(backend):
 
 @pytest.fixture(scope="module")
 def bundle(llama, tmp_path_factory):
-    return accel.compress(llama, tmp_path_factory.mktemp("ngram") / "b", draft="ngram")
+    """A random model has few habits, so it takes much text to learn them."""
+    folder = tmp_path_factory.mktemp("ngram") / "b"
+    return accel.compress(llama, folder, draft="ngram", draft_tokens=40_000)
 
 
 def accepted(model, inputs, **options):
@@ -177,6 +179,15 @@ def test_a_table_of_the_users_text_is_private(llama, tmp_path):
     text = describe(open_bundle(folder))["ngrams"]["text"]
     assert text["source"] == "notes.txt" and 1500 <= text["tokens"] < 2600
     assert not any(path.stat().st_mode & 0o077 for path in folder.iterdir())
+
+
+def test_a_packed_checkpoints_card_says_that_its_table_holds_given_text(llama, tmp_path):
+    (data := tmp_path / "notes.txt").write_text(" ".join(map(str, range(900))))
+    options = {"weights": "int8", "calibration_tokens": 0, "draft_tokens": 500, "data": data}
+    folder = accel.compress(llama, tmp_path / "b", draft="ngram", **options)
+    assert "phrases can be read" in (folder / "README.md").read_text()
+    assert "notes" not in (folder / "accel.json").read_text()
+    assert runtime_of(accel.load(folder)).parts.draft.table is not None
 
 
 def test_time_ends_the_text(llama, tmp_path):

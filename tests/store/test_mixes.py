@@ -123,9 +123,9 @@ def one_pass(store, model, counts, mode):
     )
     chosen, choose = [{} for _ in model], KeyIndex.choose
 
-    def noted(index, query, position, read):
+    def noted(index, query, position, *others):
         [sequence] = (n for n, own in store.scanner.indexes.items() if index in own.values())
-        chosen[sequence][position] = (rows := choose(index, query, position, read))[:, 0].long()
+        chosen[sequence][position] = (rows := choose(index, query, position, *others))[:, 0].long()
         assert (rows == aims[sequence][position - new[sequence].start]).any(2).all()
         return rows
 
