@@ -8,6 +8,7 @@ namespace {
 constexpr int kLanes = 8;
 constexpr int kLinearSums = 12, kPackedRows = 5;
 constexpr int kByteRows = 2, kByteVectors = 1;
+constexpr int kFewRows = 5;  // on Zen 3, a fifth faster than with the codes in registers
 constexpr bool kHasWideDots = false;
 constexpr int kPageRows = 4, kPageVectors = 2;
 constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kLinearSums = 24, kPackedRows = 8;
-constexpr int kByteRows = 2, kByteVectors = 2;
+constexpr int kByteRows = 2, kByteVectors = 2, kFewRows = 0;
 constexpr bool kHasWideDots = true;
 constexpr int kPageRows = 6, kPageVectors = 4;
 constexpr int kScanTokens = 4, kScanRun = 64;

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kLinearSums = 8, kPackedRows = 2;
-constexpr int kByteRows = 2, kByteVectors = 1;
+constexpr int kByteRows = 2, kByteVectors = 1, kFewRows = 0;
 constexpr bool kHasWideDots = false;  // whether `dot_step` sums in 32 bits
 constexpr int kPageRows = 4, kPageVectors = 2;
 constexpr int kScanTokens = 2, kScanRun = 8;  // groups whose sums fit 16 bits

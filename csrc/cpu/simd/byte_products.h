@@ -1,7 +1,8 @@
 // Packed weights times 8-bit activations. Each 32-bit lane sums four inputs of one output.
 //
-// A step's codes are unpacked once and stay in registers while all the rows pass by. Its integer
-// sums are exact, and each output adds its steps in order, so no row depends on its neighbours.
+// A step's codes are unpacked once. They stay in registers while many rows pass by, and for a few
+// rows the sums do. Integer sums are exact, and each output adds its steps in order, so no row
+// depends on its neighbours.
 
 constexpr int step_inputs(int bits) { return bits == kFloat4 ? kInputRun : 2 * kInputRun; }
 
@@ -86,49 +87,72 @@ void round_to_bytes(const float* x, int padded, const Packed& panel, int rows, i
                  static_cast<ByteStep<step_inputs(Bits)>*>(block) + row);
 }
 
-// The weights of one step, for kByteVectors vectors of outputs.
-template <int Bits, bool IsSymmetric>
+// The weights of one step, for some vectors of outputs. Codes that are not held are unpacked as
+// they are needed, which leaves the registers to the rows' sums.
+template <int Bits, bool IsSymmetric, int Vectors, bool IsHeld>
 struct ByteWeights {
-  static constexpr int kStep = step_inputs(Bits), kQuads = kStep / 4;
+  static constexpr int kStep = step_inputs(Bits), kQuads = kStep / 4, kWidth = Vectors * kLanes;
   static constexpr int kRun = lesser(kQuads, safe_quads(Bits));
-  Words codes[kByteVectors][kQuads];
-  Line lines[kByteVectors];
+  const Packed& panel;
+  const uint8_t* words;
+  int group, output;
+  Words held[Vectors][kQuads];
+  Line lines[Vectors];
 
-  ACCEL_INLINE ByteWeights(const Packed& panel, const uint8_t* words, int group, int output) {
-    ACCEL_UNROLL for (int v = 0; v < kByteVectors;
-                      ++v, words += panel.tile_bytes, output += kLanes) {
-      lines[v] = IsSymmetric ? small_float_line<Bits == kFloat4 ? 3 : 4>(panel, group, output)
-                             : line_of(panel, group, output);
-      ACCEL_UNROLL for (int quad = 0; quad < kQuads; ++quad) codes[v][quad] =
-          quad_of<Bits>(words, quad);
+  ACCEL_INLINE ByteWeights(const Packed& panel, const uint8_t* words, int group, int output)
+      : panel(panel), words(words), group(group), output(output) {
+    if constexpr (IsHeld) {
+      ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) {
+        lines[v] = read_line(v);
+        ACCEL_UNROLL for (int quad = 0; quad < kQuads; ++quad) held[v][quad] = unpack(v, quad);
+      }
     }
+  }
+
+  ACCEL_INLINE Line read_line(int v) const {
+    return IsSymmetric
+               ? small_float_line<Bits == kFloat4 ? 3 : 4>(panel, group, output + v * kLanes)
+               : line_of(panel, group, output + v * kLanes);
+  }
+
+  ACCEL_INLINE Words unpack(int v, int quad) const {
+    const uint8_t* at = words;
+    // Or else the compiler keeps a word in a register for its next quad, and spills a sum.
+    if constexpr (!IsHeld) asm volatile("" : "+r"(at));
+    const int lane = v * kLanes;
+    return quad_of<Bits>(at + lane / kTileOutputs * panel.tile_bytes + lane % kTileOutputs * 4,
+                         quad);
   }
 
   template <int Rows>
   ACCEL_INLINE void multiply(const ByteStep<kStep>* x, float* out) const {
-    Ints sums[Rows][kByteVectors], runs[Rows][kByteVectors];
+    Ints sums[Rows][Vectors], runs[Rows][Vectors];
     ACCEL_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      Words codes[Vectors];
+      ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] =
+          IsHeld ? held[v][quad] : unpack(v, quad);
       ACCEL_UNROLL for (int row = 0; row < Rows; ++row) {
         const Words factors = splat_word(x[row].codes + 4 * quad);
         const Ints start = (Ints)splat_word(&x[row].start);
-        ACCEL_UNROLL for (int v = 0; v < kByteVectors; ++v) {
+        ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) {
           Ints &sum = sums[row][v], &run = runs[row][v];
           if constexpr (kHasWideDots) {
-            sum = dot_step(quad ? sum : start, codes[v][quad], factors);
+            sum = dot_step(quad ? sum : start, codes[v], factors);
           } else {
-            run = quad % kRun ? dot_step(run, codes[v][quad], factors)
-                              : dot_start(codes[v][quad], factors);
+            run = quad % kRun ? dot_step(run, codes[v], factors) : dot_start(codes[v], factors);
             if (quad % kRun == kRun - 1) sum = (quad < kRun ? start : sum) + signed_dot(run);
           }
         }
       }
     }
+    Line own[Vectors];
+    ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) own[v] = IsHeld ? lines[v] : read_line(v);
     ACCEL_UNROLL for (int row = 0; row < Rows; ++row) {
       const Vec step = splat(x[row].step), total = splat(x[row].total);
-      ACCEL_UNROLL for (int v = 0; v < kByteVectors; ++v) {
+      ACCEL_UNROLL for (int v = 0; v < Vectors; ++v) {
         float* at = out + row * kPanelOutputs + v * kLanes;
-        Vec result = load(at) + to_float(sums[row][v]) * (step * lines[v].step);
-        if (!IsSymmetric) result += lines[v].zero * total;
+        Vec result = load(at) + to_float(sums[row][v]) * (step * own[v].step);
+        if (!IsSymmetric) result += own[v].zero * total;
         store(at, result);
       }
     }
@@ -136,11 +160,12 @@ struct ByteWeights {
 };
 
 // Takes a strip of the panel's tiles at a time, and prefetches the next strip as a single stream.
-// On Zen 5, one stream reads 39 GB/s, and four read 30.
-template <int Bits, bool IsSymmetric>
+// On Zen 5, one stream reads 39 GB/s, and four read 30. `Rows` is zero for any number of them.
+template <int Bits, bool IsSymmetric, int Rows>
 void multiply_strips(const void* block, int rows, const Packed panel, int groups, float* out) {
-  typedef ByteWeights<Bits, IsSymmetric> Weights;
-  constexpr int kStepBytes = tile_bytes_of(Bits, Weights::kStep), kWidth = kByteVectors * kLanes;
+  typedef ByteWeights<Bits, IsSymmetric, Rows ? kTileOutputs / kLanes : kByteVectors, !Rows>
+      Weights;
+  constexpr int kStepBytes = tile_bytes_of(Bits, Weights::kStep), kWidth = Weights::kWidth;
   constexpr int kOutputs = greater(kWidth, kTileOutputs), kTiles = kOutputs / kTileOutputs;
   const int steps = IsSymmetric ? 1 : panel.group / Weights::kStep;
   const ptrdiff_t scale_share =
@@ -158,6 +183,10 @@ void multiply_strips(const void* block, int rows, const Packed panel, int groups
           const Weights weights(panel, words + 4 * lane, group, first + lane);
           const auto *row = x, *end = x + rows;
           float* sums = out + first + lane;
+          if constexpr (Rows > 0) {
+            weights.template multiply<Rows>(row, sums);
+            continue;
+          }
           _Pragma("GCC unroll 1") for (int left = rows / kByteRows; left;
                                        --left, row += kByteRows,
                                        sums += kByteRows * kPanelOutputs) {
@@ -172,9 +201,20 @@ void multiply_strips(const void* block, int rows, const Packed panel, int groups
   }
 }
 
+template <int Bits, bool IsSymmetric>
+void multiply_rows(const void* block, int rows, const Packed& panel, int groups, float* out) {
+  if constexpr (kFewRows > 0 && safe_quads(Bits) * 4 >= step_inputs(Bits)) {
+    if (rows <= kFewRows) {
+      return with_constant<kFewRows>(rows, [&](auto count) {
+        multiply_strips<Bits, IsSymmetric, decltype(count)::value>(block, rows, panel, groups, out);
+      });
+    }
+  }
+  multiply_strips<Bits, IsSymmetric, 0>(block, rows, panel, groups, out);
+}
+
 template <int Bits>
 void multiply_bytes(const void* block, int rows, const Packed& panel, int groups, float* out) {
-  if (is_symmetric<Bits>(panel))
-    return multiply_strips<Bits, true>(block, rows, panel, groups, out);
-  multiply_strips<Bits, false>(block, rows, panel, groups, out);
+  if (is_symmetric<Bits>(panel)) return multiply_rows<Bits, true>(block, rows, panel, groups, out);
+  multiply_rows<Bits, false>(block, rows, panel, groups, out);
 }
