@@ -1,7 +1,7 @@
 """Resolves a source and its options to settings and their tensors, for both hosts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from accel.compression.stages.draft import DraftPart, is_storable
 from accel.compression.stages.eviction import EvictionPart
 from accel.compression.stages.kv import KVPart
 from accel.compression.stages.scan import ScanPart
+from accel.config.draft import NGRAM
 from accel.config.kv import KVSettings
 from accel.config.model import MethodOptions, Settings
 from accel.config.schema import Location
@@ -45,13 +46,14 @@ def locate(
 
 
 def locate_draft_model(
-    draft: str | None, target: Checkpoint
+    draft: str | None, target: Checkpoint, token: Any = None
 ) -> tuple[Checkpoint, Bundle | None] | None:
     """The smaller model that the option names, if any, checked against the target."""
-    if not draft or not draft_sources.names_model(draft):
+    if not draft or not draft_sources.names_model(draft, token):
         return None
-    checkpoint, bundle = locate(draft)
+    checkpoint, bundle = locate(draft, token=token)
     draft_sources.check_tokenizers(checkpoint, target)
+    draft_sources.warn_unless_smaller(checkpoint, target)
     return checkpoint, bundle
 
 
@@ -101,6 +103,7 @@ class Parts:
 
     def storable(self) -> list[Part]:
         """The parts that a bundle can store."""
-        draft = self.draft if self.draft and is_storable(self.draft.draft) else None
+        if (draft := self.draft) and not is_storable(draft.draft):
+            draft = None if draft.table is None else replace(draft, draft=NGRAM)
         kv = None if self.kv.settings.is_exact else self.kv
         return [part for part in (kv, self.eviction, self.scan, draft) if part]

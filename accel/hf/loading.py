@@ -46,10 +46,10 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     checkpoint = checkpoint.read_as(settings.weights)
     check_settings(settings, checkpoint.model_spec)
     parts = Parts.find(settings, bundle, checkpoint)
-    drafter = draft_sources.find_drafter(settings.draft, checkpoint)
-    locate_draft_model(settings.draft, checkpoint)
-    name = options.get("adapter")
-    adapter = find_adapter(os.fspath(name), options.get("token")) if name else None
+    name, token = options.get("adapter"), options.get("token")
+    small = locate_draft_model(settings.draft, checkpoint, token)
+    drafter = None if small else draft_sources.find_drafter(settings.draft, checkpoint, token)
+    adapter = find_adapter(os.fspath(name), token) if name else None
     if options.get("device") and options.get("device_map") is not None:
         raise AccelError("give device or device_map, not both")
 
@@ -66,7 +66,8 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     if parts.draft:
         is_shared = settings.draft_memory != REQUEST
         runtime.sources = sources_for(drafter, model, settings.draft, parts.draft.table, is_shared)
-        if source := model_source(checkpoint, settings.draft, model.device, dtype, has_graphs):
+        draft = small or settings.draft
+        if source := model_source(checkpoint, draft, model.device, dtype, has_graphs):
             runtime.sources[draft_sources.DRAFTER] = source
         # A checkpoint that asks for transformers' drafts would turn ours off.
         model.generation_config.prompt_lookup_num_tokens = None
@@ -74,21 +75,37 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
 
 
 def model_source(
-    target: Checkpoint, draft: Any, device: torch.device, dtype: Any, has_graphs: bool = True
+    target: Checkpoint,
+    draft: str | tuple[Checkpoint, Bundle | None] | None,
+    device: torch.device,
+    dtype: Any,
+    has_graphs: bool = True,
 ) -> "partial[ModelDrafter] | None":
-    """A smaller model, or a second copy of the target at fewer bits, if `draft` asks for one."""
-    most_read = None
-    if bits := PREFIX_DRAFTS.get(draft):
-        model = load_exact(target.read_as(WeightSettings(bits, 0)), device, dtype)
-        runtime_of(model).graphs = runtime_of(model).graphs if has_graphs else None
-    elif found := locate_draft_model(draft, target):
-        # Its cache is rolled back in every round, and is short.
-        plain: LoadOptions = {"draft": NONE, "evict": NONE, "scan": NONE, "cuda_graphs": has_graphs}
-        model = load(*found, plain | {"device": device, "dtype": dtype})
-        most_read = CPU_DRAFT_PROMPT if device.type == "cpu" else None
-    else:
+    """The result of `locate_draft_model`, or the target at fewer bits if the option says so."""
+    vocabulary = text_config(target.config).vocab_size
+    if isinstance(draft, tuple):
+        return small_model_source(*draft, vocabulary, device, dtype, has_graphs)
+    if not (bits := PREFIX_DRAFTS.get(draft or "")):
         return None
-    return partial(ModelDrafter, model, text_config(target.config).vocab_size, most_read)
+    model = load_exact(target.read_as(WeightSettings(bits, 0)), device, dtype)
+    runtime_of(model).graphs = runtime_of(model).graphs if has_graphs else None
+    return partial(ModelDrafter, model, vocabulary)
+
+
+def small_model_source(
+    checkpoint: Checkpoint,
+    bundle: Bundle | None,
+    vocabulary: int,
+    device: torch.device,
+    dtype: Any,
+    has_graphs: bool = True,
+) -> "partial[ModelDrafter]":
+    """`vocabulary` is the target's size."""
+    # Its cache is rolled back in every round, and is short.
+    plain: LoadOptions = {"draft": NONE, "evict": NONE, "scan": NONE, "cuda_graphs": has_graphs}
+    model = load(checkpoint, bundle, plain | {"device": device, "dtype": dtype})
+    most_read = CPU_DRAFT_PROMPT if device.type == "cpu" else None
+    return partial(ModelDrafter, model, vocabulary, most_read)
 
 
 def load_exact(

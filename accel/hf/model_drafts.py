@@ -70,7 +70,9 @@ class ModelDrafter:
     def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Any]:
         self._count_last()
         new = [row for row in requests if row not in self._rows]
-        if new := new[: self._most_rows and self._most_rows - len(self._rows)]:
+        if self._most_rows is not None:
+            del new[self._most_rows - len(self._rows) :]
+        if new:
             self._select([*self._rows, *new])
         if not (batch := {row: requests[row] for row in self._rows if row in requests}):
             return {}

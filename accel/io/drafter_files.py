@@ -42,18 +42,18 @@ class DrafterFiles:
     origin: dict[str, Any]
 
     @classmethod
-    def find(cls, source: str | Path) -> "DrafterFiles":
+    def find(cls, source: str | Path, token: Any = None) -> "DrafterFiles":
         """Downloads it if needed, and validates everything except the tensors' values."""
         name, folder = str(source), Path(source).expanduser()
         if folder.is_file():
-            raise AccelError(f"{name} is a file; give a drafter's folder")
+            raise AccelError(f"{name} is a file; give a folder")
         if not folder.is_dir():
             if name.startswith((".", "/", "~")):
-                raise AccelError(f"there is no drafter's folder {name}")
+                raise AccelError(f"there is no folder {name}")
             patterns = [CONFIG, VOCABULARY, "model*.safetensors", "mask_embedding.pt"]
-            folder = Path(from_hub(snapshot_download, name, allow_patterns=patterns))
+            folder = Path(from_hub(snapshot_download, name, allow_patterns=patterns, token=token))
         if not (folder / CONFIG).exists():
-            raise AccelError(f"{name} has no {CONFIG}: it is not a drafter")
+            raise AccelError(f"{name} has no {CONFIG}: it is neither a drafter nor a model")
         config = read_json(folder / CONFIG)
         with explained(f"cannot use the drafter {name}", AccelError):
             return cls._from_config(name, folder.resolve(), drafter_config.flattened(config))

@@ -1,9 +1,11 @@
 """The sources of drafts that the `draft` option names, and how long a draft may be."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,16 +30,16 @@ SHIPPED = Path(__file__).parents[1] / "shipped"
 OTHER_TOKENS_SHARE = 0.01
 
 
-def names_model(draft: str) -> bool:
+def names_model(draft: str, token: Any = None) -> bool:
     """Whether the option names a whole model or a bundle. Only a config is downloaded."""
     if draft in (AUTO, *SOURCES, *PREFIX_DRAFTS):
         return False
-    if bundle.is_bundle(draft) or hub.has_file(draft, MANIFEST):
+    if bundle.is_bundle(draft) or hub.has_file(draft, MANIFEST, token=token):
         return True
     # What is wrong with anything else is reported when it is read as a drafter.
     with suppress(AccelError, OSError):
         return drafter_config.is_language_model(
-            read_json(Checkpoint.find_config(draft).folder / CONFIG)
+            read_json(Checkpoint.find_config(draft, token=token).folder / CONFIG)
         )
     return False
 
@@ -58,14 +60,21 @@ def check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
         )
 
 
-def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
+def warn_unless_smaller(small: Checkpoint, target: Checkpoint) -> None:
+    """A packed copy of the target counts as smaller."""
+    sizes = [sum(map(math.prod, own.anatomy.matrices.values())) for own in (small, target)]
+    if sizes[0] > sizes[1] or (sizes[0] == sizes[1] and not small.packing):
+        warn(f"the draft model {small.name} is no smaller than {target.name}, so it cannot pay")
+
+
+def find_drafter(draft: str | None, target: Checkpoint, token: Any = None) -> DrafterFiles | None:
     """The block drafter that the option names, if any, checked against the model."""
     bits = PREFIX_DRAFTS.get(draft or "")
     if bits and bits >= ((target.packing and target.packing.weight_bits) or 0):
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if bits or draft is None or draft in SOURCES or names_model(draft):
+    if bits or draft is None or draft in SOURCES or names_model(draft, token):
         return None
     if draft == AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))
@@ -74,7 +83,7 @@ def find_drafter(draft: str | None, target: Checkpoint) -> DrafterFiles | None:
             (found for found in shipped if found.origin["fingerprint"] == fingerprint), None
         )
     else:
-        files = DrafterFiles.find(draft)
+        files = DrafterFiles.find(draft, token)
     if files:
         files.check_fits(target.config)
         files.warn_of_differences(target)
@@ -91,8 +100,10 @@ def sources(
 
     If `is_shared`, all that they make learn into the same n-grams.
     """
-    names = (LOOKUP, draft if draft in SOURCES else draft and NGRAM)
-    named = {name: SOURCES[name] for name in names if name}
+    named = {LOOKUP: SOURCES[LOOKUP]}
+    if draft:
+        name = draft if draft in SOURCES else NGRAM
+        named[name] = SOURCES[name]
     if NGRAM in named:
         named[NGRAM] = partial(Ngrams, table, shared_entries() if is_shared else None)
     return named | ({DRAFTER: drafter} if drafter else {})

@@ -13,7 +13,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.hf_transformers import get_config
 
-from accel.config.draft import LOOKUP
+from accel.config.draft import NGRAM
 from accel.config.model import DTYPES
 from accel.config.serve import ServeOptions
 from accel.errors import AccelError
@@ -129,7 +129,7 @@ def _with_options(
     if spec and methods.scan and not scanning.can_start(methods.scan, spec, False, device):
         methods = replace(methods, scan=None)
     if "learn" in options:
-        methods = replace(methods, draft=methods.draft or LOOKUP)
+        methods = replace(methods, draft=methods.draft or NGRAM)
     plan = replace(
         plan,
         settings=methods,

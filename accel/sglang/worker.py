@@ -19,8 +19,8 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 from accel.compression.parts import open_bundle
 from accel.compression.stages.draft import DraftPart
 from accel.config.draft import SHARED
-from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
+from accel.resolve import locate
 from accel.runtime import draft_sources
 from accel.sglang.backend import Backend as OurBackend
 from accel.sglang.drafts import budget, reserving, shared_tables
@@ -111,12 +111,15 @@ class Worker(BaseSpecWorker):
 
     def _load_draft_model(self) -> Any:
         """It runs in the transformers host, whole on the first rank."""
-        from accel.hf.loading import model_source
+        from accel.hf.loading import small_model_source
 
         plan, device = self._plan, next(self.model_runner.model.parameters()).device
         has_graphs = not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
-        target = Checkpoint.find_config(plan.model)
-        return model_source(target, plan.methods.draft, device, None, has_graphs)
+        found, vocabulary = (
+            locate(str(plan.methods.draft)),
+            self.model_runner.model_config.vocab_size,
+        )
+        return small_model_source(*found, vocabulary, device, None, has_graphs)
 
     def new_drafting(self, runs_ahead: bool) -> Drafting[Any]:
         plan, widest, ranks = self._plan, self.speculative_num_draft_tokens, get_parallel().tp_group

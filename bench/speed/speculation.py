@@ -10,6 +10,7 @@ from accel.config.draft import LOOKUP, NGRAM, PREFIX_DRAFTS
 from accel.hf.drafting import sources_for
 from accel.hf.loading import model_source
 from accel.io.drafter_files import DrafterFiles
+from accel.resolve import locate_draft_model
 from accel.runtime.draft_sources import DRAFTER, find_drafter
 from accel.utils.progress import Progress
 from bench.core import timing
@@ -120,11 +121,12 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
     Lookup alone is always timed beside a drafter: a model that repeats itself flatters both.
     """
     files, answerers = _drafter(chosen, settings), {}
+    draft = locate_draft_model(settings.draft, chosen[0].source) or settings.draft
     for candidate in chosen:
         model, name = candidate.load(), candidate.name
         part = DraftPart.find(NGRAM, candidate.bundle, candidate.source)
         sources = sources_for(files, model, settings.draft, part.table)
-        draft, bits = settings.draft, PREFIX_DRAFTS.get(settings.draft or "")
+        bits = PREFIX_DRAFTS.get(settings.draft or "")
         if (not bits or rrq_bits(candidate.source) > bits) and (
             source := model_source(candidate.source, draft, model.device, candidate.dtype)
         ):

@@ -196,7 +196,7 @@ def test_the_users_files_stay_and_what_comes_of_their_text_is_private(
         ("--method dspine --passes 2", "--passes is for xpress"),
         ("--method xpress --causal-editor", "are for dedit"),
         ("--training-minutes 1 --steps 5", "in place of --minutes or --steps"),
-        ("--init /no/such/drafter", "there is no drafter's folder"),
+        ("--init /no/such/drafter", "there is no folder"),
         ("--loss l1", "unknown loss 'l1'"),
         ("--steps 5 --minutes 1", "not both"),
         ("--minutes 0", "minutes must be a number above 0"),

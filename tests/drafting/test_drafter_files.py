@@ -116,7 +116,7 @@ def test_a_cut_file_and_a_missing_folder_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(accel.AccelError, match=r"cannot read model\.safetensors"):
         DrafterFiles.find(tmp_path)
-    with pytest.raises(accel.AccelError, match="no drafter's folder"):
+    with pytest.raises(accel.AccelError, match="no folder"):
         DrafterFiles.find(tmp_path / "absent")
 
 

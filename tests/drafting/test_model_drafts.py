@@ -79,7 +79,8 @@ def test_rows_past_the_limit_wait_for_a_free_place(llama):
 def test_a_recurrent_model_drafts(tmp_path, monkeypatch, verify_everything):
     monkeypatch.setattr(model_drafts, "MIN_CHANCE", 0)
     source = tiny.save(zoo.model("qwen3_5_text"), tmp_path)
-    model = alone(accel.load(source, draft=source, device="cpu"))
+    with pytest.warns(accel.AccelWarning, match="is no smaller than"):
+        model = alone(accel.load(source, draft=source, device="cpu"))
     with whole_chains():
         actual = generated(model, encoded(), eos_token_id=None)
     assert torch.equal(actual, generated(tiny.plain(source), encoded(), eos_token_id=None))
@@ -98,7 +99,8 @@ def test_a_packed_bundle_drafts_for_its_model(llama, tmp_path, options):
 
 @pytest.mark.parametrize("sizes", [(300, 320), (320, 300)])
 def test_vocabularies_may_be_padded_differently(tmp_path, sizes, verify_everything):
-    target, small = (tiny.save(tiny.model(vocab_size=n), tmp_path / str(n)) for n in sizes)
+    target = tiny.save(tiny.model(vocab_size=sizes[0]), tmp_path / "target")
+    small = tiny.save(tiny.model(vocab_size=sizes[1], num_hidden_layers=1), tmp_path / "small")
     model, options = accel.load(target, draft=small), {"do_sample": True, "top_k": 0}
     expected = generated(tiny.plain(target), encoded(), **options)
     assert torch.equal(generated(alone(model), encoded(), **options), expected)

@@ -11,6 +11,7 @@ import torch
 
 import accel
 from accel.compression.parts import describe, open_bundle
+from accel.compression.stages.draft import ANSWER_TOKENS, DraftPart
 from accel.hf.model import runtime_of
 from accel.io.bundle import save_tensors
 from drafters.base import Pick, Request
@@ -168,16 +169,27 @@ def test_python_remembers_earlier_answers_unless_told_not_to(llama, memory):
     assert second > first + 10 if memory is None else second == first
 
 
-def test_the_table_is_saved_with_the_model(bundle, tmp_path):
-    accel.load(bundle).save_pretrained(tmp_path)
-    assert describe(open_bundle(tmp_path))["ngrams"] == describe(open_bundle(bundle))["ngrams"]
+@pytest.mark.parametrize("has_model", [False, True])
+def test_the_table_is_saved_with_the_model(bundle, tmp_path, has_model):
+    small = tiny.save(tiny.model(num_hidden_layers=1), tmp_path / "small") if has_model else None
+    accel.load(bundle, draft=small).save_pretrained(folder := tmp_path / "saved")
+    saved = describe(open_bundle(folder))
+    assert (saved["draft"], saved["ngrams"]) == ("ngram", describe(open_bundle(bundle))["ngrams"])
+
+
+def test_the_report_says_how_much_of_the_text_was_the_users(llama, tmp_path):
+    (data := tmp_path / "asked.json").write_text('[{"prompt": "Why?"}]')
+    folder = accel.compress(llama, tmp_path / "b", draft="ngram", data=data, draft_tokens=900)
+    report = dict(DraftPart.report(described := describe(open_bundle(folder))))
+    assert 0 < (given := described["ngrams"]["text"]["data_tokens"]) <= ANSWER_TOKENS
+    assert report["Table's text"] == f"900 tokens, {given} of them from asked.json"
 
 
 def test_a_table_of_the_users_text_is_private(llama, tmp_path):
     (data := tmp_path / "notes.txt").write_text(" ".join(map(str, range(900))))
     folder = accel.compress(llama, tmp_path / "b", draft="ngram", data=data, draft_tokens=1500)
     text = describe(open_bundle(folder))["ngrams"]["text"]
-    assert text["source"] == "notes.txt" and 1500 <= text["tokens"] < 2600
+    assert (text["source"], text["tokens"], text["data_tokens"]) == ("notes.txt", 1500, 1500)
     assert not any(path.stat().st_mode & 0o077 for path in folder.iterdir())
 
 

@@ -1,10 +1,12 @@
 """Models and bundles on a hub: revisions, subfolders and tokens."""
 
 import json
+import shutil
 
 import pytest
 
 import accel
+from accel.hf.runtime import runtime_of
 from tests import tiny, zoo
 from tests.commands.running import in_process
 from tests.hub import TOKEN
@@ -27,6 +29,13 @@ def test_a_revision_a_subfolder_and_a_token_reach_the_model_and_its_bundle(hub, 
     model = accel.load("me/bundle", token=TOKEN, device="cpu")
     assert accel.new_cache(model).identity.kv.kv == "int8"
     assert tiny.error(model(ids).logits, expected) < 0.02
+
+
+def test_the_token_reaches_a_draft_model_and_a_drafter(hub, llama, trained):
+    tiny.save(tiny.model(num_hidden_layers=1), hub.root / "me/small/main")
+    shutil.copytree(trained("llama"), hub.root / "me/drafter/main")
+    for draft in ("me/small", "me/drafter"):
+        assert "drafter" in runtime_of(accel.load(llama, draft=draft, token=TOKEN)).sources
 
 
 def test_a_local_subfolder_is_read(tmp_path):

@@ -13,9 +13,9 @@ from tests.serving.scripted_plugin import run_ahead
 pytestmark = servers.needs_sglang
 
 
-def passes_of(server, plain, prompt, tokens=60):
-    """`free` has the controller verify every draft, so that no count depends on timing."""
-    reply = server.generate(prompt, tokens, custom_params={"free": True})
+def passes_of(server, plain, prompt, tokens=60, mode="free"):
+    """In both modes the controller verifies every draft, so that no count depends on timing."""
+    reply = server.generate(prompt, tokens, custom_params={mode: True})
     assert reply["output_ids"] == greedy(plain, prompt, tokens)
     return reply["meta_info"]["spec_verify_ct"]
 
@@ -41,6 +41,6 @@ def test_a_smaller_model_drafts(llama, tmp_path):
     plain = tiny.plain(llama)
     with serving(llama, f"--draft {small}", tmp_path) as server:
         assert re.search(r"the drafter has \d+ bytes", server.log)
-        assert all(passes_of(server, plain, prompt) < 45 for prompt in chat_ids())
+        assert all(passes_of(server, plain, prompt, mode="alone") < 45 for prompt in chat_ids())
         replies = server.generate(chat_ids(), 40)
     assert [x["output_ids"] for x in replies] == [greedy(plain, p, 40) for p in chat_ids()]

@@ -16,7 +16,7 @@ REFUSALS = {
     "LLAMA --accel-kv int4 --evcit snapkv": "arguments: --evcit snapkv; did you mean --evict?",
     "LLAMA --accel-kv int4 --tp-size x": "invalid int value: 'x'",
     "LLAMA --accel-draft eagle": "unknown draft 'eagle'",
-    "LLAMA --accel-draft /no/such/drafter": "there is no drafter's folder /no/such/drafter",
+    "LLAMA --accel-draft /no/such/drafter": "there is no folder /no/such/drafter",
     "LLAMA --accel-draft KVSHOT": "the kv context, which runs in the transformers host only",
     "LLAMA --accel-pool-gb nan": "pool_gb must be a number above 0",
     "LLAMA --accel-base elsewhere": "base applies to bundles",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
-from accel.compression.stage import Part, Report, Stage, listed
+from accel.compression.stage import Part, Report, Stage
 from accel.config.draft import AUTO, NGRAM
 from accel.config.schema import NONE, Choice, Options
 from accel.errors import AccelError, explained
@@ -105,7 +105,10 @@ class DraftPart(Part):
             yield "Draft", described["draft"]
         if ngrams := described["ngrams"]:
             yield "N-gram table", f"{ngrams['entries']:,} contexts, {size(ngrams['bytes'])}"
-            yield "Table's text", listed(ngrams["text"])
+        if ngrams and isinstance(text := ngrams["text"], dict):
+            given, source = text.get("data_tokens"), text.get("source")
+            origin = f", {given} of them from {source}" if given else " that the model wrote"
+            yield "Table's text", f"{text.get('tokens')} tokens{origin}"
 
 
 class DraftStage(Stage):
@@ -129,16 +132,24 @@ class DraftStage(Stage):
 
         vocabulary = text_config(job.checkpoint.config).vocab_size
         most = self._tokens or max(MIN_TOKENS, TOKENS_PER_ENTRY * vocabulary)
-        examples = list(_examples(job, vocabulary, most, 60 * (self._minutes or MINUTES)))
+        found = _examples(job, vocabulary, most, 60 * (self._minutes or MINUTES))
+        examples, are_given = zip(*found, strict=True)
         job.progress(LABEL, 100, 100)
         rows = (table.rows_of(x.tokens, x.teacher_ids, x.teacher_logits) for x in examples)
-        contexts, cells = map(np.concatenate, zip(*rows, strict=True))
+        contexts, cells = (np.concatenate(own)[:most] for own in zip(*rows, strict=True))
+        given = sum(len(x.teacher_ids) for x in itertools.compress(examples, are_given))
         text = job.manifest_entry([example.tokens.tolist() for example in examples])
-        return DraftPart(NGRAM, table.build(contexts, cells), text | {"tokens": len(cells)})
+        text |= {"tokens": len(cells), "data_tokens": min(given, most)}
+        return DraftPart(NGRAM, table.build(contexts, cells), text)
 
 
-def _examples(job: Job, vocabulary: int, most: int, seconds: float) -> Iterator[Example]:
-    """The data's finished texts, then answers to its prompts, then to built-in ones."""
+def _examples(
+    job: Job, vocabulary: int, most: int, seconds: float
+) -> Iterator[tuple[Example, bool]]:
+    """The data's finished texts, then answers to its prompts, then to built-in ones.
+
+    Each comes with whether it is from the data.
+    """
     from accel.data import built_in, corpus, prompts
 
     host, tokenizer, done = job.host, job.checkpoint.tokenizer, 0
@@ -152,15 +163,18 @@ def _examples(job: Job, vocabulary: int, most: int, seconds: float) -> Iterator[
     length = min(ANSWER_TOKENS, limit // 2)
     finished, questions = corpus.choose(tokenizer, job.samples, limit, length, most, True)
     for ids in itertools.takewhile(lambda _: not is_over(), finished):
-        yield (example := host.read(ids, 1))
+        yield (example := host.read(ids, 1)), True
         done += len(example.teacher_ids)
     if tokenizer:
         own = (prompts.encode_prompt(tokenizer, text) for text in built_in.prompts(0))
     else:
         own = (prompts.arbitrary_ids(8, vocabulary, 8 * index) for index in itertools.count())
-    waiting = (ids[length - limit :] for ids in itertools.chain(questions, own))
-    while not is_over():
-        rows = min(host.batch_size(2 * length), math.ceil((most - done) / length))
-        for example in host.answer([*itertools.islice(waiting, rows)], length, done, is_over):
-            yield example
-            done += len(example.teacher_ids)
+    for source in (questions, own):
+        waiting = (ids[length - limit :] for ids in source)
+        while not is_over():
+            rows = min(host.batch_size(2 * length), math.ceil((most - done) / length))
+            if not (batch := [*itertools.islice(waiting, rows)]):
+                break
+            for example in host.answer(batch, length, done, is_over):
+                yield example, source is questions
+                done += len(example.teacher_ids)

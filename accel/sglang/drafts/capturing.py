@@ -49,4 +49,4 @@ def _method_of(kind: type) -> str:
 
 
 def _refusal(model: str) -> AccelError:
-    return AccelError(f"SGLang's {model} does not capture layers for a drafter; use --draft lookup")
+    return AccelError(f"SGLang's {model} does not capture layers for a drafter; use --draft ngram")

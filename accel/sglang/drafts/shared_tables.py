@@ -21,7 +21,7 @@ def tables(model: Any) -> tuple[Weight, Weight]:
     if embedding is None or head is None:
         raise AccelError(
             f"a drafter finds no embedding and head in SGLang's {type(model).__name__}; "
-            "use --draft lookup"
+            "use --draft ngram"
         )
     # A drafter knows nothing of adapters.
     embedding, head = (getattr(layer, "base_layer", layer) for layer in (embedding, head))
