@@ -55,6 +55,8 @@ def may_run_ahead(processor: Any) -> bool:
 
 
 def reads_ids(processor: Any) -> bool:
+    if isinstance(processor, transformers.SequenceBiasLogitsProcessor):
+        return bool(_if_it_has_phrases(processor, 1))
     return type(processor).__name__ in (*_OF_IDS, _PENALTY)
 
 
