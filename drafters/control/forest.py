@@ -65,7 +65,8 @@ class Forest:
         for source, draft, _ in self._proposals.get(row, ()):
             chance, expected = 1.0, 0.0
             for child in zip(*draft[:2], strict=True) if isinstance(draft, Draft) else ():
-                chance *= self.calibration.merged([(source, [child])])[0].share
+                # Other rows' successes raise the calibrated chance, and must not silence this one.
+                chance *= min(child[1], self.calibration.merged([(source, [child])])[0].share)
                 if (expected := expected + chance) >= tokens:
                     return True
                 if chance < NEGLIGIBLE_CHANCE:
