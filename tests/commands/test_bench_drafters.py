@@ -64,9 +64,9 @@ def test_a_smaller_model_is_timed_on_short_trees_and_answers_without_loops(run, 
     assert 1.2 < rows[-1]["tokens_per_pass"] <= 3 and rows[-1]["over_own_lookup"]["median"] > 0
 
 
-def moved_down(config):
+def moved_up(config):
     ids = config["dflash_config"]["target_layer_ids"]
-    return {"dflash_config": config["dflash_config"] | {"target_layer_ids": [i - 1 for i in ids]}}
+    return {"dflash_config": config["dflash_config"] | {"target_layer_ids": [i + 1 for i in ids]}}
 
 
 def noted(config, **notes):
@@ -78,7 +78,7 @@ def noted(config, **notes):
     ("cause", "change"),
     [
         (None, lambda config: {}),
-        ("layer ids", lambda config: moved_down(config) | noted(config)),
+        ("layer ids", lambda config: moved_up(config) | noted(config)),
         ("template", lambda config: noted(config, template_fingerprint="other")),
         ("domain", noted),
     ],
@@ -102,8 +102,8 @@ def test_drafters_stand_side_by_side(run, llama, trained, tmp_path):
     done = run("accel-bench", "drafters", llama, good, useless, *sizes)
     assert done.code == 0, done.err
     results = json.loads(done.out)["results"]
-    lookup, first, second = results["drafters"]
-    assert [row["drafts"] for row in (lookup, first, second)] == ["lookup", good.name, "useless"]
+    *_, first, second = rows = results["drafters"]
+    assert [row["drafts"] for row in rows] == ["lookup", "ngram", good.name, "useless"]
     assert first["tokens_per_pass"] > 1.1 > second["tokens_per_pass"]
     assert first["at_temperature_1"] >= 1 and first["with_ngram"]["median"] > 0
     assert all(row["ms_per_draft"] > 0 for row in results["drafters"])

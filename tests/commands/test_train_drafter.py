@@ -40,8 +40,8 @@ def test_it_reports_progress_and_ends_with_the_real_speed_up(train, llama, tmp_p
     done = train(llama, tmp_path / "d", "--minutes", "0.05")
     assert done.code == 0, done.err
     assert done.err.count("tokens per pass on held-out prompts") >= 2
-    assert "drafter and lookup" in done.out
-    assert done.out.count("identical") == 3
+    assert "drafter and ngram" in done.out
+    assert done.out.count("identical") == 4
     assert origin(tmp_path / "d")["steps"] > 0
     assert [path.name for path in tmp_path.iterdir()] == ["d"]
 
@@ -123,7 +123,7 @@ def test_a_method_starts_from_a_backbone(train, trained, llama, tmp_path, argume
     brief = ["--steps", "4", "--learning-rate", "1e-7", "--init", start]
     done = train(llama, tmp_path / "d", *brief, *arguments.split())
     assert report in done.err
-    assert done.out.count("identical") == 3
+    assert done.out.count("identical") == 4
     assert origin(tmp_path / "d")["recipe"]["init"] == start.name
     before, after = (load_file(own / "model.safetensors") for own in (start, tmp_path / "d"))
     assert_close({name: after[name] for name in before}, before, atol=1e-5, rtol=0.01)

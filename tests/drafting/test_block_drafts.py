@@ -119,13 +119,13 @@ class TestTheShippedDrafter:
         return ask
 
     @staticmethod
-    def accepted(record, source):
-        return sum(count for (own, _), count in record.accepted.items() if own == source)
+    def accepted(record, *sources):
+        return sum(count for (own, _), count in record.accepted.items() if own in sources)
 
     def test_d15_each_round_takes_the_better_source(self, ask):
         edit, prose = ask(tasks.EDITS[0], 80), ask(tasks.PROSE[1], 80)
-        assert self.accepted(edit, "lookup") > 2 * self.accepted(edit, "drafter")
-        assert self.accepted(prose, "drafter") > 2 * self.accepted(prose, "lookup")
+        assert self.accepted(edit, "lookup", "ngram") > 2 * self.accepted(edit, "drafter")
+        assert self.accepted(prose, "drafter") > 2 * self.accepted(prose, "lookup", "ngram")
 
     @pytest.mark.parametrize("filler", [5, 20, 80])
     def test_d10_acceptance_holds_behind_filler(self, ask, filler):

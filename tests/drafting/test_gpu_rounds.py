@@ -7,6 +7,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 import accel
 from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.model import runtime_of
+from accel.hf.model_drafts import DRAFTS
 from accel.hf.picking import BatchPicker
 from accel.hf.processors import may_run_ahead
 from accel.hf.speculation import Speculation
@@ -205,7 +206,9 @@ def test_a_round_waits_once(llama, tmp_path, watched, name, rows, options):
     draft = name if name == "lookup" else saved(tmp_path, (CONFIGS | METHOD_CONFIGS)[name])
     rounds = rounds_without_values(llama, draft, watched, rows, options)
     assert_one_wait(rounds)
-    assert {len(counts.replays) for counts in rounds} == {1 if name == "lookup" else 2}
+    # The last round may have room for no draft, and then replays the model alone.
+    replays, drafting = (1, rounds) if name == "lookup" else (2, rounds[:-1])
+    assert {len(counts.replays) for counts in drafting} == {replays}
 
 
 @pytest.mark.slow
@@ -242,4 +245,4 @@ def test_fewer_bits_draft_all_rows_at_once(llama, tmp_path, watched, options):
     )
     rounds = rounds_without_values(folder, "rrq6", watched, 3, options)
     assert_one_wait(rounds)
-    assert max(len(counts.replays) for counts in rounds) == 5
+    assert max(len(counts.replays) for counts in rounds) == DRAFTS + 1

@@ -26,7 +26,7 @@ LOADED = {
 DRAFTS = {
     "Lookup": "lookup",
     "N-grams": "ngram",
-    "Smaller model": "the model itself",
+    "Smaller model": "a packed copy of the model",
     "Block drafter": CONFIGS["mlp head"],
     "KVShot drafter": METHOD_CONFIGS["hybrid"],
     "RRQ drafts": "rrq6",
@@ -69,7 +69,7 @@ def test_a_pair_works_or_is_refused_at_load(stored, tmp_path, first, second, ver
         with pytest.raises(accel.AccelError, match="do not go together"):
             load()
         return
-    draft = stored() if first == "Smaller model" else draft
+    draft = stored(weights="int8") if first == "Smaller model" else draft
     model = load(draft=saved(tmp_path / "drafter", draft) if isinstance(draft, dict) else draft)
     # Lookup then has a match for any token.
     prompt = [*torch.randperm(tiny.VOCABULARY).tolist(), *tiny.ids(300).tolist()]
