@@ -79,10 +79,9 @@ def attend_in_splits(
     index = before + tl.minimum(row // group, count - 1)
     position, tree = length + index, ()
     if ancestors is not None:
-        masks = ancestors + tl.load(offsets + sequence)
-        own = tl.load(masks + index)
+        own = tl.load(ancestors + tl.load(offsets + sequence) + index)
         position = length + numbers.bit_count(own)
-        tree = (masks, own | (1 << index), length, stored)
+        tree = (own | (1 << index), length, stored)
     # A row sees positions `oldest` to `end`. From `fresh` on, they are in the residual window.
     if CHUNKED:
         oldest = position - position % window
@@ -134,7 +133,7 @@ def _read_pool(
     tree = extras[2]
     if len(tree) > 0:
         # A tree's tokens lie in later slots than their positions.
-        end, shared = tl.where(end > tree[2], tree[3], end), tl.minimum(shared, tree[2])
+        end, shared = tl.where(end > tree[1], tree[2], end), tl.minimum(shared, tree[1])
     base = start // TOKENS
     tiles = tl.where(start < end, tl.cdiv(end, TOKENS) - base, 0)
     share, longer = tiles // part[1], tiles % part[1]
@@ -156,7 +155,7 @@ def _read_pool(
             tile = tl.where(edge < low, edge, edge + high - low)
             positions = tile * TOKENS + tl.arange(0, TOKENS)
             stored = (positions - start).to(tl.uint32) < (end - start).to(tl.uint32)
-            at = _positions(by_token(positions, MATH), tree)
+            at = _positions(by_token(positions, MATH), tree, MATH)
             visible = (at - by_row(starts, MATH)).to(tl.uint32) < spans
             if len(tree) > 0:
                 visible &= _is_in_lineage(by_token(positions, MATH), tree, MATH)
@@ -185,28 +184,30 @@ def _take_pooled(
     place = (pools, page, tile % (64 // TOKENS) * TOKENS)
     near, at = tile * TOKENS, by_token(tile * TOKENS + tl.arange(0, TOKENS), MATH)
     if visible is not None and len(extras[2]) > 0:
-        at = _positions(at, extras[2])
-        near = at
+        # A tile may begin inside a tree, whose positions go back as far as its root.
+        near, at = tl.minimum(near, extras[2][1]), _positions(at, extras[2], MATH)
     return _take_tile(state, queries, place, (near, at), stored, visible, extras, MATH)
 
 
 @triton.jit
-def _positions(slots: tl.tensor, tree: tl.tuple) -> tl.tensor:
-    """The positions of the tokens that are stored in `slots`, of any shape."""
+def _positions(slots: tl.tensor, tree: tl.tuple, MATH: tl.constexpr) -> tl.tensor:
+    """The positions of the tokens in `slots` `[TOKENS, 1]`, for each row that sees them.
+
+    An ancestor's depth is the count of those before it. Loading depths would spill registers.
+    """
     if len(tree) > 0:
-        masks, _, length, end = tree
-        is_new = (slots >= length) & (slots < end)
-        depths = numbers.bit_count(tl.load(masks + (slots - length), is_new, 0))
-        slots = tl.where(is_new, length + depths, slots)
+        lineages, length, _ = tree
+        earlier = (1 << tl.minimum(tl.maximum(slots - length, 0), 31)) - 1
+        slots = tl.minimum(slots, length) + numbers.bit_count(by_row(lineages, MATH) & earlier)
     return slots
 
 
 @triton.jit
 def _is_in_lineage(slots: tl.tensor, tree: tl.tuple, MATH: tl.constexpr) -> tl.tensor:
     """Whether the token in each of `slots` is a row's history, its ancestor or its own."""
-    _, lineages, length, _ = tree
+    lineages, length, end = tree
     bits = by_row(lineages, MATH) >> tl.minimum(tl.maximum(slots - length, 0), 31)
-    return (slots < length) | ((bits & 1) != 0)
+    return (slots < length) | (((bits & 1) != 0) & (slots < end))
 
 
 @triton.jit
@@ -229,7 +230,7 @@ def _read_residual(
     any_fresh = tl.min(seen[1])
     tree = extras[2]
     if len(tree) > 0:
-        any_fresh = tl.minimum(any_fresh, tree[2])
+        any_fresh = tl.minimum(any_fresh, tree[1])
     # Most rows of a prefill are past the recent tokens.
     used = tl.minimum(tl.where(any_fresh < length, slots, sinks), length)
     for first in tl.range(part[0] * TOKENS, used, part[1] * TOKENS, num_stages=1):
@@ -237,12 +238,14 @@ def _read_residual(
         laps = tl.maximum(length - 1 - slot, 0) // (slots - sinks)
         positions = tl.where(slot < sinks, slot, slot + laps * (slots - sinks))
         stored = (positions < length) & ((positions < sinks) | (positions >= any_fresh))
-        at = _positions(by_token(positions, MATH), tree)
+        near = by_token(positions, MATH)
+        at = _positions(near, tree, MATH)
         visible = (at >= oldest) & (at < end) & ((at < sinks) | (at >= fresh))
         if len(tree) > 0:
-            visible &= _is_in_lineage(by_token(positions, MATH), tree, MATH)
+            visible &= _is_in_lineage(near, tree, MATH)
+            near = tl.minimum(near, tree[1])
         place = (windows, page + first // 64, first // TOKENS % (64 // TOKENS) * TOKENS)
-        state = _take_tile(state, queries, place, (at, at), stored, visible, extras, MATH)
+        state = _take_tile(state, queries, place, (near, at), stored, visible, extras, MATH)
     _store_split(target, state, MATH)
 
 
