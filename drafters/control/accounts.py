@@ -9,6 +9,8 @@ from drafters.control.widths import TRIAL_SHARE
 FIRST_CREDIT, MAX_CREDIT = 2, 16
 # A trial is several calls long: the first after a pause has text to catch up on and cold weights.
 TRIAL_CALLS = 4
+# A call this many times slower than its neighbours is a one-off. A draft model's differ by six.
+ONE_OFF_TIMES = 8
 
 
 @dataclass(eq=False)
@@ -34,7 +36,8 @@ class Account:
 
     def charge(self, seconds: float) -> None:
         self._last_seconds = [*self._last_seconds[-self.one_offs :], seconds]
-        cost = min(self._last_seconds)
+        least = min(self._last_seconds)
+        cost = seconds if seconds <= ONE_OFF_TIMES * least else least
         self._credit -= cost
         self._needed = TRIAL_CALLS * cost if self._credit < 0 else 0.0
 

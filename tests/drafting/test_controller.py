@@ -112,6 +112,18 @@ def test_a_costly_source_that_only_matches_a_free_one_is_seldom_asked():
     assert world.speed(free | {"costly": world.source(lambda _: 0.7, 0.4)}, 600) > 0.92 * alone
 
 
+def test_a_source_whose_time_varies_is_charged_all_of_it():
+    """A draft model takes one to six passes. Here they cost more than its drafts save."""
+    world = World("two cores")
+
+    class Uneven(world.source(lambda _: 0.5)):
+        def propose(self, requests):
+            world.now += world.random.choice((0.3, 1.8))
+            return super().propose(requests)
+
+    assert world.speed({"a": Uneven}, 600) > 0.97
+
+
 def test_drafting_comes_back_when_drafts_improve():
     world = World("two cores")
     world.speed({"a": world.source(lambda world: float(world.round > 200))}, 260)
