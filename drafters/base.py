@@ -245,5 +245,19 @@ class Recycler(Protocol):
         """Takes the `digests` `[slots, any]` of a block, whose root is the last token `before`."""
 
 
+class Prices(NamedTuple):
+    """In seconds: what an accepted token saves, and what one more token adds to the pass."""
+
+    saved: float = 0.0
+    verified: float = 0.0
+
+
+@runtime_checkable
+class Stepper(Protocol):
+    """A drafter whose every token takes time. The controller keeps its `prices` up to date."""
+
+    prices: Prices | None
+
+
 # Makes a new drafter for each batch.
 Source = Callable[[], Drafter]

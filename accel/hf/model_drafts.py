@@ -1,6 +1,7 @@
 """Drafts from another model: a smaller one, or the same RRQ checkpoint read at fewer bits."""
 
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +12,17 @@ from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.runtime import runtime_of
 from accel.probe.configs import text_config
-from drafters.base import RANKS, DeviceDrafts, Noise, Request, ranked
+from drafters.base import RANKS, DeviceDrafts, Noise, Prices, Request, ranked
 from drafters.methods.base import greedy
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from quant.transfers import upload
 
 DRAFTS = 6
-# Each token costs a pass, so on a CPU a draft ends once its probability falls below this.
-MIN_CHANCE = 0.5
+# Each token costs a pass, so on a CPU a draft goes on only while that pays. One more adds this
+# share of the draft's probability to what n-grams would have found (SmolLM2 135M for 1.7B).
+STEP_GAIN = 0.35
+# A draft that is surer than this is right far more often, and always goes on.
+SURE_CHANCE = 0.95
 # Two models agree on their likeliest token more often than its probability says.
 SHARPNESS = 1.6
 # Of a text that is too long to read, the model keeps this many first tokens and the last ones.
@@ -60,6 +64,7 @@ class ModelDrafter:
         # In the cache's order. The rows' `stored` lack the tokens of `_last`.
         self._rows: dict[int, _Row] = {}
         self._last: DeviceDrafts | None = None
+        self.prices: Prices | None = None
 
     def forget(self, row: int) -> None:
         if row in self._rows:
@@ -85,6 +90,7 @@ class ModelDrafter:
         for slot in range(slots):
             if not (active := [row for row in batch if slot < lengths[row]]):
                 break
+            started = time.perf_counter()
             if slot:
                 blocks = {row: [-lines[row] * slots - slot] for row in active}
             scores = self._last_logits(blocks, tokens[..., 0].flatten())[:, None]
@@ -96,9 +102,10 @@ class ModelDrafter:
             columns, chances = ranked(scores * SHARPNESS, greedy(scores, scores, 0), RANKS)
             at = upload([lines[row] for row in active], device)
             tokens[at, slot], confidences[at, slot] = columns[:, 0], chances[:, 0]
-            if tokens.is_cpu:
+            if tokens.is_cpu and self.prices:
+                least = _least_chance(self.prices, (time.perf_counter() - started) / len(active))
                 so_far = confidences[:, : slot + 1, 0].prod(1).tolist()
-                lengths |= {row: slot + 1 for row in active if so_far[lines[row]] < MIN_CHANCE}
+                lengths |= {row: slot + 1 for row in active if so_far[lines[row]] < least}
         if self._cache.states:
             # A recurrent layer cannot undo several steps, so it goes back to before the draft.
             self._cache.states.sequences = states
@@ -175,6 +182,11 @@ class ModelDrafter:
         logits: torch.Tensor = output.logits[0, :, : self._vocabulary].float()
         # Some models ignore `logits_to_keep`.
         return logits if len(logits) == len(lasts) else logits[lasts]
+
+
+def _least_chance(prices: Prices, step_seconds: float) -> float:
+    """The probability that a draft needs, for its next token to save more than it takes."""
+    return min(SURE_CHANCE, (step_seconds + prices.verified) / max(1e-9, STEP_GAIN * prices.saved))
 
 
 def _from_slot(request: Request, slot: int) -> Request:

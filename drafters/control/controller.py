@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from drafters.base import DeviceDrafts, Draft, Reader, Recycler, Request, Source
+from drafters.base import DeviceDrafts, Draft, Prices, Reader, Recycler, Request, Source, Stepper
 from drafters.control.accounts import FIRST_CREDIT, Account
 from drafters.control.clock import Instant, now
 from drafters.control.costs import CostCurve
@@ -23,8 +23,6 @@ from drafters.verify import Tree
 
 # Later sources skip a row whose draft is already expected to yield this many tokens.
 ENOUGH_TOKENS = 4.0
-# On a GPU, a source may load kernels and capture graphs in several calls in a row.
-GPU_ONE_OFFS = 3
 # A longer time in the sources, in plain passes, is a one-off such as reading the prompt.
 MAX_OVERHEAD = 1.0
 
@@ -101,11 +99,12 @@ class Controller:
         self._drafters = {name: source() for name, source in sources.items()}
         self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
         self._recycler = next((d for d in self._drafters.values() if isinstance(d, Recycler)), None)
-        self._accounts: dict[str, dict[int, Account]] = {name: {} for name in sources}
+        self._stepper = next((d for d in self._drafters.values() if isinstance(d, Stepper)), None)
         self._experience, self._is_gpu, self._takes_futures = estimates, is_gpu, False
+        self._known_rows: dict[str, set[int]] = {name: set() for name in sources}
         self._forecasts: dict[int, Forecast] = {}
         self._previous: tuple[CostCurve, int, float] | None = None
-        self._overhead = 0.0
+        self._overhead, self._prices = 0.0, Prices()
 
     @property
     def unread(self) -> DeviceDrafts | None:
@@ -176,21 +175,8 @@ class Controller:
     ) -> None:
         """Takes each row's new tokens, and the clock's reading when the logits were ready."""
         round = round or self.round
-        seconds, rows = max(pass_ended - round.asked, 1e-9), len(round.widths)
         paths = {row: round.path(row, written[row]) for row in round.widths}
-        curve, tokens = self._experience.picker(rows, self._is_gpu).costs, round.tokens
-        if curve.confirm(tokens, seconds):
-            if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
-                curve.learn(tokens, self._previous[1], seconds / self._previous[2])
-            spent: dict[Account, float] = {}
-            for account, started, ended in round.calls:
-                spent[account] = spent.get(account, 0.0) + (ended - started)
-            for account, cost in spent.items():
-                account.charge(cost)
-            plain_seconds = seconds * curve.relative(rows) / curve.relative(tokens)
-            self._pay_sources(round, paths, seconds, plain_seconds)
-            self._previous = (curve, tokens, seconds)
-            self._overhead = min(MAX_OVERHEAD, sum(spent.values()) / plain_seconds)
+        self._learn_times(round, paths, max(pass_ended - round.asked, 1e-9))
         self.stats.draft_seconds += round.started - round.draft_started
         self.stats.verify_seconds += pass_ended - round.started
         for row in round.widths:
@@ -201,14 +187,16 @@ class Controller:
     def forget(self, row: int) -> None:
         """Drops a finished row's state, for continuous batching."""
         self._forecasts.pop(row, None)
-        for drafter in self._drafters.values():
+        for name, drafter in self._drafters.items():
+            self._known_rows[name].discard(row)
             drafter.forget(row)
 
     def swap(self, name: str, source: Source) -> Reader:
         """Between rounds, adds or replaces a block drafter. It starts with no context."""
         drafter = source()
         assert isinstance(drafter, Reader)
-        self._drafters[name], self._accounts[name], self.reader = drafter, {}, drafter
+        self._drafters[name], self._known_rows[name], self.reader = drafter, set(), drafter
+        self._experience.accounts.pop(name, None)
         return drafter
 
     def _begin(self, requests: Mapping[int, Request], unseen: Mapping[int, int]) -> Round:
@@ -217,18 +205,24 @@ class Controller:
         lengths = {row: len(request.context) for row, request in requests.items()}
         forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
         self.round = round = Round(requests, unseen, lengths, forest, self.clock())
+        is_free = self._experience.ignores_cost
+        if self._stepper and not is_free:
+            self._stepper.prices = self._prices
         for name, drafter in self._drafters.items():
-            account = self._account(name, len(requests))
-            if not (account.can_pay or self._experience.ignores_cost):
+            account, known = self._account(name, len(requests)), self._known_rows[name]
+            if not (account.can_pay or is_free):
                 continue
             is_recycler = drafter is self._recycler
             asked = {
                 row: r._replace(limit=r.limit + n) if (n := unseen.get(row)) else r
                 for row, r in requests.items()
-                if r.limit and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
+                if r.limit
+                and (row in known or account.can_start or is_free)
+                and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
             }
             if not asked:
                 continue
+            known.update(asked)
             if unseen and drafter is self.reader:
                 asked = {row: requests[row] for row in asked}
             started, drafts = self.clock(), drafter.propose(asked)
@@ -275,6 +269,32 @@ class Controller:
         for forecast in (self._forecast(source, row), self._experience.forecast(source)):
             forecast.add(chances[1:])
 
+    def _learn_times(
+        self, round: Round, paths: Mapping[int, Sequence[int]], seconds: float
+    ) -> None:
+        """The pass took `seconds`."""
+        rows, tokens = len(round.widths), round.tokens
+        picker = self._experience.picker(rows, self._is_gpu)
+        curve = picker.costs
+        if not curve.confirm(tokens, seconds):
+            return
+        if self._previous and self._previous[0] is curve and self._previous[1] != tokens:
+            curve.learn(tokens, self._previous[1], seconds / self._previous[2])
+        self._previous = (curve, tokens, seconds)
+        spent: dict[Account, float] = {}
+        for account, started, ended in round.calls:
+            spent[account] = spent.get(account, 0.0) + (ended - started)
+        for account, cost in spent.items():
+            account.charge(cost)
+        plain, wider = (
+            seconds * curve.relative(size) / curve.relative(tokens)
+            for size in (rows, tokens + rows)
+        )
+        self._prices = Prices(plain / rows / picker.speed_up, (wider - seconds) / rows)
+        self._pay_sources(round, paths, seconds, plain)
+        self._overhead = min(MAX_OVERHEAD, sum(spent.values()) / plain)
+        picker.note(sum(map(len, paths.values())) / rows, seconds / plain + self._overhead)
+
     def _pay_sources(
         self, round: Round, paths: Mapping[int, Sequence[int]], seconds: float, plain_seconds: float
     ) -> None:
@@ -283,7 +303,7 @@ class Controller:
         A token that earlier sources would have given by themselves counts for them.
         """
         rows, earned = len(round.widths), dict.fromkeys(self._drafters, 0.0)
-        worth = plain_seconds / rows
+        worth = self._prices.saved
         cost = (seconds - plain_seconds) / max(1, sum(round.widths.values()))
         for row, nodes in round.nodes.items():
             for slot, node in enumerate(nodes, 1):
@@ -292,10 +312,9 @@ class Controller:
             self._account(name, rows).earn(max(0.0, saving), plain_seconds)
 
     def _account(self, source: str, rows: int) -> Account:
-        """Batch sizes within a factor of two share an account: a source may pay only at some."""
-        accounts = self._accounts[source]
+        accounts = self._experience.accounts[source]
         if (size := rows.bit_length()) not in accounts:
-            # Only the first gets free credit, or a shrinking batch would run a trial at every size.
-            grant = 0 if accounts else FIRST_CREDIT
-            accounts[size] = Account(grant, GPU_ONE_OFFS if self._is_gpu else 1)
+            # No free credit in mid-batch, or a shrinking batch would run a trial at every size.
+            grant = 0 if self._known_rows[source] else FIRST_CREDIT
+            accounts[size] = Account(grant, self._is_gpu)
         return accounts[size]

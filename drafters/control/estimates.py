@@ -1,9 +1,10 @@
-"""Acceptance rates and pass costs for one model and machine, kept across batches."""
+"""Acceptance rates, pass costs and accounts for one model and machine, kept across batches."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from drafters.control.accounts import Account
 from drafters.control.calibration import Calibration
 from drafters.control.widths import WidthPicker
 
@@ -50,12 +51,16 @@ class Estimates:
         ignores_cost: whether every token is verified whose chance is not negligible.
         most_drafts: a limit on each row's drafted tokens.
         calibrations: by whether the target samples.
+        accounts: by source, and by the bit length of the batch size: one may pay only at some.
     """
 
     ignores_cost: bool = False
     most_drafts: int | None = None
     calibrations: defaultdict[bool, Calibration] = field(
         default_factory=lambda: defaultdict(Calibration)
+    )
+    accounts: defaultdict[str, dict[int, Account]] = field(
+        default_factory=lambda: defaultdict(dict)
     )
     _pickers: dict[int, WidthPicker] = field(default_factory=dict)
     _forecasts: dict[str, Forecast] = field(default_factory=dict)

@@ -13,6 +13,8 @@ TRIAL_SHARE, FIRST_ALLOWANCE = 0.01, 0.5
 MAX_ALLOWANCE = 2.0
 # A token that is less likely than this is not worth a trial.
 HOPELESS_CHANCE = 0.08
+# The weight of one round in the speed that was reached.
+PACE_WEIGHT = 0.03
 
 
 class WidthPicker:
@@ -25,6 +27,17 @@ class WidthPicker:
     def __init__(self, is_gpu: bool = False) -> None:
         self.costs = CostCurve(is_gpu)
         self._allowance, self._tries_wider = FIRST_ALLOWANCE, False
+        self._tokens = self._time = 1.0
+
+    @property
+    def speed_up(self) -> float:
+        """Of recent rounds over plain decoding. The faster they are, the less a token saves."""
+        return max(1.0, self._tokens / self._time)
+
+    def note(self, tokens: float, time: float) -> None:
+        """A round wrote so many `tokens` for each row, in the `time` of so many plain passes."""
+        self._tokens += PACE_WEIGHT * (tokens - self._tokens)
+        self._time += PACE_WEIGHT * (time - self._time)
 
     def pick(self, chances: Iterable[float], rows: int, overhead: float = 0.0) -> int:
         """How many drafted tokens to verify, of those with these falling chances.

@@ -2,7 +2,7 @@
 
 import math
 import random
-from statistics import median
+from statistics import harmonic_mean, median
 
 import pytest
 import torch
@@ -122,6 +122,71 @@ def test_a_source_whose_time_varies_is_charged_all_of_it():
             return super().propose(requests)
 
     assert world.speed({"a": Uneven}, 600) > 0.97
+
+
+def test_a_source_that_beats_plain_decoding_but_not_a_free_source_is_seldom_asked():
+    world = World("many cores")
+    free = {"free": world.source(lambda _: 0.7)}
+    alone = world.speed(free, 1000)
+    costly = {"costly": world.source(lambda _: 0.7, 1.0)}
+    assert world.speed(costly, 1000) > 1.3
+    assert world.speed(free | costly, 1000) > 0.92 * alone
+
+
+def answers(world, source, rounds):
+    """The speed of 200 answers from one model, for each of which `source` first takes 8 passes."""
+
+    class Reading(source):
+        has_read = False
+
+        def propose(self, requests):
+            world.now += 8 * (not self.has_read)
+            self.has_read = True
+            return super().propose(requests)
+
+    estimates = Estimates()
+    return harmonic_mean([world.speed({"a": Reading}, rounds, estimates) for _ in range(200)])
+
+
+def test_a_useless_source_gets_no_new_trial_with_each_answer():
+    world = World("two cores")
+    assert answers(world, world.source(lambda _: 0.05, 0.3), 20) > 0.96
+
+
+def test_a_source_reads_prompts_only_if_the_answers_pay_for_that():
+    world = World("many cores")
+    source = world.source(lambda _: 0.5, 0.1)
+    assert answers(world, source, 4) > 0.9
+    assert answers(world, source, 40) > 1.35
+
+
+def test_a_source_goes_on_with_a_row_whose_prompt_took_it_very_long():
+    world, asks = World("many cores"), []
+
+    class Reading(world.source(lambda _: 0.5, 0.1)):
+        def propose(self, requests):
+            world.now += 1000 * (not asks)
+            asks.append(world.round)
+            return super().propose(requests)
+
+    world.speed({"a": Reading}, 50)
+    assert asks == list(range(50))
+
+
+def test_a_stepping_source_is_told_what_a_token_saves_and_costs():
+    world, seen = World("two cores"), []
+    world.cost = lambda tokens: 0.8 + 0.2 * tokens
+
+    class Stepping(world.source(lambda _: 0.8)):
+        prices = None
+
+        def propose(self, requests):
+            seen.append(self.prices)
+            return super().propose(requests)
+
+    speed = world.speed({"a": Stepping}, 600)
+    saved, verified = map(median, zip(*seen[100:], strict=True))
+    assert speed > 1.5 and (saved, verified) == pytest.approx((1 / speed, 0.2), rel=0.2)
 
 
 def test_drafting_comes_back_when_drafts_improve():

@@ -1,6 +1,7 @@
 """Drafts from another model. In most of these it is a copy of the target."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import accel
 from accel.hf import model_drafts
 from accel.hf.model_drafts import DRAFTS, ModelDrafter
 from accel.hf.runtime import runtime_of
-from drafters.base import Request
+from drafters.base import Prices, Request
 from tests import tiny, zoo
 from tests.drafting.scripted import alone, draft_with, whole_chains
 from tests.drafting.test_speculation import encoded, generated
@@ -20,8 +21,7 @@ def drafter_of(source, **limits):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
-def test_rows_may_join_skip_diverge_and_leave(checkpoint, name, monkeypatch):
-    monkeypatch.setattr(model_drafts, "MIN_CHANCE", 0)
+def test_rows_may_join_skip_diverge_and_leave(checkpoint, name):
     drafter, plain = (
         drafter_of(checkpoint(name)),
         tiny.plain(checkpoint(name)),
@@ -39,13 +39,23 @@ def test_rows_may_join_skip_diverge_and_leave(checkpoint, name, monkeypatch):
             contexts[row] += [*drafts[row].tokens[:number], *[9] * (40 if number == 2 else 1)]
 
 
-def test_a_cpu_ends_a_draft_that_is_unsure(llama):
-    (draft,) = drafter_of(llama).propose({0: Request([1, 2], 31, None)}).values()
-    assert len(draft.tokens) == 1 and draft.confidences[0] < model_drafts.MIN_CHANCE
+def test_a_cpu_drafts_as_far_as_it_pays(llama):
+    def confidences(prices):
+        drafter = drafter_of(llama)
+        drafter.prices = prices
+        return drafter.propose({0: Request([1, 2], 31, None)})[0].confidences
+
+    whole = confidences(None)
+    assert len(whole) == DRAFTS and confidences(Prices()) == whole[:1]
+    # So large that the steps' own time does not count.
+    saved = 1e30
+    for length in (1, 2, 4):
+        gain = 1.01 * model_drafts.STEP_GAIN * math.prod(whole[:length]) * saved
+        assert confidences(Prices(saved, gain)) == whole[:length]
 
 
 def test_sampled_drafts_share_the_targets_noise(llama, monkeypatch, verify_everything):
-    monkeypatch.setattr(model_drafts, "MIN_CHANCE", 0)
+    monkeypatch.setattr(model_drafts, "SURE_CHANCE", 0)
     model = draft_with(accel.load(llama, device="cpu"), drafter_of(llama))
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0, "eos_token_id": None}
     expected = generated(tiny.plain(llama), encoded(), **options)
@@ -54,8 +64,7 @@ def test_sampled_drafts_share_the_targets_noise(llama, monkeypatch, verify_every
     assert accel.stats(model).accepted_tokens == accel.stats(model).drafted_tokens > 100
 
 
-def test_a_long_text_is_read_without_its_middle(llama, monkeypatch):
-    monkeypatch.setattr(model_drafts, "MIN_CHANCE", 0)
+def test_a_long_text_is_read_without_its_middle(llama):
     drafter, plain = drafter_of(llama, most_read=80, most_held=120), tiny.plain(llama)
     context, skipped = tiny.ids(500).tolist(), []
     for _ in range(12):
@@ -77,7 +86,7 @@ def test_rows_past_the_limit_wait_for_a_free_place(llama):
 
 
 def test_a_recurrent_model_drafts(tmp_path, monkeypatch, verify_everything):
-    monkeypatch.setattr(model_drafts, "MIN_CHANCE", 0)
+    monkeypatch.setattr(model_drafts, "SURE_CHANCE", 0)
     source = tiny.save(zoo.model("qwen3_5_text"), tmp_path)
     with pytest.warns(accel.AccelWarning, match="is no smaller than"):
         model = alone(accel.load(source, draft=source, device="cpu"))
