@@ -6,7 +6,7 @@ import numpy as np
 
 # How much of each doubling of the tokens (1 to 2, 2 to 4, ...) shows in the time, before anything
 # is measured. Roughly SmolLM2's on two Zen 3 cores: bound by memory, then by arithmetic.
-FIRST_SLOPES = (0.15, 0.3, 0.6, 0.8, 0.9, *[0.95] * 11)
+FIRST_SLOPES = (0.05, 0.4, 0.75, 0.85, 0.9, *[0.95] * 11)
 # An estimate for a GPU, where reading 16-bit weights takes as long as 100 to 300 tokens' products.
 FIRST_GPU_SLOPES = (0.02, 0.02, 0.02, 0.03, 0.04, 0.06, 0.12, 0.4, 0.8, *[0.95] * 7)
 MAX_SLOPE = 1.2
