@@ -254,7 +254,10 @@ class Prices(NamedTuple):
 
 @runtime_checkable
 class Stepper(Protocol):
-    """A drafter whose every token takes time. The controller keeps its `prices` up to date."""
+    """A drafter whose every token takes time. The controller keeps one such source's `prices`.
+
+    They are zero until a pass has been timed, and stay None where time does not count.
+    """
 
     prices: Prices | None
 

@@ -7,8 +7,9 @@ from drafters.control.widths import TRIAL_SHARE
 # A source's initial and maximum credit, in forward passes. Savings come in bursts, and a low
 # maximum would switch a source off between two of them.
 FIRST_CREDIT, MAX_CREDIT = 2, 16
-# The passes that a source may spend on prompts before their answers have paid for that.
-PROMPT_CREDIT = 32
+# The most rounds that a row must last before a source in debt takes it. With a longer wait, answers
+# would end before the source could show that it pays again.
+MAX_WAIT = 32
 # A trial is several calls long: the first after a pause has text to catch up on and cold weights.
 TRIAL_CALLS = 4
 # A call this many times slower than its neighbours is a one-off. A draft model's differ by six.
@@ -21,9 +22,9 @@ GPU_ONE_OFFS = 3
 class Account:
     """A source is called only while the time that it saves covers the time that it takes.
 
-    A source that saves nothing still earns a small share of the time, so it is retried. A one-off
-    call, such as one that reads a prompt, does not stop it: that time is spent either way. On a
-    CPU it gets no new row until it has earned those back.
+    A source that saves nothing still earns a small share of the time, so it is retried. Reading a
+    prompt does not stop it, nor does a one-off call: that time is spent either way. It adds to a
+    debt instead, which keeps the source from starting on further rows.
 
     Attributes:
         grant: initial credit in forward passes, added once a pass has been timed.
@@ -34,24 +35,31 @@ class Account:
     _credit: float = 0.0
     _last_seconds: list[float] = field(default_factory=lambda: [0.0])
     _needed: float = 0.0
-    _unbooked: float = 0.0
-    _owed_passes: float = 0.0
+    # All of the source's time since it last earned, with prompts and one-offs.
+    _spent_seconds: float = 0.0
+    _debt_passes: float = -MAX_CREDIT
 
     @property
     def can_pay(self) -> bool:
         return self._credit >= self._needed
 
-    @property
-    def can_start(self) -> bool:
-        return self.is_gpu or self._owed_passes <= PROMPT_CREDIT
+    def can_start(self, age: int) -> bool:
+        """Whether to read the text of a row that has run for `age` rounds.
 
-    def charge(self, seconds: float) -> None:
-        self._last_seconds = [*self._last_seconds[-GPU_ONE_OFFS if self.is_gpu else -1 :], seconds]
+        A row waits a round for each pass of debt, so short answers drop out and long ones repay.
+        On a GPU reading is cheap, and the debt would be mostly that of loading kernels.
+        """
+        return self.is_gpu or self._debt_passes <= min(age, MAX_WAIT)
+
+    def charge(self, seconds: float, has_new_rows: bool) -> None:
+        if not has_new_rows:
+            neighbours = GPU_ONE_OFFS if self.is_gpu else 1
+            self._last_seconds = [*self._last_seconds[-neighbours:], seconds]
         least = min(self._last_seconds)
-        cost = seconds if seconds <= ONE_OFF_TIMES * least else least
+        cost = least if has_new_rows or seconds > ONE_OFF_TIMES * least else seconds
         self._credit -= cost
         self._needed = TRIAL_CALLS * cost if self._credit < 0 else 0.0
-        self._unbooked += seconds
+        self._spent_seconds += seconds
 
     def earn(self, saved: float, plain_seconds: float) -> None:
         """Credits one round, which would have taken `plain_seconds` without drafts."""
@@ -59,5 +67,5 @@ class Account:
         self._credit, self.grant = min(self._credit + income, MAX_CREDIT * plain_seconds), 0.0
         self._needed = 0.0 if self.can_pay else min(self._needed, FIRST_CREDIT * plain_seconds)
         # A stall of any length must not silence a source for good.
-        loss = min((self._unbooked - income) / plain_seconds, PROMPT_CREDIT)
-        self._owed_passes, self._unbooked = max(0.0, self._owed_passes + loss), 0.0
+        loss = min((self._spent_seconds - income) / plain_seconds, MAX_WAIT)
+        self._debt_passes, self._spent_seconds = max(self._debt_passes + loss, -MAX_CREDIT), 0.0

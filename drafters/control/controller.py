@@ -7,6 +7,7 @@ Its choices affect only the speed: see `drafters.verify`.
 import functools
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -35,6 +36,7 @@ class Round:
         unseen: for each row, the most tokens that earlier passes may have written past its context.
         lengths: of the contexts, as the sources saw them.
         asked: when the sources had answered. Growing the trees then counts as the pass's cost.
+        starting: the accounts of the sources that had new rows to read.
         recycler: the source that wants this pass's logits, if it was asked.
         nodes, trees: what each row verifies, in the order of its block.
         block: the tokens that each row is padded to, if rows are padded.
@@ -48,6 +50,7 @@ class Round:
     asked: Instant = 0.0
     started: Instant = 0.0
     calls: list[tuple[Account, Instant, Instant]] = field(default_factory=list)
+    starting: set[Account] = field(default_factory=set)
     unread: DeviceDrafts | None = None
     unread_source: str = ""
     recycler: Recycler | None = None
@@ -101,7 +104,9 @@ class Controller:
         self._recycler = next((d for d in self._drafters.values() if isinstance(d, Recycler)), None)
         self._stepper = next((d for d in self._drafters.values() if isinstance(d, Stepper)), None)
         self._experience, self._is_gpu, self._takes_futures = estimates, is_gpu, False
+        # The rows that each source is up to date with, and the rounds that each row has run.
         self._known_rows: dict[str, set[int]] = {name: set() for name in sources}
+        self._ages: Counter[int] = Counter()
         self._forecasts: dict[int, Forecast] = {}
         self._previous: tuple[CostCurve, int, float] | None = None
         self._overhead, self._prices = 0.0, Prices()
@@ -187,6 +192,7 @@ class Controller:
     def forget(self, row: int) -> None:
         """Drops a finished row's state, for continuous batching."""
         self._forecasts.pop(row, None)
+        del self._ages[row]
         for name, drafter in self._drafters.items():
             self._known_rows[name].discard(row)
             drafter.forget(row)
@@ -205,24 +211,28 @@ class Controller:
         lengths = {row: len(request.context) for row, request in requests.items()}
         forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
         self.round = round = Round(requests, unseen, lengths, forest, self.clock())
-        is_free = self._experience.ignores_cost
-        if self._stepper and not is_free:
+        ignores_cost = self._experience.ignores_cost
+        if self._stepper and not ignores_cost:
             self._stepper.prices = self._prices
         for name, drafter in self._drafters.items():
             account, known = self._account(name, len(requests)), self._known_rows[name]
-            if not (account.can_pay or is_free):
+            if not (account.can_pay or ignores_cost):
+                # Catching up after a pause may cost as much as a prompt.
+                known.clear()
                 continue
             is_recycler = drafter is self._recycler
             asked = {
                 row: r._replace(limit=r.limit + n) if (n := unseen.get(row)) else r
                 for row, r in requests.items()
                 if r.limit
-                and (row in known or account.can_start or is_free)
+                and (row in known or account.can_start(self._ages[row]) or ignores_cost)
                 and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
             }
             if not asked:
                 continue
-            known.update(asked)
+            if not known.issuperset(asked):
+                round.starting.add(account)
+                known.update(asked)
             if unseen and drafter is self.reader:
                 asked = {row: requests[row] for row in asked}
             started, drafts = self.clock(), drafter.propose(asked)
@@ -233,6 +243,7 @@ class Controller:
                 forest.add(name, drafts)
             round.calls.append((account, started, self.clock()))
             round.recycler = self._recycler if is_recycler else round.recycler
+        self._ages.update(requests.keys())
         return round
 
     def _forecast_drafts(self, source: str, unread: DeviceDrafts) -> dict[int, Draft]:
@@ -285,7 +296,7 @@ class Controller:
         for account, started, ended in round.calls:
             spent[account] = spent.get(account, 0.0) + (ended - started)
         for account, cost in spent.items():
-            account.charge(cost)
+            account.charge(cost, account in round.starting)
         plain, wider = (
             seconds * curve.relative(size) / curve.relative(tokens)
             for size in (rows, tokens + rows)
@@ -315,6 +326,6 @@ class Controller:
         accounts = self._experience.accounts[source]
         if (size := rows.bit_length()) not in accounts:
             # No free credit in mid-batch, or a shrinking batch would run a trial at every size.
-            grant = 0 if self._known_rows[source] else FIRST_CREDIT
+            grant = 0 if accounts and self._ages else FIRST_CREDIT
             accounts[size] = Account(grant, self._is_gpu)
         return accounts[size]

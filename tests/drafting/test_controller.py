@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from drafters.base import DeviceDrafts, Draft, Request
+from drafters.control.accounts import Account
 from drafters.control.calibration import Calibration
 from drafters.control.controller import Controller
 from drafters.control.costs import CostCurve
@@ -133,44 +134,84 @@ def test_a_source_that_beats_plain_decoding_but_not_a_free_source_is_seldom_aske
     assert world.speed(free | costly, 1000) > 0.92 * alone
 
 
-def answers(world, source, rounds):
-    """The speed of 200 answers from one model, for each of which `source` first takes 8 passes."""
+def reading(world, source, passes):
+    """`source`, but it takes so many `passes` to read a row that it missed in the last round."""
 
     class Reading(source):
-        has_read = False
+        asked = -2
 
         def propose(self, requests):
-            world.now += 8 * (not self.has_read)
-            self.has_read = True
+            world.now += passes * (world.round != self.asked + 1)
+            self.asked = world.round
+            world.asks.append(world.round)
             return super().propose(requests)
 
-    estimates = Estimates()
-    return harmonic_mean([world.speed({"a": Reading}, rounds, estimates) for _ in range(200)])
+        def forget(self, row):
+            self.asked = -2
+
+    world.asks = []
+    return {"a": Reading}
+
+
+def answers(world, sources, lengths, estimates=None):
+    """The speed of a server whose one row writes answers of so many rounds each."""
+    world.speed(sources, lengths[0], estimates)
+    started, tokens = world.now, 0
+    for rounds in lengths[1:]:
+        world.controller.forget(0)
+        before = world.now
+        tokens += world.go_on(rounds) * (world.now - before)
+    return tokens / (world.now - started)
 
 
 def test_a_useless_source_gets_no_new_trial_with_each_answer():
-    world = World("two cores")
-    assert answers(world, world.source(lambda _: 0.05, 0.3), 20) > 0.96
+    world, estimates = World("two cores"), Estimates()
+    sources = reading(world, world.source(lambda _: 0.05, 0.3), 8)
+    assert harmonic_mean([world.speed(sources, 20, estimates) for _ in range(200)]) > 0.96
 
 
-def test_a_source_reads_prompts_only_if_the_answers_pay_for_that():
+@pytest.mark.parametrize(("rounds", "least"), [(4, 0.9), (40, 1.35)])
+def test_a_source_reads_prompts_only_if_the_answers_pay_for_that(rounds, least):
     world = World("many cores")
-    source = world.source(lambda _: 0.5, 0.1)
-    assert answers(world, source, 4) > 0.9
-    assert answers(world, source, 40) > 1.35
+    sources = reading(world, world.source(lambda _: 0.5, 0.1), 8)
+    assert answers(world, sources, [rounds] * 200) > least
 
 
-def test_a_source_goes_on_with_a_row_whose_prompt_took_it_very_long():
-    world, asks = World("many cores"), []
+def test_long_answers_among_short_ones_still_gain():
+    """Reading every prompt would make this load slower than plain decoding."""
+    world = World("many cores")
+    sources = reading(world, world.source(lambda _: 0.7, 0.1), 17)
+    assert answers(world, sources, [60, 1, 1, 1, 1, 1, 1, 1] * 12) > 1.5
 
-    class Reading(world.source(lambda _: 0.5, 0.1)):
-        def propose(self, requests):
-            world.now += 1000 * (not asks)
-            asks.append(world.round)
-            return super().propose(requests)
 
-    world.speed({"a": Reading}, 50)
-    assert asks == list(range(50))
+@pytest.mark.parametrize("machine", ["many cores", "gpu"])
+def test_slow_prompts_in_a_row_do_not_silence_a_source(machine):
+    world = World(machine)
+    sources = reading(world, world.source(lambda _: 0.7, 0.1), 1000)
+    answers(world, sources, [1] * 8)
+    world.controller.forget(0)
+    world.asks.clear()
+    world.go_on(50)
+    assert world.asks == list(range(0 if world.is_gpu else 16, 50))
+
+
+@pytest.mark.parametrize("is_prompt", [False, True])
+def test_a_slow_call_stops_a_source_unless_it_read_a_prompt(is_prompt):
+    account = Account(grant=2)
+    account.earn(0, 1)
+    for seconds, has_new_rows in [(0.5, False), (0.5, False), (3, is_prompt)]:
+        account.charge(seconds, has_new_rows)
+    assert account.can_pay == is_prompt
+
+
+def test_a_source_that_was_long_useless_costs_little_and_comes_back():
+    world, estimates = World("many cores"), Estimates()
+    sources = reading(world, world.source(lambda world: world.hit_rate, 0.3), 8)
+    world.hit_rate = 0
+    assert world.speed(sources, 6000, estimates) > 0.97
+    world.hit_rate = 0.8
+    answers(world, sources, [100] * 12, estimates)
+    assert answers(world, sources, [100] * 4, estimates) > 2
 
 
 def test_a_stepping_source_is_told_what_a_token_saves_and_costs():
