@@ -172,29 +172,34 @@ def test_no_width_of_a_nested_format_is_traded_for_another(distil, monkeypatch):
     assert record["held_out_kl"].keys() == {"4", "6"}
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("stop", [KilledError(), OSError(errno.ENOSPC, "No space left on device")])
-def test_a_stopped_run_goes_on_where_it_was(distil, clock, monkeypatch, tmp_path, stop):
+def test_a_stopped_run_goes_on_where_it_was(distil, clock, monkeypatch, tmp_path, stop, bfloat16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
     monkeypatch.setattr(f"{MODULES}.run.SAVE_SECONDS", 2)
     write_file = staging.write_file
 
     def failing(*arguments, **keywords):
-        if clock.steps >= 8:
+        if clock.steps >= 32:
             raise stop
         write_file(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
         patch.setattr(staging, "write_file", failing)
         with pytest.raises(AccelError if isinstance(stop, OSError) else KilledError):
-            distil(**CALIBRATED)
+            # After a calibration, the first 30 steps gain little more than the noise.
+            distil(**CALIBRATED, distill_minutes=2)
     assert not (tmp_path / "out").exists()
 
     clock.now, clock.steps = 0.0, 0
     for owner, name in ((Calibration, "_pack"), (targets, "predict")):
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail("finished work was done again"))
     # Another budget, which the calibration does not depend on.
-    record = distil(**CALIBRATED, distill_minutes=0.52)
-    assert clock.now < 24
+    record = distil(**CALIBRATED, distill_minutes=2.02)
+    assert clock.now < 0.6 * 120
     assert record["steps"] > clock.steps > 0
+    kl = record["held_out_kl"]["all"]
+    assert kl["after"] < 0.9 * kl["before"]
 
 
 def test_a_stopped_runs_better_result_in_another_mode_is_announced(distil, monkeypatch):
