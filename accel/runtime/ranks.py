@@ -45,7 +45,7 @@ def joined(
     dist.init_process_group(backend, init_method, timeout, world_size=ranks, rank=rank)
     try:
         yield rank, ranks, device
-        # Gloo can deadlock if it is torn down while its thread still frees the last broadcast.
+        # No rank closes its connections while another may still use them.
         with _exchanging():
             dist.barrier()
     finally:

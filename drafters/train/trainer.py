@@ -122,6 +122,14 @@ class Trainer:
             self._optimizer.step(self.steps, self._rate * pace)
         return float(value)
 
+    def close(self) -> None:
+        """Frees DDP, which must not outlive the process group.
+
+        As the group's last owner, it would hold the GIL while it waits for Gloo's threads,
+        which need the GIL to free their tensors.
+        """
+        self._model = self._objective
+
     def use_vocabulary(self, ids: torch.Tensor) -> None:
         """Sets the draft vocabulary to `ids` `[n]`."""
         for scorer in filter(None, (self.scorer, self._objective.frozen)):

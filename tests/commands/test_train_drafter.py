@@ -5,14 +5,18 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from accel.train.offline.store import Store
+from accel.utils import loopback
 from drafters.train.trainer import Trainer
 from tests import manual
 from tests.host.test_files import open_to_others
@@ -93,6 +97,29 @@ def test_two_processes_share_the_answers_and_the_steps(llama, tmp_path):
         for rank in (0, 1)
     )
     assert first and second and not first & second
+
+
+def test_ddp_is_freed_before_its_process_group(train, llama, tmp_path, monkeypatch):
+    """The other order deadlocks, but too rarely for a run of two processes to show it."""
+    reducers, are_alive = [], []
+
+    def recorded(*arguments, **keywords):
+        model = DistributedDataParallel(*arguments, **keywords)
+        reducers.append(weakref.ref(model.reducer))
+        return model
+
+    monkeypatch.setattr("torch.nn.parallel.DistributedDataParallel", recorded)
+    # The last thing that a run does with its group.
+    monkeypatch.setattr(dist, "barrier", lambda: are_alive.extend(bool(r()) for r in reducers))
+    for name, value in loopback.environment(loopback.LOOPBACK).items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        done = train(llama, tmp_path / "d", "--steps", "2")
+    finally:
+        dist.destroy_process_group()
+    assert done.code == 0, done.err
+    assert are_alive == [False]
 
 
 def test_the_store_keeps_to_its_size_and_is_used_again(train, llama, tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -71,7 +72,8 @@ def train_drafter(
         shape = design.shape_for(target, recipe, model.device, start_shape)
         run = _Run(target, model, recipe, shape, start, rank, ranks, progress, note)
         workspace = run.write_answers(samples, folder)
-        trainer, origin = run.train(workspace)
+        with closing(run.new_trainer(workspace)) as trainer:
+            origin = run.train(trainer, workspace)
         if not rank:
             origin["data"] = Path(data).name if data else None
             is_private = bool(data or (start and start.is_private))
@@ -163,9 +165,8 @@ class _Run:
             raise AccelError(f"--store-gb {store_gb:g} is too little for the held-out answers")
         return writing.Budget(tokens, seconds, room / self.ranks)
 
-    def train(self, workspace: Workspace) -> tuple[Trainer, dict[str, Any]]:
-        recipe, trainer = self.recipe, self._trainer(workspace)
-        spent = 0.0
+    def train(self, trainer: Trainer, workspace: Workspace) -> dict[str, Any]:
+        recipe, spent = self.recipe, 0.0
         if saved := from_first_rank(workspace.load()):
             trainer.resume(saved.state, saved.steps)
             spent = saved.seconds
@@ -194,9 +195,9 @@ class _Run:
         metrics = draft_metrics(trainer.scorer, workspace.held_out.examples)
         origin["held_out_tokens_per_pass"] = round(metrics.tokens_per_pass, 3)
         self.log(_details(metrics))
-        return trainer, origin
+        return origin
 
-    def _trainer(self, workspace: Workspace) -> Trainer:
+    def new_trainer(self, workspace: Workspace) -> Trainer:
         recipe, shape, examples = self.recipe, self.shape, workspace.answers.examples
         assert recipe.learning_rate and recipe.batch
         if not examples:
