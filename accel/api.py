@@ -22,6 +22,7 @@ from accel.hf.generation import with_plain_generation
 from accel.hf.model import new_cache, stats
 from accel.hf.observed import ObservedTransformer
 from accel.hf.stats import Stats
+from accel.hf.trial import check_layers
 from accel.io.checkpoint import Checkpoint
 from accel.io.loaded import LoadedModel
 from accel.resolve import locate
@@ -104,7 +105,7 @@ def compress(
     # Some stages need gradients, whatever mode the caller is in.
     mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
     with _on_cpu(options), mode:
-        loaders = (load_exact, load_writer)
+        loaders = (load_exact, load_writer, check_layers)
         return pipeline.compress(model, output, options, overwrite, *loaders, progress)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 from accel.compression.parts import open_bundle
 from accel.compression.stage import Part
 from accel.compression.stages.draft import DraftPart, is_storable
+from accel.compression.stages.early_exit import ExitPart
 from accel.compression.stages.eviction import EvictionPart
 from accel.compression.stages.kv import KVPart
 from accel.compression.stages.scan import ScanPart
-from accel.config.draft import NGRAM
+from accel.config.draft import NGRAM, TIDE
 from accel.config.kv import KVSettings
 from accel.config.model import MethodOptions, Settings
 from accel.config.schema import Location
@@ -73,6 +74,7 @@ def resolve(options: MethodOptions, bundle: Bundle | None) -> Settings:
         eviction.settings if eviction else None,
         scan.settings if scan else None,
         draft.draft if (draft := DraftPart.of(bundle)) else None,
+        early_exit=exits.settings if (exits := ExitPart.of(bundle)) else None,
     )
     return stored.overridden(options)
 
@@ -85,15 +87,18 @@ class Parts:
     eviction: EvictionPart | None = None
     scan: ScanPart | None = None
     draft: DraftPart | None = None
+    exits: ExitPart | None = None
 
     @classmethod
     def find(cls, settings: Settings, bundle: Bundle | None, checkpoint: Checkpoint) -> "Parts":
         """The checkpoint's files are read only to check a scorer or a table."""
+        has_routers = settings.early_exit or settings.draft == TIDE
         return cls(
             KVPart.find(settings.kv, bundle, checkpoint.name),
             EvictionPart.find(settings.eviction, bundle, checkpoint) if settings.eviction else None,
             ScanPart.find(settings.scan, bundle) if settings.scan else None,
             DraftPart.find(settings.draft, bundle, checkpoint) if settings.draft else None,
+            ExitPart.find(settings.early_exit, bundle, checkpoint) if has_routers else None,
         )
 
     @property
@@ -106,4 +111,4 @@ class Parts:
         if (draft := self.draft) and not is_storable(draft.draft):
             draft = None if draft.table is None else replace(draft, draft=NGRAM)
         kv = None if self.kv.settings.is_exact else self.kv
-        return [part for part in (kv, self.eviction, self.scan, draft) if part]
+        return [part for part in (kv, self.eviction, self.scan, draft, self.exits) if part]

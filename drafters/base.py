@@ -15,6 +15,8 @@ Children = Sequence[tuple[int, float]]
 OFF_PATH = 0.4
 # How many tokens a network offers for a slot.
 RANKS = 4
+# In `Reader.layer_ids`, and then alone: the hidden state after the model's final norm.
+FINAL = -1
 
 
 class Pick(NamedTuple):
@@ -50,6 +52,10 @@ class Request(NamedTuple):
     context: Sequence[int]
     limit: int
     pick: Pick | None
+
+    def from_slot(self, slot: int) -> "Request":
+        """With the noise of the tokens from this slot on."""
+        return self._replace(pick=self.pick and self.pick._replace(step=self.pick.step + slot))
 
 
 class Noise(NamedTuple):
@@ -198,6 +204,12 @@ class DeviceDrafts(Mapping[int, Draft]):
         return len(self.lengths)
 
 
+def largest(scores: torch.Tensor) -> torch.Tensor:
+    """The argmax `[n, slots]` of `[n, slots, any]`. NumPy's is nine times as fast as torch's."""
+    is_plain = scores.is_cpu and scores.dtype is torch.float32
+    return torch.from_numpy(scores.detach().numpy().argmax(2)) if is_plain else scores.argmax(2)
+
+
 def ranked(
     scores: torch.Tensor, columns: torch.Tensor, ranks: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -212,7 +224,7 @@ def ranked(
 
 
 class Drafter(Protocol):
-    """A draft source's state for one batch. Its drafts never change the model's output."""
+    """A draft source's state for one batch. Verified drafts never change the output."""
 
     def propose(self, requests: Mapping[int, Request]) -> Mapping[int, Proposal]:
         """Drafts for any subset of these rows. The controller may skip rounds and rows.
@@ -260,6 +272,52 @@ class Stepper(Protocol):
     """
 
     prices: Prices | None
+
+
+class Shortcut(Protocol):
+    """Decides how each of the target's layers runs in one pass."""
+
+    def layer(
+        self,
+        index: int,
+        x: torch.Tensor,
+        run: Callable[[torch.Tensor], torch.Tensor],
+        fill: Callable[[torch.Tensor], object],
+    ) -> torch.Tensor:
+        """The layer's output for its input `[tokens, hidden]`. It calls one of the two, or none.
+
+        `run` is the whole layer, and `fill` only stores its K and V.
+        """
+
+
+class Lead(NamedTuple):
+    """Every row's chain, and a `shortcut` past the `seconds` of their pass that are done."""
+
+    drafts: Mapping[int, Draft]
+    shortcut: Shortcut
+    seconds: float
+
+
+@runtime_checkable
+class Leader(Protocol):
+    """A drafter that runs the start of the pass itself. So that pass verifies its chains alone."""
+
+    def lead(self, requests: Mapping[int, Request]) -> Lead | None:
+        """`requests` are all the rows of the pass, in its order. Their limits may be 0."""
+
+
+@runtime_checkable
+class Filler(Protocol):
+    """A drafter that runs all of the target's layers, in `passes` so far.
+
+    If it `is_trusted`, greedy rows take its chains unverified, which changes their output.
+    """
+
+    passes: int
+    is_trusted: bool
+
+    def fill(self, requests: Mapping[int, Request]) -> Mapping[int, Draft]:
+        """The chains to trust."""
 
 
 # Makes a new drafter for each batch.

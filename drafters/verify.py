@@ -14,6 +14,9 @@ import torch
 
 from quant.transfers import upload
 
+# Added to a trusted token's logit. It outweighs any penalty, and loses to a ban.
+TRUST = 1e4
+
 
 class Tree(NamedTuple):
     """The drafted tokens that a pass verifies, after the row's latest token.
@@ -69,6 +72,22 @@ def accept(tree: Tree, choose: Callable[[int], int]) -> Iterator[int]:
     while slots:
         yield (token := choose(slots[0]))
         slots = tree.after(slots, token)
+
+
+def trusted(
+    logits: torch.Tensor, trees: Sequence[Tree], are_trusted: Sequence[bool]
+) -> torch.Tensor:
+    """The blocks' `logits` `[slots, vocabulary]`, changed so that trusted chains are accepted."""
+    cells, first = list[tuple[int, int]](), 0
+    for tree, is_trusted in zip(trees, are_trusted, strict=True):
+        cells += enumerate(tree.tokens if is_trusted else (), first)
+        first += 1 + len(tree.tokens)
+    if not cells:
+        return logits
+    slots, tokens = upload(cells, logits.device).unbind(1)
+    changed = logits.to(torch.float32, copy=True)
+    changed[slots, tokens] += TRUST
+    return changed
 
 
 class Sampler:

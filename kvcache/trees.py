@@ -23,6 +23,12 @@ def chain(count: int) -> list[int]:
     return [(1 << index) - 1 for index in range(count)]
 
 
+def positions_of(starts: Sequence[int], counts: Sequence[int], trees: Trees | None) -> list[int]:
+    """Of all the new tokens, if each sequence's first is at its start. Without `trees`, chains."""
+    depths = [map(int.bit_count, own) for own in trees] if trees else map(range, counts)
+    return [start + depth for start, own in zip(starts, depths, strict=True) for depth in own]
+
+
 def path_to(ancestors: Sequence[int], index: int) -> list[int]:
     """The indices from the root to this token."""
     return [*(k for k in range(index) if ancestors[index] >> k & 1), index]

@@ -16,8 +16,8 @@ from accel.compression.stages.kv import KVPart
 from accel.config.kv import KVSettings
 from accel.errors import first_line
 from accel.hf import model as host
+from accel.hf.adoption import adopt
 from accel.hf.cache import CACHE_KEYWORD
-from accel.hf.loading import adopt
 from accel.resolve import Parts
 from accel.sglang import TESTED_VERSION, versions
 from quant import native

@@ -14,6 +14,7 @@ from accel.config.model import Settings
 from accel.data import corpus
 from accel.data.samples import Sample
 from accel.io.checkpoint import Checkpoint
+from accel.probe.anatomy import Anatomy
 from accel.runtime.observed import HostModel
 from accel.utils.progress import Progress
 
@@ -23,7 +24,8 @@ class Job:
     """`samples` is the user's data, which `source` names in the manifest.
 
     `load` loads any checkpoint on accel's kernels, with an exact cache, and `load_writer` with a
-    packed one. What a stage puts in `resources` lasts until the bundle is in `output`.
+    packed one. `check_layers` refuses a feature for a model whose layers it cannot run itself.
+    What a stage puts in `resources` lasts until the bundle is in `output`.
     """
 
     checkpoint: Checkpoint
@@ -35,6 +37,7 @@ class Job:
     output: Path
     device: torch.device
     load_writer: Callable[[Checkpoint], Any]
+    check_layers: Callable[[Anatomy, str], None]
     resources: ExitStack = field(default_factory=ExitStack)
 
     @functools.cached_property

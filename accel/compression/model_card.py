@@ -27,7 +27,13 @@ OWN_TEXT = "the model's own text"
 GIVEN_TEXT = "given text"
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(rf"({_WORD.pattern}/)?{_WORD.pattern}", re.ASCII)
-PART_LABELS = {"kv": "the KV cache", "evict": "eviction", "scan": "the key scan", "draft": "drafts"}
+PART_LABELS = {
+    "kv": "the KV cache",
+    "evict": "eviction",
+    "scan": "the key scan",
+    "draft": "drafts",
+    "early_exit": "early exit, which changes the output",
+}
 _INCOMPLETE = "Its terms could not all be read, so look them up before you use this model."
 _SIGNED = (
     "Some scales are negative. Leave `VLLM_MARLIN_INPUT_DTYPE` unset: vLLM's 8-bit activations "

@@ -17,6 +17,7 @@ from accel.data.samples import read_data
 from accel.errors import AccelError, warn
 from accel.io import bundle
 from accel.io.checkpoint import Checkpoint
+from accel.probe.anatomy import Anatomy
 from accel.runtime import ranks
 from accel.runtime.checks import check_settings
 from accel.runtime.devices import usable_device
@@ -34,6 +35,7 @@ def compress(
     overwrite: bool,
     load: Callable[[Checkpoint], HostModel],
     load_writer: Callable[[Checkpoint], Any],
+    check_layers: Callable[[Anatomy, str], None],
     progress: Progress,
 ) -> Path:
     if not any(kind.is_asked(options) for kind in STAGES):
@@ -69,7 +71,8 @@ def compress(
             group = ranks.joined(options.get("device"), folder, RANKS_WAIT)
             rank, _, options["device"] = stack.enter_context(group)
         device, shown = usable_device(options.get("device")), silent if rank else progress
-        job = Job(checkpoint, settings, samples, source, load, shown, folder, device, load_writer)
+        given = (checkpoint, settings, samples, source, load, shown, folder, device)
+        job = Job(*given, load_writer, check_layers)
         stack.enter_context(job.resources)
         for stage in shared if rank else stages:
             stage.check(job)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from accel.config.draft import DraftOptions
+from accel.config.draft import TIDE, DraftOptions
+from accel.config.early_exit import ExitOptions, ExitSettings
 from accel.config.eviction import EvictOptions, EvictSettings
 from accel.config.kv import HADAMARD, KVOptions, KVSettings
 from accel.config.scan import ScanOptions, ScanSettings
@@ -68,7 +69,7 @@ class BundleOptions(Options, total=False):
     """Where a bundle's base model is, if it has moved."""
 
 
-class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, WeightOptions):
+class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, ExitOptions, WeightOptions):
     """The options that both hosts take. They override a bundle's settings."""
 
 
@@ -88,6 +89,15 @@ class Settings:
     draft: str | None = None
     weights: WeightSettings = field(default_factory=WeightSettings)
     draft_memory: str | None = None
+    early_exit: ExitSettings | None = None
+    unverified_blocks: float | None = None
+
+    @property
+    def bypasses_adapters(self) -> str | None:
+        """The option, if any, under which the model's bare layers decide the output."""
+        if self.unverified_blocks is not None:
+            return "unverified_blocks"
+        return TIDE if self.early_exit or self.draft == TIDE else None
 
     def overridden(self, options: MethodOptions, transform: str = HADAMARD) -> "Settings":
         """These settings, such as a bundle's, with validated options on top."""
@@ -102,4 +112,7 @@ class Settings:
             None if draft == NONE else str(draft),
             overridden(self.weights, options),
             options.get("draft_memory") or self.draft_memory,
+            # Drafts from early exits are lossless, so asking for them turns a bundle's exits off.
+            ExitSettings.resolve(options, None if draft == TIDE else self.early_exit),
+            options.get("unverified_blocks", self.unverified_blocks),
         )

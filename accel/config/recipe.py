@@ -9,10 +9,15 @@ from pydantic import Field, with_config
 from accel.config.schema import CONFIG, FOLDER, Choice
 from accel.errors import AccelError
 from drafters.methods import METHODS
+from drafters.self_drafting import ADAMTP, SBD, SELF_DRAFTERS
 
 DEFAULT_MINUTES = 30.0
 # The share of a time budget that goes to generating the answers.
 WRITING_SHARE = 0.45
+LOSSES = ("ce", "distill", "auf", "distill+auf", "segments", "distill+segments")
+# The options that do not apply to a method.
+_OF_BLOCKS = ("window", "draft_context", "init")
+_UNUSED = {ADAMTP: _OF_BLOCKS, SBD: (*_OF_BLOCKS, "layers", "markov", "vocabulary")}
 
 Count = Annotated[int | None, Field(ge=1, lt=2**62)]
 Positive = Annotated[float | None, Field(gt=0)]
@@ -43,13 +48,13 @@ class _Network:
     """Network."""
 
     layers: Count = None
-    """Default: 2 on a CPU, 3 on a GPU."""
+    """Default: 2 on a CPU, 3 on a GPU. For adamtp, the MLPs before the heads (2)."""
     drafts: Count = None
-    """Tokens in a draft (5 on a CPU, 7 on a GPU)."""
+    """Tokens in a draft (5 on a CPU, 7 on a GPU; for adamtp 4, for sbd 5 and 8)."""
     window: Annotated[int, Field(ge=0, lt=2**62)] = 512
     """Tokens that it looks back; 0 is all."""
     markov: bool = True
-    """Give dflash a Markov head. Without one, stock SGLang runs the drafter."""
+    """Give dflash or adamtp a Markov head. Without one, stock SGLang runs dflash."""
     vocabulary: Annotated[int | None, Field(ge=0)] = None
     """Tokens that it can draft (4096 on a CPU, 32768 on a GPU); 0 is all."""
 
@@ -59,8 +64,8 @@ class _Network:
 class _Training:
     """Training."""
 
-    loss: Annotated[str, Choice(["ce", "distill", "auf", "distill+auf"])] = "distill"
-    """What each slot learns from."""
+    loss: Annotated[str | None, Choice(LOSSES)] = None
+    """What each slot learns from (default: distill, and for adamtp distill+segments)."""
     learning_rate: Positive = None
     """Its peak."""
     batch: Count = None
@@ -80,16 +85,18 @@ class _Training:
 class _Method:
     """Methods."""
 
-    method: Annotated[str, Choice(["dflash"], METHODS)] = "dflash"
-    """What is added to the DFlash backbone."""
+    method: Annotated[str, Choice(["dflash"], METHODS, SELF_DRAFTERS)] = "dflash"
+    """What is added to the DFlash backbone. With adamtp and sbd, the model drafts for itself."""
     draft_context: Annotated[str, Choice(["hidden", "kv", "hybrid"])] = "hidden"
     """What the drafter reads of the model."""
     passes: int | None = None
-    """For xpress (4), dedit (3) and flashmap (1)."""
+    """For xpress (4), dedit (3), flashmap (1) and sbd (1)."""
     proposal_mix: Annotated[str, Choice(["sure", "unsure", "none"])] = "sure"
     """The slots that dedit's training corrects."""
     causal_editor: bool = False
     """Hide later slots in dedit."""
+    lora_rank: Annotated[int | None, Field(ge=1, le=1024)] = None
+    """Of sbd's adapter (32). With adamtp, also train a LoRA, which changes the model's output."""
 
 
 @dataclass(frozen=True)
@@ -103,12 +110,20 @@ class Recipe(_Budget, _Network, _Training, _Method):
             raise AccelError("a drafter has at most 31 drafts, and a window of 0 or at least 2")
         if self.passes is not None:
             limits = {name: kind.MAX_PASSES for name, kind in METHODS.items() if kind.MAX_PASSES}
+            limits[SBD] = self.drafts or 31
             if not (most := limits.get(self.method)):
                 raise AccelError(f"--passes is for {', '.join(limits)}, not {self.method}")
             if not 1 <= self.passes <= most:
                 raise AccelError(f"{self.method} takes 1 to {most} passes, not {self.passes}")
         if (self.causal_editor or self.proposal_mix != "sure") and self.method != "dedit":
             raise AccelError(f"--proposal-mix and --causal-editor are for dedit, not {self.method}")
+        for name in _UNUSED.get(self.method, ("lora_rank",)):
+            if getattr(self, name) != getattr(Recipe, name):
+                raise AccelError(f"--{name.replace('_', '-')} does not apply to {self.method}")
+        if self.method == SBD and self.drafts == 1:
+            raise AccelError("a block of sbd has at least 2 drafts")
+        if self.method == ADAMTP and self.layers and not self.markov:
+            raise AccelError("--layers does not apply to adamtp with --no-markov")
 
     @property
     def seconds(self) -> float:

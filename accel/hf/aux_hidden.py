@@ -10,10 +10,11 @@ import torch
 from accel.hf.batch import current_batch
 from accel.hf.cache import PagedCache
 from accel.hf.runtime import runtime_of
+from drafters.base import FINAL
 
 
 class AuxHiddenStates:
-    """Id i is the output of layer i, which transformers calls `hidden_states[i + 1]`."""
+    """Id i is the output of layer i, transformers' `hidden_states[i + 1]`. It may be `FINAL`."""
 
     def __init__(self, layer_ids: Sequence[int], cache: PagedCache) -> None:
         self._layer_ids, self._cache = tuple(layer_ids), cache
@@ -21,7 +22,7 @@ class AuxHiddenStates:
     @contextmanager
     def on(self, model: Any) -> Iterator["AuxHiddenStates"]:
         # The hooks stay, since a model that changes loses its CUDA graphs.
-        for index in self._layer_ids:
+        for index in set(self._layer_ids) - {FINAL}:
             layer = runtime_of(model).blocks()[index]
             if all(getattr(x, "func", None) is not _keep for x in layer._forward_hooks.values()):
                 layer.register_forward_hook(partial(_keep, index))

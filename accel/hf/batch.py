@@ -12,6 +12,7 @@ from accel.hf.cache import PagedCache
 from accel.hf.runtime import Runtime
 from accel.hf.token_log import cells_of
 from accel.probe.attention import Use
+from drafters.base import FINAL, Shortcut
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.layer import Mode
 
@@ -23,6 +24,9 @@ class ForwardBatch:
     Attributes:
         real: `[rows, columns]`, on the CPU, false on padding. None if there is none.
         last_position: that of the whole input, if this is one chunk of it.
+        is_prompt: whether nobody reads its logits, but for the last.
+        shortcut: what decides how each layer runs, if not all simply do.
+        calls: the attention calls so far.
         is_compiled: whether the stock layers run through `torch.compile`.
         hidden: the input of the attention module that is running.
         layer_outputs: those of the cache's `aux_layers`, each `[rows, columns, hidden]`.
@@ -37,11 +41,13 @@ class ForwardBatch:
     observer: Observer | None
     mode: Mode
     last_position: int | None = None
+    is_prompt: bool = False
+    shortcut: Shortcut | None = None
     is_compiled: bool = False
     hidden: torch.Tensor | None = None
     layer_outputs: dict[int, torch.Tensor] = field(default_factory=dict)
     aux_hidden: torch.Tensor | None = None
-    _calls: int = 0
+    calls: int = 0
     _real_cells: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     _angles: dict[int, tuple[torch.Tensor, ...]] = field(default_factory=dict)
     _observed: dict[int, list[AttentionInputs]] = field(default_factory=dict)
@@ -57,13 +63,14 @@ class ForwardBatch:
             cache.running_columns, cache.handed = None, ()
         if cache.aux_layers:
             like = (self.runtime.device, self.runtime.dtype)
+            self.layer_outputs[FINAL] = output.last_hidden_state
             outputs = [self.layer_outputs[index].to(*like) for index in cache.aux_layers]
             self.aux_hidden = self.tokens(torch.stack(outputs, 2))
         return output
 
     def next_use(self) -> Use:
-        self._calls += 1
-        return self.runtime.anatomy.uses[self._calls - 1]
+        self.calls += 1
+        return self.runtime.anatomy.uses[self.calls - 1]
 
     def tokens(self, cells: torch.Tensor) -> torch.Tensor:
         """`[rows, columns, ...]` as contiguous `[tokens, ...]`, without the padding."""

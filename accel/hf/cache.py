@@ -14,6 +14,7 @@ from accel.hf.recurrent_state import RecurrentStates
 from accel.hf.token_log import TokenLog
 from accel.probe.trace import CACHE_KEYWORD
 from accel.runtime.draft_sources import draft_limit
+from drafters.base import Shortcut
 from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
@@ -36,6 +37,7 @@ class PagedCache(Cache):
         running_columns: during a pass, the cached columns as the stock layers should count them.
         ragged: during `forward_ragged`, each sequence's count of tokens, and its `are_given`.
         trees: then also their ancestors, unless they are chains.
+        shortcut: during a pass that a drafter has begun, the way past what is done.
         handed: what the running layer gave to `update`.
     """
 
@@ -52,6 +54,7 @@ class PagedCache(Cache):
         self.running_columns: int | None = None
         self.ragged: tuple[list[int], bool] | None = None
         self.trees: Trees | None = None
+        self.shortcut: Shortcut | None = None
         self.handed: tuple[torch.Tensor, ...] = ()
         self._columns = 0
         self._pad_columns: list[list[int]] = []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel.config.early_exit import ExitSettings
 from accel.config.eviction import EvictSettings
 from accel.config.kv import KVSettings
 from accel.config.scan import ScanSettings
@@ -33,6 +34,7 @@ class CacheIdentity:
     kv: KVSettings
     eviction: EvictSettings | None
     scan: ScanSettings | None
+    early_exit: ExitSettings | None
     device: torch.device
     dtype: torch.dtype
 
@@ -51,7 +53,8 @@ class CacheIdentity:
     def _options(self) -> dict[str, Any]:
         """The settings, keyed by their `accel.load` option names."""
         options: dict[str, Any] = {"kv": None, "evict": "none", "scan": "none"}
-        for settings in (self.kv, self.eviction, self.scan):
+        options["early_exit"] = "tide" if self.early_exit else "none"
+        for settings in (self.kv, self.eviction, self.scan, self.early_exit):
             options |= asdict(settings) if settings else {}
         return options | {"device": self.device, "dtype": self.dtype}
 

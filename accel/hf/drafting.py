@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from accel.errors import AccelError
 from accel.hf.graphs.drafter import DraftGraphs
-from accel.hf.model import tables_of
-from accel.hf.runtime import runtime_of
+from accel.hf.own_layers import layers_of
+from accel.hf.runtime import runtime_of, tables_of
+from accel.hf.self_drafts.finding import SelfDrafts
 from accel.hf.target_kv import target_kv_after
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime import draft_sources
 from drafters.base import Source
-from drafters.train.scoring import DraftScorer
+from drafters.dflash.shape import Tables
+from drafters.self_drafting.target import Target
+from drafters.train.scoring import DraftScorer, Scorer
 
 
 def sources_for(
@@ -30,6 +34,26 @@ def sources_for(
         if drafter.device.type == "cuda":
             drafter.new_runner = partial(DraftGraphs, runtime_of(model))
     return draft_sources.sources(draft, drafter, table, is_shared)
+
+
+def self_source(found: SelfDrafts, model: Any) -> dict[str, Source]:
+    """To go after the other sources."""
+    runtime = runtime_of(model)
+    if found.borrows_pages and runtime.is_split:
+        raise AccelError(f"{found.name} does not go with a device_map over several devices")
+    layers = layers_of(model, found.name) if found.needs_layers else None
+    new_runner = partial(DraftGraphs, runtime) if runtime.graphs else None
+    source = found.build(Target(Tables(*tables_of(model)), layers), new_runner)
+    return {draft_sources.DRAFTER: source} if source else {}
+
+
+def self_scorer(found: SelfDrafts, model: Any) -> Scorer:
+    """For a drafter that accel has trained."""
+    assert found.files
+    drafter, ids = found.files.load(model.device)
+    layers = layers_of(model, found.name) if found.needs_layers else None
+    target = Target(Tables(*tables_of(model), ids), layers)
+    return drafter.float().to(model.device).objective(target)
 
 
 def scorer_for(files: DrafterFiles, model: Any) -> DraftScorer:

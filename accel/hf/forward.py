@@ -22,10 +22,11 @@ from accel.hf.runtime import Runtime
 from accel.hf.stats import collector_of
 from accel.hf.token_log import tokens_of
 from accel.probe.configs import fixed_rope_length
+from drafters.self_drafting.tide.exits import ExitPass
 from kvcache.layer import Mode
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.sparse.memory import NoRoomError
-from kvcache.trees import Trees
+from kvcache.trees import Trees, positions_of
 from quant.transfers import upload
 
 _MEDIA = re.compile(r"pixel|image|video|audio|input_features|encoder_|cross_attention_states")
@@ -81,18 +82,18 @@ def forward_ragged(
 
     Unless the positions `are_given`, a model that counts them in its own way does so. The id
     `-1 - k` stands for `futures[k]`, a token that only the device has yet. `futures` is `[n]`.
-    After `trees`, the caller must `keep_paths`.
+    After `trees`, the caller must `keep_paths`. With `inputs_embeds`, the ids are ignored.
     """
     ids = [token for row in rows for token in row]
-    depths = [map(int.bit_count, own) for own in trees] if trees else [range(len(x)) for x in rows]
-    positions = [at + n for own, at in zip(depths, starts, strict=True) for n in own]
+    positions = positions_of(starts, [len(row) for row in rows], trees)
     inputs, position_ids = upload([[ids], [positions]], model.device)
     if futures is not None and min(ids) < 0:
         inputs = torch.where(inputs < 0, futures[(~inputs).clamp(min=0)], inputs)
     # Not every model passes its keywords on to its base model.
     cache.ragged, cache.trees = ([len(row) for row in rows], are_given), trees
+    more |= {CACHE_KEYWORD: cache} | ({} if "inputs_embeds" in more else {"input_ids": inputs})
     try:
-        return model(input_ids=inputs, position_ids=position_ids, **{CACHE_KEYWORD: cache}, **more)
+        return model(position_ids=position_ids, **more)
     finally:
         cache.ragged = cache.trees = None
 
@@ -133,10 +134,12 @@ class PagedForward(_Stock):
         if not are_given and not runtime.anatomy.follows_positions:
             del keywords["position_ids"]
 
-        mode: Mode = "decode"
+        mode: Mode = "prefill" if is_prompt else "decode"
         chunk, mode = (counts, mode) if ragged else cache.store.next_chunk(counts, is_prompt)
         observer = keywords.pop("accel_observer", None)
-        whole = ForwardBatch(runtime, cache, rows, columns, real, observer, mode)
+        whole = ForwardBatch(
+            runtime, cache, rows, columns, real, observer, mode, is_prompt=is_prompt
+        )
         keywords["attention_mask"] = None
         is_one_pass = chunk == counts and (runtime.anatomy.follows_positions or not ragged)
         # Gemma 4 leaves the other tokens out of its last layers.
@@ -213,15 +216,25 @@ def _run_batch(
         raise AccelError(str(error)) from error
     if cache.states:
         cache.states.begin(len(counts))
-    graphs = batch.runtime.graphs
+    graphs, exits = batch.runtime.graphs, _begin_exits(batch, counts)
+    batch.shortcut = exits or cache.shortcut
     if not graphs or (output := graphs.run(stock, batch, keywords)) is None:
         output = batch.run(stock, keywords, cached_columns)
+    if exits and (collector := collector_of(batch.runtime)):
+        collector.count_exits(exits.skipped, sum(counts))
     if batch.aux_hidden is not None:
         cache.aux_hidden.append(batch.aux_hidden.split(counts))
     cache.store.commit(is_last_chunk)
     if cache.states:
         cache.states.commit(cache.store.lengths)
     return output
+
+
+def _begin_exits(batch: ForwardBatch, counts: Sequence[int]) -> ExitPass | None:
+    """A prompt runs at full depth, and so does calibration."""
+    if not (exits := batch.runtime.exits) or batch.is_prompt or batch.observer:
+        return None
+    return exits.begin(positions_of(batch.cache.store.lengths, counts, batch.cache.trees))
 
 
 def _in_chunks(
@@ -270,7 +283,8 @@ def _in_chunks(
         at = torch.cat([row[:n] for row, n in zip(pending, chunk, strict=True)])
         pending = [row[n:] for row, n in zip(pending, chunk, strict=True)]
         left = [len(row) for row in pending]
-        batch = ForwardBatch(whole.runtime, cache, 1, len(at), None, whole.observer, mode, last)
+        given = (whole.observer, mode, last, is_prompt)
+        batch = ForwardBatch(whole.runtime, cache, 1, len(at), None, *given)
         chunk_inputs = {name: x[at][None] for name, x in inputs.items()}
         output = _run_batch(stock, batch, chunk, keywords | chunk_inputs, first, not any(left))
         output.last_hidden_state = join(("last_hidden_state", 0), output.last_hidden_state, at)

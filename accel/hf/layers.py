@@ -9,7 +9,7 @@ from accel.hf.attention import attend
 from accel.hf.batch import ForwardBatch, current_batch
 from accel.hf.modules import QuickCall
 from accel.probe.trace import first_input
-from kvcache.kernels import Decoder, Rotary, decode_layer
+from kvcache.kernels import Decoder, Rotary, decode_layer, fill_layer
 from quant import kernels
 from quant.kernels import RMSNorm
 from quant.weights import Weight
@@ -115,9 +115,29 @@ class FusedLayer(Fused):
 
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         """`hidden_states` is `[rows, columns, hidden]`."""
+        if not (batch := current_batch()).shortcut:
+            return self._run(batch, hidden_states, arguments, keywords)
+
+        def run(x: torch.Tensor) -> torch.Tensor:
+            return batch.tokens(self._run(batch, batch.cells(x), arguments, keywords))
+
+        def fill(x: torch.Tensor) -> None:
+            angles = batch.angles(*keywords["position_embeddings"])
+            cos, sin = self._modules["self_attn"].projections.angles(*angles)
+            pages, tables = batch.cache.store.operands(index)
+            fill_layer(self.decoder, pages, tables, x, cos, sin)
+
+        index, x = batch.calls, batch.tokens(hidden_states)
+        out = batch.shortcut.layer(index, x, run, fill if self.is_intact() else run)
+        batch.calls = index + 1
+        return batch.cells(out)
+
+    def _run(
+        self, batch: ForwardBatch, hidden_states: torch.Tensor, arguments: Any, keywords: Any
+    ) -> Any:
         if not self.is_intact():
             return super().forward(hidden_states, *arguments, **keywords)
-        batch, d, attention = current_batch(), self.decoder, self._modules["self_attn"]
+        d, attention = self.decoder, self._modules["self_attn"]
         store, angles = batch.cache.store, keywords["position_embeddings"]
         buffer = batch.cache.score_buffer
         is_plain = batch.mode == "decode" and batch.real is None and not batch.observer

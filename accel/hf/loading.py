@@ -7,26 +7,25 @@ from typing import Any
 import torch
 
 from accel.config.draft import PREFIX_DRAFTS, REQUEST
-from accel.config.model import DTYPES, LoadOptions
+from accel.config.model import DTYPES, LoadOptions, Settings
 from accel.config.schema import NONE
 from accel.config.weights import WeightSettings
 from accel.errors import AccelError, warn
 from accel.hf import model as host
 from accel.hf import placement
 from accel.hf.adapters import apply_adapter
-from accel.hf.attach import attach
+from accel.hf.adoption import adopt
 from accel.hf.device_map import devices_of
-from accel.hf.drafting import sources_for
-from accel.hf.fusion import fuse
+from accel.hf.drafting import self_source, sources_for
 from accel.hf.model_drafts import ModelDrafter
 from accel.hf.runtime import runtime_of
+from accel.hf.self_drafts.finding import SelfDrafts, find_self_drafts
 from accel.hf.third_party_weights import ThirdPartyWeight
-from accel.hf.trial import try_host
+from accel.hf.trial import check_layers, try_host
 from accel.io.adapter_files import find_adapter
 from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.io.loaded import LoadedModel
-from accel.probe.anatomy import Anatomy, anatomy_of
 from accel.probe.configs import text_config
 from accel.resolve import Parts, locate_draft_model, resolve
 from accel.runtime import draft_sources
@@ -49,7 +48,11 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     name, token = options.get("adapter"), options.get("token")
     small = locate_draft_model(settings.draft, checkpoint, token)
     drafter = None if small else draft_sources.find_drafter(settings.draft, checkpoint, token)
+    own = find_self_drafts(settings, checkpoint, parts.exits, token)
     adapter = find_adapter(os.fspath(name), token) if name else None
+    _check_adapter(settings, own, bool(adapter))
+    if settings.early_exit:
+        check_layers(checkpoint.anatomy, "early_exit='tide'")
     if options.get("device") and options.get("device_map") is not None:
         raise AccelError("give device or device_map, not both")
 
@@ -67,11 +70,19 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
         is_shared = settings.draft_memory != REQUEST
         runtime.sources = sources_for(drafter, model, settings.draft, parts.draft.table, is_shared)
         draft = small or settings.draft
+        runtime.sources |= self_source(own, model) if own else {}
         if source := model_source(checkpoint, draft, model.device, dtype, has_graphs):
             runtime.sources[draft_sources.DRAFTER] = source
         # A checkpoint that asks for transformers' drafts would turn ours off.
         model.generation_config.prompt_lookup_num_tokens = None
     return model
+
+
+def _check_adapter(settings: Settings, own: SelfDrafts | None, has_adapter: bool) -> None:
+    if has_adapter and (name := settings.bypasses_adapters):
+        raise AccelError(f"{name} does not go with an adapter; merge it into the model first")
+    if own and own.files and own.files.has_adapter and not has_adapter:
+        warn(f"{own.name} was trained with a LoRA; it drafts worse without that as the adapter")
 
 
 def model_source(
@@ -102,8 +113,10 @@ def small_model_source(
 ) -> "partial[ModelDrafter]":
     """`vocabulary` is the target's size."""
     # Its cache is rolled back in every round, and is short.
-    plain: LoadOptions = {"draft": NONE, "evict": NONE, "scan": NONE, "cuda_graphs": has_graphs}
-    model = load(checkpoint, bundle, plain | {"device": device, "dtype": dtype})
+    plain: LoadOptions = {"draft": NONE, "evict": NONE, "scan": NONE, "early_exit": NONE}
+    model = load(
+        checkpoint, bundle, plain | {"device": device, "dtype": dtype, "cuda_graphs": has_graphs}
+    )
     most_read = CPU_DRAFT_PROMPT if device.type == "cpu" else None
     return partial(ModelDrafter, model, vocabulary, most_read)
 
@@ -130,14 +143,6 @@ def load_exact(
         warn_if_slow(place)
     _warn_of_stock_products(model)
     _check_kernels(model)
-    return model
-
-
-def adopt(model: Any, anatomy: Anatomy | None = None, owns_weights: bool = True) -> Any:
-    """Moves a stock model, in place, to our kernels and to exact pages."""
-    trial = try_host(anatomy := anatomy or anatomy_of(model.config, type(model)))
-    attach(model, anatomy, owns_weights, trial.is_stepwise)
-    fuse(model, trial.fusions)
     return model
 
 

@@ -14,6 +14,7 @@ from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import check_keywords
 from accel.hf.modules import HoldsMatrix, HoldsWeights
 from accel.hf.observed import ObservedTransformer
+from accel.hf.own_layers import layers_of
 from accel.hf.runtime import Runtime, runtime_of
 from accel.hf.sampling_loop import sample
 from accel.hf.speculation import Speculation, unsupported_feature
@@ -40,17 +41,6 @@ def stats(model: Any) -> Stats:
     return last
 
 
-def tables_of(model: Any) -> tuple[Weight, Weight]:
-    """The embedding and the output head."""
-    tables = [
-        getattr(x, "matrix", None)
-        for x in (model.get_input_embeddings(), model.get_output_embeddings())
-    ]
-    if tables[0] is None or tables[1] is None:
-        raise AccelError("a block drafter needs a plain embedding and head; use draft='lookup'")
-    return tables[0], tables[1]
-
-
 def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
     """Gives a model the cache that these parts describe. A probe's text needs the `tokenizer`."""
     runtime, observed, kv = runtime_of(model), ObservedTransformer(model), parts.kv
@@ -72,7 +62,10 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
         if len(set(runtime.devices)) > 1:
             raise AccelError("scan does not go with a device_map over several devices")
         runtime.scan = scanning.build(scan.settings, spec, observed, scan.bases, is_offloaded)
-    runtime.parts = Parts(kv, eviction, scan, parts.draft)
+    if parts.exits and parts.exits.is_on and not runtime.exits:
+        layers_of(model, "early_exit='tide'")
+        runtime.exits = parts.exits.exits(runtime.depth, runtime.like)
+    runtime.parts = Parts(kv, eviction, scan, parts.draft, parts.exits)
 
 
 def _refuse_media_tokens(prompt: Any, config: Any) -> None:

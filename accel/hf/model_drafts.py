@@ -1,30 +1,22 @@
 """Drafts from another model: a smaller one, or the same RRQ checkpoint read at fewer bits."""
 
 import itertools
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from accel.hf.cache import CACHE_KEYWORD
+from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged
 from accel.hf.runtime import runtime_of
 from accel.probe.configs import text_config
-from drafters.base import RANKS, DeviceDrafts, Noise, Prices, Request, ranked
-from drafters.methods.base import greedy
+from drafters.base import DeviceDrafts, Prices, Request
+from drafters.sources.steps import draft_in_steps
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from quant.transfers import upload
 
 DRAFTS = 6
-# Each token costs a pass, so on a CPU a draft goes on only while that pays. One more adds this
-# share of the draft's probability to what n-grams would have found (SmolLM2 135M for 1.7B).
-STEP_GAIN = 0.35
-# A draft that is surer than this is right far more often, and always goes on.
-SURE_CHANCE = 0.95
-# Two models agree on their likeliest token more often than its probability says.
-SHARPNESS = 1.6
 # Of a text that is too long to read, the model keeps this many first tokens and the last ones.
 HEAD_TOKENS = 64
 
@@ -81,36 +73,21 @@ class ModelDrafter:
             self._select([*self._rows, *new])
         if not (batch := {row: requests[row] for row in self._rows if row in requests}):
             return {}
-        blocks, device = self._catch_up(batch), self._model.device
-        lengths = {row: min(DRAFTS, request.limit) for row, request in batch.items()}
-        slots, lines = max(lengths.values()), {row: line for line, row in enumerate(batch)}
-        size = (len(batch), slots, min(RANKS, self._vocabulary))
-        tokens = torch.zeros(size, dtype=torch.long, device=device)
-        confidences = torch.zeros(size, device=device)
-        for slot in range(slots):
-            if not (active := [row for row in batch if slot < lengths[row]]):
-                break
-            started = time.perf_counter()
-            if slot:
-                blocks = {row: [-lines[row] * slots - slot] for row in active}
-            scores = self._last_logits(blocks, tokens[..., 0].flatten())[:, None]
+        first, states = self._catch_up(batch), list[Any]()
+
+        def step(slot: int, rows: Sequence[int], previous: torch.Tensor) -> torch.Tensor:
+            blocks = {row: [~line] for line, row in enumerate(rows)} if slot else first
+            logits = self._last_logits(blocks, previous)
             if not slot and self._cache.states:
-                states = list(self._cache.states.sequences)
-            if noise := Noise.of([_from_slot(batch[row], slot) for row in active], 1, device):
-                noise = noise._replace(draws=noise.draws[..., : self._vocabulary])
-                scores = noise.perturb(scores, None, 0)
-            columns, chances = ranked(scores * SHARPNESS, greedy(scores, scores, 0), RANKS)
-            at = upload([lines[row] for row in active], device)
-            tokens[at, slot], confidences[at, slot] = columns[:, 0], chances[:, 0]
-            if tokens.is_cpu and self.prices:
-                least = _least_chance(self.prices, (time.perf_counter() - started) / len(active))
-                so_far = confidences[:, : slot + 1, 0].prod(1).tolist()
-                lengths |= {row: slot + 1 for row in active if so_far[lines[row]] < least}
+                states.extend(self._cache.states.sequences)
+            return logits
+
+        sizes = (DRAFTS, self._vocabulary, self._model.device)
+        self._last = draft_in_steps(batch, step, *sizes, self.prices)
         if self._cache.states:
             # A recurrent layer cannot undo several steps, so it goes back to before the draft.
             self._cache.states.sequences = states
             self._roll_back()
-        self._last = DeviceDrafts(lengths, tokens, confidences)
         return self._last
 
     def _catch_up(self, requests: Mapping[int, Request]) -> dict[int, Sequence[int]]:
@@ -149,12 +126,7 @@ class ModelDrafter:
         self._last = None
 
     def _select(self, rows: Sequence[int]) -> None:
-        """A new row starts as a copy of the first, which `_roll_back` empties."""
-        old = {row: sequence for sequence, row in enumerate(self._rows)}
-        if rows:
-            self._cache.batch_select_indices([old.get(row, 0) for row in rows])
-        else:
-            self._cache.reset()
+        select_rows(self._cache, list(self._rows), rows)
         self._rows = {row: self._rows.get(row) or _Row() for row in rows}
 
     def _prefill(self, blocks: Mapping[int, Sequence[int]]) -> None:
@@ -184,11 +156,10 @@ class ModelDrafter:
         return logits if len(logits) == len(lasts) else logits[lasts]
 
 
-def _least_chance(prices: Prices, step_seconds: float) -> float:
-    """The probability that a draft needs, for its next token to save more than it takes."""
-    return min(SURE_CHANCE, (step_seconds + prices.verified) / max(1e-9, STEP_GAIN * prices.saved))
-
-
-def _from_slot(request: Request, slot: int) -> Request:
-    pick = request.pick and request.pick._replace(step=request.pick.step + slot)
-    return request._replace(pick=pick)
+def select_rows(cache: PagedCache, old: Sequence[int], rows: Sequence[int]) -> None:
+    """Gives a cache of the `old` rows these. A new one is a copy of the first, to be emptied."""
+    sequences = {row: sequence for sequence, row in enumerate(old)}
+    if rows:
+        cache.batch_select_indices([sequences.get(row, 0) for row in rows])
+    else:
+        cache.reset()

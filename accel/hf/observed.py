@@ -10,10 +10,13 @@ from accel.hf import answers
 from accel.hf.attention import watch_inputs
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.latent import expansion_of
-from accel.hf.runtime import runtime_of
+from accel.hf.own_layers import layers_of
+from accel.hf.runtime import runtime_of, tables_of
 from accel.probe.attention import Use
 from accel.runtime import kv_specs
-from accel.runtime.observed import HostModel
+from accel.runtime.observed import HostModel, MakeExits
+from drafters.dflash.shape import Tables
+from drafters.self_drafting.target import Target
 from drafters.train.examples import Example
 from kvcache.calibration.observed import AttentionInputs, Observer
 from kvcache.store import KVStore
@@ -36,14 +39,38 @@ class ObservedTransformer(HostModel):
         ]
         return torch.cat(parts, 2).flatten(1)
 
-    def read(self, ids: Sequence[int], start: int) -> Example:
-        return answers.read(self.model, ids, start, ())
+    def read(self, ids: Sequence[int], start: int, layer_ids: Sequence[int]) -> Example:
+        return answers.read(self.model, ids, start, layer_ids)
 
     def answer(
-        self, prompts: Sequence[list[int]], tokens: int, seed: int, is_over: Callable[[int], bool]
+        self,
+        prompts: Sequence[list[int]],
+        tokens: int,
+        seed: int,
+        is_over: Callable[[int], bool],
+        layer_ids: Sequence[int],
     ) -> list[Example]:
         draws = [torch.Generator().manual_seed(seed)] * len(prompts)
-        return answers.answer(self.model, prompts, (), tokens, draws, is_over=is_over)
+        return answers.answer(self.model, prompts, layer_ids, tokens, draws, is_over=is_over)
+
+    def target(self, feature: str) -> Target:
+        return Target(Tables(*tables_of(self.model)), layers_of(self.model, feature))
+
+    @torch.no_grad()
+    def agreement(self, exits: MakeExits, examples: Sequence[Example]) -> float:
+        runtime, same = self._runtime, []
+        runtime.exits = exits(runtime.depth, runtime.like)
+        try:
+            for example in examples:
+                cache = {CACHE_KEYWORD: runtime.empty_cache()}
+                ids = example.tokens[None, :-1].to(self.device)
+                runtime.body(ids[:, : example.prompt_length], accel_is_prompt=True, **cache)
+                parts = ids[:, example.prompt_length :].split(answers.READ_TOKENS, 1)
+                best = torch.cat([self.model(x, **cache).logits[0].argmax(1) for x in parts])
+                same.append(best.cpu() == example.teacher_ids[1:, 0])
+        finally:
+            runtime.exits = None
+        return float(torch.cat(same).float().mean())
 
     def batch_size(self, tokens: int) -> int:
         return answers.batch_size(self.model, tokens)

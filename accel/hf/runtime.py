@@ -18,11 +18,13 @@ from accel.probe.model_spec import ModelSpec
 from accel.resolve import Parts
 from drafters.base import Source
 from drafters.control.estimates import Estimates
+from drafters.self_drafting.tide.exits import Exits
 from kvcache.eviction.store import EvictingStore
 from kvcache.layer import LayerSpec
 from kvcache.sparse.index import Scan
 from kvcache.sparse.store import ScanningStore
 from kvcache.store import KVStore
+from quant.weights import Weight
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Runtime:
         sources: where drafts come from, by name. Without any, transformers' own loop decodes.
         is_split: whether its parts lie on several devices.
         graphs: its `Graphs`, if decode steps run in CUDA graphs.
+        exits: its routers, if tokens may leave early.
     """
 
     model: Any = field(repr=False)
@@ -54,6 +57,7 @@ class Runtime:
     stats: Stats | None = None
     is_split: bool = False
     graphs: Any = None
+    exits: Exits | None = None
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -62,6 +66,11 @@ class Runtime:
     @property
     def dtype(self) -> torch.dtype:
         return self.dtype_on(self.device)
+
+    @property
+    def like(self) -> torch.Tensor:
+        """An empty tensor of the activations' dtype and device."""
+        return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @property
     def depth(self) -> int:
@@ -93,7 +102,9 @@ class Runtime:
             # Where the store is mapped from changes no result.
             scan = replace(parts.scan.settings, scan_from=self.scan.start, scan_dir=None)
         weights, kv = self.weights.value, parts.kv.settings
-        return CacheIdentity(weights, self.model_spec, kv, eviction, scan, self.device, self.dtype)
+        exits = parts.exits.settings if parts.exits else None
+        methods = (kv, eviction, scan, exits)
+        return CacheIdentity(weights, self.model_spec, *methods, self.device, self.dtype)
 
     def empty_cache(self) -> PagedCache:
         return self.with_states(PagedCache(self._empty_store(), self.identity))
@@ -140,3 +151,14 @@ def runtime_of(model: Any) -> Runtime:
     if not isinstance(runtime := getattr(model, "_accel", None), Runtime):
         raise AccelError(f"this {type(model).__name__} did not come from accel.load")
     return runtime
+
+
+def tables_of(model: Any) -> tuple[Weight, Weight]:
+    """The embedding and the output head."""
+    tables = [
+        getattr(x, "matrix", None)
+        for x in (model.get_input_embeddings(), model.get_output_embeddings())
+    ]
+    if tables[0] is None or tables[1] is None:
+        raise AccelError("a drafter needs a plain embedding and head; use draft='lookup'")
+    return tables[0], tables[1]

@@ -14,16 +14,19 @@ import numpy as np
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from accel.errors import warn
 from accel.hf import processors
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged, is_given
+from accel.hf.lending import lend_pages
 from accel.hf.picking import BatchPicker
 from accel.hf.transcript import Transcript
 from accel.probe.configs import fixed_rope_length, is_longrope
-from drafters.base import Pick, Recycler, Request
+from drafters.base import Pick, Request
 from drafters.control.clock import Instant
 from drafters.control.controller import Controller
+from drafters.control.round import Round
 from drafters.verify import Sampler, Tree, accept, checked
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from kvcache.trees import Trees, along
@@ -99,6 +102,9 @@ class Speculation:
         self._first_positions: list[int] = []
         layer_ids = controller.reader.layer_ids if controller.reader else ()
         self._aux_hidden = AuxHiddenStates(layer_ids, self._cache)
+        lend_pages(controller, model._accel, self._cache, self._starts)
+        if controller.is_trusting and config.do_sample:
+            warn("unverified_blocks applies to greedy decoding, so sampled blocks are verified")
 
     def run(self) -> Any:
         with self._aux_hidden.on(self._model):
@@ -159,14 +165,20 @@ class Speculation:
             for row in self._rows
             if self._transcript.is_open(row) and (limit := self._draft_limit(row)) >= 0
         }
-        trees = self._controller.plan(requests, self._branches)
+        trees = self._controller.plan(
+            requests, self._branches, requests if self._sampler.is_greedy else ()
+        )
         blocks = {row: [self._contexts[row][-1], *tree.tokens] for row, tree in trees.items()}
         round, masks = self._controller.round, None
         if not all(tree.is_chain for tree in trees.values()):
             masks = [trees[row].ancestors() if row in trees else [] for row in self._rows]
         futures = round.unread.ranked.flatten().to(self._model.device) if round.unread else None
-        logits = self._forward(self._model, blocks, futures, masks).logits[0]
-        write, pass_ended, digests = self._writer(logits, blocks, trees, futures, round.recycler)
+        self._cache.shortcut = round.lead.shortcut if round.lead else None
+        try:
+            logits = self._forward(self._model, blocks, futures, masks).logits[0]
+        finally:
+            self._cache.shortcut = None
+        write, pass_ended, digests = self._writer(logits, blocks, trees, futures, round)
         if round.unread:
             trees = {row: round.unread.resolved(tree) for row, tree in trees.items()}
 
@@ -213,11 +225,12 @@ class Speculation:
         blocks: Mapping[int, Sequence[int]],
         trees: Mapping[int, Tree],
         futures: torch.Tensor | None = None,
-        recycler: Recycler | None = None,
+        round: Round | None = None,
     ) -> tuple[Callable[[int, int, int], int], Instant, np.ndarray]:
         """For `logits` `[slots, vocabulary]`: `_write`, when the pass ended, and flat digests."""
         logits, unread = logits.to(self._prompt.device), None
-        digests = [recycler.digest(logits).flatten()] if recycler else []
+        digests = [round.recycler.digest(logits).flatten()] if round and round.recycler else []
+        chosen_by = round.trusting(logits) if round else logits
         if futures is not None:
             futures, unread = futures.to(logits.device), self._controller.unread
         if not self._picker:
@@ -225,9 +238,11 @@ class Speculation:
             if unread:
                 unread.read()
             found = digests[0].cpu().numpy() if digests else np.zeros(0, np.int32)
-            return partial(self._write, logits), ended, found
+            return partial(self._write, logits, chosen_by), ended, found
         depths = {row: tree.depths() for row, tree in trees.items()}
-        picks, scores = self._picker.pick(logits, blocks, depths, self._transcript.written, futures)
+        picks, scores = self._picker.pick(
+            chosen_by, blocks, depths, self._transcript.written, futures
+        )
         # Before the read, so that this event needs no wait of its own.
         ended, wanted = self._controller.clock(), [picks.int(), *digests]
         tokens = unread.read(*wanted) if unread else torch.cat(wanted).tolist()
@@ -237,9 +252,13 @@ class Speculation:
 
         return write, ended, np.array(tokens[len(picks) :], np.int32)
 
-    def _write(self, logits: torch.Tensor, row: int, first: int, slot: int) -> int:
+    def _write(
+        self, logits: torch.Tensor, chosen_by: torch.Tensor, row: int, first: int, slot: int
+    ) -> int:
         """Commits the target's own token for a slot of the block that starts at `logits[first]`."""
-        scores = logits = logits[first + slot : first + slot + 1].float()
+        cell, is_same = slice(first + slot, first + slot + 1), chosen_by is logits
+        logits = logits[cell].float()
+        scores = logits if is_same else chosen_by[cell]
         for processor in self._processors[row]:
             scores = processor(self._transcript.row_ids(row), scores)
         token = self._sampler.pick(row, self._transcript.written[row], scores[0])
@@ -263,6 +282,10 @@ class Speculation:
         lengths = zip(self._cache.store.lengths, self._prompt_lengths, strict=True)
         return [length - prompt for length, prompt in lengths]
 
+    def _starts(self) -> list[int]:
+        """The position of each row's next token."""
+        return [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
+
     def _keep_stored(self, most: Sequence[int]) -> None:
         counts = zip(self._prompt_lengths, self._stored(), most, strict=True)
         self._cache.truncate([prompt + min(now, limit) for prompt, now, limit in counts])
@@ -282,10 +305,9 @@ class Speculation:
         futures: torch.Tensor | None = None,
         trees: Trees | None = None,
     ) -> Any:
-        starts = [first + n for first, n in zip(self._first_positions, self._stored(), strict=True)]
         rows = [blocks.get(row, ()) for row in self._rows]
         are_given = self._inputs.get("position_ids") is not None
-        return forward_ragged(module, self._cache, rows, starts, are_given, futures, trees)
+        return forward_ragged(module, self._cache, rows, self._starts(), are_given, futures, trees)
 
     def _align_cache(self) -> None:
         """Makes the cache match plain decoding's: every column but the last, including padding."""

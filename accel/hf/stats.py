@@ -26,6 +26,7 @@ class Stats:
         accepted_tokens: how many of those saved a step.
         drafts: the same by source and slot, and the time that drafting and verifying took.
         graph_passes: the passes that replayed a CUDA graph.
+        skipped_layers: the layers that early exits did not run, as the mean of the decoded tokens.
     """
 
     new_tokens: int
@@ -38,12 +39,13 @@ class Stats:
     accepted_tokens: int = 0
     drafts: DraftStats = field(default_factory=DraftStats, repr=False, compare=False)
     graph_passes: int = 0
+    skipped_layers: float = 0.0
 
 
 class StatsCollector:
     def __init__(self) -> None:
         self.passes, self.drafts = 0, DraftStats()
-        self.graph_passes = 0
+        self.graph_passes = self._skipped = self._decoded = 0
         self._cache: PagedCache | None = None
         self._started = time.perf_counter()
         self._prompt_read: Instant = self._started
@@ -51,6 +53,9 @@ class StatsCollector:
     def count_pass(self, cache: PagedCache) -> None:
         self._prompt_read = self._prompt_read if self.passes else now(cache.store.device)
         self.passes, self._cache = self.passes + 1, cache
+
+    def count_exits(self, skipped: int, tokens: int) -> None:
+        self._skipped, self._decoded = self._skipped + skipped, self._decoded + tokens
 
     def stats(self, new_tokens: int, kernels: str) -> Stats:
         # The host runs ahead of a GPU, so only the device knows when the prompt's pass ended.
@@ -67,6 +72,7 @@ class StatsCollector:
             accepted_tokens=self.drafts.accepted.total(),
             drafts=self.drafts,
             graph_passes=self.graph_passes,
+            skipped_layers=self._skipped / max(1, self._decoded),
         )
 
 

@@ -10,9 +10,11 @@ from accel.hf.cache import CACHE_KEYWORD
 from accel.hf.forward import forward_ragged
 from accel.hf.fusion import Fusions, find_fusions
 from accel.hf.model import new_cache
+from accel.hf.own_layers import refusal
 from accel.probe import skeleton
 from accel.probe.anatomy import Anatomy, probe_ids, trial_run
 from accel.probe.attention import UnsupportedError
+from accel.probe.configs import fixed_rope_length, text_config
 
 _TOLERANCE = 1e-3
 # For two sequences, how many tokens each pass gives them and how many of those are then kept.
@@ -62,3 +64,10 @@ def _worst_error(model: Any, ids: torch.Tensor, expected: torch.Tensor) -> float
         pairs.append((logits[0], torch.cat([expected[span] for span in spans])))
         cache.truncate([at + count for at, count in zip(starts, kept, strict=True)])
     return float(torch.stack([(ours - stock).norm() / stock.norm() for ours, stock in pairs]).max())
+
+
+def check_layers(anatomy: Anatomy, feature: str) -> None:
+    """Refuses a feature that runs the layers itself, before any weights are loaded."""
+    depth = text_config(anatomy.config).num_hidden_layers
+    if len(try_host(anatomy).fusions.layers) != depth or fixed_rope_length(anatomy.config):
+        raise refusal(anatomy, feature)

@@ -31,12 +31,17 @@ class Adapter(NamedTuple):
     config: Any
 
 
+def require_peft(option: str) -> Any:
+    with explained(f"{option} needs PEFT; pip install peft", ImportError):
+        import peft
+    return peft
+
+
 def find_adapter(source: str, token: str | bool | None) -> Adapter:
     folder = find_folder(source, [CONFIG, WEIGHTS], token=token)
     if missing := [name for name in (CONFIG, WEIGHTS) if not (folder / name).is_file()]:
         raise AccelError(f"{source} is not a PEFT adapter in safetensors: it has no {missing[0]}")
-    with explained("adapter needs PEFT; pip install peft", ImportError):
-        import peft
+    peft = require_peft("adapter")
     fields = read_json(folder / CONFIG)
     if (kind := fields.get("peft_type")) not in list(peft.PeftType):
         raise AccelError(f"{folder / CONFIG} has the unknown peft_type {kind!r}")

@@ -145,6 +145,20 @@ class Checkpoint:
         model, is_placed = self._load(dtype, devices, layers=())
         return model if is_placed or device is None else model.to(device)
 
+    def load_stock(self, dtype: torch.dtype) -> Any:
+        """As `load_plain`, for a model that is not probed, since it cannot run by itself."""
+        self.weight_files()
+        options = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
+        with explained(
+            f"cannot load {self.name}", OSError, RuntimeError, ValueError, SafetensorError
+        ):
+            model, report = auto_class(self.config).from_pretrained(
+                self.folder, dtype=dtype, output_loading_info=True, **options
+            )
+        if missing := report["missing_keys"]:
+            raise AccelError(f"{self.name} lacks the tensor {min(missing)}")
+        return model
+
     def load_for_host(self, dtype: torch.dtype | str, devices: Devices) -> tuple[Any, bool]:
         """The model to convert, and whether a quantizer has put it on `devices` already.
 

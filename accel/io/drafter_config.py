@@ -21,6 +21,7 @@ from drafters.methods.dedit import PROPOSAL_MIXES
 PLAIN = "DFlashDraftModel"
 # Names of our own, since other loaders would run a known architecture without its head.
 WITH_HEAD, WITH_METHOD = "AccelMarkovDraftModel", "AccelMethodDraftModel"
+SELF_DRAFTER = "AccelSelfDraftModel"
 _SHIFTED = ("DSparkDraftModel", "Qwen3DSparkModel")
 _UNSUPPORTED = ("conv_kernel_size", "selector_rank", "use_hc", "kv_lora_rank")
 _SECTIONS = ("transformer_layer_config", "dspark_config", "dflash_config")
@@ -35,7 +36,16 @@ def is_language_model(config: Mapping[str, Any]) -> bool:
     names = config.get("architectures") or [PLAIN]
     name = str(names[0] if isinstance(names, list) else names)
     marks = (*_SECTIONS, "speculators_model_type", "num_target_layers", "target_layer_ids")
-    return name.endswith(_MODELS) and not any(mark in config for mark in marks)
+    is_marked = is_assistant(config) or any(mark in config for mark in marks)
+    return name.endswith(_MODELS) and not is_marked
+
+
+def is_assistant(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+
+
+def is_self_drafter(config: Mapping[str, Any]) -> bool:
+    return config.get("architectures") == [SELF_DRAFTER]
 
 
 def flattened(config: Mapping[str, Any]) -> dict[str, Any]:

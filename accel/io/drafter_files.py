@@ -44,28 +44,19 @@ class DrafterFiles:
     @classmethod
     def find(cls, source: str | Path, token: Any = None) -> "DrafterFiles":
         """Downloads it if needed, and validates everything except the tensors' values."""
-        name, folder = str(source), Path(source).expanduser()
-        if folder.is_file():
-            raise AccelError(f"{name} is a file; give a folder")
-        if not folder.is_dir():
-            if name.startswith((".", "/", "~")):
-                raise AccelError(f"there is no folder {name}")
-            patterns = [CONFIG, VOCABULARY, "model*.safetensors", "mask_embedding.pt"]
-            folder = Path(from_hub(snapshot_download, name, allow_patterns=patterns, token=token))
-        if not (folder / CONFIG).exists():
-            raise AccelError(f"{name} has no {CONFIG}: it is neither a drafter nor a model")
+        name, folder = str(source), folder_of(source, token)
         config = read_json(folder / CONFIG)
         with explained(f"cannot use the drafter {name}", AccelError):
-            return cls._from_config(name, folder.resolve(), drafter_config.flattened(config))
+            return cls._from_config(name, folder, drafter_config.flattened(config))
 
     @classmethod
     def _from_config(cls, name: str, folder: Path, fields: dict[str, Any]) -> "DrafterFiles":
-        origin = fields.get("accel", {})
-        if not isinstance(origin, dict) or origin.get("format_version", 1) != FORMAT_VERSION:
-            raise AccelError(f"its accel section is not of format {FORMAT_VERSION}; upgrade accel")
+        if drafter_config.is_self_drafter(fields):
+            raise AccelError(f"it is {fields.get('method')}'s, and not a block drafter")
+        origin = origin_in(fields)
         if (folder / "mask_embedding.pt").exists():
             raise AccelError("its mask_embedding.pt is a pickle, and accel reads none")
-        shape, sizes = drafter_config.read_shape(fields), _tensor_sizes(folder)
+        shape, sizes = drafter_config.read_shape(fields), tensor_sizes(folder)
         head_rows = (sizes.get(_HEAD) or [0])[0]
         shape = replace(shape, has_embedding=_EMBEDDING in sizes, head_rows=head_rows)
         if (method := shape.method) and head_rows:
@@ -124,7 +115,7 @@ class DrafterFiles:
 
     def load(self, embedding: Weight, head: Weight) -> tuple[Network, Tables]:
         """The network, on the CPU, with its own embedding and head or else the target's."""
-        tensors = {_plain_name(name): x for name, x in _tensors(self.folder).items()}
+        tensors = {_plain_name(name): x for name, x in read_tensors(self.folder).items()}
         with torch.device("meta"):
             network = assemble(self.shape).requires_grad_(False)
         network.load_state_dict({name: tensors[name] for name in network.state_dict()}, assign=True)
@@ -147,11 +138,46 @@ class DrafterFiles:
             where, ids = VOCABULARY, read_json(self.folder / VOCABULARY).get("ids")
         else:
             return None
-        allowed = range(self.shape.vocabulary)
-        is_valid = isinstance(ids, list) and all(type(i) is int and i in allowed for i in ids)
-        if not is_valid or not ids:
-            raise AccelError(f"{where} of {self.name} must give token ids below {len(allowed)}")
-        return torch.tensor(ids)
+        return token_ids(ids, self.shape.vocabulary, f"{where} of {self.name}")
+
+
+def folder_of(source: str | Path, token: Any = None) -> Path:
+    """A drafter's, which is downloaded if needed."""
+    name, folder = str(source), Path(source).expanduser()
+    if folder.is_file():
+        raise AccelError(f"{name} is a file; give a folder")
+    if not folder.is_dir():
+        if name.startswith((".", "/", "~")):
+            raise AccelError(f"there is no folder {name}")
+        patterns = [CONFIG, VOCABULARY, "model*.safetensors", "mask_embedding.pt"]
+        folder = Path(from_hub(snapshot_download, name, allow_patterns=patterns, token=token))
+    if not (folder / CONFIG).exists():
+        raise AccelError(f"{name} has no {CONFIG}: it is neither a drafter nor a model")
+    return folder.resolve()
+
+
+def origin_in(fields: dict[str, Any]) -> dict[str, Any]:
+    origin = fields.get("accel", {})
+    if not isinstance(origin, dict) or origin.get("format_version", 1) != FORMAT_VERSION:
+        raise AccelError(f"its accel section is not of format {FORMAT_VERSION}; upgrade accel")
+    return origin
+
+
+def origin_for(target: Checkpoint) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": target.name,
+        "fingerprint": target.fingerprint(),
+        "template_fingerprint": template_fingerprint(target),
+    }
+
+
+def token_ids(ids: Any, vocabulary: int, where: str) -> torch.Tensor:
+    """A draft vocabulary `[n]`, from the list in a file."""
+    is_valid = isinstance(ids, list) and all(type(i) is int and 0 <= i < vocabulary for i in ids)
+    if not is_valid or not ids:
+        raise AccelError(f"{where} must give token ids below {vocabulary}")
+    return torch.tensor(ids)
 
 
 def write(
@@ -170,23 +196,26 @@ def write(
     tensors = {name: x.to("cpu", torch.bfloat16) for name, x in network.state_dict().items()}
     if like:
         config = read_json(like.folder / CONFIG)
-        tensors = {k: tensors.get(_plain_name(k), x) for k, x in _tensors(like.folder).items()}
+        tensors = {k: tensors.get(_plain_name(k), x) for k, x in read_tensors(like.folder).items()}
         ids = ids if (like.folder / VOCABULARY).exists() else None
     else:
         config = drafter_config.to_config(network.shape, depth, target.model_spec.context)
     if not like or like.origin:
-        config["accel"] = config.get("accel", {}) | {
-            "format_version": FORMAT_VERSION,
-            "target": target.name,
-            "fingerprint": target.fingerprint(),
-            "template_fingerprint": template_fingerprint(target),
-            **origin,
-        }
+        config["accel"] = config.get("accel", {}) | origin_for(target) | origin
     write_json(folder / CONFIG, config)
+    save(folder / WEIGHTS, tensors)
+    write_vocabulary(folder, ids)
+
+
+def save(path: Path, tensors: dict[str, torch.Tensor], dtype: torch.dtype | None = None) -> None:
+    own = {name: x.detach().to("cpu", dtype, copy=True).contiguous() for name, x in tensors.items()}
     try:
-        save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+        save_file(own, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write the drafter: {error}") from error
+
+
+def write_vocabulary(folder: Path, ids: torch.Tensor | None) -> None:
     if ids is not None:
         (folder / VOCABULARY).write_text(json.dumps({"ids": ids.tolist()}) + "\n", encoding="utf-8")
 
@@ -200,7 +229,10 @@ def kv_width(config: Any) -> int:
 
 def is_ours(folder: Path) -> bool:
     try:
-        return "dflash_config" in (config := read_json(folder / CONFIG)) and "accel" in config
+        config = read_json(folder / CONFIG)
+        return "accel" in config and (
+            "dflash_config" in config or drafter_config.is_self_drafter(config)
+        )
     except (AccelError, OSError):
         return False
 
@@ -218,7 +250,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise AccelError(f"it has no {WEIGHTS}, and accel reads no pickles")
 
 
-def _tensors(folder: Path) -> dict[str, torch.Tensor]:
+def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     return {name: x for path in _weight_files(folder) for name, x in load_file(path).items()}
 
 
@@ -226,7 +258,7 @@ def _plain_name(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def _tensor_sizes(folder: Path) -> dict[str, list[int]]:
+def tensor_sizes(folder: Path) -> dict[str, list[int]]:
     sizes = {}
     for path in _weight_files(folder):
         with explained(f"cannot read {path.name}", *READ_ERRORS), safe_open(path, "pt") as file:
@@ -247,6 +279,10 @@ def _check_tensors(shape: Shape, sizes: dict[str, list[int]]) -> None:
         wanted[_HEAD] = [min(shape.head_rows, shape.vocabulary), shape.hidden]
     if _OFFSETS in sizes or 0 < shape.head_rows < shape.vocabulary:
         wanted[_OFFSETS] = [shape.head_rows or shape.vocabulary]
+    check_sizes(wanted, sizes)
+
+
+def check_sizes(wanted: dict[str, list[int]], sizes: dict[str, list[int]]) -> None:
     for name, size in wanted.items():
         if (found := sizes.get(name, "missing")) != size:
             raise AccelError(f"the tensor {name} is {found}, and {CONFIG} needs {size}")

@@ -1,5 +1,6 @@
 """Refuses settings that a model cannot run with, before its weights are loaded."""
 
+from accel.config.draft import TIDE
 from accel.config.model import Settings
 from accel.errors import AccelError
 from accel.probe.model_spec import ModelSpec
@@ -14,3 +15,7 @@ def check_settings(settings: Settings, spec: ModelSpec) -> None:
         raise AccelError("scan and evict do not go together; turn one off with 'none'")
     if settings.scan:
         scanning.check(settings.scan, spec)
+    if settings.early_exit and settings.draft == TIDE:
+        raise AccelError("draft='tide' verifies at full depth, so it does not go with early_exit")
+    if (settings.early_exit or settings.draft == TIDE) and (settings.eviction or settings.scan):
+        raise AccelError(f"tide does not go with {'scan' if settings.scan else 'evict'}")

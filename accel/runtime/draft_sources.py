@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel.config.draft import AUTO, LOOKUP, NGRAM, PREFIX_DRAFTS
+from accel.config.draft import AUTO, LOOKUP, MTP, NGRAM, PREFIX_DRAFTS, TIDE
 from accel.errors import AccelError, warn
 from accel.io import bundle, drafter_config, hub
 from accel.io.checkpoint import MANIFEST, Checkpoint
@@ -28,20 +28,25 @@ DRAFTER = "drafter"
 SHIPPED = Path(__file__).parents[1] / "shipped"
 # Models of one family differ in a few special tokens.
 OTHER_TOKENS_SHARE = 0.01
+_NAMES = (AUTO, MTP, TIDE, *SOURCES, *PREFIX_DRAFTS)
+
+
+def config_of(draft: str, token: Any = None) -> dict[str, Any]:
+    """That of the folder or hub id which the option names, if any. Nothing else is downloaded."""
+    # What is wrong with it is reported when it is read as a drafter.
+    with suppress(AccelError, OSError):
+        if draft and draft not in _NAMES:
+            return read_json(Checkpoint.find_config(draft, token=token).folder / CONFIG)
+    return {}
 
 
 def names_model(draft: str, token: Any = None) -> bool:
-    """Whether the option names a whole model or a bundle. Only a config is downloaded."""
-    if draft in (AUTO, *SOURCES, *PREFIX_DRAFTS):
+    """Whether the option names a whole model or a bundle."""
+    if draft in _NAMES:
         return False
     if bundle.is_bundle(draft) or hub.has_file(draft, MANIFEST, token=token):
         return True
-    # What is wrong with anything else is reported when it is read as a drafter.
-    with suppress(AccelError, OSError):
-        return drafter_config.is_language_model(
-            read_json(Checkpoint.find_config(draft, token=token).folder / CONFIG)
-        )
-    return False
+    return drafter_config.is_language_model(config_of(draft, token))
 
 
 def check_tokenizers(small: Checkpoint, target: Checkpoint) -> None:
@@ -74,7 +79,10 @@ def find_drafter(draft: str | None, target: Checkpoint, token: Any = None) -> Dr
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if bits or draft is None or draft in SOURCES or names_model(draft, token):
+    if draft is None or (draft in _NAMES and draft != AUTO) or names_model(draft, token):
+        return None
+    config = config_of(draft, token)
+    if drafter_config.is_assistant(config) or drafter_config.is_self_drafter(config):
         return None
     if draft == AUTO:
         shipped = (DrafterFiles.find(path.parent) for path in sorted(SHIPPED.glob("*/config.json")))

@@ -9,9 +9,14 @@ from accel.data import prompts
 from accel.errors import AccelError
 from accel.probe.configs import text_config
 from accel.probe.model_spec import ModelSpec
+from drafters.self_drafting.target import Target
+from drafters.self_drafting.tide.exits import Exits
 from drafters.train.examples import Example
 from kvcache.calibration.observed import AttentionInputs, AttentionLayer, Observer
 from kvcache.calibration.rope import Rope
+
+# Takes the model's depth, and a tensor of the activations' device and dtype.
+MakeExits = Callable[[int, torch.Tensor], Exits | None]
 
 
 class HostModel:
@@ -43,14 +48,27 @@ class HostModel:
     def output_weight(self, layer: int) -> torch.Tensor:
         raise NotImplementedError
 
-    def read(self, ids: Sequence[int], start: int) -> Example:
+    def read(self, ids: Sequence[int], start: int, layer_ids: Sequence[int]) -> Example:
         """The model's likeliest tokens for each position of a text from `start` on."""
         raise NotImplementedError
 
     def answer(
-        self, prompts: Sequence[list[int]], tokens: int, seed: int, is_over: Callable[[int], bool]
+        self,
+        prompts: Sequence[list[int]],
+        tokens: int,
+        seed: int,
+        is_over: Callable[[int], bool],
+        layer_ids: Sequence[int],
     ) -> list[Example]:
         """Sampled answers. They end early once `is_over`, which gets the tokens written."""
+        raise NotImplementedError
+
+    def target(self, feature: str) -> Target:
+        """The model's tables and layers, for a feature that runs them itself."""
+        raise NotImplementedError
+
+    def agreement(self, exits: MakeExits, examples: Sequence[Example]) -> float:
+        """The share of the answers' tokens at which early exits keep the model's best token."""
         raise NotImplementedError
 
     def batch_size(self, tokens: int) -> int:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from accel.errors import explained
 from accel.utils import loopback
-from drafters.train.trainer import from_first_rank
+from drafters.train.loop import from_first_rank
 
 T = TypeVar("T")
 

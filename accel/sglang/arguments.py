@@ -27,6 +27,7 @@ from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
 from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, reference, support
+from accel.sglang.drafts import self_drafts
 from accel.sglang.features import cpu, pool
 from accel.sglang.plan import VARIABLE, Plan
 from accel.train.online import resolve as learning
@@ -124,7 +125,7 @@ def _with_options(
     if methods.eviction:
         # Only fetch it if needed: SGLang may load a plain model from a format that we cannot read.
         checkpoint = checkpoint or Checkpoint.find(model, is_checked=True, revision=revision)
-    Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
+    parts = Parts.find(methods, opened, checkpoint or Checkpoint(model, Path(model)))
     device = torch.device(_device(server_args))
     if spec and methods.scan and not scanning.can_start(methods.scan, spec, False, device):
         methods = replace(methods, scan=None)
@@ -155,9 +156,12 @@ def _with_options(
         warn_if_slow(device)
     elif plan.pool_bytes:
         raise AccelError("an exact cache on a GPU is SGLang's own: size it with --max-total-tokens")
-    if "learn" in options or methods.draft not in (None, *SOURCES):
+    has_drafter = "learn" in options or methods.draft not in (None, *SOURCES)
+    if has_drafter or methods.bypasses_adapters:
         target = Checkpoint.find(model, is_checked=True, revision=revision)
-        plan = _with_drafter(plan, server_args, options, target, config)
+        plan = self_drafts.planned(plan, server_args, "learn" in options, target, parts, config)
+        if has_drafter and not plan.self_drafting:
+            plan = _with_drafter(plan, server_args, options, target, config)
     return plan
 
 

@@ -10,6 +10,7 @@ from accel.errors import warn
 from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
 from accel.sglang.cpu import fused, weights
+from accel.sglang.drafts.self_drafts import exits_of
 from accel.sglang.layers import RankLayers
 from accel.sglang.lora.steps import adapters_for
 from accel.sglang.modules import body_of, join_tied
@@ -42,7 +43,7 @@ class Host:
         self._model = runner.model
         join_tied(runner.model)
         weights.tile(runner.model)
-        fused.fuse(runner.model)
+        fused.fuse(runner.model, exits_of(self._plan))
 
     def with_dense_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with weights.dense(self._model):
@@ -155,7 +156,8 @@ class Host:
         """The first scored position at which a prefill's logits would differ from decoding's."""
         if (first := scoring.first_scored(request)) is None:
             return None
-        if not self._plan.methods.kv.is_exact or self.scheduling.may_evict(request):
+        methods = self._plan.methods
+        if not methods.kv.is_exact or methods.early_exit or self.scheduling.may_evict(request):
             return first
         return max(first, self._layers.scan.start - 1) if self._layers.scan else None
 

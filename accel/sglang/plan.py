@@ -14,6 +14,23 @@ VARIABLE = "ACCEL_SGLANG_PLAN"
 
 
 @dataclass(frozen=True)
+class SelfDrafting:
+    """What the scheduler must know of a model that drafts for itself.
+
+    Attributes:
+        model, folder: the checkpoint's name, and where it is.
+        reads_final: whether its drafter reads the hidden state after the final norm.
+        row_bytes: what that holds for each request.
+    """
+
+    model: str
+    folder: str
+    reads_final: bool
+    borrows_pages: bool
+    row_bytes: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """Without `settings`, stock SGLang runs on the portable CPU platform.
 
@@ -51,6 +68,7 @@ class Plan:
     has_lora: bool = False
     draft_requests: int | None = None
     draft_model: ModelSpec | None = None
+    self_drafting: SelfDrafting | None = None
 
     @property
     def methods(self) -> Settings:
@@ -62,7 +80,12 @@ class Plan:
         """On a GPU, an exact cache without eviction or a scan is left to SGLang's kernels."""
         methods = self.methods
         changes_cache = methods.eviction or methods.scan or not methods.kv.is_exact
-        return bool(self.settings and (self.is_cpu or changes_cache))
+        is_lent = self.self_drafting and self.self_drafting.borrows_pages
+        return bool(self.settings and (self.is_cpu or changes_cache or is_lent))
+
+    @property
+    def captures_hidden(self) -> bool:
+        return bool(self.aux_layers or (self.self_drafting and self.self_drafting.reads_final))
 
     def encoded(self) -> str:
         return json.dumps(asdict(self))

@@ -116,6 +116,7 @@ def check_unprobed(config: Any, methods: Settings, learns: bool) -> None:
         "evict": methods.eviction,
         "scan": methods.scan,
         "learn": learns,
+        "early_exit": methods.early_exit,
         "a drafter": methods.draft not in (None, "auto", *SOURCES),
     }
     if found := [name for name, is_asked in asked.items() if is_asked]:

@@ -19,11 +19,14 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 from accel.compression.parts import open_bundle
 from accel.compression.stages.draft import DraftPart
 from accel.config.draft import SHARED
+from accel.hf.graphs.drafter import DraftGraphs
+from accel.hf.loading import small_model_source
+from accel.hf.self_drafts.finding import NewRunner
 from accel.io.drafter_files import DrafterFiles
 from accel.resolve import locate
 from accel.runtime import draft_sources
 from accel.sglang.backend import Backend as OurBackend
-from accel.sglang.drafts import budget, reserving, shared_tables
+from accel.sglang.drafts import budget, reserving, self_drafts, shared_tables
 from accel.sglang.drafts.ahead import AheadDrafting
 from accel.sglang.drafts.blocks import Accepted, Blocks, Grid
 from accel.sglang.drafts.drafting import Drafting, HostDrafting, Limits, Listener, rows_of
@@ -33,7 +36,7 @@ from accel.sglang.drafts.verify import Verification, needs_grid
 from accel.sglang.drafts.widths import Widths, graph_widths
 from accel.sglang.plan import Plan
 from accel.sglang.recurrent import states
-from drafters.base import Source
+from drafters.base import Shortcut, Source
 from drafters.block_drafter.drafting import BlockSource
 from kvcache.trees import Trees
 
@@ -60,6 +63,7 @@ class _VerifyInput(DFlashVerifyInput):
 
     counts: torch.Tensor | None = None
     trees: Trees | None = None
+    shortcut: Shortcut | None = None
 
 
 class Worker(BaseSpecWorker):
@@ -74,12 +78,19 @@ class Worker(BaseSpecWorker):
         assert plan
         self._records_experts = server_args.enable_return_routed_experts
         self._plan, self._is_first = plan, get_parallel().tp_group.is_first_rank
-        self._drafter: BlockSource | None = None
+        self._drafter: Source | None = None
         self._learning: Learning | None = None
         self._widths: Widths | None = None
-        self._tables = shared_tables.tables(self.model_runner.model) if plan.aux_layers else None
+        self._tables = (
+            shared_tables.tables(self.model_runner.model)
+            if plan.aux_layers or plan.self_drafting
+            else None
+        )
         if self._tables and self._is_first and plan.drafter:
             self._drafter = self.load_drafter(DrafterFiles.find(plan.drafter))
+        if self._tables and self._is_first and plan.self_drafting:
+            model = self.model_runner.model
+            self._drafter = self_drafts.source_for(plan, model, self._tables, self._new_runner)
         if self._tables and self._is_first and plan.learning:
             config = self.model_runner.model_config.hf_config
             self._learning = Learning(
@@ -88,7 +99,7 @@ class Worker(BaseSpecWorker):
         self._draft_model = (
             self._load_draft_model() if plan.draft_model and self._is_first else None
         )
-        self._capture_mode = CaptureHiddenMode.FULL if plan.aux_layers else None
+        self._capture_mode = CaptureHiddenMode.FULL if plan.captures_hidden else None
         self._metrics = Metrics() if get_observability().enable_metrics else None
 
     def alloc_memory_pool(self, *args: Any, **kwargs: Any) -> None:
@@ -103,16 +114,16 @@ class Worker(BaseSpecWorker):
     def load_drafter(self, files: DrafterFiles) -> BlockSource:
         assert self._tables
         source = draft_sources.load_drafter(files, *self._tables)
-        if not (self._plan.is_cpu or check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)):
-            from accel.hf.graphs.drafter import DraftGraphs
-
-            source.new_runner = DraftGraphs
+        source.new_runner = self._new_runner
         return source
+
+    @property
+    def _new_runner(self) -> NewRunner:
+        has_none = self._plan.is_cpu or check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
+        return None if has_none else DraftGraphs
 
     def _load_draft_model(self) -> Any:
         """It runs in the transformers host, whole on the first rank."""
-        from accel.hf.loading import small_model_source
-
         plan, device = self._plan, next(self.model_runner.model.parameters()).device
         has_graphs = not check_cuda_graph_backend(Phase.DECODE, Backend.DISABLED)
         found, vocabulary = (
@@ -138,10 +149,14 @@ class Worker(BaseSpecWorker):
         is_shared = plan.methods.draft_memory == SHARED
         table = part.table if part else None
         sources = draft_sources.sources(plan.methods.draft, drafter, table, is_shared)
-        if not runs_ahead:
-            return HostDrafting(sources, limits, ranks)
         device, overlaps = torch.device(self.device), get_schedule().launches_before_result
-        return AheadDrafting(sources, limits, ranks, device, overlaps)
+        drafting: Drafting[Any] = (
+            AheadDrafting(sources, limits, ranks, device, overlaps)
+            if runs_ahead
+            else HostDrafting(sources, limits, ranks)
+        )
+        drafting.lend(partial(self_drafts.lent_pages, self.model_runner))
+        return drafting
 
     def clear_cache_pool(self) -> None:
         self.drafting.keep_only(())
@@ -194,7 +209,7 @@ class Worker(BaseSpecWorker):
             # They copy the logits before the sampler overwrites them.
             listeners = self._listeners(features, output.next_token_logits)
             self.drafting.read_logits(output.next_token_logits)
-            accepted = verification.accept(output)
+            accepted = verification.accept(output, self.drafting.trusting)
             if blocks.trees:
                 self.model_runner.attn_backend.keep_paths(blocks.paths)
             states.commit(self.target_worker, batch, accepted.accept_lens, blocks.width)
@@ -246,6 +261,7 @@ class Worker(BaseSpecWorker):
             capture_hidden_mode=self._capture_mode or CaptureHiddenMode.NULL,
             counts=blocks.counts,
             trees=blocks.trees,
+            shortcut=self.drafting.shortcut,
         )
         forward_batch, _ = inputs.prepare_for_verify(
             batch, self.target_worker, defer_metadata_init=True

@@ -15,6 +15,7 @@ from accel.io.drafter_files import DrafterFiles, kv_width
 from accel.probe.configs import text_config
 from drafters.dflash.shape import HIDDEN_CONTEXT, MLP_HEAD, LayerMask, MethodSettings, Shape
 from drafters.methods import METHODS
+from drafters.self_drafting import SELF_DRAFTERS
 
 HEAD_SIZE = 64
 METHOD_RANK = 256
@@ -48,7 +49,10 @@ def find_start(recipe: Recipe, target: Checkpoint) -> DrafterFiles | None:
 
 def resolved(recipe: Recipe, device: torch.device, start: Shape | None = None) -> Recipe:
     defaults: dict[str, Any] = ON_CPU if device.type == "cpu" else ON_GPU
-    defaults = defaults | {"answer_seed": recipe.seed}
+    defaults = defaults | {"answer_seed": recipe.seed, "loss": "distill"}
+    if kind := SELF_DRAFTERS.get(recipe.method):
+        defaults |= kind.ON_CPU if device.type == "cpu" else kind.ON_GPU
+        defaults |= {} if recipe.markov else {"layers": None}
     if start:
         defaults |= {"layers": len(start.layer_masks), "drafts": start.drafts}
     return replace(recipe, **{k: v for k, v in defaults.items() if getattr(recipe, k) is None})
@@ -69,9 +73,6 @@ def shape_for(
     hidden, tokenizer = config.hidden_size, target.require_tokenizer()
     heads = max(2, hidden // HEAD_SIZE // 2 * 2)
     unused = (tokenizer.mask_token_id, tokenizer.unk_token_id, tokenizer.pad_token_id, 0)
-
-    def width(share: float) -> int:
-        return max(1, round(share * hidden / 64)) * 64
 
     method, is_causal = None, bool(recipe.window)
     if kind := METHODS.get(recipe.method):
@@ -94,16 +95,20 @@ def shape_for(
         heads=heads,
         kv_heads=heads // 2,
         dim=HEAD_SIZE,
-        inner=width(4 / 3 if device.type == "cpu" else 3),
+        inner=width(hidden, 4 / 3 if device.type == "cpu" else 3),
         frequencies=plain_frequencies(HEAD_SIZE),
         markov=MLP_HEAD if has_markov else None,
-        markov_rank=width(2 / 3) if has_markov else 0,
+        markov_rank=width(hidden, 2 / 3) if has_markov else 0,
         method=method,
         context=recipe.draft_context,
         kv_width=0 if recipe.draft_context == HIDDEN_CONTEXT else kv_width(config),
     )
     inherited = ("layer_ids", "mask_token", "heads", "kv_heads", "inner") if start else ()
     return replace(shape, **{name: getattr(start, name) for name in inherited})
+
+
+def width(hidden: int, share: float) -> int:
+    return max(1, round(share * hidden / 64)) * 64
 
 
 def layer_ids_for(depth: int) -> tuple[int, ...]:

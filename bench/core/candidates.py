@@ -143,7 +143,9 @@ def candidates(
             settings = resolve(options, bundle)
             variant = checkpoint.read_as(settings.weights)
             check_settings(settings, variant.model_spec)
-            eviction = (part := Parts.find(settings, bundle, variant).eviction) and part.settings
+            parts = Parts.find(settings, bundle, variant)
+            eviction = (part := parts.eviction) and part.settings
+            exits = parts.exits and parts.exits.is_on and f"tide {parts.exits.threshold:g}"
             policy = eviction.evict if eviction else None
             is_fitted = (
                 settings.kv.is_calibrated or variant.packing or (part and part.policy.weights)
@@ -157,7 +159,7 @@ def candidates(
                 copy = rounded(variant.packing.weights).read_as(resolve(own, None).weights)
                 ways.append((f"rounded {_label(copy)}", copy, own, False))
             for label, files, chosen, is_rounded in ways:
-                words = ("accel", settings.kv, label, eviction, settings.scan)
+                words = ("accel", settings.kv, label, eviction, settings.scan, exits)
                 name = " ".join(str(word) for word in words if word)
                 if name in found and is_fitted and (files is variant or settings.kv.is_calibrated):
                     scorer = settings.eviction.evict if settings.eviction else None
@@ -192,6 +194,7 @@ def _combinations(
             "weight_bits": packing and packing.weight_bits,
             "activation_bits": packing and _is_quantized(packing),
             "shortlist": packing and packing.shortlist is not None,
+            "exit_threshold": options.get("early_exit") != NONE,
             **dict.fromkeys(("keep", "kv_budget"), evicts),
             **{name: options.get("scan") != NONE for name in options if name.startswith("scan_")},
         }

@@ -49,9 +49,11 @@ Sources = Annotated[
 ]
 # A benchmark compares all the values that these options are given.
 WEIGHT_AXES = ("weight_bits", "activation_bits", "shortlist")
-REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", *WEIGHT_AXES)
+REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", "exit_threshold", *WEIGHT_AXES)
 method_flags = flags(
-    MethodOptions, without=("draft", "draft_memory", "scan_dir"), repeatable=REPEATABLE
+    MethodOptions,
+    without=("draft", "draft_memory", "unverified_blocks", "scan_dir"),
+    repeatable=REPEATABLE,
 )
 data_flags = flags(DataOptions, repeatable=("data",))
 PlainRounding = Annotated[

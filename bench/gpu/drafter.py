@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accel.errors import warn
-from accel.hf.model import tables_of
+from accel.hf.runtime import tables_of
 from accel.runtime import draft_sources
 from bench.core import timing
 from bench.core.log_probs import Passage, decoded_log_probs

@@ -7,8 +7,8 @@ import typer
 from accel.cli import terminal
 from accel.cli.flags import AsJson, Model, flags
 from accel.config.data import FieldOptions
-from accel.config.draft import DraftOptions
-from accel.config.schema import validate
+from accel.config.draft import TIDE, DraftOptions
+from accel.config.schema import NONE, validate
 from accel.errors import AccelError
 from bench.core import reporting
 from bench.core.reporting import (
@@ -95,6 +95,9 @@ def speed(
     from bench.speed.speculation import Settings, speculation
 
     validate(DraftOptions, {"draft": (draft := options.pop("draft"))})
+    if draft == TIDE:
+        # As in `accel.load`.
+        options["early_exit"] = options["early_exit"] or NONE
     field = options["data_field"]
     by_task = bool(draft or prompts or task or always_wrong or whole_drafts)
     by_task = by_task or bool(most_drafts or until_loop)
@@ -136,7 +139,7 @@ def drafters(
     call: typer.Context,
     model: Model,
     drafts: Annotated[
-        list[str], typer.Argument(metavar="DRAFTER...", help="Folders, hub ids or auto.")
+        list[str], typer.Argument(metavar="DRAFTER...", help="Folders, hub ids, auto, mtp or tide.")
     ],
     prompts: Annotated[
         list[str] | None,
@@ -151,15 +154,15 @@ def drafters(
     output: Output = None,
     **options: Any,
 ) -> None:
-    """Block drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
+    """Drafters side by side: acceptance at temperatures 0 and 1, cost and speed-up."""
     from accel.resolve import locate
     from bench.core import devices, tasks
     from bench.speed.drafters import Settings, comparison
 
     wanted = task or (() if prompts else ("maths", "prose"))
     with devices.using(device) as on, terminal.progress_bars() as progress:
-        target, _ = locate(model)
+        target, bundle = locate(model)
         work = tasks.tasks(target.require_tokenizer(), prompts or (), wanted, options["data_field"])
         settings = Settings(answers, rounds, answer_tokens)
-        sections = comparison(target, drafts, work, settings, on, progress)
+        sections = comparison(target, bundle, drafts, work, settings, on, progress)
     report(call, sections, as_json, output, on)

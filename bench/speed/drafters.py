@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.compression.stages.draft import DraftPart
 from accel.config.draft import LOOKUP, NGRAM
 from accel.errors import AccelError
 from accel.hf.answers import answer
-from accel.hf.drafting import scorer_for, sources_for
+from accel.hf.drafting import scorer_for, self_scorer, self_source, sources_for
 from accel.hf.generation import with_plain_generation
 from accel.hf.loading import load_exact
+from accel.hf.self_drafts.finding import SelfDrafts
+from accel.io.bundle import Bundle
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.runtime.draft_sources import DRAFTER, find_drafter
@@ -22,7 +25,7 @@ from bench.core.results import Row, Section
 from bench.core.tasks import round_robin
 from bench.engines.answering import Answerer, Answers, Prompts, seconds_per_token
 from bench.speed import acceptance
-from bench.speed.speculation import batches_of, compare, take_turns
+from bench.speed.speculation import batches_of, compare, self_drafts_for, take_turns
 from drafters.base import Source
 from drafters.train.examples import Example
 from drafters.train.metrics import draft_metrics
@@ -33,6 +36,8 @@ COST_TOKENS, COST_DRAFTS = 32, 4
 TREE_DRAFTS = 15
 GREEDY: dict[str, Any] = {}
 SAMPLED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
+Found = DrafterFiles | SelfDrafts
 
 
 class Settings(NamedTuple):
@@ -45,20 +50,28 @@ class Settings(NamedTuple):
 
 def comparison(
     target: Checkpoint,
+    bundle: Bundle | None,
     drafts: Sequence[str],
     tasks: Mapping[str, Prompts],
     settings: Settings,
     device: torch.device,
     progress: Progress,
 ) -> list[Section]:
-    drafters = _named(drafts, target)
+    drafters = _named(drafts, target, bundle)
     prompts = round_robin(tasks)
     counted, timed = prompts[: settings.answers], batches_of(prompts, 1, settings.rounds)
     used = max(settings.answers, settings.rounds)
     check_length(target, max(map(len, prompts[:used])) + settings.tokens)
     model = with_plain_generation(load_exact(target, device, None), target.tokenizer)
-    both = {name: sources_for(files, model, NGRAM) for name, files in drafters.items()}
-    alone = {name: sources_for(None, model, name) for name in (LOOKUP, NGRAM)}
+    table = DraftPart.find(NGRAM, bundle, target).table
+    alone = {name: sources_for(None, model, name, table) for name in (LOOKUP, NGRAM)}
+    both = {
+        name: alone[NGRAM] | self_source(found, model)
+        if isinstance(found, SelfDrafts)
+        else sources_for(found, model, NGRAM, table)
+        for name, found in drafters.items()
+    }
+    both = {name: sources for name, sources in both.items() if DRAFTER in sources}
     alone |= {name: {DRAFTER: sources[DRAFTER]} for name, sources in both.items()}
 
     variants: dict[str, dict[str, Source]] = {PLAIN: {}, **alone}
@@ -77,6 +90,7 @@ def comparison(
         row["over_plain"] = timing.ratio(seconds[PLAIN], seconds[name])
         if name in both:
             row["with_ngram"] = timing.ratio(seconds[PLAIN], seconds[f"{name} and {NGRAM}"])
+            row["gain_over_ngram"] = timing.ratio(seconds[NGRAM], seconds[f"{name} and {NGRAM}"])
         row["output"] = compare(PLAIN, answerers[PLAIN], timed, answers[PLAIN], answers[name])
         rows.append(row)
         progress("Counting accepted drafts", len(rows), len(alone))
@@ -85,21 +99,22 @@ def comparison(
         f"up to {settings.tokens} tokens; speeds are the median (lowest–highest) of {len(timed)}"
     )
     slots = _slots(model, drafters, counted, settings.tokens)
-    return [
+    sections = [
         Section("drafters", title, rows),
         Section("slots", "Greedy drafts: each slot is right, if the earlier ones are", slots),
     ]
+    return [section for section in sections if section.rows]
 
 
-def _named(drafts: Sequence[str], target: Checkpoint) -> dict[str, DrafterFiles]:
+def _named(drafts: Sequence[str], target: Checkpoint, bundle: Bundle | None) -> dict[str, Found]:
     """Keyed by the last part of each path, unless that is ambiguous."""
     names = [Path(draft).name for draft in drafts]
     is_clear = len({*names, PLAIN, LOOKUP, NGRAM}) == len(names) + 3
     found = {}
     for name, draft in zip(names if is_clear else drafts, drafts, strict=True):
-        if not (files := find_drafter(draft, target)):
-            raise AccelError(f"{draft!r} gives no block drafter for {target.name}")
-        found[name] = files
+        if not (own := find_drafter(draft, target) or self_drafts_for(target, bundle, draft)):
+            raise AccelError(f"{draft!r} gives no block drafter or own drafts for {target.name}")
+        found[name] = own
     return found
 
 
@@ -135,16 +150,20 @@ def _tokens_per_pass(
     return stats.tokens / stats.rounds if stats.rounds else 1.0
 
 
-def _slots(
-    model: Any, drafters: Mapping[str, DrafterFiles], prompts: Prompts, tokens: int
-) -> list[Row]:
+def _slots(model: Any, drafters: Mapping[str, Found], prompts: Prompts, tokens: int) -> list[Row]:
     examples: dict[tuple[int, ...], list[Example]] = {}
     rows: list[Row] = []
     for name, files in drafters.items():
-        if (layers := files.shape.layer_ids) not in examples:
+        if isinstance(files, SelfDrafts) and not files.files:
+            continue
+        if isinstance(files, SelfDrafts):
+            layers, scorer = files.layer_ids, self_scorer(files, model)
+        else:
+            layers, scorer = files.shape.layer_ids, scorer_for(files, model)
+        if layers not in examples:
             batches = (prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH))
             examples[layers] = [e for ids in batches for e in answer(model, ids, layers, tokens)]
-        found = draft_metrics(scorer_for(files, model), examples[layers])
+        found = draft_metrics(scorer, examples[layers])
         row: Row = {"drafts": name}
         row |= {f"slot_{n}": x for n, x in enumerate(found.slots[: acceptance.SLOTS_SHOWN], 1)}
         row["last_over_first"] = found.last_over_first

@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel.compression.stages.draft import DraftPart
-from accel.config.draft import LOOKUP, NGRAM, PREFIX_DRAFTS
-from accel.hf.drafting import sources_for
+from accel.compression.stages.early_exit import ExitPart
+from accel.config.draft import LOOKUP, NGRAM, PREFIX_DRAFTS, TIDE
+from accel.config.model import Settings as LoadSettings
+from accel.hf.drafting import self_source, sources_for
 from accel.hf.loading import model_source
+from accel.hf.self_drafts.finding import SelfDrafts, find_self_drafts
+from accel.io.bundle import Bundle
+from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.resolve import locate_draft_model
 from accel.runtime.draft_sources import DRAFTER, find_drafter
@@ -123,6 +128,7 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
     files, answerers = _drafter(chosen, settings), {}
     draft = locate_draft_model(settings.draft, chosen[0].source) or settings.draft
     for candidate in chosen:
+        own = self_drafts_for(candidate.source, candidate.bundle, settings.draft)
         model, name = candidate.load(), candidate.name
         part = DraftPart.find(NGRAM, candidate.bundle, candidate.source)
         sources = sources_for(files, model, settings.draft, part.table)
@@ -131,6 +137,7 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
             source := model_source(candidate.source, draft, model.device, candidate.dtype)
         ):
             sources[DRAFTER] = source
+        sources |= self_source(own, model) if own else {}
         variants = {key: {key: source} for key, source in sources.items()}
         if NGRAM in sources:
             variants[NGRAM] = {key: sources[key] for key in (LOOKUP, NGRAM)}
@@ -147,6 +154,13 @@ def accel_answerers(chosen: Sequence[Candidate], settings: Settings) -> dict[str
             )
             answerers[f"{name}, {label}"] = answerer
     return answerers
+
+
+def self_drafts_for(
+    target: Checkpoint, bundle: Bundle | None, draft: str | None
+) -> SelfDrafts | None:
+    routers = ExitPart.find(None, bundle, target) if draft == TIDE else None
+    return find_self_drafts(LoadSettings(draft=draft), target, routers)
 
 
 def _drafter(chosen: Sequence[Candidate], settings: Settings) -> DrafterFiles | None:

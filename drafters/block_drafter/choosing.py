@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from drafters.base import Noise, ranked
 from drafters.block_drafter.rows import ContextTokens
-from drafters.dflash.blocks import Blocks
-from drafters.dflash.network import MLPHead, Network, TableHead
+from drafters.dflash.blocks import DraftColumns
+from drafters.dflash.network import MLPHead, TableHead
 from drafters.dflash.shape import Tables
 from drafters.kernels.markov import MarkovHead
 from drafters.kernels.weights import Converter
@@ -17,41 +18,47 @@ from quant.weights import Weight
 
 
 class Chooser:
-    """`head` holds the output head's rows for the draft vocabulary, `ids` `[n]`.
+    """It is made from a drafter's Markov head, if that has one.
 
     Attributes:
+        head: the output head's rows for the draft vocabulary, `ids` `[n]`.
         grows: whether context tokens outside that vocabulary may be drafted.
         markov: the MLP head, if it can run in the native kernel.
     """
 
-    def __init__(self, network: Network, tables: Tables, convert: Converter) -> None:
-        self._shape, self._tables, self._device = network.shape, tables, convert.device
+    def __init__(
+        self,
+        head: nn.Module | None,
+        tables: Tables,
+        convert: Converter,
+        vocabulary: int,
+        embedding_scale: float = 1.0,
+    ) -> None:
+        self._scale, self._tables = embedding_scale, tables
         self.head, self._known = tables.head, set([] if tables.ids is None else tables.ids.tolist())
-        all_ids = torch.arange(self._shape.vocabulary, device=self._device)
+        all_ids = torch.arange(vocabulary, device=convert.device)
         self.ids = all_ids if tables.ids is None else tables.ids.long()
         self.grows = tables.ids is not None and not tables.is_head_reduced
         if tables.ids is not None and self.grows:
             self.head = Weight(tables.head.rows(tables.ids).to(tables.head.dtype))
-        head = network.markov_head
         self._mlp = convert.mlp(head.mlp, head.norm) if isinstance(head, MLPHead) else None
         parts = (head.markov_w1, head.markov_w2) if isinstance(head, TableHead) else ()
         self._bigrams = [convert.linear(part) for part in parts]
         self.markov: MarkovHead | None = None
         if self._mlp and self.head.tiled:
-            scale = self._shape.embedding_scale
-            self.markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, scale)
+            self.markov = MarkovHead(self._mlp, tables.embedding, self.head, self.ids, self._scale)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """`[..., hidden]` for `tokens` `[...]`."""
         rows = self._tables.embedding.rows(tokens)
-        return rows if self._shape.embedding_scale == 1 else rows * self._shape.embedding_scale
+        return rows if self._scale == 1 else rows * self._scale
 
     def catch_up(self, extra: ContextTokens, context: Sequence[int]) -> None:
         if self.grows:
             extra.catch_up(context, self._known, self._tables.head)
 
     def chain(
-        self, blocks: Blocks, states: torch.Tensor, noise: Noise | None, ranks: int
+        self, blocks: DraftColumns, states: torch.Tensor, noise: Noise | None, ranks: int
     ) -> list[torch.Tensor]:
         """Tokens and confidences `[n, drafts, ranks]`. It reads neither.
 

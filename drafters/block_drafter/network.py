@@ -30,7 +30,8 @@ class FastNetwork:
         has_aux_hidden = network.shape.context != KV_CONTEXT
         self.fuse = convert.linear(network.fc) if has_aux_hidden else None
         self.final_norm = convert.norm(network.norm)
-        self.chooser = Chooser(network, tables, convert)
+        sizes = (network.shape.vocabulary, network.shape.embedding_scale)
+        self.chooser = Chooser(network.markov_head, tables, convert, *sizes)
         self.method = (method := method_of(network)) and convert.module(method)
         self.reader = (reader := reader_of(network)) and convert.module(reader)
         self.constants: dict[str, object] = {}

@@ -1,12 +1,13 @@
 """What a block drafter keeps of each row's context."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from drafters.base import Request
 from quant.weights import Weight
 
-MAX_CONTEXT_TOKENS = 1024
+MAX_CONTEXT_TOKENS, BLOCK_TOKENS = 1024, 32
 
 
 class ContextTokens:
@@ -77,3 +78,31 @@ def copy_borrowed(rows: Iterable[RowState]) -> None:
     copies = joined.split([sum(map(len, own)) for own in parts.values()])
     for row, copy in zip(parts, copies, strict=True):
         row.features[-row.borrowed :], row.borrowed = [copy], 0
+
+
+class LastStates:
+    """A `Reader` that needs only the hidden states of each row's last cached token."""
+
+    def __init__(self, layer_ids: tuple[int, ...]) -> None:
+        self.layer_ids = layer_ids
+        self._last: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def observe(self, row: int, start: int, features: torch.Tensor) -> None:
+        # The view of a block is replaced in the next round. That of a prompt is large.
+        if count := len(features):
+            self._last[row] = (
+                start + count,
+                features[-1].clone() if count > BLOCK_TOKENS else features[-1],
+            )
+
+    def forget(self, row: int) -> None:
+        self._last.pop(row, None)
+
+    def ready(self, requests: Mapping[int, Request]) -> dict[int, Request]:
+        """Those whose states are up to date."""
+        known = (row for row in requests if row in self._last)
+        return {k: requests[k] for k in known if self._last[k][0] == len(requests[k].context) - 1}
+
+    def stacked(self, rows: Sequence[int]) -> torch.Tensor:
+        """`[rows, aux_layers, hidden]`."""
+        return torch.stack([self._last[row][1] for row in rows])

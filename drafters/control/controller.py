@@ -8,17 +8,29 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from drafters.base import DeviceDrafts, Draft, Prices, Reader, Recycler, Request, Source, Stepper
+from drafters.base import (
+    DeviceDrafts,
+    Draft,
+    Filler,
+    Leader,
+    Prices,
+    Reader,
+    Recycler,
+    Request,
+    Source,
+    Stepper,
+)
 from drafters.control.accounts import FIRST_CREDIT, Account
 from drafters.control.clock import Instant, now
 from drafters.control.costs import CostCurve
 from drafters.control.estimates import ROW_WEIGHT, Estimates, Forecast
-from drafters.control.forest import Forest, Node, depth_first
+from drafters.control.forest import Forest, Node, depth_first, whole_chain
+from drafters.control.round import Round
 from drafters.control.stats import DraftStats
 from drafters.verify import Tree
 
@@ -26,57 +38,8 @@ from drafters.verify import Tree
 ENOUGH_TOKENS = 4.0
 # A longer time in the sources, in plain passes, is a one-off such as reading the prompt.
 MAX_OVERHEAD = 1.0
-
-
-@dataclass
-class Round:
-    """What `plan` has done for one pass.
-
-    Attributes:
-        unseen: for each row, the most tokens that earlier passes may have written past its context.
-        lengths: of the contexts, as the sources saw them.
-        asked: when the sources had answered. Growing the trees then counts as the pass's cost.
-        starting: the accounts of the sources that had new rows to read.
-        recycler: the source that wants this pass's logits, if it was asked.
-        nodes, trees: what each row verifies, in the order of its block.
-        block: the tokens that each row is padded to, if rows are padded.
-    """
-
-    requests: Mapping[int, Request]
-    unseen: Mapping[int, int]
-    lengths: dict[int, int]
-    forest: Forest
-    draft_started: Instant
-    asked: Instant = 0.0
-    started: Instant = 0.0
-    calls: list[tuple[Account, Instant, Instant]] = field(default_factory=list)
-    starting: set[Account] = field(default_factory=set)
-    unread: DeviceDrafts | None = None
-    unread_source: str = ""
-    recycler: Recycler | None = None
-    nodes: dict[int, list[Node]] = field(default_factory=dict)
-    trees: dict[int, Tree] = field(default_factory=dict)
-    widths: dict[int, int] = field(default_factory=dict)
-    block: int | None = None
-
-    @property
-    def tokens(self) -> int:
-        rows = len(self.widths)
-        return rows * self.block if self.block else rows + sum(self.widths.values())
-
-    def path(self, row: int, written: Sequence[int]) -> Sequence[int]:
-        """The slots of the row's block from which the target wrote these tokens."""
-        if self.block:
-            return range(len(written))
-        return (self.unread.resolved(self.trees[row]) if self.unread else self.trees[row]).path(
-            written
-        )
-
-    def drafted(self, row: int) -> list[tuple[str, int]]:
-        """The source and depth of each drafted token, with those that filled a padded block."""
-        known = [(node.source, len(node.path) - 1) for node in self.nodes[row]]
-        source = known[-1][0] if known else self.unread_source
-        return known + [(source, depth) for depth in range(len(known), self.widths[row])]
+# A leader takes only the rounds in which the other sources' first tokens are less likely than this.
+LEADING_CHANCE = 0.5
 
 
 class Controller:
@@ -99,10 +62,12 @@ class Controller:
         is_gpu: bool = False,
     ) -> None:
         self.stats, self.clock = DraftStats(), clock
-        self._drafters = {name: source() for name, source in sources.items()}
-        self.reader = next((d for d in self._drafters.values() if isinstance(d, Reader)), None)
-        self._recycler = next((d for d in self._drafters.values() if isinstance(d, Recycler)), None)
-        self._stepper = next((d for d in self._drafters.values() if isinstance(d, Stepper)), None)
+        self.drafters = {name: source() for name, source in sources.items()}
+        self.reader = next((d for d in self.drafters.values() if isinstance(d, Reader)), None)
+        self._recycler = next((d for d in self.drafters.values() if isinstance(d, Recycler)), None)
+        self._stepper = next((d for d in self.drafters.values() if isinstance(d, Stepper)), None)
+        self._leader = _named(self.drafters, Leader)
+        self._filler = _named(self.drafters, Filler)
         self._experience, self._is_gpu, self._takes_futures = estimates, is_gpu, False
         # The rows that each source is up to date with, and the rounds that each row has run.
         self._known_rows: dict[str, set[int]] = {name: set() for name in sources}
@@ -116,6 +81,11 @@ class Controller:
         """This round's drafts that are still on the GPU, after `run_ahead_of`."""
         return self.round.unread
 
+    @property
+    def is_trusting(self) -> bool:
+        """Whether greedy rows take a source's chains unverified."""
+        return bool(self._filler and self._filler[1].is_trusted)
+
     def run_ahead_of(self, gpu: torch.device) -> None:
         """From now on `plan` never waits for the GPU, and the host must verify `unread` drafts.
 
@@ -123,20 +93,25 @@ class Controller:
         """
         self.clock, self._is_gpu, self._takes_futures = functools.partial(now, gpu), True, True
 
-    def plan(self, requests: Mapping[int, Request], branches: bool = True) -> dict[int, Tree]:
+    def plan(
+        self, requests: Mapping[int, Request], branches: bool = True, greedy: Collection[int] = ()
+    ) -> dict[int, Tree]:
         """The drafted tokens to verify in each row of the next pass. A `limit` may be 0 here.
 
-        Negative ones are the `futures` of `unread`. Without `branches`, each tree is a chain.
+        Negative ones are the `futures` of `unread`. Without `branches`, each tree is a chain. A
+        `Filler` that is trusted writes for the rows that are `greedy`.
         """
-        round = self._begin(requests, {})
+        round = self._begin(requests, {}, greedy if self.is_trusting else ())
+        whole = self._lead(round) or self._fill(round)
+        self.stats.model_passes = self._filler[1].passes if self._filler else 0
         round.asked = self.clock()
-        limits = {row: request.limit for row, request in round.requests.items()}
+        limits = {row: r.limit * (row not in whole) for row, r in round.requests.items()}
         nodes, count = round.forest.best_first(limits, branches), None
         if not self._experience.ignores_cost:
             nodes, seen = itertools.tee(nodes)
             picker = self._experience.picker(len(limits), self._is_gpu)
             count = picker.pick((node.chance for node in seen), len(limits), self._overhead)
-        chosen: dict[int, list[Node]] = {row: [] for row in limits}
+        chosen: dict[int, list[Node]] = {row: whole.get(row, []) for row in limits}
         for node in itertools.islice(nodes, count):
             chosen[node.row].append(node)
         for row, own in chosen.items():
@@ -181,7 +156,8 @@ class Controller:
         """Takes each row's new tokens, and the clock's reading when the logits were ready."""
         round = round or self.round
         paths = {row: round.path(row, written[row]) for row in round.widths}
-        self._learn_times(round, paths, max(pass_ended - round.asked, 1e-9))
+        seconds = pass_ended - round.asked + (round.lead.seconds if round.lead else 0.0)
+        self._learn_times(round, paths, max(seconds, 1e-9))
         self.stats.draft_seconds += round.started - round.draft_started
         self.stats.verify_seconds += pass_ended - round.started
         for row in round.widths:
@@ -193,7 +169,7 @@ class Controller:
         """Drops a finished row's state, for continuous batching."""
         self._forecasts.pop(row, None)
         del self._ages[row]
-        for name, drafter in self._drafters.items():
+        for name, drafter in self.drafters.items():
             self._known_rows[name].discard(row)
             drafter.forget(row)
 
@@ -201,20 +177,27 @@ class Controller:
         """Between rounds, adds or replaces a block drafter. It starts with no context."""
         drafter = source()
         assert isinstance(drafter, Reader)
-        self._drafters[name], self._known_rows[name], self.reader = drafter, set(), drafter
+        self.drafters[name], self._known_rows[name], self.reader = drafter, set(), drafter
         self._experience.accounts.pop(name, None)
         return drafter
 
-    def _begin(self, requests: Mapping[int, Request], unseen: Mapping[int, int]) -> Round:
+    def _begin(
+        self,
+        requests: Mapping[int, Request],
+        unseen: Mapping[int, int],
+        trusted: Collection[int] = (),
+    ) -> Round:
         if (most := self._experience.most_drafts) is not None:
             requests = {row: r._replace(limit=min(r.limit, most)) for row, r in requests.items()}
         lengths = {row: len(request.context) for row, request in requests.items()}
         forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
-        self.round = round = Round(requests, unseen, lengths, forest, self.clock())
+        self.round = round = Round(requests, unseen, lengths, forest, self.clock(), trusted=trusted)
         ignores_cost = self._experience.ignores_cost
         if self._stepper and not ignores_cost:
             self._stepper.prices = self._prices
-        for name, drafter in self._drafters.items():
+        for name, drafter in self.drafters.items():
+            if self._leader and name == self._leader[0]:
+                continue
             account, known = self._account(name, len(requests)), self._known_rows[name]
             if not (account.can_pay or ignores_cost):
                 # Catching up after a pause may cost as much as a prompt.
@@ -225,6 +208,7 @@ class Controller:
                 row: r._replace(limit=r.limit + n) if (n := unseen.get(row)) else r
                 for row, r in requests.items()
                 if r.limit
+                and row not in trusted
                 and (row in known or account.can_start(self._ages[row]) or ignores_cost)
                 and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
             }
@@ -245,6 +229,32 @@ class Controller:
             round.recycler = self._recycler if is_recycler else round.recycler
         self._ages.update(requests.keys())
         return round
+
+    def _lead(self, round: Round) -> dict[int, list[Node]]:
+        """Every row's chain, if a leader takes the round."""
+        if not self._leader:
+            return {}
+        (name, leader), rows = self._leader, len(round.requests)
+        account = self._account(name, rows)
+        if not self._experience.ignores_cost:
+            if not account.can_pay:
+                return {}
+            round.forgone = sum(map(round.forest.first_chance, round.requests))
+            if round.forgone > LEADING_CHANCE * rows:
+                return {}
+        started, round.lead = self.clock(), leader.lead(round.requests)
+        if not round.lead:
+            return {}
+        round.calls.append((account, started, self.clock()))
+        return {row: whole_chain(row, draft, name) for row, draft in round.lead.drafts.items()}
+
+    def _fill(self, round: Round) -> dict[int, list[Node]]:
+        """The chains of the rows that are trusted."""
+        asked = {row: r for row, r in round.requests.items() if row in round.trusted and r.limit}
+        if not (self._filler and asked):
+            return {}
+        name, filler = self._filler
+        return {row: whole_chain(row, draft, name) for row, draft in filler.fill(asked).items()}
 
     def _forecast_drafts(self, source: str, unread: DeviceDrafts) -> dict[int, Draft]:
         ranks = unread.ranked.shape[2]
@@ -295,6 +305,9 @@ class Controller:
         spent: dict[Account, float] = {}
         for account, started, ended in round.calls:
             spent[account] = spent.get(account, 0.0) + (ended - started)
+        if round.lead:
+            # A leader's call is the last. It pays for the drafts that it has kept out.
+            spent[round.calls[-1][0]] += round.forgone * self._prices.saved - round.lead.seconds
         for account, cost in spent.items():
             account.charge(cost, account in round.starting)
         plain, wider = (
@@ -313,7 +326,7 @@ class Controller:
 
         A token that earlier sources would have given by themselves counts for them.
         """
-        rows, earned = len(round.widths), dict.fromkeys(self._drafters, 0.0)
+        rows, earned = len(round.widths), dict.fromkeys(self.drafters, 0.0)
         worth = self._prices.saved
         cost = (seconds - plain_seconds) / max(1, sum(round.widths.values()))
         for row, nodes in round.nodes.items():
@@ -329,3 +342,8 @@ class Controller:
             grant = 0 if accounts and self._ages else FIRST_CREDIT
             accounts[size] = Account(grant, self._is_gpu)
         return accounts[size]
+
+
+def _named(drafters: Mapping[str, Any], kind: Any) -> tuple[str, Any] | None:
+    """The first drafter that follows this protocol."""
+    return next((pair for pair in drafters.items() if isinstance(pair[1], kind)), None)

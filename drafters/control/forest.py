@@ -6,6 +6,7 @@ only when the search goes on past it, so that a narrow tree costs little.
 
 import heapq
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -72,6 +73,10 @@ class Forest:
                 if chance < NEGLIGIBLE_CHANCE:
                     break
         return False
+
+    def first_chance(self, row: int) -> float:
+        """The chance of the row's likeliest first token."""
+        return max((node.chance for node in self._known(Node(row, (), 1.0))), default=0.0)
 
     def best_first(self, limits: Mapping[int, int], branches: bool) -> Iterator[Node]:
         """All rows' nodes by falling chance. Without `branches`, each row gets its best path."""
@@ -141,6 +146,15 @@ class Forest:
     def _child(self, node: Node, token: int, rate: float, source: str) -> Node:
         needs = source if self._order[source] > self._order[node.needs] else node.needs
         return Node(node.row, (*node.path, token), node.chance * rate, source, needs)
+
+
+def whole_chain(row: int, draft: Draft, source: str) -> list[Node]:
+    """The nodes of a chain that is verified whatever its chances."""
+    chances = itertools.accumulate(draft.confidences, operator.mul)
+    return [
+        Node(row, tuple(draft.tokens[:length]), chance, source, source)
+        for length, chance in enumerate(chances, 1)
+    ]
 
 
 def depth_first(nodes: Iterable[Node]) -> tuple[list[Node], Tree]:

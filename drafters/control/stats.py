@@ -15,6 +15,7 @@ class DraftStats:
         rounds_at, tokens_at: rounds and the tokens that they wrote, bonus tokens included, by
             the context's length, rounded up to a power of two.
         verified, accepted: drafted tokens, by their source and their depth, from 0.
+        model_passes: the passes over all the model's layers that drafting took.
     """
 
     rounds_at: Counter[int] = field(default_factory=Counter)
@@ -23,6 +24,7 @@ class DraftStats:
     verify_seconds: float = 0.0
     verified: Counter[tuple[str, int]] = field(default_factory=Counter)
     accepted: Counter[tuple[str, int]] = field(default_factory=Counter)
+    model_passes: int = 0
 
     @property
     def rounds(self) -> int:

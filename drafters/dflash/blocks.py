@@ -14,8 +14,8 @@ TokenTable = Callable[[torch.Tensor], torch.Tensor]
 T = TypeVar("T")
 
 
-class Blocks(ABC):
-    """One block for each of `n` anchors, with the context that it attends to.
+class DraftColumns(ABC):
+    """What may be drafted after each of `n` anchors.
 
     Logits have a column for each token of the draft vocabulary, and then for other tokens that
     may be drafted here.
@@ -25,7 +25,6 @@ class Blocks(ABC):
         fixed_columns: the size of the draft vocabulary.
     """
 
-    shape: Shape
     anchors: torch.Tensor
     fixed_columns: int
 
@@ -33,6 +32,16 @@ class Blocks(ABC):
     @abstractmethod
     def ids(self) -> torch.Tensor:
         """`[n, drafts, columns]`, the token of each column."""
+
+    @abstractmethod
+    def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
+        """`[n, slots, columns]` for `states` `[n, slots, width]`, by the output head or another."""
+
+
+class Blocks(DraftColumns):
+    """One block for each anchor, with the context that it attends to."""
+
+    shape: Shape
 
     @abstractmethod
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -49,10 +58,6 @@ class Blocks(ABC):
     @abstractmethod
     def norm(self, x: torch.Tensor) -> torch.Tensor:
         """The final norm of `x` `[..., hidden]`."""
-
-    @abstractmethod
-    def logits(self, states: torch.Tensor, head: TokenTable | None = None) -> torch.Tensor:
-        """`[n, slots, columns]` for `states` `[n, slots, width]`, by the output head or another."""
 
     @abstractmethod
     def head_rows(self, tokens: torch.Tensor) -> torch.Tensor:

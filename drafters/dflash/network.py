@@ -33,8 +33,11 @@ class Network(nn.Module):
             self.hidden_norm = nn.RMSNorm(hidden, shape.eps)
         self.norm = nn.RMSNorm(hidden, shape.eps)
         self.layers = nn.ModuleList(Layer(shape, layer_mask) for layer_mask in shape.layer_masks)
-        heads = {None: None, TABLE_HEAD: TableHead, MLP_HEAD: MLPHead}
-        self.markov_head = (head := heads[shape.markov]) and head(shape)
+        self.markov_head: nn.Module | None = None
+        if shape.markov == MLP_HEAD:
+            self.markov_head = MLPHead(hidden, shape.markov_rank, shape.eps)
+        elif shape.markov == TABLE_HEAD:
+            self.markov_head = TableHead(shape)
 
     def context(self, features: torch.Tensor) -> torch.Tensor:
         """`[tokens, hidden]` for `features` `[tokens, aux_layers * hidden]`."""
@@ -148,10 +151,10 @@ class TableHead(nn.Module):
 class MLPHead(nn.Module):
     """A Markov head without tables, so it is small and handles tokens unseen in training."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, hidden: int, inner: int, eps: float) -> None:
         super().__init__()
-        self.norm = nn.RMSNorm(2 * shape.hidden, shape.eps)
-        self.mlp = MLP(2 * shape.hidden, shape.markov_rank, shape.hidden)
+        self.norm = nn.RMSNorm(2 * hidden, eps)
+        self.mlp = MLP(2 * hidden, inner, hidden)
 
     def forward(self, states: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
         """Corrects `states` by the previous tokens' embeddings. Both are `[..., hidden]`."""

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from drafters.dflash.blocks import Blocks
+from drafters.base import largest
+from drafters.dflash.blocks import Blocks, DraftColumns
 from drafters.dflash.shape import Shape, Tables
 
 
@@ -35,12 +36,10 @@ Choose = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 def greedy(logits: torch.Tensor, ids: torch.Tensor, first: int) -> torch.Tensor:
     """The greedy `Choose`."""
-    # On a CPU, NumPy's argmax is nine times as fast as torch's.
-    is_plain = logits.is_cpu and logits.dtype is torch.float32
-    return torch.from_numpy(logits.detach().numpy().argmax(2)) if is_plain else logits.argmax(2)
+    return largest(logits)
 
 
-def guess(blocks: Blocks, logits: torch.Tensor, choose: Choose = greedy) -> Guess:
+def guess(blocks: DraftColumns, logits: torch.Tensor, choose: Choose = greedy) -> Guess:
     """Chooses all the slots at once, by `logits` `[n, drafts, columns]`."""
     columns = choose(logits, blocks.ids, 0)
     return Guess(blocks.ids.gather(2, columns[..., None])[..., 0], logits, columns, blocks.ids)

@@ -9,7 +9,7 @@ import torch
 
 from drafters.online.recording import Transcript
 from drafters.train.examples import Example
-from drafters.train.trainer import PIECE_ANCHORS
+from drafters.train.loop import PIECE_ANCHORS
 
 KEEP_SECONDS = 3600
 HELD_OUT_TRANSCRIPTS = 16

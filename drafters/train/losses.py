@@ -4,8 +4,8 @@ import torch
 
 from drafters.train.scoring import Scores
 
-# A loss's name may contain either word or both. With neither, it is decayed cross-entropy.
-DISTILL, AUF = "distill", "auf"
+# A loss's name may contain these words. With none, it is decayed cross-entropy.
+DISTILL, AUF, SEGMENTS = "distill", "auf", "segments"
 # From a cold start AUF would train the first slot alone.
 AUF_START = 0.15
 # In distillation the true token keeps this weight, since a greedy draft must match it exactly.
@@ -22,6 +22,7 @@ def loss_of(scores: Scores, kind: str, progress: float) -> torch.Tensor:
         losses = losses.lerp(-(teacher * log_probs[..., 1:]).sum(2), 1 - LABEL_SHARE)
     uses_auf = AUF in kind and progress >= AUF_START
     weights = until_failure(scores) if uses_auf else decay(scores.labels)
+    weights = weights if scores.in_segment is None else weights * scores.in_segment
     return weighted_mean(losses, weights * (scores.labels >= 0))
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from drafters.methods.assembly import reader_of
 from drafters.train.examples import Example
-from drafters.train.scoring import DraftScorer, rounds_of
+from drafters.train.scoring import Scorer, rounds_of
 
 
 class DraftMetrics(NamedTuple):
@@ -31,8 +30,8 @@ class DraftMetrics(NamedTuple):
         return self.slots[-1] / self.slots[0] if self.slots[0] else 0.0
 
 
-def draft_metrics(scorer: DraftScorer, examples: Sequence[Example]) -> DraftMetrics:
-    drafts, rounds = scorer.network.shape.drafts, []
+def draft_metrics(scorer: Scorer, examples: Sequence[Example]) -> DraftMetrics:
+    drafts, rounds = scorer.drafts, []
     reached, right = torch.zeros(2, drafts)
     edits = harmful = helpful = 0
     for example in filter(lambda example: example.anchors, examples):
@@ -45,11 +44,10 @@ def draft_metrics(scorer: DraftScorer, examples: Sequence[Example]) -> DraftMetr
         gains = lengths.diff(dim=1)
         edits += int(has_changed.sum())
         harmful, helpful = harmful + int((gains < 0).sum()), helpful + int((gains > 0).sum())
-    reader = reader_of(scorer.network)
     return DraftMetrics(
         tokens_per_pass=1 + sum(rounds) / max(1, len(rounds)),
         slots=(right / reached.clamp(min=1)).tolist(),
         harmful_edits=harmful / edits if edits else None,
         helpful_edits=helpful / edits if edits else None,
-        gates=reader.gates() if reader else [],
+        gates=scorer.gates(),
     )

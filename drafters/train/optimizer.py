@@ -19,10 +19,15 @@ GRAM_STEPS, BASIS_STEPS = 2, 32
 
 
 class Soap:
-    """`state` is all that a resumed run needs. Moments are kept in the rotated basis."""
+    """`state` is all that a resumed run needs. Moments are kept in the rotated basis.
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        self._parameters = parameters
+    `rates` has factors on the learning rate, by a parameter's name.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], rates: Mapping[str, float] | None = None
+    ) -> None:
+        self._parameters, self._rates = parameters, rates or {}
         self.state: dict[str, torch.Tensor] = {}
         for name, parameter in parameters.items():
             blocks = _in_blocks(parameter.data)
@@ -40,17 +45,18 @@ class Soap:
         size = rate * (1 - SECOND_DECAY**number) ** 0.5 / (1 - FIRST_DECAY**number)
         for name, parameter in self._parameters.items():
             first, second = self.state[f"{name}.first"], self.state[f"{name}.second"]
+            factor = self._rates.get(name, 1.0)
             assert parameter.grad is not None
             gradient, parameter.grad = _in_blocks(parameter.grad), None
             if (basis := self.state.get(f"{name}.basis")) is not None:
                 self._update_basis(name, gradient, number)
                 gradient = (gradient @ basis).float()
-                parameter.mul_(1 - rate * WEIGHT_DECAY)
+                parameter.mul_(1 - factor * rate * WEIGHT_DECAY)
             first.lerp_(gradient, 1 - FIRST_DECAY)
             second.mul_(SECOND_DECAY).addcmul_(gradient, gradient, value=1 - SECOND_DECAY)
             update = first / second.sqrt().add_(1e-9)
             update = update * VECTOR_RATE if basis is None else update @ basis.mT
-            _in_blocks(parameter).sub_(update, alpha=size)
+            _in_blocks(parameter).sub_(update, alpha=factor * size)
 
     def _update_basis(self, name: str, gradient: torch.Tensor, number: int) -> None:
         first, second, gram, basis = (

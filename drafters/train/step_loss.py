@@ -59,7 +59,7 @@ class StepLossInputs:
         if among is not None:
             labels = _index_in(among, labels[..., None])[..., 0]
             teacher_columns = _index_in(among, teacher_columns)
-        scores = Scores(logits, labels, teacher_columns, self.truth.teacher_logits)
+        scores = Scores(logits, labels, teacher_columns, *self.truth[3:])
         return loss_of(scores, self._objective.kind, self.progress)
 
     def mean(self, losses: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from kvcache.kernels.attend import attend, attend_partly
 from kvcache.kernels.chosen import attend_chosen
 from kvcache.kernels.compact import Cut, compact, compact_together
-from kvcache.kernels.decoder import Decoder, decode_layer, run_layer
+from kvcache.kernels.decoder import Decoder, decode_layer, fill_layer, run_layer
 from kvcache.kernels.paths import keep_paths
 from kvcache.kernels.prefill import attend_prefill
 from kvcache.kernels.read import read, read_keys
@@ -24,6 +24,7 @@ __all__ = [
     "compact",
     "compact_together",
     "decode_layer",
+    "fill_layer",
     "keep_paths",
     "read",
     "read_keys",

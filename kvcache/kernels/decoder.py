@@ -12,8 +12,9 @@ import torch
 from kvcache.descriptors import accel_decode_layer
 from kvcache.kernels.rotary import Rotary
 from kvcache.kernels.step import write_and_attend
+from kvcache.kernels.write import write
 from kvcache.layer import Batch, Layer, Mode
-from quant.kernels import backends, linears
+from quant.kernels import backends, linears, rope_
 from quant.kernels.decoder import Decoder, finish_layer
 from quant.native import BACKEND_IDS, NATIVE_BACKENDS, span
 
@@ -57,6 +58,16 @@ def decode_layer(
         span(inputs),
     )
     return out
+
+
+def fill_layer(
+    d: Decoder, layer: Layer, batch: Batch, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> None:
+    """Writes the K and V that `decode_layer` would, and computes nothing else."""
+    joined = linears(x, (d.key, d.value), d.attention_norm)
+    keys, values = (part.view(len(cos), -1, layer.spec.dim).contiguous() for part in joined)
+    rope_(keys, cos, sin, d.key_norm)
+    write(layer, batch, keys, values)
 
 
 def run_layer(

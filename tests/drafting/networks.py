@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from accel.config.recipe import Recipe
 from accel.hf.answers import answer
-from accel.hf.model import tables_of
+from accel.hf.runtime import tables_of
 from accel.hf.target_kv import target_kv_after
 from accel.io import drafter_config, drafter_files
 from accel.train import design

@@ -10,7 +10,8 @@ import accel
 from accel.data import prompts
 from accel.hf.answers import answer
 from accel.hf.cache import CACHE_KEYWORD
-from accel.hf.model import runtime_of, tables_of
+from accel.hf.model import runtime_of
+from accel.hf.runtime import tables_of
 from accel.io.drafter_files import DrafterFiles
 from bench.core import tasks
 from drafters.control.estimates import Estimates

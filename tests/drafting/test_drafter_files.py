@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import accel
-from accel.hf.model import runtime_of, tables_of
+from accel.hf.model import runtime_of
+from accel.hf.runtime import tables_of
 from accel.io.drafter_files import DrafterFiles
 from drafters.base import Request
 from tests import tiny

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import accel
-from accel.hf import model_drafts
 from accel.hf.model_drafts import DRAFTS, ModelDrafter
 from accel.hf.runtime import runtime_of
 from drafters.base import Prices, Request
+from drafters.sources import steps
 from tests import tiny, zoo
 from tests.drafting.scripted import alone, draft_with, whole_chains
 from tests.drafting.test_speculation import encoded, generated
@@ -50,12 +50,12 @@ def test_a_cpu_drafts_as_far_as_it_pays(llama):
     # So large that the steps' own time does not count.
     saved = 1e30
     for length in (1, 2, 4):
-        gain = 1.01 * model_drafts.STEP_GAIN * math.prod(whole[:length]) * saved
+        gain = 1.01 * steps.STEP_GAIN * math.prod(whole[:length]) * saved
         assert confidences(Prices(saved, gain)) == whole[:length]
 
 
 def test_sampled_drafts_share_the_targets_noise(llama, monkeypatch, verify_everything):
-    monkeypatch.setattr(model_drafts, "SURE_CHANCE", 0)
+    monkeypatch.setattr(steps, "SURE_CHANCE", 0)
     model = draft_with(accel.load(llama, device="cpu"), drafter_of(llama))
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0, "eos_token_id": None}
     expected = generated(tiny.plain(llama), encoded(), **options)
@@ -86,7 +86,7 @@ def test_rows_past_the_limit_wait_for_a_free_place(llama):
 
 
 def test_a_recurrent_model_drafts(tmp_path, monkeypatch, verify_everything):
-    monkeypatch.setattr(model_drafts, "SURE_CHANCE", 0)
+    monkeypatch.setattr(steps, "SURE_CHANCE", 0)
     source = tiny.save(zoo.model("qwen3_5_text"), tmp_path)
     with pytest.warns(accel.AccelWarning, match="is no smaller than"):
         model = alone(accel.load(source, draft=source, device="cpu"))

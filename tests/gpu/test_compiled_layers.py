@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import accel
+from accel.hf.adoption import adopt
 from accel.hf.graphs import compiling
-from accel.hf.loading import adopt
 from accel.hf.runtime import runtime_of
 from quant import native
 from tests import tiny, zoo

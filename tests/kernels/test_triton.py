@@ -12,7 +12,7 @@ import accel
 from accel.compression.stages.kv import KVPart
 from accel.config.kv import KVSettings
 from accel.hf import model as host
-from accel.hf.loading import adopt
+from accel.hf.adoption import adopt
 from accel.resolve import Parts
 from kvcache.kernels import attend, attend_partly, write_and_attend
 from kvcache.layer import Layer, LayerSpec, addresses_of

@@ -17,7 +17,7 @@ from drafters.dflash.shape import Tables
 from drafters.online.learner import Learner
 from drafters.online.recording import Transcript
 from drafters.online.replay import Replay
-from drafters.train import trainer
+from drafters.train import loop
 from drafters.train.examples import Example
 from quant.weights import Weight
 
@@ -56,7 +56,7 @@ def traffic(shape):
 
 if __name__ == "__main__":
     limit_kernel_caches()
-    trainer._multiplies_bfloat16 = lambda device: True
+    loop.multiplies_bfloat16 = lambda device: True
     shape = fresh_shape(Checkpoint.find(sys.argv[1]), "cpu")
     table = Weight(torch.randn(shape.vocabulary, shape.hidden) / 10)
     learner = Learner(shape, Tables(table, table), None, traffic(shape), 0, 0.003, 6)

@@ -17,7 +17,7 @@ import torch
 
 import accel
 from accel.hf.answers import answer
-from accel.hf.model import tables_of
+from accel.hf.runtime import tables_of
 from accel.io import drafter_files
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles

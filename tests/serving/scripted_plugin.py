@@ -82,15 +82,15 @@ def _dictate(controller, given, scripts):
         for row in scripts:
             most = given[row].get("width", 31)
             asked[row] = asked[row]._replace(limit=min(asked[row].limit, most))
-        controller._experience.ignores_cost, drafters = is_alone or is_free, controller._drafters
+        controller._experience.ignores_cost, drafters = is_alone or is_free, controller.drafters
         if is_alone or is_free:
             controller._experience.calibrations.clear()
         with contextlib.ExitStack() as stack:
             if is_alone:
-                controller._drafters = {"drafter": drafters["drafter"]}
+                controller.drafters = {"drafter": drafters["drafter"]}
                 stack.enter_context(mock.patch("drafters.control.forest.NEGLIGIBLE_CHANCE", 0))
             planned = getattr(type(controller), method)(controller, asked, *arguments)
-        controller._drafters = drafters
+        controller.drafters = drafters
         round = controller.round
         for row, script in scripts.items():
             context, limit, _ = asked[row]
@@ -98,8 +98,8 @@ def _dictate(controller, given, scripts):
             round.widths[row], round.nodes[row] = min(limit, len(planned[row])), []
         return planned, round
 
-    def plan(asked, branches):
-        trees, round = stock("plan", asked, branches and not is_alone)
+    def plan(asked, branches, greedy):
+        trees, round = stock("plan", asked, branches and not is_alone, greedy)
         for row in scripts:
             tree = Tree.chain(trees[row])
             if branches and given[row].get("decoys"):

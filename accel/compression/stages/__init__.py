@@ -1,7 +1,7 @@
 """The stages of `compress`, in the order in which they run. A new one is added to both lists."""
 
 from accel.compression.stage import Part, Stage
-from accel.compression.stages import draft, eviction, kv, scan, weights
+from accel.compression.stages import draft, early_exit, eviction, kv, scan, weights
 from accel.config.data import DataOptions
 from accel.config.model import DeviceOptions, HubOptions
 
@@ -10,6 +10,7 @@ STAGES: list[type[Stage]] = [
     eviction.EvictionStage,
     scan.ScanStage,
     draft.DraftStage,
+    early_exit.ExitStage,
     weights.WeightsStage,
 ]
 
@@ -19,6 +20,7 @@ class CompressOptions(
     eviction.StageOptions,
     scan.StageOptions,
     draft.StageOptions,
+    early_exit.StageOptions,
     weights.StageOptions,
     DataOptions,
     DeviceOptions,

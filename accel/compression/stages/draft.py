@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
 from accel.compression.stage import Part, Report, Stage
-from accel.config.draft import AUTO, NGRAM
+from accel.config.draft import AUTO, NGRAM, TIDE
 from accel.config.schema import NONE, Choice, Options
 from accel.errors import AccelError, explained
 from drafters.sources import SOURCES
@@ -24,13 +21,10 @@ if TYPE_CHECKING:
     from accel.compression.job import Job
     from accel.io.bundle import Bundle
     from accel.io.checkpoint import Checkpoint
-    from drafters.train.examples import Example
 
 MINUTES = 8.0
 # By default a table counts this many tokens for each entry of the vocabulary, if there is time.
 TOKENS_PER_ENTRY, MIN_TOKENS, MAX_TOKENS = 4, 4096, 4_000_000
-ANSWER_TOKENS = 160
-LABEL = "Counting n-grams"
 
 
 class StageOptions(Options, total=False):
@@ -46,7 +40,7 @@ class StageOptions(Options, total=False):
 
 def is_storable(draft: str | None) -> bool:
     """A bundle must not choose what is downloaded, or read from elsewhere on the disk."""
-    return draft == AUTO or draft in SOURCES
+    return draft in (AUTO, TIDE) or draft in SOURCES
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,54 +121,17 @@ class DraftStage(Stage):
     def run(self, job: Job) -> DraftPart:
         import numpy as np
 
+        from accel.compression.examples import examples_for
         from accel.probe.configs import text_config
         from drafters.ngram import table
 
         vocabulary = text_config(job.checkpoint.config).vocab_size
         most = self._tokens or max(MIN_TOKENS, TOKENS_PER_ENTRY * vocabulary)
-        found = _examples(job, vocabulary, most, 60 * (self._minutes or MINUTES))
+        found = examples_for(job, most, 60 * (self._minutes or MINUTES), "Counting n-grams")
         examples, are_given = zip(*found, strict=True)
-        job.progress(LABEL, 100, 100)
         rows = (table.rows_of(x.tokens, x.teacher_ids, x.teacher_logits) for x in examples)
         contexts, cells = (np.concatenate(own)[:most] for own in zip(*rows, strict=True))
         given = sum(len(x.teacher_ids) for x in itertools.compress(examples, are_given))
         text = job.manifest_entry([example.tokens.tolist() for example in examples])
         text |= {"tokens": len(cells), "data_tokens": min(given, most)}
         return DraftPart(NGRAM, table.build(contexts, cells), text)
-
-
-def _examples(
-    job: Job, vocabulary: int, most: int, seconds: float
-) -> Iterator[tuple[Example, bool]]:
-    """The data's finished texts, then answers to its prompts, then to built-in ones.
-
-    Each comes with whether it is from the data.
-    """
-    from accel.data import built_in, corpus, prompts
-
-    host, tokenizer, done = job.host, job.checkpoint.tokenizer, 0
-    started, limit = time.perf_counter(), min(corpus.SEQUENCE_TOKENS, host.context)
-
-    def is_over(more: int = 0) -> bool:
-        share = max((done + more) / most, (time.perf_counter() - started) / seconds)
-        job.progress(LABEL, min(99, int(100 * share)), 100)
-        return share >= 1 and done + more > 0
-
-    length = min(ANSWER_TOKENS, limit // 2)
-    finished, questions = corpus.choose(tokenizer, job.samples, limit, length, most, True)
-    for ids in itertools.takewhile(lambda _: not is_over(), finished):
-        yield (example := host.read(ids, 1)), True
-        done += len(example.teacher_ids)
-    if tokenizer:
-        own = (prompts.encode_prompt(tokenizer, text) for text in built_in.prompts(0))
-    else:
-        own = (prompts.arbitrary_ids(8, vocabulary, 8 * index) for index in itertools.count())
-    for source in (questions, own):
-        waiting = (ids[length - limit :] for ids in source)
-        while not is_over():
-            rows = min(host.batch_size(2 * length), math.ceil((most - done) / length))
-            if not (batch := [*itertools.islice(waiting, rows)]):
-                break
-            for example in host.answer(batch, length, done, is_over):
-                yield example, source is questions
-                done += len(example.teacher_ids)

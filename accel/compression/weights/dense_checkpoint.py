@@ -1,5 +1,6 @@
 """Reads and validates the tensors of the checkpoint that is being packed."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from accel.errors import AccelError, warn
 from accel.io.checkpoint import Checkpoint
 from accel.io.conversions import ConvertedTensors, meta_model
 from accel.io.json_files import read_json
+from accel.io.prediction_heads import head_tensors
 from accel.io.shards import Shards, check_shape
 from accel.io.third_party import is_mxfp4
 from accel.probe.anatomy import Anatomy
@@ -105,7 +107,9 @@ class DenseCheckpoint:
         parameters = {*map(self._parameter_of, matrices)}
         if self._converted:
             names = (name for name in (*self._shapes, *self._twins) if name not in parameters)
-            return ((name, self.tensor(name)) for name in names)
+            # The model has no place for its prediction heads, so they keep their names.
+            heads = self._shards.views(head_tensors(self._shards.shapes, self.checkpoint.config))
+            return itertools.chain(((name, self.tensor(name)) for name in names), heads)
         taken = {*map(self._key, parameters)}
         return self._shards.views(name for name in self._shapes if name not in taken)
 

@@ -28,6 +28,7 @@ RESTING_STEPS = 8
 # Rounding in 16 bits through all the layers comes to a few per cent. A wrong graph gives about 1.
 TOLERANCE = 0.15
 NO_MEMORY = "the GPU had no memory left for one"
+_SHORTCUT = "the host decides at each of tide's routers which layers run"
 _INPUTS = ("input_ids", "position_ids", CACHE_KEYWORD)
 
 
@@ -164,6 +165,8 @@ def obstacle_of(runtime: Runtime) -> str | None:
     """Why none of this model's steps can be captured, if that is known without trying."""
     if runtime.is_split:
         return "the model lies on several devices"
+    if runtime.exits:
+        return _SHORTCUT
     if not runtime.anatomy.follows_positions:
         return "the model places tokens by the cache's length"
     if fixed_rope_length(runtime.anatomy.config):
@@ -176,6 +179,8 @@ def _obstacle_in(batch: ForwardBatch, keywords: dict[str, Any]) -> str | None:
     for name, x in keywords.items():
         if name not in _INPUTS and is_given(x) and not _is_option(name, x):
             return f"the step has {name}"
+    if batch.shortcut:
+        return _SHORTCUT
     if not cache.store.is_dense:
         return "the scan has started"
     if cache.states and (set(cache.store.counts) != {1} or not all(cache.store.lengths)):

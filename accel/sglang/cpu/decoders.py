@@ -3,6 +3,7 @@
 Its code must be that of a family which we have read, and its output must equal SGLang's own.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from accel.probe.attention import padded_size
 from accel.sglang.alone import run_alone
 from accel.sglang.modules import body_of
 from accel.sglang.packed_method import Packed
+from drafters.self_drafting.target import Layers
 from kvcache.kernels import Decoder, decode_layer
 from kvcache.layer import LayerSpec
 from kvcache.store import KVStore
@@ -71,6 +73,10 @@ class Body:
         self.decoders = [_decoder(layer, activation) for layer in module.layers]
         self.norm = _norm(module.norm)
         self._compare(model)
+
+    def layers(self) -> Layers:
+        angles = functools.partial(self.angles, self.norm.weight)
+        return Layers(self.decoders, self.norm, self._dim, angles)
 
     def angles(self, x: torch.Tensor, positions: torch.Tensor) -> list[Angles]:
         """Each layer's cos and sin `[tokens, dim]`, for `x` `[tokens, hidden]` at `[tokens]`."""

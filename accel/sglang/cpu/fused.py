@@ -8,26 +8,35 @@ from typing import Any
 import torch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 
+from accel.compression.stages.early_exit import ExitPart
+from accel.errors import AccelError
 from accel.sglang.backend import Backend
 from accel.sglang.cpu.decoders import Body, UnsupportedError
 from accel.sglang.modules import body_of
-from kvcache.kernels import decode_layer, run_layer
+from drafters.self_drafting.tide.exits import Exits
+from kvcache.kernels import decode_layer, fill_layer, run_layer
 
 logger = logging.getLogger(__name__)
 
 
-def fuse(model: Any) -> None:
+def fuse(model: Any, routers: ExitPart | None) -> None:
+    """It leaves the model's `Layers` in `accel_layers`."""
     try:
         body = Body(model)
     except UnsupportedError as reason:
+        if routers and routers.is_on:
+            raise AccelError(f"early_exit needs fused layers, which rules out {reason}") from None
         logger.warning("accel: layers run operator by operator, which is slower, for %s", reason)
     else:
         owner, method = body_of(model)
-        setattr(owner, method, partial(_forward, body, getattr(owner, method)))
+        model.accel_layers = layers = body.layers()
+        exits = routers.exits(len(layers.decoders), layers.norm.weight) if routers else None
+        setattr(owner, method, partial(_forward, body, exits, getattr(owner, method)))
 
 
 def _forward(
     body: Body,
+    exits: Exits | None,
     stock: Callable[..., Any],
     input_ids: torch.Tensor,
     positions: torch.Tensor,
@@ -45,11 +54,18 @@ def _forward(
     x = body.module.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
     aux_hidden, captured = [], getattr(body.module, "layers_to_capture", ())
     buffer, angles = backend.score_buffer, body.angles(x, positions)
+    shortcut = getattr(forward_batch.spec_info, "shortcut", None)
+    if exits and backend.mode == "decode":
+        shortcut = exits.begin(positions.tolist())
     layers = zip(body.decoders, backend.pool.layers, backend.batches, angles, strict=True)
     for index, (decoder, layer, batch, (cos, sin)) in enumerate(layers):
         if index in captured:
             aux_hidden.append(x)
-        if backend.mode == "decode":
+        if shortcut:
+            given = (decoder, layer, batch)
+            run, fill = (partial(f, *given, cos=cos, sin=sin) for f in (decode_layer, fill_layer))
+            x = shortcut.layer(index, x, run, fill)
+        elif backend.mode == "decode":
             inputs = buffer.inputs_for(index, decoder) if buffer else None
             x = decode_layer(decoder, layer, batch, x, cos, sin, inputs)
         else:

@@ -19,7 +19,7 @@ from accel.sglang.drafts.drafting import Drafting, Limits, Listener, Outcome, ro
 from drafters.base import Recycler, Request, Source
 from drafters.block_drafter.ahead import AheadDrafter
 from drafters.block_drafter.drafting import BlockSource
-from drafters.control.controller import Round
+from drafters.control.round import Round
 from drafters.verify import Tree
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS
 from quant.transfers import Download, upload
@@ -106,6 +106,8 @@ class AheadDrafting(Drafting[Grid]):
         if self._drafter and features is not None:
             size = (len(rows), width, len(self._drafter.layer_ids), -1)
             self._drafter.observe_blocks(features.reshape(size), blocks.positions, accepted.counts)
+        elif self.controller.reader and features is not None:
+            self._observe_later(blocks, accepted, features)
         if not (round or listeners):
             return
         parts = [accepted.counts[:, None], blocks.tokens[:, :1], accepted.tokens]
@@ -144,6 +146,26 @@ class AheadDrafting(Drafting[Grid]):
     def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
         if self._drafter:
             self._drafter.observe(row, start, features)
+        else:
+            super()._observe(row, start, features)
+
+    def _observe_later(self, blocks: Grid, accepted: Accepted, features: torch.Tensor) -> None:
+        """For a reader that must know on the host what was accepted."""
+        assert self.controller.reader
+        owners = [self._requests[row] for row in self._rows]
+        size = (len(owners), blocks.width, len(self.controller.reader.layer_ids), -1)
+        # The next replay of a graph overwrites its output.
+        rows, parts = self._rows, features.reshape(size).clone()
+        spans = Download(torch.stack((blocks.positions[:, 0], accepted.counts.long()), 1))
+
+        def observe() -> None:
+            for row, owner, (start, count), part in zip(
+                rows, owners, spans.tolist(), parts, strict=True
+            ):
+                if self._requests.get(row) is owner:
+                    self._observe(row, start, part[:count])
+
+        self.later(observe)
 
     def _recycle(self, to: Recycler, rows: Sequence[int], table: np.ndarray, width: int) -> None:
         for row, line in zip(rows, table, strict=True):

@@ -57,8 +57,12 @@ def budget(
 def draft_model_budget(plan: Plan, spec: ModelSpec, requests: int, free: int) -> Budget:
     """As `budget`. Its weights are loaded by now, and its pool is copied as it grows."""
     row = 2 * spec.bfloat16_bytes(DRAFT_MODEL_TOKENS) * (2 if plan.is_cpu else 1)
-    rows = max(1, min(requests, int(MEMORY_SHARE * free) // row))
-    return Budget(rows, rows * row)
+    return rows_budget(row, requests, free)
+
+
+def rows_budget(row_bytes: int, requests: int, free: int) -> Budget:
+    rows = max(1, min(requests, int(MEMORY_SHARE * free) // max(1, row_bytes)))
+    return Budget(rows, rows * row_bytes)
 
 
 @functools.cache

@@ -12,9 +12,11 @@ import torch
 
 from accel.runtime.draft_sources import DRAFTER, draft_limit
 from accel.sglang.drafts.blocks import Accepted, Blocks
-from drafters.base import Request, Source
-from drafters.control.controller import Controller, Round
+from drafters.base import Request, Shortcut, Source
+from drafters.control.controller import Controller
 from drafters.control.estimates import Estimates
+from drafters.control.round import Round
+from drafters.self_drafting.target import Borrower, Pages
 from drafters.verify import Tree
 from kvcache.trees import along
 
@@ -65,6 +67,26 @@ class Drafting(ABC, Generic[B]):
         # The step's round, unless no source was asked on this rank.
         self._round: Round | None = None
         self._digests: torch.Tensor | None = None
+        self._observed: set[int] = set()
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        """For the pass that has been planned, if a drafter has begun it."""
+        return self._round.lead.shortcut if self._round and self._round.lead else None
+
+    def trusting(self, logits: torch.Tensor) -> torch.Tensor:
+        """As `Round.trusting`."""
+        return self._round.trusting(logits) if self._round else logits
+
+    def lend(self, pages: Callable[[Sequence[int], Sequence[int], Any], Pages]) -> None:
+        """`pages` takes the rows, their lengths and the room of `OpenPages`."""
+
+        def open_pages(rows: Sequence[int], room: Sequence[int] | None) -> Pages:
+            return pages(rows, [len(self._texts[row]) - 1 for row in rows], room)
+
+        for drafter in self.controller.drafters.values():
+            if isinstance(drafter, Borrower):
+                drafter.open_pages = open_pages
 
     def begin_step(self) -> None:
         """Takes in what earlier steps have sent to the host."""
@@ -131,13 +153,17 @@ class Drafting(ABC, Generic[B]):
     ) -> None:
         """`features` is `[tokens, aux_layers * hidden]`, for the tokens that the model ran on."""
 
-    @abstractmethod
     def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
         """As `Reader.observe`, within the drafter's budget."""
+        if len(self._observed) < self.limits.drafter_rows:
+            self._observed.add(row)
+        if row in self._observed and self.controller.reader:
+            self.controller.reader.observe(row, start, features)
 
     def _forget(self, row: int) -> None:
         del self._requests[row]
         self._texts.pop(row, None)
+        self._observed.discard(row)
         self.controller.forget(row)
 
     def _begin_round(self, requests: Sequence[Any]) -> list[int]:
@@ -171,7 +197,6 @@ class HostDrafting(Drafting[Blocks]):
     def __init__(self, sources: Mapping[str, Source], limits: Limits, ranks: Any) -> None:
         super().__init__(sources, limits, ranks)
         self._rows: list[int] = []
-        self._observed: set[int] = set()
 
     def plan(
         self, requests: Sequence[Any], lengths: torch.Tensor, latest: torch.Tensor, branches: bool
@@ -221,18 +246,13 @@ class HostDrafting(Drafting[Blocks]):
         if len(self._rows) > self.limits.requests:
             return [Tree()] * len(self._rows)
         asked = {row: self._request(row) for row in self._rows}
-        trees, self._round = self.controller.plan(asked, branches), self.controller.round
+        greedy = (
+            {row for row in asked if self._requests[row].sampling_params.top_k == 1}
+            if self.controller.is_trusting
+            else ()
+        )
+        trees, self._round = self.controller.plan(asked, branches, greedy), self.controller.round
         return list(trees.values())
-
-    def _observe(self, row: int, start: int, features: torch.Tensor) -> None:
-        if len(self._observed) < self.limits.drafter_rows:
-            self._observed.add(row)
-        if row in self._observed and self.controller.reader:
-            self.controller.reader.observe(row, start, features)
-
-    def _forget(self, row: int) -> None:
-        super()._forget(row)
-        self._observed.discard(row)
 
 
 def rows_of(requests: Sequence[Any]) -> list[int]:

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_schedule, get_spec
 
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
-from accel.sglang.drafts.budget import budget, draft_model_budget, most_requests
+from accel.sglang.drafts.budget import budget, draft_model_budget, most_requests, rows_budget
 from accel.sglang.plan import Plan
 from accel.train.online.loop import fresh_shape
 from drafters.dflash.shape import Shape
@@ -21,7 +21,9 @@ def reserve(plan: Plan, free: int, configurator: Any, *args: Any, **kwargs: Any)
     requests = min(most_requests(plan), get_schedule().max_running_requests or 1 << 30)
     itemsize = 4 if plan.is_cpu else configurator.model_config.dtype.itemsize
     widest = get_spec().speculative_num_draft_tokens
-    if plan.draft_model:
+    if plan.self_drafting:
+        rows, nbytes = rows_budget(plan.self_drafting.row_bytes, requests, free)
+    elif plan.draft_model:
         rows, nbytes = draft_model_budget(plan, plan.draft_model, requests, free)
     else:
         rows, nbytes = budget(plan, _shape(plan), itemsize, requests, widest, free)

@@ -1,5 +1,6 @@
 """Verifies drafts against the tokens that SGLang's sampler chooses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,8 +28,11 @@ class Verification:
         self._step = step = self._pipeline.bind_verify(batch, rows)
         self._tree = HostVerifyTree.from_block(blocks.tokens) if step.needs_host_tree else None
 
-    def accept(self, output: Any) -> Any:
-        """Return SGLang's `BlockAccept`, and update penalties. Log-probabilities go to `output`."""
+    def accept(self, output: Any, trusting: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Return SGLang's `BlockAccept`, and update penalties. Log-probabilities go to `output`.
+
+        `trusting` is `Round.trusting`.
+        """
         batch, blocks, barrier = self._batch, self._blocks, self._target.sampling_barrier
         logits, sampling = output.next_token_logits, batch.sampling_info
         is_grid = isinstance(blocks, Grid)
@@ -39,7 +43,7 @@ class Verification:
             # The sampler overwrites its input, from which log-probabilities are still to be taken.
             if batch.return_logprob and is_grid:
                 logits = logits.clone()
-        tokens, counts, bonus = blocks.accept(self._choose(logits, sampling))
+        tokens, counts, bonus = blocks.accept(self._choose(trusting(logits), sampling))
         accepted = BlockAccept(
             tokens=tokens,
             accept_lens=counts,

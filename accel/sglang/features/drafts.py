@@ -73,10 +73,10 @@ FEATURES = (
         capturing.check,
     ),
     Feature(
-        "draft models",
-        lambda plan: plan.draft_model,
+        "draft models and a model's own drafts",
+        lambda plan: plan.draft_model or plan.self_drafting,
         (_RESERVE,),
-        # The draft model must read the latest token, which the host would know a step too late.
+        # They must read the latest token, which the host would know a step too late.
         lambda plan, given: {} if plan.is_cpu else {"disable_overlap_schedule": True},
     ),
 )

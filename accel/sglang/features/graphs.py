@@ -41,7 +41,7 @@ FEATURES = (
     ),
     Feature(
         "aux hidden states from prefill graphs",
-        lambda plan: plan.aux_layers and not plan.is_cpu,
+        lambda plan: plan.captures_hidden and not plan.is_cpu,
         (Hook(f"{_PREFILL}.capture", BEFORE, "graphs:keep_hidden_states"),),
         if_dropped="prefills run without CUDA graphs",
         fallback={"disable_prefill_cuda_graph": True},

@@ -16,20 +16,22 @@ from accel.errors import AccelError
 from accel.hf.answers import batch_size
 from accel.hf.generation import with_plain_generation
 from accel.hf.loading import load_exact
-from accel.hf.model import tables_of
-from accel.hf.target_kv import target_kv_after
-from accel.io import drafter_files, staging
+from accel.hf.trial import check_layers
+from accel.io import adapter_files, drafter_files, staging
 from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
+from accel.io.json_files import read_json
+from accel.probe.configs import text_config
 from accel.resolve import locate
 from accel.runtime.ranks import joined
 from accel.train import design
-from accel.train.offline import questions, speed_up, writing
+from accel.train.offline import kinds, questions, speed_up, writing
 from accel.train.offline.workspace import Saved, Workspace, digest, locked
 from accel.utils.progress import Progress, silent
-from drafters.dflash.shape import Shape, Tables
+from drafters.self_drafting import ADAMTP, SELF_DRAFTERS
+from drafters.train.loop import PIECE_ANCHORS, Loop, from_first_rank
 from drafters.train.metrics import DraftMetrics, draft_metrics
-from drafters.train.trainer import PIECE_ANCHORS, Trainer, frequent_tokens, from_first_rank
+from drafters.train.trainer import frequent_tokens
 
 MAX_PROMPT_TOKENS = 1024
 # With a budget of steps, each anchor is trained on about this often.
@@ -62,15 +64,22 @@ def train_drafter(
     target, _ = locate(source)
     target.require_tokenizer()
     start = design.find_start(recipe, target)
+    if flag := kinds.needs_layers(recipe):
+        check_layers(target.anatomy, flag)
+    if recipe.method == ADAMTP and recipe.lora_rank:
+        adapter_files.require_peft("--lora-rank")
 
     with joined(device, folder) as (rank, ranks, place), locked(folder, rank):
         if rank:
             progress, note = silent, lambda message: None
         model = with_plain_generation(load_exact(target, place, dtype), target.tokenizer)
-        start_shape = start.shape if start else None
-        recipe = design.resolved(recipe, model.device, start_shape)
-        shape = design.shape_for(target, recipe, model.device, start_shape)
-        run = _Run(target, model, recipe, shape, start, rank, ranks, progress, note)
+        recipe = design.resolved(recipe, model.device, start.shape if start else None)
+        kind: kinds.Kind = (
+            kinds.SelfKind(target, model, recipe, are_shared=work is not None)
+            if recipe.method in SELF_DRAFTERS
+            else kinds.BlockKind(target, model, recipe, start)
+        )
+        run = _Run(target, model, recipe, kind, start, rank, ranks, progress, note)
         workspace = run.write_answers(samples, folder)
         with closing(run.new_trainer(workspace)) as trainer:
             origin = run.train(trainer, workspace)
@@ -79,13 +88,16 @@ def train_drafter(
             is_private = bool(data or (start and start.is_private))
             old = partial(_replaceable, output, overwrite)
             with staging.staged_folder(output, old, drafter_files.CONFIG, is_private) as stage:
-                ids = trainer.scorer.tables.ids
-                drafter_files.write(stage, trainer.trained(), ids, target, origin)
+                kind.write(stage, origin)
             if is_private:
                 staging.make_private(output)
         held_out = [e.tokens[: e.prompt_length].tolist() for e in workspace.held_out.examples]
         workspace.clear(keep_answers=work is not None)
-    return None if rank else speed_up.measure(model, output, held_out, run.answer_tokens, progress)
+    return (
+        None
+        if rank
+        else speed_up.measure(model, target, output, held_out, run.answer_tokens, progress)
+    )
 
 
 def _check_destination(output: Path, overwrite: bool) -> None:
@@ -99,7 +111,12 @@ def _check_destination(output: Path, overwrite: bool) -> None:
 
 
 def _replaceable(output: Path, overwrite: bool) -> tuple[str, ...]:
-    return drafter_files.FILES if overwrite and drafter_files.is_ours(output) else ()
+    if not (overwrite and drafter_files.is_ours(output)):
+        return ()
+    # An adapter that a user has put beside a drafter is theirs.
+    origin = read_json(output / drafter_files.CONFIG)["accel"]
+    has_lora = isinstance(origin, dict) and origin.get("has_lora")
+    return drafter_files.FILES + ((adapter_files.CONFIG, adapter_files.WEIGHTS) if has_lora else ())
 
 
 @dataclass
@@ -109,7 +126,7 @@ class _Run:
     target: Checkpoint
     model: Any
     recipe: Recipe
-    shape: Shape
+    kind: kinds.Kind
     start: DrafterFiles | None
     rank: int
     ranks: int
@@ -121,7 +138,7 @@ class _Run:
         return min(self.recipe.answer_tokens, self.target.model_spec.context // 2)
 
     def write_answers(self, samples: Sequence[Sample], folder: Path) -> Workspace:
-        recipe, target, layer_ids = self.recipe, self.target, self.shape.layer_ids
+        recipe, target, layer_ids = self.recipe, self.target, self.kind.layer_ids
         most = min(MAX_PROMPT_TOKENS, target.model_spec.context - self.answer_tokens)
         seed = recipe.answer_seed or 0
         held_out, training = questions.split(target.tokenizer, samples, recipe.built_in, most, seed)
@@ -165,7 +182,7 @@ class _Run:
             raise AccelError(f"--store-gb {store_gb:g} is too little for the held-out answers")
         return writing.Budget(tokens, seconds, room / self.ranks)
 
-    def train(self, trainer: Trainer, workspace: Workspace) -> dict[str, Any]:
+    def train(self, trainer: Loop, workspace: Workspace) -> dict[str, Any]:
         recipe, spent = self.recipe, 0.0
         if saved := from_first_rank(workspace.load()):
             trainer.resume(saved.state, saved.steps)
@@ -197,22 +214,16 @@ class _Run:
         self.log(_details(metrics))
         return origin
 
-    def new_trainer(self, workspace: Workspace) -> Trainer:
-        recipe, shape, examples = self.recipe, self.shape, workspace.answers.examples
-        assert recipe.learning_rate and recipe.batch
+    def new_trainer(self, workspace: Workspace) -> Loop:
+        count, examples = self.recipe.vocabulary, workspace.answers.examples
         if not examples:
             raise AccelError("--store-gb leaves no room for any answer")
-        ids = None
-        if recipe.vocabulary and recipe.vocabulary < shape.vocabulary:
-            ids = from_first_rank(frequent_tokens(examples, recipe.vocabulary, shape.vocabulary))
-            ids = ids.to(self.model.device)
-        frozen = tables_of(self.model)
-        tables = Tables(*frozen, ids, target_kv=target_kv_after(self.model, shape.layer_ids))
-        start = self.start.load(*frozen)[0] if self.start else None
-        rate, batch = recipe.learning_rate, recipe.batch
-        return Trainer(shape, tables, examples, recipe.loss, rate, batch, recipe.seed, start)
+        vocabulary, ids = text_config(self.target.config).vocab_size, None
+        if count and count < vocabulary:
+            ids = from_first_rank(frequent_tokens(examples, count, vocabulary))
+        return self.kind.new_trainer(examples, ids if ids is None else ids.to(self.model.device))
 
-    def _report(self, trainer: Trainer, workspace: Workspace, losses: list[float]) -> None:
+    def _report(self, trainer: Loop, workspace: Workspace, losses: list[float]) -> None:
         examples = workspace.held_out.examples
         stride = 1 + len(examples) // (REPORTED_ANSWERS + 1)
         tokens = trainer.scorer.tokens_per_pass(examples[::stride])

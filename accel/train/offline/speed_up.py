@@ -7,8 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from accel.config.draft import NGRAM
-from accel.hf.drafting import sources_for
+from accel.config.model import Settings
+from accel.hf.adapters import apply_adapter
+from accel.hf.drafting import self_source, sources_for
 from accel.hf.model import runtime_of, stats
+from accel.hf.self_drafts.finding import find_self_drafts
+from accel.io.adapter_files import find_adapter
+from accel.io.checkpoint import Checkpoint
 from accel.io.drafter_files import DrafterFiles
 from accel.utils.progress import Progress
 from drafters.control.estimates import Estimates
@@ -30,15 +35,26 @@ Comparison = dict[str, Result]
 
 
 def measure(
-    model: Any, folder: Path, prompts: Sequence[list[int]], tokens: int, progress: Progress
+    model: Any,
+    target: Checkpoint,
+    folder: Path,
+    prompts: Sequence[list[int]],
+    tokens: int,
+    progress: Progress,
 ) -> Comparison:
     """Run every variant on each prompt, in alternating order. Prefill is not timed."""
     runtime = runtime_of(model)
+    if found := find_self_drafts(Settings(draft=str(folder)), target):
+        if found.files and found.files.has_adapter:
+            apply_adapter(model, find_adapter(str(folder), None))
+        sources = sources_for(None, model, NGRAM) | self_source(found, model)
+    else:
+        sources = sources_for(DrafterFiles.find(folder), model, NGRAM)
     variants = {
         PLAIN: {},
         "lookup": sources_for(None, model),
         NGRAM: sources_for(None, model, NGRAM),
-        f"drafter and {NGRAM}": sources_for(DrafterFiles.find(folder), model, NGRAM),
+        f"drafter and {NGRAM}": sources,
     }
     estimates = {name: Estimates() for name in variants}
     runs: dict[str, list[tuple[Any, list[int]]]] = {name: [] for name in variants}

@@ -1,0 +1,1 @@
+"""Drafts from the model itself, for both hosts: its heads, its assistant or its own layers."""
