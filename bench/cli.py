@@ -3,6 +3,7 @@
 from accel.cli import terminal
 from bench.document.command import document
 from bench.kernels.command import kernels
+from bench.lossy.command import lossy
 from bench.quality.command import quality
 from bench.report.command import report
 from bench.scan.command import scan
@@ -11,7 +12,19 @@ from bench.speed.command import drafters, speed
 from bench.tune.command import tune
 
 app = terminal.new_app("Measure accel's speed and quality on this CPU or GPU, or a server's.")
-for command in (speed, drafters, quality, kernels, scan, document, serve, learn, tune, report):
+for command in (
+    speed,
+    drafters,
+    quality,
+    lossy,
+    kernels,
+    scan,
+    document,
+    serve,
+    learn,
+    tune,
+    report,
+):
     app.command()(command)
 
 

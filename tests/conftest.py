@@ -13,6 +13,7 @@ from accel.train.offline.run import train_drafter
 from quant import native
 from tests import backends, tiny
 from tests.card import Card
+from tests.self_drafting import models
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,7 +23,11 @@ def pytest_collection_modifyitems(items):
     """Servers, real models, trained drafters and Triton's interpreter are slow without a mark."""
     for item in items:
         is_served = item.path.parent.name == "serving"
-        if is_served or {"smol", "trained", "card"} & {*item.fixturenames} or "triton" in item.name:
+        if (
+            is_served
+            or {"smol", "trained", "adamtp", "sbd", "card"} & {*item.fixturenames}
+            or "triton" in item.name
+        ):
             item.add_marker(pytest.mark.slow)
     # Long files go first, so that no worker is left with one at the end.
     items.sort(key=lambda item: item.path.parent.name not in ("tests", "serving", "gpu", "kernels"))
@@ -121,6 +126,27 @@ def trained(checkpoint, shared_folder):
         return shared_folder("-".join([name, *(f"{k}{v}" for k, v in changes.items())]), train)
 
     return find
+
+
+@pytest.fixture(scope="session")
+def deep(shared_folder):
+    """The next four are described in `tests.self_drafting.models`."""
+    return shared_folder("deep", models.deep)
+
+
+@pytest.fixture(scope="session")
+def routed(deep, shared_folder):
+    return shared_folder("routed", lambda folder: models.with_routers(deep, folder))
+
+
+@pytest.fixture(scope="session")
+def adamtp(llama, shared_folder):
+    return shared_folder("adamtp", lambda to: models.overfitted(llama, to, "adamtp", 100))
+
+
+@pytest.fixture(scope="session")
+def sbd(llama, shared_folder):
+    return shared_folder("sbd", lambda to: models.overfitted(llama, to, "sbd", 300))
 
 
 @pytest.fixture(scope="session")

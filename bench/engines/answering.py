@@ -39,6 +39,7 @@ class Answers:
     seconds: float = 0.0
     drafts: DraftStats = field(default_factory=DraftStats)
     graph_passes: int = 0
+    skipped_layers: float = 0.0
 
 
 class Answering(Protocol):
@@ -81,7 +82,11 @@ class Answerer:
         runtime.estimates = Estimates(self.ignores_cost, self.most_drafts)
         answers, last = self._generate(prompts, tokens, self.options), stats(self.model)
         return replace(
-            answers, passes=last.target_passes, drafts=last.drafts, graph_passes=last.graph_passes
+            answers,
+            passes=last.target_passes,
+            drafts=last.drafts,
+            graph_passes=last.graph_passes,
+            skipped_layers=last.skipped_layers,
         )
 
     def _generate(self, prompts: Prompts, tokens: int, options: dict[str, Any]) -> Answers:

@@ -64,11 +64,11 @@ def accuracy(
 
     right = {FLOAT32: grade(FLOAT32, load_reference(chosen[0]))}
     right |= {candidate.name: grade(candidate.name, candidate.load()) for candidate in chosen}
-    rows = [{"setting": name} | _row(grades, right[FLOAT32]) for name, grades in right.items()]
+    rows = [{"setting": name} | graded(grades, right[FLOAT32]) for name, grades in right.items()]
     return Section("accuracy", f"Greedy answers of up to {tokens} tokens", rows)
 
 
-def _row(right: Sequence[bool], reference: Sequence[bool]) -> Row:
+def graded(right: Sequence[bool], reference: Sequence[bool]) -> Row:
     share, pairs = sum(right) / len(right), list(zip(right, reference, strict=True))
     return {
         "correct": sum(right),

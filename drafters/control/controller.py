@@ -193,8 +193,8 @@ class Controller:
         forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
         self.round = round = Round(requests, unseen, lengths, forest, self.clock(), trusted=trusted)
         ignores_cost = self._experience.ignores_cost
-        if self._stepper and not ignores_cost:
-            self._stepper.prices = self._prices
+        if self._stepper:
+            self._stepper.prices = None if ignores_cost else self._prices
         for name, drafter in self.drafters.items():
             if self._leader and name == self._leader[0]:
                 continue

@@ -45,6 +45,9 @@ def deep(folder, name="llama", **changes):
     for layer in built.model.layers[ROUTERS[0] + 1 :]:
         layer.self_attn.o_proj.weight.data *= 0.1
         layer.mlp.down_proj.weight.data *= 0.1
+    # Otherwise all of a long text's states are alike, and so are the routers' choices.
+    for layer in built.model.layers[: ROUTERS[0] + 1]:
+        layer.self_attn.o_proj.weight.data *= 0.2
     return tiny.save(built, folder)
 
 

@@ -58,6 +58,9 @@ def start():
     torch._C._get_accelerator = lambda: torch.device("cuda")
     torch._C._cuda_getCurrentRawStream = lambda device: 0
     OnCard.record_stream = lambda tensor, stream: None
+    # It caches the functions that a default device applies to, and must see the real one. Otherwise
+    # transformers would not know that it builds on the meta device, and leave RoPE's tables empty.
+    importlib.import_module("torch.utils._device")._device_constructors()
     torch.tensor = functools.partial(_tensor, torch.tensor)
     torch.Generator = _Generator
     _launch_on(card)

@@ -5,13 +5,14 @@ controller thinks. With `"decoys": True`, each has a wrong sibling before it, wh
 trees. With `"pads": True`, it gets the padded rounds of a GPU. With `"alone": True`,
 the block drafter alone is asked, and all of each draft is verified. `"drafter": folder` puts that
 drafter in its place, so that one server can run many. `"features": file` saves the aux hidden
-states of the request's prefill.
+states of the request's prefill, and `"drafts": file` each round's length and drafts.
 
 With `"free": True`, all sources' drafts are verified, whatever they cost, and nothing is learnt of
 their rates. Inside `run_ahead`, all new requests get the rounds of a GPU.
 """
 
 import contextlib
+import json
 import os
 from pathlib import Path
 from unittest import mock
@@ -68,7 +69,15 @@ def register():
             if "script" in own
         }
         _dictate(drafting.controller, given, scripts)
-        return stock_round(worker, batch)
+        if not (file := next(iter(given.values())).get("drafts")):
+            return stock_round(worker, batch)
+        with mock.patch.object(worker, "_verify", wraps=worker._verify) as verifying:
+            result = stock_round(worker, batch)
+        blocks = verifying.call_args.args[1]
+        with open(file, "a") as log:
+            line = [int(blocks.positions[0, 0]) + 1, blocks.tokens[0, 1:].tolist()]
+            log.write(json.dumps(line) + "\n")
+        return result
 
     Worker._prefill, Worker._round = prefill, scripted_round
 
@@ -100,6 +109,7 @@ def _dictate(controller, given, scripts):
 
     def plan(asked, branches, greedy):
         trees, round = stock("plan", asked, branches and not is_alone, greedy)
+        round.lead = None if scripts else round.lead
         for row in scripts:
             tree = Tree.chain(trees[row])
             if branches and given[row].get("decoys"):

@@ -147,7 +147,8 @@ class AheadDrafting(Drafting[Grid]):
         if self._drafter:
             self._drafter.observe(row, start, features)
         else:
-            super()._observe(row, start, features)
+            # A graph's next replay overwrites a prompt's.
+            super()._observe(row, start, features.clone())
 
     def _observe_later(self, blocks: Grid, accepted: Accepted, features: torch.Tensor) -> None:
         """For a reader that must know on the host what was accepted."""
@@ -163,7 +164,7 @@ class AheadDrafting(Drafting[Grid]):
                 rows, owners, spans.tolist(), parts, strict=True
             ):
                 if self._requests.get(row) is owner:
-                    self._observe(row, start, part[:count])
+                    Drafting._observe(self, row, start, part[:count])
 
         self.later(observe)
 

@@ -1,0 +1,1 @@
+"""What early exits and unverified blocks gain, and what they lose."""
