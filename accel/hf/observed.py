@@ -14,7 +14,7 @@ from accel.hf.own_layers import layers_of
 from accel.hf.runtime import runtime_of, tables_of
 from accel.probe.attention import Use
 from accel.runtime import kv_specs
-from accel.runtime.observed import HostModel, MakeExits
+from accel.runtime.observed import ExitOutcome, HostModel, MakeExits
 from drafters.dflash.shape import Tables
 from drafters.self_drafting.target import Target
 from drafters.train.examples import Example
@@ -57,9 +57,10 @@ class ObservedTransformer(HostModel):
         return Target(Tables(*tables_of(self.model)), layers_of(self.model, feature))
 
     @torch.no_grad()
-    def agreement(self, exits: MakeExits, examples: Sequence[Example]) -> float:
+    def try_exits(self, exits: MakeExits, examples: Sequence[Example]) -> ExitOutcome:
         runtime, same = self._runtime, []
-        runtime.exits = exits(runtime.depth, runtime.like)
+        runtime.exits = tried = exits(runtime.depth, runtime.like)
+        assert tried
         try:
             for example in examples:
                 cache = {CACHE_KEYWORD: runtime.empty_cache()}
@@ -70,7 +71,8 @@ class ObservedTransformer(HostModel):
                 same.append(best.cpu() == example.teacher_ids[1:, 0])
         finally:
             runtime.exits = None
-        return float(torch.cat(same).float().mean())
+        are_same = torch.cat(same)
+        return ExitOutcome(float(are_same.float().mean()), tried.left_out / len(are_same))
 
     def batch_size(self, tokens: int) -> int:
         return answers.batch_size(self.model, tokens)

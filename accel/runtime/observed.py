@@ -1,7 +1,7 @@
 """A host's model as calibration sees it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,13 @@ from kvcache.calibration.rope import Rope
 
 # Takes the model's depth, and a tensor of the activations' device and dtype.
 MakeExits = Callable[[int, torch.Tensor], Exits | None]
+
+
+class ExitOutcome(NamedTuple):
+    """The share of tokens with the whole model's best token, and the layers that one skips."""
+
+    agreement: float
+    skipped_layers: float
 
 
 class HostModel:
@@ -67,8 +74,8 @@ class HostModel:
         """The model's tables and layers, for a feature that runs them itself."""
         raise NotImplementedError
 
-    def agreement(self, exits: MakeExits, examples: Sequence[Example]) -> float:
-        """The share of the answers' tokens at which early exits keep the model's best token."""
+    def try_exits(self, exits: MakeExits, examples: Sequence[Example]) -> ExitOutcome:
+        """Reads the answers as decoding with early exits would."""
         raise NotImplementedError
 
     def batch_size(self, tokens: int) -> int:

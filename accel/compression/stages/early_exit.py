@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from accel.compression.job import Job
     from accel.io.bundle import Bundle
     from accel.io.checkpoint import Checkpoint
+    from accel.runtime.observed import ExitOutcome
     from drafters.self_drafting.tide.exits import Exits, Router
     from drafters.train.examples import Example
 
@@ -31,7 +32,7 @@ HELD_OUT_EVERY = 8
 # The default keeps this share of the held-out tokens, so that other text keeps 98%.
 AGREEMENT = 0.99
 THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 0.999, 1.0)
-LABEL = "Fitting routers"
+FITTING, CHOOSING = "Fitting routers", "Choosing the threshold"
 
 
 class StageOptions(ExitOptions, total=False):
@@ -43,13 +44,17 @@ class StageOptions(ExitOptions, total=False):
 
 @dataclass(frozen=True, eq=False)
 class ExitPart(Part):
-    """The routers follow the layers `layer_ids`. Unless it `is_on`, they only draft."""
+    """The routers follow the layers `layer_ids`. Unless it `is_on`, they only draft.
+
+    So do those before the layer `first_exit`: K and V that are filled from there lose too much.
+    """
 
     name = "early_exit"
 
     layer_ids: Sequence[int]
     weights: Mapping[str, torch.Tensor]
     threshold: float
+    first_exit: int = 0
     is_on: bool = True
     calibration: dict[str, Any] | None = None
     is_private: bool = False
@@ -67,7 +72,8 @@ class ExitPart(Part):
     def exits(self, depth: int, like: torch.Tensor) -> Exits | None:
         from drafters.self_drafting.tide.exits import Exits
 
-        return Exits(self.routers(like), depth, self.threshold) if self.is_on else None
+        routers = {layer: x for layer, x in self.routers(like).items() if layer >= self.first_exit}
+        return Exits(routers, depth, self.threshold) if self.is_on else None
 
     @classmethod
     def read(cls, entry: dict[str, Any], bundle: Bundle) -> Self:
@@ -85,9 +91,8 @@ class ExitPart(Part):
                 raise ValueError(f"its routers' {name} has the shape {tuple(tensors[name].shape)}")
         threshold, is_on = settings["exit_threshold"], settings["early_exit"] == TIDE
         assert threshold
-        return cls(
-            layer_ids, tensors, threshold, is_on, entry.get("calibration"), bundle.is_private
-        )
+        rule = (threshold, int(entry["first_exit"]), is_on)
+        return cls(layer_ids, tensors, *rule, entry.get("calibration"), bundle.is_private)
 
     @classmethod
     def find(cls, settings: ExitSettings | None, bundle: Bundle | None, model: Checkpoint) -> Self:
@@ -105,6 +110,7 @@ class ExitPart(Part):
         return {
             "settings": settings,
             "layer_ids": list(self.layer_ids),
+            "first_exit": self.first_exit,
             "calibration": self.calibration,
         }
 
@@ -120,6 +126,7 @@ class ExitPart(Part):
         if entry := described[ExitPart.name]:
             yield "Early exit", listed(entry["settings"])
             yield "Routers after layers", ", ".join(map(str, entry["layer_ids"]))
+            yield "First exit after layer", str(entry["first_exit"])
             yield "Routers' calibration", listed(entry.get("calibration"))
 
 
@@ -181,28 +188,40 @@ class ExitStage(Stage):
 
         fitted = []
         for done, own in enumerate(outputs):
-            job.progress(LABEL, done, len(outputs))
+            job.progress(FITTING, done, len(outputs))
             fitted.append(fitting.fit(own, lasts, tokens, predict))
-        job.progress(LABEL, len(outputs), len(outputs))
+        job.progress(FITTING, len(outputs), len(outputs))
         weights = {name: torch.stack([router[name] for router in fitted]) for name in fitted[0]}
-        part, agreement = self._calibrated(ExitPart(layer_ids, weights, 1.0), job, held_out)
-        figures = {"tokens": len(tokens), "held_out_agreement": round(agreement, 4)}
-        return replace(part, calibration=job.manifest_entry(text) | figures)
+        part, outcome = self._calibrated(ExitPart(layer_ids, weights, 1.0), job, held_out)
+        figures = {f"held_out_{name}": round(x, 4) for name, x in outcome._asdict().items()}
+        return replace(
+            part, calibration=job.manifest_entry(text) | {"tokens": len(tokens)} | figures
+        )
 
     def _calibrated(
         self, part: ExitPart, job: Job, held_out: Sequence[Example]
-    ) -> tuple[ExitPart, float]:
-        """At the lowest threshold that agrees often enough, as the model really runs."""
+    ) -> tuple[ExitPart, ExitOutcome]:
+        """The first exit and the threshold that skip the most, of those that agree often enough.
+
+        The model really runs, since a token that leaves also changes what later ones attend to.
+        """
 
         @functools.cache
-        def agreement(threshold: float) -> float:
-            job.progress("Choosing the threshold", min(agreement.cache_info().currsize, 3), 4)
-            return job.host.agreement(replace(part, threshold=threshold).exits, held_out)
+        def tried(first: int, threshold: float) -> tuple[ExitPart, ExitOutcome]:
+            own = replace(part, first_exit=first, threshold=threshold)
+            return own, job.host.try_exits(own.exits, held_out)
 
-        threshold = (
-            self._threshold
-            or THRESHOLDS[bisect.bisect_left(THRESHOLDS[:-1], AGREEMENT, key=agreement)]
-        )
-        found = agreement(threshold)
-        job.progress("Choosing the threshold", 4, 4)
-        return replace(part, threshold=threshold), found
+        def best_from(first: int) -> tuple[ExitPart, ExitOutcome]:
+            at = bisect.bisect_left(
+                THRESHOLDS[:-1], AGREEMENT, key=lambda x: tried(first, x)[1].agreement
+            )
+            return tried(first, THRESHOLDS[at])
+
+        best = best_from(part.layer_ids[-1])
+        for done, first in enumerate(part.layer_ids[-2::-1], 1):
+            job.progress(CHOOSING, done, len(part.layer_ids))
+            if (found := best_from(first))[1].skipped_layers <= best[1].skipped_layers:
+                break
+            best = found
+        job.progress(CHOOSING, len(part.layer_ids), len(part.layer_ids))
+        return tried(best[0].first_exit, self._threshold) if self._threshold else best

@@ -69,10 +69,14 @@ def log_odds(chance: float) -> float:
 
 
 class Exits:
-    """A token leaves `depth` layers at the first router whose chance is above `threshold`."""
+    """A token leaves `depth` layers at the first router whose chance is above `threshold`.
+
+    Attributes:
+        left_out: the layers that all tokens so far would have skipped in passes of their own.
+    """
 
     def __init__(self, routers: Mapping[int, Router], depth: int, threshold: float) -> None:
-        self.depth, self.least = depth, log_odds(threshold)
+        self.depth, self.least, self.left_out = depth, log_odds(threshold), 0
         self.routers = {layer: x for layer, x in routers.items() if x.reach > self.least}
 
     def begin(self, positions: Sequence[int]) -> "ExitPass":
@@ -105,7 +109,7 @@ class ExitPass:
         if self._staying:
             x = x.where(self._left[0], run(x)) if self._left else run(x)
             if router := self._exits.routers.get(index):
-                self._route(router, x)
+                self._exits.left_out += self._route(router, x) * (self._exits.depth - 1 - index)
         else:
             fill(x)
             self.skipped += len(x)
@@ -113,13 +117,15 @@ class ExitPass:
             return self._left[1].where(self._left[0], x)
         return x
 
-    def _route(self, router: Router, x: torch.Tensor) -> None:
+    def _route(self, router: Router, x: torch.Tensor) -> int:
+        """Returns how many tokens leave."""
         pairs = zip(self._may_leave, router.odds(x), strict=True)
         if not any(leaves := [may and odds > self._exits.least for may, odds in pairs]):
-            return
+            return 0
         self._may_leave = [may > has for may, has in zip(self._may_leave, leaves, strict=True)]
         self._staying -= sum(leaves)
         now, final = upload(leaves, x.device, torch.bool)[:, None], router.final(x)
         self._left = (
             (now | self._left[0], final.where(now, self._left[1])) if self._left else (now, final)
         )
+        return sum(leaves)

@@ -16,7 +16,7 @@ from drafters.self_drafting.tide.exits import EPS
 # TIDE's sizes: a router after every fourth layer, from the eighth on.
 EVERY, FIRST, WIDTH = 4, 8, 128
 RIDGE = 1e-3
-CHUNK, BATCH, EPOCHS, LEAST_STEPS, RATE = 2048, 256, 6, 1000, 2e-3
+CHUNK, BATCH, EPOCHS, LEAST_STEPS, RATE = 2048, 256, 3, 1000, 2e-3
 # A router's `reach` is passed by this share of the tokens.
 REACH_SHARE = 0.005
 
