@@ -39,12 +39,15 @@ def sources_for(
 def self_source(found: SelfDrafts, model: Any) -> dict[str, Source]:
     """To go after the other sources."""
     runtime = runtime_of(model)
-    if found.borrows_pages and runtime.is_split:
-        raise AccelError(f"{found.name} does not go with a device_map over several devices")
-    layers = layers_of(model, found.name) if found.needs_layers else None
-    new_runner = partial(DraftGraphs, runtime) if runtime.graphs else None
-    source = found.build(Target(Tables(*tables_of(model)), layers), new_runner)
-    return {draft_sources.DRAFTER: source} if source else {}
+    with found.loading():
+        if found.borrows_pages and runtime.is_split:
+            raise AccelError("it does not go with a device_map over several devices")
+        target = Target(
+            Tables(*tables_of(model)), layers_of(model, "it") if found.needs_layers else None
+        )
+        new_runner = partial(DraftGraphs, runtime) if runtime.graphs else None
+        return {draft_sources.DRAFTER: found.build(target, new_runner)}
+    return {}
 
 
 def self_scorer(found: SelfDrafts, model: Any) -> Scorer:

@@ -44,9 +44,10 @@ def layers_of(model: Any, feature: str) -> Layers:
 
 
 def are_untouched(runtime: Runtime) -> bool:
-    """Whether no adapter or hook has changed what the fused layers compute."""
+    """Whether no adapter or hook has changed what the embedding and the fused layers compute."""
     is_intact = all(isinstance(x, FusedLayer) and x.is_intact() for x in runtime.blocks())
-    return is_intact and not Snapshot(runtime.body).obstacle
+    has_table = hasattr(runtime.model.get_input_embeddings(), "matrix")
+    return is_intact and has_table and not Snapshot(runtime.body).obstacle
 
 
 @torch.no_grad()

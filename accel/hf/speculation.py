@@ -19,7 +19,7 @@ from accel.hf import processors
 from accel.hf.aux_hidden import AuxHiddenStates
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import forward_ragged, is_given
-from accel.hf.lending import lend_pages
+from accel.hf.lending import lending
 from accel.hf.picking import BatchPicker
 from accel.hf.transcript import Transcript
 from accel.probe.configs import fixed_rope_length, is_longrope
@@ -102,12 +102,12 @@ class Speculation:
         self._first_positions: list[int] = []
         layer_ids = controller.reader.layer_ids if controller.reader else ()
         self._aux_hidden = AuxHiddenStates(layer_ids, self._cache)
-        lend_pages(controller, model._accel, self._cache, self._starts)
         if controller.is_trusting and config.do_sample:
             warn("unverified_blocks applies to greedy decoding, so sampled blocks are verified")
 
     def run(self) -> Any:
-        with self._aux_hidden.on(self._model):
+        lent = lending(self._controller, self._model._accel, self._cache, self._starts)
+        with self._aux_hidden.on(self._model), lent:
             self._read_prompt()
             try:
                 while not self._transcript.is_done:

@@ -80,10 +80,16 @@ class PredictionHead:
         tensor = self.shards.finite(name)
         if not (scale_name := self._scale_of(name)):
             return tensor
-        scales = torch.atleast_2d(self.shards.finite(scale_name)).float()
-        blocks = (getattr(self.config, "quantization_config", None) or {}).get("weight_block_size")
-        for axis, block in enumerate(blocks or ()):
-            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, tensor.shape[axis])
+        scales = self.shards.finite(scale_name).float()
+        scales = scales if scales.ndim > 1 else scales.view(-1, 1)
+        if tensor.ndim != 2 or scales.ndim != 2:
+            raise AccelError(f"the scales of {name} are not those of a matrix")
+        for axis, (size, count) in enumerate(zip(tensor.shape, scales.shape, strict=True)):
+            # Each tool has its own field for a block's size, but all use powers of two.
+            block = 1 << (-(-size // count) - 1).bit_length()
+            if -(-size // block) != count:
+                raise AccelError(f"the scales of {name} do not divide it into blocks")
+            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
         return (tensor.float() * scales).bfloat16()
 
     def layer_config(self, vocabulary: int) -> Any:

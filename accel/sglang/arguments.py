@@ -159,7 +159,9 @@ def _with_options(
     has_drafter = "learn" in options or methods.draft not in (None, *SOURCES)
     if has_drafter or methods.bypasses_adapters:
         target = Checkpoint.find(model, is_checked=True, revision=revision)
-        plan = self_drafts.planned(plan, server_args, "learn" in options, target, parts, config)
+        # A bundle's base is known by its own name, and so is its assistant.
+        named, learns = checkpoint or target, "learn" in options
+        plan = self_drafts.planned(plan, server_args, learns, named, parts, config)
         if has_drafter and not plan.self_drafting:
             plan = _with_drafter(plan, server_args, options, target, config)
     return plan

@@ -18,13 +18,14 @@ class SelfDrafting:
     """What the scheduler must know of a model that drafts for itself.
 
     Attributes:
-        model, folder: the checkpoint's name, and where it is.
+        model, folder, revision: as in the model's `Checkpoint`.
         reads_final: whether its drafter reads the hidden state after the final norm.
         row_bytes: what that holds for each request.
     """
 
     model: str
     folder: str
+    revision: str | None
     reads_final: bool
     borrows_pages: bool
     row_bytes: int

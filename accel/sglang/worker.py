@@ -81,16 +81,12 @@ class Worker(BaseSpecWorker):
         self._drafter: Source | None = None
         self._learning: Learning | None = None
         self._widths: Widths | None = None
-        self._tables = (
-            shared_tables.tables(self.model_runner.model)
-            if plan.aux_layers or plan.self_drafting
-            else None
-        )
+        model, has_blocks = self.model_runner.model, plan.aux_layers and not plan.self_drafting
+        self._tables = shared_tables.tables(model) if has_blocks else None
         if self._tables and self._is_first and plan.drafter:
             self._drafter = self.load_drafter(DrafterFiles.find(plan.drafter))
-        if self._tables and self._is_first and plan.self_drafting:
-            model = self.model_runner.model
-            self._drafter = self_drafts.source_for(plan, model, self._tables, self._new_runner)
+        if plan.self_drafting:
+            self._drafter = self_drafts.source_for(plan, model, self._is_first, self._new_runner)
         if self._tables and self._is_first and plan.learning:
             config = self.model_runner.model_config.hf_config
             self._learning = Learning(
@@ -140,6 +136,7 @@ class Worker(BaseSpecWorker):
             evicts=bool(plan.methods.eviction),
             requests=budget.most_requests(plan),
             drafter_rows=reserving.rows_for(self.model_runner.model),
+            vocabulary=self.model_runner.model_config.vocab_size,
         )
         drafter: Source | None = self._drafter
         if self._draft_model:

@@ -101,8 +101,10 @@ class Controller:
         Negative ones are the `futures` of `unread`. Without `branches`, each tree is a chain. A
         `Filler` that is trusted writes for the rows that are `greedy`.
         """
-        round = self._begin(requests, {}, greedy if self.is_trusting else ())
-        whole = self._lead(round) or self._fill(round)
+        round = self._begin(requests, {})
+        round.trusted = filled = self._fill(round, greedy if self.is_trusting else ())
+        self._ask(round)
+        whole = self._lead(round) or filled
         self.stats.model_passes = self._filler[1].passes if self._filler else 0
         round.asked = self.clock()
         limits = {row: r.limit * (row not in whole) for row, r in round.requests.items()}
@@ -128,7 +130,7 @@ class Controller:
         A chain is either `futures`, or the host's. That starts with a guess of the `unseen` tokens,
         and is longer by as many. Contexts must catch up before `learn`.
         """
-        round = self._begin(requests, unseen)
+        self._ask(round := self._begin(requests, unseen))
         requests, started = round.requests, self.clock()
         chains = {
             row: round.forest.best_chain(row, request.limit, unseen.get(row, 0))
@@ -181,17 +183,17 @@ class Controller:
         self._experience.accounts.pop(name, None)
         return drafter
 
-    def _begin(
-        self,
-        requests: Mapping[int, Request],
-        unseen: Mapping[int, int],
-        trusted: Collection[int] = (),
-    ) -> Round:
+    def _begin(self, requests: Mapping[int, Request], unseen: Mapping[int, int]) -> Round:
         if (most := self._experience.most_drafts) is not None:
             requests = {row: r._replace(limit=min(r.limit, most)) for row, r in requests.items()}
         lengths = {row: len(request.context) for row, request in requests.items()}
         forest = Forest(self._experience.calibrations[any(r.pick for r in requests.values())])
-        self.round = round = Round(requests, unseen, lengths, forest, self.clock(), trusted=trusted)
+        self.round = Round(requests, unseen, lengths, forest, self.clock())
+        return self.round
+
+    def _ask(self, round: Round) -> None:
+        """Adds the offers of each source that pays to the round's forest."""
+        requests, unseen, forest = round.requests, round.unseen, round.forest
         ignores_cost = self._experience.ignores_cost
         if self._stepper:
             self._stepper.prices = None if ignores_cost else self._prices
@@ -208,7 +210,7 @@ class Controller:
                 row: r._replace(limit=r.limit + n) if (n := unseen.get(row)) else r
                 for row, r in requests.items()
                 if r.limit
-                and row not in trusted
+                and row not in round.trusted
                 and (row in known or account.can_start(self._ages[row]) or ignores_cost)
                 and (is_recycler or not forest.promises(row, ENOUGH_TOKENS))
             }
@@ -228,7 +230,6 @@ class Controller:
             round.calls.append((account, started, self.clock()))
             round.recycler = self._recycler if is_recycler else round.recycler
         self._ages.update(requests.keys())
-        return round
 
     def _lead(self, round: Round) -> dict[int, list[Node]]:
         """Every row's chain, if a leader takes the round."""
@@ -248,9 +249,9 @@ class Controller:
         round.calls.append((account, started, self.clock()))
         return {row: whole_chain(row, draft, name) for row, draft in round.lead.drafts.items()}
 
-    def _fill(self, round: Round) -> dict[int, list[Node]]:
-        """The chains of the rows that are trusted."""
-        asked = {row: r for row, r in round.requests.items() if row in round.trusted and r.limit}
+    def _fill(self, round: Round, rows: Collection[int]) -> dict[int, list[Node]]:
+        """The chains to trust, for any of these rows."""
+        asked = {row: r for row, r in round.requests.items() if row in rows and r.limit}
         if not (self._filler and asked):
             return {}
         name, filler = self._filler

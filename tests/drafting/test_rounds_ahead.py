@@ -24,7 +24,14 @@ from tests.drafting.networks import HIDDEN, network, tables
 from tests.drafting.test_batch_drafter import EVERY, assert_same, chains, on_card, vocabulary_for
 
 ONE_RANK = SimpleNamespace(is_first_rank=True, broadcast_object=lambda x: x, broadcast=lambda x: x)
-LIMITS = Limits(widths=(1, 2, 4, 8), context=10_000, evicts=False, requests=64, drafter_rows=64)
+LIMITS = Limits(
+    widths=(1, 2, 4, 8),
+    context=10_000,
+    evicts=False,
+    requests=64,
+    drafter_rows=64,
+    vocabulary=1 << 20,
+)
 PROMPT = 40
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

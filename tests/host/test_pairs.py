@@ -28,6 +28,7 @@ DRAFTS = {
     "N-grams": "ngram",
     "Smaller model": "a packed copy of the model",
     "Block drafter": CONFIGS["mlp head"],
+    "AdaMTP": "its fixture",
     "KVShot drafter": METHOD_CONFIGS["hybrid"],
     "RRQ drafts": "rrq6",
 }
@@ -62,7 +63,7 @@ def test_the_table_has_every_pair():
 
 @pytest.mark.parametrize(("first", "second", "verdict"), documented())
 @pytest.mark.slow
-def test_a_pair_works_or_is_refused_at_load(stored, tmp_path, first, second, verdict):
+def test_a_pair_works_or_is_refused_at_load(stored, adamtp, tmp_path, first, second, verdict):
     pair, draft = (first, second), DRAFTS.get(first)
     load = functools.partial(accel.load, stored(**merged(STORED, pair)), **merged(LOADED, pair))
     if verdict == "no":
@@ -70,6 +71,7 @@ def test_a_pair_works_or_is_refused_at_load(stored, tmp_path, first, second, ver
             load()
         return
     draft = stored(weights="int8") if first == "Smaller model" else draft
+    draft = adamtp if first == "AdaMTP" else draft
     model = load(draft=saved(tmp_path / "drafter", draft) if isinstance(draft, dict) else draft)
     # Lookup then has a match for any token.
     prompt = [*torch.randperm(tiny.VOCABULARY).tolist(), *tiny.ids(300).tolist()]

@@ -14,7 +14,7 @@ from tests.self_drafting import models
 
 def assert_lossless(source, draft, **options):
     """Greedy and seeded, in a padded batch: alone with every draft verified, and beside n-grams."""
-    plain = accel.load(source, device="cpu", early_exit="none", **options)
+    plain = accel.load(source, device="cpu", early_exit="none", draft="none", **options)
     model = accel.load(source, device="cpu", draft=draft, **options)
     ways = [{}, {"do_sample": True, "temperature": 0.7}]
     expected = [generated(plain, encoded(), **way) for way in ways]

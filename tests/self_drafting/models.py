@@ -110,10 +110,15 @@ def stock_with_head(folder):
     return plain
 
 
-def with_assistant(folder, **changes):
+def with_assistant(folder, window=256, is_wrapped=False, **changes):
     """Gemma 4, with its assistant beside it."""
-    text = {"sliding_window": 256, "global_head_dim": 32}
-    tiny.save(zoo.model("gemma4_text", **text), folder)
+    text = {"sliding_window": window, "global_head_dim": 32}
+    if is_wrapped:
+        tiny.save(
+            zoo.model("gemma4", text_config=zoo.config("gemma4_text", **text).to_dict()), folder
+        )
+    else:
+        tiny.save(zoo.model("gemma4_text", **text), folder)
     own = {"hidden_size": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     own = zoo.config("gemma4_text", **text | own | {"num_kv_shared_layers": 4})
     fields = {"backbone_hidden_size": 64, "num_centroids": 10, "centroid_intermediate_top_k": 3}

@@ -21,6 +21,7 @@ from tests import tiny
 from tests.drafting.scripted import alone
 from tests.self_drafting import models
 from tests.self_drafting.checks import assert_lossless, recorded_drafts
+from tests.serving import hybrids
 
 KINDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe")
 PROMPT = torch.randint(tiny.PAD, (1, 45), generator=torch.Generator().manual_seed(0))
@@ -120,7 +121,7 @@ def test_auto_takes_a_head_or_an_assistant_where_there_is_one(headed, gemma, lla
     for source in (headed("glm4_moe"), gemma):
         assert drafts_of(source, "auto")[0] == drafts_of(source)[0]
     assert "drafter" not in runtime_of(accel.load(llama, draft="auto")).sources
-    with pytest.raises(accel.AccelError, match="it has no prediction head"):
+    with pytest.raises(accel.AccelError, match=r"prediction head of .*: the checkpoint has none"):
         accel.load(llama, draft="mtp")
 
 
@@ -137,22 +138,35 @@ def test_compress_keeps_the_head(headed, kind, tmp_path):
     assert len(drafts_of(packed)[0]) > 12
 
 
-def test_an_fp8_head_is_made_dense(headed, tmp_path):
-    source = shutil.copytree(headed("deepseek_v3"), tmp_path / "m")
-    name = "model.layers.2.self_attn.o_proj.weight"
-    weight = load_file(source / "model.safetensors")[name].float()
-    scales = 2.0 ** -torch.arange(2 * len(weight.T) // 48 + 2).remainder(3)[
-        : 2 * -(-weight.shape[1] // 48)
-    ].view(2, -1)
-    spread = scales.repeat_interleave(48, 0).repeat_interleave(48, 1)[
-        : len(weight), : weight.shape[1]
-    ]
-    models.changed(
-        source, {name: (weight / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+@pytest.mark.parametrize(("rows", "columns"), [(32, 32), (1, 64), (128, 64)])
+def test_an_fp8_head_is_made_dense(headed, tmp_path, rows, columns):
+    """By blocks, of which the last is short; by rows; and with one scale."""
+    name = "model.layers.2.self_attn.kv_a_proj_with_mqa.weight"
+    weight = load_file(headed("deepseek_v3") / "model.safetensors")[name].float()
+    scales = 2.0 ** -torch.randint(4, (-(-len(weight) // rows), 64 // columns))
+    spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight)]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    rounded = {name: (codes.float() * spread).bfloat16()}
+    packed = {name: codes, f"{name}_scale_inv": scales}
+    found = []
+    for number, tensors in enumerate((rounded, packed)):
+        source = models.changed(
+            shutil.copytree(headed("deepseek_v3"), tmp_path / f"{number}"), tensors
+        )
+        head = PredictionHead.find(Checkpoint.find(source))
+        found.append(head.tensor(name))
+    assert torch.equal(*found) and len(weight) % 32
+
+
+def test_a_head_in_a_vision_wrapper_drafts_as_without(headed, tmp_path):
+    wrapped = hybrids.with_vision(tmp_path / "wrapped")
+    own = load_file(headed("qwen3_5_text") / "model.safetensors")
+    models.changed(wrapped, {name: x for name, x in own.items() if name.startswith("mtp.")})
+    text = models.changed(
+        tiny.save(tiny.plain(wrapped).bfloat16(), tmp_path / "text"),
+        {k: x for k, x in own.items() if k.startswith("mtp.")},
     )
-    checkpoint = Checkpoint.find(source)
-    checkpoint.config.quantization_config = {"weight_block_size": [48, 48]}
-    assert 0 < tiny.error(PredictionHead.find(checkpoint).tensor(name).float(), weight) < 0.04
+    assert drafts_of(wrapped)[0] == drafts_of(text)[0] != {}
 
 
 @pytest.mark.parametrize(
@@ -188,6 +202,33 @@ def test_the_assistant_drafts_as_in_transformers(tmp_path, is_clustered):
 @pytest.mark.parametrize("options", [{}, {"kv": "int4"}])
 def test_the_assistant_changes_no_token(gemma, options):
     assert_lossless(gemma, "mtp", **options)
+
+
+@torch.no_grad()
+def test_the_assistant_of_a_wrapped_model_sees_its_sliding_window(tmp_path):
+    """The anchor stands in the window too, but has no K and V yet."""
+    source = models.with_assistant(tmp_path / "m", window=16, is_wrapped=True)
+    plain = tiny.plain(source).model.language_model
+    helper = transformers.AutoModelForCausalLM.from_pretrained(f"{source}-assistant")
+    drafts, ids = drafts_of(source)
+    for length, tokens in drafts.items():
+        out = plain(ids[:, : length - 1], return_shared_kv_states=True, use_cache=False)
+        shared = dict(out.shared_kv_states)
+        shared["sliding_attention"] = [x[:, :, -15:] for x in shared["sliding_attention"]]
+        x = torch.cat(
+            (plain.embed_tokens(ids[:, length - 1 : length]), out.last_hidden_state[:, -1:]), 2
+        )
+        inputs = {"position_ids": torch.tensor([[length - 1]]), "shared_kv_states": shared}
+        assert helper(inputs_embeds=x, **inputs).logits.argmax() == tokens[0]
+    assert len(drafts) > 12
+
+
+def test_a_local_models_name_is_not_looked_up_on_the_hub(gemma, tmp_path, monkeypatch):
+    shutil.copytree(gemma, tmp_path / "models/mine")
+    monkeypatch.chdir(tmp_path)
+    with mock.patch("accel.io.hub.has_file") as asked:
+        model = accel.load(tiny.plain("models/mine"), draft="auto")
+    assert not asked.called and "drafter" not in runtime_of(model).sources
 
 
 def test_an_assistant_for_another_model_is_refused(gemma, llama, tmp_path):

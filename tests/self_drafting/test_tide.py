@@ -130,9 +130,14 @@ def test_verifying_runs_no_token_through_a_layer_again(routed):
     assert list(tokens.values()) == [stats.drafts.rounds + stats.drafted_tokens] * models.DEPTH
 
 
-def test_a_hook_on_a_layer_is_not_bypassed(deep, routed):
+@pytest.mark.parametrize("change", ["hook", "embedding"])
+def test_a_change_to_the_model_is_not_bypassed(deep, routed, change):
     model, plain = alone(accel.load(routed, draft="tide")), tiny.plain(deep)
+    table = torch.nn.Embedding(tiny.VOCABULARY, 72)
     for own in (model, plain):
+        if change == "embedding":
+            own.set_input_embeddings(table)
+            continue
         own.model.layers[0].register_forward_hook(lambda layer, given, out: out.roll(1, -1))
     with pytest.warns(accel.AccelWarning, match="a hook has changed the model's layers"):
         assert torch.equal(generated(model, encoded()), generated(plain, encoded()))
@@ -167,6 +172,16 @@ def test_compress_calibrates_a_threshold_that_holds_on_other_text(deep, tmp_path
     eager = accel.load(bundle, exit_threshold=0.5)
     eager.generate(PROMPT, max_new_tokens=30)
     assert accel.stats(eager).skipped_layers > 1
+
+
+def test_routers_go_with_packed_weights_and_a_table(deep, tmp_path):
+    others = {"weights": "int8", "calibration_tokens": 0, "draft": "ngram", "draft_tokens": 500}
+    options = {"early_exit": "tide", "exit_tokens": 4000, "exit_threshold": 0.5} | others
+    bundle = accel.compress(deep, tmp_path / "b", **options)
+    assert "early exit, which changes the output" in (bundle / "README.md").read_text()
+    (model := accel.load(bundle, draft="none")).generate(PROMPT, max_new_tokens=30)
+    assert accel.stats(model).skipped_layers > 1
+    assert_lossless(bundle, "tide", draft_memory="request")
 
 
 @pytest.mark.parametrize("options", [{}, {"exit_threshold": 0.9}, {"draft": "tide"}])

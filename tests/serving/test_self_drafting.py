@@ -1,16 +1,19 @@
 """Models that draft for themselves in real servers, against the transformers host."""
 
+import base64
 import json
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 
 import accel
 from tests import tiny
 from tests.drafting.scripted import alone
 from tests.self_drafting import models
 from tests.self_drafting.checks import recorded_drafts
-from tests.serving import card, launching, servers
+from tests.serving import card, hybrids, launching, servers
 from tests.serving.agreement import LOGPROBS, drafter_rounds, greedy, host_logprobs, random_ids
 from tests.serving.scripted_plugin import run_ahead
 from tests.serving.test_draft_sources import passes_of, serving
@@ -111,6 +114,54 @@ def test_a_checkpoints_own_head_or_assistant(tmp_path, kind):
                 assert_same_drafts(server, source, prompt, tmp_path / f"{is_ahead}.jsonl", 20)
 
 
+@pytest.mark.parametrize("name", ["mtp", "tide"])
+def test_chunked_prefills_and_retractions(routed, tmp_path, name):
+    source = routed if name == "tide" else models.with_head("glm4_moe", tmp_path / "model")
+    env = servers.environment(SGLANG_TEST_RETRACT="1", SGLANG_TEST_RETRACT_INTERVAL="7")
+    env, prompts = (
+        servers.with_plugin(tmp_path, "scripted_plugin", env),
+        [*map(random_ids, (150, 5, 90))],
+    )
+    flags = f"--draft {name} --pool-gb 0.03 --chunked-prefill-size 64"
+    with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path, env) as server:
+        replies = server.generate(prompts, 60, custom_params={"alone": True})
+    plain = accel.load(source, early_exit="none")
+    assert [x["output_ids"] for x in replies] == [greedy(plain, p, 60) for p in prompts]
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_a_request_with_an_image_is_drafted_for(tmp_path):
+    source, donor = (
+        hybrids.with_vision(tmp_path / "m"),
+        models.with_head("qwen3_5_text", tmp_path / "d"),
+    )
+    models.changed(
+        source, {k: x for k, x in load_file(donor / "model.safetensors").items() if "mtp" in k}
+    )
+    colour, ids = (
+        [250, 30, 120],
+        [hybrids.VISION_START, hybrids.IMAGE, hybrids.VISION_END, *random_ids(20)],
+    )
+    image = base64.b64encode(b"P6 64 64 255 " + bytes(colour) * 64 * 64).decode()
+    env, given = (
+        servers.with_plugin(tmp_path, "scripted_plugin"),
+        {"image_data": f"data:image/ppm;base64,{image}"},
+    )
+    flags = "--draft auto --pool-gb 0.03 --max-running-requests 4"
+    with servers.running((*servers.ACCEL_SERVE, source), flags, tmp_path, env) as server:
+        reply = server.generate(ids, 20, given, custom_params={"free": True})
+    ids[1:2] = [hybrids.IMAGE] * 4
+    whole = torch.tensor([ids + reply["output_ids"]])
+    pixels = (torch.tensor(colour) / 127.5 - 1).repeat_interleave(2 * 16 * 16).expand(16, -1)
+    inputs = {
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        "mm_token_type_ids": (whole == hybrids.IMAGE).int(),
+    }
+    plain = transformers.AutoModelForImageTextToText.from_pretrained(source, dtype="float32")
+    logits = plain(whole, pixel_values=pixels, **inputs).logits[0, len(ids) - 1 : -1]
+    assert reply["output_ids"] == logits.argmax(1).tolist()
+
+
 def assert_same_drafts(server, source, prompt, file, tokens):
     server.generate(prompt, tokens, custom_params={"alone": True, "drafts": str(file)})
     served = dict(map(json.loads, file.read_text().splitlines()))
@@ -134,7 +185,7 @@ def test_what_the_launcher_refuses(llama, adamtp, sbd, routed, checkpoint, tmp_p
     words = {"LLAMA": llama, "HEADS": adamtp, "MASKS": sbd, "ROUTED": routed}
     words |= {"OTHER": checkpoint("llama", 1), "NEW": tmp_path / "learnt"}
     refusals = {
-        "LLAMA --accel-draft mtp": "it has no prediction head",
+        "LLAMA --accel-draft mtp": "the checkpoint has none",
         "LLAMA --accel-draft tide": "tide needs trained routers",
         "OTHER --accel-draft HEADS": "is another model",
         "LLAMA --accel-draft HEADS --accel-learn NEW": "--learn trains a block drafter",

@@ -1,15 +1,18 @@
 """Finds out whether the `draft` option has the model draft for itself, and checks that it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from accel.compression.stages.early_exit import ExitPart
 from accel.config.draft import AUTO, MTP, TIDE
 from accel.config.model import Settings
-from accel.errors import AccelError, warn
+from accel.errors import AccelError, first_line, warn
 from accel.hf.self_drafts import assistant, prediction_head
 from accel.hf.trial import check_layers
 from accel.io import drafter_config, hub
@@ -38,20 +41,32 @@ class SelfDrafts:
     """No weights are loaded before `build`. `name` is for messages.
 
     Attributes:
-        build: under `auto`, it may fail with a warning and None.
         layer_ids: the aux hidden states that it reads.
         needs_layers: whether its `Target` must have them.
         borrows_pages: whether it uses the model's cache.
         row_bytes: what it holds for a row, by the size of a number, if that is much.
+        is_optional: whether `auto` has chosen it.
     """
 
     name: str
-    build: Callable[[Target, NewRunner], Source | None]
+    build: Callable[[Target, NewRunner], Source]
     layer_ids: tuple[int, ...] = ()
     needs_layers: bool = False
     borrows_pages: bool = False
     row_bytes: Callable[[int], int] = lambda itemsize: 0
     files: SelfDrafterFiles | None = None
+    is_optional: bool = False
+
+    def go_without(self, reason: object) -> None:
+        _go_without(self.name, reason, self.is_optional)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """If it is optional, a failure inside is only a warning."""
+        try:
+            yield
+        except (AccelError, torch.OutOfMemoryError) as error:
+            self.go_without(first_line(error))
 
 
 def find_self_drafts(
@@ -62,9 +77,11 @@ def find_self_drafts(
     if draft == TIDE:
         found = _early_exits(exits)
     elif draft in (MTP, AUTO):
-        tried = partial(_if_usable, target, draft == MTP)
-        if found := tried(_own_heads, target, token, draft == MTP):
-            found = replace(found, build=partial(tried, found.build))
+        try:
+            found = _own_heads(target, token, is_required=draft == MTP)
+        except AccelError as error:
+            _go_without(f"the prediction head of {target.name}", error, draft == AUTO)
+        found = found and replace(found, is_optional=draft == AUTO)
     elif drafter_config.is_assistant(config):
         found = _assistant(draft, target, token)
     elif drafter_config.is_self_drafter(config):
@@ -77,25 +94,23 @@ def find_self_drafts(
     return found
 
 
-def _if_usable(target: Checkpoint, is_required: bool, make: Callable[..., Any], *given: Any) -> Any:
-    try:
-        return make(*given)
-    except AccelError as error:
-        if is_required:
-            raise AccelError(f"{target.name} cannot use draft='mtp': {error}") from error
-        warn(f"{target.name} drafts without its prediction head: {error}")
-        return None
+def _go_without(name: str, reason: object, is_optional: bool) -> None:
+    if not is_optional:
+        raise AccelError(f"cannot use {name}: {reason}")
+    warn(f"drafting without {name}: {reason}")
 
 
 def _own_heads(target: Checkpoint, token: Any, is_required: bool) -> SelfDrafts | None:
     name, is_gemma = target.name + ASSISTANT_SUFFIX, "gemma4" in target.config.model_type
-    if is_gemma and (Path(name, CONFIG).exists() or hub.has_file(name, CONFIG, token=token)):
+    # A local model's name must not be taken for that of somebody's repository.
+    is_published = is_gemma and target.revision and hub.has_file(name, CONFIG, token=token)
+    if is_published or (is_gemma and Path(name, CONFIG).exists()):
         return _assistant(name, target, token)
     has_files = not isinstance(target, LoadedModel) or target.fingerprint()
     if not has_files or not (head := PredictionHead.find(target)):
         if is_required:
             lacking = f"there is no {name}; give its assistant as draft" if is_gemma else ""
-            raise AccelError(lacking or "it has no prediction head")
+            raise AccelError(lacking or "the checkpoint has none")
         return None
     prediction_head.anatomy_for(head)
 
@@ -103,7 +118,10 @@ def _own_heads(target: Checkpoint, token: Any, is_required: bool) -> SelfDrafts 
         return prediction_head.HeadSource(head, lent.tables, bool(new_runner))
 
     return SelfDrafts(
-        "draft='mtp'", build, (FINAL,), row_bytes=partial(prediction_head.row_bytes, head)
+        f"the prediction head of {target.name}",
+        build,
+        (FINAL,),
+        row_bytes=partial(prediction_head.row_bytes, head),
     )
 
 

@@ -1,8 +1,10 @@
 """Drafts from a checkpoint's multi-token prediction head, which runs as a model of one layer."""
 
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ from quant.weights import Weight
 DRAFTS = 4
 # Of a long prompt it reads only the last tokens. A row that holds too many starts afresh.
 MOST_READ, MOST_HELD = 2048, 8192
+# A model's threads share the buffer of its head's inputs.
+_INPUTS_LOCK = threading.Lock()
 
 
 def anatomy_for(head: PredictionHead) -> Anatomy:
@@ -95,11 +99,14 @@ class HeadSource:
         x = linear(torch.cat([*normed], 1), self._projection)
         ends = [*itertools.accumulate(counts)]
         rows = [range(end - count, end) for end, count in zip(ends, counts, strict=True)]
-        more: dict[str, Any] = {"inputs_embeds": x[None], "accel_is_prompt": True}
-        if max(counts) <= MAX_DECODE_TOKENS and len(x) <= MAX_TOKENS:
-            self._inputs.rows[: len(x)], more = x, {}
         starts = cache.store.lengths or [0] * len(counts)
-        output = forward_ragged(self.runtime.body, cache, rows, starts, True, **more)
+        forward = partial(forward_ragged, self.runtime.body, cache, rows, starts, True)
+        if max(counts) > MAX_DECODE_TOKENS or len(x) > MAX_TOKENS:
+            output = forward(inputs_embeds=x[None], accel_is_prompt=True)
+        else:
+            with _INPUTS_LOCK:
+                self._inputs.rows[: len(x)] = x
+                output = forward()
         out: torch.Tensor = output.last_hidden_state[0]
         return out[upload([row[-1] for row in rows if row], out.device)]
 
@@ -157,7 +164,8 @@ class HeadDrafter:
         counts, tokens, features = dict.fromkeys(self._order, 0), list[int](), list[torch.Tensor]()
         for row in batch:
             (state := self._rows[row]).trim(self._most_read)
-            state.stored *= state.stored + state.pending <= self._most_held
+            if state.stored + state.pending > self._most_held:
+                state.stored = 0
         if self._cache.store.lengths:
             self._cache.truncate([self._rows[row].stored for row in self._order])
         for row, request in batch.items():

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from accel.runtime.draft_sources import DRAFTER, draft_limit
@@ -36,6 +37,7 @@ class Limits(NamedTuple):
     evicts: bool
     requests: int
     drafter_rows: int
+    vocabulary: int
 
 
 class Outcome(NamedTuple):
@@ -173,7 +175,10 @@ class Drafting(ABC, Generic[B]):
 
     def _new_text(self, row: int) -> "array[int]":
         request = self._requests[row]
-        self._texts[row] = text = array("q", request.origin_input_ids)
+        # An image's tokens are hashes, which no table has a row for.
+        ids = np.array(request.origin_input_ids, np.int64)
+        ids[ids >= self.limits.vocabulary] = 0
+        self._texts[row] = text = array("q", ids.tobytes())
         text.extend(request.output_ids)
         return text
 

@@ -132,7 +132,9 @@ class Learning:
     def _wants(self, request: Any) -> bool:
         given = request.sampling_params.custom_params
         consents = not isinstance(given, dict) or bool(given.get(CONSENT, True))
-        return consents and self.trainer.is_alive
+        # An image's tokens are hashes, which no table has a row for.
+        is_text = max(request.origin_input_ids) < self._tables[0].outputs
+        return consents and is_text and self.trainer.is_alive
 
     def _close(self, row: int) -> None:
         request, recorded = self._rows.pop(row)

@@ -15,12 +15,12 @@ from accel.io.checkpoint import Checkpoint
 from accel.resolve import Parts
 from accel.runtime.lent_pages import LentPages
 from accel.sglang import support
+from accel.sglang.drafts import shared_tables
 from accel.sglang.plan import Plan, SelfDrafting
 from drafters.base import FINAL, Source
 from drafters.dflash.shape import Tables
 from drafters.self_drafting.target import Target
 from quant.transfers import upload
-from quant.weights import Weight
 
 
 def planned(
@@ -33,8 +33,7 @@ def planned(
     if methods.early_exit:
         check_layers(target.anatomy, "early_exit='tide'")
         _check_own_layers("early_exit='tide'", plan, server_args)
-    is_optional = methods.draft == AUTO
-    if is_optional and (learns or not plan.model_spec):
+    if methods.draft == AUTO and (learns or not plan.model_spec):
         return plan
     if not (found := find_self_drafts(methods, target, parts.exits)):
         return plan
@@ -43,10 +42,10 @@ def planned(
     if found.needs_layers:
         _check_own_layers(found.name, plan, server_args)
     if found.borrows_pages and server_args.tp_size > 1:
-        problem = f"{found.name} reads every head's cache, so it does not go with --tp-size"
-        if not is_optional:
-            raise AccelError(problem)
-        warn(f"{problem}; only n-grams draft")
+        found.go_without("it reads every head's cache, so it does not go with --tp-size")
+        return plan
+    if found.borrows_pages and found.is_optional and not plan.has_own_pool:
+        found.go_without("it needs accel's pool in place of SGLang's; for that, give --draft mtp")
         return plan
     if found.files and found.files.has_adapter and not plan.has_lora:
         warn(
@@ -56,7 +55,7 @@ def planned(
     if aux_layers := None if reads_final else list(found.layer_ids) or None:
         support.check_aux_layers(found.layer_ids, config)
     needs = (reads_final, found.borrows_pages, found.row_bytes(4 if plan.is_cpu else 2))
-    own = SelfDrafting(target.name, str(target.folder), *needs)
+    own = SelfDrafting(target.name, str(target.folder), target.revision, *needs)
     return replace(plan, self_drafting=own, aux_layers=aux_layers)
 
 
@@ -67,18 +66,19 @@ def exits_of(plan: Plan) -> ExitPart | None:
     return ExitPart.find(plan.methods.early_exit, bundle, Checkpoint(plan.model, Path(plan.model)))
 
 
-def source_for(
-    plan: Plan, model: Any, tables: tuple[Weight, Weight], new_runner: NewRunner
-) -> Source | None:
-    """For the first rank. `model` is SGLang's."""
-    assert plan.self_drafting
-    target = Checkpoint(plan.self_drafting.model, Path(plan.self_drafting.folder))
-    found = find_self_drafts(plan.methods, target, exits_of(plan))
-    assert found
-    layers = getattr(model, "accel_layers", None)
-    if found.needs_layers and not layers:
-        raise AccelError(f"{found.name} needs fused layers, and this model's cannot be fused here")
-    return found.build(Target(Tables(*tables), layers), new_runner)
+def source_for(plan: Plan, model: Any, is_first: bool, new_runner: NewRunner) -> Source | None:
+    """Every rank calls this, and the first gets the source. `model` is SGLang's."""
+    own = plan.self_drafting
+    assert own
+    target = Checkpoint(own.model, Path(own.folder), own.revision)
+    if not (found := find_self_drafts(plan.methods, target, exits_of(plan))):
+        return None
+    with found.loading():
+        tables, layers = shared_tables.tables(model), getattr(model, "accel_layers", None)
+        if found.needs_layers and not layers:
+            raise AccelError("this model's layers cannot be fused in a server")
+        return found.build(Target(Tables(*tables), layers), new_runner) if is_first else None
+    return None
 
 
 def lent_pages(

@@ -122,7 +122,9 @@ class ExitPass:
         pairs = zip(self._may_leave, router.odds(x), strict=True)
         if not any(leaves := [may and odds > self._exits.least for may, odds in pairs]):
             return 0
-        self._may_leave = [may > has for may, has in zip(self._may_leave, leaves, strict=True)]
+        self._may_leave = [
+            may and not has for may, has in zip(self._may_leave, leaves, strict=True)
+        ]
         self._staying -= sum(leaves)
         now, final = upload(leaves, x.device, torch.bool)[:, None], router.final(x)
         self._left = (
