@@ -277,6 +277,10 @@ class Stepper(Protocol):
 class Shortcut(Protocol):
     """Decides how each of the target's layers runs in one pass."""
 
+    @property
+    def first(self) -> int:
+        """The layers before this one simply run, and a host need not ask."""
+
     def layer(
         self,
         index: int,

@@ -115,7 +115,8 @@ class FusedLayer(Fused):
 
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         """`hidden_states` is `[rows, columns, hidden]`."""
-        if not (batch := current_batch()).shortcut:
+        batch = current_batch()
+        if not batch.shortcut or batch.calls < batch.shortcut.first:
             return self._run(batch, hidden_states, arguments, keywords)
 
         def run(x: torch.Tensor) -> torch.Tensor:

@@ -61,7 +61,7 @@ def _forward(
     for index, (decoder, layer, batch, (cos, sin)) in enumerate(layers):
         if index in captured:
             aux_hidden.append(x)
-        if shortcut:
+        if shortcut and index >= shortcut.first:
             given = (decoder, layer, batch)
             run, fill = (partial(f, *given, cos=cos, sin=sin) for f in (decode_layer, fill_layer))
             x = shortcut.layer(index, x, run, fill)

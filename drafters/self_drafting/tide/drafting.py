@@ -157,6 +157,7 @@ class _HeadStart(NamedTuple):
 
     depth: int
     x: torch.Tensor
+    first: int = 0
 
     def layer(
         self,

@@ -96,6 +96,7 @@ class ExitPass:
     def __init__(self, exits: Exits, positions: Sequence[int]) -> None:
         self._exits, self._may_leave = exits, [at >= FIRST_POSITION for at in positions]
         self._staying, self.skipped = len(positions), 0
+        self.first = min(exits.routers, default=exits.depth)
         # Whether each token has left, `[tokens, 1]`, and then its `Router.final`.
         self._left: tuple[torch.Tensor, torch.Tensor] | None = None
 
