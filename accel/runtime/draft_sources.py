@@ -28,21 +28,25 @@ DRAFTER = "drafter"
 SHIPPED = Path(__file__).parents[1] / "shipped"
 # Models of one family differ in a few special tokens.
 OTHER_TOKENS_SHARE = 0.01
-_NAMES = (AUTO, MTP, TIDE, *SOURCES, *PREFIX_DRAFTS)
+
+
+def _is_name(draft: str) -> bool:
+    """Whether the option is one of accel's words, and so no folder or hub id."""
+    return draft in (AUTO, MTP, TIDE, *SOURCES, *PREFIX_DRAFTS)
 
 
 def config_of(draft: str, token: Any = None) -> dict[str, Any]:
     """That of the folder or hub id which the option names, if any. Nothing else is downloaded."""
     # What is wrong with it is reported when it is read as a drafter.
     with suppress(AccelError, OSError):
-        if draft and draft not in _NAMES:
+        if draft and not _is_name(draft):
             return read_json(Checkpoint.find_config(draft, token=token).folder / CONFIG)
     return {}
 
 
 def names_model(draft: str, token: Any = None) -> bool:
     """Whether the option names a whole model or a bundle."""
-    if draft in _NAMES:
+    if _is_name(draft):
         return False
     if bundle.is_bundle(draft) or hub.has_file(draft, MANIFEST, token=token):
         return True
@@ -79,7 +83,7 @@ def find_drafter(draft: str | None, target: Checkpoint, token: Any = None) -> Dr
         raise AccelError(
             f"draft={draft!r} needs RRQ weights that are read at more than {bits} bits"
         )
-    if draft is None or (draft in _NAMES and draft != AUTO) or names_model(draft, token):
+    if draft is None or (_is_name(draft) and draft != AUTO) or names_model(draft, token):
         return None
     config = config_of(draft, token)
     if drafter_config.is_assistant(config) or drafter_config.is_self_drafter(config):

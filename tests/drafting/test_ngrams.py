@@ -11,7 +11,8 @@ import torch
 
 import accel
 from accel.compression.parts import describe, open_bundle
-from accel.compression.stages.draft import ANSWER_TOKENS, DraftPart
+from accel.compression.examples import ANSWER_TOKENS
+from accel.compression.stages.draft import DraftPart
 from accel.hf.model import runtime_of
 from accel.io.bundle import save_tensors
 from drafters.base import Pick, Request

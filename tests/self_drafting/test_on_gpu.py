@@ -61,7 +61,7 @@ def test_a_gpu_writes_a_cpus_tokens(llama, adamtp, sbd, routed, tmp_path, withou
     assert stats.skipped_layers if name == "exits" else stats.drafted_tokens
 
 
-def test_blocks_attend_to_int4_pages_in_triton(llama, sbd):
+def test_blocks_attend_to_int4_pages_with_the_gpus_kernels(llama, sbd):
     prompt = torch.tensor(models.prompts()[:1])
     with Card(), whole_chains():
         model = accel.load(llama, draft=sbd, dtype="float16", kv="int4", cuda_graphs=False)

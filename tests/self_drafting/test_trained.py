@@ -169,9 +169,12 @@ def test_a_packed_copy_of_the_model_takes_it(llama, drafter, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "seed"), [("llama", 1), ("qwen3", 0), ("gpt2", 0)])
-def test_a_file_for_another_model_is_refused_by_name(checkpoint, llama, drafter, name, seed):
-    with pytest.raises(accel.AccelError, match=f"trained for {llama}, and .* is another model"):
-        accel.load(checkpoint(name, seed), draft=drafter)
+def test_a_file_for_another_model_is_refused_by_name(checkpoint, drafter, name, seed):
+    other = checkpoint(name, seed)
+    # Another worker may have trained it, on its own copy of the model.
+    message = rf"trained for \S+/llama\d+, and {other} is another model"
+    with pytest.raises(accel.AccelError, match=message):
+        accel.load(other, draft=drafter)
 
 
 @pytest.mark.parametrize(
