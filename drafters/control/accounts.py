@@ -14,6 +14,8 @@ MAX_WAIT = 32
 TRIAL_CALLS = 4
 # A call this many times slower than its neighbours is a one-off. A draft model's differ by six.
 ONE_OFF_TIMES = 8
+# No source that runs the target's layers takes this many passes, unless the machine stalls.
+STALL_PASSES = 8
 # On a GPU, a source may load kernels and capture graphs in several calls in a row.
 GPU_ONE_OFFS = 3
 
@@ -56,7 +58,14 @@ class Account:
             neighbours = GPU_ONE_OFFS if self.is_gpu else 1
             self._last_seconds = [*self._last_seconds[-neighbours:], seconds]
         least = min(self._last_seconds)
-        cost = least if has_new_rows or seconds > ONE_OFF_TIMES * least else seconds
+        is_one_off = has_new_rows or seconds > ONE_OFF_TIMES * least
+        self._pay(least if is_one_off else seconds, seconds)
+
+    def charge_in_full(self, seconds: float, plain_seconds: float) -> None:
+        """For a source that reads no prompt and whose weights are warm. Only a stall is let off."""
+        self._pay(min(seconds, STALL_PASSES * plain_seconds), seconds)
+
+    def _pay(self, cost: float, seconds: float) -> None:
         self._credit -= cost
         self._needed = TRIAL_CALLS * cost if self._credit < 0 else 0.0
         self._spent_seconds += seconds

@@ -309,12 +309,17 @@ class Controller:
         if round.lead:
             # A leader's call is the last. It pays for the drafts that it has kept out.
             spent[round.calls[-1][0]] += round.forgone * self._prices.saved - round.lead.seconds
-        for account, cost in spent.items():
-            account.charge(cost, account in round.starting)
         plain, wider = (
             seconds * curve.relative(size) / curve.relative(tokens)
             for size in (rows, tokens + rows)
         )
+        # These run the target's own layers. On a GPU even they first compile kernels.
+        warm = [self._account(own[0], rows) for own in (self._leader, self._filler) if own]
+        for account, cost in spent.items():
+            if account in warm and not self._is_gpu:
+                account.charge_in_full(cost, plain)
+            else:
+                account.charge(cost, account in round.starting)
         self._prices = Prices(plain / rows / picker.speed_up, (wider - seconds) / rows)
         self._pay_sources(round, paths, seconds, plain)
         self._overhead = min(MAX_OVERHEAD, sum(spent.values()) / plain)

@@ -1,5 +1,6 @@
 """The controller on simulated machines, whose clocks are the tests' own."""
 
+import itertools
 import math
 import random
 from statistics import harmonic_mean, median
@@ -123,6 +124,21 @@ def test_a_source_whose_time_varies_is_charged_all_of_it():
             return super().propose(requests)
 
     assert world.speed({"a": Uneven}, 600) > 0.97
+
+
+@pytest.mark.parametrize("passes", [(4,), (0, 0, 0.7)], ids=["costly", "uneven"])
+def test_a_source_on_the_targets_layers_gets_no_call_for_free(passes):
+    """It reads no prompt, and an early exit takes no time whenever it drafts nothing."""
+    world, times = World("two cores"), itertools.cycle(passes)
+
+    class OwnLayers(world.source(lambda _: 0.0)):
+        passes, is_trusted, fill = 0, False, dict
+
+        def propose(self, requests):
+            world.now += next(times)
+            return super().propose(requests)
+
+    assert world.speed({"a": OwnLayers}, 128) > 0.93
 
 
 def test_a_source_that_beats_plain_decoding_but_not_a_free_source_is_seldom_asked():

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import accel
-from accel.compression.parts import describe, open_bundle
 from accel.compression.examples import ANSWER_TOKENS
+from accel.compression.parts import describe, open_bundle
 from accel.compression.stages.draft import DraftPart
 from accel.hf.model import runtime_of
 from accel.io.bundle import save_tensors
