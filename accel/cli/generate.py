@@ -71,7 +71,8 @@ def generate(
     decoded = stats.new_tokens - 1
     speed = f" at {decoded / stats.decode_seconds:.1f} tokens/s" if decoded > 0 else ""
     runtime = runtime_of(model)
-    passes = f" in {stats.target_passes} passes" if runtime.sources else ""
+    masked = stats.drafts.model_passes
+    passes = f" in {stats.target_passes + masked} passes" if runtime.sources else ""
     policy = f" with {runtime.parts.eviction.settings}" if runtime.parts.eviction else ""
     terminal.note(
         f"{len(ids)} tokens read in {stats.prompt_seconds:.2f} s, "

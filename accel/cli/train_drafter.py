@@ -13,6 +13,7 @@ from accel.config.model import DeviceOptions
 from accel.config.recipe import Recipe
 from accel.config.schema import options_of, validate
 from accel.utils.onednn import limit_kernel_caches
+from drafters.self_drafting import ADAMTP
 
 
 @flags(DeviceOptions)
@@ -55,7 +56,8 @@ def train_drafter(
     ]
     headings = ("Held-out prompts", "Tokens/s", "Tokens per pass", "Speed-up", "Output")
     terminal.print_rows(rows, *headings)
-    typer.echo(f"\nWrote {output}. Use it with --draft {output}")
+    adapter = f"--adapter {output} " if recipe.method == ADAMTP and recipe.lora_rank else ""
+    typer.echo(f"\nWrote {output}. Use it with {adapter}--draft {output}")
 
 
 def _spread(ratios: list[float]) -> str:

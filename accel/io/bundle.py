@@ -46,7 +46,12 @@ class Bundle:
     def open(cls, source: str | Path) -> "Bundle":
         folder = Path(source).expanduser()
         if not (path := folder / MANIFEST).is_file():
-            raise AccelError(f"{folder} is not a whole bundle: it has no {MANIFEST}")
+            what = (
+                "a model or a drafter, not a"
+                if (folder / "config.json").exists()
+                else "not a whole"
+            )
+            raise AccelError(f"{folder} is {what} bundle: it has no {MANIFEST}")
         check_version(manifest := read_json(path), path, FORMAT_VERSION)
         with _reading(folder):
             base = manifest["base"]

@@ -17,7 +17,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from accel.config.weights import WeightSettings
 from accel.errors import AccelError, explained, first_line
-from accel.io import third_party
+from accel.io import drafter_config, third_party
 from accel.io.hub import find_folder, from_hub, is_hub_id
 from accel.io.json_files import read_json
 from accel.io.packing_config import PackingConfig, check_options, is_packed
@@ -267,7 +267,9 @@ def _read_config(folder: Path) -> Any:
         raise AccelError(
             f"{folder} has no config.json or accel.json: it is not a model or bundle{hint}"
         )
-    if not isinstance(kind := read_json(path).get("model_type"), str) or kind not in CONFIG_MAPPING:
+    if drafter_config.is_self_drafter(fields := read_json(path)):
+        raise AccelError(f"{folder} is a drafter; give its model, and this as draft")
+    if not isinstance(kind := fields.get("model_type"), str) or kind not in CONFIG_MAPPING:
         raise AccelError(
             f"the {kind!r} architecture is not supported: this transformers does not have it, and "
             "accel runs no code from a checkpoint"

@@ -16,6 +16,13 @@ def check_settings(settings: Settings, spec: ModelSpec) -> None:
     if settings.scan:
         scanning.check(settings.scan, spec)
     if settings.early_exit and settings.draft == TIDE:
-        raise AccelError("draft='tide' verifies at full depth, so it does not go with early_exit")
+        raise AccelError(
+            "draft='tide' verifies at full depth, so it does not go with early_exit; a bundle may "
+            "hold either, so turn one off with 'none'"
+        )
     if (settings.early_exit or settings.draft == TIDE) and (settings.eviction or settings.scan):
-        raise AccelError(f"tide does not go with {'scan' if settings.scan else 'evict'}")
+        other, own = (
+            "scan" if settings.scan else "evict",
+            "early_exit" if settings.early_exit else "draft",
+        )
+        raise AccelError(f"tide does not go with {other}; set {own} or {other} to 'none'")

@@ -14,7 +14,7 @@ MAX_WAIT = 32
 TRIAL_CALLS = 4
 # A call this many times slower than its neighbours is a one-off. A draft model's differ by six.
 ONE_OFF_TIMES = 8
-# No source that runs the target's layers takes this many passes, unless the machine stalls.
+# The most passes that a call costs in full. It exceeds the first credit, yet a stall is repaid.
 STALL_PASSES = 8
 # On a GPU, a source may load kernels and capture graphs in several calls in a row.
 GPU_ONE_OFFS = 3
@@ -26,7 +26,8 @@ class Account:
 
     A source that saves nothing still earns a small share of the time, so it is retried. Reading a
     prompt does not stop it, nor does a one-off call: that time is spent either way. It adds to a
-    debt instead, which keeps the source from starting on further rows.
+    debt instead, which keeps the source from starting on further rows. `charge_in_full` makes no
+    such exceptions.
 
     Attributes:
         grant: initial credit in forward passes, added once a pass has been timed.
@@ -62,7 +63,7 @@ class Account:
         self._pay(least if is_one_off else seconds, seconds)
 
     def charge_in_full(self, seconds: float, plain_seconds: float) -> None:
-        """For a source that reads no prompt and whose weights are warm. Only a stall is let off."""
+        """For a source that reads no prompt and whose weights are warm, up to `STALL_PASSES`."""
         self._pay(min(seconds, STALL_PASSES * plain_seconds), seconds)
 
     def _pay(self, cost: float, seconds: float) -> None:

@@ -67,7 +67,7 @@ def test_overwriting_takes_its_own_adapter_away_and_leaves_the_users(train, llam
         ["--steps", "1", "--method", "adamtp", "--overwrite"],
         tmp_path / "d/adapter_config.json",
     )
-    train(llama, tmp_path / "d", *brief, "--lora-rank", "2")
+    assert "with --adapter" in train(llama, tmp_path / "d", *brief, "--lora-rank", "2").out
     assert (
         adapter.exists() and train(llama, tmp_path / "d", *brief).code == 0 and not adapter.exists()
     )
@@ -135,6 +135,16 @@ def test_lossy_measures_unverified_blocks(run, llama, sbd, tmp_path):
     assert careful["passes_per_token"] == 1 and hasty["passes_per_token"] == 9 / 25
     assert 0 < careful["kl"] < hasty["kl"] and hasty["questions"] == 3
     run("accel-bench", "lossy", llama).assert_one_line("give a bundle with early exits")
+
+
+def test_generate_counts_the_passes_over_masks(run, llama, sbd):
+    given = ["--max-new-tokens", "13", "--draft", sbd, "--unverified-blocks", "0"]
+    assert "13 written in 13 passes" in run("accel", "generate", llama, "hi", *given).err
+
+
+def test_a_drafter_in_a_models_place_is_named(run, adamtp):
+    run("accel", "generate", adamtp, "hi").assert_one_line("is a drafter; give its model")
+    run("accel", "inspect", adamtp).assert_one_line("a model or a drafter, not a bundle")
 
 
 def test_drafters_compares_every_kind(run, llama, adamtp, sbd, routed):

@@ -14,7 +14,7 @@ from accel.compression.stage import Part, Report, Stage, listed
 from accel.config.draft import TIDE
 from accel.config.early_exit import ExitOptions, ExitSettings
 from accel.config.schema import NONE, validate
-from accel.errors import AccelError
+from accel.errors import AccelError, warn
 
 if TYPE_CHECKING:
     import torch
@@ -193,6 +193,10 @@ class ExitStage(Stage):
         job.progress(FITTING, len(outputs), len(outputs))
         weights = {name: torch.stack([router[name] for router in fitted]) for name in fitted[0]}
         part, outcome = self._calibrated(ExitPart(layer_ids, weights, 1.0), job, held_out)
+        if part.threshold == 1 and not self._threshold:
+            warn(
+                "no router is right often enough, so no token will exit; more exit_tokens may help"
+            )
         figures = {f"held_out_{name}": round(x, 4) for name, x in outcome._asdict().items()}
         return replace(
             part, calibration=job.manifest_entry(text) | {"tokens": len(tokens)} | figures
