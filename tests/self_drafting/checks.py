@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 
 import accel
@@ -10,6 +11,10 @@ from drafters.control.controller import Controller
 from tests.drafting.scripted import alone, whole_chains
 from tests.drafting.test_speculation import encoded, generated
 from tests.self_drafting import models
+
+# Within the default window, a short text would never be read from its codes.
+INT4 = {"kv": "int4", "recent": 8}
+both_caches = pytest.mark.parametrize("cache", [{}, INT4], ids=["exact", "int4"])
 
 
 def assert_lossless(source, draft, **options):

@@ -64,7 +64,8 @@ def test_a_gpu_writes_a_cpus_tokens(llama, adamtp, sbd, routed, tmp_path, withou
 def test_blocks_attend_to_int4_pages_with_the_gpus_kernels(llama, sbd):
     prompt = torch.tensor(models.prompts()[:1])
     with Card(), whole_chains():
-        model = accel.load(llama, draft=sbd, dtype="float16", kv="int4", cuda_graphs=False)
+        cache = {"kv": "int4", "sinks": 1, "recent": 4}
+        model = accel.load(llama, draft=sbd, dtype="float16", cuda_graphs=False, **cache)
         alone(model).generate(prompt.cuda(), max_new_tokens=7)
     assert accel.stats(model).target_passes == 2
 

@@ -20,7 +20,7 @@ from drafters.base import Request
 from tests import tiny
 from tests.drafting.scripted import alone
 from tests.self_drafting import models
-from tests.self_drafting.checks import assert_lossless, recorded_drafts
+from tests.self_drafting.checks import assert_lossless, both_caches, recorded_drafts
 from tests.serving import hybrids
 
 KINDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe")
@@ -111,10 +111,10 @@ def test_a_row_holds_no_more_than_its_limit(headed, monkeypatch):
     assert sum(map(bool, found.values())) > 12 and max(drafter._cache.store.lengths) <= 20
 
 
-@pytest.mark.parametrize("kv", ["exact", "int4"])
+@both_caches
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3"])
-def test_a_head_changes_no_token(headed, kind, kv):
-    assert_lossless(headed(kind), "mtp", kv=kv)
+def test_a_head_changes_no_token(headed, kind, cache):
+    assert_lossless(headed(kind), "mtp", **cache)
 
 
 def test_auto_takes_a_head_or_an_assistant_where_there_is_one(headed, gemma, llama):
@@ -199,9 +199,9 @@ def test_the_assistant_drafts_as_in_transformers(tmp_path, is_clustered):
     assert len(set(theirs[first])) > 2
 
 
-@pytest.mark.parametrize("options", [{}, {"kv": "int4"}])
-def test_the_assistant_changes_no_token(gemma, options):
-    assert_lossless(gemma, "mtp", **options)
+@both_caches
+def test_the_assistant_changes_no_token(gemma, cache):
+    assert_lossless(gemma, "mtp", **cache)
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ from tests import tiny
 from tests.drafting.scripted import Decoys, alone, draft_with
 from tests.drafting.test_speculation import encoded, generated, oracle_for
 from tests.self_drafting import models
-from tests.self_drafting.checks import acceptance, assert_lossless
+from tests.self_drafting.checks import acceptance, assert_lossless, both_caches
 
 PROMPT = torch.randint(tiny.PAD, (1, 12), generator=torch.Generator().manual_seed(0))
 
@@ -85,9 +85,9 @@ def test_a_score_shows_what_decoding_would_lose(deep, routed, length):
     assert tiny.error(logits, reference(deep, routed, ids, FIRST_POSITION)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("kv", ["exact", "int4"])
-def test_a_token_leaves_alike_in_a_batch_and_in_a_tree(routed, kv, verify_everything):
-    model, inputs = accel.load(routed, device="cpu", kv=kv), encoded()
+@both_caches
+def test_a_token_leaves_alike_in_a_batch_and_in_a_tree(routed, cache, verify_everything):
+    model, inputs = accel.load(routed, device="cpu", **cache), encoded()
     expected = generated(model, inputs, eos_token_id=None)
     single = generated(model, encoded(["Hi"]), eos_token_id=None)
     assert torch.equal(single[0, -60:], expected[2, -60:])
@@ -103,9 +103,9 @@ def test_none_and_a_threshold_of_one_give_the_whole_model(deep, routed):
         assert torch.equal(generated(accel.load(routed, **options), encoded()), expected)
 
 
-@pytest.mark.parametrize("kv", ["exact", "int4"])
-def test_drafts_change_no_token(routed, kv):
-    assert_lossless(routed, "tide", kv=kv)
+@both_caches
+def test_drafts_change_no_token(routed, cache):
+    assert_lossless(routed, "tide", **cache)
 
 
 def test_drafts_change_no_token_in_sliding_windows(tmp_path):
@@ -172,6 +172,13 @@ def test_compress_calibrates_a_threshold_that_holds_on_other_text(deep, tmp_path
     eager = accel.load(bundle, exit_threshold=0.5)
     eager.generate(PROMPT, max_new_tokens=30)
     assert accel.stats(eager).skipped_layers > 1
+
+
+def test_compress_warns_if_no_token_may_exit(deep, tmp_path, monkeypatch):
+    monkeypatch.setattr("accel.compression.stages.early_exit.AGREEMENT", 1.1)
+    with pytest.warns(accel.AccelWarning, match="no token will exit"):
+        bundle = accel.compress(deep, tmp_path / "b", early_exit="tide", exit_tokens=4000)
+    assert ExitPart.of(open_bundle(bundle)).threshold == 1
 
 
 def test_routers_go_with_packed_weights_and_a_table(deep, tmp_path):

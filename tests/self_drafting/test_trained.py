@@ -25,7 +25,7 @@ from tests import tiny
 from tests.drafting.scripted import alone
 from tests.drafting.test_speculation import encoded, generated
 from tests.self_drafting import models
-from tests.self_drafting.checks import acceptance, assert_lossless, recorded_drafts
+from tests.self_drafting.checks import INT4, acceptance, assert_lossless, recorded_drafts
 
 pytestmark = pytest.mark.slow
 LEARNT = {"max_new_tokens": models.ANSWER_TOKENS}
@@ -48,7 +48,7 @@ def test_the_papers_plain_heads_overfit_too(llama, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kv": "int4"}, {"evict": "window", "kv_budget": 64, "recent": 16}],
+    [{}, INT4, {"evict": "window", "kv_budget": 64, "recent": 16}],
     ids=["exact", "int4", "evict"],
 )
 def test_it_changes_no_token(llama, drafter, options):
