@@ -46,12 +46,9 @@ class Bundle:
     def open(cls, source: str | Path) -> "Bundle":
         folder = Path(source).expanduser()
         if not (path := folder / MANIFEST).is_file():
-            what = (
-                "a model or a drafter, not a"
-                if (folder / "config.json").exists()
-                else "not a whole"
-            )
-            raise AccelError(f"{folder} is {what} bundle: it has no {MANIFEST}")
+            is_model = (folder / "config.json").exists()
+            what = "a model or a drafter, not a bundle" if is_model else "not a whole bundle"
+            raise AccelError(f"{folder} is {what}: it has no {MANIFEST}")
         check_version(manifest := read_json(path), path, FORMAT_VERSION)
         with _reading(folder):
             base = manifest["base"]

@@ -21,8 +21,6 @@ def check_settings(settings: Settings, spec: ModelSpec) -> None:
             "hold either, so turn one off with 'none'"
         )
     if (settings.early_exit or settings.draft == TIDE) and (settings.eviction or settings.scan):
-        other, own = (
-            "scan" if settings.scan else "evict",
-            "early_exit" if settings.early_exit else "draft",
-        )
+        own = "early_exit" if settings.early_exit else "draft"
+        other = "scan" if settings.scan else "evict"
         raise AccelError(f"tide does not go with {other}; set {own} or {other} to 'none'")

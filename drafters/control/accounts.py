@@ -14,7 +14,7 @@ MAX_WAIT = 32
 TRIAL_CALLS = 4
 # A call this many times slower than its neighbours is a one-off. A draft model's differ by six.
 ONE_OFF_TIMES = 8
-# The most passes that a call costs in full. It exceeds the first credit, yet a stall is repaid.
+# A call is charged at most this many passes, so that a stall does not silence its source for good.
 STALL_PASSES = 8
 # On a GPU, a source may load kernels and capture graphs in several calls in a row.
 GPU_ONE_OFFS = 3
