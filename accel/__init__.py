@@ -10,15 +10,28 @@ from accel.utils.shadowing import check_packages
 from accel.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from accel.api import Stats, compress, export, load, new_cache, stats
+    from accel.api import (
+        DocumentCache,
+        DocumentMemory,
+        Stats,
+        compress,
+        export,
+        load,
+        load_cache,
+        new_cache,
+        stats,
+    )
 
 __all__ = [
     "AccelError",
     "AccelWarning",
+    "DocumentCache",
+    "DocumentMemory",
     "Stats",
     "compress",
     "export",
     "load",
+    "load_cache",
     "new_cache",
     "stats",
 ]

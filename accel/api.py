@@ -18,6 +18,9 @@ from accel.config.model import DeviceOptions, LoadOptions, hub_options
 from accel.config.schema import add_keywords, options_of, validate
 from accel.errors import AccelError
 from accel.hf import loading
+from accel.hf.cache_files import load_cache
+from accel.hf.documents.composing import DocumentCache
+from accel.hf.documents.memory import DocumentMemory
 from accel.hf.generation import with_plain_generation
 from accel.hf.model import new_cache, stats
 from accel.hf.observed import ObservedTransformer
@@ -28,7 +31,17 @@ from accel.io.loaded import LoadedModel
 from accel.resolve import locate
 from accel.utils.progress import Progress, silent
 
-__all__ = ["Stats", "compress", "export", "load", "new_cache", "stats"]
+__all__ = [
+    "DocumentCache",
+    "DocumentMemory",
+    "Stats",
+    "compress",
+    "export",
+    "load",
+    "load_cache",
+    "new_cache",
+    "stats",
+]
 
 F = TypeVar("F", bound=Callable[..., Any])
 

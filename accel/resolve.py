@@ -7,6 +7,7 @@ from typing import Any
 
 from accel.compression.parts import open_bundle
 from accel.compression.stage import Part
+from accel.compression.stages.documents import DocumentsPart
 from accel.compression.stages.draft import DraftPart, is_storable
 from accel.compression.stages.early_exit import ExitPart
 from accel.compression.stages.eviction import EvictionPart
@@ -75,6 +76,7 @@ def resolve(options: MethodOptions, bundle: Bundle | None) -> Settings:
         scan.settings if scan else None,
         draft.draft if (draft := DraftPart.of(bundle)) else None,
         early_exit=exits.settings if (exits := ExitPart.of(bundle)) else None,
+        documents=documents.method if (documents := DocumentsPart.of(bundle)) else None,
     )
     return stored.overridden(options)
 
@@ -88,17 +90,20 @@ class Parts:
     scan: ScanPart | None = None
     draft: DraftPart | None = None
     exits: ExitPart | None = None
+    documents: DocumentsPart | None = None
 
     @classmethod
     def find(cls, settings: Settings, bundle: Bundle | None, checkpoint: Checkpoint) -> "Parts":
         """The checkpoint's files are read only to check a scorer or a table."""
         has_routers = settings.early_exit or settings.draft == TIDE
+        method = settings.documents
         return cls(
             KVPart.find(settings.kv, bundle, checkpoint.name),
             EvictionPart.find(settings.eviction, bundle, checkpoint) if settings.eviction else None,
             ScanPart.find(settings.scan, bundle) if settings.scan else None,
             DraftPart.find(settings.draft, bundle, checkpoint) if settings.draft else None,
             ExitPart.find(settings.early_exit, bundle, checkpoint) if has_routers else None,
+            DocumentsPart.find(method, bundle, checkpoint.name) if method else None,
         )
 
     @property
@@ -111,4 +116,5 @@ class Parts:
         if (draft := self.draft) and not is_storable(draft.draft):
             draft = None if draft.table is None else replace(draft, draft=NGRAM)
         kv = None if self.kv.settings.is_exact else self.kv
-        return [part for part in (kv, self.eviction, self.scan, draft, self.exits) if part]
+        parts = (kv, self.eviction, self.scan, draft, self.exits, self.documents)
+        return [part for part in parts if part]

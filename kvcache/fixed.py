@@ -28,20 +28,23 @@ class FixedStore(KVStore):
         super().__init__(like.specs, like.device)
         self.lengths, self.counts, self._tokens = [1] * sequences, [1] * sequences, tokens
         self._evictor = like.new_evictor() if isinstance(like, EvictingStore) else None
-        shared = [(len(self.specs), 12), (sequences + 1,), (sequences,), (sequences,), (tokens,)]
+        shared = [(len(self.specs), 12), (sequences + 1,), (sequences,), (tokens,)]
+        shared.append((len(self.specs), sequences))
         by_layer = [(sequences, spec.heads) for spec in self.specs for _ in range(2)]
         self._mirror = Mirror([*shared, *by_layer], self.device)
         self._mirror.arrays[2][:] = range(sequences)
-        addresses, offsets, residuals, origins, ancestors, *rest = self._mirror.tensors
+        addresses, offsets, residuals, ancestors, origins, *rest = self._mirror.tensors
         self._fixed = [
             Batch(
                 *(lengths.new_empty(*lengths.shape, 0), lengths, offsets, starts, residuals),
                 max_tokens,
-                origins,
+                own,
                 addresses=places.view(torch.int64),
                 ancestors=ancestors if max_tokens > 1 else None,
             )
-            for places, lengths, starts in zip(addresses, rest[::2], rest[1::2], strict=True)
+            for places, own, lengths, starts in zip(
+                addresses, origins, rest[::2], rest[1::2], strict=True
+            )
         ]
 
     @property
@@ -57,13 +60,13 @@ class FixedStore(KVStore):
 
     def point_at(self, store: KVStore) -> None:
         """Describes the pass that `store` has begun, in one copy to the device."""
-        addresses, offsets, _, origins, ancestors, *by_layer = self._mirror.arrays
+        addresses, offsets, _, ancestors, origins, *by_layer = self._mirror.arrays
         rows, extents = len(store.counts), list(map(store.extent, range(len(self.specs))))
         tables = (extent.table for extent in extents)
         addresses.view(np.int64)[:] = list(map(addresses_of, store.layers, tables))
         offsets[1:] = sum(store.counts)
         offsets[1:rows] = list(itertools.accumulate(store.counts[:-1]))
-        origins[:rows] = store.origins or 0
+        origins[:, :rows] = np.add(np.array(store.skipped)[:, None], store.origins or 0)
         trees = store.trees or map(chain, store.counts)
         ancestors[: offsets[-1]] = [mask for tree in trees for mask in tree]
         numbers = (part for extent in extents for part in extent[1:])

@@ -19,6 +19,9 @@ class PageTable:
     Pages are handed out in blocks of one for each head. Sequences may share a block, as beams do,
     until one of them writes to it. With a sliding window a sequence stops gaining blocks and
     reuses its oldest ones.
+
+    Attributes:
+        oldest: each sequence's first token that is still there.
     """
 
     def __init__(self, heads: int, window: int | None, device: torch.device) -> None:
@@ -26,7 +29,7 @@ class PageTable:
         self.max_columns = pages_for(window + MAX_DECODE_TOKENS) if window else None
         self.tensor = torch.empty(0, heads, 1, dtype=torch.int32, device=device)
         self._rows: list[list[int]] = []
-        self._oldest: list[int] = []
+        self.oldest: list[int] = []
         self._owners: Counter[int] = Counter()
         self._free: list[int] = []
         self._blocks = 0
@@ -45,7 +48,7 @@ class PageTable:
             Page ids `[n]` to copy from and to, if shared pages need a copy-on-write.
         """
         if not self._rows:
-            self._rows, self._oldest = [[] for _ in starts], [0] * len(starts)
+            self._rows, self.oldest = [[] for _ in starts], [0] * len(starts)
             self._rebuild()
         self.check_truncate(starts)
         wanted = [
@@ -56,7 +59,7 @@ class PageTable:
         ]
         if self.max_columns:
             held = self.max_columns * PAGE_TOKENS
-            self._oldest = [max(old, n - held) for old, n in zip(self._oldest, ends, strict=True)]
+            self.oldest = [max(old, n - held) for old, n in zip(self.oldest, ends, strict=True)]
         if not wanted:
             return None
 
@@ -85,18 +88,18 @@ class PageTable:
         """Whether the whole sliding window is still stored after a rollback to `length`."""
         if not self.window or not length:
             return True
-        return max(0, length + 1 - self.window) >= self._oldest[sequence]
+        return max(0, length + 1 - self.window) >= self.oldest[sequence]
 
     def check_truncate(self, lengths: Sequence[int]) -> None:
         for sequence, length in enumerate(lengths):
             if not self.can_truncate(sequence, length):
                 raise ValueError(
                     f"cannot go back to {length} tokens: a sliding-window layer has already "
-                    f"dropped the tokens before {self._oldest[sequence]}"
+                    f"dropped the tokens before {self.oldest[sequence]}"
                 )
 
     def truncate(self, lengths: Sequence[int]) -> None:
-        self._oldest = [min(old, n) for old, n in zip(self._oldest, lengths, strict=True)]
+        self.oldest = [min(old, n) for old, n in zip(self.oldest, lengths, strict=True)]
         kept = [(row, pages_for(n)) for row, n in zip(self._rows, lengths, strict=True)]
         # Most rollbacks stay within a page, and must not cost a walk over all the others.
         if any(pages < len(row) for row, pages in kept):
@@ -105,7 +108,7 @@ class PageTable:
 
     def select(self, sequences: Sequence[int]) -> None:
         self._rows = [list(self._rows[sequence]) for sequence in sequences]
-        self._oldest = [self._oldest[sequence] for sequence in sequences]
+        self.oldest = [self.oldest[sequence] for sequence in sequences]
         self._recount()
 
     def _columns(self, start: int, end: int) -> Sequence[int]:

@@ -20,11 +20,15 @@ MAX_ORIGIN = 1 << 28
 
 
 class Group(NamedTuple):
-    """Layers that agree in these share a page table."""
+    """Layers that agree in these share a page table. They hold none of the `skipped` tokens."""
 
     window: int | None
     heads: int
     device: torch.device
+    skipped: int = 0
+
+    def held(self, lengths: Sequence[int]) -> Sequence[int]:
+        return [max(0, n - self.skipped) for n in lengths] if self.skipped else lengths
 
 
 class Extent(NamedTuple):
@@ -33,6 +37,22 @@ class Extent(NamedTuple):
     table: torch.Tensor
     lengths: np.ndarray
     residual_starts: np.ndarray
+
+
+class Holding(NamedTuple):
+    """A layer's tokens between passes: each head has those from `firsts` to `ends`.
+
+    The arrays broadcast to `[sequences, heads]`, and `table` is as in a `Batch`.
+    """
+
+    table: torch.Tensor
+    firsts: np.ndarray
+    ends: np.ndarray
+    residual_starts: np.ndarray
+
+
+# What a store knows beside its K and V, by name.
+Bookkeeping = dict[str, torch.Tensor]
 
 
 class KVStore:
@@ -44,14 +64,17 @@ class KVStore:
 
     Args:
         device: one for all layers, or each layer's.
+        skipped: for each layer, how many of a sequence's first tokens it never gets.
     """
 
-    def __init__(self, specs: Sequence[LayerSpec], device: Devices) -> None:
+    def __init__(
+        self, specs: Sequence[LayerSpec], device: Devices, skipped: Sequence[int] = ()
+    ) -> None:
         self.devices = [device] * len(specs) if isinstance(device, torch.device) else list(device)
         self.specs, self.device = list(specs), self.devices[0]
-        self._groups = [
-            Group(x.window, x.heads, on) for x, on in zip(specs, self.devices, strict=True)
-        ]
+        self.skipped = list(skipped or [0] * len(specs))
+        layers = zip(specs, self.devices, self.skipped, strict=True)
+        self._groups = [Group(x.window, x.heads, on, count) for x, on, count in layers]
         self._chunk_sizes = {spec.window for spec in specs if spec.window and spec.is_chunked}
         self._residual_capacity = min(spec.format.residual_capacity for spec in specs)
         self.recent = max(spec.format.recent for spec in specs)
@@ -115,7 +138,10 @@ class KVStore:
 
     def can_truncate(self, sequence: int, length: int) -> bool:
         """Whether the sequence can be rolled back to `length` with no token missing."""
-        return all(table.can_truncate(sequence, length) for table in self._tables.values())
+        return all(
+            length >= group.skipped and table.can_truncate(sequence, length - group.skipped)
+            for group, table in self._tables.items()
+        )
 
     def residual_start(self, sequence: int) -> int:
         """The first position, after the sinks, that is still in the residual window."""
@@ -194,7 +220,36 @@ class KVStore:
 
     def extent(self, index: int) -> Extent:
         """As `operands`, without sending anything to the device."""
-        return Extent(self._tables[self._groups[index]].tensor, self._numbers[0], self._numbers[1])
+        lengths, starts = self._numbers_of(group := self._groups[index])
+        return Extent(self._tables[group].tensor, lengths, starts)
+
+    def holding(self, index: int) -> Holding:
+        table = self._tables[group := self._groups[index]]
+        numbers = (table.oldest, group.held(self.lengths), group.held(self._residual_starts))
+        firsts, ends, starts = np.array(numbers)[..., None]
+        return Holding(table.tensor, firsts, ends, starts)
+
+    def bookkeeping(self) -> Bookkeeping:
+        """With each layer's rows, this is all that `allocate` needs to make the store again."""
+        rows = len(self.lengths)
+        tables = map(self._tables.get, self._groups)
+        numbers = {
+            "lengths": self.lengths,
+            "origins": self.origins or [0] * rows,
+            "residual_starts": self._residual_starts,
+            "oldest": [table.oldest if table else [0] * rows for table in tables],
+        }
+        return {name: torch.tensor(x, device="cpu") for name, x in numbers.items()}
+
+    def allocate(self, saved: Bookkeeping) -> None:
+        """Gives an empty store the sequences of a `bookkeeping`, with pages yet to be filled."""
+        self._ends, self.origins = saved["lengths"].tolist(), saved["origins"].tolist()
+        self.lengths = [0] * len(self._ends)
+        self._reserve()
+        self.lengths, self._residual_starts = self._ends, saved["residual_starts"].tolist()
+        for group, oldest in zip(self._groups, saved["oldest"].tolist(), strict=True):
+            if table := self._tables.get(group):
+                table.oldest = list(map(max, table.oldest, oldest))
 
     def commit(self, is_last_chunk: bool = True) -> None:
         self.lengths = self._ends
@@ -212,10 +267,12 @@ class KVStore:
         """Shortens the sequences. Tokens that the residual window has lost are read from pages."""
         if any(not 0 <= new <= old for new, old in zip(lengths, self.lengths, strict=True)):
             raise ValueError(f"cannot shorten sequences of {self.lengths} tokens to {lengths}")
-        for table in self._tables.values():
-            table.check_truncate(lengths)
-        for table in self._tables.values():
-            table.truncate(lengths)
+        for group, table in self._tables.items():
+            if min(lengths, default=group.skipped) < group.skipped:
+                raise ValueError(f"cannot go back before {group.skipped} tokens: layers lack them")
+            table.check_truncate(group.held(lengths))
+        for group, table in self._tables.items():
+            table.truncate(group.held(lengths))
         self.lengths, self.trees, self._batches = list(lengths), None, {}
         self._residual_starts = list(map(min, self._residual_starts, lengths))
 
@@ -244,15 +301,20 @@ class KVStore:
         shapes = (*[(rows, group.heads)] * 2, (rows + 1,), (rows,), (rows,), (len(masks),))
         mirror = Mirror(shapes, group.device)
         offsets = [0, *itertools.accumulate(counts)]
-        numbers = (*self._numbers, offsets, range(rows), self.origins or 0, masks)
+        places = [origin + group.skipped for origin in self.origins] or group.skipped
+        numbers = (*self._numbers_of(group), offsets, range(rows), places, masks)
         for array, part in zip(mirror.arrays, numbers, strict=True):
             array[...] = part
         mirror.send()
         lengths, starts, firsts, residuals, origins, ancestors = mirror.tensors
         tables = (self._tables[group].tensor, lengths, firsts, starts, residuals)
-        shift = origins if any(self.origins) else None
+        shift = origins if group.skipped or any(self.origins) else None
         known = (counts, any(self.lengths))
         return Batch(*tables, max(counts), shift, *known, ancestors=ancestors if masks else None)
+
+    def _numbers_of(self, group: Group) -> np.ndarray:
+        """The running pass's lengths and residual starts, `[2, sequences, 1]`."""
+        return np.maximum(self._numbers - group.skipped, 0) if group.skipped else self._numbers
 
     def _drop_full_tables(self) -> None:
         """For a subclass that holds the full-attention layers' tokens in another way."""
@@ -260,7 +322,8 @@ class KVStore:
 
     def _reserve(self) -> None:
         copies = {
-            group: table.reserve(self.lengths, self._ends) for group, table in self._tables.items()
+            group: table.reserve(group.held(self.lengths), group.held(self._ends))
+            for group, table in self._tables.items()
         }
         room = (len(self.lengths), *(table.pages for table in self._tables.values()))
         if room == self._room and not any(copies.values()):

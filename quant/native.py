@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-ABI_VERSION = 14
+ABI_VERSION = 15
 REFERENCE = "reference"
 # Slowest first, in the order of `Backend` in csrc/cpu/api.h.
 NATIVE_BACKENDS = ("portable", "avx2", "avx512")

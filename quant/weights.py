@@ -36,7 +36,7 @@ Matrix._fields_ = (
     ("shortlist", ctypes.c_int64),
     ("rotation", native.Span),
     *((name, ctypes.c_int64) for name in ("rotation_digest", "activation_bits")),
-    *((name, ctypes.POINTER(Matrix)) for name in ("first", "second")),
+    *((name, ctypes.POINTER(Matrix)) for name in ("first", "second", "down", "up")),
 )
 
 _native_rows = native.function(

@@ -58,10 +58,10 @@ class Job:
         """About 8,000 tokens, which all stages calibrate on."""
         return corpus.calibration_sequences(*self._writer(), self.progress)
 
-    def training_text(self, tokens: int) -> list[list[int]]:
+    def training_text(self, tokens: int, is_varied: bool = False) -> list[list[int]]:
         model, tokenizer, samples, context = self._writer()
         return corpus.training_sequences(
-            lambda: model, tokenizer, samples, context, tokens, self.progress
+            lambda: model, tokenizer, samples, context, tokens, self.progress, is_varied
         )
 
     def manifest_entry(self, text: Sequence[Sequence[int]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
+from accel.config.documents import DocumentOptions
 from accel.config.draft import TIDE, DraftOptions
 from accel.config.early_exit import ExitOptions, ExitSettings
 from accel.config.eviction import EvictOptions, EvictSettings
@@ -69,7 +70,9 @@ class BundleOptions(Options, total=False):
     """Where a bundle's base model is, if it has moved."""
 
 
-class MethodOptions(KVOptions, EvictOptions, ScanOptions, DraftOptions, ExitOptions, WeightOptions):
+class MethodOptions(
+    KVOptions, EvictOptions, ScanOptions, DraftOptions, ExitOptions, DocumentOptions, WeightOptions
+):
     """The options that both hosts take. They override a bundle's settings."""
 
 
@@ -91,6 +94,7 @@ class Settings:
     draft_memory: str | None = None
     early_exit: ExitSettings | None = None
     unverified_blocks: float | None = None
+    documents: str | None = None
 
     @property
     def bypasses_adapters(self) -> str | None:
@@ -105,6 +109,7 @@ class Settings:
         # Eviction spares the tokens that a quantized cache keeps in its residual window.
         windows = {} if kv.is_exact else {"sinks": kv.sinks, "recent": kv.recent}
         draft = options.get("draft") or self.draft or NONE
+        documents = options.get("documents") or self.documents or NONE
         return Settings(
             kv,
             EvictSettings.resolve(cast(EvictOptions, {**options, **windows}), self.eviction),
@@ -115,4 +120,5 @@ class Settings:
             # Drafts from early exits are lossless, so asking for them turns a bundle's exits off.
             ExitSettings.resolve(options, None if draft == TIDE else self.early_exit),
             options.get("unverified_blocks", self.unverified_blocks),
+            None if documents == NONE else documents,
         )

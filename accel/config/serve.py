@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from accel.config.documents import FolderOptions, check_folder
 from accel.config.draft import PREFIX_DRAFTS
 from accel.config.model import BundleOptions, MethodOptions
 from accel.config.schema import FOLDER, Location, Options, options_of, validate
@@ -40,7 +41,22 @@ class LearnOptions(Options, total=False):
     """Where the trainer runs (default: on the server's device)."""
 
 
-class ServeOptions(MethodOptions, BundleOptions, PoolOptions, DraftLoadOptions, LearnOptions):
+class SeparatorOptions(Options, total=False):
+    """Documents."""
+
+    document_separator: Annotated[str | None, Field(min_length=1)]
+    """What stands before, between and after a prompt's documents (default: <|document|>)."""
+
+
+class ServeOptions(
+    MethodOptions,
+    BundleOptions,
+    PoolOptions,
+    DraftLoadOptions,
+    LearnOptions,
+    FolderOptions,
+    SeparatorOptions,
+):
     """The options of `accel serve`. SGLang takes them with the prefix `--accel-`."""
 
 
@@ -50,6 +66,7 @@ def serve_options(values: Mapping[str, Any]) -> ServeOptions:
         raise AccelError(f"draft={options['draft']!r} does not run in a server")
     if (given := options.keys() & options_of(LearnOptions)) and not options.get("learn"):
         raise AccelError(f"{min(given)} needs a folder to learn in, as in --learn DIR")
+    check_folder(options)
     return options
 
 

@@ -34,6 +34,24 @@ class Fact(NamedTuple):
     question: list[int]
 
 
+def made_up(rng: random.Random) -> str:
+    return "".join(rng.choices(SYLLABLES, k=rng.randint(2, 3)))
+
+
+def random_blanks(rng: random.Random) -> dict[str, str]:
+    return {
+        "owner": made_up(rng).title(),
+        "thing": rng.choice(THINGS),
+        "price": f"${rng.randrange(10, 9000)}.{rng.randrange(100):02}",
+        "date": f"{rng.randint(1, 28)} {rng.choice(MONTHS)} {rng.randint(1950, 2030)}",
+        "serial": "".join(rng.choices(string.ascii_uppercase + string.digits, k=8)),
+        "address": f"{made_up(rng)}@{made_up(rng)}.example",
+        "weight": f"{rng.uniform(1, 900):.1f}",
+        "path": f"{made_up(rng)}/{made_up(rng)}.pdf",
+        "time": f"{rng.randrange(24)}:{rng.randrange(60):02}",
+    }
+
+
 class Writer:
     """Makes documents of `pieces`, which are token ids. Without a tokenizer, facts are random."""
 
@@ -91,25 +109,11 @@ class Writer:
         rng = self._rng
         if not self._tokenizer:
             return Fact(rng.choices(self._plain, k=RANDOM_FACT_TOKENS), [])
-
-        def word() -> str:
-            return "".join(rng.choices(SYLLABLES, k=rng.randint(2, 3)))
-
-        blanks = {
-            "owner": word().title(),
-            "thing": rng.choice(THINGS),
-            "price": f"${rng.randrange(10, 9000)}.{rng.randrange(100):02}",
-            "date": f"{rng.randint(1, 28)} {rng.choice(MONTHS)} {rng.randint(1950, 2030)}",
-            "serial": "".join(rng.choices(string.ascii_uppercase + string.digits, k=8)),
-            "address": f"{word()}@{word()}.example",
-            "weight": f"{rng.uniform(1, 900):.1f}",
-            "path": f"{word()}/{word()}.pdf",
-            "time": f"{rng.randrange(24)}:{rng.randrange(60):02}",
-        }
+        blanks = random_blanks(rng)
         statement, question = rng.choice(FACTS)
         while "{word}" in statement:
             other = self._tokenizer.decode(rng.choices(self._plain)).strip()
-            statement = statement.replace("{word}", other if other.isalpha() else word(), 1)
+            statement = statement.replace("{word}", other if other.isalpha() else made_up(rng), 1)
         return Fact(
             self._encode(f" {statement.format(**blanks)}"),
             self._encode(f"\n{question.format(**blanks)}"),

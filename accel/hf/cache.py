@@ -1,13 +1,15 @@
 """The KV store as a transformers `Cache`."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from transformers import Cache
 
+from accel.config.schema import Location
 from accel.errors import AccelError
 from accel.hf.cache_identity import CacheIdentity
 from accel.hf.recurrent_state import RecurrentStates
@@ -20,7 +22,31 @@ from kvcache.eviction.store import EvictingStore
 from kvcache.store import KVStore
 from kvcache.trees import Paths, Trees
 
-__all__ = ["CACHE_KEYWORD", "PagedCache"]
+__all__ = ["CACHE_KEYWORD", "Composition", "ModelReference", "PagedCache"]
+
+
+class Composition(NamedTuple):
+    """How a cache was joined from documents.
+
+    Attributes:
+        exact: how many first tokens were read as a prompt is. Cut back to them, it is plain.
+        adapter: the digest of the adapters that later tokens go through, if any.
+        least: it cannot be cut back further than this.
+    """
+
+    exact: int
+    adapter: str | None
+    least: int = 0
+
+
+class ModelReference(weakref.ref[Any]):
+    """Copies of a cache share it, and a pickle leaves it out."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 class PagedCache(Cache):
@@ -28,6 +54,8 @@ class PagedCache(Cache):
 
     Attributes:
         identity: the weights and settings that made it. None only in accel's internal passes.
+        model: the one that last used it, which `save` needs.
+        composition: how it was joined from documents, if it was.
         is_disposable: whether it is an assistant model's, which resets if it cannot roll back.
         states: a hybrid's recurrent states.
         is_decoding: whether `generate` runs. It changes no mask but to show the new tokens.
@@ -43,6 +71,8 @@ class PagedCache(Cache):
 
     is_compileable = False
     is_croppable = True
+    model: ModelReference | None = None
+    composition: Composition | None = None
 
     def __init__(self, store: KVStore, identity: CacheIdentity | None = None) -> None:
         super().__init__(layers=[])
@@ -63,6 +93,23 @@ class PagedCache(Cache):
     def nbytes(self) -> int:
         """Bytes held: pages, whether filled or not, residual windows, page tables and states."""
         return self.store.nbytes + (self.states.nbytes if self.states else 0)
+
+    @property
+    def token_ids(self) -> list[torch.Tensor]:
+        """Each row's `[tokens]`, without padding. One that came as an embedding is negative."""
+        rows = enumerate(self.store.lengths)
+        return [torch.from_numpy(self.log.read(row, length)[0]) for row, length in rows]
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether new tokens go through the model's adapters for documents."""
+        return bool(self.composition and self.composition.adapter)
+
+    def save(self, path: Location) -> None:
+        """Writes a safetensors file that `accel.load_cache` opens, and only its owner may read."""
+        if (model := self.model() if self.model else None) is None:
+            raise AccelError("a cache can be saved only while the model that made it is loaded")
+        model._save_cache(self, path)
 
     @property
     def evicting(self) -> EvictingStore | None:
@@ -106,7 +153,8 @@ class PagedCache(Cache):
 
     def can_truncate(self, row: int, length: int) -> bool:
         is_kept = not self.states or self.states.sequences[row].can_truncate(length)
-        return is_kept and self.store.can_truncate(row, length)
+        is_whole = not self.composition or length >= self.composition.least
+        return is_kept and is_whole and self.store.can_truncate(row, length)
 
     def truncate(self, lengths: Sequence[int]) -> None:
         """Shortens each row's tokens, and leaves the columns as they are."""
@@ -115,10 +163,14 @@ class PagedCache(Cache):
             raise AccelError(
                 f"cannot go back to {lost[0]} tokens: a recurrent layer undoes only its last block"
             )
+        if self.composition and min(lengths) < (least := self.composition.least):
+            raise AccelError(f"cannot go back into the {least} tokens that a memory has recalled")
         states = [state.truncated(length) for state, length in rows]
         self.store.truncate(lengths)
         if self.states:
             self.states.sequences = states
+        if self.composition and max(lengths) <= self.composition.exact:
+            self.composition = None
 
     def keep_paths(self, paths: Paths) -> None:
         """Keeps one path of each of the last pass's trees."""
@@ -133,6 +185,21 @@ class PagedCache(Cache):
             for row, column in (~real).nonzero().tolist():
                 self._pad_columns[row].append(self._columns + column)
         self._columns += columns
+
+    def commit_written(self, ids: Sequence[int]) -> None:
+        """Ends a pass of one sequence, whose K and V did not come from a forward."""
+        start = self.store.lengths[0]
+        tokens = torch.tensor([ids, range(start, start + len(ids))], device="cpu")
+        self.log.write([start] if start else [], [len(ids)], tokens)
+        self.store.commit()
+        self.add_columns(len(ids), None)
+
+    def real_columns(self) -> np.ndarray:
+        """Bool `[batch, columns]`, false on padding."""
+        real = np.ones((len(self._pad_columns), self._columns), bool)
+        for row, pads in zip(real, self._pad_columns, strict=True):
+            row[pads] = False
+        return real
 
     def pad_rows_to_longest(self) -> None:
         """Counts the columns again, after rows have advanced separately in the store."""
@@ -188,8 +255,10 @@ class PagedCache(Cache):
             self.reset()
 
     def reset(self) -> None:
+        if any(self.store.skipped):
+            self.store = KVStore(self.store.specs, self.store.devices)
         self.store.reset()
-        self.states = self.states and RecurrentStates()
+        self.states, self.composition = self.states and RecurrentStates(), None
         self._columns, self._pad_columns, self.log = 0, [], TokenLog()
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:

@@ -1,6 +1,5 @@
 """The weights and settings that a cache was made with."""
 
-import hashlib
 import itertools
 import json
 import re
@@ -19,8 +18,8 @@ from accel.io.adapter_files import check_adapters
 from accel.probe.anatomy import Anatomy
 from accel.probe.model_spec import ModelSpec
 from accel.probe.skeleton import is_stand_in
+from accel.utils.digests import digest_of
 
-_BLOCK_BYTES = 4096
 # Fields of a config that change no key or value.
 _INCIDENTAL = re.compile(r"name_or_path|use_cache|dtype|version|architectures|token_id|^output_")
 
@@ -42,15 +41,15 @@ class CacheIdentity:
         """Refuses a model that would store or read tokens in another way."""
         if self.model_spec != model.model_spec:
             raise AccelError("the cache was made for a model of another shape")
-        wanted = model._options()
-        for name, value in self._options().items():
+        wanted = model.options()
+        for name, value in self.options().items():
             if value != wanted[name]:
                 raise AccelError(
                     f"the cache was made with {name}={value}, and this model has "
                     f"{name}={wanted[name]}; use accel.new_cache(model)"
                 )
 
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         """The settings, keyed by their `accel.load` option names."""
         options: dict[str, Any] = {"kv": None, "evict": "none", "scan": "none"}
         options["early_exit"] = "tide" if self.early_exit else "none"
@@ -109,17 +108,6 @@ class Checksum:
 
 
 def _digest(module: nn.Module, anatomy: Anatomy, config: bytes) -> str:
-    """Hashes block sums of the weights, which covers every byte at memory speed."""
-    digest = hashlib.sha256(config)
     named = (module.named_parameters(anatomy.body), module.named_buffers(anatomy.body))
-    for name, tensor in itertools.chain(*named):
-        if is_stand_in(tensor) or anatomy.is_idle(name):
-            continue
-        data = tensor.detach().reshape(-1).view(torch.uint8)
-        data = data.clone() if data.storage_offset() % 8 else data
-        whole = len(data) - len(data) % _BLOCK_BYTES
-        if whole:
-            sums = data[:whole].view(torch.int64).view(-1, _BLOCK_BYTES // 8).sum(1)
-            digest.update(sums.cpu().numpy().data)
-        digest.update(data[whole:].cpu().numpy().data)
-    return digest.hexdigest()
+    working = (x for name, x in itertools.chain(*named) if not anatomy.is_idle(name))
+    return digest_of((x for x in working if not is_stand_in(x)), config)

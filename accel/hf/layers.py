@@ -52,11 +52,13 @@ class FusedMLP(Fused, QuickCall):
         out: torch.Tensor = self.fused(x) if self.is_intact() else super().forward(x)
         return out
 
-    def fused(self, x: torch.Tensor, norm: RMSNorm | None = None) -> torch.Tensor:
-        """`mlp(x)`, or with a norm `x + mlp(norm(x))`, for `x` `[..., tokens, hidden]`."""
+    def fused(self, x: torch.Tensor, d: Decoder | None = None) -> torch.Tensor:
+        """`mlp(x)`, or a layer's `x + mlp(norm(x))`, for `x` `[..., tokens, hidden]`."""
         if x.shape[-2] > (most := MLP_ROWS if x.is_cpu else GPU_MLP_ROWS):
-            return torch.cat([self.fused(part, norm) for part in x.split(most, -2)], -2)
-        gate, up, down = self.projections
+            return torch.cat([self.fused(part, d) for part in x.split(most, -2)], -2)
+        gate, up, down, norm = (
+            (d.gate, d.up, d.down, d.mlp_norm) if d else (*self.projections, None)
+        )
         inner = kernels.gated_linear(x, gate, up, self.activation_name, norm)
         return kernels.linear(inner, down, x if norm else None)
 
@@ -99,19 +101,27 @@ class FusedAttention(Fused, QuickCall):
         return batch.cells(self.fused(batch, x, keywords["position_embeddings"])), None
 
     def fused(
-        self, batch: ForwardBatch, x: torch.Tensor, angles: Any, norm: RMSNorm | None = None
+        self, batch: ForwardBatch, x: torch.Tensor, angles: Any, d: Decoder | None = None
     ) -> torch.Tensor:
-        """`attention(x)`, or with a norm `x + attention(norm(x))`, for `x` `[tokens, hidden]`."""
+        """`attention(x)`, or a layer's `x + attention(norm(x))`, for `x` `[tokens, hidden]`."""
+        own, norm = self.projections, d.attention_norm if d else None
+        if d:
+            own = Projections(d.query, d.key, d.value, d.output, *own[4:])
         cos, sin = batch.angles(*angles)
-        (queries, keys, values), rope = self.projections.heads(x, cos, sin, norm)
+        (queries, keys, values), rope = own.heads(x, cos, sin, norm)
         out = attend(batch, batch.next_use(), queries, keys, values, rope=rope).flatten(1)
-        return kernels.linear(out, self.projections.output, x if norm else None)
+        return kernels.linear(out, own.output, x if norm else None)
 
 
 class FusedLayer(Fused):
-    """A layer like Llama's or Qwen's. A plain decode step of it is one native call."""
+    """A layer like Llama's or Qwen's. A plain decode step of it is one native call.
+
+    Attributes:
+        adapted: the layer with its adapters for documents, if it has any.
+    """
 
     decoder: Decoder
+    adapted: Decoder | None = None
 
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         """`hidden_states` is `[rows, columns, hidden]`."""
@@ -138,7 +148,8 @@ class FusedLayer(Fused):
     ) -> Any:
         if not self.is_intact():
             return super().forward(hidden_states, *arguments, **keywords)
-        d, attention = self.decoder, self._modules["self_attn"]
+        d = self.adapted if self.adapted and batch.cache.is_adapted else self.decoder
+        attention = self._modules["self_attn"]
         store, angles = batch.cache.store, keywords["position_embeddings"]
         buffer = batch.cache.score_buffer
         is_plain = batch.mode == "decode" and batch.real is None and not batch.observer
@@ -150,5 +161,5 @@ class FusedLayer(Fused):
         batch.hidden = (
             kernels.rms_norm(hidden_states, d.attention_norm) if batch.is_watched else None
         )
-        x = attention.fused(batch, batch.tokens(hidden_states), angles, d.attention_norm)
-        return batch.cells(self._modules["mlp"].fused(x, d.mlp_norm))
+        x = attention.fused(batch, batch.tokens(hidden_states), angles, d)
+        return batch.cells(self._modules["mlp"].fused(x, d))

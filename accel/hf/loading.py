@@ -53,6 +53,8 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     _check_adapter(settings, own, bool(adapter))
     if settings.early_exit:
         check_layers(checkpoint.anatomy, "early_exit='tide'")
+    if settings.documents:
+        check_layers(checkpoint.anatomy, f"documents={settings.documents!r}")
     if options.get("device") and options.get("device_map") is not None:
         raise AccelError("give device or device_map, not both")
 
@@ -79,7 +81,7 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
 
 
 def _check_adapter(settings: Settings, own: SelfDrafts | None, has_adapter: bool) -> None:
-    if has_adapter and (name := settings.bypasses_adapters):
+    if has_adapter and (name := settings.bypasses_adapters or settings.documents):
         raise AccelError(f"{name} does not go with an adapter; merge it into the model first")
     if own and own.files and own.files.has_adapter and not has_adapter:
         warn(f"{own.name} was trained with a LoRA; it drafts worse without that as the adapter")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from accel.config.schema import Location
 from accel.errors import AccelError, warn
-from accel.hf import assisted, attention, prefix, saving
+from accel.hf import assisted, attention, cache_files, document_adapters, prefix, saving
 from accel.hf.cache import CACHE_KEYWORD, PagedCache
 from accel.hf.forward import check_keywords
 from accel.hf.modules import HoldsMatrix, HoldsWeights
@@ -65,7 +66,9 @@ def use_parts(model: Any, parts: Parts, tokenizer: Any = None) -> None:
     if parts.exits and parts.exits.is_on and not runtime.exits:
         layers_of(model, "early_exit='tide'")
         runtime.exits = parts.exits.exits(runtime.depth, runtime.like)
-    runtime.parts = Parts(kv, eviction, scan, parts.draft, parts.exits)
+    if parts.documents and parts.documents is not runtime.parts.documents:
+        document_adapters.install(model, parts.documents)
+    runtime.parts = replace(parts, kv=kv, eviction=eviction, scan=scan)
 
 
 def _refuse_media_tokens(prompt: Any, config: Any) -> None:
@@ -290,6 +293,9 @@ class AccelModel(_Stock):
         # Transformers would have uploaded before the settings were there.
         if push_to_hub:
             self.push_to_hub(**{"repo_id": folder.name} | for_hub)
+
+    def _save_cache(self, cache: PagedCache, path: Location) -> None:
+        cache_files.save_cache(self._accel, cache, path)
 
     def _refuse_if_quantized(self, what: str) -> None:
         if getattr(self, "is_quantized", False):

@@ -73,6 +73,9 @@ def reuse_prefix(
     elif cache.states:
         warn("the whole prompt is read again: a recurrent layer cannot go back to where it differs")
         cache.reset()
+    elif cache.composition and cache.composition.least:
+        warn("the whole prompt is read, since it does not begin with the chunks that were recalled")
+        cache.reset()
     else:
         cause = "eviction" if cache.evicting else "a sliding window"
         raise AccelError(

@@ -1,5 +1,6 @@
 """accel's state for a loaded model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from accel.compression.stages.kv import KVPart
 from accel.config.kv import KVSettings
 from accel.errors import AccelError
-from accel.hf.cache import PagedCache
+from accel.hf.cache import ModelReference, PagedCache
 from accel.hf.cache_identity import CacheIdentity, Checksum
 from accel.hf.recurrent_state import RecurrentStates
 from accel.hf.stats import Stats
@@ -106,8 +107,13 @@ class Runtime:
         methods = (kv, eviction, scan, exits)
         return CacheIdentity(weights, self.model_spec, *methods, self.device, self.dtype)
 
-    def empty_cache(self) -> PagedCache:
-        return self.with_states(PagedCache(self._empty_store(), self.identity))
+    def empty_cache(
+        self, specs: Sequence[LayerSpec] = (), skipped: Sequence[int] = ()
+    ) -> PagedCache:
+        """The arguments are a `KVStore`'s, if they are not the model's own."""
+        cache = PagedCache(self._empty_store(specs or self.specs, skipped), self.identity)
+        cache.model = ModelReference(self.model)
+        return self.with_states(cache)
 
     def with_states(self, cache: PagedCache) -> PagedCache:
         cache.states = RecurrentStates() if self.anatomy.recurrent else None
@@ -120,7 +126,14 @@ class Runtime:
                 f"this model cannot use a {type(cache).__name__}; "
                 "pass accel.new_cache(model), or none"
             )
-        if cache.identity is None or cache.identity == self.identity:
+        if cache.composition and (adapter := cache.composition.adapter):
+            self._check_adapter(adapter)
+        if cache.identity is None:
+            return cache
+        if cache.identity == self.identity:
+            cache.model = (
+                cache.model if cache.model and cache.model() else ModelReference(self.model)
+            )
             return cache
         cache.identity.check_settings(self.identity)
         if any(cache.store.lengths):
@@ -128,7 +141,8 @@ class Runtime:
                 "the cache was filled by a model with other weights or another config; "
                 "call cache.reset() first"
             )
-        cache.store, cache.identity = self._empty_store(), self.identity
+        cache.store, cache.identity = self._empty_store(self.specs), self.identity
+        cache.model = ModelReference(self.model)
         cache.reset()
         return cache
 
@@ -138,13 +152,17 @@ class Runtime:
                 f"the input is {tokens} tokens long, past the model's context of {context}"
             )
 
-    def _empty_store(self) -> KVStore:
+    def _check_adapter(self, digest: str) -> None:
+        if digest != (self.parts.documents and self.parts.documents.digest):
+            raise AccelError("the cache was composed with adapters that this model does not have")
+
+    def _empty_store(self, specs: Sequence[LayerSpec], skipped: Sequence[int] = ()) -> KVStore:
         if eviction := self.parts.eviction:
             heads = self.model_spec.full_attention("evict").query_heads
-            return EvictingStore(self.specs, self.devices, eviction.policy, eviction.rule, heads)
+            return EvictingStore(specs, self.devices, eviction.policy, eviction.rule, heads)
         if self.scan:
-            return ScanningStore(self.specs, self.device, self.scan)
-        return KVStore(self.specs, self.devices)
+            return ScanningStore(specs, self.device, self.scan)
+        return KVStore(specs, self.devices, skipped)
 
 
 def runtime_of(model: Any) -> Runtime:

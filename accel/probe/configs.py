@@ -24,6 +24,12 @@ def auto_class(config: Any) -> Any:
     raise AccelError(f"the {config.model_type!r} architecture is not a decoder-only language model")
 
 
+def bos_of(config: Any) -> int | None:
+    text = text_config(config)
+    token = getattr(text, "bos_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < text.vocab_size else None
+
+
 def ropes_of(config: Any) -> list[dict[str, Any]]:
     parameters = getattr(text_config(config), "rope_parameters", None) or {}
     return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]

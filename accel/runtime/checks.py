@@ -1,5 +1,6 @@
 """Refuses settings that a model cannot run with, before its weights are loaded."""
 
+from accel.config.documents import COMEM
 from accel.config.draft import TIDE
 from accel.config.model import Settings
 from accel.errors import AccelError
@@ -24,3 +25,13 @@ def check_settings(settings: Settings, spec: ModelSpec) -> None:
         own = "early_exit" if settings.early_exit else "draft"
         other = "scan" if settings.scan else "evict"
         raise AccelError(f"tide does not go with {other}; set {own} or {other} to 'none'")
+    if settings.documents and (other := settings.bypasses_adapters or _obstacle(settings)):
+        raise AccelError(
+            f"documents={settings.documents!r} does not go with {other}; turn one off with 'none'"
+        )
+
+
+def _obstacle(settings: Settings) -> str | None:
+    if settings.scan and settings.documents == COMEM:
+        return "scan"
+    return "evict" if settings.eviction else None

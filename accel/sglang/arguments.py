@@ -27,6 +27,7 @@ from accel.runtime.checks import check_settings
 from accel.runtime.devices import warn_if_slow
 from accel.runtime.draft_sources import find_drafter
 from accel.sglang import ASKED, BLOCKS_BACKEND, NAME, features, flags, hooks, reference, support
+from accel.sglang.documents.planning import documents_for
 from accel.sglang.drafts import self_drafts
 from accel.sglang.features import cpu, pool
 from accel.sglang.plan import VARIABLE, Plan
@@ -115,7 +116,7 @@ def _with_options(
     spec = anatomy.spec if (anatomy := reference.anatomy(*probed)) else None
     settings |= support.check_model(server_args, config, spec, plan.is_cpu)
 
-    methods = resolve_settings(options, opened)
+    methods, documents = documents_for(options, resolve_settings(options, opened), anatomy)
     if spec:
         check_settings(methods, spec)
     else:
@@ -143,6 +144,7 @@ def _with_options(
         weight_dtype=_weight_dtype(server_args, model, config),
         pool_bytes=int(gb * 1e9) if (gb := options.get("pool_gb")) else None,
         draft_requests=options.get("draft_requests"),
+        documents=documents,
     )
 
     if checkpoint and (packing := checkpoint.read_as(methods.weights).packing):

@@ -29,6 +29,7 @@ class PoolAttention:
 
     batches: list[Batch]
     mode: Mode
+    attuner: Any = None
 
     def __init__(
         self,
@@ -84,6 +85,8 @@ class PoolAttention:
             self._change(ancestors=upload(masks, rows.device, torch.int32))
         if self.mode == "prefill":
             self._note(forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu)
+        if self.attuner:
+            self.attuner.begin(self.batches[0])
         if self.evictor:
             # On a GPU, a decode step's blocks are padded, and reading their sizes would sync.
             known = counts.tolist() if counts.is_cpu else self.batches[0].counts
@@ -107,6 +110,8 @@ class PoolAttention:
         self.mode = mode
         self.batches = self.pool.batches(self._slots, row_ids, starts, new, max(counts))
         self._note(lengths, counts)
+        if self.attuner:
+            self.attuner.begin(self.batches[0])
         if self.evictor:
             self.evictor.begin(counts, mode)
         if self.scanner and mode == "decode":

@@ -20,6 +20,7 @@ class Backend(PoolAttention, AttentionBackend):
         self.runner_ids = runner.runner_ids
         pool, slots = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
         super().__init__(pool.shared, slots, pool.layers.uses, pool.evictor, pool.scanner)
+        self.attuner = pool.attuner
         for attention in pool.layers.attentions if pool.evictor else ():
             attention.module.register_forward_pre_hook(self.keep_input, with_kwargs=True)
         if runner.spec_algorithm.is_eagle():

@@ -9,6 +9,7 @@ from typing import Any
 from accel.errors import warn
 from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
+from accel.sglang.attuner import Attuner
 from accel.sglang.cpu import fused, weights
 from accel.sglang.drafts.self_drafts import exits_of
 from accel.sglang.layers import RankLayers
@@ -23,12 +24,17 @@ from kvcache.sparse.scanner import Scanner
 logger = logging.getLogger(__name__)
 
 
+def sink_key(request: Any, sinks: int) -> Hashable:
+    return request.extra_key, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
+
+
 class Host:
     _model: Any
     _layers: RankLayers
     _layout: sizing.Layout
     _pool: SharedPool
     _scanner: Scanner | None
+    _attuner: Attuner | None
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -65,7 +71,7 @@ class Host:
             return original(configurator, **kwargs)
         kind = WindowedPool if self._layout.windowed else Pool
         pool = kind(self._layout, configurator.kv_cache_dtype, configurator.device)
-        self._pool, self._scanner = pool.shared, pool.scanner
+        self._pool, self._scanner, self._attuner = pool.shared, pool.scanner, pool.attuner
         if pool.evictor:
             self.scheduling.evictor = pool.evictor
         return pool
@@ -147,6 +153,8 @@ class Host:
                 self._generations[row] = generation
                 self._pool.admit(row, cached, self._sink_key(request))
                 self.scheduling.admit(batch, request, cached)
+                if self._attuner:
+                    self._attuner.admit(row, request)
             # Sinks are keyed by token ids, which do not identify overridden embeddings.
             if cached < sinks <= cached + count and request.positional_embed_overrides is None:
                 starting.append(request)
@@ -184,8 +192,7 @@ class Host:
             yield
 
     def _sink_key(self, request: Any) -> Hashable:
-        sinks = self._layers.specs[0].format.sinks
-        return request.extra_key, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
+        return sink_key(request, self._layers.specs[0].format.sinks)
 
     def _forget_sinks(self) -> None:
         if self._pool.sinks:

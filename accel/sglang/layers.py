@@ -29,6 +29,7 @@ class RankLayers:
         uses: how each `RadixAttention` uses the layers.
         groups: each layer's query heads for each KV head.
         query_heads: those of the full-attention layers.
+        adapters: Attuner's, if the server joins documents with them.
     """
 
     def __init__(self, plan: Plan, model: Any, model_config: Any) -> None:
@@ -57,16 +58,16 @@ class RankLayers:
             stored = [t.of_heads(own) for t, own in zip(parts.kv.transforms, heads, strict=False)]
             placed = [transform.to(device) for transform in stored or self._probe()]
             self.specs = kv_specs.packed_specs(shard, parts.kv.settings, placed, parts.moves_tokens)
-        self.policy = None
+        self.policy, self.adapters = None, parts.documents
         if parts.eviction:
             self.policy = parts.eviction.policy.of_heads(heads[full]).to(device)
         self.scan = None
         if parts.scan:
             bases = [basis.to(device, heads[full]) for basis in parts.scan.bases]
-            self.scan = scanning.build(parts.scan.settings, spec, self._observed, bases, False)
+            self.scan = scanning.build(parts.scan.settings, spec, self.observed, bases, False)
 
     @cached_property
-    def _observed(self) -> ObservedSGLangModel:
+    def observed(self) -> ObservedSGLangModel:
         """Made only if needed, since it takes a second or more."""
         return self._observe()
 
@@ -87,8 +88,8 @@ class RankLayers:
                 )
 
     def _probe(self) -> list[Transform]:
-        ids = self._kv.probe or self._observed.probe_ids(_tokenizer())
-        transforms = fit_hadamard(self._observed, ids)
+        ids = self._kv.probe or self.observed.probe_ids(_tokenizer())
+        transforms = fit_hadamard(self.observed, ids)
         # Every rank must give the same layers more bits, or their pools would differ in size.
         worst = torch.tensor([(t.sensitivity, (t.drift or t).sensitivity) for t in transforms])
         if get_parallel().tp_size > 1:

@@ -79,6 +79,9 @@ class Marlin(Packed):
         out: torch.Tensor = self._stock.apply_weights(self._held, x, bias)
         return out
 
+    def tensors(self) -> list[torch.Tensor]:
+        return list(self._held.parameters())
+
 
 class MarlinLayers:
     """Makes a model's layers, until one fails."""

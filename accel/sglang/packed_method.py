@@ -34,6 +34,10 @@ class Packed(QuantizeMethodBase):
         """`ids` is `[tokens]`."""
         return self.parts[0].rows(ids)
 
+    def tensors(self) -> list[torch.Tensor]:
+        """What it holds outside the layer's parameters."""
+        return [tensor for part in self.parts for tensor in part.tensors()]
+
     def attach_bias(self, layer: Any, sizes: list[int]) -> None:
         """Give the parts views of the layer's bias, which follow its loading and updates."""
         # Row-parallel outputs are summed over ranks, so only the first rank adds the bias.

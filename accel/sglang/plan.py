@@ -1,5 +1,6 @@
 """The resolved options, which the launcher passes to other processes in the environment."""
 
+import functools
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -29,6 +30,13 @@ class SelfDrafting:
     reads_final: bool
     borrows_pages: bool
     row_bytes: int
+
+
+@dataclass(frozen=True)
+class DocumentPlan:
+    folder: str
+    gb: float | None
+    separator: str
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Plan:
     draft_requests: int | None = None
     draft_model: ModelSpec | None = None
     self_drafting: SelfDrafting | None = None
+    documents: DocumentPlan | None = None
 
     @property
     def methods(self) -> Settings:
@@ -82,7 +91,7 @@ class Plan:
         methods = self.methods
         changes_cache = methods.eviction or methods.scan or not methods.kv.is_exact
         is_lent = self.self_drafting and self.self_drafting.borrows_pages
-        return bool(self.settings and (self.is_cpu or changes_cache or is_lent))
+        return bool(self.settings and (self.is_cpu or changes_cache or is_lent or self.documents))
 
     @property
     def captures_hidden(self) -> bool:
@@ -98,4 +107,9 @@ class Plan:
     @staticmethod
     def inherited() -> "Plan | None":
         text = os.environ.get(VARIABLE)
-        return TypeAdapter(Plan).validate_python(json.loads(text)) if text else None
+        return _decoded(text) if text else None
+
+
+@functools.lru_cache(1)
+def _decoded(text: str) -> Plan:
+    return TypeAdapter(Plan).validate_python(json.loads(text))

@@ -7,13 +7,14 @@ import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.memory_pool import KVCache
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_schedule
 
 from accel.errors import warn
+from accel.sglang.attuner import Attuner
 from accel.sglang.sizing import Layout
 from kvcache.eviction.pooled import PoolEvictor
 from kvcache.pool.shared import SharedPool
-from kvcache.quantization.codecs import PAGE_TOKENS
+from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
 from kvcache.sparse.scanner import Scanner
 
 
@@ -34,6 +35,12 @@ class Pool(KVCache):
         sizes = (layout.layers.query_heads, layout.capacity.requests + 1)
         self.evictor = PoolEvictor(self.shared, policy, layout.rule, *sizes) if policy else None
         self.scanner = Scanner(specs, scan, warn) if scan else None
+        self.attuner = None
+        if part := layout.layers.adapters:
+            # A batch's tokens all have pages, but for a graph's padding.
+            rows, like = layout.capacity.requests + 1, torch.empty(0, dtype=dtype, device=place)
+            most = max(2 * tokens + rows * MAX_DECODE_TOKENS, get_schedule().chunked_prefill_size)
+            self.attuner = Attuner(part, layout.layers.attentions, rows, most, like)
         self._finalize_allocation_log(tokens)
 
     def get_kv_size_bytes(self) -> int:

@@ -8,3 +8,15 @@ Progress = Callable[[str, int, int], None]
 
 def silent(label: str, done: int, total: int) -> None:
     pass
+
+
+def counter(progress: Progress, label: str, total: int) -> Callable[[float], None]:
+    """Takes the amounts that are done, one after another."""
+    done = 0.0
+
+    def add(amount: float) -> None:
+        nonlocal done
+        done += amount
+        progress(label, min(total, round(done)), total)
+
+    return add

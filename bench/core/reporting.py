@@ -52,7 +52,7 @@ WEIGHT_AXES = ("weight_bits", "activation_bits", "shortlist")
 REPEATABLE = ("kv", "evict", "keep", "kv_budget", "scan", "exit_threshold", *WEIGHT_AXES)
 method_flags = flags(
     MethodOptions,
-    without=("draft", "draft_memory", "unverified_blocks", "scan_dir"),
+    without=("draft", "draft_memory", "unverified_blocks", "scan_dir", "documents"),
     repeatable=REPEATABLE,
 )
 data_flags = flags(DataOptions, repeatable=("data",))

@@ -19,7 +19,7 @@ Timeout = Annotated[float, typer.Option(min=1, help="Seconds allowed for a reque
 
 
 @data_flags
-@flags(MethodOptions)
+@flags(MethodOptions, without=("documents",))
 def serve(
     call: typer.Context,
     urls: Annotated[

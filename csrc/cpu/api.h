@@ -9,7 +9,7 @@
 #define ACCEL_API extern "C" __attribute__((visibility("default")))
 
 // Raise this with any change below, and in quant/native.py, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 14;
+constexpr int64_t kAbiVersion = 15;
 constexpr int kPageTokens = 64, kMaxTreeTokens = 32;
 constexpr int kMaxHeadDim = 576, kMaxScanDim = 256;
 
@@ -54,6 +54,8 @@ struct Matrix {
   int64_t rotation_digest, activation_bits;
   // Optional: the matrix is `second` times `first`, and has only its shape. See quant/factored.py.
   const Matrix *first, *second;
+  // Optional: `up` times `down` is added to the matrix. See quant/adapted.py.
+  const Matrix *down, *up;
 };
 
 struct Projection {

@@ -1,4 +1,6 @@
 // Linear layers on tiled weights, with the norm before and the gate or residual after fused in.
+#include <array>
+
 #include "matrix.h"
 
 namespace {
@@ -13,6 +15,8 @@ constexpr int64_t kBatchBytes = 8 << 20;
 struct Operand {
   Panels panels;
   const float* bias;
+  // An adapter's term, [rows, outputs], or null.
+  const float* update;
   float* out;
   int64_t outputs;
   // Where its activations lie within a row's room. Operands that take the same ones share them.
@@ -27,6 +31,10 @@ struct Prepared {
 struct Thin {
   float value;
 };
+struct Update {
+  float value;
+};
+using Updates = std::array<const float*, kMaxProjections>;
 
 // Rows, cut into blocks of nearly equal height, since a short last block wastes registers.
 struct Blocks {
@@ -40,7 +48,7 @@ struct Blocks {
 class Linear {
  public:
   Linear(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
-         int64_t count, int64_t gate, Span residual)
+         int64_t count, int64_t gate, Span residual, const Updates& updates = {})
       : kernels_(kernels), norm_(norm), gate_(gate), count_(count), results_(gate ? 1 : count) {
     require(gate >= kNoGate && gate <= kGeluTanh, "unknown gate");
     inputs_ = projections[0].matrix->inputs;
@@ -48,7 +56,7 @@ class Linear {
     rows_ = x.bytes / (4 * inputs_);
     x_ = elements<float>(x, rows_ * inputs_, "the input");
     if (norm) elements<float>(norm->weight, inputs_, "the norm's weight");
-    for (int i = 0; i < count; ++i) add(projections[i], i);
+    for (int i = 0; i < count; ++i) add(projections[i], updates[i], i);
     require(!gate || (count == 2 && operands_[0].outputs == operands_[1].outputs),
             "a gate needs two projections of one size");
     require(!residual.bytes || results_ == 1, "a residual needs a single output");
@@ -79,12 +87,13 @@ class Linear {
   }
 
  private:
-  void add(const Projection& projection, int index) {
+  void add(const Projection& projection, const float* update, int index) {
     const Matrix& matrix = *projection.matrix;
     require(matrix.inputs == inputs_, "joined projections differ in their number of inputs");
     Operand& own = operands_[index];
     own = {Panels(matrix),
            optional_elements<float>(matrix.bias, matrix.outputs, "the bias"),
+           update,
            index < results_ ? elements<float>(projection.out, rows_ * matrix.outputs, "the output")
                             : nullptr,
            matrix.outputs,
@@ -133,6 +142,10 @@ class Linear {
         for (int c = 0; c < width; ++c)
           products[i][row * kPanelOutputs + c] += factor.bias[column + c];
       }
+      for (int row = 0; factor.update && row < height; ++row) {
+        const float* update = factor.update + (first_row + row) * factor.outputs + column;
+        for (int c = 0; c < width; ++c) products[i][row * kPanelOutputs + c] += update[c];
+      }
     }
     if (gate_) kernels_.apply_gate(products[0], products[1], height * kPanelOutputs, gate_);
     for (int row = 0; row < height; ++row) {
@@ -153,9 +166,38 @@ class Linear {
   Operand operands_[kMaxProjections];
 };
 
+// Each adapter's term. They last until the next call on this thread.
+Updates updates_of(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
+                   int64_t count) {
+  int64_t floats[kMaxProjections] = {}, total = 0;
+  for (int i = 0; i < count; ++i) {
+    const Matrix& own = *projections[i].matrix;
+    if (!own.down) continue;
+    require(own.up && own.down->inputs == own.inputs && own.up->inputs == own.down->outputs &&
+                own.up->outputs == own.outputs,
+            "the adapter does not fit the matrix");
+    const Panels checked[] = {Panels(*own.down), Panels(*own.up)};
+    total += floats[i] = x.bytes / (4 * own.inputs) * own.outputs;
+  }
+  Updates updates{};
+  float* room = total ? &scratch<Update>(total)->value : nullptr;
+  for (int i = 0; i < count; room += floats[i++]) {
+    if (!floats[i]) continue;
+    const Matrix& own = *projections[i].matrix;
+    const int64_t thin_floats = floats[i] / own.outputs * own.down->outputs;
+    const Projection thin{own.down, {scratch<Thin>(thin_floats), 4 * thin_floats}};
+    const Projection wide{own.up, {room, 4 * floats[i]}};
+    Linear(kernels, x, norm, &thin, 1, kNoGate, {}).run();
+    Linear(kernels, thin.out, nullptr, &wide, 1, kNoGate, {}).run();
+    updates[i] = room;
+  }
+  return updates;
+}
+
 // The norm goes with the first factor, which the projections share, and the rest with the second.
 void project_factored(const Kernels& kernels, Span x, const Norm* norm,
-                      const Projection* projections, int64_t count, int64_t gate, Span residual) {
+                      const Projection* projections, int64_t count, int64_t gate, Span residual,
+                      const Updates& updates) {
   const Matrix& first = *projections->matrix->first;
   const Panels checked(first);
   Projection seconds[kMaxProjections];
@@ -168,16 +210,17 @@ void project_factored(const Kernels& kernels, Span x, const Norm* norm,
   const int64_t floats = x.bytes / (4 * first.inputs) * first.outputs;
   const Projection thin{&first, {scratch<Thin>(floats), 4 * floats}};
   Linear(kernels, x, norm, &thin, 1, kNoGate, {}).run();
-  Linear(kernels, thin.out, nullptr, seconds, count, gate, residual).run();
+  Linear(kernels, thin.out, nullptr, seconds, count, gate, residual, updates).run();
 }
 
 }  // namespace
 
 void project(const Kernels& kernels, Span x, const Norm* norm, const Projection* projections,
              int64_t count, int64_t gate, Span residual) {
+  const Updates updates = updates_of(kernels, x, norm, projections, count);
   if (projections->matrix->first)
-    return project_factored(kernels, x, norm, projections, count, gate, residual);
-  Linear(kernels, x, norm, projections, count, gate, residual).run();
+    return project_factored(kernels, x, norm, projections, count, gate, residual, updates);
+  Linear(kernels, x, norm, projections, count, gate, residual, updates).run();
 }
 
 const char* accel_linear(int64_t backend, Span x, const Norm* norm, const Projection* projections,

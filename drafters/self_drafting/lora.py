@@ -108,13 +108,13 @@ class LoraLayers:
         x: torch.Tensor,
         angles: Angles,
         attention: Attention,
-        factors: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
+        factors: Sequence[tuple[torch.Tensor, torch.Tensor] | None] = (),
         gate: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The layer's output for `x` `[tokens, hidden]`.
 
         Args:
-            factors: a `Lora`'s, if one applies.
+            factors: a `Lora`'s, if one applies. A product may have none.
             gate: `[tokens, 1]`, zero for the tokens that it leaves alone.
         """
         d = self.layers.decoders[index]
@@ -122,9 +122,9 @@ class LoraLayers:
         def product(number: int, x: torch.Tensor) -> torch.Tensor:
             parts = self._multiply(x, self._products[index][number])
             out = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-            if not factors:
+            if not factors or not (own := factors[number]):
                 return out
-            first, second = factors[number]
+            first, second = own
             thin = x @ first
             return torch.addmm(out.to(thin), thin if gate is None else thin * gate.to(thin), second)
 

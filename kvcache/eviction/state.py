@@ -1,6 +1,6 @@
 """One sequence's scores, and the choice of the tokens that it keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -92,6 +92,25 @@ class EvictionState:
     def min_length(self) -> int:
         """The least length that it can be truncated to."""
         return self.scored + self._delay if self.evicted or self.memory is not None else 0
+
+    def saved(self) -> dict[str, torch.Tensor]:
+        """What `restored` takes."""
+        numbers = [self.pinned, self.scored, self.seen, self.scored_at, self.survivors]
+        found = {"ranks": self.ranks, "memory": self.memory}
+        found["counts"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        for name, pieces in (("features", self.features), ("queries", self.queries)):
+            found[name] = torch.cat(pieces, 2) if pieces else None
+        return {name: x for name, x in found.items() if x is not None}
+
+    def restored(self, saved: Mapping[str, torch.Tensor], device: torch.device) -> Self:
+        *counts, survivors = saved["counts"].tolist()
+        own = {name: x.to(device, copy=True) for name, x in saved.items()}
+        features, queries = ((own[x],) if x in own else () for x in ("features", "queries"))
+        pinned, scored, seen, scored_at = map(int, counts)
+        tensors = (features, queries, own.get("ranks"), own.get("memory"))
+        return type(self)(
+            self.policy, self.rule, pinned, scored, seen, scored_at, *tensors, survivors
+        )
 
     def extended(self, features: torch.Tensor, queries: torch.Tensor | None = None) -> Self:
         """Appends new tokens. `queries` covers the last `queries_kept` of them."""

@@ -16,7 +16,7 @@ from kvcache.eviction.score_buffer import ScoreBuffer
 from kvcache.eviction.table import HeadTable
 from kvcache.layer import Batch, Layer, LayerSpec, Mode, full_attention_layers
 from kvcache.quantization.codecs import MAX_DECODE_TOKENS, PAGE_TOKENS
-from kvcache.store import Devices, Extent, KVStore
+from kvcache.store import Bookkeeping, Devices, Extent, Holding, KVStore
 from kvcache.trees import Paths, Trees
 from quant.transfers import overwrite, upload
 
@@ -150,6 +150,35 @@ class EvictingStore(KVStore):
         if (place := self._places.get(index)) is None:
             return super().extent(index)
         return Extent(self._head_tables[place].tensor, self._held[place], self._starts[place])
+
+    def holding(self, index: int) -> Holding:
+        if (place := self._places.get(index)) is None:
+            return super().holding(index)
+        starts = np.minimum(self._fresh_from, self.counted)[:, None] - self._evicted[place]
+        ends = self.held[place]
+        return Holding(self._head_tables[place].tensor, 0 * ends, ends, np.maximum(starts, 0))
+
+    def bookkeeping(self) -> Bookkeeping:
+        saved = super().bookkeeping()
+        saved["evicted"] = torch.from_numpy(self._evicted.copy())
+        saved["fresh_from"] = torch.tensor(self._fresh_from, device="cpu")
+        for sequence, state in self._evictor.states.items():
+            runs = [(run.start, run.stop) for run in self._skipped[sequence]]
+            own = state.saved() | {"padding": torch.tensor(runs, dtype=torch.long, device="cpu")}
+            saved |= {f"eviction.{sequence}.{name}": x for name, x in own.items()}
+        return saved
+
+    def allocate(self, saved: Bookkeeping) -> None:
+        super().allocate(saved)
+        self._start(len(self.lengths))
+        self._evicted[:] = saved["evicted"].numpy()
+        self._fresh_from, states = saved["fresh_from"].tolist(), self._evictor.states
+        for sequence, state in states.items():
+            prefix = f"eviction.{sequence}."
+            own = {k.removeprefix(prefix): x for k, x in saved.items() if k.startswith(prefix)}
+            self._skipped[sequence] = tuple(range(*run) for run in own["padding"].tolist())
+            states[sequence] = state.restored(own, self.device)
+        self._fit(self.counted, True)
 
     def commit(self, is_last_chunk: bool = True) -> None:
         states = self._evictor.states

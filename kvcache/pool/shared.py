@@ -1,10 +1,11 @@
 """Every layer's pages and residual windows, and the tables of the batch that is running."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
 
 import torch
 
+from kvcache import kernels
 from kvcache.layer import Batch, Layer, LayerSpec
 from kvcache.pool.capacity import Capacity, groups_of
 from kvcache.pool.group import LayerGroup, Region
@@ -74,6 +75,30 @@ class SharedPool:
             self._gaps[row].zero_()
         if cached and self.sinks:
             self.sinks.load(sink_key, row)
+
+    def write_prefix(
+        self,
+        pages: torch.Tensor,
+        rows_of: Callable[[int], Sequence[torch.Tensor]],
+        sink_key: Hashable,
+    ) -> None:
+        """Fills the server's `pages` `[n]` with a prefix that no request holds yet.
+
+        Its sinks pass through the padding row, so no batch may be running.
+
+        Args:
+            rows_of: gives a layer's keys and values, each `[n * 64, heads, its dim]`.
+        """
+        count = len(pages) * PAGE_TOKENS
+        offsets = upload([0, count], pages.device, torch.int32)
+        for index, layer in enumerate(self.layers):
+            heads = torch.arange(layer.spec.heads, device=pages.device)[:, None]
+            table = (pages * len(heads) + heads)[None].int()
+            zeros = offsets.new_zeros(1, len(heads))
+            batch = Batch(table, zeros, offsets, zeros, offsets[:1], count, counts=[count])
+            kernels.write(layer, batch, *rows_of(index))
+        if self.sinks:
+            self.sinks.save(sink_key, 0)
 
     def leave_gaps(self, rows: Sequence[int], gaps: Sequence[range]) -> None:
         """Makes the full-attention layers skip each row's positions in its gap, in whole pages."""

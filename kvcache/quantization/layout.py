@@ -11,6 +11,7 @@ So four adjacent bytes are always four terms of one sum, which is what integer d
 instructions add. Codes are followed by 64 bfloat16 scales and, if affine, 64 offsets.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -76,6 +77,36 @@ class Pages:
         for (view, source), (_, target) in parts:
             view[target] = view[source]
 
+    def rows(self, pages: slice = slice(None)) -> list[torch.Tensor]:
+        """Every slot of these pages, as a file holds it: in no kernel's layout.
+
+        Gives the elements `[slots, dim * bits / 8 or dim]`, then any scales `[slots, 1 or 2]`.
+        Field f of byte i is channel `f * dim / F + i`.
+        """
+        view, bits = self._by_token()[pages], self.codec.bits
+        if bits < 8 and self.holds_keys:
+            quads = torch.stack(_fields(view, bits), 3).flatten(2)
+            view = _joined(quads.chunk(8 // bits, 2), bits).view(torch.uint8)
+        scales = [self._scales()[pages].mT.flatten(0, 1)] if self.codec.has_codes else []
+        return [view.flatten(0, -2), *scales]
+
+    def set_rows(self, elements: torch.Tensor, scales: torch.Tensor | None = None) -> None:
+        """The reverse of `rows`."""
+        view, bits = self._by_token(), self.codec.bits
+        if bits < 8 and self.holds_keys:
+            quads = torch.cat(_fields(elements.view(torch.int32), bits), 1)
+            elements = _joined(quads.unflatten(1, (-1, 8 // bits)).unbind(2), bits)
+        view.copy_(elements.view(view.shape))
+        if scales is not None:
+            self._scales().mT.copy_(scales.unflatten(0, (-1, PAGE_TOKENS)))
+
+    def _by_token(self) -> torch.Tensor:
+        """A view with the tokens before the channels. Packed keys come as int32 words."""
+        view = self._locate(self.data[:0], self.data[:0])[0]
+        if self.codec.bits >= 8:
+            return view.mT if self.holds_keys else view
+        return view.view(torch.int32)[..., 0].mT if self.holds_keys else view.mT
+
     @property
     def _code_bytes(self) -> int:
         return PAGE_TOKENS * self.dim * self.codec.bits // 8
@@ -103,3 +134,15 @@ class Pages:
 
     def _scales(self) -> torch.Tensor:
         return self.data[:, self._code_bytes :].view(torch.bfloat16).unflatten(1, (-1, PAGE_TOKENS))
+
+
+def _fields(words: torch.Tensor, bits: int) -> list[torch.Tensor]:
+    """Each field of int32 `words` `[...]`, as four codes of a byte each."""
+    return [words >> shift & (2**bits - 1) * 0x01010101 for shift in range(0, 8, bits)]
+
+
+def _joined(fields: Sequence[torch.Tensor], bits: int) -> torch.Tensor:
+    words = fields[0].clone(memory_format=torch.contiguous_format)
+    for index, field in enumerate(fields[1:], 1):
+        words |= field << index * bits
+    return words

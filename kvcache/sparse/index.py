@@ -67,12 +67,14 @@ class Scan:
 class KeyIndex:
     """An index of the first `length` tokens, in whole pages, which catches up when queried.
 
-    A method implements `bytes_for`, `extend` and `best`, and keeps its data in `region`.
+    A method implements `bytes_for`, `extend` and `best`, and keeps its data in `region`. One that
+    fits something to its first tokens counts them in `fitted_on`, so that a saved cache, which
+    holds no index, gets the same one again.
     """
 
     def __init__(self, scan: Scan, layer: int, spec: LayerSpec, region: Region) -> None:
         self.scan, self.layer, self.spec, self.region = scan, layer, spec, region
-        self.length = 0
+        self.length = self.fitted_on = 0
 
     @staticmethod
     def bytes_for(tokens: int, spec: LayerSpec) -> int:

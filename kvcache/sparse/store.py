@@ -13,7 +13,7 @@ from kvcache.sparse import offload
 from kvcache.sparse.index import Scan
 from kvcache.sparse.offload import OffloadedKV
 from kvcache.sparse.scanner import Scanner, keys_at
-from kvcache.store import KVStore
+from kvcache.store import Bookkeeping, KVStore
 from kvcache.trees import Paths, Trees, chain
 
 
@@ -124,6 +124,26 @@ class ScanningStore(KVStore):
                     layer, batch = self.operands(index)
                     read = partial(keys_at, layer, batch.only(sequence))
                 self.scanner.indexes[sequence][index].catch_up(end - 1, read, self.device)
+
+    def bookkeeping(self) -> Bookkeeping:
+        fitted_on = torch.zeros(len(self.lengths), len(self.specs), dtype=torch.long, device="cpu")
+        for sequence, indexes in self.scanner.indexes.items():
+            for layer, index in indexes.items():
+                fitted_on[sequence, layer] = index.fitted_on
+        return super().bookkeeping() | {"scan_fitted_on": fitted_on}
+
+    def allocate(self, saved: Bookkeeping) -> None:
+        lengths = saved["lengths"].tolist()
+        is_offloaded = self.is_exact and max(lengths) >= self.scan.start
+        row_bytes = self._row_bytes(lengths) * is_offloaded
+        self.scan.memory.check_room(row_bytes)
+        self.scanner.begin(range(len(lengths)), lengths, [0] * len(lengths), row_bytes)
+        for sequence, indexes in self.scanner.indexes.items():
+            for layer, index in indexes.items():
+                index.fitted_on = int(saved["scan_fitted_on"][sequence, layer])
+        if is_offloaded:
+            self._move_to_host(len(lengths))
+        super().allocate(saved)
 
     def select(self, sequences: Sequence[int]) -> None:
         """As in `KVStore`, but a repeated sequence gets its own copy of its host memory."""

@@ -1,7 +1,7 @@
 """The stages of `compress`, in the order in which they run. A new one is added to both lists."""
 
 from accel.compression.stage import Part, Stage
-from accel.compression.stages import draft, early_exit, eviction, kv, scan, weights
+from accel.compression.stages import documents, draft, early_exit, eviction, kv, scan, weights
 from accel.config.data import DataOptions
 from accel.config.model import DeviceOptions, HubOptions
 
@@ -11,6 +11,7 @@ STAGES: list[type[Stage]] = [
     scan.ScanStage,
     draft.DraftStage,
     early_exit.ExitStage,
+    documents.DocumentsStage,
     weights.WeightsStage,
 ]
 
@@ -21,6 +22,7 @@ class CompressOptions(
     scan.StageOptions,
     draft.StageOptions,
     early_exit.StageOptions,
+    documents.StageOptions,
     weights.StageOptions,
     DataOptions,
     DeviceOptions,

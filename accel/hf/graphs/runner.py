@@ -82,7 +82,8 @@ class Graphs:
         cache, shape = batch.cache, Shape.of(list(batch.cache.store.counts))
         options = {name: x for name, x in keywords.items() if _is_option(name, x)}
         # A step keeps its constants alive, so their ids stay theirs.
-        key = (shape, cache.aux_layers, *sorted(options.items()), *map(id, cache.store.constants))
+        constants = (cache.aux_layers, cache.is_adapted, *map(id, cache.store.constants))
+        key = (shape, *sorted(options.items()), *constants)
         self._follow_stream()
         if isinstance(step := self._steps.get(key), Step):
             step.load(batch, keywords)

@@ -54,7 +54,7 @@ class Step:
         self._runtime, like = batch.runtime, batch.cache
         self._store = FixedStore(like.store, *shape)
         self._cache = PagedCache(self._store)
-        self._cache.aux_layers = like.aux_layers
+        self._cache.aux_layers, self._cache.composition = like.aux_layers, like.composition
         first = like.states.sequences[0] if like.states else None
         self._states = FixedStates(first, shape.sequences) if first else None
         self._cache.states = self._states

@@ -49,7 +49,8 @@ def _forward(
     backend = get_attn_backend()
     # The fused layer knows no adapters.
     has_adapters = any(forward_batch.lora_ids or ())
-    if not isinstance(backend, Backend) or backend.is_scanning or has_adapters:
+    adapted = attuner.share if (attuner := getattr(backend, "attuner", None)) else 0
+    if not isinstance(backend, Backend) or backend.is_scanning or has_adapters or 0 < adapted < 1:
         return stock(input_ids, positions, forward_batch, input_embeds, *args, **kwargs)
     x = body.module.embed_tokens(input_ids) if input_embeds is None else input_embeds.float()
     aux_hidden, captured = [], getattr(body.module, "layers_to_capture", ())
@@ -57,7 +58,8 @@ def _forward(
     shortcut = getattr(forward_batch.spec_info, "shortcut", None)
     if exits and backend.mode == "decode":
         shortcut = exits.begin(positions.tolist())
-    layers = zip(body.decoders, backend.pool.layers, backend.batches, angles, strict=True)
+    decoders = backend.attuner.adapted(body.decoders) if adapted else body.decoders
+    layers = zip(decoders, backend.pool.layers, backend.batches, angles, strict=True)
     for index, (decoder, layer, batch, (cos, sin)) in enumerate(layers):
         if index in captured:
             aux_hidden.append(x)

@@ -5,6 +5,7 @@ These modules import neither SGLang nor the hooks' functions.
 
 from accel.sglang.features import (
     cpu,
+    documents,
     drafts,
     eviction,
     graphs,
@@ -20,7 +21,20 @@ from accel.sglang.features.base import Feature
 from accel.sglang.plan import Plan
 
 # In order: a later hook wraps an earlier one, and a later argument replaces an earlier one.
-_MODULES = (server, cpu, packed, pool, models, hybrids, eviction, lora, drafts, speculation, graphs)
+_MODULES = (
+    server,
+    cpu,
+    packed,
+    pool,
+    models,
+    hybrids,
+    eviction,
+    documents,
+    lora,
+    drafts,
+    speculation,
+    graphs,
+)
 FEATURES: tuple[Feature, ...] = tuple(f for module in _MODULES for f in module.FEATURES)
 
 

@@ -5,11 +5,8 @@ from typing import Any
 
 from accel.sglang import NAME, SKIP_SELF_CHECK, versions
 from accel.sglang.features.base import AFTER, AROUND, BEFORE, STEP, Arguments, Feature, Hook
-from accel.sglang.features.targets import ADDER
+from accel.sglang.features.targets import ADDER, MANAGER
 from accel.sglang.plan import Plan
-
-# Requests arrive there, in the launcher or in workers that inherit the plan.
-_MANAGER = "managers.tokenizer_manager:TokenizerManager"
 
 
 def _always(plan: Plan) -> bool:
@@ -48,7 +45,7 @@ FEATURES = (
         _always,
         (
             Hook(
-                f"{_MANAGER}._validate_one_request",
+                f"{MANAGER}._validate_one_request",
                 BEFORE,
                 "validation:check_fields",
                 in_launcher=True,
@@ -63,7 +60,7 @@ FEATURES = (
                 for kind in ("Generate", "Embedding")
             ),
             Hook(
-                f"{_MANAGER}._create_tokenized_object",
+                f"{MANAGER}._create_tokenized_object",
                 AFTER,
                 "validation:check_tokenized",
                 in_launcher=True,
@@ -94,7 +91,7 @@ FEATURES = (
         _checks_itself,
         (
             Hook(
-                f"{_MANAGER}.__init__",
+                f"{MANAGER}.__init__",
                 AFTER,
                 "self_check:EngineCheck.keep_manager",
                 in_launcher=True,

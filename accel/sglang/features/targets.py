@@ -2,6 +2,8 @@
 
 ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
 CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+# Requests arrive there, in the launcher or in workers that inherit the plan.
+MANAGER = "managers.tokenizer_manager:TokenizerManager"
 RUNNER = "model_executor.model_runner:ModelRunner"
 RUNNER_PARTS = "model_executor.model_runner_components"
 UNQUANTIZED = "layers.quantization.unquant:Unquantized"

@@ -15,7 +15,6 @@ class Fathom(KeyIndex):
     """Without a calibrated basis, it fits one to the tokens that it first indexes."""
 
     _fitted: KeyBasis | None = None
-    _sampled = 0
 
     @staticmethod
     def bytes_for(tokens: int, spec: LayerSpec) -> int:
@@ -40,16 +39,17 @@ class Fathom(KeyIndex):
         return self._records(self.length)
 
     def truncate(self, length: int) -> None:
-        if length < self._sampled:
-            self._fitted, self.length, self._sampled = None, 0, 0
+        if length < self.fitted_on:
+            self._fitted, self.length, self.fitted_on = None, 0, 0
         super().truncate(length)
 
     def extend(self, end: int, read: KeyReader, device: torch.device) -> None:
         scan, start = self.scan, self.length
         if not scan.bases and not self._fitted:
-            sample = torch.arange(SINKS, end, -(-end // SAMPLED_KEYS), device=device).int()
+            self.fitted_on = count = min(self.fitted_on or end, end)
+            sample = torch.arange(SINKS, count, -(-count // SAMPLED_KEYS), device=device).int()
             moment = moment_of(read(sample), sample, scan.ropes[self.layer], scan.context)
-            self._fitted, self._sampled = KeyBasis.of(moment, scan.uses_pca).to(device), end
+            self._fitted = KeyBasis.of(moment, scan.uses_pca).to(device)
         while start < end:
             stop = min(end, start - start % planes.SEGMENT + planes.SEGMENT)
             keys = self.basis.keys(read(torch.arange(start, stop, device=device).int()))

@@ -1,0 +1,1 @@
+"""Trains the adapters with which a model reads documents that were encoded apart."""

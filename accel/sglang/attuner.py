@@ -1,0 +1,91 @@
+"""Attuner's adapters, for the tokens of a batch that follow joined documents."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_parallel
+
+from accel.compression.stages.documents import DocumentsPart
+from accel.errors import AccelError
+from accel.sglang.document_marks import Marks
+from accel.sglang.modules import Attention
+from kvcache.kernels import Decoder
+from kvcache.layer import Batch
+from kvcache.quantization.codecs import PAGE_TOKENS
+from quant.adapted import AdaptedWeight
+
+_NEVER = 1 << 30
+
+
+class Attuner:
+    """Its buffers keep their addresses, so a CUDA graph serves any mix of requests.
+
+    Args:
+        rows, tokens: the most that a batch has.
+        like: has the activations' dtype and device.
+
+    Attributes:
+        share: on a CPU, that of the running pass's tokens which are adapted.
+    """
+
+    def __init__(
+        self,
+        part: DocumentsPart,
+        attentions: Sequence[Attention],
+        rows: int,
+        tokens: int,
+        like: torch.Tensor,
+    ) -> None:
+        self._part, self._gates, self.share = part, like.new_zeros(tokens, 1), 0.0
+        self._starts = torch.full((rows,), _NEVER, dtype=torch.int32, device=like.device)
+        self._decoders: list[Decoder] = []
+        parallel = get_parallel()
+        for module, _, use in attentions:
+            down, up = part.adapters(use.layer)["query"]
+            linear = module._modules.get("qkv_proj") or module._modules.get("q_proj")
+            if linear is None:
+                raise AccelError("attuner needs a query projection, and SGLang's model has none")
+            own = up.chunk(parallel.tp_size)[parallel.tp_rank]
+            linear.register_forward_hook(partial(self._adapt, down.to(like), own.to(like)))
+
+    def admit(self, row: int, request: Any) -> None:
+        marks, start = Marks.of(request), _NEVER
+        if marks and marks.ends[-1] // PAGE_TOKENS * PAGE_TOKENS > marks.ends[0]:
+            start = _NEVER if getattr(request, "accel_reads_whole", False) else marks.ends[-1]
+        self._starts[row].fill_(start)
+
+    def begin(self, batch: Batch) -> None:
+        count = sum(batch.counts) if batch.counts else len(batch.residuals) * batch.max_tokens
+        tokens = torch.arange(count, dtype=torch.int32, device=self._gates.device)
+        sequences = torch.bucketize(tokens, batch.offsets[1:-1], right=True)
+        firsts = self._starts[batch.residuals] - batch.lengths[:, 0] + batch.offsets[:-1]
+        self._gates[:count, 0] = tokens >= firsts[sequences]
+        if tokens.is_cpu:
+            self.share = float(self._gates[: int(batch.offsets[-1])].mean())
+
+    def adapted(self, decoders: Sequence[Decoder]) -> Sequence[Decoder]:
+        """The CPU's fused layers, for a pass whose tokens are all adapted."""
+        self._decoders = self._decoders or [
+            replace(d, query=AdaptedWeight(d.query, *self._part.adapters(index)["query"]))
+            for index, d in enumerate(decoders)
+        ]
+        return self._decoders
+
+    def _adapt(
+        self, down: torch.Tensor, up: torch.Tensor, linear: Any, given: Any, out: Any
+    ) -> None:
+        """Adds to the queries in place. They come first in a joint projection."""
+        # The probe and the reading of documents have back ends of their own.
+        if getattr(get_attn_backend(), "attuner", None) is not self:
+            return
+        if isinstance(x := given[0], tuple):
+            # Before a static FP8 projection, SGLang's norm returns codes and their scale.
+            x = x[0].float() * x[1]
+        if self.share or not x.is_cpu:
+            thin = F.linear(x.to(down), down) * self._gates[: x.shape[-2]]
+            (out[0] if isinstance(out, tuple) else out)[..., : len(up)] += F.linear(thin, up)

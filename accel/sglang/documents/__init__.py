@@ -1,0 +1,1 @@
+"""Documents that a server reads once, and joins into a cached prefix."""

@@ -1,0 +1,1 @@
+"""Documents that are read alone, and joined at any positions."""
