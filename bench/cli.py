@@ -2,6 +2,7 @@
 
 from accel.cli import terminal
 from bench.document.command import document
+from bench.documents.command import documents
 from bench.kernels.command import kernels
 from bench.lossy.command import lossy
 from bench.quality.command import quality
@@ -20,6 +21,7 @@ for command in (
     kernels,
     scan,
     document,
+    documents,
     serve,
     learn,
     tune,

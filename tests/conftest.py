@@ -13,6 +13,7 @@ from accel.train.offline.run import train_drafter
 from quant import native
 from tests import backends, tiny
 from tests.card import Card
+from tests.documents.models import with_random_adapters
 from tests.self_drafting import models
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -174,3 +175,8 @@ def verify_everything(monkeypatch):
     monkeypatch.setattr("drafters.control.calibration.Factor.add", lambda *_: None)
     monkeypatch.setattr("drafters.control.accounts.Account.charge", lambda *_: None)
     monkeypatch.setattr("drafters.control.widths.WidthPicker.pick", widest)
+
+
+@pytest.fixture(scope="session")
+def attuned(llama, shared_folder):
+    return shared_folder("attuned", lambda x: with_random_adapters(llama, x, "attuner"))

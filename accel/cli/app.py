@@ -17,6 +17,7 @@ from accel.config.export import ExportOptions
 from accel.config.model import DeviceOptions, HubOptions
 from accel.config.schema import options_of, validate
 from accel.config.serve import ServeOptions, serve_options
+from accel.utils.onednn import limit_kernel_caches
 
 app = terminal.new_app("Make a language model decode faster in less memory.")
 
@@ -51,6 +52,8 @@ def compress(
 
     If nothing else is asked for, --kv is int4. Without --data, the model writes its own text.
     """
+    if options.get("documents"):
+        limit_kernel_caches()
     with terminal.progress_bars() as progress:
         folder = accel.compress(model, output, overwrite=overwrite, progress=progress, **options)
     # Under torchrun, every process gets here.

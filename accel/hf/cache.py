@@ -56,6 +56,7 @@ class PagedCache(Cache):
         identity: the weights and settings that made it. None only in accel's internal passes.
         model: the one that last used it, which `save` needs.
         composition: how it was joined from documents, if it was.
+        is_document: whether it reads one with Attuner's adapters for that.
         is_disposable: whether it is an assistant model's, which resets if it cannot roll back.
         states: a hybrid's recurrent states.
         is_decoding: whether `generate` runs. It changes no mask but to show the new tokens.
@@ -73,6 +74,7 @@ class PagedCache(Cache):
     is_croppable = True
     model: ModelReference | None = None
     composition: Composition | None = None
+    is_document = False
 
     def __init__(self, store: KVStore, identity: CacheIdentity | None = None) -> None:
         super().__init__(layers=[])
@@ -103,7 +105,7 @@ class PagedCache(Cache):
     @property
     def is_adapted(self) -> bool:
         """Whether new tokens go through the model's adapters for documents."""
-        return bool(self.composition and self.composition.adapter)
+        return self.is_document or bool(self.composition and self.composition.adapter)
 
     def save(self, path: Location) -> None:
         """Writes a safetensors file that `accel.load_cache` opens, and only its owner may read."""

@@ -109,5 +109,15 @@ class Checksum:
 
 def _digest(module: nn.Module, anatomy: Anatomy, config: bytes) -> str:
     named = (module.named_parameters(anatomy.body), module.named_buffers(anatomy.body))
-    working = (x for name, x in itertools.chain(*named) if not anatomy.is_idle(name))
-    return digest_of((x for x in working if not is_stand_in(x)), config)
+    working = [x for name, x in itertools.chain(*named) if not anatomy.is_idle(name)]
+    working = [x for x in working if not is_stand_in(x)]
+    # A tied table is a buffer of the head alone.
+    counted, modules = {x.data_ptr() for x in working}, module.named_modules(prefix=anatomy.body)
+    held = (
+        m
+        for name, own in modules
+        if not anatomy.is_idle(name)
+        for m in getattr(own, "matrices", ())
+    )
+    tied = (x for matrix in held for x in matrix.tensors() if x.data_ptr() not in counted)
+    return digest_of((*working, *tied), config)

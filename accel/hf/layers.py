@@ -117,11 +117,12 @@ class FusedLayer(Fused):
     """A layer like Llama's or Qwen's. A plain decode step of it is one native call.
 
     Attributes:
-        adapted: the layer with its adapters for documents, if it has any.
+        adapted, reading: with adapters for documents, the layer after them and inside them.
     """
 
     decoder: Decoder
-    adapted: Decoder | None = None
+    adapted: Decoder
+    reading: Decoder
 
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         """`hidden_states` is `[rows, columns, hidden]`."""
@@ -148,8 +149,9 @@ class FusedLayer(Fused):
     ) -> Any:
         if not self.is_intact():
             return super().forward(hidden_states, *arguments, **keywords)
-        d = self.adapted if self.adapted and batch.cache.is_adapted else self.decoder
-        attention = self._modules["self_attn"]
+        d, attention = self.decoder, self._modules["self_attn"]
+        if batch.cache.is_adapted:
+            d = self.reading if batch.cache.is_document else self.adapted
         store, angles = batch.cache.store, keywords["position_embeddings"]
         buffer = batch.cache.score_buffer
         is_plain = batch.mode == "decode" and batch.real is None and not batch.observer

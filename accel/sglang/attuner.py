@@ -1,7 +1,6 @@
-"""Attuner's adapters, for the tokens of a batch that follow joined documents."""
+"""Attuner's adapters, for reading documents, and for the tokens of a batch that follow them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from accel.sglang.modules import Attention
 from kvcache.kernels import Decoder
 from kvcache.layer import Batch
 from kvcache.quantization.codecs import PAGE_TOKENS
-from quant.adapted import AdaptedWeight
 
 _NEVER = 1 << 30
 
@@ -30,7 +28,7 @@ class Attuner:
         like: has the activations' dtype and device.
 
     Attributes:
-        share: on a CPU, that of the running pass's tokens which are adapted.
+        share: that of the running pass's tokens which are adapted. On a GPU it stays 1.
     """
 
     def __init__(
@@ -41,17 +39,19 @@ class Attuner:
         tokens: int,
         like: torch.Tensor,
     ) -> None:
-        self._part, self._gates, self.share = part, like.new_zeros(tokens, 1), 0.0
+        self._part, self._gates, self.share = part, like.new_zeros(tokens, 1), 1.0
         self._starts = torch.full((rows,), _NEVER, dtype=torch.int32, device=like.device)
         self._decoders: list[Decoder] = []
         parallel = get_parallel()
         for module, _, use in attentions:
-            down, up = part.adapters(use.layer)["query"]
             linear = module._modules.get("qkv_proj") or module._modules.get("q_proj")
             if linear is None:
                 raise AccelError("attuner needs a query projection, and SGLang's model has none")
-            own = up.chunk(parallel.tp_size)[parallel.tp_rank]
-            linear.register_forward_hook(partial(self._adapt, down.to(like), own.to(like)))
+            for is_reading in (False, True):
+                if factors := part.adapters(use.layer, is_reading).get("query"):
+                    own = factors[0], factors[1].chunk(parallel.tp_size)[parallel.tp_rank]
+                    hook = partial(self._adapt, is_reading, *(x.to(like) for x in own))
+                    linear.register_forward_hook(hook)
 
     def admit(self, row: int, request: Any) -> None:
         marks, start = Marks.of(request), _NEVER
@@ -71,21 +71,30 @@ class Attuner:
     def adapted(self, decoders: Sequence[Decoder]) -> Sequence[Decoder]:
         """The CPU's fused layers, for a pass whose tokens are all adapted."""
         self._decoders = self._decoders or [
-            replace(d, query=AdaptedWeight(d.query, *self._part.adapters(index)["query"]))
+            self._part.applied(index, d, self._gates.device, torch.bfloat16)
             for index, d in enumerate(decoders)
         ]
         return self._decoders
 
     def _adapt(
-        self, down: torch.Tensor, up: torch.Tensor, linear: Any, given: Any, out: Any
+        self,
+        is_reading: bool,
+        down: torch.Tensor,
+        up: torch.Tensor,
+        linear: Any,
+        given: Any,
+        out: Any,
     ) -> None:
         """Adds to the queries in place. They come first in a joint projection."""
-        # The probe and the reading of documents have back ends of their own.
-        if getattr(get_attn_backend(), "attuner", None) is not self:
+        backend, x = get_attn_backend(), given[0]
+        if is_reading and not getattr(backend, "reads_a_document", False):
             return
-        if isinstance(x := given[0], tuple):
+        # The probe has a back end of its own too.
+        if not is_reading and not (getattr(backend, "attuner", None) and self.share):
+            return
+        if isinstance(x, tuple):
             # Before a static FP8 projection, SGLang's norm returns codes and their scale.
             x = x[0].float() * x[1]
-        if self.share or not x.is_cpu:
-            thin = F.linear(x.to(down), down) * self._gates[: x.shape[-2]]
-            (out[0] if isinstance(out, tuple) else out)[..., : len(up)] += F.linear(thin, up)
+        thin = F.linear(x.to(down), down)
+        thin = thin if is_reading else thin * self._gates[: x.shape[-2]]
+        (out[0] if isinstance(out, tuple) else out)[..., : len(up)] += F.linear(thin, up)

@@ -1,4 +1,4 @@
-"""Limits oneDNN's kernel caches while a drafter trains on a CPU. It imports no torch."""
+"""Limits oneDNN's kernel caches during training on a CPU. It imports no torch."""
 
 import os
 

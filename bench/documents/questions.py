@@ -10,6 +10,12 @@ from accel.errors import AccelError
 from bench.core.passages import CHARACTERS_PER_TOKEN
 from bench.quality.needles import KINDS, NAMES, Needle
 
+# For the chat template, a question and its answer.
+ROOM = 160
+MORE_NAMES = (
+    "Sirius", "Castor", "Pollux", "Antares", "Deneb", "Capella", "Spica", "Mira",
+    "Canopus", "Procyon", "Regulus", "Bellatrix", "Arcturus", "Polaris", "Aquila", "Hydra",
+)  # fmt: skip
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
 
 
@@ -22,6 +28,7 @@ class Fact(NamedTuple):
 
 
 class Case(NamedTuple):
+    texts: list[str]
     documents: list[list[int]]
     facts: list[Fact]
 
@@ -46,13 +53,15 @@ def passage(tokenizer: Any, text: str, tokens: int, rng: random.Random) -> str:
     most = tokens * CHARACTERS_PER_TOKEN
     at = rng.randint(0, max(0, len(text) - most))
     if len(ids := encode(tokenizer, text[at : at + most])) < tokens:
-        raise AccelError(f"the text is too short for documents of {tokens} tokens")
+        raise AccelError(
+            f"the text is too short for {tokens:,} tokens; give a longer one with --data"
+        )
     return str(tokenizer.decode(ids[:tokens]))
 
 
 def case_of(tokenizer: Any, text: str, count: int, tokens: int, seed: int) -> Case:
     """`count` documents of about `tokens`. Each has every kind of fact, about its own subject."""
-    rng, documents, facts = random.Random(seed), [], []
+    rng, texts, facts = random.Random(seed), [], []
     taken: set[object] = set()
     for name in rng.sample(NAMES, count):
         own = []
@@ -64,7 +73,16 @@ def case_of(tokenizer: Any, text: str, count: int, tokens: int, seed: int) -> Ca
             own.append(fact_of(tokenizer, kind, name, value))
         statements = [fact.statement for fact in own]
         room = max(1, tokens - len(encode(tokenizer, " ".join(statements))))
-        filled = planted(passage(tokenizer, text, room, rng), statements, rng)
-        documents.append(encode_document(tokenizer, filled))
+        texts.append(planted(passage(tokenizer, text, room, rng), statements, rng))
         facts += own
-    return Case(documents, facts)
+    return Case(texts, [encode_document(tokenizer, own) for own in texts], facts)
+
+
+def long_case(tokenizer: Any, text: str, tokens: int, count: int) -> Case:
+    """One text with `count` facts. Each shares its subject and its kind with others."""
+    rng, subjects = random.Random(0), [(x, name) for name in (*NAMES, *MORE_NAMES) for x in KINDS]
+    facts = [fact_of(tokenizer, kind, name, KINDS[kind](rng)) for kind, name in subjects[:count]]
+    statements = [fact.statement for fact in facts]
+    room = max(1, tokens - len(encode(tokenizer, " ".join(statements))))
+    filled = planted(passage(tokenizer, text, room, rng), statements, rng)
+    return Case([filled], [encode_document(tokenizer, filled)], facts)

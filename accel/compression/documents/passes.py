@@ -78,13 +78,17 @@ class Passes:
         return self._run(tokens, layers, attention, factors)
 
     def log_probs(self, x: torch.Tensor, questions: Sequence[Question]) -> torch.Tensor:
-        """`[answer tokens, vocabulary]`, from the questions' last states `[tokens, hidden]`."""
+        """`[predictions, vocabulary]`, from the questions' last states `[tokens, hidden]`.
+
+        A question has one for each token of its answer, and one for the next.
+        """
         parts = zip(x.split([len(question.ids) for question in questions]), questions, strict=True)
         x = torch.cat([states[-1 - question.answer_tokens :] for states, question in parts])
         x = self.layers.norm.reference(x.to(self.layers.norm.weight))
         return F.linear(x.to(self._head), self._head).float().log_softmax(1)
 
-    def asking(self, documents: DocumentSet, questions: Sequence[Question]) -> Tokens:
+    def asking(self, documents: DocumentSet) -> Tokens:
+        questions = documents.questions
         end = len(documents.start) + sum(map(len, documents.documents))
         return self.embed([question.ids for question in questions], [end] * len(questions))
 

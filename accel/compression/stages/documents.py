@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
@@ -13,13 +13,15 @@ from pydantic import Field
 from accel.compression.stage import Part, Report, Stage, listed
 from accel.config.documents import ATTUNER, COMEM, DocumentOptions
 from accel.config.schema import NONE
-from accel.errors import AccelError
+from accel.errors import AccelError, explained
 
 if TYPE_CHECKING:
     import torch
 
+    from accel.compression.documents.students import Adapters
     from accel.compression.job import Job
     from accel.io.bundle import Bundle
+    from kvcache.kernels import Decoder
 
 MINUTES, TEXT_TOKENS, LEAST_TEXT_TOKENS = 15.0, 16384, 1024
 HELD_OUT_SHARE = 0.125
@@ -51,14 +53,46 @@ class DocumentsPart(Part):
     training: dict[str, Any] | None = None
     is_private: bool = False
 
-    def adapters(self, layer: int) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """By a `Decoder`'s field: `[rank, inputs]` and `[outputs, rank]`."""
-        names = {matrix: f"layers.{layer}.{matrix}" for matrix in MATRICES}
+    @staticmethod
+    def named(adapters: Adapters) -> dict[str, torch.Tensor]:
+        """A student's adapters as `weights`."""
+        return {
+            f"layers.{layer}.{matrix}.{name}": x.detach().cpu().bfloat16().contiguous()
+            for (layer, matrix), factors in adapters.items()
+            for name, x in zip(("down", "up"), factors, strict=True)
+        }
+
+    def adapters(
+        self, layer: int, is_reading: bool = False
+    ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """By a `Decoder`'s field: `[rank, inputs]` and `[outputs, rank]`.
+
+        Attuner has one set for reading a document, and one for what follows the documents.
+        """
+        names = {x: f"layers.{layer}.{'reading_' * is_reading}{x}" for x in MATRICES}
         return {
             matrix: (self.weights[f"{name}.down"], self.weights[f"{name}.up"])
             for matrix, name in names.items()
             if f"{name}.down" in self.weights
         }
+
+    def applied(
+        self,
+        layer: int,
+        decoder: Decoder,
+        device: torch.device,
+        dtype: torch.dtype,
+        is_reading: bool = False,
+    ) -> Decoder:
+        """The layer with its `adapters`. It shares the model's matrices."""
+        from quant.adapted import AdaptedWeight
+
+        with explained(f"the adapters for documents do not fit layer {layer}", ValueError):
+            matrices: dict[str, Any] = {
+                name: AdaptedWeight(getattr(decoder, name), *(x.to(device, dtype) for x in factors))
+                for name, factors in self.adapters(layer, is_reading).items()
+            }
+        return replace(decoder, **matrices) if matrices else decoder
 
     @functools.cached_property
     def digest(self) -> str:
@@ -78,7 +112,8 @@ class DocumentsPart(Part):
         part = cls(method, split, tensors, entry.get("training"), bundle.is_private)
         if type(split) is not int or not 0 <= split < depth:
             raise ValueError(f"its split is {split!r}")
-        if 2 * sum(len(part.adapters(layer)) for layer in range(split, depth)) != len(tensors):
+        found = (part.adapters(n, role) for n in range(split, depth) for role in (False, True))
+        if 2 * sum(map(len, found)) != len(tensors):
             raise ValueError("its adapters for documents do not fit the model's layers")
         return part
 
@@ -162,9 +197,5 @@ class DocumentsStage(Stage):
         left = seconds - (time.perf_counter() - started)
         student.to(passes.device)
         figures = distil(student, passes, *writers, job.host.context, left, job.progress)
-        weights = {
-            f"layers.{layer}.{matrix}.{name}": x.detach().to("cpu", torch.bfloat16).contiguous()
-            for (layer, matrix), factors in student.adapters().items()
-            for name, x in zip(("down", "up"), factors, strict=True)
-        }
+        weights = DocumentsPart.named(student.adapters())
         return DocumentsPart(self.label, split, weights, job.manifest_entry(text) | figures)

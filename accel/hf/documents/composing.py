@@ -42,6 +42,7 @@ class DocumentCache:
     def __init__(self, model: Any, folder: Location, *, max_gb: float | None = None) -> None:
         self._runtime, self._folder = runtime_of(model), DocumentFolder(folder, max_gb)
         self._bos, self.tokens_read = bos_of(self._runtime.anatomy.config), 0
+        self._fingerprint: tuple[object, object] = None, None
 
     @property
     def nbytes(self) -> int:
@@ -71,8 +72,11 @@ class DocumentCache:
             documents.check_length(runtime.anatomy, total)
         adapter = digest_for(runtime, ATTUNER) if others else None
 
-        is_behind_bos = first[0] == self._bos
-        keys = [self._start_key(first), *(self._moved_key(x, is_behind_bos) for x in others)]
+        how = (first[0] == self._bos, adapter)
+        keys = [self._start_key(first), *(self._moved_key(ids, *how) for ids in others)]
+        # A part has a file for the start and one for other places, and they age together.
+        for twin in (self._moved_key(first), *map(self._start_key, others)):
+            self._folder.use(twin)
         # All are fetched before any is written, which might drop them.
         found = {key: self._folder.get(key) for key in keys}
         missing = {key: ids for key, ids in zip(keys, texts, strict=True) if not found[key]}
@@ -81,7 +85,7 @@ class DocumentCache:
             if key == keys[0]:
                 found |= self._read_start(ids, on_tokens)
             elif not found[key]:
-                found |= self._read_moved(ids, is_behind_bos, on_tokens)
+                found |= self._read_moved(ids, on_tokens, *how)
         start, *moved = (contents for key in keys if (contents := found[key]))
         cache = cache_of(runtime, start, "the first part's file")
         if others:
@@ -101,26 +105,34 @@ class DocumentCache:
         cache.commit_written(ids)
 
     def _start_key(self, ids: list[int]) -> str:
-        runtime = self._runtime
-        return key_of("start", fingerprint_of(runtime, runtime.identity), ids)
+        identity = self._runtime.identity
+        if self._fingerprint[0] != identity:
+            self._fingerprint = identity, fingerprint_of(self._runtime, identity)
+        return key_of("start", self._fingerprint[1], ids)
 
-    def _moved_key(self, ids: list[int], is_behind_bos: bool) -> str:
+    def _moved_key(
+        self, ids: list[int], is_behind_bos: bool = False, adapter: str | None = None
+    ) -> str:
         """No setting of a quantized cache changes the rows."""
         identity, readings = self._runtime.identity, readings_of(ids, self._bos, is_behind_bos)
-        return key_of("moved", identity.weights, identity.kv.is_exact, readings)
+        return key_of("moved", identity.weights, identity.kv.is_exact, adapter, readings)
 
     def _read_start(
         self, ids: list[int], on_tokens: Callable[[float], None]
     ) -> dict[str, Contents]:
-        """The same pass serves the part at other places, if the model can move it."""
-        if self._can_move(ids) and not self._folder.use(self._moved_key(ids, False)):
-            return self._read_moved(ids, False, on_tokens)
+        """The same pass serves the part elsewhere, unless it cannot move or needs adapters."""
+        if self._can_move(ids) and not self._folder.use(self._moved_key(ids)):
+            return self._read_moved(ids, on_tokens)
         self.tokens_read += len(ids)
         start = contents_of(self._runtime, read(self._runtime, ids, on_tokens))
         return self._kept({self._start_key(ids): start})
 
     def _read_moved(
-        self, ids: list[int], is_behind_bos: bool, on_tokens: Callable[[float], None]
+        self,
+        ids: list[int],
+        on_tokens: Callable[[float], None],
+        is_behind_bos: bool = False,
+        adapter: str | None = None,
     ) -> dict[str, Contents]:
         runtime = self._runtime
         self._check_movable()
@@ -128,12 +140,12 @@ class DocumentCache:
         *openings, last = readings_of(ids, self._bos, is_behind_bos)
         for reading in openings:
             writer.begin(reading.skipped)
-            read(runtime, reading.ids, writer=writer)
+            read(runtime, reading.ids, writer=writer, is_adapted=bool(adapter))
         writer.begin(last.skipped)
-        cache = read(runtime, last.ids, on_tokens, writer)
+        cache = read(runtime, last.ids, on_tokens, writer, bool(adapter))
         self.tokens_read += len(ids)
-        entries = {self._moved_key(ids, is_behind_bos): Contents({}, writer.tensors)}
-        if last.ids == ids:
+        entries = {self._moved_key(ids, is_behind_bos, adapter): Contents({}, writer.tensors)}
+        if last.ids == ids and not adapter:
             entries[self._start_key(ids)] = contents_of(runtime, cache)
         return self._kept(entries)
 
@@ -144,6 +156,8 @@ class DocumentCache:
 
     def _can_move(self, ids: list[int]) -> bool:
         runtime = self._runtime
+        if digest_for(runtime, ATTUNER):
+            return False
         try:
             documents.check_joinable(runtime.anatomy, bool(runtime.parts.eviction))
             documents.check_length(runtime.anatomy, len(ids))

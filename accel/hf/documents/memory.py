@@ -43,13 +43,21 @@ class DocumentMemory:
     Args:
         model: from `accel.load`. It reads better from a bundle with `documents="comem"`.
         folder, max_gb: as in `DocumentCache`.
+        split: how many layers a chunk goes through when it is stored. A bundle has its own, and
+            otherwise it is a third of them.
 
     Attributes:
         tokens_read: how many of the chunks' tokens were not in the folder, in all calls.
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, folder: Location, *, max_gb: float | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        folder: Location,
+        *,
+        max_gb: float | None = None,
+        split: int | None = None,
     ) -> None:
         self._runtime = runtime = runtime_of(model)
         if runtime.parts.eviction or runtime.parts.scan:
@@ -58,7 +66,12 @@ class DocumentMemory:
         if not all(block.is_intact() for block in runtime.blocks()):
             raise AccelError("comem does not go with an adapter; merge that into the model first")
         part = runtime.parts.documents
-        self._split = (part and part.split) or default_split(runtime.depth)
+        trained = part.split if part else 0
+        self._split = trained or split or default_split(runtime.depth)
+        if split and split != self._split:
+            raise AccelError(f"the bundle's LoRA was trained for a split of {trained}, not {split}")
+        if type(self._split) is not int or not 0 < self._split < runtime.depth:
+            raise AccelError(f"split must be from 1 to {runtime.depth - 1}, not {self._split!r}")
         self._folder, self.tokens_read = DocumentFolder(folder, max_gb), 0
         self._chunks: dict[str, list[int]] = {}
         self._texts: list[str] = []

@@ -19,6 +19,7 @@ def read(
     ids: Sequence[int],
     on_tokens: Callable[[float], None] = lambda tokens: None,
     writer: DocumentWriter | None = None,
+    is_adapted: bool = False,
 ) -> PagedCache:
     """`on_tokens` gets each layer's share of the tokens that it has read."""
 
@@ -30,6 +31,7 @@ def read(
 
     watch_inputs(runtime)
     cache = runtime.empty_cache()
+    cache.is_document = is_adapted
     inputs = {CACHE_KEYWORD: cache, "accel_is_prompt": True, "accel_observer": observe}
     runtime.body(input_ids=torch.tensor([ids], device=runtime.device), **inputs)
     return cache

@@ -97,7 +97,7 @@ class Documents:
                 # The first part never moves, and is kept as it was computed.
                 ropes = self._ropes if rows else [None] * len(self._ropes)
                 writer = DocumentWriter(ropes, not rows or self._plan.methods.kv.is_exact)
-                yield from read(self._model, self._layers, readings, writer)
+                yield from read(self._model, self._layers, readings, writer, not rows)
                 self._folder.put(key, found := Contents({}, writer.tensors))
                 fresh += max(0, min(end, count) - start)
             assert found
@@ -148,7 +148,8 @@ class Documents:
         packed = [x for method in methods if isinstance(method, Packed) for x in method.tensors()]
         config = self._config.hf_config.to_dict() | {"_name_or_path": ""}
         place = (parallel.tp_rank, parallel.tp_size, self._config.dtype, self._plan.methods.kv)
-        described = json.dumps([config, place], sort_keys=True, default=str)
+        adapters = self._layers.adapters and self._layers.adapters.digest
+        described = json.dumps([config, place, adapters], sort_keys=True, default=str)
         return digest_of([*model.parameters(), *packed], described.encode())
 
 

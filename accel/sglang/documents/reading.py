@@ -18,12 +18,16 @@ CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS = 1024, 4096
 
 
 def read(
-    model: Any, layers: RankLayers, readings: Sequence[Reading], writer: DocumentWriter
+    model: Any,
+    layers: RankLayers,
+    readings: Sequence[Reading],
+    writer: DocumentWriter,
+    is_first: bool,
 ) -> Iterator[None]:
-    """Yields after each chunk."""
+    """Yields after each chunk. A prompt's first part goes through no adapters."""
     size = CPU_CHUNK_TOKENS if layers.device.type == "cpu" else GPU_CHUNK_TOKENS
     for ids, skipped in readings:
-        backend = _Backend(layers, writer)
+        backend = _Backend(layers, writer, not is_first)
         writer.begin(skipped)
         tokens = torch.tensor([ids, range(len(ids))], device=layers.device)
         for chunk, positions in (part.contiguous() for part in tokens.split(size, 1)):
@@ -35,9 +39,9 @@ def read(
 
 
 class _Backend(AttentionBackend):
-    def __init__(self, layers: RankLayers, writer: DocumentWriter) -> None:
+    def __init__(self, layers: RankLayers, writer: DocumentWriter, is_document: bool) -> None:
         self.store, self._uses = KVStore(layers.specs, layers.device), layers.uses
-        self._writer = writer
+        self._writer, self.reads_a_document = writer, is_document
         # The K and V of layers whose pages later layers read too.
         self._lent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
