@@ -34,14 +34,19 @@ def fingerprint_of(runtime: Runtime, identity: CacheIdentity) -> dict[str, Any]:
     parts = runtime.parts
     exits = parts.exits if identity.early_exit else None
     trained = {x.name: x.tensors() for x in (parts.kv, parts.eviction, parts.scan, exits) if x}
-    kernels = native.backend_for(runtime.like) != native.REFERENCE
-    layout = (__version__, native.ABI_VERSION, transformers.__version__, runtime.device.type)
+    versions = (__version__, native.ABI_VERSION, torch.__version__, transformers.__version__)
+    layout = (
+        *versions,
+        runtime.device.type,
+        runtime.weight_dtype,
+        native.backend_for(runtime.like),
+    )
     return {
         "geometry": identity.model_spec.geometry(),
         "settings": settings,
         "parts": {k: digest_of(x[name] for name in sorted(x)) for k, x in trained.items() if x},
         "checksum": identity.weights,
-        "layout": " ".join(map(str, (*layout, runtime.weight_dtype, kernels))),
+        "layout": " ".join(map(str, layout)),
         "rounds": runtime.dtype != torch.float32 or getattr(runtime.model, "is_quantized", False),
     }
 

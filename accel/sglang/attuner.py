@@ -56,7 +56,7 @@ class Attuner:
     def admit(self, row: int, request: Any) -> None:
         marks, start = Marks.of(request), _NEVER
         if marks and marks.ends[-1] // PAGE_TOKENS * PAGE_TOKENS > marks.ends[0]:
-            start = _NEVER if getattr(request, "accel_reads_whole", False) else marks.ends[-1]
+            start = marks.ends[-1]
         self._starts[row].fill_(start)
 
     def begin(self, batch: Batch) -> None:

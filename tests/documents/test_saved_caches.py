@@ -214,13 +214,13 @@ def test_where_weights_lie_otherwise_the_output_decides(checkpoint, llama, tmp_p
     model, path = accel.load(llama, kv="int4", recent=8), tmp_path / "cache"
     (cache := filled(model)).save(path)
     ids = tiny.ids(2, 9)
-    expected = forward(model, ids, cache)
     with native.use_backend(native.REFERENCE):
+        expected = forward(model, ids, cache)
         # Without a tokenizer, this one also probes other means.
         tiny.model().save_pretrained(tmp_path / "bare")
         same = accel.load(tmp_path / "bare", kv="int4", recent=8)
         assert same._accel.weights.value != model._accel.weights.value
-        assert tiny.error(forward(same, ids, accel.load_cache(same, path)), expected) < 5e-3
+        assert tiny.error(forward(same, ids, accel.load_cache(same, path)), expected) < 1e-4
         with pytest.raises(accel.AccelError, match="another model"):
             accel.load_cache(accel.load(checkpoint("llama", 1), kv="int4", recent=8), path)
 

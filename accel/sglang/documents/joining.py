@@ -115,7 +115,6 @@ class Documents:
     def _allocate(self, tokens: int) -> torch.Tensor | None:
         """Slots `[tokens]` in whole pages, unless running requests hold too many."""
         tree, allocator = self._scheduler.tree_cache, self._scheduler.token_to_kv_pool_allocator
-        allocator.flush_deferred_full_frees()
         if allocator.available_size() + tree.evictable_size() < tokens:
             return None
         tree.evict_for_alloc(KVDemand(tokens))
@@ -155,14 +154,16 @@ class Documents:
 
 def _joined_tokens(request: Any) -> int:
     """SGLang caches whole pages, so the last document's end is read with the question."""
-    if getattr(request, "accel_reads_whole", False) or not (marks := Marks.of(request)):
+    if not (marks := Marks.of(request)):
         return 0
     return min(marks.ends[-1], len(request.origin_input_ids) - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
 def _give_up(request: Any, reason: str) -> None:
     logger.warning("accel: a request's documents are read as one prompt, since %s", reason)
-    request.accel_reads_whole, request.cached_tokens = True, max(0, request.cached_tokens)
+    marks = Marks.of(request)
+    assert marks
+    request.extra_key, request.cached_tokens = marks.own_key or None, max(0, request.cached_tokens)
 
 
 def _on_all_ranks(is_true: bool) -> bool:
