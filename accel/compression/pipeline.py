@@ -19,7 +19,7 @@ from accel.io import bundle
 from accel.io.checkpoint import Checkpoint
 from accel.probe.anatomy import Anatomy
 from accel.runtime import ranks
-from accel.runtime.checks import check_settings
+from accel.runtime.checks import check_documents, check_settings
 from accel.runtime.devices import usable_device
 from accel.runtime.observed import HostModel
 from accel.utils.progress import Progress, silent
@@ -58,6 +58,7 @@ def compress(
     if bundle.is_bundle(checkpoint.folder):
         warn(f"the settings that {model} was saved with are not taken over; give them as options")
     check_settings(settings, checkpoint.model_spec)
+    check_documents(settings)
     if samples:
         checkpoint.require_tokenizer()
     source = Path(data).resolve().name if data else OWN_TEXT

@@ -106,7 +106,7 @@ class SetWriter:
             documents.append(encode_document(self._tokenizer, "".join(own)))
         rng.shuffle(facts)
         quotable = [x.strip() for x in sentences if len(x.split()) > QUOTED_WORDS + 2]
-        questions = []
+        questions: list[Question] = []
         while facts and len(questions) < count:
             if (draw := rng.random()) < FACT_SHARE:
                 questions.append(self._about(*facts.pop()))

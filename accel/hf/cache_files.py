@@ -57,7 +57,8 @@ def load_cache(model: Any, path: Location) -> PagedCache:
 
 def contents_of(runtime: Runtime, cache: PagedCache) -> Contents:
     store, columns = cache.store, cache.get_seq_length()
-    header = {"composition": cache.composition and cache.composition._asdict(), "columns": columns}
+    composition = cache.composition and cache.composition._asdict()
+    header: dict[str, Any] = {"composition": composition, "columns": columns}
     if not columns:
         return Contents(header, {})
     header |= {"skipped": store.skipped, "key_bits": [x.format.keys.bits for x in store.specs]}

@@ -25,4 +25,6 @@ def digest_for(runtime: Runtime, method: str) -> str | None:
         return None
     if not all(block.is_intact() for block in runtime.blocks()):
         raise AccelError(f"documents={method!r} does not go with an adapter; merge that first")
+    if other := runtime.bypasses_adapters:
+        raise AccelError(f"documents={method!r} does not go with {other}; turn one off with 'none'")
     return part.digest

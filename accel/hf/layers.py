@@ -56,9 +56,8 @@ class FusedMLP(Fused, QuickCall):
         """`mlp(x)`, or a layer's `x + mlp(norm(x))`, for `x` `[..., tokens, hidden]`."""
         if x.shape[-2] > (most := MLP_ROWS if x.is_cpu else GPU_MLP_ROWS):
             return torch.cat([self.fused(part, d) for part in x.split(most, -2)], -2)
-        gate, up, down, norm = (
-            (d.gate, d.up, d.down, d.mlp_norm) if d else (*self.projections, None)
-        )
+        gate, up, down = (d.gate, d.up, d.down) if d else self.projections
+        norm = d.mlp_norm if d else None
         inner = kernels.gated_linear(x, gate, up, self.activation_name, norm)
         return kernels.linear(inner, down, x if norm else None)
 

@@ -67,6 +67,7 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
     runtime = runtime_of(model)
     has_graphs = options.get("cuda_graphs") is not False
     runtime.graphs = runtime.graphs if has_graphs else None
+    runtime.bypasses_adapters = settings.bypasses_adapters
     runtime.is_private = bool(bundle and bundle.is_private)
     if parts.draft:
         is_shared = settings.draft_memory != REQUEST
@@ -81,7 +82,7 @@ def load(checkpoint: Checkpoint, bundle: Bundle | None, options: LoadOptions) ->
 
 
 def _check_adapter(settings: Settings, own: SelfDrafts | None, has_adapter: bool) -> None:
-    if has_adapter and (name := settings.bypasses_adapters or settings.documents):
+    if has_adapter and (name := settings.bypasses_adapters):
         raise AccelError(f"{name} does not go with an adapter; merge it into the model first")
     if own and own.files and own.files.has_adapter and not has_adapter:
         warn(f"{own.name} was trained with a LoRA; it drafts worse without that as the adapter")

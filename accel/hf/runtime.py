@@ -41,6 +41,7 @@ class Runtime:
         is_split: whether its parts lie on several devices.
         graphs: its `Graphs`, if decode steps run in CUDA graphs.
         exits: its routers, if tokens may leave early.
+        bypasses_adapters: as in its `Settings`.
     """
 
     model: Any = field(repr=False)
@@ -59,6 +60,7 @@ class Runtime:
     is_split: bool = False
     graphs: Any = None
     exits: Exits | None = None
+    bypasses_adapters: str | None = None
 
     @property
     def model_spec(self) -> ModelSpec:
@@ -155,6 +157,8 @@ class Runtime:
     def _check_adapter(self, digest: str) -> None:
         if digest != (self.parts.documents and self.parts.documents.digest):
             raise AccelError("the cache was composed with adapters that this model does not have")
+        if self.bypasses_adapters:
+            raise AccelError(f"a cache with adapters does not go with {self.bypasses_adapters}")
 
     def _empty_store(self, specs: Sequence[LayerSpec], skipped: Sequence[int] = ()) -> KVStore:
         if eviction := self.parts.eviction:

@@ -25,13 +25,12 @@ def check_settings(settings: Settings, spec: ModelSpec) -> None:
         own = "early_exit" if settings.early_exit else "draft"
         other = "scan" if settings.scan else "evict"
         raise AccelError(f"tide does not go with {other}; set {own} or {other} to 'none'")
-    if settings.documents and (other := settings.bypasses_adapters or _obstacle(settings)):
+
+
+def check_documents(settings: Settings) -> None:
+    """For a host that will certainly use the adapters. A loaded model need not."""
+    other = "scan" if settings.scan and settings.documents == COMEM else settings.bypasses_adapters
+    if settings.documents and (other := "evict" if settings.eviction else other):
         raise AccelError(
             f"documents={settings.documents!r} does not go with {other}; turn one off with 'none'"
         )
-
-
-def _obstacle(settings: Settings) -> str | None:
-    if settings.scan and settings.documents == COMEM:
-        return "scan"
-    return "evict" if settings.eviction else None

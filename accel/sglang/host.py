@@ -11,6 +11,7 @@ from accel.runtime.kernel_checks import check_pages
 from accel.sglang import eviction, scoring, sizing
 from accel.sglang.attuner import Attuner
 from accel.sglang.cpu import fused, weights
+from accel.sglang.document_marks import Marks
 from accel.sglang.drafts.self_drafts import exits_of
 from accel.sglang.layers import RankLayers
 from accel.sglang.lora.steps import adapters_for
@@ -24,8 +25,12 @@ from kvcache.sparse.scanner import Scanner
 logger = logging.getLogger(__name__)
 
 
-def sink_key(request: Any, sinks: int) -> Hashable:
-    return request.extra_key, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
+def sink_key(request: Any, sinks: int, has_documents: bool) -> Hashable:
+    """A joined prefix starts as a plain one does, and must not push its sinks out of the bank."""
+    namespace = request.extra_key
+    if has_documents and (marks := Marks.of(request)) and marks.ends[0] >= sinks:
+        namespace = marks.own_key or None
+    return namespace, request.cache_salt, *request.full_untruncated_fill_ids[:sinks]
 
 
 class Host:
@@ -192,7 +197,7 @@ class Host:
             yield
 
     def _sink_key(self, request: Any) -> Hashable:
-        return sink_key(request, self._layers.specs[0].format.sinks)
+        return sink_key(request, self._layers.specs[0].format.sinks, bool(self._plan.documents))
 
     def _forget_sinks(self) -> None:
         if self._pool.sinks:

@@ -245,3 +245,11 @@ def test_a_composed_cache_keeps_its_adapters(llama, attuned, tmp_path, parts, ve
     other = tiny.ids(1, 30)
     answers = model.generate(other, max_new_tokens=9, **{CACHE_KEYWORD: cache})
     assert torch.equal(answers, bare.generate(other, max_new_tokens=9))
+
+
+def test_a_bundles_adapters_hinder_only_what_needs_them(attuned, tmp_path, parts):
+    model = accel.load(attuned, evict="window")
+    documents = accel.DocumentCache(model, tmp_path)
+    assert documents.compose(parts[:1]).get_seq_length() == 70
+    with pytest.raises(accel.AccelError, match="eviction"):
+        documents.compose(parts)

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import accel
+from accel.compression.parts import open_bundle
+from accel.compression.stages.documents import DocumentsPart
+from quant import native
 from tests import tiny
 from tests.card import Card
 from tests.documents.models import with_random_adapters
@@ -41,3 +44,16 @@ def test_graphs_follow_a_caches_adapters_and_layers(llama, tmp_path, method):
             < 0.03
         )
         assert torch.equal(decoded(model, accel.load_cache(model, tmp_path / "cuda")), found[1][3:])
+
+
+@pytest.mark.filterwarnings("ignore:running on the")
+@pytest.mark.parametrize("method", ["attuner", "comem"])
+def test_adapters_train_on_a_gpu(llama, tmp_path, monkeypatch, method):
+    monkeypatch.setattr("accel.compression.documents.distillation.HELD_OUT_SETS", 1)
+    (data := tmp_path / "text").write_text("".join(f"Row {n} holds {n * n}. " for n in range(400)))
+    with Card(), native.use_backend(native.REFERENCE):
+        options = {"documents": method, "document_minutes": 0.001, "device": "cuda"}
+        part = DocumentsPart.of(
+            open_bundle(accel.compress(llama, tmp_path / "b", data=data, **options))
+        )
+    assert part.training["steps"] and part.weights["layers.1.query.up"].any()

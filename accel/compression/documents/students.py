@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ class Attuner(Student):
         shapes = [(query.inputs, query.outputs) for query in queries]
         rank = int(self.MOST_PARAMETERS * parameters / (2 * sum(map(sum, shapes))))
         rank = max(1, min(rank, self.MOST_RANK))
-        self.loras = nn.ModuleList(Lora([shape, shape], rank) for shape in shapes)
+        self.loras: Any = nn.ModuleList(Lora([shape, shape], rank) for shape in shapes)
         self._start: tuple[list[int], History] = [], {}
 
     def forward(self, documents: DocumentSet) -> torch.Tensor:
@@ -110,7 +110,7 @@ class CoMem(Student):
         super().__init__(passes, bos)
         self._lower, self._upper = range(split), range(split, passes.depth)
         upper = passes.layers.decoders[split:]
-        self.loras = nn.ModuleList(Lora(widths_of(d), self.RANK) for d in upper)
+        self.loras: Any = nn.ModuleList(Lora(widths_of(d), self.RANK) for d in upper)
 
     def forward(self, documents: DocumentSet) -> torch.Tensor:
         passes = self._passes

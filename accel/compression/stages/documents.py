@@ -183,7 +183,7 @@ class DocumentsStage(Stage):
         text = job.training_text(int(min(TEXT_TOKENS, max(LEAST_TEXT_TOKENS, 20 * seconds))), True)
         held_out = max(1, int(HELD_OUT_SHARE * len(text)))
         pieces = (text[held_out:] or text, text[:held_out])
-        writers = [SetWriter(job.checkpoint.tokenizer, own) for own in pieces]
+        writer, spare = (SetWriter(job.checkpoint.tokenizer, own) for own in pieces)
         passes = Passes(job.host.target(f"documents={self.label!r}"))
         bos, split = bos_of(job.checkpoint.config), 0
         student: students.Student
@@ -196,6 +196,6 @@ class DocumentsStage(Stage):
                 student = students.CoMem(passes, bos, split)
         left = seconds - (time.perf_counter() - started)
         student.to(passes.device)
-        figures = distil(student, passes, *writers, job.host.context, left, job.progress)
+        figures = distil(student, passes, writer, spare, job.host.context, left, job.progress)
         weights = DocumentsPart.named(student.adapters())
         return DocumentsPart(self.label, split, weights, job.manifest_entry(text) | figures)

@@ -156,9 +156,9 @@ class DocumentCache:
 
     def _can_move(self, ids: list[int]) -> bool:
         runtime = self._runtime
-        if digest_for(runtime, ATTUNER):
-            return False
         try:
+            if digest_for(runtime, ATTUNER):
+                return False
             documents.check_joinable(runtime.anatomy, bool(runtime.parts.eviction))
             documents.check_length(runtime.anatomy, len(ids))
             self._check_movable()

@@ -137,15 +137,16 @@ class DocumentMemory:
         x = self._embedded(first)
         for index, block in enumerate(runtime.blocks()):
             layer, batch = cache.store.operands(index)
+            cos, sin = angles[index]
             if index < self._split:
                 # These layers see the question right after the first part.
-                late = (part[-len(first) :] for part in angles[index])
-                x = run_layer(block.decoder, layer, batch.only(0, len(first)), "prefill", x, *late)
+                batch, cos, sin = batch.only(0, len(first)), cos[-len(first) :], sin[-len(first) :]
+                x = run_layer(block.decoder, layer, batch, "prefill", x, cos, sin)
                 continue
             if index == self._split:
                 x = torch.cat((x, *(self._states(own).to(x) for own in others)))
             decoder = block.adapted if adapter else block.decoder
-            x = run_layer(decoder, layer, batch, "prefill", x, *angles[index])
+            x = run_layer(decoder, layer, batch, "prefill", x, cos, sin)
         cache.commit_written(ids)
         cache.composition = Composition(0, adapter, len(ids))
         return cache
@@ -164,8 +165,10 @@ class DocumentMemory:
             (store := KVStore(specs, runtime.device)).begin([len(ids)], "prefill")
             angles = self._layers.angles(torch.arange(len(ids), device=runtime.device))
             x = self._embedded(ids)
-            for index, decoder in enumerate(self._layers.decoders[: self._split]):
-                x = run_layer(decoder, *store.operands(index), "prefill", x, *angles[index])
+            for index, (cos, sin) in enumerate(angles[: self._split]):
+                x = run_layer(
+                    self._layers.decoders[index], *store.operands(index), "prefill", x, cos, sin
+                )
             parts.append(x[skipped:])
         states = torch.cat(parts).to("cpu", torch.bfloat16)
         self._folder.put(self._key(readings), Contents({}, {"states": states}))

@@ -130,7 +130,7 @@ class Documents:
             return [torch.cat(side)[: len(slots)] for side in zip(*parts, strict=True)]
 
         try:
-            key = sink_key(request, self._layers.specs[0].format.sinks)
+            key = sink_key(request, self._layers.specs[0].format.sinks, has_documents=True)
             self._pool.write_prefix(slots[::PAGE_TOKENS] // PAGE_TOKENS, rows_of, key)
         except BaseException:
             self._scheduler.token_to_kv_pool_allocator.free(slots)

@@ -9,6 +9,7 @@ from accel.errors import AccelError
 from accel.io.document_folder import DocumentFolder
 from accel.probe.anatomy import Anatomy
 from accel.probe.configs import fixed_rope_length
+from accel.runtime.checks import check_documents
 from accel.runtime.documents import check_joinable, warn_untrained
 from accel.sglang.plan import DocumentPlan
 
@@ -28,6 +29,7 @@ def documents_for(
     check_joinable(anatomy, bool(methods.eviction))
     if methods.documents == COMEM:
         methods = replace(methods, documents=None)
+    check_documents(methods)
     if not methods.documents:
         warn_untrained(ATTUNER)
     gb, separator = options.get("document_gb"), options.get("document_separator") or SEPARATOR
