@@ -1,6 +1,7 @@
 """The prompt of `accel generate --document`."""
 
 import tempfile
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +46,9 @@ def read_texts(paths: Sequence[str]) -> list[str]:
             )
         if raw.startswith((b"%PDF-", b"{\\rtf")):
             raise AccelError(f"{path} is PDF or RTF; save it as plain text")
-        texts.append(decode_text(raw, path))
+        # What an editor adds unseen must change neither the answer nor the stored file.
+        text = unicodedata.normalize("NFC", decode_text(raw, path)).replace("\xa0", " ")
+        texts.append("\n".join(line.rstrip(" \t") for line in text.split("\n")))
         if not texts[-1].strip():
             raise AccelError(f"{path} holds no text")
     return texts

@@ -34,7 +34,8 @@ def test_without_a_folder_documents_are_one_exact_prompt(run, llama, files, tmp_
     expected = run("accel", "generate", llama, prompt, "--max-new-tokens", 12).out
     result = generate(run, llama, *files[0], *files[1])
     assert result.out == expected and "Reading" in result.err
-    (tmp_path / "a.txt").write_bytes(TEXTS["a.txt"].replace("\n", "\r\n").encode("utf-16"))
+    edited = TEXTS["a.txt"].replace("\n", " \r\n").replace("ö", "o\u0308").replace("f t", "f\xa0t")
+    (tmp_path / "a.txt").write_bytes(edited.encode("utf-16"))
     assert generate(run, llama, *files[0], *files[1]).out == expected
 
 
