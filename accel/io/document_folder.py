@@ -20,6 +20,9 @@ from accel.utils.units import size
 
 DEFAULT_GB = 20.0
 DOCUMENT = TensorFormat("accel_document", "a stored document", 1)
+# A listing for each file would make filling the folder quadratic. So each frees this share of what
+# is held, which the process then fills unlisted. Others do not see that, and may pass the limit.
+_ROOM_SHARE = 0.01
 _OURS = re.compile(r"accel-[0-9a-f]{64}\.safetensors")
 
 
@@ -39,6 +42,7 @@ class DocumentFolder:
         if not isinstance(max_gb, int | float) or not 0 < max_gb < math.inf:
             raise AccelError(f"max_gb must be a number above 0, not {max_gb!r}")
         self.path, self._max_bytes = Path(path).expanduser().resolve(), int(max_gb * 1e9)
+        self._room = 0
         staging.check_writable(self.path)
         with explained(f"cannot make {self.path}", OSError):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -65,19 +69,25 @@ class DocumentFolder:
         if (needed := sum(x.nbytes for x in contents.tensors.values())) >= self._max_bytes:
             warn(f"a document of {size(needed)} is not kept, since it passes the folder's limit")
             return
-        self._trim(self._max_bytes - needed)
+        self._make_room(needed)
         try:
             DOCUMENT.write(self._file(key), contents)
         except AccelError as error:
             warn(f"a document is not kept: {error}")
+        with suppress(OSError):
+            self._room -= self._file(key).stat().st_size
         self.use(key)
-        self._trim(self._max_bytes)
+        # The file's header was not counted.
+        self._make_room(0)
 
-    def _trim(self, most: int) -> None:
+    def _make_room(self, needed: int) -> None:
+        if needed <= self._room:
+            return
         files = sorted(self._files())
         held = sum(size for _, size, _ in files)
+        self._room = max(needed, int(_ROOM_SHARE * min(held, self._max_bytes)))
         for _, own, path in files:
-            if held <= most:
+            if held + self._room <= self._max_bytes:
                 break
             with suppress(OSError):
                 os.unlink(path)

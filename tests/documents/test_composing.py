@@ -4,12 +4,15 @@ import copy
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import accel
 from accel.hf.cache import CACHE_KEYWORD
+from accel.io.document_folder import DocumentFolder, key_of
+from accel.io.tensor_files import Contents
 from tests import tiny, zoo
 from tests.documents.models import joined_by_transformers, merged
 from tests.tiny import error, forward, prefill
@@ -121,6 +124,21 @@ def test_the_least_recently_used_go_and_other_files_stay(llama, tmp_path):
     assert documents.tokens_read == 400 and mine.exists()
     assert all(path.stat().st_mode & 0o077 == 0 for path in (tmp_path / "one").rglob("*"))
     assert (tmp_path / "one").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("max_gb", [1, 2e-3])
+def test_a_folder_of_many_files_is_not_listed_for_each(tmp_path, monkeypatch, max_gb):
+    folder, chunk = DocumentFolder(tmp_path, max_gb), Contents({}, {"states": torch.zeros(1000)})
+    for number in range(500):
+        folder.put(key_of(number), chunk)
+    listed, sizes = Mock(wraps=folder._files), []
+    monkeypatch.setattr(folder, "_files", listed)
+    for number in range(500, 600):
+        folder.put(key_of(number), chunk)
+        sizes.append(sum(path.stat().st_size for path in tmp_path.iterdir()))
+    assert listed.call_count <= 30
+    assert min(sizes) > 1.97e6 and max(sizes) <= max_gb * 1e9
+    assert folder.use(key_of(599)) and folder.use(key_of(0)) == (max_gb == 1)
 
 
 def test_a_folder_that_is_too_small_or_damaged_costs_only_time(llama, tmp_path, parts):
