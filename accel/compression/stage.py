@@ -67,7 +67,7 @@ class Part:
     @classmethod
     def describe(cls, bundle: Bundle) -> dict[str, Any]:
         """Its fields in `accel inspect --json`, also for a bundle without this part."""
-        raise NotImplementedError
+        return {cls.name: bundle.manifest["parts"].get(cls.name)}
 
     @staticmethod
     def report(described: dict[str, Any]) -> Report:

@@ -123,9 +123,8 @@ class CoMem(Student):
         asked = passes.asking(documents)
         asked = asked._replace(x=passes.ask(asked, self._lower, lower))
         factors = {n: lora.factors() for n, lora in zip(self._upper, self.loras, strict=True)}
-        history = passes.read(Tokens(x, tokens.positions[kept], [len(kept)]), self._upper, factors)[
-            1
-        ]
+        joined = Tokens(x, tokens.positions[kept], [len(kept)])
+        history = passes.read(joined, self._upper, factors)[1]
         return passes.ask(asked, self._upper, history, factors)
 
     def adapters(self) -> Adapters:

@@ -136,10 +136,6 @@ class DocumentsPart(Part):
     def tensors(self) -> dict[str, torch.Tensor]:
         return dict(self.weights)
 
-    @classmethod
-    def describe(cls, bundle: Bundle) -> dict[str, Any]:
-        return {cls.name: bundle.manifest["parts"].get(cls.name)}
-
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
         if entry := described[DocumentsPart.name]:

@@ -60,10 +60,6 @@ class ScanPart(Part):
 
         return basis.to_tensors(self.bases)
 
-    @classmethod
-    def describe(cls, bundle: Bundle) -> dict[str, Any]:
-        return {"scan": bundle.manifest["parts"].get(cls.name)}
-
     @staticmethod
     def report(described: dict[str, Any]) -> Report:
         if scan := described["scan"]:
