@@ -12,8 +12,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from accel.config.schema import Location
-from accel.errors import AccelError, explained, warn
+from accel.errors import AccelError, explained, first_line, warn
 from accel.io import staging
 from accel.io.tensor_files import Contents, TensorFormat
 from accel.utils.units import size
@@ -38,13 +40,15 @@ class DocumentFolder:
     """
 
     def __init__(self, path: Location, max_gb: float | None = None) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise AccelError(f"a folder for documents is given by its path, not as {path!r}")
         max_gb = DEFAULT_GB if max_gb is None else max_gb
         if not isinstance(max_gb, int | float) or not 0 < max_gb < math.inf:
             raise AccelError(f"max_gb must be a number above 0, not {max_gb!r}")
         self.path, self._max_bytes = Path(path).expanduser().resolve(), int(max_gb * 1e9)
         self._room = 0
-        staging.check_writable(self.path)
         with explained(f"cannot make {self.path}", OSError):
+            staging.check_writable(self.path)
             self.path.mkdir(0o700, parents=True, exist_ok=True)
 
     @property
@@ -71,11 +75,15 @@ class DocumentFolder:
             return
         self._make_room(needed)
         try:
-            DOCUMENT.write(self._file(key), contents)
-        except AccelError as error:
-            warn(f"a document is not kept: {error}")
-        with suppress(OSError):
-            self._room -= self._file(key).stat().st_size
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # No fsync: the digest shows what a crash has torn.
+            with staging.locked_folder(self.path) as scratch:
+                DOCUMENT.dump(staged := scratch / "document", contents)
+                staged.chmod(0o600)
+                self._room -= staged.stat().st_size
+                staged.replace(self._file(key))
+        except (OSError, SafetensorError) as error:
+            warn(f"a document is not kept: cannot write to {self.path}: {first_line(error)}")
         self.use(key)
         # The file's header was not counted.
         self._make_room(0)
@@ -83,6 +91,8 @@ class DocumentFolder:
     def _make_room(self, needed: int) -> None:
         if needed <= self._room:
             return
+        with suppress(OSError):
+            staging.clear_leftovers(self.path)
         files = sorted(self._files())
         held = sum(size for _, size, _ in files)
         self._room = max(needed, int(_ROOM_SHARE * min(held, self._max_bytes)))

@@ -80,7 +80,14 @@ def staged_file(path: Path, is_private: bool = False) -> Iterator[Path]:
 def scratch_folder(target: Path) -> Iterator[Path]:
     """A private folder on the file system of `target`, which lasts as long as the block."""
     clear_leftovers(target)
-    scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=_nearest_folder(target)))
+    with locked_folder(_nearest_folder(target)) as scratch:
+        yield scratch
+
+
+@contextmanager
+def locked_folder(place: Path) -> Iterator[Path]:
+    """As `scratch_folder`, without the listing of `place` that clears leftovers."""
+    scratch = Path(tempfile.mkdtemp(prefix=PREFIX, dir=place))
     with FileLock(scratch / "unlocked") as lock:
         try:
             # Renamed only once locked, so that no other process mistakes the folder for a leftover.

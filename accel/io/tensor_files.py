@@ -1,6 +1,7 @@
 """Private safetensors files that say what they are, and show any damage."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -29,23 +30,24 @@ class TensorFormat(NamedTuple):
     version: int
 
     def write(self, path: Path, contents: Contents) -> None:
-        """Atomically, and for the owner alone. It never replaces a file of weights."""
-        if path.exists() and not path.is_file():
-            raise AccelError(f"cannot write {path}: it is a folder or a device; name a file")
-        staging.check_writable(path.parent)
-        if self._holds_another_kind(path):
-            raise AccelError(f"{path} holds tensors that are not {self.noun}, and is left alone")
+        """Atomically, and for the owner alone. It replaces only its own kind of file."""
+        with explained(f"cannot write {path}", OSError, SafetensorError):
+            if path.exists() and not path.is_file():
+                raise AccelError(f"cannot write {path}: it is a folder or a device; name a file")
+            staging.check_writable(path.parent)
+            if path.exists() and path.stat().st_size and not self._describes(path):
+                raise AccelError(f"{path} is not {self.noun}, or is damaged, and is left alone")
+            with staging.staged_file(path, is_private=True) as staged:
+                self.dump(staged, contents)
+
+    def dump(self, path: Path, contents: Contents) -> None:
+        """For a caller that stages the file itself."""
         tensors = {name: x.contiguous() for name, x in contents.tensors.items()}
         header = json.dumps({"format_version": self.version} | contents.header)
-        metadata = {self.key: header, "digest": _digest(header, tensors)}
-        with (
-            explained(f"cannot write {path}", OSError, SafetensorError),
-            staging.staged_file(path, is_private=True) as staged,
-        ):
-            save_file(tensors, staged, metadata)
+        save_file(tensors, path, {self.key: header, "digest": _digest(header, tensors)})
 
     def read(self, path: Path) -> Contents:
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise AccelError(f"there is no file {path}")
         with (
             explained(f"cannot read {path}", OSError),
@@ -63,9 +65,9 @@ class TensorFormat(NamedTuple):
             raise AccelError(f"{path} is damaged: its bytes are not those that were written")
         return Contents(header, tensors)
 
-    def _holds_another_kind(self, path: Path) -> bool:
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            return self.key not in (file.metadata() or {})
+    def _describes(self, path: Path) -> bool:
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            return self.key in (file.metadata() or {})
         return False
 
 

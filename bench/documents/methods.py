@@ -118,4 +118,5 @@ def forget_pages(folder: Path) -> None:
     """Drops the folder's files from the system's memory, so that they come from the disk."""
     for path in folder.iterdir() if hasattr(os, "posix_fadvise") else ():
         with path.open("rb") as file:
+            os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -131,12 +131,12 @@ def test_a_folder_of_many_files_is_not_listed_for_each(tmp_path, monkeypatch, ma
     folder, chunk = DocumentFolder(tmp_path, max_gb), Contents({}, {"states": torch.zeros(1000)})
     for number in range(500):
         folder.put(key_of(number), chunk)
-    listed, sizes = Mock(wraps=folder._files), []
-    monkeypatch.setattr(folder, "_files", listed)
+    listed, sizes = Mock(wraps=os.scandir), []
+    monkeypatch.setattr(os, "scandir", listed)
     for number in range(500, 600):
         folder.put(key_of(number), chunk)
         sizes.append(sum(path.stat().st_size for path in tmp_path.iterdir()))
-    assert listed.call_count <= 30
+    assert 10 < sum(str(x.args[0]) == str(tmp_path) for x in listed.call_args_list) <= 60
     assert min(sizes) > 1.97e6 and max(sizes) <= max_gb * 1e9
     assert folder.use(key_of(599)) and folder.use(key_of(0)) == (max_gb == 1)
 

@@ -151,11 +151,19 @@ def test_a_failed_save_keeps_the_old_file(llama, tmp_path, monkeypatch):
     assert path.read_bytes() == before and [*tmp_path.iterdir()] == [path]
 
 
-def test_weights_and_folders_are_never_replaced(llama, tmp_path):
+def test_other_files_and_folders_are_never_replaced(llama, tmp_path):
     cache = filled(model := accel.load(llama), 120)
     save_file({"weight": torch.ones(3)}, path := tmp_path / "model.safetensors")
-    with pytest.raises(accel.AccelError, match="is left alone"):
-        cache.save(path)
+    (text := tmp_path / "report.txt").write_text("The only copy.")
+    for other in (path, text):
+        with pytest.raises(accel.AccelError, match="is left alone"):
+            cache.save(other)
+    assert text.read_text() == "The only copy." and "weight" in load_file(path)
+    (empty := tmp_path / "empty").touch()
+    cache.save(empty), cache.save(empty)
+    assert accel.load_cache(model, empty).get_seq_length() == 119
+    with pytest.raises(accel.AccelError, match="cannot write"):
+        cache.save(tmp_path / ("x" * 300))
     with pytest.raises(accel.AccelError, match="is a folder"):
         cache.save(tmp_path)
     with pytest.raises(accel.AccelError, match="is not a saved cache"):
