@@ -1,6 +1,5 @@
 """The prompt of `accel generate --document`."""
 
-import tempfile
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -95,11 +94,9 @@ def recalled(
     options: FolderOptions,
     progress: Progress,
 ) -> Prepared:
-    with tempfile.TemporaryDirectory(prefix="accel-") as scratch:
-        folder = options.get("document_dir") or scratch
-        memory = DocumentMemory(model, tokenizer, folder, max_gb=options.get("document_gb"))
-        memory.add(texts, progress=progress)
-        input_ids, cache, _ = memory.recall(question, chat=is_chat)
+    folder, gb = options.get("document_dir"), options.get("document_gb")
+    (memory := DocumentMemory(model, tokenizer, folder, max_gb=gb)).add(texts, progress=progress)
+    input_ids, cache, _ = memory.recall(question, chat=is_chat)
     if not cache.is_adapted:
         warn_untrained(COMEM)
     return Prepared(input_ids[0].tolist(), cache, memory.tokens_read)

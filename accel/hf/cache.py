@@ -30,11 +30,13 @@ class Composition(NamedTuple):
 
     Attributes:
         exact: how many first tokens were read as a prompt is. Cut back to them, it is plain.
+        joined: where the documents end.
         adapter: the digest of the adapters that later tokens go through, if any.
         least: it cannot be cut back further than this.
     """
 
     exact: int
+    joined: int
     adapter: str | None
     least: int = 0
 
@@ -173,6 +175,8 @@ class PagedCache(Cache):
             self.states.sequences = states
         if self.composition and max(lengths) <= self.composition.exact:
             self.composition = None
+        elif self.composition and min(lengths) < self.composition.joined:
+            self.composition = self.composition._replace(joined=min(lengths))
 
     def keep_paths(self, paths: Paths) -> None:
         """Keeps one path of each of the last pass's trees."""

@@ -44,6 +44,10 @@ def reuse_prefix(
         wanted, held = ([_as_hashes(model, row) for row in rows] for rows in (wanted, held))
     matches = [_best_match(row, held, n * len(held) // len(wanted)) for n, row in enumerate(wanted)]
     sources, shared = zip(*matches, strict=True)
+    if cache.composition and min(shared) < cache.composition.joined:
+        # Another prompt did not ask for a lossy prefix, nor for its adapters.
+        warn("the prompt does not begin with all of the cache's documents, so they are not used")
+        shared = tuple(min(count, cache.composition.exact) for count in shared)
 
     # Transformers reads whole columns, so all rows roll back to the first that any row lacks.
     before = np.pad(real.cumsum(1), ((0, 0), (1, 0)))
@@ -74,7 +78,7 @@ def reuse_prefix(
         warn("the whole prompt is read again: a recurrent layer cannot go back to where it differs")
         cache.reset()
     elif cache.composition and cache.composition.least:
-        warn("the whole prompt is read, since it does not begin with the chunks that were recalled")
+        warn("the whole prompt is read again: a memory cannot go back into what it has recalled")
         cache.reset()
     else:
         cause = "eviction" if cache.evicting else "a sliding window"

@@ -260,9 +260,16 @@ def test_a_composed_cache_keeps_its_adapters(llama, attuned, tmp_path, parts, ve
         accel.load_cache(bare, tmp_path / "cache")
     with pytest.raises(accel.AccelError, match="adapters"):
         forward(bare, QUESTION, cache)
-    other = tiny.ids(1, 30)
-    answers = model.generate(other, max_new_tokens=9, **{CACHE_KEYWORD: cache})
-    assert torch.equal(answers, bare.generate(other, max_new_tokens=9))
+
+
+@pytest.mark.parametrize("shared", [0, 71, 409])
+def test_another_prompt_gets_neither_joined_tokens_nor_adapters(attuned, tmp_path, parts, shared):
+    model, other = accel.load(attuned), torch.cat((torch.cat(parts)[:shared], QUESTION[0]))[None]
+    cache = accel.DocumentCache(model, tmp_path).compose(parts)
+    with pytest.warns(accel.AccelWarning, match="does not begin with all"):
+        answers = model.generate(other, max_new_tokens=9, **{CACHE_KEYWORD: cache})
+    assert cache.composition is None
+    assert torch.equal(answers, model.generate(other, max_new_tokens=9))
 
 
 def test_a_bundles_adapters_hinder_only_what_needs_them(attuned, tmp_path, parts):

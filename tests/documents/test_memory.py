@@ -97,6 +97,15 @@ def test_chunks_that_the_folder_dropped_are_read_again(source, tmp_path):
     assert torch.equal(*logits)
 
 
+def test_without_a_folder_only_what_is_retrieved_is_read(source, tmp_path):
+    model = accel.load(source)
+    stored, unstored = remembered(model, tmp_path), remembered(model, None)
+    assert unstored.tokens_read == unstored.nbytes == 0
+    found = [memory.recall(QUESTION) for memory in (stored, unstored)]
+    assert 0 < unstored.tokens_read < found[1].input_ids.shape[1] < stored.tokens_read / 5
+    assert torch.equal(*(forward(model, torch.tensor([[5, 6]]), x.cache) for x in found))
+
+
 def test_a_recalled_cache_serves_drafts_beams_files_and_turns(bundle, tmp_path, verify_everything):
     model = accel.load(bundle, kv="int4", recent=8)
     ids, cache, _ = remembered(model, tmp_path).recall(QUESTION)
@@ -112,7 +121,10 @@ def test_a_recalled_cache_serves_drafts_beams_files_and_turns(bundle, tmp_path, 
     assert torch.equal(answer(model, expected[:, :-10], cache)[:, : expected.shape[1]], expected)
     with pytest.raises(accel.AccelError, match="that a memory has recalled"):
         cache.crop(20)
-    with pytest.warns(accel.AccelWarning, match="does not begin with the chunks"):
+    loaded = accel.load_cache(model, tmp_path / "cache")
+    with pytest.warns(accel.AccelWarning, match="cannot go back into"):
+        answer(model, ids[:, : loaded.get_seq_length()], loaded)
+    with pytest.warns(accel.AccelWarning, match="does not begin with all"):
         found = answer(model, ids[:, :50], cache)
     assert torch.equal(found, model.generate(ids[:, :50], max_new_tokens=60))
 
@@ -129,8 +141,15 @@ def test_bad_input_is_named(source, bundle, tmp_path):
     assert len(memory.recall("???", chunks=2, chat=False).texts) == 2
     with pytest.raises(accel.AccelError, match="trained for a split of 1"):
         accel.DocumentMemory(accel.load(bundle), tiny.tokenizer(), tmp_path, split=2)
-    with pytest.raises(accel.AccelError, match="from 1 to 2"):
-        accel.DocumentMemory(accel.load(source), tiny.tokenizer(), tmp_path, split=3)
+    for split in (0, 3):
+        with pytest.raises(accel.AccelError, match="from 1 to 2"):
+            accel.DocumentMemory(accel.load(source), tiny.tokenizer(), tmp_path, split=split)
+    with pytest.raises(accel.AccelError, match="not valid Unicode"):
+        memory.add("caf\udce9")
+    with pytest.raises(accel.AccelError, match="needs the model's tokenizer"):
+        accel.DocumentMemory(accel.load(source), None, tmp_path)
+    with pytest.raises(accel.AccelError, match="given by its path"):
+        accel.DocumentCache(accel.load(source), None)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ class DocumentCache:
         if others:
             ids = [token for own in others for token in own]
             self._append(cache, ids, [contents.tensors for contents in moved])
-            cache.composition = Composition(len(first), adapter)
+            cache.composition = Composition(len(first), total, adapter)
         return cache
 
     def _append(self, cache: PagedCache, ids: Sequence[int], rows: Sequence[Tensors]) -> None:

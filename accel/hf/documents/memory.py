@@ -10,7 +10,7 @@ from accel.config.documents import COMEM
 from accel.config.schema import Location
 from accel.data.chunks import Index, chunks_of
 from accel.data.framing import frame
-from accel.errors import AccelError
+from accel.errors import AccelError, explained
 from accel.hf.cache import Composition, PagedCache
 from accel.hf.document_adapters import digest_for
 from accel.hf.own_layers import layers_of
@@ -42,7 +42,8 @@ class DocumentMemory:
 
     Args:
         model: from `accel.load`. It reads better from a bundle with `documents="comem"`.
-        folder, max_gb: as in `DocumentCache`.
+        folder, max_gb: as in `DocumentCache`. With None for the folder, nothing is stored, and a
+            question reads the chunks that it retrieves.
         split: how many layers a chunk goes through when it is stored. A bundle has its own, and
             otherwise it is a third of them.
 
@@ -54,12 +55,14 @@ class DocumentMemory:
         self,
         model: Any,
         tokenizer: Any,
-        folder: Location,
+        folder: Location | None,
         *,
         max_gb: float | None = None,
         split: int | None = None,
     ) -> None:
         self._runtime = runtime = runtime_of(model)
+        if not callable(tokenizer):
+            raise AccelError(f"a memory needs the model's tokenizer, not {tokenizer!r}")
         if runtime.parts.eviction or runtime.parts.scan:
             raise AccelError("comem does not go with evict or scan; set them to 'none'")
         self._layers, self._tokenizer = layers_of(model, COMEM), tokenizer
@@ -67,12 +70,13 @@ class DocumentMemory:
             raise AccelError("comem does not go with an adapter; merge that into the model first")
         part = runtime.parts.documents
         trained = part.split if part else 0
-        self._split = trained or split or default_split(runtime.depth)
-        if split and split != self._split:
+        self._split = (trained or default_split(runtime.depth)) if split is None else split
+        if trained and self._split != trained:
             raise AccelError(f"the bundle's LoRA was trained for a split of {trained}, not {split}")
         if type(self._split) is not int or not 0 < self._split < runtime.depth:
             raise AccelError(f"split must be from 1 to {runtime.depth - 1}, not {self._split!r}")
-        self._folder, self.tokens_read = DocumentFolder(folder, max_gb), 0
+        self._folder = None if folder is None else DocumentFolder(folder, max_gb)
+        self.tokens_read = 0
         self._chunks: dict[str, list[int]] = {}
         self._texts: list[str] = []
         self._index: Index | None = None
@@ -80,7 +84,7 @@ class DocumentMemory:
     @property
     def nbytes(self) -> int:
         """The bytes of all chunks and parts in the folder."""
-        return self._folder.nbytes
+        return self._folder.nbytes if self._folder else 0
 
     def add(self, texts: str | Sequence[str], *, progress: Progress = silent) -> None:
         """Reads the chunks that the folder lacks.
@@ -91,10 +95,13 @@ class DocumentMemory:
         texts = [texts] if isinstance(texts, str) else texts
         if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
             raise AccelError("a memory takes a text, or a list of texts")
+        with explained("a text is not valid Unicode", UnicodeError):
+            for text in texts:
+                text.encode()
         size = min(CHUNK_TOKENS, self._runtime.model_spec.context // (2 * CHUNKS))
         chunks = dict(x for text in texts for x in chunks_of(self._tokenizer, text, size))
         readings = map(self._readings, chunks.values())
-        missing = [own for own in readings if not self._folder.use(self._key(own))]
+        missing = [own for own in readings if self._folder and not self._folder.use(self._key(own))]
         on_tokens = counter(progress, LABEL, sum(len(own[-1].ids) for own in missing))
         for own in missing:
             self._stored(own)
@@ -148,12 +155,13 @@ class DocumentMemory:
             decoder = block.adapted if adapter else block.decoder
             x = run_layer(decoder, layer, batch, "prefill", x, cos, sin)
         cache.commit_written(ids)
-        cache.composition = Composition(0, adapter, len(ids))
+        cache.composition = Composition(0, len(ids), adapter, len(ids))
         return cache
 
     def _states(self, ids: list[int]) -> torch.Tensor:
         """`[tokens, hidden]`. A chunk that the folder has dropped is read again."""
-        found = self._folder.get(self._key(readings := self._readings(ids)))
+        readings = self._readings(ids)
+        found = self._folder and self._folder.get(self._key(readings))
         return found.tensors["states"] if found else self._stored(readings)
 
     @torch.no_grad()
@@ -171,7 +179,8 @@ class DocumentMemory:
                 )
             parts.append(x[skipped:])
         states = torch.cat(parts).to("cpu", torch.bfloat16)
-        self._folder.put(self._key(readings), Contents({}, {"states": states}))
+        if self._folder:
+            self._folder.put(self._key(readings), Contents({}, {"states": states}))
         self.tokens_read += len(states)
         return states
 
