@@ -44,14 +44,28 @@ def mark(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) 
     if count > MOST_DOCUMENTS + 1:
         raise ValueError(f"a prompt may have {MOST_DOCUMENTS} documents, and this has {count - 1}")
     _check(tokenized)
-    *parts, question = (encode(tokenizer, piece) for piece in text.split(separator))
-    if not question:
+    if text.endswith(separator):
         raise ValueError(f"nothing follows the last {separator}; end the prompt with the question")
+    parts, question = _parts_of(tokenizer, text.split(separator))
     tokenized.input_ids = array("q", itertools.chain(*parts, question))
     if ends := list(itertools.accumulate(len(ids) for ids in parts if ids)):
         tokenized.extra_key = f"{_PREFIX}{','.join(map(str, ends))}:{tokenized.extra_key or ''}"
     if tokenized.return_logprob and 0 <= tokenized.logprob_start_len < sum(map(len, parts)):
         raise ValueError("documents are not read again, so their tokens have no logprobs")
+
+
+def _parts_of(tokenizer: Any, pieces: list[str]) -> tuple[list[list[int]], list[int]]:
+    """The parts to join, and the ids that are read after them as usual.
+
+    A piece with a special token spans a chat's turns, which must see what precedes them.
+    """
+    parts = [encode(tokenizer, pieces[0])]
+    for piece in pieces[1:-1]:
+        ids = encode(tokenizer, piece)
+        if tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.decode(ids):
+            break
+        parts.append(ids)
+    return parts, encode(tokenizer, "".join(pieces[len(parts) :]))
 
 
 def _check(tokenized: Any) -> None:

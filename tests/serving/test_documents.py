@@ -109,6 +109,14 @@ def test_a_chat_counts_its_documents_as_cached(server):
     assert chat(b, a)["prompt_tokens_details"]["cached_tokens"] == (6 + 361) // 64 * 64
 
 
+def test_a_chats_turns_are_never_a_document(server, folder):
+    first, turns, later = document(14), "Which?<end>This one.<end>", document(15)
+    expected = ask(server, [first], question=turns + later + QUESTION)["output_ids"]
+    stored = set((folder / "stored").iterdir())
+    assert ask(server, [first, turns, later])["output_ids"] == expected
+    assert set((folder / "stored").iterdir()) == stored
+
+
 def test_odd_prompts_get_an_answer_or_a_reason(server, folder):
     short = ask(server, ["a", "", "b"])
     assert short["meta_info"]["prompt_tokens"] == len(START + "ab" + QUESTION)
