@@ -70,7 +70,8 @@ def remembering(models: Models, cases: Sequence[Case], folder: Path, progress: P
     memories: dict[tuple[str, int], tuple[Any, accel.DocumentMemory, Path]] = {}
     for number, case in enumerate(cases):
         for name, model in models.memories.items():
-            memory = models.memory(model, own := folder / f"memory-{number}")
+            (own := folder / f"memory-{number}").mkdir(exist_ok=True)
+            memory = models.memory(name, own)
             memory.add(case.texts, progress=progress)
             memories[name, number] = model, memory, own
     results: dict[tuple[str, int], list[tuple[bool, bool, float, int]]] = {x: [] for x in memories}

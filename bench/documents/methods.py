@@ -17,7 +17,7 @@ from accel.resolve import locate, resolve
 from bench.documents.blending import BlendingCache
 from bench.documents.questions import Case, Fact
 
-FULL, JOINED = "full prefill", "joined"
+FULL, JOINED, RETRIEVED = "full prefill", "joined", "comem's chunks, prefilled"
 
 
 class Method(NamedTuple):
@@ -32,6 +32,13 @@ class Method(NamedTuple):
     is_per_question: bool = False
 
 
+class Retrieval(accel.DocumentMemory):
+    """CoMem's baseline: the same chunks, read as any prompt."""
+
+    def _resumed(self, parts: Sequence[list[int]]) -> PagedCache:
+        return prefilled(self._runtime.model, [token for part in parts for token in part])
+
+
 class Models(NamedTuple):
     """One model, plain and with each bundle's adapters."""
 
@@ -43,9 +50,12 @@ class Models(NamedTuple):
     def memories(self) -> dict[str, Any]:
         """CoMem's contenders. Without its LoRA, the model stores the same layer."""
         trained = {COMEM: self.adapted[COMEM]} if COMEM in self.adapted else {}
-        return {f"{COMEM}, no LoRA": self.plain} | trained
+        return {RETRIEVED: self.plain, f"{COMEM}, no LoRA": self.plain} | trained
 
-    def memory(self, model: Any, folder: Path) -> accel.DocumentMemory:
+    def memory(self, name: str, folder: Path) -> accel.DocumentMemory:
+        model = self.memories[name]
+        if name == RETRIEVED:
+            return Retrieval(model, self.tokenizer, None)
         part = runtime_of(self.adapted.get(COMEM, model)).parts.documents
         return accel.DocumentMemory(
             model, self.tokenizer, folder, split=part.split if part else None
@@ -69,12 +79,12 @@ def methods_of(models: Models, recomputed: float, has_comem: bool) -> dict[str, 
 
         return Method(model, prepare)
 
-    def recalling(model: Any) -> Method:
+    def recalling(name: str) -> Method:
         def prepare(case: Case, folder: Path) -> Callable[[Fact], PagedCache]:
-            (memory := models.memory(model, folder)).add(case.texts)
+            (memory := models.memory(name, folder)).add(case.texts)
             return lambda fact: memory.recall(fact.question).cache
 
-        return Method(model, prepare, is_per_question=True)
+        return Method(models.memories[name], prepare, is_per_question=True)
 
     found = {FULL: Method(models.plain, whole), JOINED: joining(models.plain)}
     if recomputed:
@@ -82,7 +92,7 @@ def methods_of(models: Models, recomputed: float, has_comem: bool) -> dict[str, 
         found[name] = joining(models.plain, BlendingCache, share=recomputed)
     if ATTUNER in models.adapted:
         found[ATTUNER] = joining(models.adapted[ATTUNER])
-    return found | {name: recalling(x) for name, x in models.memories.items() if has_comem}
+    return found | {name: recalling(name) for name in models.memories if has_comem}
 
 
 def load_models(sources: Sequence[str], options: dict[str, Any]) -> Models:

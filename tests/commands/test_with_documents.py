@@ -98,10 +98,11 @@ def test_the_benchmark_compares_every_method(run, tmp_path):
     )
     assert result.code == 0, result.err
     found = json.loads(result.out)["results"]
-    names = ["full prefill", "joined", "15% recomputed", "attuner", "comem, no LoRA", "comem"]
+    names = ["full prefill", "joined", "15% recomputed", "attuner"]
+    names += ["comem's chunks, prefilled", "comem, no LoRA", "comem"]
     assert [[row["method"] for row in found[x]] for x in ("stored", "picking")] == [names] * 2
     assert found["saved"][1]["same_tokens"] and found["picking"][0]["questions"] == 24
-    assert [row["retrieved"] for row in found["memory"]] == [3, 3]
+    assert [row["retrieved"] for row in found["memory"]] == [3, 3, 3]
 
 
 def test_recomputing_every_token_is_full_prefill(llama, tmp_path):
